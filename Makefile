@@ -1,0 +1,61 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CPU_TORCH := torch==2.13.0+cpu
+# Stubs from an old generator load on old and new gRPC alike. It pins an old protobuf, so it has
+# an environment of its own.
+STUB_GENERATOR := grpcio-tools==1.66.2
+PROTOS := $(wildcard protos/kvrelay/v1/*.proto)
+PROTOC = .venv/stubs/bin/python -m grpc_tools.protoc -Iprotos \
+	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
+
+.PHONY: install demo test test-slow lint stubs gpu-check
+
+install: .venv/installed
+
+.venv/torch:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvrelay needs Python 3.11+")'
+	$(PYTHON) -m venv .venv
+	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+		$(BIN)/pip install -q '$(CPU_TORCH)' 2>/dev/null || \
+		$(BIN)/pip install -q '$(CPU_TORCH)' --index-url https://download.pytorch.org/whl/cpu; \
+	fi
+	touch $@
+
+.venv/installed: .venv/torch pyproject.toml setup.py $(wildcard engine/kernels/csrc/*)
+	$(BIN)/pip install -q -e '.[dev]'
+	touch $@
+
+.venv/stubs/installed: .venv/torch
+	$(PYTHON) -m venv .venv/stubs
+	.venv/stubs/bin/pip install -q '$(STUB_GENERATOR)' 'setuptools<80'
+	touch $@
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install
+	$(BIN)/pytest -m 'not gpu and not slow'
+
+test-slow: install
+	$(BIN)/pytest -m slow
+
+lint: install .venv/stubs/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint protos
+	$(BIN)/buf format --diff --exit-code protos
+	rm -rf build/stubs && mkdir -p build/stubs
+	$(call PROTOC,build/stubs)
+	diff -r -x __init__.py -x __pycache__ build/stubs/kvrelay/v1 kvrelay/v1 || \
+		{ echo 'The stubs are out of date: run make stubs.'; exit 1; }
+
+stubs: .venv/stubs/installed
+	$(call PROTOC,.)
+
+# Installs nothing, so that it also runs on an offline machine that has torch, triton and pytest.
+GPU_PYTHON = $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
+gpu-check:
+	@nvidia-smi -L >/dev/null 2>&1 || { echo 'gpu-check needs an NVIDIA GPU, and found none.'; exit 1; }
+	$(GPU_PYTHON) -m pytest -m gpu tests/gpu

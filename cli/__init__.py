@@ -1,0 +1,1 @@
+"""The `kvrelay` command: parses settings, wires the parts and starts processes."""

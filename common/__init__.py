@@ -1,0 +1,1 @@
+"""What the folders above share: settings, errors, metrics, logs and gRPC set-up."""

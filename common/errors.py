@@ -1,0 +1,15 @@
+"""The errors that reach an operator or a client."""
+
+from kvrelay.v1.errors_pb2 import ErrorReason
+
+
+class StartupError(Exception):
+    """A server cannot start. The message is all that the operator sees, so it names the cause."""
+
+
+class RequestFailure(Exception):
+    """Ends one call. The reason fixes its gRPC status."""
+
+    def __init__(self, reason: ErrorReason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason

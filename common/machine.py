@@ -1,0 +1,59 @@
+"""The cores and memory that this process may use, a container's limits included."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+ROOT = Path("/")
+
+
+def usable_cores(root: Path = ROOT) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = [cores or 1]
+    for group in _cgroups(root, "cpu"):
+        quota = _words(group / "cpu.max") or [
+            *_words(group / "cpu.cfs_quota_us"),
+            *_words(group / "cpu.cfs_period_us"),
+        ]
+        if len(quota) == 2 and quota[0].isdecimal():
+            # Rounded down: a thread beyond the quota would stall the others at every step.
+            limits.append(max(1, math.floor(int(quota[0]) / int(quota[1]))))
+    return min(limits)
+
+
+def free_memory_bytes(root: Path = ROOT) -> int:
+    available_kb = _named_value(root / "proc/meminfo", "MemAvailable:")
+    # macOS reports no such figure, so half of its memory counts as free.
+    limits = [available_kb * 1024 or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2]
+    for group in _cgroups(root, "memory"):
+        limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
+        if limit and limit[0].isdecimal():
+            # File pages, such as the checkpoint just read, are given back on demand.
+            stat = group / "memory.stat"
+            held = sum(_named_value(stat, name) for name in ("anon", "shmem", "total_rss"))
+            limits.append(max(0, int(limit[0]) - held))
+    return min(limits)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's control group and its ancestors, in version 1 or 2."""
+    for line in _words(root / "proc/self/cgroup"):
+        _, _, rest = line.partition(":")
+        controllers, _, path = rest.partition(":")
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / part for part in (group, *group.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _named_value(path: Path, name: str) -> int:
+    words = _words(path)
+    return int(words[words.index(name) + 1]) if name in words else 0

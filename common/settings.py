@@ -1,0 +1,93 @@
+"""Every server setting, with its default and its help. The command line is made from these."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+
+def setting(default: T, help: str, **limits: Any) -> T:
+    """A field that is also a flag. `limits` are the bounds of a number: min, max and min_open."""
+    return field(default=default, metadata={"help": help, "limits": limits})
+
+
+def port_setting(default: int, help: str) -> int:
+    return setting(default, f"{help} 0 takes a free one.", min=0, max=65535)
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder.")
+    revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
+    served_model_name: str | None = setting(
+        None, "The model's name in logs and metrics. Default: --model."
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "auto", "Type of the weights and the KV cache. auto is the checkpoint's."
+    )
+    device: str = setting("auto", "auto, cpu, cuda or cuda:N.")
+    kernels: Literal["auto", "reference", "avx2", "avx512"] = setting(
+        "auto", "auto takes the fastest for the device; reference is plain torch."
+    )
+    threads: int | None = setting(
+        None, "Compute threads. Default: the cores that this process may use.", min=1, max=1024
+    )
+    tensor_parallel: int = setting(1, "Ranks. This release runs 1.", min=1)
+    lora: tuple[str, ...] = setting((), "A PEFT adapter, NAME=PATH. This release refuses it.")
+    kv_blocks: int | None = setting(
+        None, "Blocks in the KV pool. Default: sized from free memory.", min=1
+    )
+    block_size: int = setting(16, "Tokens in a KV block.", min=1, max=1024)
+    max_model_len: int | None = setting(
+        None, "Most tokens in a request, prompt and output. Default: the model's.", min=2
+    )
+    max_num_seqs: int = setting(256, "Most requests that hold KV blocks at once.", min=1)
+    max_num_batched_tokens: int | None = setting(
+        None, "Most tokens in one step. Default: 512 on a CPU, 8192 on a GPU.", min=1
+    )
+    gpu_memory_utilization: float = setting(
+        0.9, "Share of the GPU's memory for this server.", min=0, min_open=True, max=1
+    )
+    cpu_memory_utilization: float = setting(
+        0.3, "Share of free memory for a KV pool on the CPU.", min=0, min_open=True, max=1
+    )
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    host: str = setting("127.0.0.1", "Address to listen on.")
+    port: int = port_setting(50051, "gRPC port.")
+    http_port: int = port_setting(8000, "Port for probes and metrics.")
+    transport: Literal["auto", "ucx", "grpc"] = setting(
+        "auto", "How KV moves. auto is UCX where both servers load it, else gRPC."
+    )
+    ucx_library: str | None = setting(None, "Path of the libucp.so.0 to load.")
+    grace_period: float = setting(30.0, "Seconds that requests get to finish on SIGTERM.", min=0)
+    log_level: Literal["debug", "info", "warning", "error"] = setting(
+        "info", "debug logs every stage of every request."
+    )
+
+
+@dataclass(frozen=True)
+class PrefillSettings:
+    decode: str = setting("127.0.0.1:50052", "Decode nodes: host:port,host:port.")
+    local_only: bool = setting(False, "Never use a decode node.")
+    fallback: bool = setting(False, "Finish a request here when no decode node takes it.")
+    balancer: Literal["weighted", "round-robin"] = setting("weighted", "How a node is picked.")
+    max_requests: int = setting(4096, "Most requests held at once, running or waiting.", min=1)
+    max_wait: float = setting(
+        120.0, "Seconds that a request may wait for a turn or for room.", min=0, min_open=True
+    )
+    max_attempts: int = setting(8, "Most decode node faults that one request outlives.", min=1)
+    retry_budget: float = setting(
+        30.0, "Seconds of failed attempts after which a placement gives up.", min=0
+    )
+    chat_template: str | None = setting(None, "A Jinja chat template, or a file that holds one.")
+
+
+@dataclass(frozen=True)
+class DecodeSettings:
+    data_port: int = port_setting(0, "Port where KV arrives.")
+    lease_timeout: float = setting(
+        10.0, "Seconds of a prefill server's silence that end its lease.", min=2
+    )

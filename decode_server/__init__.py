@@ -1,0 +1,1 @@
+"""The stage stream and its leases."""

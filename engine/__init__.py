@@ -1,0 +1,1 @@
+"""Tokens from a model: scheduler, block pool, sampler, models and kernels."""

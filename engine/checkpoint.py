@@ -1,0 +1,102 @@
+"""Reads a model's folder: its configuration, and its weights one tensor at a time."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from common.errors import StartupError
+
+DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.config = self._json("config.json")
+        self._files: dict[str, Path] = {}
+        self._digests: dict[str, bytes] = {}
+        if "quantization_config" in self.config:
+            raise self.error("it is quantised; kvrelay runs float32, bfloat16 and float16 weights")
+        index = "model.safetensors.index.json"
+        names = ["model.safetensors"]
+        if not (folder / names[0]).exists() and (folder / index).exists():
+            names = sorted(set(self._json(index).get("weight_map", {}).values()))
+        for name in names:
+            try:
+                with safe_open(folder / name, "pt") as file:
+                    self._files |= dict.fromkeys(file.keys(), folder / name)
+            except FileNotFoundError:
+                raise self.error(f"{name} is missing") from None
+            except (SafetensorError, OSError) as error:
+                raise self.error(f"{name} is damaged or cut short ({error})") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def dtype_of(self, name: str) -> torch.dtype:
+        with self._open(name) as file:
+            stored = file.get_slice(name).get_dtype()
+        if stored not in DTYPES:
+            raise self.error(f"{name} is {stored}, not float32, bfloat16 or float16")
+        return DTYPES[stored]
+
+    def tensor(self, name: str, *shape: int) -> torch.Tensor:
+        """The file is mapped anew each time, so that its pages go with the tensor."""
+        self.dtype_of(name)
+        with self._open(name) as file:
+            tensor: torch.Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise self.error(f"{name} has shape {tuple(tensor.shape)}; config.json implies {shape}")
+        self._digests[name] = hashlib.sha256(tensor.view(torch.uint8).numpy().data).digest()
+        return tensor
+
+    def weights_digest(self) -> str:
+        """Covers every byte of the tensors that were read, however they are sharded."""
+        return digest({name: value.hex() for name, value in self._digests.items()})
+
+    def tokenizer_digest(self) -> str:
+        """Covers what each token id means, whichever library version saved the file."""
+        name = next((name for name in TOKENIZER_FILES if (self.folder / name).exists()), None)
+        if name is None:
+            raise self.error(f"it has no tokenizer: none of {', '.join(TOKENIZER_FILES)}")
+        if name != "tokenizer.json":
+            return digest((self.folder / name).read_bytes().hex())
+        spec = self._json(name)
+        added = {token["content"]: token["id"] for token in spec.get("added_tokens", [])}
+        return digest([spec.get("model", {}).get("vocab"), added])
+
+    def eos_token_ids(self) -> frozenset[int]:
+        name = "generation_config.json"
+        generation = self._json(name) if (self.folder / name).exists() else {}
+        ids = generation.get("eos_token_id")
+        if ids is None:
+            ids = self.config.get("eos_token_id")
+        return frozenset([ids] if isinstance(ids, int) else ids or [])
+
+    def error(self, cause: str) -> StartupError:
+        return StartupError(f"cannot load the model in {self.folder}: {cause}")
+
+    def _open(self, name: str) -> Any:
+        if name not in self._files:
+            raise self.error(f"its weights have no {name}")
+        return safe_open(self._files[name], "pt")
+
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            content = json.loads((self.folder / name).read_bytes())
+        except FileNotFoundError:
+            raise self.error(f"{name} is missing") from None
+        except (ValueError, OSError) as error:
+            raise self.error(f"{name} cannot be read as JSON ({error})") from None
+        if not isinstance(content, dict):
+            raise self.error(f"{name} is not a JSON object")
+        return content
+
+
+def digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,33 @@
+"""Host memory in huge pages, which spares the TLB when a step streams through the weights."""
+
+import contextlib
+import mmap
+
+import torch
+
+HUGE_PAGE_BYTES = 2 << 20
+ARENA_BYTES = 256 << 20
+
+
+def allocate(size_bytes: int) -> torch.Tensor:
+    """Zeroed bytes, aligned to a huge page. A page takes up memory only once it is written."""
+    region = mmap.mmap(-1, size_bytes + HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # not Linux, or huge pages are off
+        region.madvise(mmap.MADV_HUGEPAGE)
+    whole = torch.frombuffer(region, dtype=torch.uint8)
+    start = -whole.data_ptr() % HUGE_PAGE_BYTES
+    return whole[start : start + size_bytes]
+
+
+class Arena:
+    """Packs tensors that are smaller than a huge page next to each other."""
+
+    def __init__(self) -> None:
+        self._rest = torch.empty(0, dtype=torch.uint8)
+
+    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        size_bytes = tensor.nbytes
+        if size_bytes > len(self._rest):
+            self._rest = allocate(max(size_bytes, ARENA_BYTES))
+        place, self._rest = self._rest[:size_bytes], self._rest[size_bytes + -size_bytes % 64 :]
+        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)

@@ -1,0 +1,37 @@
+"""Finds a model's folder, and downloads it if it is named by its hub name."""
+
+import logging
+from pathlib import Path
+
+from huggingface_hub import errors, snapshot_download
+
+from common.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+WANTED = ["*.json", "model*.safetensors", "*.jinja", "tokenizer.model", "merges.txt"]
+
+
+def locate(model: str, revision: str | None = None) -> Path:
+    """Honours HF_TOKEN, HF_HOME and HF_HUB_OFFLINE, and uses the cache when the hub is away."""
+    folder = Path(model).expanduser()
+    if model and folder.is_dir():
+        return folder
+    try:
+        return Path(
+            snapshot_download(
+                model, revision=revision, allow_patterns=WANTED, ignore_patterns=["*/*"]
+            )
+        )
+    except errors.HFValidationError:
+        cause = "it is neither a folder nor a hub name"
+    except errors.GatedRepoError:
+        cause = "it is gated: accept its terms on the hub, and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        cause = f"it has no revision {revision!r}"
+    except errors.RepositoryNotFoundError:
+        cause = "no folder or hub model has that name (for a private model, set HF_TOKEN)"
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        cause = f"it is not a folder, is not cached, and could not be downloaded: {first_line}"
+    raise StartupError(f"cannot load --model {model!r}: {cause}")

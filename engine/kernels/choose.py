@@ -1,0 +1,45 @@
+"""Picks the device and the kernels that the settings and this machine call for."""
+
+import logging
+import re
+
+import torch
+
+from common.errors import StartupError
+from engine.kernels.cpu import CpuKernels
+from engine.kernels.interface import Kernels
+from engine.kernels.native import Library, Unsupported
+from engine.kernels.reference import ReferenceKernels
+
+log = logging.getLogger(__name__)
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    if not (cuda := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
+        raise StartupError(f"--device {name!r} is not auto, cpu, cuda or cuda:N")
+    index, count = int(cuda[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise StartupError(f"--device {name}: torch {torch.__version__} finds {count} CUDA GPUs")
+    return torch.device("cuda", index)
+
+
+def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
+    if name == "reference":
+        return ReferenceKernels(device, dtype)
+    try:
+        if device.type == "cpu":
+            return CpuKernels(Library(None if name == "auto" else name), dtype, threads)
+        if name != "auto":
+            raise Unsupported("they need --device cpu")
+        from engine.kernels.gpu import GpuKernels  # Triton is installed only beside a GPU.
+
+        return GpuKernels(device, dtype)
+    except (Unsupported, ImportError) as cause:
+        if name != "auto":
+            raise StartupError(f"cannot use --kernels {name}: {cause}") from None
+        log.warning("running the slow reference kernels, not the tuned ones: %s", cause)
+        return ReferenceKernels(device, dtype)

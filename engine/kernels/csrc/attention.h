@@ -1,0 +1,250 @@
+/* Causal, grouped-query attention over the paged pool, with a running softmax.
+ *
+ * Keys are taken in tiles that start at multiples of KEY_TILE, and each query's sums run in key
+ * order. A key that a query may not see has a weight of exactly 0. So a token's result is the same
+ * whether it is one of many in a prompt or alone in a decode step. */
+#pragma once
+#include "simd.h"
+
+#define KEY_TILE 64
+#define KEY_GROUP 16 /* keys that are contiguous in a tile's view */
+#define KEY_VECTORS (KEY_TILE / LANES)
+#define ITEM_QUERIES 96
+#define MOST_VECTORS 4 /* the widest tile of sums */
+
+/* One tile of keys ([dimension][key]) and values ([key][dimension]), in the pool or in scratch. */
+typedef struct {
+    const char *keys[KEY_TILE / KEY_GROUP], *values[KEY_TILE / KEY_GROUP];
+    size_t key_stride, value_stride; /* bytes */
+    int count;
+} view_t;
+
+/* One item's queries, which share a KV head, and their running state. */
+typedef struct {
+    int count, head_dim, width; /* width: head_dim padded to whole tiles */
+    float *queries, *weights, *outputs, *totals, *peaks, *rescales, *keys, *values;
+} state_t;
+
+static int padded_width(const step_t *s) {
+    return CEIL_DIV(s->head_dim, MOST_VECTORS * LANES) * MOST_VECTORS * LANES;
+}
+
+static int item_tokens(const step_t *s) { return MAX(1, ITEM_QUERIES / (s->heads / s->kv_heads)); }
+
+static size_t most_queries(const step_t *s) {
+    return CEIL_DIV(MAX(ITEM_QUERIES, s->heads / s->kv_heads), 16) * 16;
+}
+
+static size_t scratch_floats(const step_t *s) {
+    return most_queries(s) * (2 * padded_width(s) + KEY_TILE + LANES + 2) + 2 * KEY_TILE * padded_width(s);
+}
+
+static state_t carve_state(const step_t *s, int count, float *scratch) {
+    state_t t = {.count = count, .head_dim = s->head_dim, .width = padded_width(s)};
+    size_t most = most_queries(s);
+    t.queries = scratch;
+    t.weights = t.queries + most * t.width;
+    t.outputs = t.weights + most * KEY_TILE;
+    t.totals = t.outputs + most * t.width;
+    t.peaks = t.totals + most * LANES;
+    t.rescales = t.peaks + most;
+    t.keys = t.rescales + most;
+    t.values = t.keys + KEY_TILE * t.width;
+    return t;
+}
+
+/* One head of one block: its keys, then its values. */
+INLINE char *head_block(const step_t *s, const op_t *op, int block, int kv_head) {
+    size_t bytes = 2 * (size_t)s->block_size * s->head_dim * size_of(s->dtype);
+    return (char *)op->weight + ((size_t)block * s->kv_heads + kv_head) * bytes;
+}
+
+INLINE int vectors_for(int rows) { return rows * MOST_VECTORS <= SUM_REGISTERS ? MOST_VECTORS : 2; }
+
+INLINE void score_rows(const state_t *t, const view_t *view, int row, int rows, int dtype) {
+    const int vectors = vectors_for(rows);
+    const size_t depth = t->head_dim, width = t->width, stride = view->key_stride;
+    const float *queries = t->queries + row * width;
+    for (int key = 0; key < view->count; key += vectors * LANES) {
+        vec sums[TILE_ROWS][MOST_VECTORS];
+        const char *const *groups = view->keys + key / KEY_GROUP;
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
+        _Pragma("GCC unroll 2") for (size_t d = 0; d < depth; d++) {
+            vec k[MOST_VECTORS];
+            UNROLLED for (int v = 0; v < vectors; v++)
+                k[v] = load(groups[v * LANES / KEY_GROUP] + d * stride +
+                            v * LANES % KEY_GROUP * size_of(dtype), dtype);
+            UNROLLED for (int r = 0; r < rows; r++) {
+                vec q = splat(queries[r * width + d]);
+                UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = fmadd(q, k[v], sums[r][v]);
+            }
+        }
+        float *weights = t->weights + row * KEY_TILE + key;
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < vectors; v++) ((vec *)(weights + r * KEY_TILE))[v] = sums[r][v];
+    }
+}
+
+/* Turns the tile's scores into weights. The first token sees `visible` keys, and each next token
+ * one more. Masking replaces a score, because the pool's unused slots may hold NaN. */
+static void weigh(const state_t *t, int visible, int group) {
+    const int count = t->count;
+    float *weights = t->weights, *peaks = t->peaks, *rescales = t->rescales;
+    for (int r = 0; r < count; r++) {
+        vec *scores = (vec *)(weights + r * KEY_TILE);
+        if (visible < KEY_TILE) {
+            float seen = visible + r / group;
+            UNROLLED for (int v = 0; v < KEY_VECTORS; v++)
+                scores[v] = choose((bits)(LANE_INDEX + (float)(v * LANES) < seen), scores[v], splat(-INFINITY));
+        }
+        vec top = splat(peaks[r]);
+        UNROLLED for (int v = 0; v < KEY_VECTORS; v++) top = maximum(top, scores[v]);
+        float peak = max_lane(top);
+        rescales[r] = peaks[r] - peak;
+        peaks[r] = peak;
+    }
+    for (int r = 0; r < count; r += LANES) *(vec *)(rescales + r) = exp2_negative(*(vec *)(rescales + r));
+    vec *totals = (vec *)t->totals;
+    for (int r = 0; r < count; r++) {
+        vec *scores = (vec *)(weights + r * KEY_TILE), total = totals[r] * rescales[r], peak = splat(peaks[r]);
+        UNROLLED for (int v = 0; v < KEY_VECTORS; v++) total += scores[v] = exp2_negative(scores[v] - peak);
+        totals[r] = total;
+    }
+}
+
+INLINE void mix_rows(const state_t *t, const view_t *view, int row, int rows, int dtype) {
+    const int vectors = vectors_for(rows), count = view->count;
+    const size_t width = t->width, stride = view->value_stride;
+    const float *weights = t->weights + row * KEY_TILE;
+    for (int d = 0; d < t->head_dim; d += vectors * LANES) {
+        vec sums[TILE_ROWS][MOST_VECTORS];
+        float *outputs = t->outputs + row * width + d;
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < vectors; v++)
+                sums[r][v] = ((vec *)(outputs + r * width))[v] * t->rescales[row + r];
+        for (int key = 0; key < count;) {
+            const char *values = view->values[key / KEY_GROUP] + d * size_of(dtype);
+            for (int end = MIN(count, key + KEY_GROUP); key < end; key++, values += stride) {
+                vec x[MOST_VECTORS];
+                UNROLLED for (int v = 0; v < vectors; v++) x[v] = load(values + v * LANES * size_of(dtype), dtype);
+                UNROLLED for (int r = 0; r < rows; r++) {
+                    vec w = splat(weights[r * KEY_TILE + key]);
+                    UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = fmadd(w, x[v], sums[r][v]);
+                }
+            }
+        }
+        UNROLLED for (int r = 0; r < rows; r++)
+            UNROLLED for (int v = 0; v < vectors; v++) ((vec *)(outputs + r * width))[v] = sums[r][v];
+    }
+}
+
+INLINE void attend_tile(const state_t *t, const view_t *view, int visible, int group, int dtype) {
+#define SCORE(n) score_rows(t, view, row, n, dtype)
+#define MIX(n) mix_rows(t, view, row, n, dtype)
+    for (int row = 0; row < t->count; row += TILE_ROWS) WITH_ROWS(t->count - row, SCORE)
+    weigh(t, visible, group);
+    for (int row = 0; row < t->count; row += TILE_ROWS) WITH_ROWS(t->count - row, MIX)
+}
+
+/* Points at keys `first` to `first + count` where they lie. Needs blocks of whole key groups. */
+static view_t view_in_pool(const step_t *s, const op_t *op, const int32_t *table, int kv_head,
+                           int first, int count) {
+    size_t size = size_of(s->dtype);
+    view_t view = {.key_stride = s->block_size * size, .value_stride = s->head_dim * size, .count = count};
+    for (int g = 0; g < KEY_TILE / KEY_GROUP; g++) {
+        int key = first + (g * KEY_GROUP < count ? g * KEY_GROUP : 0), slot = key % s->block_size;
+        const char *block = head_block(s, op, table[key / s->block_size], kv_head);
+        view.keys[g] = block + slot * size;
+        view.values[g] = block + (s->block_size + slot) * view.value_stride;
+    }
+    return view;
+}
+
+INLINE void widen(float *out, const char *in, int count, int dtype) {
+    int i = 0;
+    for (; i + LANES <= count; i += LANES) *(vec *)(out + i) = load(in + i * size_of(dtype), dtype);
+    for (; i < count; i++) out[i] = load_one(in, i, dtype);
+}
+
+/* Copies the same keys to scratch as float32. It pays for many queries, and takes any shape. */
+INLINE view_t view_in_scratch(const step_t *s, const op_t *op, const int32_t *table, int kv_head,
+                              int first, int count, const state_t *t, int dtype) {
+    const size_t size = size_of(dtype), head_dim = s->head_dim, block_size = s->block_size;
+    for (int key = 0, run; key < count; key += run) {
+        int slot = (first + key) % block_size;
+        run = MIN(MIN(count - key, (int)block_size - slot), KEY_GROUP - key % KEY_GROUP);
+        const char *block = head_block(s, op, table[(first + key) / block_size], kv_head);
+        float *keys = t->keys + key / KEY_GROUP * KEY_GROUP * head_dim + key % KEY_GROUP;
+        for (size_t d = 0; d < head_dim; d++)
+            widen(keys + d * KEY_GROUP, block + (d * block_size + slot) * size, run, dtype);
+        for (int i = 0; i < run; i++)
+            widen(t->values + (key + i) * t->width, block + (block_size + slot + i) * head_dim * size, head_dim, dtype);
+    }
+    view_t view = {.key_stride = 4 * KEY_GROUP, .value_stride = 4 * t->width, .count = count};
+    for (int g = 0; g < KEY_TILE / KEY_GROUP; g++) {
+        view.keys[g] = (const char *)(t->keys + g * KEY_GROUP * head_dim);
+        view.values[g] = (const char *)(t->values + g * KEY_GROUP * t->width);
+    }
+    return view;
+}
+
+static void attend_in_scratch(const state_t *t, const view_t *view, int visible, int group) {
+    attend_tile(t, view, visible, group, FLOAT32);
+}
+
+/* Attends `tokens` consecutive rows of one sequence, for the query heads of one KV head. */
+static void attend_rows(const step_t *s, const op_t *op, const int32_t *table, int row, int tokens,
+                        int kv_head, float *scratch) {
+    const int group = s->heads / s->kv_heads, head_dim = s->head_dim;
+    const int position = s->positions[row], keys = position + tokens;
+    const state_t t = carve_state(s, tokens * group, scratch);
+    const float scale = LOG2_E / sqrtf(head_dim);
+    for (int r = 0; r < t.count; r++) {
+        const float *query = op->in + (size_t)(row + r / group) * op->in_width + (kv_head * group + r % group) * head_dim;
+        for (int d = 0; d < head_dim; d++) t.queries[r * t.width + d] = query[d] * scale;
+        t.peaks[r] = -INFINITY;
+    }
+    memset(t.outputs, 0, sizeof(float) * t.count * t.width);
+    memset(t.totals, 0, sizeof(float) * t.count * LANES);
+
+    int in_pool = t.count <= 2 * TILE_ROWS && s->block_size % KEY_GROUP == 0 && head_dim == t.width;
+    for (int first = 0; first < keys; first += KEY_TILE) {
+        int count = MIN(KEY_TILE, keys - first), visible = position + 1 - first;
+        view_t view;
+        if (in_pool) {
+            view = view_in_pool(s, op, table, kv_head, first, count);
+#define IN_POOL(type) attend_tile(&t, &view, visible, group, type)
+            WITH_DTYPE(s->dtype, IN_POOL)
+        } else {
+#define COPY(type) view = view_in_scratch(s, op, table, kv_head, first, count, &t, type)
+            WITH_DTYPE(s->dtype, COPY)
+            attend_in_scratch(&t, &view, visible, group);
+        }
+    }
+
+    for (int r = 0; r < t.count; r++) {
+        float *out = op->out + (size_t)(row + r / group) * op->out_width + (kv_head * group + r % group) * head_dim;
+        float inverse = 1 / sum_lanes(((vec *)t.totals)[r]);
+        for (int d = 0; d < head_dim; d++) out[d] = t.outputs[r * t.width + d] * inverse;
+    }
+}
+
+static int sequence_items(const step_t *s, int sequence) {
+    return CEIL_DIV(s->row_starts[sequence + 1] - s->row_starts[sequence], item_tokens(s)) * s->kv_heads;
+}
+
+static int attention_items(const step_t *s) {
+    int items = 0;
+    for (int i = 0; i < s->sequences; i++) items += sequence_items(s, i);
+    return items;
+}
+
+static void attention_item(const op_t *op, const step_t *s, int item, float *scratch) {
+    int sequence = 0;
+    while (item >= sequence_items(s, sequence)) item -= sequence_items(s, sequence++);
+    int pieces = sequence_items(s, sequence) / s->kv_heads;
+    int row = s->row_starts[sequence] + item % pieces * item_tokens(s);
+    int tokens = MIN(item_tokens(s), s->row_starts[sequence + 1] - row);
+    attend_rows(s, op, s->tables + s->table_starts[sequence], row, tokens, item / pieces, scratch);
+}

@@ -1,0 +1,143 @@
+/* Rows times a packed matrix.
+ *
+ * A matrix is stored as panels of two vectors of columns, each panel contiguous along the input
+ * dimension. bfloat16 holds the two vectors in the low and high halves of 32-bit words, so a shift
+ * and a mask widen them. In a gated matrix the first vector is gate and the second is up.
+ *
+ * Every output is one chain of multiply-adds along the input, whatever tile computes it. */
+#pragma once
+#include "simd.h"
+
+#define ITEM_PANELS 4            /* cpu.py pads matrices to a multiple of this */
+#define ROW_BLOCK_BYTES 196608   /* the input rows of an item stay in the L2 cache */
+
+INLINE void load_panel(const char *p, int dtype, vec *first, vec *second) {
+    if (dtype == BFLOAT16) {
+        bits pair = *(const bits *)p;
+        *first = (vec)(pair << 16);
+        *second = (vec)(pair & 0xffff0000u);
+    } else {
+        *first = load(p, dtype);
+        *second = load(p + LANES * size_of(dtype), dtype);
+    }
+}
+
+/* Writes, or adds, one vector of outputs. The last one of a row may be partial. */
+INLINE void put_columns(const op_t *op, float *row, int column, vec value) {
+    int add = op->kind == LINEAR_ADD;
+    if (column + LANES <= op->out_width) {
+        if (add) value += *(vec *)(row + column);
+        *(vec *)(row + column) = value;
+        return;
+    }
+    for (int i = 0; column + i < op->out_width; i++)
+        row[column + i] = add ? value[i] + row[column + i] : value[i];
+}
+
+INLINE vec silu(vec x) {
+    vec e = exp2_negative((vec)((bits)x | 0x80000000u) * LOG2_E);
+    return x * choose((bits)(x < 0.0f), e, splat(1)) / (e + 1.0f);
+}
+
+static void finish_tile(const op_t *op, const vec *sums, int row, int rows, int panel, int panels) {
+    for (int r = 0; r < rows; r++) {
+        float *out = op->out + (size_t)(row + r) * op->out_width;
+        for (int p = panel; p < panel + panels; p++) {
+            vec first = *sums++, second = *sums++;
+            if (op->bias) {
+                first += *(const vec *)(op->bias + 2 * p * LANES);
+                second += *(const vec *)(op->bias + (2 * p + 1) * LANES);
+            }
+            if (op->kind == GATED) {
+                put_columns(op, out, p * LANES, silu(first) * second);
+            } else {
+                put_columns(op, out, 2 * p * LANES, first);
+                put_columns(op, out, (2 * p + 1) * LANES, second);
+            }
+        }
+    }
+}
+
+/* `ahead` is memory to prefetch for each panel, advancing by `ahead_step` bytes an input. */
+INLINE void multiply_tile(const op_t *op, int row, int rows, int panel, int panels, int dtype,
+                          const char *ahead, size_t ahead_step) {
+    const size_t depth = op->in_width, step = 2 * LANES * size_of(dtype), stride = depth * step;
+    const float *in = op->in + row * depth;
+    const char *weight = (const char *)op->weight + panel * stride;
+    vec sums[SUM_REGISTERS], result[SUM_REGISTERS];
+    UNROLLED for (int i = 0; i < rows * panels * 2; i++) sums[i] = splat(0);
+    _Pragma("GCC unroll 2") for (size_t k = 0; k < depth; k++, ahead += ahead_step) {
+        vec w[2 * ITEM_PANELS];
+        UNROLLED for (int p = 0; p < panels; p++) {
+            __builtin_prefetch(ahead + p * stride, 0, 2);
+            load_panel(weight + p * stride + k * step, dtype, &w[2 * p], &w[2 * p + 1]);
+        }
+        UNROLLED for (int r = 0; r < rows; r++) {
+            vec x = splat(in[r * depth + k]);
+            UNROLLED for (int v = 0; v < 2 * panels; v++)
+                sums[r * 2 * panels + v] = fmadd(x, w[v], sums[r * 2 * panels + v]);
+        }
+    }
+    UNROLLED for (int i = 0; i < rows * panels * 2; i++) result[i] = sums[i];
+    finish_tile(op, result, row, rows, panel, panels);
+}
+
+/* As many panels as the registers hold sums for. */
+INLINE int panels_for(int rows) {
+    int fit = SUM_REGISTERS / (2 * rows);
+    return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
+}
+
+INLINE void multiply_block(const op_t *op, int row, int rows, int panel, int dtype) {
+    const size_t step = 2 * LANES * size_of(dtype), stride = op->in_width * step;
+    const char *weight = op->weight;
+    if (rows <= TILE_ROWS) { /* bound by memory: one pass over the weights */
+#define ONE_PASS(n)                                                    \
+    for (int p = panel; p < panel + ITEM_PANELS; p += panels_for(n))   \
+        multiply_tile(op, row, n, p, panels_for(n), dtype, weight + (p + panels_for(n)) * stride, step)
+        WITH_ROWS(rows, ONE_PASS)
+        return;
+    }
+    /* Bound by arithmetic: each pass over these panels prefetches a part of the next ones. Rows are
+     * shared evenly between the passes, because a tile of few rows leaves the multipliers idle. */
+    const int panels = panels_for(TILE_ROWS), passes = CEIL_DIV(rows, TILE_ROWS);
+    const size_t ahead_step = CEIL_DIV(step, passes);
+    for (int p = panel; p < panel + ITEM_PANELS; p += panels)
+        for (int pass = 0, first = 0; pass < passes; pass++) {
+            int count = CEIL_DIV(rows - first, passes - pass);
+            const char *ahead = weight + (p + panels) * stride + stride * pass / passes;
+#define PASS(n) multiply_tile(op, row + first, n, p, panels, dtype, ahead, ahead_step)
+            WITH_ROWS(count, PASS)
+            first += count;
+        }
+}
+
+static int column_items(const op_t *op) {
+    return CEIL_DIV(op->out_width, ITEM_PANELS * (op->kind == GATED ? LANES : 2 * LANES));
+}
+
+/* Rows an item: whole tiles, and about the same number in every item. */
+static int block_rows(const op_t *op, int rows) {
+    int most = MAX(8 * TILE_ROWS, ROW_BLOCK_BYTES / (4 * op->in_width));
+    int even = CEIL_DIV(rows, CEIL_DIV(rows, most));
+    return CEIL_DIV(even, TILE_ROWS) * TILE_ROWS;
+}
+
+static int matmul_items(const op_t *op, int rows) {
+    return rows ? CEIL_DIV(rows, block_rows(op, rows)) * column_items(op) : 0;
+}
+
+static void matmul_item(const op_t *op, int rows, int item, int dtype) {
+    int block = block_rows(op, rows), row = item / column_items(op) * block;
+    int panel = item % column_items(op) * ITEM_PANELS;
+#define BLOCK(type) multiply_block(op, row, MIN(block, rows - row), panel, type)
+    WITH_DTYPE(dtype, BLOCK)
+}
+
+/* Reads one row of the original matrix, so that a tied embedding is stored once. */
+static void unpack_row(const op_t *op, int index, float *out, int dtype) {
+    size_t panel = index / (2 * LANES), column = index % (2 * LANES);
+    if (dtype == BFLOAT16) column = column % LANES * 2 + column / LANES;
+    for (int k = 0; k < op->out_width; k++)
+        out[k] = load_one(op->weight, (panel * op->out_width + k) * 2 * LANES + column, dtype);
+}

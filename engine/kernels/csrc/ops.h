@@ -1,0 +1,79 @@
+/* The operations that work a row at a time, and the table of one instruction set's kernels. */
+#include "attention.h"
+#include "matmul.h"
+
+#define ITEM_ROWS 16
+
+static void norm_row(const op_t *op, const float *in, float *out) {
+    const float *scale = op->weight;
+    const int width = op->in_width;
+    vec squares = splat(0);
+    int i = 0;
+    for (; i + LANES <= width; i += LANES)
+        squares = fmadd(*(const vec *)(in + i), *(const vec *)(in + i), squares);
+    float sum = sum_lanes(squares);
+    for (; i < width; i++) sum += in[i] * in[i];
+    float inverse = 1 / sqrtf(sum / width + op->eps);
+    for (i = 0; i < width; i++) out[i] = in[i] * inverse * scale[i];
+}
+
+/* Rotates the row's queries and keys in place, then writes its keys and values to the pool. */
+INLINE void store_kv_row(const op_t *op, const step_t *s, int row, int dtype) {
+    const int head_dim = s->head_dim, half = head_dim / 2, block_size = s->block_size;
+    const float *cosines = s->rotary + (size_t)s->positions[row] * head_dim, *sines = cosines + half;
+    float *qkv = op->in + (size_t)row * op->in_width;
+    for (int head = 0; head < s->heads + s->kv_heads; head++) {
+        float *x = qkv + head * head_dim, *y = x + half;
+        for (int d = 0; d < half; d++) {
+            float first = x[d], second = y[d];
+            x[d] = first * cosines[d] - second * sines[d];
+            y[d] = second * cosines[d] + first * sines[d];
+        }
+    }
+    const size_t slot = s->slots[row] % block_size;
+    for (int head = 0; head < s->kv_heads; head++) {
+        char *block = head_block(s, op, s->slots[row] / block_size, head);
+        const float *key = qkv + (s->heads + head) * head_dim, *value = key + s->kv_heads * head_dim;
+        for (int d = 0; d < head_dim; d++) store_one(block, d * block_size + slot, key[d], dtype);
+        for (int d = 0; d < head_dim; d++) store_one(block, (block_size + slot) * head_dim + d, value[d], dtype);
+    }
+}
+
+static void run_row(const op_t *op, const step_t *s, size_t row) {
+    switch (op->kind) {
+    case EMBED:
+        unpack_row(op, s->tokens[row], op->out + row * op->out_width, s->dtype);
+        break;
+    case NORM:
+        norm_row(op, op->in + row * op->in_width, op->out + row * op->out_width);
+        break;
+    case SELECT:
+        memcpy(op->out + row * op->out_width, op->in + (size_t)s->sampled_rows[row] * op->in_width,
+               sizeof(float) * op->in_width);
+        break;
+    case STORE_KV:
+#define STORE(type) store_kv_row(op, s, row, type)
+        WITH_DTYPE(s->dtype, STORE)
+    }
+}
+
+static int is_matmul(const op_t *op) {
+    return op->kind == LINEAR || op->kind == LINEAR_ADD || op->kind == GATED;
+}
+
+static int rows_of(const op_t *op, const step_t *s) { return op->sampled_only ? s->sampled : s->rows; }
+
+static int count_items(const op_t *op, const step_t *s) {
+    if (op->kind == ATTEND) return attention_items(s);
+    return is_matmul(op) ? matmul_items(op, rows_of(op, s)) : CEIL_DIV(rows_of(op, s), ITEM_ROWS);
+}
+
+static void run_item(const op_t *op, const step_t *s, int item, float *scratch) {
+    int rows = rows_of(op, s);
+    if (op->kind == ATTEND) attention_item(op, s, item, scratch);
+    else if (is_matmul(op)) matmul_item(op, rows, item, s->dtype);
+    else
+        for (int row = item * ITEM_ROWS; row < MIN(rows, (item + 1) * ITEM_ROWS); row++) run_row(op, s, row);
+}
+
+const isa_t ISA = {LANES, scratch_floats, count_items, run_item};

@@ -1,0 +1,37 @@
+/* The plain data that cpu.py hands over. Its ctypes structures mirror these, field for field. */
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+
+enum dtype { FLOAT32, BFLOAT16, FLOAT16 };
+enum op_kind { EMBED, NORM, LINEAR, LINEAR_ADD, GATED, STORE_KV, ATTEND, SELECT };
+
+/* One operation of a model, over float32 rows. */
+typedef struct {
+    int32_t kind;
+    int32_t sampled_only; /* works on the rows that sample, not on all of the step's rows */
+    int32_t in_width, out_width;
+    float eps;
+    float *in, *out;
+    void *weight; /* a packed matrix, a norm's scale, or one layer of the KV pool */
+    const float *bias;
+} op_t;
+
+/* The model's shape, and one step's batch as batch.py describes it. */
+typedef struct {
+    int32_t dtype, heads, kv_heads, head_dim, block_size;
+    const float *rotary; /* for each position: head_dim / 2 cosines, then as many sines */
+    int32_t rows, sequences, sampled;
+    const int32_t *tokens, *positions, *slots, *row_starts, *table_starts, *tables, *sampled_rows;
+} step_t;
+
+/* The kernels of one instruction set. An operation is cut into items that any thread may take in
+ * any order: no sum spans two items, so the thread count cannot change a result. */
+typedef struct {
+    int lanes;
+    size_t (*scratch_floats)(const step_t *);
+    int (*count_items)(const op_t *, const step_t *);
+    void (*run_item)(const op_t *, const step_t *, int item, float *scratch);
+} isa_t;
+
+extern const isa_t kvrelay_avx2, kvrelay_avx512;

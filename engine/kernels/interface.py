@@ -1,0 +1,70 @@
+"""What a model may ask of kernels."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from engine.batch import Batch
+from engine.kv_pool import KvPool
+
+# Each implementation has its own forms of these. A model only passes them on.
+Rows = Any  # activations: a row for each token
+Matrix = Any
+Scale = Any
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The part of a model that attention needs, besides the pool's shape."""
+
+    heads: int
+    rotary: torch.Tensor  # float32, for each position: head_dim / 2 cosines, then as many sines
+
+
+class Ops(Protocol):
+    """The operations of one step. A result is valid until the next call that gives its like."""
+
+    def embed(self, table: Matrix) -> Rows: ...
+
+    def norm(self, x: Rows, scale: Scale, eps: float) -> Rows: ...
+
+    def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
+
+    def add_linear(self, total: Rows, x: Rows, matrix: Matrix) -> None:
+        """total += linear(x)"""
+
+    def gated(self, x: Rows, matrix: Matrix) -> Rows:
+        """silu(gate(x)) * up(x)"""
+
+    def attend(self, qkv: Rows, layer: int) -> Rows:
+        """Rotates queries and keys, writes keys and values to the pool, and attends."""
+
+    def select(self, x: Rows) -> Rows:
+        """The rows that sample."""
+
+
+class Model(Protocol):
+    attention: Attention
+
+    def forward(self, ops: Ops) -> Rows:
+        """The logits of the rows that sample. It must make the same calls at every step."""
+
+
+class Runner(Protocol):
+    def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> torch.Tensor:
+        """Float32 logits, valid until the next step. `stored` hears of each layer's KV write."""
+
+
+class Kernels(Protocol):
+    name: str
+
+    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix: ...
+
+    def gated_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+        """The first half of the rows is the gate, and the second half is up."""
+
+    def scale(self, weight: torch.Tensor) -> Scale: ...
+
+    def runner(self, model: Model, pool: KvPool, most_rows: int, most_sampled: int) -> Runner: ...

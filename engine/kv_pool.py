@@ -1,0 +1,85 @@
+"""The memory behind the KV blocks, and where a block's bytes lie in it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from engine import host_memory
+
+LAYOUT = "layer/block/head/(K:dim,token|V:token,dim)"
+
+
+@dataclass(frozen=True)
+class KvShape:
+    layers: int
+    kv_heads: int
+    head_dim: int
+    block_size: int
+    dtype: torch.dtype
+
+    @property
+    def block_layer_bytes(self) -> int:
+        return self.kv_heads * 2 * self.block_size * self.head_dim * self.dtype.itemsize
+
+    @property
+    def block_bytes(self) -> int:
+        return self.layers * self.block_layer_bytes
+
+
+class KvPool:
+    """One allocation, so that one registration with the network card covers it.
+
+    One layer of a run of blocks is contiguous, and so is one head of a block. Keys are stored
+    transposed, which lets a CPU score a vector of keys at once with no sum across lanes.
+    """
+
+    def __init__(self, shape: KvShape, blocks: int, device: torch.device) -> None:
+        self.shape, self.blocks = shape, blocks
+        self.size_bytes = blocks * shape.block_bytes
+        self.on_gpu = device.type == "cuda"
+        if device.type == "cpu":
+            self._bytes = host_memory.allocate(self.size_bytes)
+        else:
+            self._bytes = torch.zeros(self.size_bytes, dtype=torch.uint8, device=device)
+        heads = (shape.layers, blocks, shape.kv_heads)
+        self.tensor = self._bytes.view(shape.dtype).view(*heads, 2, -1)
+        self.keys = self.tensor[:, :, :, 0].view(*heads, shape.head_dim, shape.block_size)
+        self.values = self.tensor[:, :, :, 1].view(*heads, shape.block_size, shape.head_dim)
+
+    def ranges(
+        self, layer: int, runs: list[tuple[int, int, int]], target_pool_blocks: int
+    ) -> list[tuple[int, int, int]]:
+        """One layer of runs of blocks, as (source offset, target offset, size) in bytes."""
+        size = self.shape.block_layer_bytes
+        here, there = layer * self.blocks, layer * target_pool_blocks
+        return [((here + a) * size, (there + b) * size, count * size) for a, b, count in runs]
+
+    def when_written(self) -> Callable[[], None]:
+        """A function that returns once the writes launched so far are in memory."""
+        if not self.on_gpu:
+            return lambda: None
+        event = torch.cuda.Event()
+        event.record()
+        return event.synchronize
+
+    # The rest is kv_transfer's view of the pool.
+
+    @property
+    def address(self) -> int:
+        return self._bytes.data_ptr()
+
+    def bind_thread(self) -> None:
+        if self.on_gpu:
+            torch.cuda.set_device(self._bytes.device)
+
+    def read(self, offset: int, size: int) -> bytes:
+        return self._bytes[offset : offset + size].cpu().numpy().tobytes()
+
+    def write(self, offset: int, data: memoryview) -> None:
+        place, source = self._bytes[offset : offset + len(data)], np.frombuffer(data, np.uint8)
+        if self.on_gpu:
+            place.copy_(torch.tensor(source))
+        else:
+            place.numpy()[:] = source

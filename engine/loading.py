@@ -1,0 +1,164 @@
+"""From settings to a loaded model with its pool, ready to run."""
+
+import dataclasses
+import logging
+import time
+from array import array
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from common.errors import StartupError
+from common.machine import free_memory_bytes, usable_cores
+from common.settings import EngineSettings
+from engine import hub
+from engine.checkpoint import Checkpoint, digest
+from engine.kernels.choose import choose_device, choose_kernels
+from engine.kv_pool import LAYOUT, KvPool, KvShape
+from engine.messages import Sampling
+from engine.models.config import ModelConfig, read_config
+from engine.models.llama import EMBEDDING, Llama
+from engine.plan import Chunk, Draw
+from engine.scheduler import Scheduler
+from engine.worker import Worker
+
+log = logging.getLogger(__name__)
+
+STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    folder: Path
+    vocab_size: int
+    eos_token_ids: frozenset[int]
+    context_length: int
+    fingerprint: dict[str, str]
+    scheduler: Scheduler
+    worker: Worker
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.worker.pool.blocks * self.worker.pool.shape.block_size
+
+    @property
+    def max_request_tokens(self) -> int:
+        return min(self.context_length, self.pool_tokens)
+
+
+def load_model(settings: EngineSettings) -> LoadedModel:
+    began_at = time.monotonic()
+    device = choose_device(settings.device)
+    threads = settings.threads or usable_cores()
+    torch.set_num_threads(threads)
+    checkpoint = Checkpoint(hub.locate(settings.model, settings.revision))
+    config = read_config(checkpoint)
+    tokenizer_digest = checkpoint.tokenizer_digest()
+    context_length = settings.max_model_len or config.context_length
+    if context_length > config.context_length:
+        raise StartupError(
+            f"--max-model-len {context_length} is beyond the model's {config.context_length} tokens"
+        )
+    auto = settings.dtype == "auto"
+    dtype = checkpoint.dtype_of(EMBEDDING) if auto else getattr(torch, settings.dtype)
+    kernels = choose_kernels(settings.kernels, device, dtype, threads)
+    shape = KvShape(config.layers, config.kv_heads, config.head_dim, settings.block_size, dtype)
+    step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[device.type]
+    sequences = min(settings.max_num_seqs, step_tokens)
+
+    def new_worker(blocks: int) -> Worker:
+        pool = KvPool(shape, blocks, device)
+        return Worker(kernels.runner(model, pool, step_tokens, sequences), pool)
+
+    try:
+        model = Llama(config, checkpoint, kernels, context_length)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            _rehearse(new_worker(1), step_tokens, sequences, context_length)
+        blocks = _pool_blocks(settings, shape, device, sequences, context_length)
+        worker = new_worker(blocks)
+        _rehearse(worker, tokens=2, sequences=1, context_length=context_length)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(f"the model does not fit {device}: {error}") from None
+
+    loaded = LoadedModel(
+        folder=checkpoint.folder,
+        vocab_size=config.vocab_size,
+        eos_token_ids=checkpoint.eos_token_ids(),
+        context_length=context_length,
+        fingerprint=_fingerprint(config, shape, checkpoint.weights_digest(), tokenizer_digest),
+        scheduler=Scheduler(blocks, settings.block_size, sequences, step_tokens),
+        worker=worker,
+    )
+    log.info(
+        "loaded %s in %.1f s: %s on %s, %s kernels, %d threads, %d KV blocks (%d tokens, %.0f MB)",
+        settings.served_model_name or settings.model,
+        time.monotonic() - began_at,
+        loaded.fingerprint["dtype"],
+        device,
+        kernels.name,
+        threads,
+        blocks,
+        loaded.pool_tokens,
+        worker.pool.size_bytes / 1e6,
+    )
+    if loaded.pool_tokens < context_length:
+        log.warning(
+            "the KV pool is smaller than the context of %d tokens, so a request may have only %d",
+            context_length,
+            loaded.pool_tokens,
+        )
+    return loaded
+
+
+def _rehearse(worker: Worker, tokens: int, sequences: int, context_length: int) -> None:
+    """Runs a throwaway step in block 0. It compiles the kernels and sets aside their memory."""
+    length = min(context_length, tokens - sequences + 1)
+    table = array("i", [0] * -(-length // worker.pool.shape.block_size))
+    draw = Draw(Sampling(max_tokens=1, temperature=1, top_p=0.9), choice=0, position=0)
+    lengths = [1] * (sequences - 1) + [length]
+    while (rest := tokens - sum(lengths)) > 0:
+        lengths.append(min(rest, length))
+    worker.execute(
+        [Chunk(i, [0] * n, 0, table, draw if i < sequences else None) for i, n in enumerate(lengths)]
+    )
+
+
+def _pool_blocks(
+    settings: EngineSettings, shape: KvShape, device: torch.device, sequences: int, context: int
+) -> int:
+    if device.type == "cuda":
+        # torch keeps what the rehearsal used, so the largest step is already taken off `free`.
+        free, total = torch.cuda.mem_get_info(device)
+        share = settings.gpu_memory_utilization * total - torch.cuda.memory_reserved(device)
+        budget = min(share, 0.95 * free)
+    else:
+        free = free_memory_bytes()
+        budget = settings.cpu_memory_utilization * free
+    if settings.kv_blocks:
+        if (needed := settings.kv_blocks * shape.block_bytes) > free:
+            raise StartupError(
+                f"--kv-blocks {settings.kv_blocks} needs {needed / 1e6:,.0f} MB, "
+                f"but {device} has {free / 1e6:,.0f} MB free"
+            )
+        return settings.kv_blocks
+    if budget < shape.block_bytes:
+        flag = f"--{'gpu' if device.type == 'cuda' else 'cpu'}-memory-utilization"
+        raise StartupError(f"no memory is left on {device} for a KV pool: raise {flag}")
+    return min(int(budget // shape.block_bytes), sequences * -(-context // shape.block_size))
+
+
+def _fingerprint(
+    config: ModelConfig, shape: KvShape, weights: str, tokenizer: str
+) -> dict[str, str]:
+    architecture = dataclasses.asdict(config)
+    del architecture["rope_frequencies"], architecture["rope_scale"]
+    return {
+        "weights": weights,
+        "architecture": digest(architecture),
+        "tokenizer": tokenizer,
+        "dtype": str(shape.dtype).removeprefix("torch."),
+        "block size": str(shape.block_size),
+        "cache layout": LAYOUT,
+    }

@@ -1,0 +1,1 @@
+"""Model architectures, each written once against the kernel interface."""

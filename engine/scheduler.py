@@ -1,0 +1,201 @@
+"""Decides who holds blocks and what each step computes. Plain data: no tensor, thread or clock."""
+
+import heapq
+from array import array
+from dataclasses import dataclass, field
+
+from engine.block_pool import BlockKeys, BlockPool
+from engine.messages import (
+    Command,
+    Event,
+    Evicted,
+    Load,
+    NoRoom,
+    Receive,
+    Release,
+    Reserve,
+    Reserved,
+    Run,
+    Token,
+)
+from engine.plan import Chunk, Draw, Shipment, block_runs
+
+
+@dataclass(slots=True, eq=False)
+class Sequence:
+    id: int
+    tokens: list[int]
+    keys: BlockKeys
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    computed: int = 0  # leading tokens whose KV is in `blocks`
+    shipped: int = 0  # leading blocks that the destination has, or has been sent
+    generated: int = 0
+    run: Run | None = None
+
+
+class Scheduler:
+    def __init__(self, blocks: int, block_size: int, max_sequences: int, step_tokens: int) -> None:
+        self.pool = BlockPool(blocks)
+        self.prompt_tokens_computed = 0
+        self.tokens_generated = 0
+        self._block_size = block_size
+        self._max_sequences = min(max_sequences, step_tokens)  # so that all can decode each step
+        self._step_tokens = step_tokens
+        self._events: list[tuple[int, Event]] = []
+        self._waiting: dict[int, Sequence] = {}
+        self._holding: dict[int, Sequence] = {}
+        self._decoding: dict[int, Sequence] = {}  # oldest first
+        # Heaps of (rank, id). An entry whose sequence has gone is dropped when it surfaces.
+        self._admission_order: list[tuple[float, int]] = []
+        self._prefill_order: list[tuple[int, int]] = []
+
+    def handle(self, command: Command) -> None:
+        sequence_id = command.sequence_id
+        match command:
+            case Reserve():
+                self._waiting[sequence_id] = self._new_sequence(command)
+                heapq.heappush(self._admission_order, (command.arrived_at, sequence_id))
+            case Receive():
+                # Every whole block may be shared, and the token that follows needs a slot.
+                sequence, length = self._new_sequence(command), len(command.tokens)
+                if not self._admit(sequence, reusable=length, slots=length + 1):
+                    self._events.append((sequence_id, NoRoom()))
+            case Load():
+                sequence = self._holding[sequence_id]
+                self._advance(sequence, len(sequence.tokens))
+            case Run():
+                self._start(self._holding[sequence_id], command)
+            case Release():
+                self._drop(sequence_id)
+
+    def plan(self) -> list[Chunk]:
+        """The next step: a token for each decoding sequence, then prompts up to the budget."""
+        self._grow_or_evict()
+        self._admit_waiting()
+        chunks = [self._chunk(sequence, 1) for sequence in self._decoding.values()]
+        budget = self._step_tokens - len(chunks)
+        while budget and self._prefill_order:
+            if sequence := self._holding.get(self._prefill_order[0][1]):
+                chunks.append(self._chunk(sequence, budget))
+                budget -= len(chunks[-1].tokens)
+                if not chunks[-1].draw:
+                    break
+            heapq.heappop(self._prefill_order)
+        return chunks
+
+    def complete(self, chunks: list[Chunk], sampled: list[int]) -> None:
+        """Takes the result of the last plan: a token for each chunk that had a draw."""
+        tokens = iter(sampled)
+        for chunk in chunks:
+            sequence = self._holding[chunk.sequence_id]
+            if sequence.id not in self._decoding:
+                self.prompt_tokens_computed += len(chunk.tokens)
+            self._advance(sequence, chunk.start + len(chunk.tokens))
+            if chunk.draw:
+                self._append(sequence, next(tokens))
+
+    def take_events(self) -> list[tuple[int, Event]]:
+        events, self._events = self._events, []
+        return events
+
+    def _new_sequence(self, command: Reserve | Receive) -> Sequence:
+        keys = BlockKeys(command.salt, self._block_size)
+        return Sequence(command.sequence_id, list(command.tokens), keys)
+
+    def _admit(self, sequence: Sequence, reusable: int, slots: int) -> bool:
+        """Gives it blocks for `slots` tokens, the first `reusable` from the cache if they are."""
+        if len(self._holding) >= self._max_sequences:
+            return False
+        shared = self.pool.match(sequence.keys.of(sequence.tokens)[: reusable // self._block_size])
+        new = self._blocks_for(slots) - len(shared)
+        # A block is left for each decoding sequence, or a newcomer would be evicted at once.
+        blocks = self.pool.take(shared, new, spare=len(self._decoding))
+        if blocks is None:
+            return False
+        sequence.blocks.extend(blocks)
+        sequence.computed = len(shared) * self._block_size
+        self._holding[sequence.id] = sequence
+        self._events.append((sequence.id, Reserved(blocks, len(shared))))
+        return True
+
+    def _admit_waiting(self) -> None:
+        while self._admission_order:
+            if sequence := self._waiting.get(self._admission_order[0][1]):
+                # The last token is always computed, because its logits are needed.
+                length = len(sequence.tokens)
+                if not self._admit(sequence, reusable=length - 1, slots=length):
+                    return
+                del self._waiting[sequence.id]
+            heapq.heappop(self._admission_order)
+
+    def _start(self, sequence: Sequence, run: Run) -> None:
+        sequence.run, sequence.generated = run, run.generated
+        if run.next_token is not None:
+            sequence.tokens.append(run.next_token)
+            self._decoding[sequence.id] = sequence
+            return
+        if run.destination:
+            sequence.shipped = run.destination.cached_blocks
+        # Ranked by when it would finish if it ran now, counted in prompt tokens. A short prompt
+        # overtakes a long one, but only until the engine has done as much as the long one needs.
+        due = self.prompt_tokens_computed + len(sequence.tokens) - sequence.computed
+        heapq.heappush(self._prefill_order, (due, sequence.id))
+
+    def _grow_or_evict(self) -> None:
+        for sequence in list(self._decoding.values()):
+            if sequence.computed < len(sequence.blocks) * self._block_size:
+                continue
+            while sequence.id in self._decoding:
+                if blocks := self.pool.take((), 1):
+                    sequence.blocks.extend(blocks)
+                    break
+                youngest = next(reversed(self._decoding))
+                self._drop(youngest)
+                self._events.append((youngest, Evicted()))
+
+    def _chunk(self, sequence: Sequence, most_tokens: int) -> Chunk:
+        run, start = sequence.run, sequence.computed
+        assert run is not None
+        tokens = sequence.tokens[start : start + most_tokens]
+        chunk, end = Chunk(sequence.id, tokens, start, sequence.blocks), start + len(tokens)
+        if end == len(sequence.tokens):
+            chunk.draw = Draw(run.sampling, run.choice, sequence.generated)
+        if destination := run.destination:
+            # A partial block goes once, with the last chunk.
+            first, last = sequence.shipped, len(chunk.blocks)
+            if not chunk.draw:
+                last = end // self._block_size
+            if last > first:
+                skipped = destination.cached_blocks
+                targets = destination.blocks[first - skipped : last - skipped]
+                chunk.shipment = Shipment(destination, block_runs(chunk.blocks[first:last], targets))
+                sequence.shipped = last
+        return chunk
+
+    def _advance(self, sequence: Sequence, computed: int) -> None:
+        for index in range(sequence.computed // self._block_size, computed // self._block_size):
+            self.pool.commit(sequence.blocks[index], sequence.keys.of(sequence.tokens)[index])
+        sequence.computed = computed
+
+    def _append(self, sequence: Sequence, token: int) -> None:
+        run = sequence.run
+        assert run is not None
+        sequence.tokens.append(token)
+        sequence.generated += 1
+        self.tokens_generated += 1
+        self._events.append((sequence.id, Token(token)))
+        if run.destination:
+            return  # Puts may still be reading its blocks: it keeps them until it is released.
+        if token in run.sampling.stop_token_ids or sequence.generated >= run.sampling.max_tokens:
+            self._drop(sequence.id)
+        else:
+            self._decoding[sequence.id] = sequence
+
+    def _drop(self, sequence_id: int) -> None:
+        self._waiting.pop(sequence_id, None)
+        self._decoding.pop(sequence_id, None)
+        if sequence := self._holding.pop(sequence_id, None):
+            self.pool.release(sequence.blocks)
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._block_size)

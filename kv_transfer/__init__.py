@@ -1,0 +1,1 @@
+"""Moves byte ranges from one server's pool to another's. Knows no model."""

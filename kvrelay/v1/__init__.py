@@ -1,0 +1,1 @@
+"""Generated from protos/kvrelay/v1 by `make stubs`."""

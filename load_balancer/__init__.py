@@ -1,0 +1,1 @@
+"""Knows the decode nodes and their load, and picks one."""

@@ -1,0 +1,1 @@
+"""The public API, and a request's whole life."""
