@@ -121,7 +121,10 @@ def _rehearse(worker: Worker, tokens: int, sequences: int, context_length: int) 
     while (rest := tokens - sum(lengths)) > 0:
         lengths.append(min(rest, length))
     worker.execute(
-        [Chunk(i, [0] * n, 0, table, draw if i < sequences else None) for i, n in enumerate(lengths)]
+        [
+            Chunk(i, [0] * n, 0, table, draw if i < sequences else None)
+            for i, n in enumerate(lengths)
+        ]
     )
 
 

@@ -7,8 +7,10 @@ import logging
 import queue
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable
 
+from common.metrics import Readings
 from engine.messages import Command, Event, Failed, Release
 from engine.plan import Chunk
 from engine.scheduler import Scheduler
@@ -55,6 +57,18 @@ class Engine:
     def release(self, sequence_id: int) -> None:
         if self._listeners.pop(sequence_id, None):
             self.send(Release(sequence_id))
+
+    def readings(self, running: int, waiting: int, transferred_bytes: Counter[str]) -> Readings:
+        """A server's metrics, given the figures that only the server knows."""
+        return Readings(
+            blocks_used=self.scheduler.pool.used,
+            blocks_capacity=self.scheduler.pool.capacity,
+            requests_running=running,
+            requests_waiting=waiting,
+            prompt_tokens_computed=self.scheduler.prompt_tokens_computed,
+            tokens_generated=self.scheduler.tokens_generated,
+            transferred_bytes=transferred_bytes,
+        )
 
     def stop(self) -> None:
         self._commands.put(None)

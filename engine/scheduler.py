@@ -98,6 +98,9 @@ class Scheduler:
         events, self._events = self._events, []
         return events
 
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._block_size)
+
     def _new_sequence(self, command: Reserve | Receive) -> Sequence:
         keys = BlockKeys(command.salt, self._block_size)
         return Sequence(command.sequence_id, list(command.tokens), keys)
@@ -107,7 +110,7 @@ class Scheduler:
         if len(self._holding) >= self._max_sequences:
             return False
         shared = self.pool.match(sequence.keys.of(sequence.tokens)[: reusable // self._block_size])
-        new = self._blocks_for(slots) - len(shared)
+        new = self.blocks_for(slots) - len(shared)
         # A block is left for each decoding sequence, or a newcomer would be evicted at once.
         blocks = self.pool.take(shared, new, spare=len(self._decoding))
         if blocks is None:
@@ -168,7 +171,9 @@ class Scheduler:
             if last > first:
                 skipped = destination.cached_blocks
                 targets = destination.blocks[first - skipped : last - skipped]
-                chunk.shipment = Shipment(destination, block_runs(chunk.blocks[first:last], targets))
+                chunk.shipment = Shipment(
+                    destination, block_runs(chunk.blocks[first:last], targets)
+                )
                 sequence.shipped = last
         return chunk
 
@@ -196,6 +201,3 @@ class Scheduler:
         self._decoding.pop(sequence_id, None)
         if sequence := self._holding.pop(sequence_id, None):
             self.pool.release(sequence.blocks)
-
-    def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._block_size)

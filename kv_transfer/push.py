@@ -9,27 +9,32 @@ from kv_transfer.interface import Link, Parcel, Range, Region
 
 
 class Push:
-    """The engine's thread puts, while the request may finish the push at any moment."""
+    """The engine's thread puts, while the request may stop the push at any moment."""
 
     def __init__(self, link: Link, region: Region) -> None:
         self.size_bytes = 0
+        self.transport = link.transport
         self._link, self._region = link, region
         self._lock = threading.Lock()
-        self._finished = False
+        self._stopped = False
         self._last: Future[None] | None = None
 
     def put(self, ranges: list[Range], written: Callable[[], None]) -> None:
         with self._lock:
-            if self._finished:
+            if self._stopped:
                 return
             self.size_bytes += sum(size for _, _, size in ranges)
             self._last = Future()
             self._last.set_running_or_notify_cancel()  # A waiter that leaves cannot cancel it.
             self._link.send(Parcel(self._region, ranges, written, self._last))
 
-    async def finish(self) -> None:
-        """Takes no more puts, and waits until none is in flight. Raises if any was lost."""
+    def stop(self) -> None:
+        """Ignores every later put."""
         with self._lock:
-            self._finished = True
+            self._stopped = True
+
+    async def finish(self) -> None:
+        """Stops, and waits until no put is in flight. Raises if any was lost."""
+        self.stop()
         if self._last:
             await asyncio.wrap_future(self._last)

@@ -59,8 +59,10 @@ class CpuKernels:
             halves = matrix.view(parts, outputs, -1)
             if padding := -outputs % (ITEM_PANELS * columns):
                 halves = functional.pad(halves, (0, 0, 0, padding))
-            return halves.unflatten(1, (-1, columns)).transpose(0, 1).reshape(
-                -1, 2, lanes, halves.shape[-1]
+            return (
+                halves.unflatten(1, (-1, columns))
+                .transpose(0, 1)
+                .reshape(-1, 2, lanes, halves.shape[-1])
             )
 
         order = (0, 3, 2, 1) if self._dtype == torch.bfloat16 else (0, 3, 1, 2)
@@ -90,6 +92,7 @@ class Program:
         self._library, self._threads, self._model, self._pool = library, threads, model, pool
         self._capacity = {False: most_rows, True: most_sampled}
         self._buffers: dict[tuple[Kind, int, bool], Rows] = {}
+        self._selected: list[Rows] = []
         self._recorded: list[Op] = []
         self._stores: list[tuple[int, int]] = []  # (layer, operations up to its KV write)
         self._logits: Tensor = model.forward(self).buffer
@@ -147,14 +150,16 @@ class Program:
         return self._record(Kind.ATTEND, qkv, out, self._pool.tensor[layer])
 
     def select(self, x: Rows) -> Rows:
-        out = Rows(torch.empty(self._capacity[True], x.width), sampled_only=True)
-        return self._record(Kind.SELECT, x, self._buffers.setdefault((Kind.SELECT, id(x), True), out))
+        self._selected.append(Rows(torch.empty(self._capacity[True], x.width), sampled_only=True))
+        return self._record(Kind.SELECT, x, self._selected[-1])
 
     def _rows(self, kind: Kind, width: int, sampled_only: bool) -> Rows:
         """Every layer uses the same few buffers, so that they stay in the cache."""
         key = (kind, width, sampled_only)
         if key not in self._buffers:
-            self._buffers[key] = Rows(torch.empty(self._capacity[sampled_only], width), sampled_only)
+            self._buffers[key] = Rows(
+                torch.empty(self._capacity[sampled_only], width), sampled_only
+            )
         return self._buffers[key]
 
     def _record(

@@ -24,7 +24,7 @@ class Attention:
 
 
 class Ops(Protocol):
-    """The operations of one step. A result is valid until the next call that gives its like."""
+    """One step's operations. Except for `select`, a call may overwrite its own last result."""
 
     def embed(self, table: Matrix) -> Rows: ...
 

@@ -55,7 +55,9 @@ class Llama:
         return ops.linear(ops.norm(x, self._norm, self._eps), self._head)
 
 
-def _load_layer(prefix: str, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels) -> Layer:
+def _load_layer(
+    prefix: str, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels
+) -> Layer:
     hidden, inner = config.hidden_size, config.intermediate_size
     queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
 

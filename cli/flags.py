@@ -1,0 +1,74 @@
+"""Makes flags from the settings dataclasses, and turns settings back into flags."""
+
+import dataclasses
+import math
+import typing
+from collections.abc import Callable, Collection
+from types import UnionType
+from typing import Any, Literal, TypeVar
+
+import click
+
+T = TypeVar("T")
+Command = Callable[..., Any]
+
+
+class FiniteFloat(click.FloatRange):
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        number = super().convert(value, param, ctx)
+        if not math.isfinite(number):
+            self.fail(f"{value} is not a finite number.", param, ctx)
+        return number
+
+
+def flag(name: str, **details: Any) -> Callable[[Command], Command]:
+    """An option that can also be set as KVRELAY_<NAME>."""
+    variable = f"KVRELAY_{name.upper()}"
+    return click.option(_spelling(name), envvar=variable, show_default=True, **details)
+
+
+def settings_flags(
+    kind: type[Any], without: Collection[str] = (), **defaults: Any
+) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for field in reversed(dataclasses.fields(kind)):
+            if field.name not in without:
+                default = defaults.get(field.name, field.default)
+                details = _type_details(field.type, field.metadata["limits"])
+                option = flag(field.name, default=default, help=field.metadata["help"], **details)
+                command = option(command)
+        return command
+
+    return decorate
+
+
+def parse(kind: type[T], values: dict[str, Any]) -> T:
+    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    return kind(**{name: value for name, value in values.items() if name in names})
+
+
+def to_arguments(*settings: Any) -> list[str]:
+    arguments = []
+    for name, value in (item for group in settings for item in vars(group).items()):
+        for part in value if isinstance(value, tuple) else [value]:
+            if part is not None and part is not False:
+                arguments.append(_spelling(name) + ("" if part is True else f"={part}"))
+    return arguments
+
+
+def _spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _type_details(hint: Any, limits: dict[str, Any]) -> dict[str, Any]:
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin is UnionType:
+        return _type_details(parts[0], limits)
+    if origin is Literal:
+        return {"type": click.Choice(parts, case_sensitive=False)}
+    if origin is tuple:
+        return {"multiple": True}
+    if hint is bool:
+        return {"is_flag": True}
+    ranges = {int: click.IntRange, float: FiniteFloat}
+    return {"type": ranges[hint](**limits) if hint in ranges else str}

@@ -1,0 +1,57 @@
+"""`kvrelay generate`: streams one answer, and draws where its time went."""
+
+from typing import Any
+
+import click
+import grpc
+
+from common.addresses import Address
+from kvrelay.client import Client, error_reason
+from kvrelay.v1.inference_pb2 import GenerateResponse
+
+BAR_WIDTH = 48
+
+
+def stream_answer(address: Address, timeline: bool, **fields: Any) -> None:
+    last = GenerateResponse()
+    try:
+        with Client(str(address)) as client:
+            for last in client.generate(**fields):
+                click.echo(last.text, nl=False)
+    except UnicodeError:
+        raise click.ClickException("the prompt is not valid UTF-8") from None
+    except grpc.RpcError as error:
+        if error.code() == grpc.StatusCode.UNAVAILABLE and not error_reason(error):
+            raise click.ClickException(
+                f"no server answers at {address}: start one with `kvrelay up`, or set --host and "
+                f"--port ({error.details()})"
+            ) from None
+        raise click.ClickException(f"{error.code().name}: {error.details()}") from None
+    finally:
+        if last.token_ids:
+            click.echo()
+    if timeline:
+        click.echo(draw_timeline(last), err=True)
+
+
+def draw_timeline(last: GenerateResponse) -> str:
+    total_ms = sum(stage.duration_ms for stage in last.stages)
+    lines = [""]
+    for stage in last.stages:
+        start = min(BAR_WIDTH - 1, int(BAR_WIDTH * stage.start_ms / total_ms))
+        width = max(1, round(BAR_WIDTH * stage.duration_ms / total_ms))
+        bar = (" " * start + "█" * width)[:BAR_WIDTH]
+        lines.append(f"{stage.name:<9}{stage.duration_ms:9.1f} ms  |{bar:<{BAR_WIDTH}}|")
+    usage, route = last.usage, last.route
+    lines.append(
+        f"{'total':<9}{total_ms:9.1f} ms  {usage.prompt_tokens} prompt tokens "
+        f"({usage.cached_tokens} cached), {usage.completion_tokens} generated"
+    )
+    moved = f"{route.transferred_bytes:,} bytes of KV moved"
+    if route.disaggregated:
+        lines.append(f"{moved} over {route.transport} to the decode node {route.decode_node}")
+    else:
+        lines.append(f"finished on the prefill server; {moved}")
+    if route.failovers or route.evictions:
+        lines.append(f"{route.failovers} failovers, {route.evictions} evictions")
+    return "\n".join(lines)

@@ -1,0 +1,146 @@
+"""The commands. Heavy modules are imported inside them, so that help and bad flags are quick."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from cli.flags import FiniteFloat, flag, parse, settings_flags
+from common import logs
+from common.addresses import Address
+from common.errors import StartupError
+from common.settings import DecodeSettings, EngineSettings, PrefillSettings, ServerSettings
+
+supervised = click.option("--supervised", is_flag=True, hidden=True)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="kvrelay")
+def main() -> None:
+    """Serves language models with prefill and decode on separate servers.
+
+    Every flag can also be set in the environment: --kv-blocks as KVRELAY_KV_BLOCKS.
+    """
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+
+@main.command()
+@settings_flags(EngineSettings)
+@settings_flags(ServerSettings)
+@settings_flags(PrefillSettings)
+@supervised
+def prefill(supervised: bool, **values: Any) -> None:
+    """Run a prefill server: the front door, which routes to decode nodes."""
+    engine, server = _shared_settings("prefill", values)
+    settings = parse(PrefillSettings, values)
+    nodes = [] if settings.local_only else _decode_nodes(settings.decode)
+    from cli import serve
+
+    _exit_with(lambda: serve.prefill(engine, server, settings, nodes, supervised))
+
+
+@main.command()
+@settings_flags(EngineSettings)
+@settings_flags(ServerSettings, port=50052, http_port=8001)
+@settings_flags(DecodeSettings)
+@supervised
+def decode(supervised: bool, **values: Any) -> None:
+    """Run a decode node."""
+    engine, server = _shared_settings("decode", values)
+    from cli import serve
+
+    _exit_with(lambda: serve.decode(engine, server, parse(DecodeSettings, values), supervised))
+
+
+@main.command()
+@settings_flags(EngineSettings)
+@settings_flags(ServerSettings)
+@settings_flags(PrefillSettings, without=("decode", "local_only"))
+@settings_flags(DecodeSettings)
+@flag("prefill_nodes", type=click.IntRange(1, 64), default=1, help="Prefill servers to start.")
+@flag("decode_nodes", type=click.IntRange(1, 64), default=1, help="Decode nodes to start.")
+def up(prefill_nodes: int, decode_nodes: int, **values: Any) -> None:
+    """Run both roles on this machine, as child processes that share its cores and memory.
+
+    The ports given go to the first server of their role. The other servers take free ones.
+    """
+    engine, server = _shared_settings("up", values)
+    from cli.up import Cluster
+
+    cluster = Cluster(engine, server, parse(PrefillSettings, values), parse(DecodeSettings, values))
+    _exit_with(lambda: cluster.run(prefill_nodes, decode_nodes))
+
+
+@main.command()
+@click.argument("prompt")
+@flag("host", default=ServerSettings.host, help="The prefill server's host.")
+@flag("port", type=click.IntRange(1, 65535), default=ServerSettings.port, help="Its gRPC port.")
+@flag("raw", is_flag=True, help="Continue PROMPT as plain text, without the chat template.")
+@flag("system", help="A system message.")
+@flag("max_tokens", type=click.IntRange(1, 2**31 - 1), help="Default: as many as fit.")
+@flag("temperature", type=FiniteFloat(min=0), help="0 is greedy. Default: 1.")
+@flag("top_p", type=FiniteFloat(0, 1, min_open=True), help="Keep this much probability.")
+@flag("top_k", type=click.IntRange(0, 2**31 - 1), help="Keep this many tokens.")
+@flag("seed", type=click.IntRange(-(2**63), 2**63 - 1), help="Makes sampling repeatable.")
+@flag("stop", multiple=True, help="Stop at this text. Repeatable.")
+@flag("local_only", is_flag=True, help="Run on the prefill server alone.")
+@flag("timeline", is_flag=True, help="Draw the stages and the route on standard error.")
+def generate(
+    prompt: str,
+    host: str,
+    port: int,
+    raw: bool,
+    system: str | None,
+    local_only: bool,
+    timeline: bool,
+    **sampling: Any,
+) -> None:
+    """Stream the answer to PROMPT. With -, the prompt is read from standard input."""
+    if raw and system:
+        raise click.UsageError("--system needs the chat template, so it cannot go with --raw.")
+    from cli.generate import stream_answer
+
+    text = sys.stdin.read() if prompt == "-" else prompt
+    turns = [{"role": "system", "content": system}] if system else []
+    turns.append({"role": "user", "content": text})
+    fields = {"prompt": text} if raw else {"chat": {"messages": turns}}
+    stream_answer(Address(host, port), timeline, local_only=local_only, sampling=sampling, **fields)
+
+
+def _shared_settings(role: str, values: dict[str, Any]) -> tuple[EngineSettings, ServerSettings]:
+    engine, server = parse(EngineSettings, values), parse(ServerSettings, values)
+    if engine.tensor_parallel != 1:
+        raise click.UsageError("--tensor-parallel above 1 is not supported in this release.")
+    if engine.lora:
+        raise click.UsageError("--lora is not supported in this release.")
+    logs.configure(role, server.log_level)
+    return engine, server
+
+
+def _decode_nodes(targets: str) -> list[Address]:
+    try:
+        return [Address.parse(target) for target in targets.strip(", ").split(",")]
+    except ValueError as error:
+        discovery = targets.startswith(("dns:", "k8s:"))
+        cause = "dns: and k8s: are not supported in this release" if discovery else error
+        raise click.UsageError(f"--decode: {cause}.") from None
+
+
+def _exit_with(run: Callable[[], int]) -> None:
+    try:
+        status = run()
+    except StartupError as error:
+        click.echo(f"Error: {error}", err=True)
+        status = 1
+    # No interpreter teardown: it would unmap the pool under the engine's and UCX's threads.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
+if __name__ == "__main__":
+    main(prog_name="kvrelay")

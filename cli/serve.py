@@ -1,0 +1,103 @@
+"""Wires one server together, and runs it from its first port to its exit status."""
+
+import asyncio
+import gc
+import logging
+from collections.abc import Callable
+from importlib.metadata import version
+from typing import TYPE_CHECKING
+
+from cli.lifetime import StopSignals, exit_with_parent, first_of, in_thread
+from common.addresses import Address
+from common.hosting import Host, Role
+from common.settings import DecodeSettings, EngineSettings, PrefillSettings, ServerSettings
+from engine.loop import Engine
+from kv_transfer import transports
+
+if TYPE_CHECKING:
+    from engine.loading import LoadedModel
+
+log = logging.getLogger(__name__)
+
+# Does the slow part on a thread, torch's import included, while probes are answered. What it
+# returns finishes the job on the event loop.
+Load = Callable[[], tuple["LoadedModel", Callable[[Host, Engine], Role]]]
+
+
+def prefill(
+    engine_settings: EngineSettings,
+    server: ServerSettings,
+    settings: PrefillSettings,
+    nodes: list[Address],
+    supervised: bool,
+) -> int:
+    def load() -> tuple["LoadedModel", Callable[[Host, Engine], Role]]:
+        from engine.loading import load_model
+        from engine.tokenizer import Tokenizer
+        from prefill_server.server import PrefillServer
+
+        ucx = transports.load_ucx(server) if nodes else None
+        model = load_model(engine_settings)
+        tokenizer = Tokenizer(model.folder, settings.chat_template)
+        senders = transports.open_senders(server, ucx, model.worker.pool)
+        return model, lambda _, engine: PrefillServer(
+            settings, model, engine, tokenizer, senders, nodes
+        )
+
+    return asyncio.run(_run("prefill", engine_settings, server, load, supervised))
+
+
+def decode(
+    engine_settings: EngineSettings,
+    server: ServerSettings,
+    settings: DecodeSettings,
+    supervised: bool,
+) -> int:
+    def load() -> tuple["LoadedModel", Callable[[Host, Engine], Role]]:
+        from decode_server.server import DecodeServer
+        from engine.loading import load_model
+
+        ucx = transports.load_ucx(server)
+        model = load_model(engine_settings)
+        receivers = transports.open_receivers(server, ucx, model.worker.pool, settings.data_port)
+
+        def finish(host: Host, engine: Engine) -> Role:
+            if settings.data_port and not ucx:
+                host.add_grpc_port(settings.data_port, "--data-port")
+            return DecodeServer(settings, model, engine, receivers)
+
+        return model, finish
+
+    return asyncio.run(_run("decode", engine_settings, server, load, supervised))
+
+
+async def _run(
+    name: str, engine_settings: EngineSettings, server: ServerSettings, load: Load, supervised: bool
+) -> int:
+    stop = StopSignals()
+    if supervised:
+        exit_with_parent()
+    model_name = engine_settings.served_model_name or engine_settings.model
+    host = Host(server, {"role": name, "model": model_name, "version": version("kvrelay")})
+    grpc_address, http_address = await host.listen()
+    print(f"{name} listening: grpc={grpc_address} http={http_address}", flush=True)
+
+    log.info("loading %s", engine_settings.model)
+    loading = in_thread(load)
+    await first_of(loading, stop.drain)
+    if stop.drain.done():
+        return 0
+    model, finish = loading.result()
+    engine = Engine(model.scheduler, model.worker.execute)
+    role = finish(host, engine)
+    gc.freeze()  # Or each full collection walks all of torch, and every stream stutters.
+
+    serving = asyncio.create_task(host.serve(role))
+    await first_of(serving, stop.drain, engine.died)
+    if serving.done():
+        serving.result()
+    if not engine.died.done():
+        await first_of(asyncio.create_task(role.drain(server.grace_period)), stop.now)
+    await role.drain(0)
+    await host.stop()
+    return 1 if engine.died.done() else 0

@@ -1,0 +1,169 @@
+"""`kvrelay up`: starts servers of both roles as children, and stops them together."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import re
+import signal
+import sys
+from asyncio.subprocess import PIPE, Process
+from dataclasses import dataclass, replace
+
+import aiohttp
+
+from cli.flags import to_arguments
+from cli.lifetime import StopSignals, first_of, in_thread
+from common.addresses import Address
+from common.errors import StartupError
+from common.machine import usable_cores
+from common.settings import DecodeSettings, EngineSettings, PrefillSettings, ServerSettings
+from engine import hub
+
+log = logging.getLogger(__name__)
+
+EXIT_MARGIN_S = 5.0  # beyond its grace period, before a child is killed
+WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@dataclass
+class Child:
+    role: str
+    process: Process
+    exited: asyncio.Future[int]
+    grpc: Address | None = None
+    http: Address | None = None
+
+    def signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self.process.send_signal(number)
+
+
+def share_cores(cores: list[int], children: int) -> list[list[int]]:
+    """Neighbouring cores for each child. With too few to go round, children take turns."""
+    if len(cores) < children:
+        return [[cores[index % len(cores)]] for index in range(children)]
+    cuts = [len(cores) * index // children for index in range(children + 1)]
+    return [cores[start:end] for start, end in itertools.pairwise(cuts)]
+
+
+class Cluster:
+    def __init__(
+        self,
+        engine: EngineSettings,
+        server: ServerSettings,
+        prefill: PrefillSettings,
+        decode: DecodeSettings,
+    ) -> None:
+        self._engine, self._server, self._prefill, self._decode = engine, server, prefill, decode
+        self._children: list[Child] = []
+
+    def run(self, prefill_nodes: int, decode_nodes: int) -> int:
+        return asyncio.run(self._run(prefill_nodes, decode_nodes))
+
+    async def _run(self, prefill_nodes: int, decode_nodes: int) -> int:
+        stop = StopSignals()
+        serving = asyncio.create_task(self._serve(prefill_nodes, decode_nodes))
+        await first_of(serving, stop.drain)
+        serving.cancel()
+        if stop.drain.done():
+            # Prefill servers go first, because their last requests still need the decode nodes.
+            for role in ("prefill", "decode"):
+                await first_of(asyncio.create_task(self._stop(signal.SIGTERM, role)), stop.now)
+        await self._stop(signal.SIGINT, "prefill", "decode")
+        if not stop.drain.done():
+            serving.result()
+        return 0
+
+    async def _serve(self, prefill_nodes: int, decode_nodes: int) -> None:
+        """Returns only by raising, when the servers can no longer serve."""
+        await in_thread(lambda: hub.locate(self._engine.model, self._engine.revision))
+        shares = share_cores(list(range(usable_cores())), prefill_nodes + decode_nodes)
+        for index in range(decode_nodes):
+            settings = replace(self._decode, data_port=0) if index else self._decode
+            await self._start(
+                "decode", shares, replace(self._server, port=0, http_port=0), settings
+            )
+        await asyncio.gather(*map(self._learn_ports, self._children))
+        prefill = replace(self._prefill, decode=",".join(str(c.grpc) for c in self._children))
+        for index in range(prefill_nodes):
+            server = replace(self._server, port=0, http_port=0) if index else self._server
+            await self._learn_ports(await self._start("prefill", shares, server, prefill))
+        await self._wait_until_ready()
+        for child in self._children:
+            print(f"{child.role} ready: grpc={child.grpc} http={child.http}", flush=True)
+        await self._watch()
+
+    async def _start(
+        self, role: str, shares: list[list[int]], server: ServerSettings, settings: object
+    ) -> Child:
+        cores = shares[len(self._children)]
+        engine = replace(
+            self._engine,
+            threads=self._engine.threads or len(cores),
+            cpu_memory_utilization=self._engine.cpu_memory_utilization / len(shares),
+            gpu_memory_utilization=self._engine.gpu_memory_utilization / len(shares),
+        )
+        process = await asyncio.create_subprocess_exec(
+            # -P: or a `common/` in the user's folder would shadow ours.
+            *(sys.executable, "-P", "-m", "cli.main", role, "--supervised"),
+            *to_arguments(engine, server, settings),
+            stdin=PIPE,
+            stdout=PIPE,
+            # Every setting is already in the flags.
+            env={k: v for k, v in os.environ.items() if not k.startswith("KVRELAY_")},
+            start_new_session=True,  # A signal to our group reaches children only through us.
+        )
+        self._children.append(Child(role, process, asyncio.create_task(process.wait())))
+        return self._children[-1]
+
+    async def _learn_ports(self, child: Child) -> None:
+        assert child.process.stdout
+        async for line in child.process.stdout:
+            if found := re.search(r"listening: grpc=(\S+) http=(\S+)", line.decode()):
+                child.grpc, child.http = (
+                    replace(address, host=WILDCARDS.get(address.host, address.host))
+                    for address in map(Address.parse, found.groups())
+                )
+                return
+        raise StartupError(f"the {child.role} server did not start")
+
+    async def _wait_until_ready(self) -> None:
+        # Under --fallback a prefill server is ready alone, so the decode nodes are asked too.
+        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
+            for child in self._children:
+                while not await _is_ready(session, child):
+                    for other in self._children:
+                        if other.exited.done():
+                            raise StartupError(f"the {other.role} server did not start")
+                    await asyncio.sleep(0.1)
+
+    async def _watch(self) -> None:
+        needed = {"prefill"} if self._prefill.fallback else {"prefill", "decode"}
+        running = self._children
+        while not (lost := needed - {child.role for child in running}):
+            await first_of(*(child.exited for child in running))
+            for child in running:
+                if child.exited.done():
+                    status = child.exited.result()
+                    log.error("the %s server %s exited with %d", child.role, child.grpc, status)
+            running = [child for child in running if not child.exited.done()]
+        raise StartupError(f"no {lost.pop()} server is left")
+
+    async def _stop(self, number: int, *roles: str) -> None:
+        children = [child for child in self._children if child.role in roles]
+        grace_s = self._server.grace_period if number == signal.SIGTERM else 0
+        for sent, wait_s in ((number, grace_s + EXIT_MARGIN_S), (signal.SIGKILL, EXIT_MARGIN_S)):
+            if children := [child for child in children if not child.exited.done()]:
+                for child in children:
+                    child.signal(sent)
+                await asyncio.wait([child.exited for child in children], timeout=wait_s)
+
+
+async def _is_ready(session: aiohttp.ClientSession, child: Child) -> bool:
+    try:
+        async with session.get(f"http://{child.http}/ready") as response:
+            return response.status == 200
+    except (aiohttp.ClientError, TimeoutError):
+        return False

@@ -1,0 +1,139 @@
+"""What both roles do to be a server: ports, probes, health, reflection and draining."""
+
+import asyncio
+import errno
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from typing import Protocol
+
+import grpc
+import prometheus_client
+from aiohttp import web
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from common import metrics
+from common.addresses import Address
+from common.errors import StartupError
+from common.rpc import SERVER_OPTIONS
+from common.settings import ServerSettings
+
+log = logging.getLogger(__name__)
+
+WATCH_INTERVAL_S = 0.1
+
+
+class Role(Protocol):
+    """A prefill or decode server whose model has loaded."""
+
+    @property
+    def live(self) -> bool: ...
+
+    @property
+    def why_not_ready(self) -> str: ...
+
+    def readings(self) -> metrics.Readings: ...
+
+    def register(self, server: grpc.aio.Server) -> list[str]:
+        """Adds its gRPC services, and returns their names."""
+
+    async def drain(self, grace_s: float) -> None:
+        """Takes nothing new, and returns once it holds no request, ending any that outstay."""
+
+
+class Host:
+    """Listens before the model loads, so that a taken port fails at once and probes are answered."""
+
+    def __init__(self, settings: ServerSettings, info: dict[str, str]) -> None:
+        self._settings, self._info = settings, info
+        self._role: Role | None = None
+        self._grpc = grpc.aio.server(options=SERVER_OPTIONS)
+        self._health = health.aio.HealthServicer()
+        self._services: list[str] = []
+        self._registry = prometheus_client.CollectorRegistry()
+        self._registry.register(self)  # type: ignore[arg-type]
+        prometheus_client.ProcessCollector(registry=self._registry)
+
+    async def listen(self) -> tuple[Address, Address]:
+        """Returns the gRPC and HTTP addresses."""
+        host = self._settings.host
+        grpc_port = self.add_grpc_port(self._settings.port, "--port")
+        app = web.Application()
+        app.router.add_get("/live", self._live)
+        app.router.add_get("/ready", self._ready)
+        app.router.add_get("/health", self._ready)
+        app.router.add_get("/metrics", self._metrics)
+        runner = web.AppRunner(app, access_log=None)
+        await runner.setup()
+        http = _bind(Address(host, self._settings.http_port), "--http-port")
+        await web.SockSite(runner, http).start()
+        return Address(host, grpc_port), Address(host, http.getsockname()[1])
+
+    def add_grpc_port(self, port: int, flag: str) -> int:
+        address = Address(self._settings.host, port)
+        _bind(address, flag).close()  # gRPC's own failure does not say why.
+        try:
+            return int(self._grpc.add_insecure_port(str(address)))
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {address} ({flag})") from None
+
+    async def serve(self, role: Role) -> None:
+        """Runs until it is cancelled, keeping gRPC health in step with the role."""
+        self._services = role.register(self._grpc)
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
+        reflection.enable_server_reflection(
+            [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc
+        )
+        await self._set_health(serving=False)
+        await self._grpc.start()
+        self._role, reported = role, None
+        while True:
+            if (why_not := role.why_not_ready) != reported:
+                await self._set_health(serving=not why_not)
+                log.info("%s", f"not ready: {why_not}" if why_not else "ready")
+                reported = why_not
+            await asyncio.sleep(WATCH_INTERVAL_S)
+
+    async def stop(self) -> None:
+        """Gives the last statuses a moment to leave."""
+        await self._grpc.stop(grace=0.5)
+
+    def collect(self) -> Iterator[prometheus_client.Metric]:
+        readings = self._role.readings() if self._role else metrics.Readings()
+        return metrics.families(readings, self._info)
+
+    async def _set_health(self, serving: bool) -> None:
+        states = health_pb2.HealthCheckResponse
+        for service in ["", *self._services]:
+            await self._health.set(service, states.SERVING if serving else states.NOT_SERVING)
+
+    async def _live(self, _: web.Request) -> web.Response:
+        if self._role and not self._role.live:
+            return web.Response(status=503, text="the engine has died or is stuck\n")
+        return web.Response(text="live\n")
+
+    async def _ready(self, _: web.Request) -> web.Response:
+        why_not = self._role.why_not_ready if self._role else "the model is loading"
+        if self._role:  # so that gRPC health never lags what this has just said
+            await self._set_health(serving=not why_not)
+        return web.Response(status=503 if why_not else 200, text=f"{why_not or 'ready'}\n")
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        return web.Response(
+            body=prometheus_client.generate_latest(self._registry),
+            headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"},
+        )
+
+
+def _bind(address: Address, flag: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (address.host, address.port), family=family, dualstack_ipv6=address.host == "::"
+        )
+    except OSError as error:
+        known = error.errno in errno.errorcode
+        cause = os.strerror(error.errno or 0).lower() if known else "--host is not a known name"
+        raise StartupError(f"cannot listen on {address} ({flag}): {cause}") from None

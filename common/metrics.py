@@ -1,0 +1,47 @@
+"""The Prometheus metrics. They are read at scrape time, so serving a token pays nothing for them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    InfoMetricFamily,
+    Metric,
+)
+
+TRANSPORTS = ("ucx", "grpc")
+
+
+@dataclass(frozen=True)
+class Readings:
+    blocks_used: int = 0
+    blocks_capacity: int = 0
+    requests_running: int = 0
+    requests_waiting: int = 0
+    prompt_tokens_computed: int = 0
+    tokens_generated: int = 0
+    transferred_bytes: Counter[str] = field(default_factory=Counter)
+
+
+def families(now: Readings, info: dict[str, str]) -> Iterator[Metric]:
+    yield InfoMetricFamily("kvrelay", "This server's role, model and version.", info)
+    for name, text, value in (
+        ("kv_blocks_used", "KV blocks that a request or lease holds.", now.blocks_used),
+        ("kv_blocks_capacity", "KV blocks in the pool.", now.blocks_capacity),
+        ("requests_running", "Requests being computed or relayed.", now.requests_running),
+        ("requests_waiting", "Requests waiting for a turn, room or KV.", now.requests_waiting),
+    ):
+        yield GaugeMetricFamily(f"kvrelay_{name}", text, value)
+    for name, text, value in (
+        ("prompt_tokens_computed", "Prompt tokens run here.", now.prompt_tokens_computed),
+        ("generated_tokens", "Tokens sampled here.", now.tokens_generated),
+    ):
+        yield CounterMetricFamily(f"kvrelay_{name}", text, value)
+    moved = CounterMetricFamily(
+        "kvrelay_transfer_bytes", "KV bytes sent or received.", labels=["transport"]
+    )
+    for transport in TRANSPORTS:
+        moved.add_metric([transport], now.transferred_bytes[transport])
+    yield moved

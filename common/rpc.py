@@ -1,0 +1,87 @@
+"""gRPC options, and how a typed error becomes a status."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+
+from common.addresses import Address
+from common.errors import RequestFailure
+from kvrelay.client import DETAILS_KEY, ERROR_DOMAIN
+from kvrelay.v1 import errors_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+MESSAGE_LIMIT_BYTES = 16 << 20
+STATUS_TEXT_LIMIT = 1500  # it travels twice in the trailers, which clients cap at 8 KB
+
+_BOTH_SIDES = [
+    ("grpc.max_receive_message_length", MESSAGE_LIMIT_BYTES),
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),  # without this, a silent peer goes unnoticed
+    ("grpc.http2.max_pings_without_data", 0),
+]
+SERVER_OPTIONS = [
+    *_BOTH_SIDES,
+    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+    ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # gRPC cancels calls at random once 1,000 wait to be accepted. Our own queue limit says why.
+    ("grpc.server.max_pending_requests", 1 << 20),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+]
+_CHANNEL_OPTIONS = [
+    *_BOTH_SIDES,
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    ("grpc.use_local_subchannel_pool", 1),  # a new channel has a new connection and no backoff
+]
+
+_CODES = {
+    pb.ERROR_REASON_INVALID_FIELD: grpc.StatusCode.INVALID_ARGUMENT,
+    pb.ERROR_REASON_UNSUPPORTED_FIELD: grpc.StatusCode.INVALID_ARGUMENT,
+    pb.ERROR_REASON_TOO_LONG: grpc.StatusCode.INVALID_ARGUMENT,
+    pb.ERROR_REASON_UNKNOWN_ADAPTER: grpc.StatusCode.NOT_FOUND,
+    pb.ERROR_REASON_REQUEST_ID_IN_USE: grpc.StatusCode.ALREADY_EXISTS,
+    pb.ERROR_REASON_QUEUE_FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    pb.ERROR_REASON_WAITED_TOO_LONG: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    pb.ERROR_REASON_NO_DECODE_NODE: grpc.StatusCode.UNAVAILABLE,
+    pb.ERROR_REASON_DRAINING: grpc.StatusCode.UNAVAILABLE,
+    pb.ERROR_REASON_TIMED_OUT: grpc.StatusCode.DEADLINE_EXCEEDED,
+    pb.ERROR_REASON_ABORTED: grpc.StatusCode.CANCELLED,
+    pb.ERROR_REASON_INTERNAL: grpc.StatusCode.INTERNAL,
+    pb.ERROR_REASON_NODE_FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    pb.ERROR_REASON_FINGERPRINT_MISMATCH: grpc.StatusCode.FAILED_PRECONDITION,
+    pb.ERROR_REASON_LEASE_LOST: grpc.StatusCode.ABORTED,
+}
+
+
+def open_channel(address: Address) -> Any:
+    return grpc.aio.insecure_channel(str(address), _CHANNEL_OPTIONS)
+
+
+@contextlib.asynccontextmanager
+async def failures_as_status(context: Any) -> AsyncIterator[None]:
+    """Ends the call with a reason. A bug's text goes to the log, not to the client."""
+    try:
+        yield
+    except RequestFailure as failure:
+        await _abort(context, failure.reason, str(failure))
+    except (grpc.aio.BaseError, grpc.aio.InternalError):
+        raise asyncio.CancelledError from None  # A write failed, because the caller has gone.
+    except Exception:
+        log.exception("a call failed")
+        await _abort(context, pb.ERROR_REASON_INTERNAL, "internal error: see the server's log")
+
+
+async def _abort(context: Any, reason: pb.ErrorReason, message: str) -> None:
+    code, message = _CODES[reason], message[:STATUS_TEXT_LIMIT]
+    status = status_pb2.Status(code=code.value[0], message=message)
+    info = error_details_pb2.ErrorInfo(reason=pb.ErrorReason.Name(reason), domain=ERROR_DOMAIN)
+    status.details.add().Pack(info)
+    await context.abort(code, message, ((DETAILS_KEY, status.SerializeToString()),))

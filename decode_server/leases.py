@@ -1,0 +1,62 @@
+"""The table of leases: who owns blocks that another server writes, and when they may be reused."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from kv_transfer.interface import Receiver
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Revoked:
+    cause: str
+
+
+@dataclass(frozen=True)
+class Tick:
+    """Comes once a heartbeat interval."""
+
+
+@dataclass(eq=False)
+class Lease:
+    sequence_id: int
+    receiver: Receiver
+    epoch: int
+    notify: Callable[[Revoked | Tick], None]
+    renewed_at: float
+    writable: bool = False  # the writer knows the blocks, and has not said that it has stopped
+    generating: bool = False  # then `max_tokens` ends it, so it does not expire
+
+
+class LeaseTable:
+    def __init__(self, release_blocks: Callable[[int], None], timeout_s: float) -> None:
+        self.leases: set[Lease] = set()
+        self._release_blocks, self._timeout_s = release_blocks, timeout_s
+        self._fencing: set[asyncio.Task[None]] = set()
+
+    def tick(self, now: float) -> None:
+        for lease in self.leases:
+            expired = not lease.generating and now - lease.renewed_at > self._timeout_s
+            cause = f"the lease expired after {self._timeout_s:g} s of silence"
+            lease.notify(Revoked(cause) if expired else Tick())
+
+    def end(self, lease: Lease) -> None:
+        """The one way out for a lease's blocks."""
+        self.leases.remove(lease)
+        if not lease.writable:
+            self._release_blocks(lease.sequence_id)
+            return
+        for other in self.leases:
+            if other.writable and (other.receiver, other.epoch) == (lease.receiver, lease.epoch):
+                other.notify(Revoked("its data connection was fenced"))
+        task = asyncio.create_task(self._release_when_fenced(lease))
+        self._fencing.add(task)
+        task.add_done_callback(self._fencing.discard)
+
+    async def _release_when_fenced(self, lease: Lease) -> None:
+        log.info("fencing data connection %016x: its writer left a lease open", lease.epoch)
+        await lease.receiver.fence(lease.epoch)
+        self._release_blocks(lease.sequence_id)

@@ -1,0 +1,121 @@
+"""The decode role: `DecodeService` over one engine."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+import grpc
+
+from common.errors import RequestFailure
+from common.metrics import Readings
+from common.protocol import HEARTBEAT_INTERVAL_S, with_protocol
+from common.rpc import failures_as_status
+from common.settings import DecodeSettings
+from decode_server.leases import LeaseTable, Revoked
+from decode_server.session import HungUp, Mail, NodeState, Session
+from engine.loading import LoadedModel
+from engine.loop import Engine
+from kv_transfer.interface import Receiver
+from kvrelay.v1 import decode_pb2 as pb
+from kvrelay.v1 import errors_pb2 as errors
+from kvrelay.v1.decode_pb2_grpc import add_DecodeServiceServicer_to_server
+from kvrelay.v1.transfer_pb2_grpc import add_TransferServiceServicer_to_server
+
+
+class DecodeServer:
+    def __init__(
+        self,
+        settings: DecodeSettings,
+        model: LoadedModel,
+        engine: Engine,
+        receivers: Mapping[str, Receiver],
+    ) -> None:
+        self._settings = settings
+        self._boot_id = uuid.uuid4().hex
+        self._node = NodeState(
+            engine=engine,
+            leases=LeaseTable(engine.release, settings.lease_timeout),
+            receivers=receivers,
+            fingerprint=with_protocol(model.fingerprint),
+            vocab_size=model.vocab_size,
+            max_request_tokens=model.max_request_tokens,
+            block_bytes=model.worker.pool.shape.block_bytes,
+        )
+        self._ticker = asyncio.create_task(self._tick())
+
+    async def Relay(self, requests: AsyncIterator[pb.RelayRequest], context: Any) -> None:
+        inbox: asyncio.Queue[Mail] = asyncio.Queue()
+        reader = asyncio.create_task(_forward(requests, inbox))
+        try:
+            async with failures_as_status(context):
+                await Session(self._node, await self._first(inbox), inbox, context.write).run()
+        finally:
+            reader.cancel()
+
+    async def GetStatus(self, request: pb.GetStatusRequest, context: Any) -> pb.GetStatusResponse:
+        node, pool = self._node, self._node.engine.scheduler.pool
+        if not node.engine.live:
+            await context.abort(grpc.StatusCode.INTERNAL, "the engine has died or is stuck")
+        return pb.GetStatusResponse(
+            boot_id=self._boot_id,
+            fingerprint=pb.Fingerprint(parts=node.fingerprint),
+            requests=len(node.leases.leases),
+            free_blocks=pool.free,
+            total_blocks=pool.capacity,
+            max_request_tokens=node.max_request_tokens,
+            transports=[pb.TransportOffer(name=n, port=r.port) for n, r in node.receivers.items()],
+            draining=node.draining,
+        )
+
+    @property
+    def live(self) -> bool:
+        return self._node.engine.live
+
+    @property
+    def why_not_ready(self) -> str:
+        return "draining" if self._node.draining else "" if self.live else "the engine has failed"
+
+    def readings(self) -> Readings:
+        leases = self._node.leases.leases
+        running = sum(lease.generating for lease in leases)
+        return self._node.engine.readings(running, len(leases) - running, self._node.received_bytes)
+
+    def register(self, server: grpc.aio.Server) -> list[str]:
+        add_DecodeServiceServicer_to_server(self, server)
+        names = ["kvrelay.v1.DecodeService"]
+        if receiver := self._node.receivers.get("grpc"):
+            add_TransferServiceServicer_to_server(receiver, server)
+            names.append("kvrelay.v1.TransferService")
+        return names
+
+    async def drain(self, grace_s: float) -> None:
+        self._node.draining, leases = True, self._node.leases.leases
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + grace_s
+        while leases and clock() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        for lease in leases:
+            lease.notify(Revoked("it is shutting down"))
+
+    async def _first(self, inbox: asyncio.Queue[Mail]) -> pb.Allocate:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.lease_timeout):
+                first = await inbox.get()
+            if isinstance(first, pb.RelayRequest) and first.HasField("allocate"):
+                return first.allocate
+        raise RequestFailure(errors.ERROR_REASON_INVALID_FIELD, "a stream must open with allocate")
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_INTERVAL_S)
+            self._node.leases.tick(asyncio.get_running_loop().time())
+
+
+async def _forward(requests: AsyncIterator[pb.RelayRequest], inbox: asyncio.Queue[Mail]) -> None:
+    try:
+        async for request in requests:
+            inbox.put_nowait(request)
+    finally:
+        inbox.put_nowait(HungUp())

@@ -1,0 +1,202 @@
+"""One stage stream, from ALLOCATE to its end."""
+
+import asyncio
+import logging
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+
+from common.errors import RequestFailure
+from common.protocol import mismatch
+from decode_server.leases import Lease, LeaseTable, Revoked, Tick
+from engine import messages
+from engine.loop import Engine
+from kv_transfer.interface import Receiver
+from kvrelay.v1 import decode_pb2 as pb
+from kvrelay.v1 import errors_pb2 as errors
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class HungUp:
+    """The prefill server's side of the stream has ended, or was cancelled."""
+
+
+Mail = pb.RelayRequest | HungUp | messages.Event | Revoked | Tick
+Send = Callable[[pb.RelayResponse], Awaitable[None]]
+
+
+@dataclass
+class NodeState:
+    """What all of a node's sessions share."""
+
+    engine: Engine
+    leases: LeaseTable
+    receivers: Mapping[str, Receiver]
+    fingerprint: Mapping[str, str]
+    vocab_size: int
+    max_request_tokens: int
+    block_bytes: int
+    draining: bool = False
+    received_bytes: Counter[str] = field(default_factory=Counter)
+
+
+class Session:
+    """Everything that concerns the stream arrives in one inbox, so it is handled in one order."""
+
+    def __init__(
+        self, node: NodeState, request: pb.Allocate, inbox: asyncio.Queue[Mail], send: Send
+    ) -> None:
+        _check(node, request)
+        self._node, self._request, self._inbox, self._send = node, request, inbox, send
+        self._clock = asyncio.get_running_loop().time
+        self._deadline = self._clock() + (request.timeout_ms / 1000 or math.inf)
+        self._expected: str | None = None  # the next stage
+        self._lease_bytes = 0
+        self._tokens: list[int] = []  # not sent yet
+        self._quiet = True  # nothing was sent since the last tick
+
+    async def run(self) -> None:
+        node, request, post = self._node, self._request, self._inbox.put_nowait
+        receiver, epoch = node.receivers[request.transport], request.epochs[0]
+        lease = Lease(node.engine.open(post), receiver, epoch, post, self._clock())
+        node.leases.leases.add(lease)
+        try:
+            tokens = [*request.prompt, *request.choices[0].token_ids]
+            node.engine.send(messages.Receive(lease.sequence_id, tokens, request.cache_salt))
+            while await self._handle(lease, await self._inbox.get()):
+                if self._inbox.empty():
+                    await self._send_tokens()
+        finally:
+            node.leases.end(lease)
+            log.debug("request %s: lease ended", request.request_id)
+
+    async def _handle(self, lease: Lease, mail: Mail) -> bool:
+        """False when the stream is over."""
+        match mail:
+            case messages.Token():
+                self._tokens.append(mail.token_id)
+            case pb.RelayRequest():
+                lease.renewed_at = self._clock()
+                return await self._obey(lease, mail)
+            case Tick():
+                await self._tick(lease)
+            case messages.Reserved():
+                await self._grant(lease, mail)
+            case messages.Evicted():
+                await self._send_tokens()
+                await self._send(pb.RelayResponse(evicted=pb.Evicted()))
+                return False
+            case messages.NoRoom():
+                raise RequestFailure(errors.ERROR_REASON_NODE_FULL, "it is full")
+            case messages.Failed():
+                raise RequestFailure(errors.ERROR_REASON_INTERNAL, f"engine failed: {mail.cause}")
+            case Revoked():
+                raise RequestFailure(errors.ERROR_REASON_LEASE_LOST, mail.cause)
+            case HungUp():
+                return False
+        return True
+
+    async def _obey(self, lease: Lease, message: pb.RelayRequest) -> bool:
+        kind = message.WhichOneof("kind")
+        if kind in ("heartbeat", None):  # None: a kind from a later release
+            return True
+        log.debug("request %s: %s", self._request.request_id, kind)
+        if kind == "release":
+            lease.writable = False
+            return False
+        if kind != self._expected:
+            raise _invalid(f"{kind} came out of order")
+        if kind == "load_cache":
+            lease.writable, self._expected = False, "generate"
+            self._node.engine.send(messages.Load(lease.sequence_id))
+            self._node.received_bytes[self._request.transport] += self._lease_bytes
+            await self._send(pb.RelayResponse(loaded=pb.Loaded()))
+        elif kind == "generate":
+            self._node.engine.send(self._run_command(lease, message.generate))
+            lease.generating, self._expected = True, "stop_choice"
+        elif message.stop_choice.index == self._request.choices[0].index:
+            self._node.engine.release(lease.sequence_id)
+        return True
+
+    async def _grant(self, lease: Lease, reserved: messages.Reserved) -> None:
+        request, scheduler = self._request, self._node.engine.scheduler
+        if not lease.receiver.is_open(lease.epoch):
+            raise RequestFailure(errors.ERROR_REASON_LEASE_LOST, "the data connection is closed")
+        filled = scheduler.blocks_for(len(request.prompt) + len(request.choices[0].token_ids))
+        table = pb.BlockTable(
+            index=request.choices[0].index,
+            cached_blocks=reserved.cached_blocks,
+            blocks=reserved.blocks[reserved.cached_blocks : filled],
+        )
+        region = pb.Region(address=lease.receiver.region.address, key=lease.receiver.region.key)
+        lease.writable, self._expected = bool(table.blocks), "load_cache"
+        self._lease_bytes = len(table.blocks) * self._node.block_bytes
+        log.debug(
+            "request %s: allocate: %d blocks cached, %d to fill",
+            request.request_id,
+            table.cached_blocks,
+            len(table.blocks),
+        )
+        granted = pb.Lease(tables=[table], regions=[region], pool_blocks=scheduler.pool.capacity)
+        await self._send(pb.RelayResponse(lease=granted))
+
+    def _run_command(self, lease: Lease, message: pb.Generate) -> messages.Run:
+        choice, given = self._request.choices[0], self._request.sampling
+        output = list(message.choices[0].token_ids) if len(message.choices) == 1 else []
+        if not output or output[:-1] != list(choice.token_ids) or len(output) >= given.max_tokens:
+            raise _invalid("generate.choices must add one token, and stay under max_tokens")
+        if not 0 <= output[-1] < self._node.vocab_size:
+            raise _invalid("generate.choices has a token outside the vocabulary")
+        sampling = messages.Sampling(
+            max_tokens=given.max_tokens,
+            temperature=given.temperature,
+            top_p=given.top_p,
+            top_k=given.top_k,
+            seed=given.seed,
+            stop_token_ids=frozenset(given.stop_token_ids),
+        )
+        return messages.Run(lease.sequence_id, sampling, len(output), choice.index, output[-1])
+
+    async def _tick(self, lease: Lease) -> None:
+        # A writer has the same deadline and will release. Ending first would need a fence.
+        if self._clock() > self._deadline and not lease.writable:
+            raise RequestFailure(errors.ERROR_REASON_TIMED_OUT, "the request's deadline passed")
+        if self._quiet:
+            progress = self._node.engine.steps
+            await self._send(pb.RelayResponse(heartbeat=pb.Heartbeat(progress=progress)))
+        self._quiet = True
+
+    async def _send_tokens(self) -> None:
+        if self._tokens:
+            message = pb.RelayResponse()
+            message.tokens.choices.add(index=self._request.choices[0].index, token_ids=self._tokens)
+            self._tokens, self._quiet = [], False
+            await self._send(message)
+
+
+def _check(node: NodeState, request: pb.Allocate) -> None:
+    if node.draining:
+        raise RequestFailure(errors.ERROR_REASON_DRAINING, "it is draining")
+    if difference := mismatch(request.fingerprint.parts, node.fingerprint):
+        raise RequestFailure(errors.ERROR_REASON_FINGERPRINT_MISMATCH, difference)
+    if request.transport not in node.receivers:
+        raise _invalid(f"allocate.transport must be one of {', '.join(node.receivers)}")
+    if not request.prompt or len(request.choices) != 1 or len(request.epochs) != 1:
+        raise _invalid("allocate needs a prompt, one choice and one epoch")
+    sampling = request.sampling
+    if not (0 <= sampling.temperature < math.inf and 0 < sampling.top_p <= 1):
+        raise _invalid("allocate.sampling has a temperature or top_p out of range")
+    if len(request.choices[0].token_ids) >= sampling.max_tokens:
+        raise _invalid("allocate.choices has already reached max_tokens")
+    if (length := len(request.prompt) + sampling.max_tokens) > node.max_request_tokens:
+        raise RequestFailure(
+            errors.ERROR_REASON_TOO_LONG,
+            f"it takes requests of {node.max_request_tokens} tokens, not {length}",
+        )
+
+
+def _invalid(message: str) -> RequestFailure:
+    return RequestFailure(errors.ERROR_REASON_INVALID_FIELD, message)

@@ -1,0 +1,170 @@
+"""KV over a gRPC stream, for where UCX does not load. It copies, so it is several times slower."""
+
+import asyncio
+import secrets
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import grpc
+
+from common.addresses import Address
+from common.rpc import open_channel
+from kv_transfer.interface import (
+    CONNECT_TIMEOUT_S,
+    STALL_TIMEOUT_S,
+    Parcel,
+    Pool,
+    Range,
+    Region,
+    TransferError,
+)
+from kvrelay.v1 import transfer_pb2 as pb
+from kvrelay.v1.transfer_pb2_grpc import TransferServiceStub
+
+MESSAGE_BYTES = 1 << 20
+
+
+class GrpcSender:
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    async def connect(self, address: Address) -> "GrpcLink":
+        link = GrpcLink(self._pool, address)
+        try:
+            await asyncio.shield(link.connected)
+        except asyncio.CancelledError:
+            link.close("it was no longer wanted")
+            raise
+        return link
+
+
+class GrpcLink:
+    """Has a channel of its own, so that tokens never queue behind KV."""
+
+    transport, lanes = "grpc", "tcp"
+
+    def __init__(self, pool: Pool, address: Address) -> None:
+        self.epoch = secrets.randbits(64)
+        self._pool, self._loop = pool, asyncio.get_running_loop()
+        self.connected: asyncio.Future[None] = self._loop.create_future()
+        self._cause: str | None = None
+        self._parcels: deque[Parcel] = deque()
+        self._arrived = asyncio.Event()
+        self._task = asyncio.create_task(self._serve(address))
+
+    @property
+    def open(self) -> bool:
+        return self._cause is None
+
+    def send(self, parcel: Parcel) -> None:
+        self._loop.call_soon_threadsafe(self._enqueue, parcel)
+
+    def close(self, cause: str) -> None:
+        if self._cause is None:
+            self._cause = cause
+            self._task.cancel()
+            if not self.connected.done():
+                self.connected.set_exception(TransferError(cause))
+            while self._parcels:
+                self._enqueue(self._parcels.popleft())
+
+    def _enqueue(self, parcel: Parcel) -> None:
+        if self.open:
+            self._parcels.append(parcel)
+            self._arrived.set()
+        else:
+            parcel.delivered.set_exception(TransferError(self._cause))
+
+    async def _serve(self, address: Address) -> None:
+        try:
+            async with open_channel(address) as channel:
+                call = TransferServiceStub(channel).Put()
+                await self._exchange(call, pb.PutRequest(epoch=self.epoch), CONNECT_TIMEOUT_S)
+                call.add_done_callback(lambda _: self.close("the gRPC data stream ended"))
+                self.connected.set_result(None)
+                while await self._arrived.wait():
+                    self._arrived.clear()
+                    while self._parcels:
+                        for message in self._messages(self._parcels[0]):
+                            await self._exchange(call, message, STALL_TIMEOUT_S)
+                        self._parcels.popleft().delivered.set_result(None)
+        except grpc.aio.AioRpcError as error:
+            self.close(f"the gRPC data stream failed: {error.details()}")
+        except Exception as error:
+            self.close(str(error))
+
+    @staticmethod
+    async def _exchange(call: Any, message: pb.PutRequest, timeout_s: float) -> None:
+        try:
+            async with asyncio.timeout(timeout_s):
+                await call.write(message)
+                if await call.read() is grpc.aio.EOF:
+                    raise TransferError("the node closed the gRPC data stream")
+        except TimeoutError:
+            raise TransferError(f"the gRPC data stream was silent for {timeout_s:g} s") from None
+
+    def _messages(self, parcel: Parcel) -> Iterator[pb.PutRequest]:
+        # Reading a GPU pool queues behind the kernels that wrote it, so `written` is not needed.
+        for ranges in _cut(parcel.ranges, MESSAGE_BYTES):
+            yield pb.PutRequest(
+                epoch=self.epoch,
+                ranges=[pb.PutRange(offset=target, size=size) for _, target, size in ranges],
+                data=b"".join(self._pool.read(source, size) for source, _, size in ranges),
+            )
+
+
+def _cut(ranges: list[Range], most_bytes: int) -> Iterator[list[Range]]:
+    """Regroups ranges into lists of at most `most_bytes`."""
+    group, room = [], most_bytes
+    for source, target, size in ranges:
+        while size:
+            piece = min(size, room)
+            group.append((source, target, piece))
+            source, target, size, room = source + piece, target + piece, size - piece, room - piece
+            if not room:
+                yield group
+                group, room = [], most_bytes
+    if group:
+        yield group
+
+
+class GrpcReceiver:
+    """Serves `TransferService`. It writes on the event loop, so a fence holds at once."""
+
+    region = Region()
+
+    def __init__(self, pool: Pool, port: int = 0) -> None:
+        self.port = port
+        self._pool = pool
+        self._epochs: set[int] = set()
+
+    def is_open(self, epoch: int) -> bool:
+        return epoch in self._epochs
+
+    async def fence(self, epoch: int) -> None:
+        self._epochs.discard(epoch)
+
+    async def Put(self, requests: AsyncIterator[pb.PutRequest], context: Any) -> None:
+        epoch = None
+        try:
+            async for request in requests:
+                if epoch is None:
+                    self._epochs.add(epoch := request.epoch)
+                if epoch not in self._epochs:
+                    await context.abort(grpc.StatusCode.ABORTED, "this connection was fenced")
+                if not self._write(request):
+                    await context.abort(grpc.StatusCode.OUT_OF_RANGE, "a put misses the KV pool")
+                await context.write(pb.PutResponse())
+        finally:
+            self._epochs.discard(epoch)
+
+    def _write(self, request: pb.PutRequest) -> bool:
+        data, ranges = memoryview(request.data), [(r.offset, r.size) for r in request.ranges]
+        inside = all(offset + size <= self._pool.size_bytes for offset, size in ranges)
+        if not inside or sum(size for _, size in ranges) != len(data):
+            return False
+        for offset, size in ranges:
+            self._pool.write(offset, data[:size])
+            data = data[size:]
+        return True

@@ -1,0 +1,51 @@
+"""Sets up the transports that `--transport` asks for and this machine has, best first."""
+
+import logging
+
+from common.addresses import Address
+from common.errors import StartupError
+from common.settings import ServerSettings
+from kv_transfer.grpc_transport import GrpcReceiver, GrpcSender
+from kv_transfer.interface import Pool, Receiver, Sender, TransferError
+from kv_transfer.ucx.library import Ucx
+from kv_transfer.ucx.receiver import UcxReceiver
+from kv_transfer.ucx.sender import UcxSender
+
+log = logging.getLogger(__name__)
+
+
+def load_ucx(settings: ServerSettings) -> Ucx | None:
+    if settings.transport == "grpc":
+        log.info("KV moves over gRPC")
+        return None
+    try:
+        ucx = Ucx(settings.ucx_library)
+    except TransferError as error:
+        if settings.transport == "ucx" or settings.ucx_library:
+            raise StartupError(str(error)) from None
+        log.warning("KV moves over gRPC, which is slower, because %s", error)
+        return None
+    log.info("loaded UCX %s from %s", ucx.version, ucx.path)
+    return ucx
+
+
+def open_senders(settings: ServerSettings, ucx: Ucx | None, pool: Pool) -> dict[str, Sender]:
+    senders: dict[str, Sender] = {"ucx": UcxSender(ucx, pool)} if ucx else {}
+    if settings.transport != "ucx":
+        senders["grpc"] = GrpcSender(pool)
+    return senders
+
+
+def open_receivers(
+    settings: ServerSettings, ucx: Ucx | None, pool: Pool, data_port: int
+) -> dict[str, Receiver]:
+    """Without UCX, the caller has its gRPC server listen on `data_port` too, unless that is 0."""
+    receivers: dict[str, Receiver] = {}
+    if ucx:
+        try:
+            receivers["ucx"] = UcxReceiver(ucx, pool, Address(settings.host, data_port))
+        except TransferError as error:
+            raise StartupError(str(error)) from None
+    if settings.transport != "ucx":
+        receivers["grpc"] = GrpcReceiver(pool, 0 if ucx else data_port)
+    return receivers

@@ -1,0 +1,1 @@
+"""One-sided puts over UCX, through a thin ctypes layer."""

@@ -1,0 +1,141 @@
+"""The writing side: a worker and a thread for each link, so that a slow node holds up no other."""
+
+import asyncio
+import logging
+import secrets
+import threading
+import time
+from collections import deque
+from concurrent.futures import Future
+
+from common.addresses import Address
+from kv_transfer.interface import CONNECT_TIMEOUT_S, STALL_TIMEOUT_S, Parcel, Pool, TransferError
+from kv_transfer.ucx import abi
+from kv_transfer.ucx.library import Context, Ucx, has_rdma_card
+from kv_transfer.ucx.worker import Endpoint, Worker, is_loopback, resolve, socket_address
+
+log = logging.getLogger(__name__)
+
+RDMA_LANES = ("rc", "dc", "ud", "srd")
+
+
+class UcxSender:
+    def __init__(self, ucx: Ucx, pool: Pool) -> None:
+        self._ucx, self._pool = ucx, pool
+        self._contexts: dict[bool, Context] = {}
+        self._lock = threading.Lock()
+
+    async def connect(self, address: Address) -> "UcxLink":
+        link = UcxLink()
+        threading.Thread(target=link.serve, args=(self, address), name="ucx", daemon=True).start()
+        try:
+            await asyncio.wrap_future(link.connected)
+        except asyncio.CancelledError:
+            link.close("it was no longer wanted")
+            raise
+        return link
+
+    def context(self, loopback_only: bool) -> Context:
+        with self._lock:
+            if loopback_only not in self._contexts:
+                self._contexts[loopback_only] = Context(self._ucx, self._pool, loopback_only)
+            return self._contexts[loopback_only]
+
+
+class UcxLink:
+    transport = "ucx"
+
+    def __init__(self) -> None:
+        self.epoch = secrets.randbits(64)
+        self.lanes = ""
+        self.connected: Future[None] = Future()
+        self.connected.set_running_or_notify_cancel()
+        self._lock = threading.Lock()
+        self._cause: str | None = None  # why it is closed, or closing
+        self._stopped = False
+        self._worker: Worker | None = None
+        self._queued: deque[Parcel] = deque()
+        self._in_flight: deque[Parcel] = deque()
+
+    @property
+    def open(self) -> bool:
+        return self._cause is None
+
+    def send(self, parcel: Parcel) -> None:
+        with self._lock:
+            if self._stopped:
+                parcel.delivered.set_exception(TransferError(self._cause))
+            elif self._worker:
+                self._queued.append(parcel)
+                self._worker.wake()
+
+    def close(self, cause: str) -> None:
+        with self._lock:
+            self._cause = self._cause or cause
+            if self._worker and not self._stopped:
+                self._worker.wake()
+
+    def serve(self, sender: UcxSender, address: Address) -> None:
+        endpoint = None
+        try:
+            resolved = resolve(address)
+            context = sender.context(is_loopback(resolved))
+            context.pool.bind_thread()
+            worker = self._worker = Worker(context, client_id=self.epoch)
+            endpoint = Endpoint(
+                worker,
+                flags=abi.EP_CLIENT_SERVER | abi.EP_SEND_CLIENT_ID,
+                address=socket_address(resolved),
+            )
+            self._handshake(worker, endpoint, is_loopback(resolved))
+            self._pump(worker, endpoint)
+        except Exception as error:
+            self.close(str(error))
+        if endpoint:
+            endpoint.close()
+        with self._lock:
+            self._stopped = True
+            if self._worker:
+                self._worker.destroy()
+            for future in [self.connected, *(p.delivered for p in self._in_flight + self._queued)]:
+                if not future.done():
+                    future.set_exception(TransferError(self._cause))
+
+    def _handshake(self, worker: Worker, endpoint: Endpoint, loopback: bool) -> None:
+        request, deadline = endpoint.flush(), time.monotonic() + CONNECT_TIMEOUT_S
+        while not worker.finished(request, "connect"):
+            if time.monotonic() > deadline:
+                raise TransferError(f"UCX did not connect within {CONNECT_TIMEOUT_S:g} s")
+            worker.turn(0.1)
+        lanes = endpoint.lanes()
+        self.lanes = ", ".join("/".join(lane) for lane in lanes)
+        if has_rdma_card() and not (loopback or any(n.startswith(RDMA_LANES) for n, _ in lanes)):
+            log.warning(
+                "this machine has an RDMA card, but %s chose only %s: see --ucx-library",
+                worker.ucx.path,
+                self.lanes,
+            )
+        self.connected.set_result(None)
+
+    def _pump(self, worker: Worker, endpoint: Endpoint) -> None:
+        flushes: deque[int] = deque()  # one for each parcel in flight
+        moved_at = time.monotonic()
+        while self.open:
+            if endpoint.failure:
+                raise TransferError(f"the UCX connection failed: {endpoint.failure}")
+            if self._queued:
+                parcel = self._queued.popleft()
+                self._in_flight.append(parcel)
+                parcel.written()
+                if not flushes:
+                    moved_at = time.monotonic()
+                endpoint.put(parcel.region, parcel.ranges)
+                flushes.append(endpoint.flush())
+            if flushes and worker.finished(flushes[0], "deliver KV"):
+                flushes.popleft()
+                self._in_flight.popleft().delivered.set_result(None)
+                moved_at = time.monotonic()
+            elif flushes and time.monotonic() - moved_at > STALL_TIMEOUT_S:
+                raise TransferError(f"no put was confirmed for {STALL_TIMEOUT_S:g} s")
+            elif not self._queued:
+                worker.turn(1.0 if flushes else None)

@@ -1,0 +1,151 @@
+"""A UCX worker and its endpoints. Each belongs to one thread; only `wake` is for the others."""
+
+import contextlib
+import ctypes
+import ipaddress
+import os
+import select
+import socket
+import struct
+import time
+from ctypes import byref, c_int, c_void_p
+from typing import Any
+
+from common.addresses import Address
+from kv_transfer.interface import Range, Region, TransferError
+from kv_transfer.ucx import abi
+from kv_transfer.ucx.library import Context
+
+THREAD_MODE_SERIALIZED = 1  # made on one thread, then used on another
+IGNORE_REQUEST_LEAK = 1
+MOST_LANES = 64
+
+
+def resolve(address: Address) -> Address:
+    """Prefers IPv4, which is what a node listens on unless it is told otherwise. May block."""
+    try:
+        found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except OSError as error:
+        raise TransferError(f"cannot resolve {address.host}: {error.strerror}") from None
+    return Address(
+        str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0]), address.port
+    )
+
+
+def is_loopback(resolved: Address) -> bool:
+    return ipaddress.ip_address(resolved.host).is_loopback
+
+
+def socket_address(resolved: Address) -> Any:
+    host, port = ipaddress.ip_address(resolved.host), resolved.port.to_bytes(2)
+    if host.version == 4:
+        packed = struct.pack("=H2s4s8x", socket.AF_INET, port, host.packed)
+    else:
+        packed = struct.pack("=H2s4x16s4x", socket.AF_INET6, port, host.packed)
+    return abi.SockAddr(packed, len(packed))
+
+
+class Worker:
+    def __init__(self, context: Context, client_id: int = 0) -> None:
+        self.context, self.ucx, self.handle = context, context.ucx, c_void_p()
+        params = abi.worker_params(
+            thread_mode=THREAD_MODE_SERIALIZED, flags=IGNORE_REQUEST_LEAK, client_id=client_id
+        )
+        status = self.ucx.call.ucp_worker_create(context.handle, byref(params), byref(self.handle))
+        self.ucx.check(status, "create a worker")
+        events = c_int()
+        self.ucx.check(self.ucx.call.ucp_worker_get_efd(self.handle, byref(events)), "get events")
+        self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._poll = select.poll()
+        self._poll.register(events.value, select.POLLIN)
+        self._poll.register(self._wakeup, select.POLLIN)
+
+    def turn(self, timeout_s: float | None) -> None:
+        """Makes progress, or sleeps until there is some to make or `wake` is called."""
+        call = self.ucx.call
+        if call.ucp_worker_progress(self.handle) or call.ucp_worker_arm(self.handle) == abi.BUSY:
+            return
+        ready = self._poll.poll(None if timeout_s is None else 1000 * timeout_s)
+        if any(descriptor == self._wakeup for descriptor, _ in ready):
+            with contextlib.suppress(BlockingIOError):
+                os.eventfd_read(self._wakeup)
+
+    def wake(self) -> None:
+        os.eventfd_write(self._wakeup, 1)
+
+    def finished(self, request: int, doing: str) -> bool:
+        """Polls what a non-blocking call returned, and frees it once it has finished or failed."""
+        status = request
+        if request > 0:
+            if (status := self.ucx.call.ucp_request_check_status(request)) == abi.IN_PROGRESS:
+                return False
+            self.ucx.call.ucp_request_free(request)
+        self.ucx.check(status, doing)
+        return True
+
+    def destroy(self) -> None:
+        self.ucx.call.ucp_worker_destroy(self.handle)
+        os.close(self._wakeup)
+
+
+class Endpoint:
+    """Made from a socket address, because only such an endpoint stops puts when it is closed."""
+
+    def __init__(self, worker: Worker, **params: Any) -> None:
+        self.failure: str | None = None
+        self._worker, self._ucx, self._handle = worker, worker.ucx, c_void_p()
+        self._keys: dict[bytes, c_void_p] = {}
+        self._put_params = byref(abi.request_params(memory=worker.context.memory))
+        self._handler = abi.ErrorHandler(abi.ErrorCallback(self._on_failure))
+        params = abi.endpoint_params(
+            error_mode=abi.ERR_HANDLING_PEER, handler=self._handler, **params
+        )
+        status = self._ucx.call.ucp_ep_create(worker.handle, byref(params), byref(self._handle))  # type: ignore[arg-type]
+        self._ucx.check(status, "connect")
+
+    def lanes(self) -> list[tuple[str, str]]:
+        """The (transport, device) pairs that UCX chose for this connection."""
+        entries = (abi.Lane * MOST_LANES)()
+        attributes = abi.endpoint_attributes(
+            lanes=abi.Lanes(entries, MOST_LANES, ctypes.sizeof(abi.Lane))
+        )
+        self._ucx.check(self._ucx.call.ucp_ep_query(self._handle, byref(attributes)), "list lanes")
+        lanes = entries[: attributes.lanes.count]
+        return sorted({(lane.transport.decode(), lane.device.decode()) for lane in lanes})
+
+    def put(self, region: Region, ranges: list[Range]) -> None:
+        """Starts the puts. Only a later flush tells that they have landed."""
+        call, source = self._ucx.call, self._worker.context.pool.address
+        key = self._key(region.key)
+        for offset, target, size in ranges:
+            request = call.ucp_put_nbx(
+                self._handle, source + offset, size, region.address + target, key, self._put_params
+            )
+            self._ucx.check(request, "put")
+            if request:
+                call.ucp_request_free(request)
+
+    def flush(self) -> int:
+        return int(self._ucx.call.ucp_ep_flush_nbx(self._handle, byref(abi.request_params())))
+
+    def close(self) -> None:
+        """Drops whatever is in flight, in both directions."""
+        params = abi.request_params(flags=abi.CLOSE_FORCE)
+        request = self._ucx.call.ucp_ep_close_nbx(self._handle, byref(params))
+        with contextlib.suppress(TransferError):
+            while not self._worker.finished(request, "close"):
+                self._ucx.call.ucp_worker_progress(self._worker.handle)
+                time.sleep(0)
+        for key in self._keys.values():
+            self._ucx.call.ucp_rkey_destroy(key)
+
+    def _key(self, packed: bytes) -> c_void_p:
+        if packed not in self._keys:
+            key = c_void_p()
+            status = self._ucx.call.ucp_ep_rkey_unpack(self._handle, packed, byref(key))
+            self._ucx.check(status, "use the remote pool's key")
+            self._keys[packed] = key
+        return self._keys[packed]
+
+    def _on_failure(self, _argument: int, _endpoint: int, status: int) -> None:
+        self.failure = self._ucx.describe(status)

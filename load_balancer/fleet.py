@@ -1,0 +1,105 @@
+"""Keeps a channel to each decode node, and refreshes its status in the background."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import grpc
+
+from common.addresses import Address
+from common.rpc import open_channel
+from kvrelay.v1 import decode_pb2 as pb
+from kvrelay.v1.decode_pb2_grpc import DecodeServiceStub
+from load_balancer.node import Load, Node
+
+log = logging.getLogger(__name__)
+
+REFRESH_INTERVAL_S = 0.25
+STATUS_TIMEOUT_S = 4.0
+RECHECK_TIMEOUT_S = 1.0
+
+# Readies a node that has answered for requests. Returns why it cannot be used, or "".
+Prepare = Callable[[Node, pb.GetStatusResponse], Awaitable[str]]
+
+
+class Monitor:
+    """Watches one node."""
+
+    def __init__(self, node: Node, prepare: Prepare) -> None:
+        self.node = node
+        self._prepare = prepare
+        self._connect()
+        self._hurry = asyncio.Event()
+        self._waiters: list[asyncio.Future[None]] = []
+        self._reported = ""
+        self._task = asyncio.create_task(self._watch())
+
+    def recheck(self) -> "asyncio.Future[None]":
+        """Done after a check that began later than this call."""
+        self._waiters.append(asyncio.get_running_loop().create_future())
+        self._hurry.set()
+        return self._waiters[-1]
+
+    async def close(self) -> None:
+        self._task.cancel()
+        await self._channel.close()
+
+    def _connect(self) -> None:
+        self._channel = open_channel(self.node.address)
+        self.stub = DecodeServiceStub(self._channel)
+
+    async def _watch(self) -> None:
+        while True:
+            waiters, self._waiters = self._waiters, []
+            self._hurry.clear()
+            self.node.why_unusable = why = await self._check()
+            if (state := why or "usable") != self._reported:
+                self._reported = state
+                log.info("decode node %s: %s", self.node.address, state)
+            for waiter in waiters:
+                waiter.set_result(None)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._hurry.wait(), REFRESH_INTERVAL_S)
+
+    async def _check(self) -> str:
+        try:
+            status = await self.stub.GetStatus(pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_S)
+        except grpc.aio.AioRpcError as error:
+            # Closing ends the node's streams, and a new channel looks its name up again.
+            broken = self._channel
+            self._connect()
+            await broken.close()
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                return f"it did not answer within {STATUS_TIMEOUT_S:g} s"
+            return f"it cannot be reached ({error.code().name}: {error.details()})"
+        if why := "it is draining" if status.draining else await self._prepare(self.node, status):
+            return why
+        self.node.load = Load(status.requests, status.free_blocks, status.total_blocks)
+        self.node.sent_since_report = 0
+        self.node.max_request_tokens = status.max_request_tokens
+        return ""
+
+
+class Fleet:
+    def __init__(self, addresses: Sequence[Address], prepare: Prepare) -> None:
+        self.nodes = [Node(address) for address in dict.fromkeys(addresses)]
+        self._monitors = {node: Monitor(node, prepare) for node in self.nodes}
+
+    def stub(self, node: Node) -> Any:
+        return self._monitors[node].stub
+
+    def set_aside(self, node: Node, why: str) -> None:
+        """Keeps requests from a node until its next good status."""
+        node.why_unusable = why
+
+    async def recheck(self) -> None:
+        """Asks the unusable nodes now, so that none is given up on for a stale reason."""
+        checks = [m.recheck() for m in self._monitors.values() if m.node.why_unusable]
+        if checks:
+            await asyncio.wait(checks, timeout=RECHECK_TIMEOUT_S)
+
+    async def close(self) -> None:
+        for monitor in self._monitors.values():
+            await monitor.close()

@@ -1,0 +1,22 @@
+"""What is known of one decode node."""
+
+from dataclasses import dataclass
+
+from common.addresses import Address
+
+
+@dataclass(frozen=True)
+class Load:
+    requests: int = 0
+    free_blocks: int = 0
+    total_blocks: int = 1
+
+
+@dataclass(eq=False)
+class Node:
+    address: Address
+    why_unusable: str = "it has not answered yet"  # empty while requests may go to it
+    load: Load = Load()  # as last reported
+    sent_since_report: int = 0
+    max_request_tokens: int = 0  # 0 until it has been usable once
+    credit: float = 0.0  # the policy's own

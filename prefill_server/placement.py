@@ -1,0 +1,161 @@
+"""One placement of a request: what it holds here and on a decode node, and how that is given back."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from common.errors import RequestFailure
+from engine.loop import Engine
+from engine.messages import Destination, Event, Evicted, Failed, Reserve, Reserved, Run, Token
+from kv_transfer.interface import Link, TransferError
+from kv_transfer.push import Push
+from kvrelay.v1 import errors_pb2 as errors
+from load_balancer.node import Node
+from prefill_server.request import Request
+from prefill_server.stage_stream import Leased, Loaded, NodeFault, Reply, StageStream
+
+T = TypeVar("T")
+
+
+class Displaced(Exception):
+    """A full pool took the request's blocks for older requests."""
+
+
+@dataclass(frozen=True)
+class Flushed:
+    pass
+
+
+@dataclass
+class Site:
+    """What all of a server's placements share."""
+
+    engine: Engine
+    block_size: int
+    fingerprint: Mapping[str, str]
+    sent_bytes: Counter[str] = field(default_factory=Counter)
+    room_freed: asyncio.Event = field(default_factory=asyncio.Event)  # on some decode node
+    _tasks: set[asyncio.Task[None]] = field(default_factory=set)
+
+    def spawn(self, work: Any) -> None:
+        """Runs what must finish even if its request is cancelled."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def settle(self, timeout_s: float) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=timeout_s)
+
+
+class Placement:
+    """The engine and the node report to one inbox, so any wait also hears of any failure."""
+
+    def __init__(self, site: Site, request: Request) -> None:
+        self.node: Node | None = None
+        self._site, self._request = site, request
+        self._inbox: asyncio.Queue[Event | Reply | Flushed] = asyncio.Queue()
+        self._post: Callable[[Event | Reply | Flushed], None] = self._inbox.put_nowait
+        self._sequence_id = site.engine.open(self._post)
+        self._cached_tokens = self._counted_bytes = 0
+        self._stream: StageStream | None = None
+        self._destination: Destination | None = None
+
+    async def reserve(self) -> None:
+        request = self._request
+        arrived_at = request.timeline.arrived_at
+        self._site.engine.send(Reserve(self._sequence_id, request.tokens, request.salt, arrived_at))
+        self._cached_tokens = (await self._expect(Reserved)).cached_blocks * self._site.block_size
+
+    async def allocate(self, node: Node, stub: Any, link: Link) -> None:
+        self._stream = StageStream(stub, link, self._post, lambda: self._site.engine.steps)
+        self._stream.allocate(self._request, self._site.fingerprint)
+        lease = await self._expect(Leased)
+        self.node = node
+        self._destination = Destination(
+            Push(link, lease.region), lease.pool_blocks, lease.cached_blocks, lease.blocks
+        )
+
+    async def prefill(self) -> None:
+        """Computes the next token, pushing each layer to the node if there is one."""
+        request, choice, destination = self._request, self._request.choice, self._destination
+        if request.cached_tokens is None:
+            request.cached_tokens = self._cached_tokens
+        request.route.decode_node = str(self.node.address) if self.node else ""
+        request.route.transport = destination.push.transport if destination else ""
+        run = Run(
+            self._sequence_id, request.sampling, len(choice.output), choice.index, None, destination
+        )
+        self._site.engine.send(run)
+        await self.receive_tokens()
+
+    async def flush(self) -> None:
+        self._site.spawn(self._report_flush())
+        await self._expect(Flushed)
+        self._count_bytes()
+        self._site.engine.release(self._sequence_id)  # The blocks stay as prefix cache.
+
+    async def load_cache(self) -> None:
+        assert self._stream
+        self._stream.load_cache()
+        await self._expect(Loaded)
+
+    def generate(self) -> None:
+        assert self._stream
+        self._stream.generate(self._request)
+
+    async def receive_tokens(self) -> None:
+        """Waits for a token, and takes all that are ready with it."""
+        choice = self._request.choice
+        choice.add((await self._expect(Token)).token_id)
+        while not (self._inbox.empty() or choice.finish_reason):
+            choice.add((await self._expect(Token)).token_id)
+
+    def close(self) -> None:
+        """The one way out for all that a placement holds. It never waits, so it cannot be cut short."""
+        if self._destination:
+            self._destination.push.stop()
+            self._count_bytes()
+        else:
+            self._site.engine.release(self._sequence_id)
+        if self._stream:
+            self._site.spawn(self._wind_down(self._stream))
+
+    def _count_bytes(self) -> None:
+        assert self._destination
+        push = self._destination.push
+        new_bytes, self._counted_bytes = push.size_bytes - self._counted_bytes, push.size_bytes
+        self._request.route.transferred_bytes += new_bytes
+        self._site.sent_bytes[push.transport] += new_bytes
+
+    async def _report_flush(self) -> None:
+        assert self._destination
+        push = self._destination.push
+        try:
+            await push.finish()
+        except TransferError as error:
+            self._post(NodeFault(f"the KV transfer failed: {error}"))
+        else:
+            self._post(Flushed())
+
+    async def _wind_down(self, stream: StageStream) -> None:
+        if self._destination:
+            await self._report_flush()  # Neither pool may reuse a block under a put in flight.
+            self._site.engine.release(self._sequence_id)
+        await stream.release()
+        if self._destination:
+            self._site.room_freed.set()
+
+    async def _expect(self, kind: type[T]) -> T:
+        mail = await self._inbox.get()
+        if isinstance(mail, kind):
+            return mail
+        if isinstance(mail, Exception):
+            raise mail
+        if isinstance(mail, Evicted):
+            raise Displaced
+        if isinstance(mail, Failed):
+            raise RequestFailure(errors.ERROR_REASON_INTERNAL, f"the engine failed: {mail.cause}")
+        raise NodeFault(f"it sent {type(mail).__name__} where {kind.__name__} was due")

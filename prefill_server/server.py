@@ -1,0 +1,126 @@
+"""The prefill role: `InferenceService` over one engine and a fleet of decode nodes."""
+
+import math
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import grpc
+
+from common.addresses import Address
+from common.errors import RequestFailure
+from common.metrics import Readings
+from common.protocol import with_protocol
+from common.rpc import failures_as_status
+from common.settings import PrefillSettings
+from engine.loading import LoadedModel
+from engine.loop import Engine
+from engine.tokenizer import Tokenizer
+from kv_transfer.interface import Sender
+from kvrelay.v1 import errors_pb2 as errors
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
+from load_balancer.fleet import Fleet
+from prefill_server import life
+from prefill_server.admission import Admission, Limit
+from prefill_server.links import Links
+from prefill_server.placement import Site
+from prefill_server.registry import Registry
+from prefill_server.request import Request
+from prefill_server.router import Router
+
+FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+
+
+class PrefillServer:
+    def __init__(
+        self,
+        settings: PrefillSettings,
+        model: LoadedModel,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        senders: Mapping[str, Sender],
+        decode_nodes: Sequence[Address],
+    ) -> None:
+        self._needs_node = not (settings.local_only or settings.fallback)
+        self._registry = Registry(settings.max_requests)
+        fingerprint = with_protocol(model.fingerprint)
+        self._site = Site(engine, model.worker.pool.shape.block_size, fingerprint)
+        links = Links(senders, fingerprint)
+        self._fleet = Fleet(decode_nodes, links.prepare)
+        self._router = Router(settings, self._site, self._fleet, links)
+        local_limit = min(
+            Limit(model.context_length, "the context"),
+            Limit(model.pool_tokens, "the prefill server's KV pool"),
+        )
+        self._admission = Admission(
+            tokenizer, model.vocab_size, model.eos_token_ids, local_limit, self._split_limit
+        )
+
+    async def Generate(self, message: pb.GenerateRequest, context: Any) -> None:
+        request_id = message.request_id or uuid.uuid4().hex
+        timeout_s = message.timeout_ms / 1000 or math.inf
+        if (remaining_s := context.time_remaining()) is not None:
+            timeout_s = min(timeout_s, remaining_s)
+        async with (
+            failures_as_status(context),
+            self._registry.hold(request_id, timeout_s) as entry,
+        ):
+            request = await self._admission.admit(message, request_id, entry.timeline)
+            request.deadline = entry.timeline.arrived_at + timeout_s
+            await life.live(request, self._router, lambda: context.write(_response(request)))
+
+    async def Abort(self, message: pb.AbortRequest, context: Any) -> pb.AbortResponse:
+        failure = RequestFailure(errors.ERROR_REASON_ABORTED, "the request was aborted")
+        return pb.AbortResponse(found=self._registry.end(message.request_id, failure))
+
+    @property
+    def live(self) -> bool:
+        return self._site.engine.live
+
+    @property
+    def why_not_ready(self) -> str:
+        if self._registry.draining or not self.live:
+            return "draining" if self.live else "the engine has failed"
+        nodes = self._fleet.nodes
+        if self._needs_node and all(node.why_unusable for node in nodes):
+            reasons = "; ".join(f"{node.address}: {node.why_unusable}" for node in nodes)
+            return f"no usable decode node. {reasons}"
+        return ""
+
+    def readings(self) -> Readings:
+        return self._site.engine.readings(*self._registry.counts(), self._site.sent_bytes)
+
+    def register(self, server: grpc.aio.Server) -> list[str]:
+        add_InferenceServiceServicer_to_server(self, server)
+        return ["kvrelay.v1.InferenceService"]
+
+    async def drain(self, grace_s: float) -> None:
+        await self._registry.drain(grace_s)
+        await self._site.settle(timeout_s=1.0)
+        await self._fleet.close()
+
+    def _split_limit(self) -> Limit | None:
+        most = max((node.max_request_tokens for node in self._fleet.nodes), default=0)
+        return Limit(most, "the largest decode node") if most and self._needs_node else None
+
+
+def _response(request: Request) -> pb.GenerateResponse:
+    choice, route = request.choice, request.route
+    first = not choice.sent
+    tokens, text = choice.take_new()
+    response = pb.GenerateResponse(index=choice.index, token_ids=tokens, text=text)
+    if first or choice.finish_reason:
+        response.request_id = request.id
+    if choice.finish_reason:
+        response.finish_reason = FINISH_REASONS[choice.finish_reason]
+        response.usage.prompt_tokens = len(request.prompt)
+        response.usage.completion_tokens = len(choice.output)
+        response.usage.cached_tokens = request.cached_tokens or 0
+        response.route.CopyFrom(pb.Route(disaggregated=bool(route.decode_node), **vars(route)))
+        response.route.SetInParent()
+        for stage in request.timeline.stages:
+            response.stages.add(
+                name=stage.name, start_ms=1e3 * stage.start_s, duration_ms=1e3 * stage.duration_s
+            )
+    return response

@@ -1,0 +1,154 @@
+"""The prefill server's end of the stream to a decode node. Protobuf and gRPC errors stop here."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from common.protocol import HEARTBEAT_INTERVAL_S
+from engine.messages import Evicted, Token
+from kv_transfer.interface import Link, Region
+from kvrelay.client import error_reason
+from kvrelay.v1 import decode_pb2 as pb
+from kvrelay.v1 import errors_pb2 as errors
+from prefill_server.request import Request
+
+SILENCE_LIMIT_BEATS = 4
+CLOSE_TIMEOUT_S = 5.0
+
+
+class NodeFault(Exception):
+    """The node failed, or refused for a reason that waiting will not cure."""
+
+
+class NodeFull(Exception):
+    """The node has no room now."""
+
+
+@dataclass(frozen=True)
+class Leased:
+    region: Region
+    pool_blocks: int
+    cached_blocks: int
+    blocks: list[int]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    pass
+
+
+Reply = Leased | Loaded | Token | Evicted | NodeFull | NodeFault
+
+
+class StageStream:
+    """Sending never blocks. Replies, and the stream's failure, go to `post`."""
+
+    def __init__(
+        self, stub: Any, link: Link, post: Callable[[Reply], None], progress: Callable[[], int]
+    ) -> None:
+        self._link, self._post, self._progress = link, post, progress
+        self._outbox: asyncio.Queue[pb.RelayRequest | None] = asyncio.Queue()
+        self._call = stub.Relay(self._outgoing())
+        self._silent_beats = 0
+        self._generating = False
+        self._lease_at_risk = True  # the node may hold blocks that it thinks we could write to
+        self._loop = asyncio.get_running_loop()
+        self._timer = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._beat)
+        self._reader = asyncio.create_task(self._read())
+
+    def allocate(self, request: Request, fingerprint: Mapping[str, str]) -> None:
+        sampling, left_s = request.sampling, request.deadline - self._loop.time()
+        allocate = pb.Allocate(
+            request_id=request.id,
+            fingerprint=pb.Fingerprint(parts=fingerprint),
+            prompt=request.prompt,
+            choices=_choices(request),
+            sampling=pb.ResolvedSampling(
+                max_tokens=sampling.max_tokens,
+                temperature=sampling.temperature,
+                top_p=sampling.top_p,
+                top_k=sampling.top_k,
+                seed=sampling.seed,
+                stop_token_ids=sampling.stop_token_ids,
+            ),
+            cache_salt=request.salt,
+            transport=self._link.transport,
+            epochs=[self._link.epoch],
+            timeout_ms=max(1, math.ceil(1000 * left_s)) if left_s < 2**31 / 1000 else 0,
+        )
+        self._outbox.put_nowait(pb.RelayRequest(allocate=allocate))
+
+    def load_cache(self) -> None:
+        self._outbox.put_nowait(pb.RelayRequest(load_cache=pb.LoadCache()))
+
+    def generate(self, request: Request) -> None:
+        self._generating = True
+        self._outbox.put_nowait(pb.RelayRequest(generate=pb.Generate(choices=_choices(request))))
+
+    async def release(self) -> None:
+        """Ends the stream. No put of this request may be in flight."""
+        self._timer.cancel()
+        self._outbox.put_nowait(pb.RelayRequest(release=pb.Release()))
+        self._outbox.put_nowait(None)
+        await asyncio.wait([self._reader], timeout=CLOSE_TIMEOUT_S)
+        self._call.cancel()
+        if self._lease_at_risk:
+            # Our word did not get through. Where the node cannot fence us, it waits for this.
+            self._link.close("a lease on it ended unconfirmed")
+
+    async def _outgoing(self) -> AsyncIterator[pb.RelayRequest]:
+        while (message := await self._outbox.get()) is not None:
+            yield message
+
+    def _beat(self) -> None:
+        # Beats are counted, not timed, so that a pause of this process is not blamed on the node.
+        self._silent_beats += 1
+        if self._silent_beats > SILENCE_LIMIT_BEATS:
+            silence_s = SILENCE_LIMIT_BEATS * HEARTBEAT_INTERVAL_S
+            self._post(NodeFault(f"it was silent for {silence_s:g} s"))
+            return
+        if not self._generating:
+            heartbeat = pb.Heartbeat(progress=self._progress())
+            self._outbox.put_nowait(pb.RelayRequest(heartbeat=heartbeat))
+        self._timer = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._beat)
+
+    async def _read(self) -> None:
+        ending: NodeFault | NodeFull = NodeFault("its stream ended early")
+        try:
+            while (message := await self._call.read()) is not grpc.aio.EOF:
+                self._silent_beats = 0
+                self._translate(message)
+            self._lease_at_risk = False
+        except grpc.aio.AioRpcError as error:
+            reason = error_reason(error)
+            if reason not in (errors.ERROR_REASON_UNSPECIFIED, errors.ERROR_REASON_LEASE_LOST):
+                self._lease_at_risk = False
+            if reason == errors.ERROR_REASON_NODE_FULL:
+                ending = NodeFull(error.details())
+            else:
+                ending = NodeFault(f"{error.details()} ({error.code().name})")
+        finally:  # also when the channel is closed, which arrives as a cancellation
+            self._post(ending)
+
+    def _translate(self, message: pb.RelayResponse) -> None:
+        match message.WhichOneof("kind"):
+            case "tokens":
+                for token in message.tokens.choices[0].token_ids:
+                    self._post(Token(token))
+            case "lease":
+                (table,), (region,) = message.lease.tables, message.lease.regions
+                remote, blocks = Region(region.address, region.key), list(table.blocks)
+                self._post(Leased(remote, message.lease.pool_blocks, table.cached_blocks, blocks))
+            case "loaded":
+                self._lease_at_risk = False
+                self._post(Loaded())
+            case "evicted":
+                self._post(Evicted())
+
+
+def _choices(request: Request) -> list[pb.ChoiceTokens]:
+    return [pb.ChoiceTokens(index=request.choice.index, token_ids=request.choice.output)]
