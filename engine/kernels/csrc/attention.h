@@ -68,21 +68,13 @@ INLINE void score_rows(const state_t *t, const view_t *view, int row, int rows, 
     for (int key = 0; key < view->count; key += vectors * LANES) {
         vec sums[TILE_ROWS][MOST_VECTORS];
         const char *const *groups = view->keys + key / KEY_GROUP;
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = splat(0);
-        _Pragma("GCC unroll 2") for (size_t d = 0; d < depth; d++) {
-            vec k[MOST_VECTORS];
-            UNROLLED for (int v = 0; v < vectors; v++)
-                k[v] = load(groups[v * LANES / KEY_GROUP] + d * stride +
-                            v * LANES % KEY_GROUP * size_of(dtype), dtype);
-            UNROLLED for (int r = 0; r < rows; r++) {
-                vec q = splat(queries[r * width + d]);
-                UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = fmadd(q, k[v], sums[r][v]);
-            }
+        EACH_SUM(rows, vectors) sums[r][v] = splat(0);
+        for (size_t d = 0; d < depth; d++) {
+#define KEYS(v) load(groups[v * LANES / KEY_GROUP] + d * stride + v * LANES % KEY_GROUP * size_of(dtype), dtype)
+            MULTIPLY_ADD(sums, rows, queries + d, width, vectors, KEYS)
         }
         float *weights = t->weights + row * KEY_TILE + key;
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < vectors; v++) ((vec *)(weights + r * KEY_TILE))[v] = sums[r][v];
+        EACH_SUM(rows, vectors) AT(weights + r * KEY_TILE + v * LANES) = sums[r][v];
     }
 }
 
@@ -104,7 +96,7 @@ static void weigh(const state_t *t, int visible, int group) {
         rescales[r] = peaks[r] - peak;
         peaks[r] = peak;
     }
-    for (int r = 0; r < count; r += LANES) *(vec *)(rescales + r) = exp2_negative(*(vec *)(rescales + r));
+    for (int r = 0; r < count; r += LANES) AT(rescales + r) = exp2_negative(AT(rescales + r));
     vec *totals = (vec *)t->totals;
     for (int r = 0; r < count; r++) {
         vec *scores = (vec *)(weights + r * KEY_TILE), total = totals[r] * rescales[r], peak = splat(peaks[r]);
@@ -114,28 +106,21 @@ static void weigh(const state_t *t, int visible, int group) {
 }
 
 INLINE void mix_rows(const state_t *t, const view_t *view, int row, int rows, int dtype) {
-    const int vectors = vectors_for(rows), count = view->count;
-    const size_t width = t->width, stride = view->value_stride;
+    const int vectors = vectors_for(rows);
+    const size_t count = view->count, width = t->width, stride = view->value_stride;
     const float *weights = t->weights + row * KEY_TILE;
     for (int d = 0; d < t->head_dim; d += vectors * LANES) {
         vec sums[TILE_ROWS][MOST_VECTORS];
         float *outputs = t->outputs + row * width + d;
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < vectors; v++)
-                sums[r][v] = ((vec *)(outputs + r * width))[v] * t->rescales[row + r];
-        for (int key = 0; key < count;) {
+        EACH_SUM(rows, vectors) sums[r][v] = AT(outputs + r * width + v * LANES) * t->rescales[row + r];
+        for (size_t key = 0; key < count;) {
             const char *values = view->values[key / KEY_GROUP] + d * size_of(dtype);
-            for (int end = MIN(count, key + KEY_GROUP); key < end; key++, values += stride) {
-                vec x[MOST_VECTORS];
-                UNROLLED for (int v = 0; v < vectors; v++) x[v] = load(values + v * LANES * size_of(dtype), dtype);
-                UNROLLED for (int r = 0; r < rows; r++) {
-                    vec w = splat(weights[r * KEY_TILE + key]);
-                    UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = fmadd(w, x[v], sums[r][v]);
-                }
+            for (size_t end = MIN(count, key + KEY_GROUP); key < end; key++, values += stride) {
+#define VALUES(v) load(values + v * LANES * size_of(dtype), dtype)
+                MULTIPLY_ADD(sums, rows, weights + key, KEY_TILE, vectors, VALUES)
             }
         }
-        UNROLLED for (int r = 0; r < rows; r++)
-            UNROLLED for (int v = 0; v < vectors; v++) ((vec *)(outputs + r * width))[v] = sums[r][v];
+        EACH_SUM(rows, vectors) AT(outputs + r * width + v * LANES) = sums[r][v];
     }
 }
 
@@ -163,7 +148,7 @@ static view_t view_in_pool(const step_t *s, const op_t *op, const int32_t *table
 
 INLINE void widen(float *out, const char *in, int count, int dtype) {
     int i = 0;
-    for (; i + LANES <= count; i += LANES) *(vec *)(out + i) = load(in + i * size_of(dtype), dtype);
+    for (; i + LANES <= count; i += LANES) AT(out + i) = load(in + i * size_of(dtype), dtype);
     for (; i < count; i++) out[i] = load_one(in, i, dtype);
 }
 

@@ -11,23 +11,18 @@
 #define ITEM_PANELS 4            /* cpu.py pads matrices to a multiple of this */
 #define ROW_BLOCK_BYTES 196608   /* the input rows of an item stay in the L2 cache */
 
-INLINE void load_panel(const char *p, int dtype, vec *first, vec *second) {
-    if (dtype == BFLOAT16) {
-        bits pair = *(const bits *)p;
-        *first = (vec)(pair << 16);
-        *second = (vec)(pair & 0xffff0000u);
-    } else {
-        *first = load(p, dtype);
-        *second = load(p + LANES * size_of(dtype), dtype);
-    }
+/* The first or second vector of a panel's weights for one input. */
+INLINE vec load_weights(const char *p, int second, int dtype) {
+    if (dtype != BFLOAT16) return load(p + second * LANES * size_of(dtype), dtype);
+    return (vec)(second ? (bits)AT(p) & 0xffff0000u : (bits)AT(p) << 16);
 }
 
 /* Writes, or adds, one vector of outputs. The last one of a row may be partial. */
 INLINE void put_columns(const op_t *op, float *row, int column, vec value) {
     int add = op->kind == LINEAR_ADD;
     if (column + LANES <= op->out_width) {
-        if (add) value += *(vec *)(row + column);
-        *(vec *)(row + column) = value;
+        if (add) value += AT(row + column);
+        AT(row + column) = value;
         return;
     }
     for (int i = 0; column + i < op->out_width; i++)
@@ -45,8 +40,8 @@ static void finish_tile(const op_t *op, const vec *sums, int row, int rows, int 
         for (int p = panel; p < panel + panels; p++) {
             vec first = *sums++, second = *sums++;
             if (op->bias) {
-                first += *(const vec *)(op->bias + 2 * p * LANES);
-                second += *(const vec *)(op->bias + (2 * p + 1) * LANES);
+                first += AT(op->bias + 2 * p * LANES);
+                second += AT(op->bias + (2 * p + 1) * LANES);
             }
             if (op->kind == GATED) {
                 put_columns(op, out, p * LANES, silu(first) * second);
@@ -64,21 +59,15 @@ INLINE void multiply_tile(const op_t *op, int row, int rows, int panel, int pane
     const size_t depth = op->in_width, step = 2 * LANES * size_of(dtype), stride = depth * step;
     const float *in = op->in + row * depth;
     const char *weight = (const char *)op->weight + panel * stride;
-    vec sums[SUM_REGISTERS], result[SUM_REGISTERS];
-    UNROLLED for (int i = 0; i < rows * panels * 2; i++) sums[i] = splat(0);
-    _Pragma("GCC unroll 2") for (size_t k = 0; k < depth; k++, ahead += ahead_step) {
-        vec w[2 * ITEM_PANELS];
-        UNROLLED for (int p = 0; p < panels; p++) {
-            __builtin_prefetch(ahead + p * stride, 0, 2);
-            load_panel(weight + p * stride + k * step, dtype, &w[2 * p], &w[2 * p + 1]);
-        }
-        UNROLLED for (int r = 0; r < rows; r++) {
-            vec x = splat(in[r * depth + k]);
-            UNROLLED for (int v = 0; v < 2 * panels; v++)
-                sums[r * 2 * panels + v] = fmadd(x, w[v], sums[r * 2 * panels + v]);
-        }
+    const int vectors = 2 * panels;
+    vec sums[TILE_ROWS][2 * ITEM_PANELS], result[SUM_REGISTERS];
+    EACH_SUM(rows, vectors) sums[r][v] = splat(0);
+    for (size_t k = 0; k < depth; k++, weight += step, ahead += ahead_step) {
+        UNROLLED for (int p = 0; p < panels; p++) __builtin_prefetch(ahead + p * stride, 0, 2);
+#define WEIGHTS(v) load_weights(weight + v / 2 * stride, v % 2, dtype)
+        MULTIPLY_ADD(sums, rows, in + k, depth, vectors, WEIGHTS)
     }
-    UNROLLED for (int i = 0; i < rows * panels * 2; i++) result[i] = sums[i];
+    EACH_SUM(rows, vectors) result[r * vectors + v] = sums[r][v];
     finish_tile(op, result, row, rows, panel, panels);
 }
 

@@ -10,7 +10,7 @@ static void norm_row(const op_t *op, const float *in, float *out) {
     vec squares = splat(0);
     int i = 0;
     for (; i + LANES <= width; i += LANES)
-        squares = fmadd(*(const vec *)(in + i), *(const vec *)(in + i), squares);
+        squares = fmadd(AT(in + i), AT(in + i), squares);
     float sum = sum_lanes(squares);
     for (; i < width; i++) sum += in[i] * in[i];
     float inverse = 1 / sqrtf(sum / width + op->eps);

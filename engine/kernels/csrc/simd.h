@@ -14,8 +14,10 @@
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
-typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef uint32_t bits __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
+typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(1)));
+#define AT(address) (*(unaligned_vec *)(address))
 
 #if LANES == 16
 #define SUM_REGISTERS 24
@@ -59,7 +61,7 @@ typedef uint32_t bits __attribute__((vector_size(4 * LANES), aligned(4), may_ali
 INLINE size_t size_of(int dtype) { return dtype == FLOAT32 ? 4 : 2; }
 
 INLINE vec load(const void *p, int dtype) {
-    if (dtype == FLOAT32) return *(const vec *)p;
+    if (dtype == FLOAT32) return AT(p);
     return dtype == FLOAT16 ? load_float16(p) : (vec)(load_uint16(p) << 16);
 }
 
@@ -78,6 +80,28 @@ INLINE void store_one(void *p, size_t i, float value, int dtype) {
     else if (dtype == FLOAT16) ((uint16_t *)p)[i] = _cvtss_sh(value, 0);
     else ((uint16_t *)p)[i] = (wide.word + 0x7fff + (wide.word >> 16 & 1)) >> 16;
 }
+
+/* sums[r][v] += x[r * stride] * COLUMN(v), for a tile of `rows` by `vectors`. The shorter side is
+ * loaded first and kept, which leaves the most registers for sums. */
+#define MULTIPLY_ADD(sums, rows, x, stride, vectors, COLUMN)                                       \
+    if (rows < vectors) {                                                                          \
+        vec kept[TILE_ROWS];                                                                       \
+        UNROLLED for (int r = 0; r < rows; r++) kept[r] = splat((x)[r * stride]);                  \
+        UNROLLED for (int v = 0; v < vectors; v++) {                                               \
+            vec column = COLUMN(v);                                                                \
+            UNROLLED for (int r = 0; r < rows; r++) sums[r][v] = fmadd(kept[r], column, sums[r][v]); \
+        }                                                                                          \
+    } else {                                                                                       \
+        vec kept[TILE_ROWS];                                                                       \
+        UNROLLED for (int v = 0; v < vectors; v++) kept[v] = COLUMN(v);                            \
+        UNROLLED for (int r = 0; r < rows; r++) {                                                  \
+            vec value = splat((x)[r * stride]);                                                    \
+            UNROLLED for (int v = 0; v < vectors; v++) sums[r][v] = fmadd(value, kept[v], sums[r][v]); \
+        }                                                                                          \
+    }
+
+#define EACH_SUM(rows, vectors) \
+    UNROLLED for (int r = 0; r < rows; r++) UNROLLED for (int v = 0; v < vectors; v++)
 
 INLINE vec choose(bits mask, vec yes, vec no) { return (vec)((mask & (bits)yes) | (~mask & (bits)no)); }
 
