@@ -6,6 +6,8 @@ from itertools import accumulate
 
 from engine.plan import Chunk
 
+ARRAYS = ("tokens", "positions", "slots", "row_starts", "table_starts", "tables", "sampled_rows")
+
 
 class Batch:
     """One row for each token of each chunk. Every array is int32."""

@@ -50,6 +50,8 @@ class LoadedModel:
 def load_model(settings: EngineSettings) -> LoadedModel:
     began_at = time.monotonic()
     device = choose_device(settings.device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     threads = settings.threads or usable_cores()
     torch.set_num_threads(threads)
     checkpoint = Checkpoint(hub.locate(settings.model, settings.revision))
@@ -62,7 +64,7 @@ def load_model(settings: EngineSettings) -> LoadedModel:
         )
     auto = settings.dtype == "auto"
     dtype = checkpoint.dtype_of(EMBEDDING) if auto else getattr(torch, settings.dtype)
-    kernels = choose_kernels(settings.kernels, device, dtype, threads)
+    kernels = choose_kernels(settings, device, dtype, threads)
     shape = KvShape(config.layers, config.kv_heads, config.head_dim, settings.block_size, dtype)
     step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[device.type]
     sequences = min(settings.max_num_seqs, step_tokens)
@@ -74,11 +76,10 @@ def load_model(settings: EngineSettings) -> LoadedModel:
     try:
         model = Llama(config, checkpoint, kernels, context_length)
         if device.type == "cuda":
-            torch.cuda.set_device(device)
-            _rehearse(new_worker(1), step_tokens, sequences, context_length)
+            _rehearse(new_worker(1), sequences, min(context_length, step_tokens // sequences))
         blocks = _pool_blocks(settings, shape, device, sequences, context_length)
         worker = new_worker(blocks)
-        _rehearse(worker, tokens=2, sequences=1, context_length=context_length)
+        _rehearse(worker, sequences=1, length=1)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the model does not fit {device}: {error}") from None
 
@@ -112,20 +113,11 @@ def load_model(settings: EngineSettings) -> LoadedModel:
     return loaded
 
 
-def _rehearse(worker: Worker, tokens: int, sequences: int, context_length: int) -> None:
+def _rehearse(worker: Worker, sequences: int, length: int) -> None:
     """Runs a throwaway step in block 0. It compiles the kernels and sets aside their memory."""
-    length = min(context_length, tokens - sequences + 1)
     table = array("i", [0] * -(-length // worker.pool.shape.block_size))
     draw = Draw(Sampling(max_tokens=1, temperature=1, top_p=0.9), choice=0, position=0)
-    lengths = [1] * (sequences - 1) + [length]
-    while (rest := tokens - sum(lengths)) > 0:
-        lengths.append(min(rest, length))
-    worker.execute(
-        [
-            Chunk(i, [0] * n, 0, table, draw if i < sequences else None)
-            for i, n in enumerate(lengths)
-        ]
-    )
+    worker.execute([Chunk(i, [0] * length, 0, table, draw) for i in range(sequences)])
 
 
 def _pool_blocks(

@@ -19,6 +19,7 @@ class Worker:
     @torch.inference_mode()
     def logits(self, chunks: list[Chunk]) -> torch.Tensor:
         """A row for each chunk that has a draw."""
+        self.pool.bind_thread()
         shipments = [chunk.shipment for chunk in chunks if chunk.shipment]
         batch = Batch(chunks, self.pool.shape.block_size)
         return self._runner(batch, partial(self._ship, shipments) if shipments else None)

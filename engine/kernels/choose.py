@@ -6,6 +6,7 @@ import re
 import torch
 
 from common.errors import StartupError
+from common.settings import EngineSettings
 from engine.kernels.cpu import CpuKernels
 from engine.kernels.interface import Kernels
 from engine.kernels.native import Library, Unsupported
@@ -27,7 +28,10 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads: int) -> Kernels:
+def choose_kernels(
+    settings: EngineSettings, device: torch.device, dtype: torch.dtype, threads: int
+) -> Kernels:
+    name = settings.kernels
     if name == "reference":
         return ReferenceKernels(device, dtype)
     try:
@@ -35,9 +39,9 @@ def choose_kernels(name: str, device: torch.device, dtype: torch.dtype, threads:
             return CpuKernels(Library(None if name == "auto" else name), dtype, threads)
         if name != "auto":
             raise Unsupported("they need --device cpu")
-        from engine.kernels.gpu import GpuKernels  # Triton is installed only beside a GPU.
+        from engine.kernels import gpu  # Triton is installed only beside a GPU.
 
-        return GpuKernels(device, dtype)
+        return gpu.GpuKernels(device, dtype, None if settings.enforce_eager else gpu.CudaGraphs())
     except (Unsupported, ImportError) as cause:
         if name != "auto":
             raise StartupError(f"cannot use --kernels {name}: {cause}") from None

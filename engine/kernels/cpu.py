@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.batch import Batch
+from engine.batch import ARRAYS, Batch
 from engine.host_memory import Arena
 from engine.kernels.interface import Model, Runner
-from engine.kernels.native import BATCH_ARRAYS, DTYPE_CODES, ITEM_PANELS, Kind, Library, Op, Step
+from engine.kernels.native import DTYPE_CODES, ITEM_PANELS, Kind, Library, Op, Step
 from engine.kv_pool import KvPool
 
 
@@ -112,7 +112,7 @@ class Program:
         if len(batch.tokens) > self._capacity[False] or sampled > self._capacity[True]:
             raise ValueError("the batch is larger than the buffers that were set aside for it")
         step.rows, step.sequences, step.sampled = len(batch.tokens), batch.sequences, sampled
-        for name in BATCH_ARRAYS:
+        for name in ARRAYS:
             setattr(step, name, getattr(batch, name).buffer_info()[0])
         done = 0
         if stored:

@@ -7,18 +7,11 @@ from ctypes import c_char_p, c_float, c_int, c_int32, c_void_p
 
 import torch  # First, so that the library finds torch's OpenMP loaded and shares its threads.
 
+from engine.batch import ARRAYS
+
 INSTRUCTION_SETS = ("avx512", "avx2")  # fastest first
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ITEM_PANELS = 4
-BATCH_ARRAYS = (
-    "tokens",
-    "positions",
-    "slots",
-    "row_starts",
-    "table_starts",
-    "tables",
-    "sampled_rows",
-)
 
 Kind = enum.IntEnum("Kind", "EMBED NORM LINEAR LINEAR_ADD GATED STORE_KV ATTEND SELECT", start=0)
 
@@ -36,7 +29,7 @@ class Step(ctypes.Structure):
         *((name, c_int32) for name in ("dtype", "heads", "kv_heads", "head_dim", "block_size")),
         ("rotary", c_void_p),
         *((name, c_int32) for name in ("rows", "sequences", "sampled")),
-        *((name, c_void_p) for name in BATCH_ARRAYS),
+        *((name, c_void_p) for name in ARRAYS),
     )
 
 

@@ -94,7 +94,6 @@ class ReferenceOps:
 
 class ReferenceKernels:
     name = "reference"
-    ops = ReferenceOps
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
@@ -114,7 +113,7 @@ class ReferenceKernels:
         attention = Attention(model.attention.heads, model.attention.rotary.to(self._device))
 
         def run(batch: Batch, stored: Callable[[int], None] | None = None) -> Tensor:
-            logits: Tensor = model.forward(self.ops(attention, pool, batch, stored))
+            logits: Tensor = model.forward(ReferenceOps(attention, pool, batch, stored))
             return logits
 
         return run

@@ -98,7 +98,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # result, then arguments
     "ucp_worker_arm": (_STATUS, _P),
     "ucp_listener_create": (_STATUS, _P, _P, _P),
     "ucp_listener_query": (_STATUS, _P, _P),
-    "ucp_listener_destroy": (None, _P),
     "ucp_conn_request_query": (_STATUS, _P, _P),
     "ucp_ep_create": (_STATUS, _P, _P, _P),
     "ucp_ep_query": (_STATUS, _P, _P),

@@ -1,12 +1,12 @@
-"""The written side. Its thread never stops, because over TCP it is what applies the puts."""
+"""The written side. Its threads never rest, because over TCP they are what applies the puts."""
 
 import asyncio
 import logging
-import queue
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future
 from ctypes import byref, c_void_p
-from dataclasses import dataclass, field
+from functools import partial
 
 from common.addresses import Address
 from kv_transfer.interface import Pool, TransferError
@@ -20,76 +20,84 @@ log = logging.getLogger(__name__)
 UNFENCED_LANES = frozenset({"cma", "cuda_ipc", "knem", "posix", "rocm_ipc", "sysv", "xpmem"})
 
 
-@dataclass
 class Writer:
-    epoch: int
-    endpoint: Endpoint
-    fences: "list[Future[None]]" = field(default_factory=list)
+    """One incoming connection, on a worker of its own.
+
+    Force-closing a TCP endpoint is no fence: its worker goes on applying the puts that are already
+    in the socket. Destroying the worker is one.
+    """
+
+    def __init__(self, context: Context, connection: int) -> None:
+        self.fenced = False
+        self.gone: Future[None] = Future()
+        self.gone.set_running_or_notify_cancel()
+        self._worker = Worker(context)
+        try:
+            self._endpoint = Endpoint(self._worker, connection=connection)
+        except TransferError:
+            self._worker.destroy()
+            raise
+
+    def fence(self) -> None:
+        self.fenced = True
+        self._worker.wake()
+
+    def serve(self, forget: Callable[[], object]) -> None:
+        self._worker.context.pool.bind_thread()
+        # A writer that cannot be fenced is waited for, until it closes its end or dies.
+        while not (self._endpoint.failure or (self.fenced and self._can_be_fenced())):
+            self._worker.turn(None)
+        self.fenced = True
+        self._endpoint.close()
+        self._worker.destroy()
+        self.gone.set_result(None)
+        forget()
+
+    def _can_be_fenced(self) -> bool:
+        return UNFENCED_LANES.isdisjoint(transport for transport, _ in self._endpoint.lanes())
 
 
 class UcxReceiver:
     def __init__(self, ucx: Ucx, pool: Pool, address: Address) -> None:
         resolved = resolve(address)
-        context = Context(ucx, pool, is_loopback(resolved))
-        self.region = context.region()
-        self._worker = Worker(context)
-        self._writers: list[Writer] = []
-        self._fences: queue.SimpleQueue[tuple[int, Future[None]]] = queue.SimpleQueue()
+        self._context = Context(ucx, pool, is_loopback(resolved))
+        self.region = self._context.region()
+        self._worker = Worker(self._context)
+        self._writers: dict[int, Writer] = {}
         self._handler = abi.ConnectionHandler(abi.ConnectionCallback(self._accept))
-        self._listener = c_void_p()
+        listener = c_void_p()
         params = abi.listener_params(address=socket_address(resolved), handler=self._handler)
-        status = ucx.call.ucp_listener_create(
-            self._worker.handle, byref(params), byref(self._listener)
-        )
+        status = ucx.call.ucp_listener_create(self._worker.handle, byref(params), byref(listener))
         if status == abi.BUSY:
-            raise TransferError(f"the data port {address} is already in use")
+            raise TransferError(f"cannot listen on {address} (--data-port): it is already in use")
         ucx.check(status, f"listen on {address}")
         attributes = abi.listener_attributes(address=abi.SockAddrStorage())
-        ucx.check(ucx.call.ucp_listener_query(self._listener, byref(attributes)), "name its port")
+        ucx.check(ucx.call.ucp_listener_query(listener, byref(attributes)), "name its port")
         self.port = int.from_bytes(bytes(attributes.address)[2:4])
-        threading.Thread(target=self._serve, name="ucx", daemon=True).start()
+        threading.Thread(target=self._listen, name="ucx", daemon=True).start()
 
     def is_open(self, epoch: int) -> bool:
-        return any(writer.epoch == epoch and not writer.fences for writer in self._writers)
+        writer = self._writers.get(epoch)
+        return writer is not None and not writer.fenced
 
     async def fence(self, epoch: int) -> None:
-        fenced: Future[None] = Future()
-        fenced.set_running_or_notify_cancel()
-        self._fences.put((epoch, fenced))
-        self._worker.wake()
-        await asyncio.wrap_future(fenced)
+        if writer := self._writers.get(epoch):
+            writer.fence()
+            await asyncio.wrap_future(writer.gone)
+
+    def _listen(self) -> None:
+        self._context.pool.bind_thread()
+        while True:
+            self._worker.turn(None)
 
     def _accept(self, connection: int, _argument: int) -> None:
         attributes = abi.connection_attributes(client_id=0)
-        self._worker.ucx.call.ucp_conn_request_query(connection, byref(attributes))
+        self._context.ucx.call.ucp_conn_request_query(connection, byref(attributes))
+        epoch = attributes.client_id
         try:
-            endpoint = Endpoint(self._worker, connection=connection)
+            writer = self._writers[epoch] = Writer(self._context, connection)
         except TransferError as error:
             log.warning("a data connection was turned away: %s", error)
-        else:
-            self._writers = [*self._writers, Writer(attributes.client_id, endpoint)]
-
-    def _serve(self) -> None:
-        self._worker.context.pool.bind_thread()
-        while True:
-            while not self._fences.empty():
-                epoch, fenced = self._fences.get()
-                if writer := next((w for w in self._writers if w.epoch == epoch), None):
-                    writer.fences.append(fenced)
-                else:
-                    fenced.set_result(None)
-            # Closing one endpoint makes progress, which may fail another: so look again.
-            if writer := next(filter(_may_close, self._writers), None):
-                self._writers = [other for other in self._writers if other is not writer]
-                writer.endpoint.close()
-                for fenced in writer.fences:
-                    fenced.set_result(None)
-            else:
-                self._worker.turn(None)
-
-
-def _may_close(writer: Writer) -> bool:
-    """A writer that cannot be fenced is waited for, until it closes its end or dies."""
-    if writer.endpoint.failure:
-        return True
-    return bool(writer.fences) and UNFENCED_LANES.isdisjoint(dict(writer.endpoint.lanes()))
+            return
+        forget = partial(self._writers.pop, epoch, None)
+        threading.Thread(target=writer.serve, args=[forget], name="ucx", daemon=True).start()

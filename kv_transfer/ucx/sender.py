@@ -72,7 +72,7 @@ class UcxLink:
     def close(self, cause: str) -> None:
         with self._lock:
             self._cause = self._cause or cause
-            if self._worker and not self._stopped:
+            if self._worker:
                 self._worker.wake()
 
     def serve(self, sender: UcxSender, address: Address) -> None:

@@ -7,6 +7,7 @@ import os
 import select
 import socket
 import struct
+import threading
 import time
 from ctypes import byref, c_int, c_void_p
 from typing import Any
@@ -56,6 +57,7 @@ class Worker:
         events = c_int()
         self.ucx.check(self.ucx.call.ucp_worker_get_efd(self.handle, byref(events)), "get events")
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        self._wakeup_lock = threading.Lock()
         self._poll = select.poll()
         self._poll.register(events.value, select.POLLIN)
         self._poll.register(self._wakeup, select.POLLIN)
@@ -71,7 +73,9 @@ class Worker:
                 os.eventfd_read(self._wakeup)
 
     def wake(self) -> None:
-        os.eventfd_write(self._wakeup, 1)
+        with self._wakeup_lock:
+            if self._wakeup >= 0:
+                os.eventfd_write(self._wakeup, 1)
 
     def finished(self, request: int, doing: str) -> bool:
         """Polls what a non-blocking call returned, and frees it once it has finished or failed."""
@@ -85,11 +89,13 @@ class Worker:
 
     def destroy(self) -> None:
         self.ucx.call.ucp_worker_destroy(self.handle)
-        os.close(self._wakeup)
+        with self._wakeup_lock:
+            os.close(self._wakeup)
+            self._wakeup = -1
 
 
 class Endpoint:
-    """Made from a socket address, because only such an endpoint stops puts when it is closed."""
+    """Made from a socket address, so that each end learns when the other closes or dies."""
 
     def __init__(self, worker: Worker, **params: Any) -> None:
         self.failure: str | None = None
@@ -111,7 +117,8 @@ class Endpoint:
         )
         self._ucx.check(self._ucx.call.ucp_ep_query(self._handle, byref(attributes)), "list lanes")
         lanes = entries[: attributes.lanes.count]
-        return sorted({(lane.transport.decode(), lane.device.decode()) for lane in lanes})
+        # The connection manager's own lane has no device, and carries no data.
+        return sorted({(it.transport.decode(), it.device.decode()) for it in lanes if it.device})
 
     def put(self, region: Region, ranges: list[Range]) -> None:
         """Starts the puts. Only a later flush tells that they have landed."""
@@ -129,7 +136,7 @@ class Endpoint:
         return int(self._ucx.call.ucp_ep_flush_nbx(self._handle, byref(abi.request_params())))
 
     def close(self) -> None:
-        """Drops whatever is in flight, in both directions."""
+        """Drops the puts that have not been sent."""
         params = abi.request_params(flags=abi.CLOSE_FORCE)
         request = self._ucx.call.ucp_ep_close_nbx(self._handle, byref(params))
         with contextlib.suppress(TransferError):

@@ -1,0 +1,130 @@
+"""Runs steps on a GPU: stages the batch in one copy, and replays decode steps as CUDA graphs."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from engine.batch import ARRAYS, Batch
+from engine.kernels.gpu_ops import Counts, GpuOps, Tiling
+from engine.kernels.interface import Attention, Model, Runner
+from engine.kernels.reference import ReferenceKernels
+from engine.kv_pool import KvPool
+
+MOST_GRAPH_ROWS = 256
+
+# Records what a function launches, and returns a function that launches it again.
+Capture = Callable[[Callable[[], None]], Callable[[], None]]
+
+
+class GpuKernels(ReferenceKernels):
+    name = "triton"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, capture: Capture | None) -> None:
+        super().__init__(device, dtype)
+        self._capture = capture
+
+    def runner(self, model: Model, pool: KvPool, most_rows: int, most_sampled: int) -> Runner:
+        return GpuRunner(model, pool, most_rows, most_sampled, self._capture)
+
+
+class CudaGraphs:
+    """A `Capture`. Its graphs share their scratch memory, because only one runs at a time."""
+
+    def __init__(self) -> None:
+        self._memory = torch.cuda.graph_pool_handle()
+
+    def __call__(self, launch: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        # thread_local: the transports' threads go on using CUDA meanwhile.
+        with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
+            launch()
+        return graph.replay
+
+
+class Staging:
+    """The batch's arrays at fixed addresses on the device, filled through one pinned buffer."""
+
+    def __init__(self, pool: KvPool, most_rows: int, most_table_entries: int) -> None:
+        section = (most_rows + 4) // 4 * 4  # keeps every array aligned to 16 bytes
+        sizes = {name: section for name in ARRAYS if name != "tables"}
+        sizes |= {"tiles": 2 * section, "tables": most_table_entries}
+        self._pool = pool
+        self._host = torch.zeros(sum(sizes.values()), dtype=torch.int32, pin_memory=pool.on_gpu)
+        self._device = torch.zeros_like(self._host, device=pool.tensor.device)
+        self._starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
+        self._copied: Callable[[], None] = lambda: None
+        self.arrays = dict(zip(sizes, self._device.split(list(sizes.values())), strict=True))
+
+    def fill(self, batch: Batch, tiles: list[int], padded_rows: int) -> None:
+        self._copied()  # A step that samples nothing does not wait for the GPU.
+        host, rows = self._host.numpy(), len(batch.tokens)
+        for name, start in self._starts.items():
+            values = tiles if name == "tiles" else getattr(batch, name)
+            host[start : start + len(values)] = values
+            if padded_rows > rows and name not in ("tiles", "tables"):
+                # A padding row attends one key of the first sequence, and stores no KV.
+                host[start + rows : start + padded_rows] = -1 if name == "slots" else 0
+        used = self._starts["tables"] + len(batch.tables)
+        self._device[:used].copy_(self._host[:used], non_blocking=True)
+        self._copied = self._pool.when_written()
+
+
+class GpuRunner:
+    def __init__(
+        self, model: Model, pool: KvPool, most_rows: int, most_sampled: int, capture: Capture | None
+    ) -> None:
+        heads, rotary = model.attention.heads, model.attention.rotary
+        self._model, self._pool, self._capture = model, pool, capture
+        self._attention = Attention(heads, rotary.to(pool.tensor.device))
+        self._tiling = Tiling(heads, pool)
+        self._most_graph_rows = padded(min(most_sampled, MOST_GRAPH_ROWS))
+        table_entries = most_sampled * -(-len(rotary) // pool.shape.block_size)
+        self._staging = Staging(pool, max(most_rows, self._most_graph_rows), table_entries)
+        self._graphs: dict[int, Callable[[], None]] = {}
+        self._graph_logits = torch.empty(0)
+
+    def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> Tensor:
+        rows, starts = len(batch.tokens), batch.row_starts
+        decoding = next((i for i in range(batch.sequences) if starts[i + 1] != i + 1), rows)
+        only_decoding = rows == decoding == len(batch.sampled_rows) and not stored
+        if self._capture and only_decoding and rows <= self._most_graph_rows:
+            self._staging.fill(batch, [], padded(rows))
+            self._graph(padded(rows), self._capture)()
+            return self._graph_logits[:rows]
+        tiles = [
+            part
+            for sequence in range(decoding, batch.sequences)
+            for row in range(starts[sequence], starts[sequence + 1], self._tiling.tile_tokens)
+            for part in (sequence, row)
+        ]
+        self._staging.fill(batch, tiles, rows)
+        counts = Counts(rows, len(batch.sampled_rows), decoding, len(tiles) // 2)
+        return self._forward(counts, stored).float()
+
+    def _forward(self, counts: Counts, stored: Callable[[int], None] | None = None) -> Tensor:
+        arrays = self._staging.arrays
+        ops = GpuOps(self._attention, self._pool, self._tiling, arrays, counts, stored)
+        logits: Tensor = self._model.forward(ops)
+        return logits
+
+    def _graph(self, rows: int, capture: Capture) -> Callable[[], None]:
+        if rows not in self._graphs:
+            counts = Counts(rows, rows, rows, tiles=0)
+            # Compiles what the capture will launch. Running a step twice writes the same KV twice.
+            logits = self._forward(counts)
+            if not len(self._graph_logits):
+                shape = (self._most_graph_rows, logits.shape[1])
+                self._graph_logits = logits.new_empty(shape, dtype=torch.float32)
+
+            def launch() -> None:
+                self._graph_logits[:rows].copy_(self._forward(counts))
+
+            self._graphs[rows] = capture(launch)
+        return self._graphs[rows]
+
+
+def padded(rows: int) -> int:
+    """The batch sizes that get a graph: powers of two up to 16, then multiples of 16."""
+    return 1 << (rows - 1).bit_length() if rows <= 16 else -(-rows // 16) * 16

@@ -1,0 +1,123 @@
+"""One step's operations on a GPU: matmuls by cuBLAS through torch, and the rest in Triton."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn import functional
+
+from engine.kernels import triton_attention, triton_rows
+from engine.kernels.interface import Attention
+from engine.kernels.reference import Matrix
+from engine.kv_pool import KvPool
+
+MOST_SHARES = 32
+PROGRAMS_WANTED = 512  # a few for each multiprocessor of a large GPU
+GATE_COLUMNS = 1024
+
+
+@dataclass(frozen=True)
+class Counts:
+    """All that a step's launches depend on. The rest is read from the index arrays."""
+
+    rows: int
+    sampled: int
+    decoding: int  # leading sequences of one row
+    tiles: int  # of the other sequences' queries
+
+
+class Tiling:
+    """The attention kernels' constants for one model."""
+
+    def __init__(self, heads: int, pool: KvPool) -> None:
+        shape, wide = pool.shape, pool.shape.dtype == torch.float32
+        self.group_tile = triton.next_power_of_2(heads // shape.kv_heads)
+        self.dim_tile = max(16, triton.next_power_of_2(shape.head_dim))
+        self.model = {
+            "HEADS": heads,
+            "KV_HEADS": shape.kv_heads,
+            "HEAD_DIM": shape.head_dim,
+            "BLOCK_SIZE": shape.block_size,
+            "DIM_TILE": self.dim_tile,
+        }
+        dot_type = getattr(tl, str(shape.dtype).removeprefix("torch."))
+        if triton.knobs.runtime.interpret and shape.dtype == torch.bfloat16:
+            dot_type = tl.float32  # The interpreter multiplies bfloat16 as integers.
+        # The largest tiles that compile without spills for sm_80 and sm_90 at Llama-8B's shapes.
+        shared = self.model | {"KEY_TILE": 16 if wide else 64, "DOT_TYPE": dot_type}
+        query_tile = max(16 if wide else 128, self.group_tile)
+        self.tile_tokens = query_tile // (heads // shape.kv_heads)
+        self.prompts = shared | {"QUERY_TILE": query_tile, "KEY_TILE": 16 if wide else 32}
+        self.prompts |= {"num_warps": 8, "num_stages": 2}
+        self.split = shared | {"QUERY_TILE": max(16, self.group_tile), "num_stages": 3}
+
+
+@dataclass
+class GpuOps:
+    """The residual stream is float32. Everything else is in the model's type."""
+
+    attention: Attention
+    pool: KvPool
+    tiling: Tiling
+    arrays: Mapping[str, Tensor]
+    counts: Counts
+    stored: Callable[[int], None] | None = None
+
+    def embed(self, table: Matrix) -> Tensor:
+        return functional.embedding(self.arrays["tokens"][: self.counts.rows], table.weight).float()
+
+    def norm(self, x: Tensor, scale: Tensor, eps: float) -> Tensor:
+        out, width = torch.empty_like(x, dtype=self.pool.shape.dtype), x.shape[1]
+        block = triton.next_power_of_2(width)
+        triton_rows.rms_norm[(len(x),)](x, scale, out, eps, width, block, num_warps=16)
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return functional.linear(x, matrix.weight, matrix.bias)
+
+    def add_linear(self, total: Tensor, x: Tensor, matrix: Matrix) -> None:
+        total.add_(self.linear(x, matrix))
+
+    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
+        width = len(matrix.weight) // 2
+        out, grid = x.new_empty(len(x), width), (len(x), triton.cdiv(width, GATE_COLUMNS))
+        triton_rows.silu_gate[grid](self.linear(x, matrix), out, width, GATE_COLUMNS)
+        return out
+
+    def select(self, x: Tensor) -> Tensor:
+        return x.index_select(0, self.arrays["sampled_rows"][: self.counts.sampled])
+
+    def attend(self, qkv: Tensor, layer: int) -> Tensor:
+        shape, arrays, pool = self.pool.shape, self.arrays, self.pool.tensor[layer]
+        triton_rows.rotate_and_store[(len(qkv), shape.kv_heads)](
+            *(qkv, pool, self.attention.rotary, arrays["positions"], arrays["slots"]),
+            **self.tiling.model,
+            GROUP_TILE=self.tiling.group_tile,
+        )
+        if self.stored:
+            self.stored(layer)
+        out = qkv.new_empty(len(qkv), self.attention.heads * shape.head_dim)
+        if self.counts.decoding:
+            self.attend_decoding(qkv, pool, out)
+        if self.counts.tiles:
+            names = ("positions", "row_starts", "table_starts", "tables", "tiles")
+            triton_attention.attend_prompts[(self.counts.tiles, shape.kv_heads)](
+                qkv, pool, out, *(arrays[name] for name in names), **self.tiling.prompts
+            )
+        return out
+
+    def attend_decoding(self, qkv: Tensor, pool: Tensor, out: Tensor) -> None:
+        shape, rows, heads = self.pool.shape, self.counts.decoding, self.attention.heads
+        shares = min(MOST_SHARES, triton.cdiv(PROGRAMS_WANTED, rows * shape.kv_heads))
+        outputs = qkv.new_empty(rows, heads, shares, shape.head_dim, dtype=torch.float32)
+        weights = qkv.new_empty(rows, heads, shares, dtype=torch.float32)
+        arrays = (self.arrays[name] for name in ("positions", "table_starts", "tables"))
+        triton_attention.attend_split[(rows, shape.kv_heads, shares)](
+            qkv, pool, outputs, weights, *arrays, **self.tiling.split
+        )
+        triton_attention.join_shares[(rows * heads,)](
+            outputs, weights, out, shares, shape.head_dim, self.tiling.dim_tile, MOST_SHARES
+        )

@@ -1,0 +1,166 @@
+"""Triton paged attention. The query heads that share a KV head are rows of one tile, so each key
+and value is read once for all of them."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _attend_keys(
+    queries,
+    positions,
+    pool,
+    table,
+    kv_head,
+    first,
+    end,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+):
+    """A running softmax over keys `first` to `end`, in base 2.
+
+    Returns the unnormalised outputs, and each query's peak score and total weight.
+    """
+    d = tl.arange(0, queries.shape[1])
+    real = d < HEAD_DIM
+    outputs = tl.zeros(queries.shape, tl.float32)
+    peaks = tl.full([queries.shape[0]], -1e30, tl.float32)
+    totals = tl.zeros([queries.shape[0]], tl.float32)
+    for start in range(first, end, KEY_TILE):
+        key = tl.multiple_of(start, KEY_TILE) + tl.arange(0, KEY_TILE)
+        # Keys are masked by whole blocks, which keeps their loads wide. The unused slots of the
+        # last block may hold NaN, so their scores are replaced, and their values are not loaded.
+        held = key // BLOCK_SIZE * BLOCK_SIZE < end
+        block = tl.load(table + key // BLOCK_SIZE, held, 0).to(tl.int64)
+        base = (block * KV_HEADS + kv_head) * (2 * BLOCK_SIZE * HEAD_DIM)
+        at = (base + key % BLOCK_SIZE)[None, :] + d[:, None] * BLOCK_SIZE
+        keys = tl.load(pool + at, held[None, :] & real[:, None], 0).to(queries.dtype)
+        scores = tl.dot(queries, keys, input_precision="ieee") * (1.4426950409 / HEAD_DIM**0.5)
+        seen = (key[None, :] <= positions[:, None]) & (key < end)[None, :]
+        scores = tl.where(seen, scores, float("-inf"))
+        new_peaks = tl.maximum(peaks, tl.max(scores, 1))
+        rescale, weights = tl.exp2(peaks - new_peaks), tl.exp2(scores - new_peaks[:, None])
+        at = (base + (BLOCK_SIZE + key % BLOCK_SIZE) * HEAD_DIM)[:, None] + d[None, :]
+        values = tl.load(pool + at, (key < end)[:, None] & real[None, :], 0).to(queries.dtype)
+        outputs *= rescale[:, None]
+        outputs = tl.dot(weights.to(queries.dtype), values, outputs, input_precision="ieee")
+        peaks, totals = new_peaks, totals * rescale + tl.sum(weights, 1)
+    return outputs, peaks, totals
+
+
+@triton.jit
+def attend_prompts(
+    qkv,
+    pool,
+    out,
+    positions,
+    row_starts,
+    table_starts,
+    tables,
+    tiles,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    QUERY_TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    DOT_TYPE: tl.constexpr,
+):
+    """`tiles` has a sequence and a first row for each tile of queries. Grid: tiles, KV heads."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    tile, kv_head = tl.program_id(0), tl.program_id(1)
+    sequence, first_row = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
+    tokens = tl.minimum(QUERY_TILE // GROUP, tl.load(row_starts + sequence + 1) - first_row)
+    position = tl.load(positions + first_row)
+    query, d = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
+    row = (first_row + query // GROUP).to(tl.int64)[:, None]
+    column = (kv_head * GROUP + query % GROUP)[:, None] * HEAD_DIM + d
+    real = (query // GROUP < tokens)[:, None] & (d < HEAD_DIM)
+    queries = tl.load(qkv + row * ((HEADS + 2 * KV_HEADS) * HEAD_DIM) + column, real, 0)
+    outputs, _, totals = _attend_keys(
+        queries.to(DOT_TYPE),
+        position + query // GROUP,
+        pool,
+        tables + tl.load(table_starts + sequence),
+        kv_head,
+        0,
+        position + tokens,
+        KV_HEADS,
+        HEAD_DIM,
+        BLOCK_SIZE,
+        KEY_TILE,
+    )
+    tl.store(out + row * (HEADS * HEAD_DIM) + column, outputs / totals[:, None], real)
+
+
+@triton.jit
+def attend_split(
+    qkv,
+    pool,
+    partial_outputs,
+    partial_weights,
+    positions,
+    table_starts,
+    tables,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    QUERY_TILE: tl.constexpr,
+    KEY_TILE: tl.constexpr,
+    DOT_TYPE: tl.constexpr,
+):
+    """One share of the keys of a sequence that has one row, so that few sequences fill the GPU.
+
+    Writes the share's output, and the logarithm of its weight. Grid: rows, KV heads, shares.
+    """
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    row, kv_head, share = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    shares, length = tl.num_programs(2), tl.load(positions + row) + 1
+    span = tl.cdiv(length, shares * KEY_TILE) * KEY_TILE
+    member, d = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
+    head = kv_head * GROUP + member
+    real = (member < GROUP)[:, None] & (d < HEAD_DIM)
+    queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_DIM + d, real, 0)
+    outputs, peaks, totals = _attend_keys(
+        queries.to(DOT_TYPE),
+        length + 0 * member,
+        pool,
+        tables + tl.load(table_starts + row),
+        kv_head,
+        share * span,
+        tl.minimum(length, (share + 1) * span),
+        KV_HEADS,
+        HEAD_DIM,
+        BLOCK_SIZE,
+        KEY_TILE,
+    )
+    totals = tl.maximum(totals, 1e-30)  # A share with no keys gets an output and a weight of 0.
+    at = (row * HEADS + head) * shares + share
+    tl.store(partial_outputs + at[:, None] * HEAD_DIM + d, outputs / totals[:, None], real)
+    tl.store(partial_weights + at, peaks + tl.log2(totals), member < GROUP)
+
+
+@triton.jit(do_not_specialize=["shares"])
+def join_shares(
+    partial_outputs,
+    partial_weights,
+    out,
+    shares,
+    HEAD_DIM: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+    MOST_SHARES: tl.constexpr,
+):
+    """Grid: rows times heads."""
+    head, share, d = tl.program_id(0), tl.arange(0, MOST_SHARES), tl.arange(0, DIM_TILE)
+    at = head * shares + share
+    weights = tl.load(partial_weights + at, share < shares, float("-inf"))
+    weights = tl.exp2(weights - tl.max(weights))
+    real = (share < shares)[:, None] & (d < HEAD_DIM)[None, :]
+    outputs = tl.load(partial_outputs + at[:, None] * HEAD_DIM + d[None, :], real, 0)
+    joined = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights)
+    tl.store(out + head * HEAD_DIM + d, joined, d < HEAD_DIM)

@@ -1,0 +1,77 @@
+"""Triton kernels that work a row at a time. Values are cast up on load, and computed in float32."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def rms_norm(x, scale, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Normalises, scales and rounds to the model's type. Grid: rows."""
+    columns = tl.arange(0, BLOCK)
+    inside, at = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+    values = tl.load(x + at, inside, 0).to(tl.float32)
+    inverse = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    tl.store(out + at, values * inverse * tl.load(scale + columns, inside, 0), inside)
+
+
+@triton.jit
+def silu_gate(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """Grid: rows, blocks of columns."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    gate = tl.load(gate_up + 2 * row * WIDTH + columns, inside, 0).to(tl.float32)
+    up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside, 0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+
+
+@triton.jit
+def rotate_and_store(
+    qkv,
+    pool,
+    rotary,
+    positions,
+    slots,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    GROUP_TILE: tl.constexpr,
+    DIM_TILE: tl.constexpr,
+):
+    """Rotates queries in place, and writes rotated keys and values to one layer of the pool.
+
+    A row whose slot is negative is padding, and writes nothing there. Grid: rows, KV heads.
+    """
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    HALF: tl.constexpr = HEAD_DIM // 2
+    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    d, member = tl.arange(0, DIM_TILE // 2)[None, :], tl.arange(0, GROUP_TILE)[:, None]
+    inside = d < HALF
+    waves = rotary + tl.load(positions + row) * HEAD_DIM + d
+    cos, sin = tl.load(waves, inside, 0), tl.load(waves + HALF, inside, 0)
+    qkv += row * (HEADS + 2 * KV_HEADS) * HEAD_DIM + d
+
+    queries, real = qkv + (kv_head * GROUP + member) * HEAD_DIM, inside & (member < GROUP)
+    first = tl.load(queries, real, 0).to(tl.float32)
+    second = tl.load(queries + HALF, real, 0).to(tl.float32)
+    tl.debug_barrier()  # A small tile is loaded by several warps, and all must see the old values.
+    tl.store(queries, first * cos - second * sin, real)
+    tl.store(queries + HALF, second * cos + first * sin, real)
+
+    slot = tl.load(slots + row).to(tl.int64)
+    if slot >= 0:
+        key, value = (
+            qkv + (HEADS + kv_head) * HEAD_DIM,
+            qkv + (HEADS + KV_HEADS + kv_head) * HEAD_DIM,
+        )
+        block = pool + (slot // BLOCK_SIZE * KV_HEADS + kv_head) * (2 * BLOCK_SIZE * HEAD_DIM)
+        keys = block + d * BLOCK_SIZE + slot % BLOCK_SIZE
+        values = block + (BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_DIM + d
+        low, high = (
+            tl.load(key, inside, 0).to(tl.float32),
+            tl.load(key + HALF, inside, 0).to(tl.float32),
+        )
+        tl.store(keys, low * cos - high * sin, inside)
+        tl.store(keys + HALF * BLOCK_SIZE, high * cos + low * sin, inside)
+        tl.store(values, tl.load(value, inside, 0), inside)
+        tl.store(values + HALF, tl.load(value + HALF, inside, 0), inside)

@@ -1,0 +1,45 @@
+"""The CPU kernels' checks, as functions, so that they can also run under AddressSanitizer."""
+
+import sys
+
+import torch
+
+from engine.kernels.cpu import CpuKernels
+from engine.kernels.native import Library
+from engine.kernels.reference import ReferenceKernels
+from tests.engine.steps import make_worker, random_prompts, run_shuffled
+
+# The reference also rounds activations to the 16-bit type, so most of this is its error.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 0.01, torch.bfloat16: 0.05}
+
+
+def matches_reference(library, folder, dtype, block_size):
+    prompts, results = random_prompts(1, [300, 65, 64, 17, 1]), []
+    for kernels in (ReferenceKernels(torch.device("cpu"), dtype), CpuKernels(library, dtype, 2)):
+        logits = run_shuffled(make_worker(folder, kernels, dtype, block_size), prompts, seed=3)
+        results.append(torch.stack(list(logits.values())))
+    expected, got = results
+    assert ((got - expected).norm(dim=1) / expected.norm(dim=1)).max() < TOLERANCE[dtype]
+
+
+def is_bit_identical(library, folder, dtype, seed):
+    """Against one thread decoding every token alone: any batch, chunking, blocks and threads."""
+    prompts = random_prompts(seed, [210, 129, 64, 33, 16, 9, 1])
+
+    def worker(threads, block_size):
+        return make_worker(folder, CpuKernels(library, dtype, threads), dtype, block_size)
+
+    alone = [run_shuffled(worker(1, 16), [prompt], seed, sizes=[1]) for prompt in prompts]
+    for threads, block_size in ((1, 16), (2, 32), (3, 7)):
+        for (i, position), row in run_shuffled(worker(threads, block_size), prompts, seed).items():
+            assert torch.equal(row, alone[i][0, position]), (threads, block_size, i, position)
+
+
+if __name__ == "__main__":
+    path, tiny, ragged = sys.argv[1:]
+    for name in ("avx2", "avx512"):
+        for dtype in TOLERANCE:
+            for folder, block_size in ((tiny, 16), (ragged, 5)):
+                matches_reference(Library(name, path), folder, dtype, block_size)
+        is_bit_identical(Library(name, path), tiny, torch.bfloat16, seed=0)
+        is_bit_identical(Library(name, path), ragged, torch.float32, seed=0)

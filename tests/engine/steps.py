@@ -1,0 +1,61 @@
+"""Drives a worker by hand, so that a test chooses the batches, the chunks and the blocks."""
+
+import random
+from array import array
+from pathlib import Path
+
+import torch
+
+from engine.checkpoint import Checkpoint
+from engine.kv_pool import KvPool, KvShape
+from engine.messages import Sampling
+from engine.models.config import read_config
+from engine.models.llama import Llama
+from engine.plan import Chunk, Draw
+from engine.worker import Worker
+
+GREEDY = Draw(Sampling(max_tokens=1), choice=0, position=0)
+
+
+def make_worker(folder, kernels, dtype, block_size=16, device="cpu", tokens=1024):
+    """Its pool is full of NaN, so that reading an unused slot shows."""
+    checkpoint = Checkpoint(Path(folder))
+    config = read_config(checkpoint)
+    shape = KvShape(config.layers, config.kv_heads, config.head_dim, block_size, dtype)
+    pool = KvPool(shape, tokens // block_size + 16, torch.device(device))
+    pool.tensor.fill_(torch.nan)
+    model = Llama(config, checkpoint, kernels, tokens)
+    return Worker(kernels.runner(model, pool, tokens, 16), pool)
+
+
+def random_prompts(seed, lengths):
+    source = random.Random(seed)
+    return [[source.randrange(256) for _ in range(length)] for length in lengths]
+
+
+def run_shuffled(worker, prompts, seed, sizes=(1, 1, 2, 5, 17, 40, 200), singles=0):
+    """Logits by (prompt, position), from random batches of random chunks in scattered blocks.
+
+    The last `singles` tokens of each prompt go one at a time.
+    """
+    source, block_size = random.Random(seed), worker.pool.shape.block_size
+    free = source.sample(range(worker.pool.blocks), worker.pool.blocks)
+    tables = [array("i", [free.pop() for _ in range(0, len(p), block_size)]) for p in prompts]
+    done, logits = [0] * len(prompts), {}
+    while live := [i for i, prompt in enumerate(prompts) if done[i] < len(prompt)]:
+        chunks = []
+        for i in source.sample(live, source.randint(1, len(live))):
+            size = min(source.choice(sizes), max(1, len(prompts[i]) - singles - done[i]))
+            draw = GREEDY if size == 1 or source.random() < 0.8 else None
+            chunks.append(Chunk(i, prompts[i][done[i] : done[i] + size], done[i], tables[i], draw))
+            done[i] += size
+        sampled = [chunk.sequence_id for chunk in chunks if chunk.draw]
+        for i, row in zip(sampled, worker.logits(chunks), strict=True):
+            logits[i, done[i] - 1] = row.cpu().clone()
+    return logits
+
+
+def worst_error(logits, expected):
+    """`expected` has all positions' logits for each prompt. NaN counts as infinite."""
+    errors = [(row - expected[i][position]).abs().max() for (i, position), row in logits.items()]
+    return float(torch.stack(errors).nan_to_num(torch.inf).max())

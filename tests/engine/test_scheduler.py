@@ -1,0 +1,159 @@
+"""The scheduler and the block pool, against a pool of plain lists that shows any misplaced KV."""
+
+import random
+from array import array
+
+import pytest
+
+from engine.block_pool import BlockKeys, BlockPool
+from engine.messages import (
+    Destination,
+    Evicted,
+    Load,
+    NoRoom,
+    Receive,
+    Release,
+    Reserve,
+    Reserved,
+    Run,
+    Sampling,
+    Token,
+)
+from engine.plan import block_runs
+from engine.scheduler import Scheduler
+
+SIZE = 4
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 3
+
+
+class Rig:
+    """Each slot records the whole prefix that it was computed from."""
+
+    def __init__(self, blocks=64, sequences=8, step_tokens=16):
+        self.scheduler = Scheduler(blocks, SIZE, sequences, step_tokens)
+        self.slots = {}
+
+    def step(self):
+        chunks, sampled = self.scheduler.plan(), []
+        for chunk in chunks:
+            where = [(chunk.blocks[p // SIZE], p % SIZE) for p in range(len(chunk.blocks) * SIZE)]
+            prefix = self.slots[where[chunk.start - 1]] if chunk.start else ()
+            for position in range(chunk.start):
+                assert self.slots[where[position]] == prefix[: position + 1]
+            for position, token in enumerate(chunk.tokens, chunk.start):
+                self.slots[where[position]] = prefix = (*prefix, token)
+            if chunk.draw:
+                sampled.append(next_token(prefix))
+        self.scheduler.complete(chunks, sampled)
+        return chunks
+
+    def start(self, sequence_id, tokens, max_tokens=1, salt="", destination=None):
+        self.scheduler.handle(Reserve(sequence_id, tokens, salt, arrived_at=sequence_id))
+        self.scheduler._admit_waiting()
+        reserved = dict(self.scheduler.take_events())[sequence_id]
+        self.scheduler.handle(Run(sequence_id, Sampling(max_tokens), 0, destination=destination))
+        return reserved
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_requests_all_end_right_and_leak_nothing(seed):
+    source = random.Random(seed)
+    rig = Rig(source.randint(10, 30), source.randint(1, 8), source.randint(8, 24))
+    scheduler, stem = rig.scheduler, [source.randrange(3) for _ in range(20)]
+    arrivals = [
+        (stem[: source.randint(0, 20)] + [source.randrange(3)], source.randint(1, 18))
+        for _ in range(30)
+    ]
+    live, ids = {}, iter(range(10**6))
+
+    def place(prompt, output, limit):
+        live[sequence_id := next(ids)] = (prompt, output, limit)
+        scheduler.handle(Reserve(sequence_id, prompt + output, "", arrived_at=0))
+
+    for _ in range(3000):
+        if arrivals and source.random() < 0.4:
+            prompt, limit = arrivals.pop()
+            place(prompt, [], limit)
+        if live and source.random() < 0.03:
+            scheduler.handle(Release(victim := source.choice(list(live))))
+            del live[victim]
+        assert sum(len(chunk.tokens) for chunk in rig.step()) <= 24
+        for sequence_id, event in scheduler.take_events():
+            prompt, output, limit = live[sequence_id]
+            if isinstance(event, Reserved):
+                scheduler.handle(Run(sequence_id, Sampling(limit), len(output)))
+            elif isinstance(event, Evicted):
+                place(*live.pop(sequence_id))
+            else:
+                assert event == Token(next_token(prompt + output))
+                output.append(event.token_id)
+                if len(output) == limit:
+                    del live[sequence_id]
+    assert not (live or arrivals)
+    assert scheduler.pool.used == 0
+
+
+def test_a_cached_prompt_computes_only_its_last_block_unless_the_salt_differs():
+    rig, prompt = Rig(), list(range(12))
+    assert rig.start(0, prompt).cached_blocks == 0
+    rig.step()
+    assert rig.start(1, prompt).cached_blocks == 2
+    assert rig.start(2, [*prompt, 1]).cached_blocks == 3
+    assert rig.start(3, prompt, salt="other").cached_blocks == 0
+
+
+def test_received_blocks_are_cached_only_once_loaded():
+    scheduler, prompt = Rig(blocks=5).scheduler, list(range(8))
+
+    def receive(sequence_id, tokens=prompt):
+        scheduler.handle(Receive(sequence_id, tokens, ""))
+        return dict(scheduler.take_events())[sequence_id]
+
+    assert receive(0).cached_blocks == 0
+    scheduler.handle(Release(0))
+    assert receive(1).cached_blocks == 0
+    scheduler.handle(Load(1))
+    assert receive(2).cached_blocks == 2
+    assert receive(3, [9] * 8) == NoRoom()
+    assert scheduler.pool.used == 4
+
+
+def test_each_block_that_the_destination_lacks_is_shipped_once_and_kept_until_release():
+    rig = Rig(step_tokens=6)
+    destination = Destination(None, 99, cached_blocks=1, blocks=[50, 51, 52, 70])
+    rig.start(0, list(range(18)), max_tokens=5, destination=destination)
+    shipments = [chunk.shipment for _ in range(4) for chunk in rig.step()]
+    assert [s and s.runs for s in shipments] == [None, [(1, 50, 2)], [(3, 52, 1), (4, 70, 1)]]
+    assert rig.scheduler.pool.used == 5
+
+
+def test_a_short_prompt_overtakes_a_long_one_but_cannot_starve_it():
+    rig, order = Rig(blocks=200), []
+    rig.start(0, [1] * 160)
+    for sequence_id in range(1, 40):
+        rig.start(sequence_id, [sequence_id + 1] * 16)
+        order += [chunk.sequence_id for chunk in rig.step() if chunk.draw]
+        if 0 in order or sequence_id - len(order) > 5:
+            break
+    order += [chunk.sequence_id for _ in range(10) for chunk in rig.step() if chunk.draw]
+    assert order[:11] == [1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 10]
+
+
+def test_the_pool_prefers_neighbours_and_evicts_a_prompt_from_its_tail():
+    pool, keys = BlockPool(4), BlockKeys("", SIZE).of(list(range(12)))
+    blocks = pool.take((), 3)
+    assert blocks == [0, 1, 2]
+    for block, key in zip(blocks, keys, strict=True):
+        pool.commit(block, key)
+    pool.release(blocks)
+    assert pool.take((), 2) == [2, 3]
+    assert pool.match(keys) == [0, 1]
+    assert pool.take([0, 1], 1) is None
+
+
+def test_a_run_breaks_where_either_side_jumps():
+    runs = block_runs(array("i", [1, 2, 3, 7, 8]), [4, 5, 9, 10, 11])
+    assert runs == [(1, 4, 2), (3, 9, 1), (7, 10, 2)]

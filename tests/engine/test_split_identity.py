@@ -1,0 +1,72 @@
+"""Two engines joined by a real transport give the logits of one, bit for bit."""
+
+import random
+
+import pytest
+import torch
+
+from common.settings import EngineSettings
+from engine.kernels import native
+from engine.loading import load_model
+from engine.messages import Destination, Load, Receive, Release, Reserve, Run, Sampling
+from kv_transfer.push import Push
+from tests.kv_transfer.pairs import TRANSPORTS, connected
+
+SAMPLING = Sampling(max_tokens=6)
+
+
+def command(model, message):
+    model.scheduler.handle(message)
+    assert not model.scheduler.plan()
+    return dict(model.scheduler.take_events()).get(message.sequence_id)
+
+
+def run(model, message):
+    model.scheduler.handle(message)
+    rows = []
+    while chunks := model.scheduler.plan():
+        logits = model.worker.logits(chunks).cpu().clone()
+        model.scheduler.complete(chunks, logits.argmax(1).tolist())
+        rows += logits
+    model.scheduler.take_events()
+    return rows
+
+
+async def split_logits(prefill, decode, link, receiver, prompt):
+    here = command(prefill, Reserve(0, prompt, "", 0))
+    there = command(decode, Receive(0, prompt, ""))
+    push, blocks = Push(link, receiver.region), there.blocks[there.cached_blocks : len(here.blocks)]
+    destination = Destination(push, decode.worker.pool.blocks, there.cached_blocks, blocks)
+    (first,) = run(prefill, Run(0, SAMPLING, 0, destination=destination))
+    await push.finish()
+    command(prefill, Release(0))
+    command(decode, Load(0))
+    rest = run(decode, Run(0, SAMPLING, 1, next_token=int(first.argmax())))
+    return torch.stack([first, *rest]), (here.cached_blocks > 0, there.cached_blocks > 0)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_split_and_cached_logits_equal_cold_local_ones(tiny, transport):
+    try:
+        native.Library()
+    except native.Unsupported as cause:
+        pytest.skip(str(cause))
+
+    def load(**settings):
+        model = load_model(EngineSettings(tiny, dtype="bfloat16", device="cpu", **settings))
+        model.worker.pool.tensor.fill_(torch.nan)
+        return model
+
+    prefill = load(kv_blocks=14, max_num_batched_tokens=23, threads=2)
+    decode, local = load(kv_blocks=20, threads=1), load(kv_blocks=12, threads=2)
+    source, hits = random.Random(0), set()
+    stems = [[source.randrange(256) for _ in range(130)] for _ in range(5)]
+    async with connected(transport, prefill.worker.pool, decode.worker.pool) as pair:
+        for trial in range(80):
+            length = source.choice([1, 15, 16, 17, 31, 32, 33, 64, 65, 130])
+            prompt = source.choice(stems)[:length]
+            got, hit = await split_logits(prefill, decode, *pair, prompt)
+            command(local, Reserve(0, prompt, salt=str(trial), arrived_at=0))
+            assert torch.equal(got, torch.stack(run(local, Run(0, SAMPLING, 0))))
+            hits.add(hit)
+    assert hits >= {(False, False), (False, True), (True, True)}

@@ -1,0 +1,86 @@
+from pathlib import Path
+
+import pytest
+import tokenizers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import decoders, normalizers
+
+from common.errors import StartupError
+from engine.text_stream import Detokenizer, StopStrings
+from engine.tokenizer import Tokenizer
+from tests.models import BOS, byte_tokenizer
+
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
+texts = st.text("ab é世🙂\n", min_size=1, max_size=20)
+
+
+def sentencepiece():
+    """Llama 2's kind: a marker for spaces, one of them stripped at the start, and byte tokens."""
+    pieces = ["▁", "a", "b", "▁a", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
+    model = tokenizers.models.BPE(
+        {piece: i for i, piece in enumerate(pieces)}, [("▁", "a"), ("▁", "b")], byte_fallback=True
+    )
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    backend.add_special_tokens(["<s>"])
+    return backend
+
+
+@pytest.mark.parametrize("backend", [byte_tokenizer().backend_tokenizer, sentencepiece()])
+@seeded
+@given(prompt=texts, answer=st.lists(texts, max_size=3))
+def test_pieces_join_to_the_text_and_never_split_a_character(backend, prompt, answer):
+    def encode(text):
+        return backend.encode(text, add_special_tokens=False).ids
+
+    stream = Detokenizer(backend.decode, encode("a" + prompt))
+    pieces = [stream.add(token) for token in encode("<s>".join(answer))]
+    assert "".join(pieces) == "".join(answer)
+
+
+def test_an_invalid_byte_is_replaced_and_what_follows_is_kept():
+    backend = byte_tokenizer().backend_tokenizer
+    lead, _ = backend.encode("é", add_special_tokens=False).ids
+    stream = Detokenizer(backend.decode, [BOS])
+    assert [stream.add(token) for token in (lead, backend.token_to_id("a"))] == ["", "\ufffda"]
+
+
+@seeded
+@given(
+    pieces=st.lists(st.text("abc", max_size=4)),
+    stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
+)
+def test_text_ends_before_the_first_stop_string_wherever_it_is_cut(pieces, stops):
+    text, scanner, sent = "".join(pieces), StopStrings(stops), ""
+    for piece in pieces:
+        if not scanner.matched:
+            sent += scanner.add(piece)
+    ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+    assert scanner.matched == bool(ends)
+    assert sent + scanner.held == (text[: min(ends)[1]] if ends else text)
+
+
+def test_a_chat_has_one_bos_though_template_and_tokenizer_both_add_it(tiny):
+    tokenizer, chat = Tokenizer(Path(tiny)), [{"role": "user", "content": "hi"}]
+    assert tokenizer.encode("hi").count(BOS) == tokenizer.encode_chat(chat).count(BOS) == 1
+    assert tokenizer.encode_chat(chat) == byte_tokenizer().apply_chat_template(
+        chat, add_generation_prompt=True, return_dict=False
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_a_chat_template_comes_from_a_file_or_the_flag(tiny, tmp_path, encoding):
+    template = "Q\r\n{{ messages[0].content }}"
+    (file := tmp_path / "chat.jinja").write_bytes(template.encode(encoding))
+    for source in (str(file), template):
+        tokenizer = Tokenizer(Path(tiny), source)
+        assert tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "é"}])) == "Q\né"
+
+
+@pytest.mark.parametrize("template", ["no/such/file", "{% for %}"])
+def test_a_bad_chat_template_stops_the_start(tiny, template):
+    with pytest.raises(StartupError, match="--chat-template"):
+        Tokenizer(Path(tiny), template)

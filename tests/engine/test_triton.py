@@ -1,0 +1,70 @@
+"""What can be checked of the GPU path without a GPU. tests/gpu runs it on one."""
+
+import os
+import subprocess
+import sys
+from array import array
+from pathlib import Path
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from engine.batch import ARRAYS, Batch
+from engine.checkpoint import Checkpoint
+from engine.kernels.interface import Attention
+from engine.kernels.reference import ReferenceKernels
+from engine.kv_pool import KvPool, KvShape
+from engine.models.config import read_config
+from engine.models.llama import Llama
+from engine.plan import Chunk
+from tests.engine.steps import GREEDY
+
+triton = pytest.importorskip("triton")
+
+
+def check(*arguments, interpret):
+    environment = os.environ | {"TRITON_INTERPRET": str(int(interpret))}
+    command = [sys.executable, "-m", "tests.engine.triton_checks", *map(str, arguments)]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("model", "dtype", "block_size"), [("ragged", "float32", 5), ("tiny", "bfloat16", 16)]
+)
+def test_interpreted_kernels_match_the_reference(request, model, dtype, block_size):
+    check("interpret", request.getfixturevalue(model), dtype, block_size, interpret=True)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(80, "bfloat16"), (90, "bfloat16")])
+def test_kernels_compile_without_spills(capability, dtype):
+    check("compile_for", capability, dtype, interpret=False)
+
+
+def test_every_tensor_of_a_step_is_on_the_device(tiny, monkeypatch):
+    from engine.kernels.gpu_ops import Counts, GpuOps, Tiling
+
+    device, dtype, devices = torch.device("lazy:0"), torch.bfloat16, []
+
+    def launch(kernel, *arguments, **_):
+        devices.extend(value.device for value in arguments if isinstance(value, torch.Tensor))
+
+    monkeypatch.setattr(triton.JITFunction, "run", launch)
+    checkpoint = Checkpoint(Path(tiny))
+    config = read_config(checkpoint)
+    monkeypatch.setattr(checkpoint, "tensor", lambda _, *shape: torch.empty(shape))
+    monkeypatch.setattr(torch, "equal", lambda *_: False)
+    batch = Batch([Chunk(0, [1, 2, 3], 0, array("i", [0]), GREEDY)], 16)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        kernels = ReferenceKernels(device, dtype)
+        model = Llama(config, checkpoint, kernels, 64)
+        pool = KvPool(KvShape(config.layers, config.kv_heads, 64, 16, dtype), 4, device)
+        assert kernels.runner(model, pool, 16, 4)(batch).device == device
+
+        names = [*ARRAYS, "tiles"]
+        arrays = {name: torch.zeros(8, dtype=torch.int32, device=device) for name in names}
+        attention = Attention(config.heads, model.attention.rotary.to(device))
+        ops = GpuOps(attention, pool, Tiling(config.heads, pool), arrays, Counts(4, 2, 1, 1))
+        assert model.forward(ops).device == device
+    assert set(devices) == {device}

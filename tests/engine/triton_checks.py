@@ -1,0 +1,125 @@
+"""Run by test_triton.py, in processes of their own: Triton picks its mode as it is imported."""
+
+import re
+import subprocess
+import sys
+import tempfile
+from array import array
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime import interpreter
+
+from engine.kernels import gpu_ops
+from engine.kernels.gpu import GpuKernels
+from engine.kernels.interface import Attention
+from engine.kernels.reference import Matrix, ReferenceKernels
+from engine.kv_pool import KvPool, KvShape
+from engine.plan import Chunk
+from tests.engine.steps import GREEDY, make_worker, random_prompts, run_shuffled
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 0.01, torch.bfloat16: 0.04}
+POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
+
+
+def compare_with_reference(folder, dtype, block_size, device, capture):
+    """Error relative to the logits' size, through prefill, mixed steps and padded decode steps."""
+    prompts, results = random_prompts(0, [90, 20, 5]), []
+    on = torch.device(device)
+    for kernels in (ReferenceKernels(on, dtype), GpuKernels(on, dtype, capture)):
+        worker = make_worker(folder, kernels, dtype, block_size, device)
+        logits = run_shuffled(worker, prompts, seed=4, sizes=(1, 17, 80), singles=3)
+        rows = list(logits.values())
+        for position, count in enumerate([3, 3, 2, 1]):
+            step = [Chunk(i, [9 + i], position, array("i", [i]), GREEDY) for i in range(count)]
+            rows += worker.logits(step).cpu().clone()
+        results.append(torch.stack(rows))
+    expected, got = results
+    error = ((got - expected).norm(dim=1) / expected.norm(dim=1)).max()
+    print(f"{dtype}, blocks of {block_size}: error {error}")
+    assert error < TOLERANCE[dtype]
+
+
+def round_like_a_gpu():
+    """The interpreter truncates to bfloat16, which biases every stored value. A GPU rounds."""
+    convert = interpreter._convert_float
+
+    def rounding(values, source, target, mode):
+        if (source, target) == (triton.language.float32, triton.language.bfloat16):
+            values = torch.tensor(values).bfloat16().float().numpy()
+        return convert(values, source, target, mode)
+
+    interpreter._convert_float = rounding
+
+
+def interpret(folder, dtype, block_size):
+    round_like_a_gpu()
+    gpu_ops.PROGRAMS_WANTED = 8  # The interpreter runs programs one by one.
+    sizes = set()
+
+    def capture(launch):
+        sizes.add(launch)
+        return launch
+
+    compare_with_reference(folder, getattr(torch, dtype), int(block_size), "cpu", capture)
+    assert len(sizes) == 3, "decode steps of 1, 2 and 3 (padded to 4) rows should all have run"
+
+
+def launches(dtype):
+    """What one Llama-8B layer launches, as (kernel, arguments, constants and options)."""
+    seen = []
+    triton.JITFunction.run = lambda kernel, *args, grid, warmup, **named: seen.append(
+        (kernel, args, named)
+    )
+    pool = KvPool(KvShape(1, 8, 128, 16, dtype), 1, torch.device("cpu"))
+    arrays = dict.fromkeys(
+        ["positions", "slots", "row_starts", "table_starts", "tables", "tiles"],
+        torch.zeros(4, dtype=torch.int32),
+    )
+    attention, counts = Attention(32, torch.zeros(1, 128)), gpu_ops.Counts(2, 2, 1, 1)
+    ops = gpu_ops.GpuOps(attention, pool, gpu_ops.Tiling(32, pool), arrays, counts)
+    ops.norm(torch.zeros(2, 4096), torch.zeros(4096), 1e-5)
+    ops.gated(torch.zeros(2, 8, dtype=dtype), Matrix(torch.zeros(28672, 8, dtype=dtype), None))
+    ops.attend(torch.zeros(2, 48 * 128, dtype=dtype), 0)
+    return seen
+
+
+def compile_for(capability, dtype):
+    seen = launches(getattr(torch, dtype))
+    assert len(seen) == 6
+    for kernel, args, named in seen:
+        options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
+        given = dict(zip(kernel.arg_names, args, strict=False)) | named
+        signature, constants, attributes = {}, {}, {}
+        for index, parameter in enumerate(kernel.params):
+            value = given[parameter.name]
+            if parameter.is_constexpr:
+                signature[parameter.name], constants[parameter.name] = "constexpr", value
+            elif isinstance(value, torch.Tensor):
+                signature[parameter.name] = POINTERS.get(value.dtype, "*i32")
+                attributes[(index,)] = [["tt.divisibility", 16]]
+            else:
+                signature[parameter.name] = "fp32" if isinstance(value, float) else "i32"
+        source = ASTSource(kernel, signature, constants, attributes)
+        compiled = triton.compile(source, GPUTarget("cuda", int(capability), 32), options)
+        usage = resources(compiled.asm["cubin"])
+        print(kernel.__name__, usage, compiled.metadata.shared)
+        assert usage.stack == usage.local == 0, f"{kernel.__name__} spills: {usage}"
+        assert compiled.metadata.shared <= 99 * 1024, "more shared memory than an sm_86 has"
+
+
+def resources(cubin):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "kernel.cubin").write_bytes(cubin)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", path]
+        report = subprocess.check_output(command, text=True)
+    found = re.findall(r"(REG|STACK|LOCAL):(\d+)", report)
+    return SimpleNamespace(**{name.lower(): int(value) for name, value in found})
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

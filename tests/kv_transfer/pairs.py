@@ -1,0 +1,36 @@
+"""A real sender and receiver in one process."""
+
+import contextlib
+import sys
+
+import grpc
+import pytest
+
+from common.addresses import Address
+from common.rpc import SERVER_OPTIONS
+from common.settings import ServerSettings
+from kv_transfer import transports
+from kvrelay.v1.transfer_pb2_grpc import add_TransferServiceServicer_to_server
+
+needs_ucx = pytest.mark.skipif(sys.platform != "linux", reason="UCX runs on Linux")
+TRANSPORTS = [pytest.param("ucx", marks=needs_ucx), "grpc"]
+_POOLS = []  # UCX keeps them registered for as long as the process lives.
+
+
+@contextlib.asynccontextmanager
+async def connected(transport, source, target):
+    _POOLS.extend([source, target])
+    settings = ServerSettings(transport=transport)
+    ucx, server = transports.load_ucx(settings), grpc.aio.server(options=SERVER_OPTIONS)
+    receiver = transports.open_receivers(settings, ucx, target, data_port=0)[transport]
+    if transport == "grpc":
+        add_TransferServiceServicer_to_server(receiver, server)
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    sender = transports.open_senders(settings, ucx, source)[transport]
+    link = await sender.connect(Address("127.0.0.1", receiver.port or port))
+    try:
+        yield link, receiver
+    finally:
+        link.close("the test is over")
+        await server.stop(None)

@@ -1,0 +1,105 @@
+import asyncio
+import contextlib
+import random
+import socket
+
+import numpy as np
+import pytest
+import torch
+
+from common.addresses import Address
+from common.errors import StartupError
+from common.settings import ServerSettings
+from engine.kv_pool import KvPool, KvShape
+from kv_transfer import transports
+from kv_transfer.interface import TransferError
+from kv_transfer.push import Push
+from kv_transfer.ucx import library
+from tests.kv_transfer.pairs import TRANSPORTS, connected
+
+MB = 1 << 20
+pytestmark = pytest.mark.parametrize("transport", TRANSPORTS)
+
+
+def pool(megabytes):
+    made = KvPool(KvShape(1, 1, 128, 1024, torch.float32), megabytes, torch.device("cpu"))
+    return made, made.tensor.numpy().reshape(-1).view(np.uint8)
+
+
+def ready():
+    pass
+
+
+async def test_scattered_ranges_land_exactly(transport):
+    (source, sent), (target, got), chance = pool(8), pool(8), random.Random(0)
+    sent[:] = np.frombuffer(chance.randbytes(8 * MB), np.uint8)
+    expected, at = got.copy(), 0
+    async with connected(transport, source, target) as (link, receiver):
+        push = Push(link, receiver.region)
+        for sizes in ([1, 7, 12288], [3 * MB + 5], [4096] * 50):
+            ranges = []
+            for size in sizes:
+                at, start = at + chance.randrange(99), chance.randrange(4 * MB)
+                ranges.append((start, at, size))
+                expected[at : at + size], at = sent[start : start + size], at + size
+            push.put(ranges, ready)
+        await push.finish()
+        push.put([(0, 7 * MB, 100)], ready)
+        await push.finish()
+    assert (got == expected).all()
+    assert push.size_bytes == 12296 + 3 * MB + 5 + 50 * 4096
+
+
+@pytest.mark.parametrize("lanes", ["tcp", "shared memory"])
+@pytest.mark.parametrize("attempt", range(4))
+async def test_no_byte_lands_after_a_fence(transport, lanes, attempt, monkeypatch):
+    if lanes != "tcp":
+        monkeypatch.setenv("UCX_POSIX_ERROR_HANDLING", "y")
+        monkeypatch.setenv("UCX_SYSV_ERROR_HANDLING", "y")
+    (source, sent), (target, got) = pool(4), pool(4)
+    sent[:] = 1
+    async with connected(transport, source, target) as (link, receiver):
+        push = Push(link, receiver.region)
+        for _ in range(2000):
+            push.put([(0, 0, 4 * MB)], ready)
+        while not got[-1]:  # noqa: ASYNC110
+            await asyncio.sleep(0.001)
+        assert receiver.is_open(link.epoch)
+        fence = asyncio.ensure_future(receiver.fence(link.epoch))
+        if not (await asyncio.wait([fence], timeout=0.5))[0]:
+            assert lanes != "tcp"
+            link.close("a writer that cannot be fenced is waited for")
+        await fence
+        got[:] = 0
+        assert not receiver.is_open(link.epoch)
+        with pytest.raises(TransferError):
+            await push.finish()
+        assert not link.open
+        assert not got.any()
+
+
+async def test_a_closed_link_fails_its_puts_with_the_cause(transport):
+    async with connected(transport, pool(1)[0], pool(1)[0]) as (link, receiver):
+        link.close("a reason")
+        push = Push(link, receiver.region)
+        push.put([(0, 0, 100)], ready)
+        with pytest.raises(TransferError, match="a reason"):
+            await push.finish()
+
+
+async def test_connecting_to_a_closed_port_fails(transport):
+    settings = ServerSettings(transport=transport)
+    sender = transports.open_senders(settings, transports.load_ucx(settings), pool(1)[0])[transport]
+    with contextlib.closing(socket.socket()) as unused, pytest.raises(TransferError):
+        unused.bind(("127.0.0.1", 0))
+        await sender.connect(Address(*unused.getsockname()))
+
+
+def test_where_ucx_does_not_load_auto_uses_grpc_and_says_so(transport, monkeypatch, caplog):
+    monkeypatch.setattr(library, "_candidates", lambda: ["/nowhere/libucp.so.0"])
+    if transport == "ucx":
+        with pytest.raises(StartupError, match="/nowhere/libucp"):
+            transports.load_ucx(ServerSettings(transport="ucx"))
+    else:
+        assert transports.load_ucx(ServerSettings()) is None
+        assert "KV moves over gRPC" in caplog.text
