@@ -1,4 +1,4 @@
-"""Builds the CPU kernels. Where that fails, kvrelay still installs and runs its reference kernels."""
+"""Builds the CPU kernels. Where that fails, kvrelay installs and runs its reference kernels."""
 
 from glob import glob
 

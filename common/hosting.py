@@ -44,7 +44,7 @@ class Role(Protocol):
 
 
 class Host:
-    """Listens before the model loads, so that a taken port fails at once and probes are answered."""
+    """Listens before the model loads: a taken port fails at once, and probes are answered."""
 
     def __init__(self, settings: ServerSettings, info: dict[str, str]) -> None:
         self._settings, self._info = settings, info
@@ -53,7 +53,7 @@ class Host:
         self._health = health.aio.HealthServicer()
         self._services: list[str] = []
         self._registry = prometheus_client.CollectorRegistry()
-        self._registry.register(self)  # type: ignore[arg-type]
+        self._registry.register(self)
         prometheus_client.ProcessCollector(registry=self._registry)
 
     async def listen(self) -> tuple[Address, Address]:

@@ -1,4 +1,4 @@
-"""The Prometheus metrics. They are read at scrape time, so serving a token pays nothing for them."""
+"""The Prometheus metrics. They are read at scrape time, so a token pays nothing for them."""
 
 from collections import Counter
 from collections.abc import Iterator

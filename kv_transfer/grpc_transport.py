@@ -1,6 +1,7 @@
 """KV over a gRPC stream, for where UCX does not load. It copies, so it is several times slower."""
 
 import asyncio
+import contextlib
 import secrets
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
@@ -137,27 +138,31 @@ class GrpcReceiver:
     def __init__(self, pool: Pool, port: int = 0) -> None:
         self.port = port
         self._pool = pool
-        self._epochs: set[int] = set()
+        self._epochs: dict[int, asyncio.Timeout] = {}  # each with the means to end its stream
 
     def is_open(self, epoch: int) -> bool:
         return epoch in self._epochs
 
     async def fence(self, epoch: int) -> None:
-        self._epochs.discard(epoch)
+        if stream := self._epochs.pop(epoch, None):
+            stream.reschedule(0)
 
     async def Put(self, requests: AsyncIterator[pb.PutRequest], context: Any) -> None:
         epoch = None
-        try:
-            async for request in requests:
-                if epoch is None:
-                    self._epochs.add(epoch := request.epoch)
-                if epoch not in self._epochs:
-                    await context.abort(grpc.StatusCode.ABORTED, "this connection was fenced")
-                if not self._write(request):
-                    await context.abort(grpc.StatusCode.OUT_OF_RANGE, "a put misses the KV pool")
-                await context.write(pb.PutResponse())
-        finally:
-            self._epochs.discard(epoch)
+        with contextlib.suppress(TimeoutError, grpc.aio.InternalError):
+            async with asyncio.timeout(None) as stream:
+                try:
+                    async for request in requests:
+                        if epoch is None:
+                            self._epochs[epoch := request.epoch] = stream
+                        if epoch not in self._epochs:
+                            return
+                        if not self._write(request):
+                            await context.abort(grpc.StatusCode.OUT_OF_RANGE, "not in the KV pool")
+                        await context.write(pb.PutResponse())
+                finally:
+                    if epoch is not None:
+                        self._epochs.pop(epoch, None)
 
     def _write(self, request: pb.PutRequest) -> bool:
         data, ranges = memoryview(request.data), [(r.offset, r.size) for r in request.ranges]

@@ -76,8 +76,8 @@ class Monitor:
             return f"it cannot be reached ({error.code().name}: {error.details()})"
         if why := "it is draining" if status.draining else await self._prepare(self.node, status):
             return why
-        self.node.load = Load(status.requests, status.free_blocks, status.total_blocks)
-        self.node.sent_since_report = 0
+        others = max(0, status.requests - self.node.own_requests)
+        self.node.load = Load(others, status.free_blocks, status.total_blocks)
         self.node.max_request_tokens = status.max_request_tokens
         return ""
 

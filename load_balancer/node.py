@@ -7,7 +7,7 @@ from common.addresses import Address
 
 @dataclass(frozen=True)
 class Load:
-    requests: int = 0
+    other_requests: int = 0  # of other prefill servers
     free_blocks: int = 0
     total_blocks: int = 1
 
@@ -17,6 +17,10 @@ class Node:
     address: Address
     why_unusable: str = "it has not answered yet"  # empty while requests may go to it
     load: Load = Load()  # as last reported
-    sent_since_report: int = 0
+    own_requests: int = 0  # counted here as they come and go, so never stale
     max_request_tokens: int = 0  # 0 until it has been usable once
     credit: float = 0.0  # the policy's own
+
+    @property
+    def requests(self) -> int:
+        return self.load.other_requests + self.own_requests

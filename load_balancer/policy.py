@@ -13,9 +13,8 @@ def equal_weight(node: Node) -> float:
 
 def idleness(node: Node) -> float:
     """Squared, because weights merely inverse to the load would let an imbalance last."""
-    requests = node.load.requests + node.sent_since_report
     room = (node.load.free_blocks + 1) / (node.load.total_blocks + 1)
-    return room / (1 + requests) ** 2
+    return room / (1 + node.requests) ** 2
 
 
 WEIGHTS: dict[str, Weight] = {"round-robin": equal_weight, "weighted": idleness}
@@ -33,5 +32,4 @@ def pick(candidates: Sequence[Node], weight: Weight) -> Node:
         node.credit += share / total
     chosen = max(candidates, key=lambda node: node.credit)
     chosen.credit -= 1
-    chosen.sent_since_report += 1
     return chosen

@@ -7,7 +7,7 @@ from prefill_server.stage_stream import NodeFault
 
 
 async def live(request: Request, router: Router, emit: Emit) -> None:
-    """Eviction and failover are the normal path run again, over the prompt and the output so far."""
+    """Eviction and failover are the normal path run again, over the prompt and output so far."""
     while not request.choice.finish_reason:
         placement = await router.place(request)
         try:

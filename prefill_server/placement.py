@@ -1,4 +1,4 @@
-"""One placement of a request: what it holds here and on a decode node, and how that is given back."""
+"""One placement of a request: what it holds here and on a decode node, and how it lets go."""
 
 import asyncio
 from collections import Counter
@@ -72,8 +72,9 @@ class Placement:
     async def allocate(self, node: Node, stub: Any, link: Link) -> None:
         self._stream = StageStream(stub, link, self._post, lambda: self._site.engine.steps)
         self._stream.allocate(self._request, self._site.fingerprint)
-        lease = await self._expect(Leased)
         self.node = node
+        node.own_requests += 1
+        lease = await self._expect(Leased)
         self._destination = Destination(
             Push(link, lease.region), lease.pool_blocks, lease.cached_blocks, lease.blocks
         )
@@ -114,13 +115,14 @@ class Placement:
             choice.add((await self._expect(Token)).token_id)
 
     def close(self) -> None:
-        """The one way out for all that a placement holds. It never waits, so it cannot be cut short."""
+        """The one way out for all that it holds. It never waits, so it cannot be cut short."""
         if self._destination:
             self._destination.push.stop()
             self._count_bytes()
         else:
             self._site.engine.release(self._sequence_id)
-        if self._stream:
+        if self._stream and self.node:
+            self.node.own_requests -= 1
             self._site.spawn(self._wind_down(self._stream))
 
     def _count_bytes(self) -> None:

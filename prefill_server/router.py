@@ -74,7 +74,7 @@ class Router:
                     await asyncio.wait_for(self._site.room_freed.wait(), REFRESH_INTERVAL_S)
 
     async def _try_nodes(self, request: Request) -> Placement:
-        """Own blocks are held only while a node is being asked: the pools never wait on each other."""
+        """Gives its own blocks back after each refusal, so the pools never wait on each other."""
         full: set[Node] = set()
         clock, spent_s = asyncio.get_running_loop().time, 0.0
         while request.faults < self._settings.max_attempts:

@@ -14,27 +14,27 @@ from transformers import (
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
 BOS, EOS = 256, 257
-TINY = dict(
-    vocab_size=258,
-    hidden_size=64,
-    intermediate_size=96,
-    num_hidden_layers=2,
-    num_attention_heads=4,
-    num_key_value_heads=2,
-    head_dim=64,
-    max_position_embeddings=4096,
-)
+TINY = {
+    "vocab_size": 258,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 4096,
+}
 # Nothing here is a multiple of a vector's length.
-RAGGED = dict(
-    vocab_size=301,
-    hidden_size=49,
-    intermediate_size=77,
-    num_attention_heads=7,
-    num_key_value_heads=1,
-    head_dim=22,
-    attention_bias=True,
-    mlp_bias=True,
-)
+RAGGED = {
+    "vocab_size": 301,
+    "hidden_size": 49,
+    "intermediate_size": 77,
+    "num_attention_heads": 7,
+    "num_key_value_heads": 1,
+    "head_dim": 22,
+    "attention_bias": True,
+    "mlp_bias": True,
+}
 TEMPLATE = "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
 
 

@@ -56,11 +56,11 @@ class CpuKernels:
 
         def panels(matrix: Tensor) -> Tensor:
             """[panel, vector, lane, input]"""
-            halves = matrix.view(parts, outputs, -1)
+            halves: Tensor = matrix.view(parts, outputs, -1)
             if padding := -outputs % (ITEM_PANELS * columns):
                 halves = functional.pad(halves, (0, 0, 0, padding))
             return (
-                halves.unflatten(1, (-1, columns))
+                torch.unflatten(halves, 1, (-1, columns))
                 .transpose(0, 1)
                 .reshape(-1, 2, lanes, halves.shape[-1])
             )

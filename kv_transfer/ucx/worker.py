@@ -106,7 +106,7 @@ class Endpoint:
         params = abi.endpoint_params(
             error_mode=abi.ERR_HANDLING_PEER, handler=self._handler, **params
         )
-        status = self._ucx.call.ucp_ep_create(worker.handle, byref(params), byref(self._handle))  # type: ignore[arg-type]
+        status = self._ucx.call.ucp_ep_create(worker.handle, byref(params), byref(self._handle))
         self._ucx.check(status, "connect")
 
     def lanes(self) -> list[tuple[str, str]]:

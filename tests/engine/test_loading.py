@@ -11,13 +11,13 @@ from engine.loading import load_model
 from tests.engine.steps import random_prompts, run_shuffled, worst_error
 from tests.models import save_model, true_logits
 
-LLAMA3 = dict(
-    rope_type="llama3",
-    factor=8.0,
-    low_freq_factor=1.0,
-    high_freq_factor=4.0,
-    original_max_position_embeddings=64,
-)
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
 
 
 def load(folder, **settings):

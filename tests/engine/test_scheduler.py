@@ -64,7 +64,7 @@ def test_random_requests_all_end_right_and_leak_nothing(seed):
     rig = Rig(source.randint(10, 30), source.randint(1, 8), source.randint(8, 24))
     scheduler, stem = rig.scheduler, [source.randrange(3) for _ in range(20)]
     arrivals = [
-        (stem[: source.randint(0, 20)] + [source.randrange(3)], source.randint(1, 18))
+        ([*stem[: source.randint(0, 20)], source.randrange(3)], source.randint(1, 18))
         for _ in range(30)
     ]
     live, ids = {}, iter(range(10**6))

@@ -9,12 +9,11 @@ def nodes(*loads):
     return [Node(Address("node", port), load=load) for port, load in enumerate(loads)]
 
 
-def picks(candidates, weight, count, reports=True):
+def picks(candidates, weight, count, finish=True):
     ports = []
     for _ in range(count):
         ports.append((node := pick(candidates, weight)).address.port)
-        if reports:
-            node.sent_since_report = 0
+        node.own_requests += not finish
     return ports
 
 
@@ -35,5 +34,5 @@ def test_weighted_favours_fewer_requests_and_more_room():
 
 
 def test_a_burst_between_reports_evens_the_load():
-    counts = Counter(picks(nodes(Load(10), Load(0)), idleness, 70, reports=False))
+    counts = Counter(picks(nodes(Load(10), Load(0)), idleness, 70, finish=False))
     assert abs((10 + counts[0]) - counts[1]) <= 2

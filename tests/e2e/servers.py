@@ -1,0 +1,167 @@
+"""Real server processes on free loopback ports, and a client for them."""
+
+import asyncio
+import contextlib
+import re
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+from pathlib import Path
+
+import grpc
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvrelay import error_reason
+from kvrelay.v1 import errors_pb2, inference_pb2, inference_pb2_grpc
+
+KVRELAY = str(Path(sys.executable).with_name("kvrelay"))
+HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def wait_for(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition did not come true"
+        time.sleep(0.02)
+    return value
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Server:
+    def __init__(self, log, role, model, *flags, fault=None):
+        program = [sys.executable, "-m", "tests.e2e.faulty", fault] if fault else [KVRELAY]
+        defaults = [f"--model={model}", "--port=0", "--http-port=0", "--threads=1", "--device=cpu"]
+        self.log = log
+        with log.open("w") as output:
+            self.process = subprocess.Popen(
+                [*program, role, *defaults, *flags],
+                stdout=subprocess.PIPE,
+                stderr=output,
+                text=True,
+            )
+        found = re.search(r"grpc=(\S+) http=(\S+)", self.process.stdout.readline())
+        assert found, log.read_text()
+        self.address, self.http = found.groups()
+
+    def get(self, path):
+        try:
+            with HTTP.open(f"http://{self.http}{path}", timeout=30) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def ready(self):
+        assert self.process.poll() is None, self.log.read_text()
+        return self.get("/ready")[0] == 200
+
+    def metric(self, name, **labels):
+        samples = [
+            sample.value
+            for family in text_string_to_metric_families(self.get("/metrics")[1])
+            for sample in family.samples
+            if sample.name == f"kvrelay_{name}" and labels.items() <= sample.labels.items()
+        ]
+        assert samples, name
+        return sum(samples)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdout.close()
+
+
+@contextlib.contextmanager
+def launcher(folder):
+    """Gives a function that starts a server. No server may log a traceback unless it is faulty."""
+    started = []
+
+    def start(*arguments, fault=None):
+        started.append((Server(folder / f"{len(started)}.log", *arguments, fault=fault), fault))
+        return started[-1][0]
+
+    try:
+        yield start
+    finally:
+        for server, _ in started:
+            server.kill()
+    for server, fault in started:
+        assert fault or "Traceback" not in server.log.read_text(), server.log.read_text()
+
+
+def all_ready(*servers):
+    for server in servers:
+        wait_for(server.ready)
+
+
+def assert_pools_empty(*servers):
+    for server in servers:
+        for gauge in ("kv_blocks_used", "requests_running", "requests_waiting"):
+            wait_for(lambda: server.metric(gauge) == 0, timeout_s=20)  # noqa: B023
+
+
+@dataclass
+class Answer:
+    messages: list
+
+    @property
+    def tokens(self):
+        return [token for message in self.messages for token in message.token_ids]
+
+    @property
+    def text(self):
+        return "".join(message.text for message in self.messages)
+
+    def __getattr__(self, name):
+        return getattr(self.messages[-1], name)
+
+
+@contextlib.asynccontextmanager
+async def stream(server, prompt, count=8, deadline_s=None, sampling=None, **fields):
+    """Greedy and past EOS unless `sampling` says otherwise."""
+    defaults = {"max_tokens": count, "temperature": 0, "ignore_eos": True}
+    if prompt is not None:
+        fields |= {"prompt": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}
+    request = inference_pb2.GenerateRequest(sampling=defaults | (sampling or {}), **fields)
+    async with grpc.aio.insecure_channel(
+        server.address, [("grpc.enable_http_proxy", 0)]
+    ) as channel:
+        yield inference_pb2_grpc.InferenceServiceStub(channel).Generate(request, timeout=deadline_s)
+
+
+async def rest_of(call):
+    messages = []
+    while (message := await call.read()) is not grpc.aio.EOF:
+        messages.append(message)
+    return messages
+
+
+async def ask(*arguments, **fields):
+    async with stream(*arguments, **fields) as call:
+        answer = Answer(await rest_of(call))
+    assert [bool(m.finish_reason) for m in answer.messages].index(True) == len(answer.messages) - 1
+    assert answer.usage.completion_tokens == len(answer.tokens)
+    return answer
+
+
+async def until(condition):
+    await asyncio.to_thread(wait_for, condition)
+
+
+@contextlib.contextmanager
+def fails(code, reason, *words):
+    with pytest.raises(grpc.RpcError) as caught:
+        yield
+    error = caught.value
+    assert error.code().name == code, error
+    assert errors_pb2.ErrorReason.Name(error_reason(error)) == f"ERROR_REASON_{reason}", error
+    for word in words:
+        assert word in error.details()

@@ -1,0 +1,120 @@
+"""Several decode nodes, and their deaths."""
+
+import asyncio
+import contextlib
+import signal
+from collections import Counter
+
+from tests.e2e.faulty import POISON
+from tests.e2e.servers import (
+    Answer,
+    all_ready,
+    ask,
+    assert_pools_empty,
+    fails,
+    free_port,
+    rest_of,
+    stream,
+    until,
+)
+from tests.engine.steps import random_prompts
+
+SEEDED = {"temperature": 1, "seed": 7}
+
+
+def seen_usable(prefill, *nodes):
+    return lambda: all(f"{node.address}: usable" in prefill.log.read_text() for node in nodes)
+
+
+async def test_balancing_and_the_loss_of_one_node_then_both(start, tiny):
+    data_port = f"--data-port={free_port()}"
+    busy, idle = start("decode", tiny, data_port, fault="slow"), start("decode", tiny, fault="slow")
+    targets = f"--decode={busy.address},{idle.address}"
+    turns = start("prefill", tiny, targets, "--balancer=round-robin")
+    weighted = start("prefill", tiny, targets, "--fallback")
+    await until(seen_usable(turns, busy, idle))
+    await until(seen_usable(weighted, busy, idle))
+    prompts = random_prompts(0, [5] * 20)
+
+    async def nodes(server):
+        return [(await ask(server, prompt, 2)).route.decode_node for prompt in prompts]
+
+    assert await nodes(turns) == [busy.address, idle.address] * 10
+
+    async with contextlib.AsyncExitStack() as on_busy:
+        for _ in range(6):
+            await (await on_busy.enter_async_context(stream(turns, [1], 3000))).read()
+            await ask(turns, [1], 2)
+        await until(lambda: busy.metric("requests_running") == 6)
+        await nodes(weighted)  # takes longer than a refresh of the load
+        assert Counter(await nodes(weighted))[idle.address] >= 15
+
+    calm = await ask(turns, [1, 2], 150, sampling=SEEDED, local_only=True)
+    async with stream(turns, [1, 2], 150, sampling=SEEDED) as call:
+        before = [await call.read() for _ in range(5)]
+        busy.kill()
+        answer = Answer(before + await rest_of(call))
+    assert answer.tokens == calm.tokens
+    assert (answer.route.failovers, answer.route.decode_node) == (1, idle.address)
+    assert set(await nodes(turns)) == set(await nodes(weighted)) == {idle.address}
+
+    idle.kill()
+    with fails("UNAVAILABLE", "NO_DECODE_NODE", busy.address, idle.address):
+        await ask(turns, [1])
+    assert (turns.ready(), turns.get("/live")[0], weighted.ready()) == (False, 200, True)
+    local = await ask(weighted, [1, 2], 150, sampling=SEEDED)
+    assert (local.tokens, local.route.disaggregated) == (calm.tokens, False)
+
+    again = start("decode", tiny, data_port, f"--port={busy.address.rpartition(':')[2]}")
+    all_ready(again)
+    assert (await ask(turns, [1, 2], 150, sampling=SEEDED)).tokens == calm.tokens
+    assert_pools_empty(turns, weighted, again)
+
+
+async def test_a_frozen_node_loses_its_stream_and_a_killed_prefill_server_its_leases(start, tiny):
+    decode = start("decode", tiny, fault="slow")
+    prefill = start("prefill", tiny, f"--decode={decode.address}", "--fallback")
+    await until(seen_usable(prefill, decode))
+    calm = await ask(prefill, [3], 100, local_only=True)
+    async with stream(prefill, [3], 100) as call:
+        before = [await call.read() for _ in range(3)]
+        decode.process.send_signal(signal.SIGSTOP)
+        answer = Answer(before + await rest_of(call))
+    assert (answer.tokens, answer.route.failovers) == (calm.tokens, 1)
+    decode.process.send_signal(signal.SIGCONT)
+    assert_pools_empty(prefill, decode)
+
+    prompts = random_prompts(1, [3000] * 8)
+    tasks = [asyncio.create_task(ask(prefill, prompt, 1000)) for prompt in prompts]
+    await until(lambda: decode.metric("requests_waiting") and decode.metric("requests_running"))
+    prefill.kill()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    assert_pools_empty(decode)
+
+
+async def test_a_mismatched_node_is_named_and_a_dead_engine_fails_with_its_cause(start, tiny):
+    decode = start("decode", tiny, "--block-size=32", "--dtype=float16")
+    prefill = start("prefill", tiny, f"--decode={decode.address}", fault="crash")
+    await until(lambda: "fingerprints differ" in prefill.get("/ready")[1])
+    with fails("UNAVAILABLE", "NO_DECODE_NODE", "block size (16 on", "dtype (float32 on"):
+        await ask(prefill, [1])
+    assert decode.metric("transfer_bytes_total") == 0
+    with fails("INTERNAL", "INTERNAL", "a planted fault"):
+        await ask(prefill, POISON, local_only=True)
+    assert prefill.process.wait(30) == 1
+
+
+async def test_sigterm_lets_streams_finish_and_exits_zero(start, tiny):
+    decode = start("decode", tiny, "--transport=grpc", f"--data-port={free_port()}", fault="slow")
+    prefill = start("prefill", tiny, f"--decode={decode.address}")
+    all_ready(prefill)
+    async with stream(prefill, [1], 200) as call:
+        before = [await call.read() for _ in range(2)]
+        for server in (prefill, decode):
+            server.process.terminate()
+        await until(lambda: not prefill.ready())
+        with fails("UNAVAILABLE", "DRAINING"):
+            await ask(prefill, [1])
+        answer = Answer(before + await rest_of(call))
+    assert (len(answer.tokens), answer.route.transport) == (200, "grpc")
+    assert [server.process.wait(30) for server in (prefill, decode)] == [0, 0]
