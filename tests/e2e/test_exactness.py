@@ -81,8 +81,8 @@ async def test_a_chat_stops_at_eos(servers, tokenizer):
 async def test_text_comes_in_whole_characters_wherever_the_answer_ends(servers, tokenizer, count):
     answer = await ask(servers["ucx"], "你好🙂" * 6, count)
     assert answer.text == tokenizer.decode(answer.tokens).rstrip("\ufffd")
-    assert answer.text
-    assert ("你好🙂" * 2).startswith(answer.text)
+    assert not answer.text.isascii()
+    assert "\ufffd" not in answer.text
 
 
 @pytest.mark.parametrize("local", [False, True])

@@ -9,19 +9,20 @@
 #define KEY_TILE 64
 #define KEY_GROUP 16 /* keys that are contiguous in a tile's view */
 #define KEY_VECTORS (KEY_TILE / LANES)
-#define ITEM_QUERIES 96
+#define ITEM_QUERIES 192
 #define MOST_VECTORS 4 /* the widest tile of sums */
 
 /* One tile of keys ([dimension][key]) and values ([key][dimension]), in the pool or in scratch. */
 typedef struct {
     const char *keys[KEY_TILE / KEY_GROUP], *values[KEY_TILE / KEY_GROUP];
+    const char *next_keys[KEY_TILE / KEY_GROUP]; /* of the next tile, to prefetch from the pool */
     size_t key_stride, value_stride; /* bytes */
-    int count;
 } view_t;
 
-/* One item's queries, which share a KV head, and their running state. */
+/* One item's queries, which share a KV head, and their running state. The queries of a tile of
+ * rows are interleaved: [tile][dimension][row]. */
 typedef struct {
-    int count, head_dim, width; /* width: head_dim padded to whole tiles */
+    int count, group, head_dim, width; /* width: head_dim padded to whole tiles */
     float *queries, *weights, *outputs, *totals, *peaks, *rescales, *keys, *values;
 } state_t;
 
@@ -32,7 +33,7 @@ static int padded_width(const step_t *s) {
 static int item_tokens(const step_t *s) { return MAX(1, ITEM_QUERIES / (s->heads / s->kv_heads)); }
 
 static size_t most_queries(const step_t *s) {
-    return CEIL_DIV(MAX(ITEM_QUERIES, s->heads / s->kv_heads), 16) * 16;
+    return CEIL_DIV(MAX(ITEM_QUERIES, s->heads / s->kv_heads), 8 * TILE_ROWS) * 8 * TILE_ROWS;
 }
 
 static size_t scratch_floats(const step_t *s) {
@@ -40,7 +41,7 @@ static size_t scratch_floats(const step_t *s) {
 }
 
 static state_t carve_state(const step_t *s, int count, float *scratch) {
-    state_t t = {.count = count, .head_dim = s->head_dim, .width = padded_width(s)};
+    state_t t = {.count = count, .group = s->heads / s->kv_heads, .head_dim = s->head_dim, .width = padded_width(s)};
     size_t most = most_queries(s);
     t.queries = scratch;
     t.weights = t.queries + most * t.width;
@@ -61,17 +62,20 @@ INLINE char *head_block(const step_t *s, const op_t *op, int block, int kv_head)
 
 INLINE int vectors_for(int rows) { return rows * MOST_VECTORS <= SUM_REGISTERS ? MOST_VECTORS : 2; }
 
-INLINE void score_rows(const state_t *t, const view_t *view, int row, int rows, int dtype) {
+INLINE void score_rows(const state_t *t, const view_t *view, int row, int rows, int count, int dtype,
+                       int in_pool) {
     const int vectors = vectors_for(rows);
-    const size_t depth = t->head_dim, width = t->width, stride = view->key_stride;
-    const float *queries = t->queries + row * width;
-    for (int key = 0; key < view->count; key += vectors * LANES) {
+    const size_t depth = t->head_dim, stride = view->key_stride;
+    const float *queries = t->queries + row * depth;
+    for (int key = 0; key < count; key += vectors * LANES) {
         vec sums[TILE_ROWS][MOST_VECTORS];
-        const char *const *groups = view->keys + key / KEY_GROUP;
+        const char *const *keys = view->keys + key / KEY_GROUP, *const *values = view->values + key / KEY_GROUP;
         EACH_SUM(rows, vectors) sums[r][v] = splat(0);
         for (size_t d = 0; d < depth; d++) {
-#define KEYS(v) load(groups[v * LANES / KEY_GROUP] + d * stride + v * LANES % KEY_GROUP * size_of(dtype), dtype)
-            MULTIPLY_ADD(sums, rows, queries + d, width, vectors, KEYS)
+            for (int g = 0; in_pool && g < vectors * LANES / KEY_GROUP; g++)
+                __builtin_prefetch(values[g] + d * KEY_GROUP * size_of(dtype));
+#define KEYS(v) load(keys[v * LANES / KEY_GROUP] + d * stride + v * LANES % KEY_GROUP * size_of(dtype), dtype)
+            MULTIPLY_ADD(sums, rows, queries + d * TILE_ROWS, 1, vectors, KEYS)
         }
         float *weights = t->weights + row * KEY_TILE + key;
         EACH_SUM(rows, vectors) AT(weights + r * KEY_TILE + v * LANES) = sums[r][v];
@@ -80,8 +84,8 @@ INLINE void score_rows(const state_t *t, const view_t *view, int row, int rows, 
 
 /* Turns the tile's scores into weights. The first token sees `visible` keys, and each next token
  * one more. Masking replaces a score, because the pool's unused slots may hold NaN. */
-static void weigh(const state_t *t, int visible, int group) {
-    const int count = t->count;
+static void weigh(const state_t *t, int visible) {
+    const int count = t->count, group = t->group;
     float *weights = t->weights, *peaks = t->peaks, *rescales = t->rescales;
     for (int r = 0; r < count; r++) {
         vec *scores = (vec *)(weights + r * KEY_TILE);
@@ -105,17 +109,22 @@ static void weigh(const state_t *t, int visible, int group) {
     }
 }
 
-INLINE void mix_rows(const state_t *t, const view_t *view, int row, int rows, int dtype) {
+INLINE void mix_rows(const state_t *t, const view_t *view, int row, int rows, int count, int dtype,
+                     int in_pool) {
     const int vectors = vectors_for(rows);
-    const size_t count = view->count, width = t->width, stride = view->value_stride;
+    const size_t width = t->width, stride = view->value_stride;
     const float *weights = t->weights + row * KEY_TILE;
     for (int d = 0; d < t->head_dim; d += vectors * LANES) {
         vec sums[TILE_ROWS][MOST_VECTORS];
         float *outputs = t->outputs + row * width + d;
         EACH_SUM(rows, vectors) sums[r][v] = AT(outputs + r * width + v * LANES) * t->rescales[row + r];
-        for (size_t key = 0; key < count;) {
+        for (ptrdiff_t key = 0; key < count;) {
             const char *values = view->values[key / KEY_GROUP] + d * size_of(dtype);
-            for (size_t end = MIN(count, key + KEY_GROUP); key < end; key++, values += stride) {
+            const char *ahead = view->next_keys[key / KEY_GROUP] + d * size_of(dtype);
+            ptrdiff_t end = in_pool ? MIN(count, key + KEY_GROUP) : count;
+            for (; key < end; key++, values += stride, ahead += stride) {
+                for (size_t at = 0; in_pool && at < vectors * LANES * size_of(dtype); at += 64)
+                    __builtin_prefetch(ahead + at);
 #define VALUES(v) load(values + v * LANES * size_of(dtype), dtype)
                 MULTIPLY_ADD(sums, rows, weights + key, KEY_TILE, vectors, VALUES)
             }
@@ -124,24 +133,30 @@ INLINE void mix_rows(const state_t *t, const view_t *view, int row, int rows, in
     }
 }
 
-INLINE void attend_tile(const state_t *t, const view_t *view, int visible, int group, int dtype) {
-#define SCORE(n) score_rows(t, view, row, n, dtype)
-#define MIX(n) mix_rows(t, view, row, n, dtype)
+/* The tile has `count` keys, of which the first token sees `visible`. Keys that no row of a tile of
+ * rows can see are skipped. */
+INLINE void attend_tile(const state_t *t, const view_t *view, int count, int visible, int dtype, int in_pool) {
+#define SEEN(n) MIN(count, visible + (row + n - 1) / t->group)
+#define SCORE(n) score_rows(t, view, row, n, SEEN(n), dtype, in_pool)
+#define MIX(n) mix_rows(t, view, row, n, SEEN(n), dtype, in_pool)
     for (int row = 0; row < t->count; row += TILE_ROWS) WITH_ROWS(t->count - row, SCORE)
-    weigh(t, visible, group);
+    weigh(t, visible);
     for (int row = 0; row < t->count; row += TILE_ROWS) WITH_ROWS(t->count - row, MIX)
 }
 
-/* Points at keys `first` to `first + count` where they lie. Needs blocks of whole key groups. */
+/* Points at the tile from key `first`, of a sequence's `keys`. Needs blocks of whole key groups. */
 static view_t view_in_pool(const step_t *s, const op_t *op, const int32_t *table, int kv_head,
-                           int first, int count) {
+                           int first, int keys) {
     size_t size = size_of(s->dtype);
-    view_t view = {.key_stride = s->block_size * size, .value_stride = s->head_dim * size, .count = count};
+    view_t view = {.key_stride = s->block_size * size, .value_stride = s->head_dim * size};
     for (int g = 0; g < KEY_TILE / KEY_GROUP; g++) {
-        int key = first + (g * KEY_GROUP < count ? g * KEY_GROUP : 0), slot = key % s->block_size;
+        int key = first + g * KEY_GROUP < keys ? first + g * KEY_GROUP : first, slot = key % s->block_size;
         const char *block = head_block(s, op, table[key / s->block_size], kv_head);
         view.keys[g] = block + slot * size;
         view.values[g] = block + (s->block_size + slot) * view.value_stride;
+        int next = key + KEY_TILE < keys ? key + KEY_TILE : key;
+        view.next_keys[g] = head_block(s, op, table[next / s->block_size], kv_head) +
+                            next % s->block_size * view.value_stride;
     }
     return view;
 }
@@ -152,30 +167,35 @@ INLINE void widen(float *out, const char *in, int count, int dtype) {
     for (; i < count; i++) out[i] = load_one(in, i, dtype);
 }
 
-/* Copies the same keys to scratch as float32. It pays for many queries, and takes any shape. */
+/* Copies a tile to scratch as float32. It pays for many queries, and takes any shape. */
 INLINE view_t view_in_scratch(const step_t *s, const op_t *op, const int32_t *table, int kv_head,
                               int first, int count, const state_t *t, int dtype) {
-    const size_t size = size_of(dtype), head_dim = s->head_dim, block_size = s->block_size;
+    const size_t size = size_of(dtype), head_dim = s->head_dim, block_size = s->block_size, width = t->width;
     for (int key = 0, run; key < count; key += run) {
         int slot = (first + key) % block_size;
         run = MIN(MIN(count - key, (int)block_size - slot), KEY_GROUP - key % KEY_GROUP);
         const char *block = head_block(s, op, table[(first + key) / block_size], kv_head);
         float *keys = t->keys + key / KEY_GROUP * KEY_GROUP * head_dim + key % KEY_GROUP;
-        for (size_t d = 0; d < head_dim; d++)
-            widen(keys + d * KEY_GROUP, block + (d * block_size + slot) * size, run, dtype);
-        for (int i = 0; i < run; i++)
-            widen(t->values + (key + i) * t->width, block + (block_size + slot + i) * head_dim * size, head_dim, dtype);
+        float *values = t->values + key * width;
+#define WIDEN_KEYS(n) \
+    for (size_t d = 0; d < head_dim; d++) widen(keys + d * KEY_GROUP, block + (d * block_size + slot) * size, n, dtype)
+        if (run == KEY_GROUP) WIDEN_KEYS(KEY_GROUP);
+        else WIDEN_KEYS(run);
+        block += (block_size + slot) * head_dim * size;
+        if (head_dim == width) widen(values, block, run * head_dim, dtype);
+        else
+            for (int i = 0; i < run; i++) widen(values + i * width, block + i * head_dim * size, head_dim, dtype);
     }
-    view_t view = {.key_stride = 4 * KEY_GROUP, .value_stride = 4 * t->width, .count = count};
+    view_t view = {.key_stride = 4 * KEY_GROUP, .value_stride = 4 * width};
     for (int g = 0; g < KEY_TILE / KEY_GROUP; g++) {
         view.keys[g] = (const char *)(t->keys + g * KEY_GROUP * head_dim);
-        view.values[g] = (const char *)(t->values + g * KEY_GROUP * t->width);
+        view.values[g] = view.next_keys[g] = (const char *)(t->values + g * KEY_GROUP * width);
     }
     return view;
 }
 
-static void attend_in_scratch(const state_t *t, const view_t *view, int visible, int group) {
-    attend_tile(t, view, visible, group, FLOAT32);
+static void attend_in_scratch(const state_t *t, const view_t *view, int count, int visible) {
+    attend_tile(t, view, count, visible, FLOAT32, 0);
 }
 
 /* Attends `tokens` consecutive rows of one sequence, for the query heads of one KV head. */
@@ -187,7 +207,8 @@ static void attend_rows(const step_t *s, const op_t *op, const int32_t *table, i
     const float scale = LOG2_E / sqrtf(head_dim);
     for (int r = 0; r < t.count; r++) {
         const float *query = op->in + (size_t)(row + r / group) * op->in_width + (kv_head * group + r % group) * head_dim;
-        for (int d = 0; d < head_dim; d++) t.queries[r * t.width + d] = query[d] * scale;
+        float *place = t.queries + r / TILE_ROWS * TILE_ROWS * head_dim + r % TILE_ROWS;
+        for (int d = 0; d < head_dim; d++) place[d * TILE_ROWS] = query[d] * scale;
         t.peaks[r] = -INFINITY;
     }
     memset(t.outputs, 0, sizeof(float) * t.count * t.width);
@@ -198,13 +219,13 @@ static void attend_rows(const step_t *s, const op_t *op, const int32_t *table, i
         int count = MIN(KEY_TILE, keys - first), visible = position + 1 - first;
         view_t view;
         if (in_pool) {
-            view = view_in_pool(s, op, table, kv_head, first, count);
-#define IN_POOL(type) attend_tile(&t, &view, visible, group, type)
+            view = view_in_pool(s, op, table, kv_head, first, keys);
+#define IN_POOL(type) attend_tile(&t, &view, count, visible, type, 1)
             WITH_DTYPE(s->dtype, IN_POOL)
         } else {
 #define COPY(type) view = view_in_scratch(s, op, table, kv_head, first, count, &t, type)
             WITH_DTYPE(s->dtype, COPY)
-            attend_in_scratch(&t, &view, visible, group);
+            attend_in_scratch(&t, &view, count, visible);
         }
     }
 
