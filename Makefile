@@ -22,7 +22,8 @@ install: .venv/installed
 	touch $@
 
 .venv/installed: .venv/torch pyproject.toml setup.py $(wildcard engine/kernels/csrc/*)
-	$(BIN)/pip install -q -e '.[dev]'
+	@echo 'Installing kvrelay and building its kernels; the log is .venv/install.log'
+	@$(BIN)/pip install -e '.[dev]' >.venv/install.log 2>&1 || { tail -40 .venv/install.log; exit 1; }
 	touch $@
 
 .venv/stubs/installed: .venv/torch

@@ -7,7 +7,7 @@ import grpc
 
 from common.addresses import Address
 from kvrelay.client import Client, error_reason
-from kvrelay.v1.inference_pb2 import GenerateResponse
+from kvrelay.v1.inference_pb2 import GenerateResponse, RouteReason
 
 BAR_WIDTH = 48
 
@@ -23,8 +23,8 @@ def stream_answer(address: Address, timeline: bool, **fields: Any) -> None:
     except grpc.RpcError as error:
         if error.code() == grpc.StatusCode.UNAVAILABLE and not error_reason(error):
             raise click.ClickException(
-                f"no server answers at {address}: start one with `kvrelay up`, or set --host and "
-                f"--port ({error.details()})"
+                f"no server answers at {address}: start one with `kvrelay up` and let it load, or "
+                f"set --host and --port ({error.details()})"
             ) from None
         raise click.ClickException(f"{error.code().name}: {error.details()}") from None
     finally:
@@ -52,6 +52,7 @@ def draw_timeline(last: GenerateResponse) -> str:
         lines.append(f"{moved} over {route.transport} to the decode node {route.decode_node}")
     else:
         lines.append(f"finished on the prefill server; {moved}")
+    lines[-1] += f" ({RouteReason.Name(route.reason).removeprefix('ROUTE_REASON_').lower()})"
     if route.failovers or route.evictions:
         lines.append(f"{route.failovers} failovers, {route.evictions} evictions")
     return "\n".join(lines)

@@ -23,6 +23,8 @@ def main() -> None:
 
     Every flag can also be set in the environment: --kv-blocks as KVRELAY_KV_BLOCKS.
     """
+    if os.environ.get("KVRELAY_PORT", "").startswith("tcp://"):
+        del os.environ["KVRELAY_PORT"]  # Kubernetes sets this wherever a Service is named kvrelay.
     os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")

@@ -75,11 +75,17 @@ class PrefillSettings:
     local_only: bool = setting(False, "Never use a decode node.")
     fallback: bool = setting(False, "Finish a request here when no decode node takes it.")
     balancer: Literal["weighted", "round-robin"] = setting("weighted", "How a node is picked.")
+    split: Literal["always", "auto"] = setting(
+        "always", "auto keeps a short or cached prompt here while this server is idle."
+    )
+    split_min_tokens: int = setting(
+        256, "Under --split auto, the uncached prompt tokens from which to split.", min=1
+    )
     max_requests: int = setting(4096, "Most requests held at once, running or waiting.", min=1)
     max_wait: float = setting(
         120.0, "Seconds that a request may wait for a turn or for room.", min=0, min_open=True
     )
-    max_attempts: int = setting(8, "Most decode node faults that one request outlives.", min=1)
+    max_attempts: int = setting(8, "A request fails at this many decode node faults.", min=1)
     retry_budget: float = setting(
         30.0, "Seconds of failed attempts after which a placement gives up.", min=0
     )

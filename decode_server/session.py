@@ -65,7 +65,8 @@ class Session:
         node.leases.leases.add(lease)
         try:
             tokens = [*request.prompt, *request.choices[0].token_ids]
-            node.engine.send(messages.Receive(lease.sequence_id, tokens, request.cache_salt))
+            salt, arrived_at = request.cache_salt, self._clock() - request.age_ms / 1000
+            node.engine.send(messages.Receive(lease.sequence_id, tokens, salt, arrived_at))
             while await self._handle(lease, await self._inbox.get()):
                 if self._inbox.empty():
                     await self._send_tokens()

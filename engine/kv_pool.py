@@ -43,6 +43,8 @@ class KvPool:
             self._bytes = host_memory.allocate(self.size_bytes)
         else:
             self._bytes = torch.zeros(self.size_bytes, dtype=torch.uint8, device=device)
+        # Copies to and from the host do not queue behind the engine's kernels.
+        self._copies = torch.cuda.Stream(device) if self.on_gpu else None
         heads = (shape.layers, blocks, shape.kv_heads)
         self.tensor = self._bytes.view(shape.dtype).view(*heads, 2, -1)
         self.keys = self.tensor[:, :, :, 0].view(*heads, shape.head_dim, shape.block_size)
@@ -56,13 +58,13 @@ class KvPool:
         here, there = layer * self.blocks, layer * target_pool_blocks
         return [((here + a) * size, (there + b) * size, count * size) for a, b, count in runs]
 
-    def when_written(self) -> Callable[[], None]:
-        """A function that returns once the writes launched so far are in memory."""
+    def when_written(self) -> Callable[[], bool]:
+        """A test of whether the writes launched so far have reached memory."""
         if not self.on_gpu:
-            return lambda: None
+            return lambda: True
         event = torch.cuda.Event()
         event.record()
-        return event.synchronize
+        return event.query
 
     # The rest is kv_transfer's view of the pool.
 
@@ -75,11 +77,16 @@ class KvPool:
             torch.cuda.set_device(self._bytes.device)
 
     def read(self, offset: int, size: int) -> bytes:
-        return self._bytes[offset : offset + size].cpu().numpy().tobytes()
+        place = self._bytes[offset : offset + size]
+        if self._copies:
+            with torch.cuda.stream(self._copies):
+                place = place.cpu()
+        return place.numpy().tobytes()
 
     def write(self, offset: int, data: memoryview) -> None:
         place, source = self._bytes[offset : offset + len(data)], np.frombuffer(data, np.uint8)
-        if self.on_gpu:
-            place.copy_(torch.tensor(source))
+        if self._copies:
+            with torch.cuda.stream(self._copies):
+                place.copy_(torch.tensor(source))
         else:
             place.numpy()[:] = source

@@ -82,6 +82,13 @@ def load_model(settings: EngineSettings) -> LoadedModel:
         _rehearse(worker, sequences=1, length=1)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the model does not fit {device}: {error}") from None
+    except Exception as error:
+        if isinstance(error, StartupError) or kernels.name != "triton":
+            raise
+        raise StartupError(
+            f"the GPU kernels failed on {device} ({error!r}): "
+            "try --enforce-eager, --dtype float16 or --kernels reference"
+        ) from None
 
     loaded = LoadedModel(
         folder=checkpoint.folder,

@@ -6,7 +6,6 @@ import itertools
 import logging
 import queue
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable
 
@@ -17,7 +16,7 @@ from engine.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
-STUCK_AFTER_S = 120.0
+STUCK_AFTER_S = 120
 
 Listener = Callable[[Event], None]
 
@@ -34,14 +33,18 @@ class Engine:
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
         self._listeners: dict[int, Listener] = {}
         self._ids = itertools.count()
-        self._step_began_at: float | None = None
+        self._stepping, self._steps_seen, self._stuck_s = False, 0, 0
         threading.Thread(target=self._serve, name="engine", daemon=True).start()
+        self._watch()
 
     @property
     def live(self) -> bool:
-        began_at = self._step_began_at
-        stuck = began_at is not None and time.monotonic() - began_at > STUCK_AFTER_S
-        return not (stuck or self.died.done())
+        return not self.died.done()
+
+    @property
+    def sequences(self) -> int:
+        """How many are open."""
+        return len(self._listeners)
 
     def open(self, listener: Listener) -> int:
         """A new sequence id, whose events go to `listener` until it is released."""
@@ -94,9 +97,9 @@ class Engine:
         chunks = self.scheduler.plan()
         self._publish()
         if chunks:
-            self._step_began_at = time.monotonic()
+            self._stepping = True
             self.scheduler.complete(chunks, self._execute(chunks))
-            self._step_began_at = None
+            self._stepping = False
             self.steps += 1
             self._publish()
         return bool(chunks)
@@ -114,6 +117,18 @@ class Engine:
             if listener := self._listeners.get(sequence_id):
                 listener(event)
 
+    def _watch(self) -> None:
+        # Looks are counted, not timed, so that a pause of the whole process is no hang.
+        same_step = self._stepping and self.steps == self._steps_seen
+        self._steps_seen, self._stuck_s = self.steps, self._stuck_s + 1 if same_step else 0
+        if self._stuck_s >= STUCK_AFTER_S:
+            log.error("the engine is stuck")
+            self._fail(f"one step has taken over {STUCK_AFTER_S} s")
+        else:
+            self._loop.call_later(1, self._watch)
+
     def _fail(self, cause: str) -> None:
+        if self.died.done():
+            return
         self.died.set_result(cause)
         self._deliver([(sequence_id, Failed(cause)) for sequence_id in self._listeners])

@@ -27,12 +27,13 @@ class Destination:
 
 @dataclass(frozen=True, slots=True)
 class Reserve:
-    """Takes blocks to compute `tokens` in. Waits for a turn and for room, oldest request first."""
+    """Takes blocks to compute `tokens` in. Waits for a turn and for room."""
 
     sequence_id: int
     tokens: list[int]
     salt: str
-    arrived_at: float
+    arrived_at: float = 0.0  # A full pool evicts the request that arrived last.
+    resumed: bool = False  # Its answer has begun, so it goes before prompts that wait.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +43,7 @@ class Receive:
     sequence_id: int
     tokens: list[int]
     salt: str
+    arrived_at: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,12 +20,18 @@ from engine.messages import (
 )
 from engine.plan import Chunk, Draw, Shipment, block_runs
 
+# A prompt gets its turn, and so its blocks and its lease, when at most this many steps of work are
+# ahead of it. Any sooner it would only hold memory, and miss a prefix that is about to be cached.
+LOOKAHEAD_STEPS = 2
+
 
 @dataclass(slots=True, eq=False)
 class Sequence:
     id: int
     tokens: list[int]
     keys: BlockKeys
+    arrived_at: float
+    due: int = 0  # its rank among prompts, lowest first
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
     computed: int = 0  # leading tokens whose KV is in `blocks`
     shipped: int = 0  # leading blocks that the destination has, or has been sent
@@ -44,17 +50,16 @@ class Scheduler:
         self._events: list[tuple[int, Event]] = []
         self._waiting: dict[int, Sequence] = {}
         self._holding: dict[int, Sequence] = {}
-        self._decoding: dict[int, Sequence] = {}  # oldest first
-        # Heaps of (rank, id). An entry whose sequence has gone is dropped when it surfaces.
-        self._admission_order: list[tuple[float, int]] = []
-        self._prefill_order: list[tuple[int, int]] = []
+        self._prompts: dict[int, Sequence] = {}  # admitted, and not yet computed
+        self._decoding: dict[int, Sequence] = {}
+        # A heap of (due, id). An entry whose sequence has gone is dropped when it surfaces.
+        self._admission_order: list[tuple[int, int]] = []
 
     def handle(self, command: Command) -> None:
         sequence_id = command.sequence_id
         match command:
             case Reserve():
-                self._waiting[sequence_id] = self._new_sequence(command)
-                heapq.heappush(self._admission_order, (command.arrived_at, sequence_id))
+                self._enqueue(self._new_sequence(command), command.resumed)
             case Receive():
                 # Every whole block may be shared, and the token that follows needs a slot.
                 sequence, length = self._new_sequence(command), len(command.tokens)
@@ -74,13 +79,10 @@ class Scheduler:
         self._admit_waiting()
         chunks = [self._chunk(sequence, 1) for sequence in self._decoding.values()]
         budget = self._step_tokens - len(chunks)
-        while budget and self._prefill_order:
-            if sequence := self._holding.get(self._prefill_order[0][1]):
+        for sequence in sorted(self._prompts.values(), key=lambda sequence: sequence.due):
+            if sequence.run and budget:
                 chunks.append(self._chunk(sequence, budget))
                 budget -= len(chunks[-1].tokens)
-                if not chunks[-1].draw:
-                    break
-            heapq.heappop(self._prefill_order)
         return chunks
 
     def complete(self, chunks: list[Chunk], sampled: list[int]) -> None:
@@ -88,7 +90,7 @@ class Scheduler:
         tokens = iter(sampled)
         for chunk in chunks:
             sequence = self._holding[chunk.sequence_id]
-            if sequence.id not in self._decoding:
+            if sequence.id in self._prompts:
                 self.prompt_tokens_computed += len(chunk.tokens)
             self._advance(sequence, chunk.start + len(chunk.tokens))
             if chunk.draw:
@@ -103,7 +105,19 @@ class Scheduler:
 
     def _new_sequence(self, command: Reserve | Receive) -> Sequence:
         keys = BlockKeys(command.salt, self._block_size)
-        return Sequence(command.sequence_id, list(command.tokens), keys)
+        return Sequence(command.sequence_id, list(command.tokens), keys, command.arrived_at)
+
+    def _enqueue(self, sequence: Sequence, resumed: bool) -> None:
+        """Ranks a prompt by when it would finish if it ran now, counted in prompt tokens.
+
+        A short prompt overtakes a long one, but only until the engine has done as much as the
+        long one needs.
+        """
+        cached = len(self.pool.match(sequence.keys.of(sequence.tokens))) * self._block_size
+        work = len(sequence.tokens) - cached
+        sequence.due = 0 if resumed else self.prompt_tokens_computed + work
+        self._waiting[sequence.id] = sequence
+        heapq.heappush(self._admission_order, (sequence.due, sequence.id))
 
     def _admit(self, sequence: Sequence, reusable: int, slots: int) -> bool:
         """Gives it blocks for `slots` tokens, the first `reusable` from the cache if they are."""
@@ -124,11 +138,15 @@ class Scheduler:
     def _admit_waiting(self) -> None:
         while self._admission_order:
             if sequence := self._waiting.get(self._admission_order[0][1]):
+                earlier = (it for it in self._prompts.values() if it.due <= sequence.due)
+                ahead = sum(len(it.tokens) - it.computed for it in earlier)
+                if ahead > LOOKAHEAD_STEPS * self._step_tokens:
+                    return
                 # The last token is always computed, because its logits are needed.
                 length = len(sequence.tokens)
                 if not self._admit(sequence, reusable=length - 1, slots=length):
                     return
-                del self._waiting[sequence.id]
+                self._prompts[sequence.id] = self._waiting.pop(sequence.id)
             heapq.heappop(self._admission_order)
 
     def _start(self, sequence: Sequence, run: Run) -> None:
@@ -136,13 +154,8 @@ class Scheduler:
         if run.next_token is not None:
             sequence.tokens.append(run.next_token)
             self._decoding[sequence.id] = sequence
-            return
         if run.destination:
             sequence.shipped = run.destination.cached_blocks
-        # Ranked by when it would finish if it ran now, counted in prompt tokens. A short prompt
-        # overtakes a long one, but only until the engine has done as much as the long one needs.
-        due = self.prompt_tokens_computed + len(sequence.tokens) - sequence.computed
-        heapq.heappush(self._prefill_order, (due, sequence.id))
 
     def _grow_or_evict(self) -> None:
         for sequence in list(self._decoding.values()):
@@ -152,7 +165,7 @@ class Scheduler:
                 if blocks := self.pool.take((), 1):
                     sequence.blocks.extend(blocks)
                     break
-                youngest = next(reversed(self._decoding))
+                youngest = max(self._decoding.values(), key=lambda it: (it.arrived_at, it.id)).id
                 self._drop(youngest)
                 self._events.append((youngest, Evicted()))
 
@@ -185,6 +198,7 @@ class Scheduler:
     def _append(self, sequence: Sequence, token: int) -> None:
         run = sequence.run
         assert run is not None
+        self._prompts.pop(sequence.id, None)
         sequence.tokens.append(token)
         sequence.generated += 1
         self.tokens_generated += 1
@@ -198,6 +212,7 @@ class Scheduler:
 
     def _drop(self, sequence_id: int) -> None:
         self._waiting.pop(sequence_id, None)
+        self._prompts.pop(sequence_id, None)
         self._decoding.pop(sequence_id, None)
         if sequence := self._holding.pop(sequence_id, None):
             self.pool.release(sequence.blocks)

@@ -14,6 +14,7 @@ from common.rpc import open_channel
 from kv_transfer.interface import (
     CONNECT_TIMEOUT_S,
     STALL_TIMEOUT_S,
+    WRITTEN_POLL_S,
     Parcel,
     Pool,
     Range,
@@ -87,6 +88,8 @@ class GrpcLink:
                 while await self._arrived.wait():
                     self._arrived.clear()
                     while self._parcels:
+                        while not self._parcels[0].written():  # noqa: ASYNC110
+                            await asyncio.sleep(WRITTEN_POLL_S)
                         for message in self._messages(self._parcels[0]):
                             await self._exchange(call, message, STALL_TIMEOUT_S)
                         self._parcels.popleft().delivered.set_result(None)
@@ -106,7 +109,6 @@ class GrpcLink:
             raise TransferError(f"the gRPC data stream was silent for {timeout_s:g} s") from None
 
     def _messages(self, parcel: Parcel) -> Iterator[pb.PutRequest]:
-        # Reading a GPU pool queues behind the kernels that wrote it, so `written` is not needed.
         for ranges in _cut(parcel.ranges, MESSAGE_BYTES):
             yield pb.PutRequest(
                 epoch=self.epoch,

@@ -9,6 +9,7 @@ from common.addresses import Address
 
 CONNECT_TIMEOUT_S = 4.0
 STALL_TIMEOUT_S = 10.0  # with bytes outstanding and none confirmed
+WRITTEN_POLL_S = 0.001  # while a GPU is still writing the bytes to send
 
 Range = tuple[int, int, int]  # source offset, target offset and size, in bytes
 
@@ -46,7 +47,7 @@ class Region:
 class Parcel:
     region: Region
     ranges: list[Range]
-    written: Callable[[], None]  # blocks until the source bytes may be read
+    written: Callable[[], bool]  # whether the source bytes may be read yet
     delivered: "Future[None]"
 
 

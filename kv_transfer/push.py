@@ -19,7 +19,7 @@ class Push:
         self._stopped = False
         self._last: Future[None] | None = None
 
-    def put(self, ranges: list[Range], written: Callable[[], None]) -> None:
+    def put(self, ranges: list[Range], written: Callable[[], bool]) -> None:
         with self._lock:
             if self._stopped:
                 return

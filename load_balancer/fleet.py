@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -34,7 +35,14 @@ class Monitor:
         self._hurry = asyncio.Event()
         self._waiters: list[asyncio.Future[None]] = []
         self._reported = ""
+        self._checking_since = self._last_check_s = 0.0
         self._task = asyncio.create_task(self._watch())
+
+    @property
+    def slow(self) -> bool:
+        """Whether its last check, or the one under way, has outlasted a request's patience."""
+        running_s = self._checking_since and time.monotonic() - self._checking_since
+        return max(running_s, self._last_check_s) > RECHECK_TIMEOUT_S
 
     def recheck(self) -> "asyncio.Future[None]":
         """Done after a check that began later than this call."""
@@ -54,14 +62,17 @@ class Monitor:
         while True:
             waiters, self._waiters = self._waiters, []
             self._hurry.clear()
+            self._checking_since = time.monotonic()
             self.node.why_unusable = why = await self._check()
+            self._last_check_s, self._checking_since = time.monotonic() - self._checking_since, 0.0
             if (state := why or "usable") != self._reported:
                 self._reported = state
                 log.info("decode node %s: %s", self.node.address, state)
             for waiter in waiters:
                 waiter.set_result(None)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._hurry.wait(), REFRESH_INTERVAL_S)
+                async with asyncio.timeout(REFRESH_INTERVAL_S):
+                    await self._hurry.wait()
 
     async def _check(self) -> str:
         try:
@@ -94,9 +105,10 @@ class Fleet:
         """Keeps requests from a node until its next good status."""
         node.why_unusable = why
 
-    async def recheck(self) -> None:
+    async def recheck(self, slow_too: bool) -> None:
         """Asks the unusable nodes now, so that none is given up on for a stale reason."""
-        checks = [m.recheck() for m in self._monitors.values() if m.node.why_unusable]
+        unusable = (monitor for node, monitor in self._monitors.items() if node.why_unusable)
+        checks = [monitor.recheck() for monitor in unusable if slow_too or not monitor.slow]
         if checks:
             await asyncio.wait(checks, timeout=RECHECK_TIMEOUT_S)
 

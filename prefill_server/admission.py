@@ -3,7 +3,7 @@
 import asyncio
 import math
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from common.errors import RequestFailure
@@ -12,6 +12,7 @@ from engine.text_stream import Detokenizer, StopStrings
 from engine.tokenizer import ChatError, Tokenizer
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
+from load_balancer.node import Node
 from prefill_server.request import Choice, Request, Timeline
 
 MOST_ID_CHARACTERS = 256
@@ -35,7 +36,8 @@ class Admission:
     vocab_size: int
     eos_token_ids: frozenset[int]
     local_limit: Limit
-    split_limit: Callable[[], Limit | None]  # None if no decode pool stands in a request's way
+    nodes: Sequence[Node]
+    fallback: bool
 
     async def admit(self, message: pb.GenerateRequest, request_id: str, line: Timeline) -> Request:
         given = message.sampling
@@ -45,10 +47,10 @@ class Admission:
             prompt = self._prompt(message)
         else:
             prompt = await asyncio.to_thread(self._prompt, message)
-        local_only = message.local_only or given.max_tokens == 1
+        nodes = () if message.local_only or given.max_tokens == 1 else self.nodes
         stop_token_ids = frozenset(given.stop_token_ids)
         sampling = Sampling(
-            max_tokens=self._max_tokens(len(prompt), given.max_tokens, local_only),
+            max_tokens=self._max_tokens(len(prompt), given.max_tokens, nodes),
             temperature=given.temperature if given.HasField("temperature") else 1.0,
             top_p=given.top_p if given.HasField("top_p") else 1.0,
             top_k=max(0, given.top_k),
@@ -58,7 +60,16 @@ class Admission:
         )
         detokenizer = Detokenizer(self.tokenizer.decode, prompt)
         choice = Choice(0, sampling, detokenizer, StopStrings(tuple(given.stop)))
-        return Request(request_id, prompt, message.cache_salt, sampling, choice, local_only, line)
+        return Request(
+            id=request_id,
+            prompt=prompt,
+            salt=message.cache_salt,
+            sampling=sampling,
+            choice=choice,
+            local_only=message.local_only,
+            timeline=line,
+            routing_key=message.routing_key,
+        )
 
     def _prompt(self, message: pb.GenerateRequest) -> list[int]:
         field, limit = message.WhichOneof("input"), self.local_limit
@@ -86,15 +97,19 @@ class Admission:
         except ChatError as error:
             raise _invalid(f"chat: {error}") from None
 
-    def _max_tokens(self, prompt_tokens: int, asked: int, local_only: bool) -> int:
-        split_limit = None if local_only else self.split_limit()
-        limit = self.local_limit
-        if split_limit and split_limit.tokens < limit.tokens:
-            limit = split_limit
+    def _max_tokens(self, prompt_tokens: int, asked: int, nodes: Sequence[Node]) -> int:
+        limit, largest = self.local_limit, max((n.max_request_tokens for n in nodes), default=0)
+        if 0 < largest < limit.tokens and not self.fallback:
+            limit = Limit(largest, "the largest decode node")
         if prompt_tokens + max(1, asked) > limit.tokens:
             wanted = f"sampling.max_tokens is {asked}" if asked else "an answer needs 1 more"
             raise _too_long(f"the prompt has {prompt_tokens} tokens and {wanted}", limit)
-        return asked or limit.tokens - prompt_tokens
+        if asked:
+            return asked
+        # A refusal is for what can never fit, but the default must fit a node that is up now.
+        usable = max((n.max_request_tokens for n in nodes if not n.why_unusable), default=0)
+        most = min(limit.tokens, usable) if usable > prompt_tokens else limit.tokens
+        return most - prompt_tokens
 
     def _check_ids(self, field: str, ids: Sequence[int]) -> None:
         for extreme in (min(ids, default=0), max(ids, default=0)):
@@ -109,6 +124,8 @@ def _check_fields(message: pb.GenerateRequest) -> None:
     stops = [len(stop) for stop in given.stop]
     for field, bad, allowed in (
         ("request_id", len(message.request_id) > MOST_ID_CHARACTERS,
+         f"at most {MOST_ID_CHARACTERS} characters"),
+        ("routing_key", len(message.routing_key) > MOST_ID_CHARACTERS,
          f"at most {MOST_ID_CHARACTERS} characters"),
         ("cache_salt", len(message.cache_salt) > MOST_SALT_CHARACTERS,
          f"at most {MOST_SALT_CHARACTERS} characters"),

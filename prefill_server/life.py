@@ -11,7 +11,7 @@ async def live(request: Request, router: Router, emit: Emit) -> None:
     while not request.choice.finish_reason:
         placement = await router.place(request)
         try:
-            await _run(request, placement, emit)
+            await _run(request, placement, router, emit)
         except Displaced:
             request.route.evictions += 1
         except NodeFault as fault:
@@ -20,11 +20,13 @@ async def live(request: Request, router: Router, emit: Emit) -> None:
             router.note_fault(request, placement.node, fault)
         finally:
             placement.close()
+        if request.choice.sent < len(request.choice.output) and not request.choice.finish_reason:
+            await emit()  # what came just before the placement ended
     request.timeline.enter("done")
     await emit()
 
 
-async def _run(request: Request, placement: Placement, emit: Emit) -> None:
+async def _run(request: Request, placement: Placement, router: Router, emit: Emit) -> None:
     timeline, choice = request.timeline, request.choice
     timeline.enter("prefill")
     await placement.prefill()
@@ -38,7 +40,7 @@ async def _run(request: Request, placement: Placement, emit: Emit) -> None:
         await placement.load_cache()
         timeline.enter("decode")
         placement.generate()
-    while True:
+    while not router.should_move(request):
         await placement.receive_tokens()
         if choice.finish_reason:
             return

@@ -13,10 +13,13 @@ from kv_transfer.interface import Link, TransferError
 from kv_transfer.push import Push
 from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.node import Node
+from prefill_server.line import Line
 from prefill_server.request import Request
 from prefill_server.stage_stream import Leased, Loaded, NodeFault, Reply, StageStream
 
 T = TypeVar("T")
+
+ALLOCATE_TIMEOUT_S = 10.0  # A node answers between two of its steps.
 
 
 class Displaced(Exception):
@@ -36,7 +39,7 @@ class Site:
     block_size: int
     fingerprint: Mapping[str, str]
     sent_bytes: Counter[str] = field(default_factory=Counter)
-    room_freed: asyncio.Event = field(default_factory=asyncio.Event)  # on some decode node
+    line: Line = field(default_factory=Line)
     _tasks: set[asyncio.Task[None]] = field(default_factory=set)
 
     def spawn(self, work: Any) -> None:
@@ -59,22 +62,28 @@ class Placement:
         self._inbox: asyncio.Queue[Event | Reply | Flushed] = asyncio.Queue()
         self._post: Callable[[Event | Reply | Flushed], None] = self._inbox.put_nowait
         self._sequence_id = site.engine.open(self._post)
-        self._cached_tokens = self._counted_bytes = 0
+        self.cached_tokens = self._counted_bytes = 0
         self._stream: StageStream | None = None
         self._destination: Destination | None = None
 
     async def reserve(self) -> None:
         request = self._request
-        arrived_at = request.timeline.arrived_at
-        self._site.engine.send(Reserve(self._sequence_id, request.tokens, request.salt, arrived_at))
-        self._cached_tokens = (await self._expect(Reserved)).cached_blocks * self._site.block_size
+        arrived_at, resumed = request.timeline.arrived_at, bool(request.choice.output)
+        self._site.engine.send(
+            Reserve(self._sequence_id, request.tokens, request.salt, arrived_at, resumed)
+        )
+        self.cached_tokens = (await self._expect(Reserved)).cached_blocks * self._site.block_size
 
     async def allocate(self, node: Node, stub: Any, link: Link) -> None:
         self._stream = StageStream(stub, link, self._post, lambda: self._site.engine.steps)
         self._stream.allocate(self._request, self._site.fingerprint)
         self.node = node
         node.own_requests += 1
-        lease = await self._expect(Leased)
+        try:
+            async with asyncio.timeout(ALLOCATE_TIMEOUT_S):
+                lease = await self._expect(Leased)
+        except TimeoutError:
+            raise NodeFault(f"it gave no lease within {ALLOCATE_TIMEOUT_S:g} s") from None
         self._destination = Destination(
             Push(link, lease.region), lease.pool_blocks, lease.cached_blocks, lease.blocks
         )
@@ -83,7 +92,7 @@ class Placement:
         """Computes the next token, pushing each layer to the node if there is one."""
         request, choice, destination = self._request, self._request.choice, self._destination
         if request.cached_tokens is None:
-            request.cached_tokens = self._cached_tokens
+            request.cached_tokens = self.cached_tokens
         request.route.decode_node = str(self.node.address) if self.node else ""
         request.route.transport = destination.push.transport if destination else ""
         run = Run(
@@ -132,23 +141,26 @@ class Placement:
         self._request.route.transferred_bytes += new_bytes
         self._site.sent_bytes[push.transport] += new_bytes
 
-    async def _report_flush(self) -> None:
+    async def _report_flush(self) -> bool:
         assert self._destination
-        push = self._destination.push
         try:
-            await push.finish()
+            await self._destination.push.finish()
         except TransferError as error:
             self._post(NodeFault(f"the KV transfer failed: {error}"))
-        else:
-            self._post(Flushed())
+            return False
+        self._post(Flushed())
+        return True
 
     async def _wind_down(self, stream: StageStream) -> None:
+        """Neither pool may reuse a block under a put in flight."""
+        landed = not self._destination or await self._report_flush()
+        self._site.engine.release(self._sequence_id)
+        if landed:
+            await stream.release()
+        else:
+            stream.abandon()  # Bytes may still be on their way, so the node must fence them.
         if self._destination:
-            await self._report_flush()  # Neither pool may reuse a block under a put in flight.
-            self._site.engine.release(self._sequence_id)
-        await stream.release()
-        if self._destination:
-            self._site.room_freed.set()
+            self._site.line.note_room()
 
     async def _expect(self, kind: type[T]) -> T:
         mail = await self._inbox.get()

@@ -66,7 +66,8 @@ class Registry:
         for wait_s in (grace_s, 1.0):
             if self._entries:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._empty.wait(), wait_s)
+                    async with asyncio.timeout(wait_s):
+                        await self._empty.wait()
             for request_id in self._entries:
                 self.end(request_id, _draining())
 

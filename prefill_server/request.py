@@ -87,6 +87,7 @@ class Route:
     transferred_bytes: int = 0
     failovers: int = 0
     evictions: int = 0
+    reason: str = "unspecified"  # a `RouteReason`, in lower case and without its prefix
 
 
 @dataclass(eq=False)
@@ -98,6 +99,7 @@ class Request:
     choice: Choice
     local_only: bool
     timeline: Timeline
+    routing_key: str = ""
     deadline: float = math.inf
     cached_tokens: int | None = None  # found in the cache by the first placement that ran
     faults: int = 0

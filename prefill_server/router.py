@@ -3,14 +3,15 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from common.errors import RequestFailure
 from common.settings import PrefillSettings
+from engine.block_pool import BlockKeys
 from kvrelay.v1 import errors_pb2 as errors
-from load_balancer import policy
 from load_balancer.fleet import REFRESH_INTERVAL_S, Fleet
 from load_balancer.node import Node
+from load_balancer.policy import Balancer, Hints
 from prefill_server.links import Links
 from prefill_server.placement import Placement, Site
 from prefill_server.request import Request
@@ -30,29 +31,27 @@ class NoNode(Exception):
 class Router:
     def __init__(self, settings: PrefillSettings, site: Site, fleet: Fleet, links: Links) -> None:
         self._settings, self._site, self._fleet, self._links = settings, site, fleet, links
-        self._weight = policy.WEIGHTS[settings.balancer]
-        self._line = (
-            asyncio.Lock()
-        )  # Requests wait for room in order, so a large one gets its turn.
+        self._balancer = Balancer(fleet.nodes, weighted=settings.balancer == "weighted")
 
     async def place(self, request: Request) -> Placement:
         request.timeline.enter("queue")
         try:
             async with asyncio.timeout(self._settings.max_wait):
-                if not (request.local_only or self._settings.local_only):
-                    try:
-                        return await self._place_split(request)
-                    except NoNode as failure:
-                        if not self._settings.fallback:
-                            reason = errors.ERROR_REASON_NO_DECODE_NODE
-                            raise RequestFailure(reason, str(failure)) from None
-                        log.debug("request %s: falls back: %s", request.id, failure)
-                return await self._reserve(request)
+                return await self._place(request)
         except TimeoutError:
             raise RequestFailure(
                 errors.ERROR_REASON_WAITED_TOO_LONG,
                 f"no turn or KV room came within {self._settings.max_wait:g} s (--max-wait)",
             ) from None
+
+    def should_move(self, request: Request) -> bool:
+        """A request that stayed because this server was idle leaves once it is not."""
+        return (
+            request.route.reason in ("short_prompt", "cached_prompt")
+            and not self._is_alone()
+            and not self._site.line
+            and self._acceptable(request, set()) is not None
+        )
 
     def note_fault(self, request: Request, node: Node, fault: NodeFault) -> None:
         log.warning("request %s: decode node %s failed: %s", request.id, node.address, fault)
@@ -60,34 +59,53 @@ class Router:
         request.failed_nodes[node.address] = str(fault)
         self._fleet.set_aside(node, str(fault))
 
+    async def _place(self, request: Request) -> Placement:
+        if request.local_only or self._settings.local_only:
+            request.route.reason = "local_only"
+        elif request.sampling.max_tokens == 1:
+            request.route.reason = "one_token"
+        else:
+            try:
+                return await self._place_split(request)
+            except NoNode as failure:
+                if not self._settings.fallback:
+                    raise RequestFailure(errors.ERROR_REASON_NO_DECODE_NODE, str(failure)) from None
+                log.debug("request %s: falls back: %s", request.id, failure)
+                request.route.reason = "fallback"
+        return await self._reserve(request)
+
     async def _place_split(self, request: Request) -> Placement:
-        if not self._line.locked():
+        line = self._site.line
+        if not line:
             with contextlib.suppress(AllFull):
                 return await self._try_nodes(request)
-        async with self._line:
+        async with line.join(request.timeline.arrived_at) as first:
             while True:
-                self._site.room_freed.clear()
+                await first.wait()
                 with contextlib.suppress(AllFull):
                     return await self._try_nodes(request)
                 # Other prefill servers free room too, and nothing announces that.
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._site.room_freed.wait(), REFRESH_INTERVAL_S)
+                await line.wait_for_room(most_s=REFRESH_INTERVAL_S)
 
     async def _try_nodes(self, request: Request) -> Placement:
         """Gives its own blocks back after each refusal, so the pools never wait on each other."""
         full: set[Node] = set()
         clock, spent_s = asyncio.get_running_loop().time, 0.0
         while request.faults < self._settings.max_attempts:
-            if not self._candidates(request, full):
-                if not full:
-                    await self._fleet.recheck()
-                if not self._candidates(request, full):
-                    break
+            if not (full or self._acceptable(request, full)):
+                # With somewhere else to run, no request waits for a node that has gone silent.
+                await self._fleet.recheck(slow_too=not self._settings.fallback)
+            if not self._acceptable(request, full):
+                break
             placement = await self._reserve(request)
-            if not (candidates := self._candidates(request, full)):
-                placement.close()  # They went while it waited for its turn.
+            if self._stays(request, placement):
+                return placement
+            accept, hints = self._acceptable(request, full), self._hints(request)
+            if not (picked := accept and self._balancer.pick(accept, hints)):
+                placement.close()  # The nodes went while it waited for its turn.
                 continue
-            node, began_at = policy.pick(candidates, self._weight), clock()
+            (node, request.route.reason), began_at = picked, clock()
+            self._balancer.remember(node, hints)
             request.timeline.enter("allocate")
             try:
                 with _closed_on_error(placement):
@@ -111,16 +129,39 @@ class Router:
             await placement.reserve()
         return placement
 
-    def _candidates(self, request: Request, full: set[Node]) -> list[Node]:
-        """A node that has failed this request is tried again only if there is no other."""
-        nodes = [
-            node
-            for node in self._fleet.nodes
-            if not node.why_unusable
-            and node not in full
-            and node.max_request_tokens >= request.most_tokens
-        ]
-        return [node for node in nodes if node.address not in request.failed_nodes] or nodes
+    def _stays(self, request: Request, placement: Placement) -> bool:
+        """Under `--split auto`, keeps a request here when splitting it would gain nothing."""
+        if self._settings.split == "always" or request.choice.output or not self._is_alone():
+            return False
+        short = self._settings.split_min_tokens
+        if len(request.prompt) - placement.cached_tokens >= short:
+            return False
+        request.route.reason = "short_prompt" if len(request.prompt) < short else "cached_prompt"
+        return True
+
+    def _is_alone(self) -> bool:
+        return self._site.engine.sequences <= 1
+
+    def _hints(self, request: Request) -> Hints:
+        if not self._balancer.takes_hints:
+            return Hints()
+        keys = BlockKeys(request.salt, self._site.block_size).of(request.prompt)
+        return Hints(request.routing_key, keys)
+
+    def _acceptable(self, request: Request, full: set[Node]) -> Callable[[Node], bool] | None:
+        """Says which nodes may be asked, or is None if none may.
+
+        A node that has failed this request is tried again only if there is no other.
+        """
+
+        def able(node: Node) -> bool:
+            fits = node.max_request_tokens >= request.most_tokens
+            return fits and not node.why_unusable and node not in full
+
+        def untried(node: Node) -> bool:
+            return able(node) and node.address not in request.failed_nodes
+
+        return next((test for test in (untried, able) if any(map(test, self._fleet.nodes))), None)
 
     def _explain(self, request: Request, full: set[Node]) -> str:
         def why(node: Node) -> str:
@@ -128,9 +169,8 @@ class Router:
                 return node.why_unusable or "it is full"
             if node.max_request_tokens < request.most_tokens:
                 return f"it holds {node.max_request_tokens} tokens, not {request.most_tokens}"
-            return request.failed_nodes.get(
-                node.address, "--max-attempts or --retry-budget ran out"
-            )
+            gave_up = "--max-attempts or --retry-budget ran out"
+            return request.failed_nodes.get(node.address, gave_up)
 
         reasons = "; ".join(f"{node.address}: {why(node)}" for node in self._fleet.nodes)
         return f"no decode node took the request. {reasons}"

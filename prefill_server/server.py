@@ -1,5 +1,6 @@
 """The prefill role: `InferenceService` over one engine and a fleet of decode nodes."""
 
+import asyncio
 import math
 import uuid
 from collections.abc import Mapping, Sequence
@@ -54,7 +55,12 @@ class PrefillServer:
             Limit(model.pool_tokens, "the prefill server's KV pool"),
         )
         self._admission = Admission(
-            tokenizer, model.vocab_size, model.eos_token_ids, local_limit, self._split_limit
+            tokenizer,
+            model.vocab_size,
+            model.eos_token_ids,
+            local_limit,
+            self._fleet.nodes,
+            settings.fallback,
         )
 
     async def Generate(self, message: pb.GenerateRequest, context: Any) -> None:
@@ -68,7 +74,7 @@ class PrefillServer:
         ):
             request = await self._admission.admit(message, request_id, entry.timeline)
             request.deadline = entry.timeline.arrived_at + timeout_s
-            await life.live(request, self._router, lambda: context.write(_response(request)))
+            await life.live(request, self._router, lambda: _write(context, request))
 
     async def Abort(self, message: pb.AbortRequest, context: Any) -> pb.AbortResponse:
         failure = RequestFailure(errors.ERROR_REASON_ABORTED, "the request was aborted")
@@ -100,9 +106,18 @@ class PrefillServer:
         await self._site.settle(timeout_s=1.0)
         await self._fleet.close()
 
-    def _split_limit(self) -> Limit | None:
-        most = max((node.max_request_tokens for node in self._fleet.nodes), default=0)
-        return Limit(most, "the largest decode node") if most and self._needs_node else None
+
+async def _write(context: Any, request: Request) -> None:
+    if request.choice.sent:
+        await context.write(_response(request))
+        return
+    # The first write carries the headers. If it were cut short, no status could follow.
+    first = asyncio.ensure_future(context.write(_response(request)))
+    try:
+        await asyncio.shield(first)
+    except asyncio.CancelledError:
+        await asyncio.wait([first], timeout=1)
+        raise
 
 
 def _response(request: Request) -> pb.GenerateResponse:
@@ -117,8 +132,8 @@ def _response(request: Request) -> pb.GenerateResponse:
         response.usage.prompt_tokens = len(request.prompt)
         response.usage.completion_tokens = len(choice.output)
         response.usage.cached_tokens = request.cached_tokens or 0
-        response.route.CopyFrom(pb.Route(disaggregated=bool(route.decode_node), **vars(route)))
-        response.route.SetInParent()
+        fields: dict[str, Any] = vars(route) | {"reason": f"ROUTE_REASON_{route.reason.upper()}"}
+        response.route.CopyFrom(pb.Route(disaggregated=bool(route.decode_node), **fields))
         for stage in request.timeline.stages:
             response.stages.add(
                 name=stage.name, start_ms=1e3 * stage.start_s, duration_ms=1e3 * stage.duration_s

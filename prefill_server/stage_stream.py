@@ -76,6 +76,7 @@ class StageStream:
                 stop_token_ids=sampling.stop_token_ids,
             ),
             cache_salt=request.salt,
+            age_ms=round(1000 * (self._loop.time() - request.timeline.arrived_at)),
             transport=self._link.transport,
             epochs=[self._link.epoch],
             timeout_ms=max(1, math.ceil(1000 * left_s)) if left_s < 2**31 / 1000 else 0,
@@ -95,9 +96,14 @@ class StageStream:
         self._outbox.put_nowait(pb.RelayRequest(release=pb.Release()))
         self._outbox.put_nowait(None)
         await asyncio.wait([self._reader], timeout=CLOSE_TIMEOUT_S)
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Ends the stream without giving our word that the writing has stopped."""
+        self._timer.cancel()
         self._call.cancel()
         if self._lease_at_risk:
-            # Our word did not get through. Where the node cannot fence us, it waits for this.
+            # Where the node cannot fence us, it waits for this.
             self._link.close("a lease on it ended unconfirmed")
 
     async def _outgoing(self) -> AsyncIterator[pb.RelayRequest]:

@@ -41,7 +41,7 @@ def choose_kernels(
             raise Unsupported("they need --device cpu")
         from engine.kernels import gpu  # Triton is installed only beside a GPU.
 
-        return gpu.GpuKernels(device, dtype, None if settings.enforce_eager else gpu.CudaGraphs())
+        return gpu.GpuKernels(device, dtype, None if settings.enforce_eager else gpu.CudaGraphs)
     except (Unsupported, ImportError) as cause:
         if name != "auto":
             raise StartupError(f"cannot use --kernels {name}: {cause}") from None

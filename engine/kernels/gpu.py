@@ -1,5 +1,6 @@
 """Runs steps on a GPU: stages the batch in one copy, and replays decode steps as CUDA graphs."""
 
+import time
 from collections.abc import Callable
 from itertools import accumulate
 
@@ -21,12 +22,15 @@ Capture = Callable[[Callable[[], None]], Callable[[], None]]
 class GpuKernels(ReferenceKernels):
     name = "triton"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, capture: Capture | None) -> None:
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, graphs: Callable[[], Capture] | None
+    ) -> None:
         super().__init__(device, dtype)
-        self._capture = capture
+        self._graphs = graphs
 
     def runner(self, model: Model, pool: KvPool, most_rows: int, most_sampled: int) -> Runner:
-        return GpuRunner(model, pool, most_rows, most_sampled, self._capture)
+        capture = self._graphs() if self._graphs else None
+        return GpuRunner(model, pool, most_rows, most_sampled, capture)
 
 
 class CudaGraphs:
@@ -54,11 +58,12 @@ class Staging:
         self._host = torch.zeros(sum(sizes.values()), dtype=torch.int32, pin_memory=pool.on_gpu)
         self._device = torch.zeros_like(self._host, device=pool.tensor.device)
         self._starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
-        self._copied: Callable[[], None] = lambda: None
+        self._copied = pool.when_written()
         self.arrays = dict(zip(sizes, self._device.split(list(sizes.values())), strict=True))
 
     def fill(self, batch: Batch, tiles: list[int], padded_rows: int) -> None:
-        self._copied()  # A step that samples nothing does not wait for the GPU.
+        while not self._copied():  # A step that samples nothing does not wait for the GPU.
+            time.sleep(1e-4)
         host, rows = self._host.numpy(), len(batch.tokens)
         for name, start in self._starts.items():
             values = tiles if name == "tiles" else getattr(batch, name)

@@ -14,6 +14,7 @@ FEATURE_RMA, FEATURE_WAKEUP = 1 << 1, 1 << 4
 EP_CLIENT_SERVER, EP_SEND_CLIENT_ID = 1 << 0, 1 << 2
 ERR_HANDLING_PEER = 1
 CLOSE_FORCE = 1
+MEMORY_TYPE_CUDA = 1
 
 ConnectionCallback = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)
 ErrorCallback = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int8)
@@ -45,6 +46,9 @@ context_params = Params(
     features=c_uint64,
     unused=c_uint64 * 4,
     shared_by_threads=c_int,
+)
+context_attributes = Params(
+    {"memory_types": 2}, request_size=c_size_t, thread_mode=c_int, memory_types=c_uint64
 )
 worker_params = Params(
     {"thread_mode": 0, "flags": 5, "client_id": 8},
@@ -87,6 +91,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # result, then arguments
     "ucp_config_modify": (_STATUS, _P, c_char_p, c_char_p),
     "ucp_config_release": (None, _P),
     "ucp_init_version": (_STATUS, c_uint, c_uint, _P, _P, _P),
+    "ucp_context_query": (_STATUS, _P, _P),
     "ucp_mem_map": (_STATUS, _P, _P, _P),
     "ucp_rkey_pack": (_STATUS, _P, _P, _P, _P),
     "ucp_rkey_buffer_release": (None, _P),

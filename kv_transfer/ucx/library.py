@@ -73,6 +73,11 @@ class Context:
         status = call.ucp_init_version(*abi.API_VERSION, byref(params), config, byref(self.handle))
         call.ucp_config_release(config)
         ucx.check(status, "start")
+        attributes = abi.context_attributes(memory_types=0)
+        ucx.check(call.ucp_context_query(self.handle, byref(attributes)), "list its memory types")
+        if pool.on_gpu and not attributes.memory_types >> abi.MEMORY_TYPE_CUDA & 1:
+            # It would take the pool's address for host memory, and crash at the first put.
+            raise TransferError(f"{ucx.path} has no CUDA: set --ucx-library or --transport grpc")
         params = abi.map_params(address=pool.address, length=pool.size_bytes)
         status = call.ucp_mem_map(self.handle, byref(params), byref(self.memory))
         ucx.check(status, "register the KV pool")

@@ -9,7 +9,14 @@ from collections import deque
 from concurrent.futures import Future
 
 from common.addresses import Address
-from kv_transfer.interface import CONNECT_TIMEOUT_S, STALL_TIMEOUT_S, Parcel, Pool, TransferError
+from kv_transfer.interface import (
+    CONNECT_TIMEOUT_S,
+    STALL_TIMEOUT_S,
+    WRITTEN_POLL_S,
+    Parcel,
+    Pool,
+    TransferError,
+)
 from kv_transfer.ucx import abi
 from kv_transfer.ucx.library import Context, Ucx, has_rdma_card
 from kv_transfer.ucx.worker import Endpoint, Worker, is_loopback, resolve, socket_address
@@ -123,10 +130,10 @@ class UcxLink:
         while self.open:
             if endpoint.failure:
                 raise TransferError(f"the UCX connection failed: {endpoint.failure}")
-            if self._queued:
+            sendable = bool(self._queued) and self._queued[0].written()
+            if sendable:
                 parcel = self._queued.popleft()
                 self._in_flight.append(parcel)
-                parcel.written()
                 if not flushes:
                     moved_at = time.monotonic()
                 endpoint.put(parcel.region, parcel.ranges)
@@ -137,5 +144,7 @@ class UcxLink:
                 moved_at = time.monotonic()
             elif flushes and time.monotonic() - moved_at > STALL_TIMEOUT_S:
                 raise TransferError(f"no put was confirmed for {STALL_TIMEOUT_S:g} s")
-            elif not self._queued:
+            elif self._queued:
+                worker.turn(0 if sendable else WRITTEN_POLL_S)
+            else:
                 worker.turn(1.0 if flushes else None)

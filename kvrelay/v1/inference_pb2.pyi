@@ -11,12 +11,33 @@ class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH_REASON_UNSPECIFIED: _ClassVar[FinishReason]
     FINISH_REASON_STOP: _ClassVar[FinishReason]
     FINISH_REASON_LENGTH: _ClassVar[FinishReason]
+
+class RouteReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ROUTE_REASON_UNSPECIFIED: _ClassVar[RouteReason]
+    ROUTE_REASON_BALANCED: _ClassVar[RouteReason]
+    ROUTE_REASON_PREFIX: _ClassVar[RouteReason]
+    ROUTE_REASON_ROUTING_KEY: _ClassVar[RouteReason]
+    ROUTE_REASON_LOCAL_ONLY: _ClassVar[RouteReason]
+    ROUTE_REASON_ONE_TOKEN: _ClassVar[RouteReason]
+    ROUTE_REASON_FALLBACK: _ClassVar[RouteReason]
+    ROUTE_REASON_SHORT_PROMPT: _ClassVar[RouteReason]
+    ROUTE_REASON_CACHED_PROMPT: _ClassVar[RouteReason]
 FINISH_REASON_UNSPECIFIED: FinishReason
 FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
+ROUTE_REASON_UNSPECIFIED: RouteReason
+ROUTE_REASON_BALANCED: RouteReason
+ROUTE_REASON_PREFIX: RouteReason
+ROUTE_REASON_ROUTING_KEY: RouteReason
+ROUTE_REASON_LOCAL_ONLY: RouteReason
+ROUTE_REASON_ONE_TOKEN: RouteReason
+ROUTE_REASON_FALLBACK: RouteReason
+ROUTE_REASON_SHORT_PROMPT: RouteReason
+ROUTE_REASON_CACHED_PROMPT: RouteReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("request_id", "prompt", "token_ids", "chat", "sampling", "local_only", "adapter", "cache_salt", "timeout_ms")
+    __slots__ = ("request_id", "prompt", "token_ids", "chat", "sampling", "local_only", "adapter", "cache_salt", "timeout_ms", "routing_key")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +47,7 @@ class GenerateRequest(_message.Message):
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    ROUTING_KEY_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt: str
     token_ids: TokenIds
@@ -35,7 +57,8 @@ class GenerateRequest(_message.Message):
     adapter: str
     cache_salt: str
     timeout_ms: int
-    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., local_only: bool = ..., adapter: _Optional[str] = ..., cache_salt: _Optional[str] = ..., timeout_ms: _Optional[int] = ...) -> None: ...
+    routing_key: str
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., local_only: bool = ..., adapter: _Optional[str] = ..., cache_salt: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., routing_key: _Optional[str] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -134,20 +157,22 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Route(_message.Message):
-    __slots__ = ("disaggregated", "decode_node", "transport", "transferred_bytes", "failovers", "evictions")
+    __slots__ = ("disaggregated", "decode_node", "transport", "transferred_bytes", "failovers", "evictions", "reason")
     DISAGGREGATED_FIELD_NUMBER: _ClassVar[int]
     DECODE_NODE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     TRANSFERRED_BYTES_FIELD_NUMBER: _ClassVar[int]
     FAILOVERS_FIELD_NUMBER: _ClassVar[int]
     EVICTIONS_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
     disaggregated: bool
     decode_node: str
     transport: str
     transferred_bytes: int
     failovers: int
     evictions: int
-    def __init__(self, disaggregated: bool = ..., decode_node: _Optional[str] = ..., transport: _Optional[str] = ..., transferred_bytes: _Optional[int] = ..., failovers: _Optional[int] = ..., evictions: _Optional[int] = ...) -> None: ...
+    reason: RouteReason
+    def __init__(self, disaggregated: bool = ..., decode_node: _Optional[str] = ..., transport: _Optional[str] = ..., transferred_bytes: _Optional[int] = ..., failovers: _Optional[int] = ..., evictions: _Optional[int] = ..., reason: _Optional[_Union[RouteReason, str]] = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("name", "start_ms", "duration_ms")

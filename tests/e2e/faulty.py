@@ -6,6 +6,7 @@ import time
 from cli.main import main
 from engine.kv_pool import KvPool
 from engine.worker import Worker
+from kv_transfer.push import Push
 
 POISON = [13, 13, 13]
 ranges, execute = KvPool.ranges, Worker.execute
@@ -25,6 +26,19 @@ def corrupt():
 def slow():
     """Every step takes a while, so that a test can act in the middle of an answer."""
     Worker.execute = lambda worker, chunks: time.sleep(0.01) or execute(worker, chunks)
+
+
+def drop_link():
+    """The first data connection fails with a put on its way."""
+    put, dropped = Push.put, []
+
+    def put_then_drop(push, *arguments):
+        put(push, *arguments)
+        if not dropped:
+            dropped.append(push._link.close("a planted fault"))
+            put(push, *arguments)
+
+    Push.put = put_then_drop
 
 
 def crash():

@@ -162,6 +162,12 @@ async def test_deadlines_reach_the_decode_node(prefill, pair):
     assert pair[1].metric("generated_tokens_total") - before < LONG
 
 
+async def test_a_timeout_at_any_moment_ends_with_its_status(prefill):
+    for timeout_ms in [*range(1, 25)] * 4:
+        with fails("DEADLINE_EXCEEDED", "TIMED_OUT"):
+            await ask(prefill, [1], LONG, deadline_s=20, timeout_ms=timeout_ms)
+
+
 async def test_past_max_requests_the_server_refuses(prefill):
     held = [asyncio.create_task(ask(prefill, PROMPT, LONG)) for _ in range(40)]
     await until(lambda: prefill.metric("requests_running") == 40)

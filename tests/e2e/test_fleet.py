@@ -3,8 +3,12 @@
 import asyncio
 import contextlib
 import signal
+import sys
 from collections import Counter
 
+import pytest
+
+from kvrelay.v1 import inference_pb2 as pb
 from tests.e2e.faulty import POISON
 from tests.e2e.servers import (
     Answer,
@@ -23,7 +27,10 @@ SEEDED = {"temperature": 1, "seed": 7}
 
 
 def seen_usable(prefill, *nodes):
-    return lambda: all(f"{node.address}: usable" in prefill.log.read_text() for node in nodes)
+    def usable(node):
+        return prefill.log.read_text().rpartition(f"node {node.address}: ")[2].startswith("usable")
+
+    return lambda: all(map(usable, nodes))
 
 
 async def test_balancing_and_the_loss_of_one_node_then_both(start, tiny):
@@ -46,8 +53,19 @@ async def test_balancing_and_the_loss_of_one_node_then_both(start, tiny):
             await (await on_busy.enter_async_context(stream(turns, [1], 3000))).read()
             await ask(turns, [1], 2)
         await until(lambda: busy.metric("requests_running") == 6)
-        await nodes(weighted)  # takes longer than a refresh of the load
+        for _ in range(2):  # 40 steps of a slow node outlast a refresh of the load
+            await nodes(weighted)
         assert Counter(await nodes(weighted))[idle.address] >= 15
+
+    await until(lambda: busy.metric("requests_running") == 0)
+    await ask(weighted, [1], 50)  # outlasts a refresh
+    for reason, prompt, key in (
+        (pb.ROUTE_REASON_PREFIX, [7] * 40, ""),
+        (pb.ROUTE_REASON_ROUTING_KEY, [7], "chat"),
+    ):
+        first, *rest = [await ask(weighted, prompt, 2, routing_key=key) for _ in range(4)]
+        routes = {(answer.route.decode_node, answer.route.reason) for answer in rest}
+        assert routes == {(first.route.decode_node, reason)}
 
     calm = await ask(turns, [1, 2], 150, sampling=SEEDED, local_only=True)
     async with stream(turns, [1, 2], 150, sampling=SEEDED) as call:
@@ -63,11 +81,16 @@ async def test_balancing_and_the_loss_of_one_node_then_both(start, tiny):
         await ask(turns, [1])
     assert (turns.ready(), turns.get("/live")[0], weighted.ready()) == (False, 200, True)
     local = await ask(weighted, [1, 2], 150, sampling=SEEDED)
-    assert (local.tokens, local.route.disaggregated) == (calm.tokens, False)
+    assert (local.tokens, local.route.reason) == (calm.tokens, pb.ROUTE_REASON_FALLBACK)
 
-    again = start("decode", tiny, data_port, f"--port={busy.address.rpartition(':')[2]}")
+    port = f"--port={busy.address.rpartition(':')[2]}"
+    again = start("decode", tiny, data_port, port, "--kv-blocks=10")
     all_ready(again)
     assert (await ask(turns, [1, 2], 150, sampling=SEEDED)).tokens == calm.tokens
+    for server in (turns, weighted):  # The default length follows the nodes that are up.
+        await until(seen_usable(server, again))
+        answer = await ask(server, [1] * 150, None)
+        assert (len(answer.tokens), answer.route.disaggregated) == (10, True)
     assert_pools_empty(turns, weighted, again)
 
 
@@ -81,7 +104,9 @@ async def test_a_frozen_node_loses_its_stream_and_a_killed_prefill_server_its_le
         decode.process.send_signal(signal.SIGSTOP)
         answer = Answer(before + await rest_of(call))
     assert (answer.tokens, answer.route.failovers) == (calm.tokens, 1)
+    await until(lambda: "did not answer" in prefill.log.read_text().rpartition(": usable")[2])
     decode.process.send_signal(signal.SIGCONT)
+    await until(seen_usable(prefill, decode))
     assert_pools_empty(prefill, decode)
 
     prompts = random_prompts(1, [3000] * 8)
@@ -90,6 +115,33 @@ async def test_a_frozen_node_loses_its_stream_and_a_killed_prefill_server_its_le
     prefill.kill()
     await asyncio.gather(*tasks, return_exceptions=True)
     assert_pools_empty(decode)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="UCX runs on Linux")
+async def test_a_failed_transfer_is_fenced_and_retried_and_auto_splits_only_when_it_pays(
+    start, tiny
+):
+    decode = start("decode", tiny)
+    flags = (f"--decode={decode.address}", "--split=auto", "--split-min-tokens=32")
+    prefill = start("prefill", tiny, *flags, fault="drop_link")
+    all_ready(prefill)
+    long, cached, short = [await ask(prefill, [4] * length) for length in (100, 100, 20)]
+    assert (long.tokens, long.route.failovers) == (cached.tokens, 1)
+    await until(lambda: "fencing data connection" in decode.log.read_text())
+    assert [answer.route.reason for answer in (long, cached, short)] == [
+        pb.ROUTE_REASON_BALANCED,
+        pb.ROUTE_REASON_CACHED_PROMPT,
+        pb.ROUTE_REASON_SHORT_PROMPT,
+    ]
+
+    calm = await ask(prefill, [5], 3000, sampling=SEEDED)
+    async with stream(prefill, [5], 3000, sampling=SEEDED) as call:
+        before = [await call.read()]
+        await ask(prefill, [6] * 2000)
+        moved = Answer(before + await rest_of(call))
+    assert (calm.route.disaggregated, moved.route.disaggregated) == (False, True)
+    assert moved.tokens == calm.tokens
+    assert_pools_empty(prefill, decode)
 
 
 async def test_a_mismatched_node_is_named_and_a_dead_engine_fails_with_its_cause(start, tiny):

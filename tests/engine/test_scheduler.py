@@ -52,7 +52,7 @@ class Rig:
 
     def start(self, sequence_id, tokens, max_tokens=1, salt="", destination=None):
         self.scheduler.handle(Reserve(sequence_id, tokens, salt, arrived_at=sequence_id))
-        self.scheduler._admit_waiting()
+        self.scheduler.plan()  # A plan changes nothing that a second one would not.
         reserved = dict(self.scheduler.take_events())[sequence_id]
         self.scheduler.handle(Run(sequence_id, Sampling(max_tokens), 0, destination=destination))
         return reserved
@@ -131,15 +131,35 @@ def test_each_block_that_the_destination_lacks_is_shipped_once_and_kept_until_re
 
 
 def test_a_short_prompt_overtakes_a_long_one_but_cannot_starve_it():
-    rig, order = Rig(blocks=200), []
+    rig, finished = Rig(blocks=200), []
+    scheduler = rig.scheduler
     rig.start(0, [1] * 160)
-    for sequence_id in range(1, 40):
-        rig.start(sequence_id, [sequence_id + 1] * 16)
-        order += [chunk.sequence_id for chunk in rig.step() if chunk.draw]
-        if 0 in order or sequence_id - len(order) > 5:
-            break
-    order += [chunk.sequence_id for _ in range(10) for chunk in rig.step() if chunk.draw]
-    assert order[:11] == [1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 10]
+    for sequence_id in range(1, 30):
+        scheduler.handle(Reserve(sequence_id, [sequence_id + 1] * 16, ""))
+        finished += [chunk.sequence_id for chunk in rig.step() if chunk.draw]
+        for admitted, event in scheduler.take_events():
+            if isinstance(event, Reserved):
+                scheduler.handle(Run(admitted, Sampling(1), 0))
+    assert finished[:11] == [1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 10]
+
+
+def test_a_prompt_gets_blocks_only_as_its_turn_nears_and_a_resumed_answer_at_once():
+    scheduler = Rig(blocks=200).scheduler
+    for sequence_id in range(6):
+        scheduler.handle(Reserve(sequence_id, [sequence_id] * 20, "", resumed=sequence_id == 5))
+    scheduler.plan()
+    assert [sequence_id for sequence_id, _ in scheduler.take_events()] == [5, 0]
+
+
+def test_a_full_pool_evicts_the_request_that_arrived_last():
+    rig = Rig(blocks=5)
+    for sequence_id in (1, 0):
+        rig.start(sequence_id, [sequence_id] * 4, max_tokens=12)
+    for _ in range(12):
+        rig.step()
+    assert [item for item in rig.scheduler.take_events() if item[1] == Evicted()] == [
+        (1, Evicted())
+    ]
 
 
 def test_the_pool_prefers_neighbours_and_evicts_a_prompt_from_its_tail():

@@ -65,7 +65,7 @@ def interpret(folder, dtype, block_size):
         sizes.add(launch)
         return launch
 
-    compare_with_reference(folder, getattr(torch, dtype), int(block_size), "cpu", capture)
+    compare_with_reference(folder, getattr(torch, dtype), int(block_size), "cpu", lambda: capture)
     assert len(sizes) == 3, "decode steps of 1, 2 and 3 (padded to 4) rows should all have run"
 
 

@@ -21,7 +21,7 @@ def test_triton_matches_the_reference(request, model, block_size, dtype, graphs)
     from engine.kernels.gpu import CudaGraphs
     from tests.engine.triton_checks import compare_with_reference
 
-    capture = CudaGraphs() if graphs else None
+    capture = CudaGraphs if graphs else None
     compare_with_reference(request.getfixturevalue(model), dtype, block_size, "cuda", capture)
 
 
@@ -41,5 +41,4 @@ def test_the_sampler_agrees_with_the_cpu():
 def test_pool_bytes_can_be_read_and_written(tiny):
     pool = load_model(EngineSettings(tiny, device="cuda", kv_blocks=4)).worker.pool
     pool.write(100, memoryview(b"kvrelay"))
-    pool.when_written()()
     assert pool.read(100, 7) == b"kvrelay"

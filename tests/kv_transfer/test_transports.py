@@ -27,7 +27,7 @@ def pool(megabytes):
 
 
 def ready():
-    pass
+    return True
 
 
 async def test_scattered_ranges_land_exactly(transport):
@@ -93,6 +93,20 @@ async def test_connecting_to_a_closed_port_fails(transport):
     with contextlib.closing(socket.socket()) as unused, pytest.raises(TransferError):
         unused.bind(("127.0.0.1", 0))
         await sender.connect(Address(*unused.getsockname()))
+
+
+async def test_a_put_waits_for_its_bytes_while_earlier_ones_land(transport):
+    (source, sent), (target, got), written = pool(2), pool(2), []
+    sent[:MB] = 1
+    async with connected(transport, source, target) as (link, receiver):
+        early, late = Push(link, receiver.region), Push(link, receiver.region)
+        early.put([(0, 0, MB)], ready)
+        late.put([(MB, MB, MB)], lambda: bool(written))
+        await early.finish()
+        sent[MB:] = 1
+        written.append(True)
+        await late.finish()
+    assert got.all()
 
 
 def test_where_ucx_does_not_load_auto_uses_grpc_and_says_so(transport, monkeypatch, caplog):

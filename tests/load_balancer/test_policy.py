@@ -1,38 +1,70 @@
 from collections import Counter
 
+import pytest
+
 from common.addresses import Address
 from load_balancer.node import Load, Node
-from load_balancer.policy import equal_weight, idleness, pick
+from load_balancer.policy import Balancer, Hints, Rotation
 
 
 def nodes(*loads):
     return [Node(Address("node", port), load=load) for port, load in enumerate(loads)]
 
 
-def picks(candidates, weight, count, finish=True):
-    ports = []
+def anyone(node):
+    return True
+
+
+def picks(fleet, count, weighted=True, finish=True, accept=anyone):
+    balancer, ports = Balancer(fleet, weighted), []
     for _ in range(count):
-        ports.append((node := pick(candidates, weight)).address.port)
+        node, _ = balancer.pick(accept, Hints())
+        ports.append(node.address.port)
         node.own_requests += not finish
     return ports
 
 
-def test_round_robin_takes_turns_whatever_the_load():
-    ports = picks(nodes(Load(9), Load(0), Load(4)), equal_weight, 3000)
-    assert all(len(set(ports[i : i + 3])) == 3 for i in range(0, 3000, 3))
-    assert picks(nodes(Load(9), Load(0)), equal_weight, 6) == [0, 1, 0, 1, 0, 1]
+def test_round_robin_takes_turns_whatever_the_load_and_skips_who_is_refused():
+    fleet = nodes(Load(9), Load(0), Load(4))
+    assert picks(fleet, 6, weighted=False) == [0, 1, 2, 0, 1, 2]
+    assert picks(fleet, 4, weighted=False, accept=lambda node: node is not fleet[1]) == [0, 2, 0, 2]
+    assert Balancer(fleet, weighted=True).pick(lambda _: False, Hints()) is None
 
 
 def test_weights_are_spread_smoothly():
-    ports = picks(nodes(Load(), Load(), Load()), lambda node: [4, 2, 2][node.address.port], 8)
-    assert ports == [0, 1, 2, 0, 0, 1, 2, 0]
+    rotation = Rotation(nodes(Load(), Load()), lambda node: [3, 1.5][node.address.port])
+    assert [rotation.next(anyone).address.port for _ in range(9)] == [0, 0, 1] * 3
 
 
 def test_weighted_favours_fewer_requests_and_more_room():
-    assert Counter(picks(nodes(Load(3), Load(0)), idleness, 170)) == {0: 10, 1: 160}
-    assert Counter(picks(nodes(Load(0, 9, 99), Load(0, 89, 99)), idleness, 100)) == {0: 10, 1: 90}
+    assert Counter(picks(nodes(Load(0), Load(3)), 170)) == {0: 160, 1: 10}
+    assert Counter(picks(nodes(Load(0, 79, 99), Load(0, 9, 99)), 90)) == {0: 80, 1: 10}
 
 
 def test_a_burst_between_reports_evens_the_load():
-    counts = Counter(picks(nodes(Load(10), Load(0)), idleness, 70, finish=False))
-    assert abs((10 + counts[0]) - counts[1]) <= 2
+    counts = Counter(picks(nodes(Load(0), Load(10)), 70, finish=False))
+    assert abs(counts[0] - (10 + counts[1])) <= 2
+
+
+def test_the_only_acceptable_node_is_found_however_loaded():
+    fleet = nodes(Load(0), Load(10**6), Load(0))
+    balancer = Balancer(fleet, weighted=True)
+    for _ in range(7):
+        balancer.pick(anyone, Hints())
+        assert balancer.pick(lambda node: node is fleet[1], Hints()) == (fleet[1], "balanced")
+
+
+@pytest.mark.parametrize(
+    ("hints", "why"),
+    [(Hints("chat 1"), "routing_key"), (Hints("", [b"a", b"b", b"x", b"y"]), "prefix")],
+)
+def test_a_familiar_node_is_preferred_until_it_is_loaded(hints, why):
+    fleet = nodes(Load(), Load(), Load())
+    balancer = Balancer(fleet, weighted=True)
+    balancer.remember(fleet[2], Hints("chat 1", [b"a", b"b", b"c"]))
+    fleet[2].own_requests = 1
+    assert {balancer.pick(anyone, hints) for _ in range(6)} == {(fleet[2], why)}
+    assert balancer.pick(lambda node: node is fleet[0], hints) == (fleet[0], "balanced")
+    assert balancer.pick(anyone, Hints("chat 2", [b"a", b"x", b"y", b"z"]))[1] == "balanced"
+    fleet[2].own_requests = 2
+    assert balancer.pick(anyone, hints)[1] == "balanced"

@@ -1,0 +1,44 @@
+"""The line in which requests wait for room on a decode node."""
+
+import asyncio
+import bisect
+import contextlib
+from collections.abc import AsyncIterator
+
+
+class Line:
+    """Only its oldest request may ask for room. So a large request is not passed by small ones for
+    ever, and one that was evicted in mid-answer goes before those that have not begun."""
+
+    def __init__(self) -> None:
+        self._places: list[tuple[float, int, asyncio.Event]] = []
+        self._room_freed = asyncio.Event()
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def note_room(self) -> None:
+        self._room_freed.set()
+
+    async def wait_for_room(self, most_s: float) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(most_s):
+                await self._room_freed.wait()
+        self._room_freed.clear()
+
+    @contextlib.asynccontextmanager
+    async def join(self, arrived_at: float) -> AsyncIterator[asyncio.Event]:
+        """Gives an event that is set while the request is first."""
+        first = asyncio.Event()
+        place = (arrived_at, id(first), first)
+        bisect.insort(self._places, place)
+        self._mark_first()
+        try:
+            yield first
+        finally:
+            del self._places[bisect.bisect_left(self._places, place)]
+            self._mark_first()
+
+    def _mark_first(self) -> None:
+        for index, (_, _, first) in enumerate(self._places[:2]):
+            first.clear() if index else first.set()
