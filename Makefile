@@ -8,7 +8,7 @@ PROTOS := $(wildcard protos/kvrelay/v1/*.proto)
 PROTOC = .venv/stubs/bin/python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
-.PHONY: install demo test test-slow lint stubs gpu-check
+.PHONY: install demo test test-slow lint stubs bench gpu-check
 
 install: .venv/installed
 
@@ -55,8 +55,15 @@ lint: install .venv/stubs/installed
 stubs: .venv/stubs/installed
 	$(call PROTOC,.)
 
+# make bench LLAMA_SERVER=path/to/llama-server GGUF='f16.gguf bf16.gguf' FLAGS='--scale 0.5'
+bench: install
+	for name in decisions kernels transfer relay; do $(BIN)/python -m benchmarks $$name || exit; done
+	$(BIN)/python -m benchmarks serving $(addprefix --llama-server=,$(LLAMA_SERVER)) \
+		$(addprefix --gguf=,$(GGUF)) $(FLAGS)
+
 # Installs nothing, so that it also runs on an offline machine that has torch, triton and pytest.
 GPU_PYTHON = $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 gpu-check:
 	@nvidia-smi -L >/dev/null 2>&1 || { echo 'gpu-check needs an NVIDIA GPU, and found none.'; exit 1; }
 	$(GPU_PYTHON) -m pytest -m gpu tests/gpu
+	$(GPU_PYTHON) -m benchmarks.gpu

@@ -7,7 +7,9 @@ from typing import Any
 
 import click
 
+from cli.bench.command import bench
 from cli.flags import FiniteFloat, flag, parse, settings_flags
+from cli.plan.command import plan
 from common import logs
 from common.addresses import Address
 from common.errors import StartupError
@@ -111,6 +113,10 @@ def generate(
     turns.append({"role": "user", "content": text})
     fields = {"prompt": text} if raw else {"chat": {"messages": turns}}
     stream_answer(Address(host, port), timeline, local_only=local_only, sampling=sampling, **fields)
+
+
+main.add_command(bench)
+main.add_command(plan)
 
 
 def _shared_settings(role: str, values: dict[str, Any]) -> tuple[EngineSettings, ServerSettings]:

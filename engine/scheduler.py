@@ -45,8 +45,8 @@ class Scheduler:
         self.prompt_tokens_computed = 0
         self.tokens_generated = 0
         self._block_size = block_size
-        self._max_sequences = min(max_sequences, step_tokens)  # so that all can decode each step
-        self._step_tokens = step_tokens
+        self.max_sequences = min(max_sequences, step_tokens)  # so that all can decode each step
+        self.step_tokens = step_tokens
         self._events: list[tuple[int, Event]] = []
         self._waiting: dict[int, Sequence] = {}
         self._holding: dict[int, Sequence] = {}
@@ -78,7 +78,7 @@ class Scheduler:
         self._grow_or_evict()
         self._admit_waiting()
         chunks = [self._chunk(sequence, 1) for sequence in self._decoding.values()]
-        budget = self._step_tokens - len(chunks)
+        budget = self.step_tokens - len(chunks)
         for sequence in sorted(self._prompts.values(), key=lambda sequence: sequence.due):
             if sequence.run and budget:
                 chunks.append(self._chunk(sequence, budget))
@@ -99,6 +99,9 @@ class Scheduler:
     def take_events(self) -> list[tuple[int, Event]]:
         events, self._events = self._events, []
         return events
+
+    def empty_copy(self) -> "Scheduler":
+        return Scheduler(self.pool.capacity, self._block_size, self.max_sequences, self.step_tokens)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)
@@ -121,7 +124,7 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, reusable: int, slots: int) -> bool:
         """Gives it blocks for `slots` tokens, the first `reusable` from the cache if they are."""
-        if len(self._holding) >= self._max_sequences:
+        if len(self._holding) >= self.max_sequences:
             return False
         shared = self.pool.match(sequence.keys.of(sequence.tokens)[: reusable // self._block_size])
         new = self.blocks_for(slots) - len(shared)
@@ -140,7 +143,7 @@ class Scheduler:
             if sequence := self._waiting.get(self._admission_order[0][1]):
                 earlier = (it for it in self._prompts.values() if it.due <= sequence.due)
                 ahead = sum(len(it.tokens) - it.computed for it in earlier)
-                if ahead > LOOKAHEAD_STEPS * self._step_tokens:
+                if ahead > LOOKAHEAD_STEPS * self.step_tokens:
                     return
                 # The last token is always computed, because its logits are needed.
                 length = len(sequence.tokens)

@@ -42,13 +42,13 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
     if (model_type := checkpoint.config.get("model_type")) != "llama":
         raise checkpoint.error(f"its model_type is {model_type!r}; this release runs 'llama'")
     try:
-        config = _reduce(LlamaConfig.from_dict(dict(checkpoint.config)))
+        config = reduce_config(LlamaConfig.from_dict(dict(checkpoint.config)))
     except Exception as error:
         raise checkpoint.error(f"config.json: {' '.join(str(error).split())}") from None
     return config
 
 
-def _reduce(config: Any) -> ModelConfig:
+def reduce_config(config: Any) -> ModelConfig:
     rope, head_dim = dict(config.rope_parameters), config.head_dim
     if config.hidden_act != "silu":
         raise ValueError(f"hidden_act is {config.hidden_act!r}; only 'silu' is supported")

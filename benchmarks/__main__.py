@@ -1,0 +1,11 @@
+import click
+
+from benchmarks.decisions import decisions
+from benchmarks.kernels import kernels
+from benchmarks.relay import relay
+from benchmarks.serving import serving
+from benchmarks.transfer import transfer
+
+if __name__ == "__main__":
+    commands = [decisions, kernels, relay, serving, transfer]
+    click.Group(commands=commands, help="Run these on an idle machine.")()

@@ -1,0 +1,135 @@
+"""The GPU path on random weights at Llama-8B's shapes, beside torch's SDPA and transformers.
+
+Run by `make gpu-check`, offline, with only torch, triton and transformers.
+"""
+
+import statistics
+import time
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn import functional
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from engine.batch import Batch
+from engine.kernels.gpu import CudaGraphs, GpuKernels, Staging
+from engine.kernels.gpu_ops import Counts, GpuOps, Tiling
+from engine.kernels.interface import Attention
+from engine.kv_pool import KvPool, KvShape
+from engine.messages import Sampling
+from engine.models.config import reduce_config
+from engine.models.llama import Llama
+from engine.plan import Chunk, Draw
+from engine.worker import Worker
+
+LLAMA_8B: dict[str, Any] = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
+DTYPE = torch.bfloat16
+GREEDY = Draw(Sampling(1), 0, 0)
+
+
+class Weights:
+    """A transformers model, in the place of a checkpoint."""
+
+    def __init__(self, model: Any) -> None:
+        self._tensors = model.state_dict()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def tensor(self, name: str, *shape: int) -> Any:
+        return self._tensors[name]
+
+
+def seconds(work: Callable[[], object], repeats: int) -> float:
+    """Calls are queued back to back, so that launching one overlaps running the last."""
+    samples = []
+    for _ in range(4):
+        began_at = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        torch.accelerator.synchronize()
+        samples.append((time.perf_counter() - began_at) / repeats)
+    return statistics.median(samples[1:])
+
+
+def chunks(sequences: int, length: int, start: int) -> list[Chunk]:
+    blocks = -(-(start + length) // 16)
+    tables = [array("i", range(i * blocks, (i + 1) * blocks)) for i in range(sequences)]
+    return [Chunk(0, [1] * length, start, table, GREEDY) for table in tables]
+
+
+def decode_attention(config: Any, device: torch.device, sequences: int, context: int) -> Any:
+    """Our time, SDPA's on contiguous KV, and the bytes that both read."""
+    heads, kv_heads, head_dim = config.heads, config.kv_heads, config.head_dim
+    pool = KvPool(KvShape(1, kv_heads, head_dim, 16, DTYPE), sequences * context // 16, device)
+    pool.tensor.normal_()
+    staging = Staging(pool, sequences, pool.blocks)
+    staging.fill(Batch(chunks(sequences, 1, context - 1), 16), [], sequences)
+    counts = Counts(sequences, sequences, sequences, 0)
+    ops = GpuOps(
+        Attention(heads, torch.empty(0)), pool, Tiling(heads, pool), staging.arrays, counts
+    )
+    qkv = torch.randn(sequences, (heads + 2 * kv_heads) * head_dim, dtype=DTYPE, device=device)
+    out, query = torch.empty_like(qkv), qkv.view(sequences, -1, 1, head_dim)[:, :heads]
+    keys, values = pool.tensor.view(2, sequences, kv_heads, context, head_dim)
+    return (
+        seconds(lambda: ops.attend_decoding(qkv, pool.tensor[0], out), 20),
+        seconds(
+            lambda: functional.scaled_dot_product_attention(query, keys, values, enable_gqa=True),
+            20,
+        ),
+        pool.size_bytes,
+    )
+
+
+@torch.inference_mode()
+def main(device: torch.device, shapes: dict[str, Any], context: int, graphs: Any) -> None:
+    source = torch.empty(context << 18, dtype=torch.uint8, device=device).random_()
+    target = torch.empty_like(source)
+    bandwidth = 2 * source.nbytes / seconds(lambda: target.copy_(source), 10)
+    print(f"memory bandwidth, by a copy: {bandwidth / 1e9:.0f} GB/s")
+    theirs = LlamaConfig(**shapes, max_position_embeddings=2 * context)
+    config = reduce_config(theirs)
+    for sequences, length in ((64, context), (8, 8 * context)):
+        ours_s, sdpa_s, size_bytes = decode_attention(config, device, sequences, length)
+        print(
+            f"decode attention, {sequences} x {length}: {1e6 * ours_s:.0f} µs, "
+            f"{size_bytes / ours_s / bandwidth:.0%} of bandwidth (goal 70%); "
+            f"SDPA {1e6 * sdpa_s:.0f} µs"
+        )
+
+    with device:
+        peer = AutoModelForCausalLM.from_config(theirs, dtype=DTYPE).eval()
+    kernels = GpuKernels(device, DTYPE, graphs)
+    model = Llama(config, Weights(peer), kernels, 2 * context)  # type: ignore[arg-type]
+    shape = KvShape(config.layers, config.kv_heads, config.head_dim, 16, DTYPE)
+    pool = KvPool(shape, context // 16 + 1, device)
+    worker = Worker(kernels.runner(model, pool, context, 16), pool)
+    ids = torch.ones(1, context, dtype=torch.long, device=device)
+    ours_s = seconds(lambda: worker.execute(chunks(1, context, 0)), 2)
+    peer_s = seconds(lambda: peer(ids, logits_to_keep=1), 2)
+    print(
+        f"prefill: {context / ours_s:.0f} tokens/s; transformers {context / peer_s:.0f}"
+    )
+    read = [p for name, p in peer.named_parameters() if "embed" not in name]
+    floor_s, cache = sum(p.nbytes for p in read) / bandwidth, peer(ids[:, :128]).past_key_values
+    ours_s = seconds(lambda: worker.execute(chunks(1, 1, min(128, context))), 10)
+    peer_s = seconds(lambda: peer(ids[:, :1], past_key_values=cache).logits.argmax().item(), 10)
+    print(
+        f"a batch-1 step: {1e3 * ours_s:.2f} ms, {ours_s / floor_s:.2f} x the time to read the "
+        f"weights (goal 1.3); transformers {1e3 * peer_s:.2f} ms"
+    )
+
+
+if __name__ == "__main__":
+    print(torch.cuda.get_device_name())
+    main(torch.device("cuda:0"), LLAMA_8B, context=4096, graphs=CudaGraphs)

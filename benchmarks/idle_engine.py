@@ -1,0 +1,22 @@
+"""`python -m benchmarks.idle_engine ROLE FLAGS...`: a real server whose steps compute nothing."""
+
+import sys
+import time
+
+from cli.main import main
+from engine.plan import Chunk
+from engine.worker import Worker
+
+STEP_S = 0.1
+WORD = 1980  # " upon", in SmolLM2's vocabulary
+
+
+def execute(self: Worker, chunks: list[Chunk]) -> list[int]:
+    if sys.argv[1] == "decode":
+        time.sleep(STEP_S - time.monotonic() % STEP_S)
+    return [WORD for chunk in chunks if chunk.draw]
+
+
+if __name__ == "__main__":
+    Worker.execute = execute  # type: ignore[method-assign]
+    main()

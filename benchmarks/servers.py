@@ -1,0 +1,66 @@
+"""Starts a server on free loopback ports for the length of a `with` block."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+START_TIMEOUT_S = 300
+
+
+@dataclass(frozen=True)
+class Server:
+    target: str
+    pid: int
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
+def kvrelay(*arguments: str, module: str = "cli.main") -> contextlib.AbstractContextManager[Server]:
+    port, http_port = free_port(), free_port()
+    command = [
+        sys.executable,
+        "-m",
+        module,
+        *arguments,
+        f"--port={port}",
+        f"--http-port={http_port}",
+    ]
+    return _running(command, f"127.0.0.1:{port}", http_port)
+
+
+def llama_cpp(binary: str, *flags: str) -> contextlib.AbstractContextManager[Server]:
+    port = free_port()
+    return _running([binary, *flags, "--port", str(port)], f"http://127.0.0.1:{port}", port)
+
+
+@contextlib.contextmanager
+def _running(command: list[str], target: str, http_port: int) -> Iterator[Server]:
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    deadline = time.monotonic() + START_TIMEOUT_S
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        subprocess.Popen(command, stdout=log, stderr=log) as process,
+    ):
+        try:
+            while True:
+                with (
+                    contextlib.suppress(OSError),
+                    opener.open(f"http://127.0.0.1:{http_port}/health"),
+                ):
+                    break
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise SystemExit(f"{' '.join(command)} did not start:\n{log.read()[-2000:]}")
+                time.sleep(0.2)
+            yield Server(target, process.pid)
+        finally:
+            process.terminate()

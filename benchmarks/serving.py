@@ -1,0 +1,101 @@
+"""kvrelay, split and local, beside llama.cpp at each of its settings, on the same cores."""
+
+import asyncio
+import json
+from collections import defaultdict
+from functools import partial
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import click
+import tokenizers
+
+from benchmarks import servers
+from benchmarks.workloads import Workloads
+from cli.bench import report, targets
+from cli.bench.workload import Limits, Prompts
+from common.machine import usable_cores
+from common.settings import EngineSettings
+from engine import hub
+
+# llama.cpp has no one best setting: small batches smooth its streams, and slow its prompts.
+PEER_SETTINGS = {
+    "-fa on": ("solo", "prefill", "batch", "stall"),
+    "-fa off -b 32 -ub 32": ("stall", "goodput"),
+}
+OUR_SETTINGS = {
+    "local": (("prefill", "--local-only"), ("solo", "prefill", "batch", "stall", "goodput")),
+    "split": (("up",), ("solo", "batch", "stall", "goodput", "handoff")),
+    "reference kernels": (("prefill", "--local-only", "--kernels=reference"), ("solo",)),
+}
+# Keeps answers in English. A server may hold back part of a character, which looks like a stall.
+ENDING = "\n\nOnce upon a time there was a"
+
+
+@click.command()
+@click.option("--llama-server", default="", help="The peer's binary, built for this machine.")
+@click.option("--gguf", multiple=True, help="The same weights, for the peer. Repeatable.")
+@click.option("--model", default=EngineSettings.model)
+@click.option("--only", default="solo,prefill,batch,stall,goodput,handoff", show_default=True)
+@click.option("--rounds", default=3, show_default=True, help="Of all but goodput, taking turns.")
+@click.option("--scale", default=1.0, help="Multiplies every prompt's length.")
+@click.option("--limit-scale", default=1.0, help="Multiplies goodput's limits of 8 s and 0.25 s.")
+@click.option("--first-rate", default=0.4, help="Where the search for goodput starts.")
+@click.option("--output", type=Path, default=Path("build/bench"), show_default=True)
+def serving(
+    llama_server: str, gguf: list[str], model: str, only: str, rounds: int, **options: Any
+) -> None:
+    """Speed beside llama.cpp. Each figure is the median of its rounds."""
+    contenders = {
+        f"kvrelay {name}": (partial(servers.kvrelay, *flags, f"--model={model}"), rows)
+        for name, (flags, rows) in OUR_SETTINGS.items()
+    }
+    common = f"-t {usable_cores()} -np 16 -c 81920 --cache-ram 0"
+    for file in gguf if llama_server else ():
+        for flags, rows in PEER_SETTINGS.items():
+            start = partial(
+                servers.llama_cpp, llama_server, "-m", file, *f"{common} {flags}".split()
+            )
+            contenders[f"llama.cpp {Path(file).stem} {flags}"] = (start, rows)
+    tokenizer = tokenizers.Tokenizer.from_file(str(hub.locate(model) / "tokenizer.json"))
+    prompts = Prompts(range(1000, 30000), tokenizer.encode(ENDING, add_special_tokens=False).ids)
+    limits = Limits(8 * options["limit_scale"], 0.25 * options["limit_scale"])
+    figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    curves = {}
+
+    async def measure(name: str, target: str, rows: list[str]) -> None:
+        async with targets.connect(target, timeout_s=900) as ask:
+            workloads = Workloads(ask, prompts, options["scale"], limits, options["first_rate"])
+            await workloads.one(32, 8)
+            for row in rows:
+                for figure, value in (await getattr(workloads, row)()).items():
+                    figures[figure][name].append(value)
+                    click.echo(f"{name}: {figure} {value:.4g}", err=True)
+        if workloads.goodput_runs:
+            curves[name] = workloads.goodput_runs
+
+    for round_number in range(rounds):
+        for name, (start, all_rows) in contenders.items():
+            wanted = set(only.split(",")) - ({"goodput"} if round_number else set())
+            if chosen := [row for row in all_rows if row in wanted]:
+                with start() as server:
+                    asyncio.run(measure(name, server.target, chosen))
+
+    _print_table(figures)
+    options["output"].mkdir(parents=True, exist_ok=True)
+    result = {"version": 1, "model": model, "figures": figures, "goodput_runs": curves}
+    (options["output"] / "serving.json").write_text(json.dumps(result, indent=2))
+    if curves:
+        report.plot(curves, limits, options["output"] / "goodput.png")
+
+
+def _print_table(figures: dict[str, dict[str, list[float]]]) -> None:
+    for figure, by_server in figures.items():
+        peers = [median(values) for name, values in by_server.items() if name.startswith("llama")]
+        best = (max if figure.endswith("/s") else min)(peers, default=0)
+        click.echo(figure)
+        for name, values in by_server.items():
+            ratio = f"{median(values) / best:6.2f} x the peer's best" if best else ""
+            spread = f"({min(values):.4g} to {max(values):.4g})"
+            click.echo(f"  {name:<42}{median(values):9.4g} {spread:<20}{ratio}")

@@ -1,0 +1,1 @@
+"""`kvrelay bench`: load against kvrelay or any OpenAI-style server."""

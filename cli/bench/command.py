@@ -1,0 +1,111 @@
+"""The `bench` command."""
+
+import asyncio
+import json
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from cli.bench.flags import POSITIVE, Counts, Several, parse_workload, workload_flags
+from cli.bench.workload import Job, Limits, Prompts, read_trace
+from cli.flags import flag
+from common.addresses import Address
+
+FORMAT_VERSION = 1
+OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+@click.command()
+@click.argument("target", default="127.0.0.1:50051")
+@flag(
+    "concurrency",
+    type=Several(click.IntRange(min=1), "N,..."),
+    help="Requests at once: a run each.",
+)
+@flag("rate", type=Several(POSITIVE, "R,..."), help="Poisson arrivals a second: a run each.")
+@flag(
+    "trace",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="Replay all of this Mooncake JSONL file.",
+)
+@flag("speed", type=Several(POSITIVE, "X,..."), default="1", help="The trace's speeds: a run each.")
+@workload_flags(requests=32)
+@flag("token_ids", type=Counts(least=0), default="1000-29999", help="What prompts are made of.")
+@flag("served_model_name", help="For a URL: the model to ask for. Default: the first it lists.")
+@flag("api_key", help="For a URL: a bearer token.")
+@flag("timeout", type=POSITIVE, default=600.0, help="Seconds after which a request fails.")
+@flag("json", type=OUTPUT, help="Write the figures to this file.")
+@flag("plot", type=OUTPUT, help="Plot latency against load in this .png, .svg or .pdf file.")
+def bench(target: str, **values: Any) -> None:
+    """Measure a server under load.
+
+    TARGET is a prefill server's host:port, or the URL of any OpenAI-style server. Without
+    --concurrency, --rate or --trace, 8 requests run at once.
+    """
+    workload, limits = parse_workload(values)
+    _check(target, values)
+    try:
+        if "://" not in target:
+            Address.parse(target)
+        if values["trace"]:
+            loads = [("speed", x, read_trace(values["trace"], x)) for x in values["speed"]]
+        elif values["rate"]:
+            loads = [("rate", rate, workload.jobs(rate)) for rate in values["rate"]]
+        else:
+            loads = [("concurrency", n, workload.jobs()) for n in values["concurrency"] or [8]]
+    except ValueError as error:
+        raise click.ClickException(str(error)) from None
+    runs = asyncio.run(_measure(target, loads, limits, values))
+    if any(run["errors"] for run in runs):
+        raise click.ClickException("some requests failed")
+
+
+def _check(target: str, values: dict[str, Any]) -> None:
+    """Before the runs, so that none is lost to a bad flag."""
+    if sum(bool(values[name]) for name in ("concurrency", "rate", "trace")) > 1:
+        raise click.UsageError("Give one of --concurrency, --rate and --trace.")
+    if values["plot"] and values["plot"].suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise click.UsageError("--plot must end in .png, .svg or .pdf.")
+    for name in ("json", "plot"):
+        if values[name] and not values[name].parent.is_dir():
+            raise click.UsageError(f"--{name}: there is no folder {values[name].parent}.")
+
+
+async def _measure(
+    target: str, loads: list[tuple[str, Any, list[Job]]], limits: Limits, values: dict[str, Any]
+) -> list[dict[str, Any]]:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    from cli.bench import load, report, targets
+
+    console, runs = Console(markup=False, highlight=False, soft_wrap=True), []
+    account = (values["timeout"], values["served_model_name"], values["api_key"])
+    async with targets.connect(target, *account) as ask:
+        (warm_up,) = await load.send(ask, [Job(0, 8, 2)], Prompts(values["token_ids"]))
+        if warm_up.error:
+            raise click.ClickException(f"{target} failed a first request: {warm_up.error}")
+        for kind, level, jobs in loads:
+            columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+            with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
+                step = partial(
+                    progress.advance, progress.add_task(f"{kind} {level:g}", total=len(jobs))
+                )
+                most = level if kind == "concurrency" else None
+                replies = await load.send(ask, jobs, Prompts(values["token_ids"]), most, step)
+            runs.append({"load": kind, "level": level, **load.summarise(replies, limits)})
+            report.print_run(console, runs[-1])
+            # Written after each run, so that Ctrl-C keeps the finished ones.
+            if values["json"]:
+                head = {"version": FORMAT_VERSION, "target": target, "limits": asdict(limits)}
+                values["json"].write_text(json.dumps(head | {"runs": runs}, indent=2) + "\n")
+            if values["plot"]:
+                report.plot({target: runs}, limits, values["plot"])
+    if len(runs) > 1:
+        sustained = [run["level"] for run in runs if run["share_in_time"] >= load.IN_TIME_SHARE]
+        best = f"{max(sustained):g}" if sustained else "none of these"
+        console.print(f"The highest {kind} with {load.IN_TIME_SHARE:.0%} in time: {best}")
+    return runs

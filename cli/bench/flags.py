@@ -1,0 +1,74 @@
+"""The flags that describe a workload and its limits, for `bench` and `plan` alike."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import click
+
+from cli.bench.workload import MOST_TOKENS, Limits, Workload
+from cli.flags import Command, FiniteFloat, flag, parse
+
+POSITIVE = FiniteFloat(min=0, min_open=True)
+
+
+class Several(click.ParamType):  # type: ignore[type-arg]
+    """Values with commas between them."""
+
+    def __init__(self, each: Any, name: str) -> None:
+        self._each, self.name = each, name
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Sequence[Any]:
+        return [self._each.convert(part, param, ctx) for part in str(value).split(",")]
+
+
+class Counts(Several):
+    """The same, or a range."""
+
+    def __init__(self, least: int = 1) -> None:
+        super().__init__(click.IntRange(least, MOST_TOKENS), "N|A,B|A-B")
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Sequence[int]:
+        if "-" not in str(value)[1:]:
+            return super().convert(value, param, ctx)
+        ends = super().convert(value.replace("-", ","), param, ctx)
+        if len(ends) != 2 or ends[0] > ends[1]:
+            self.fail(f"{value} is not a range from low to high.", param, ctx)
+        return range(ends[0], ends[1] + 1)
+
+
+def workload_flags(requests: int) -> Callable[[Command], Command]:
+    count, lengths = click.IntRange(min=1), Counts()
+    flags = [
+        flag("requests", type=count, default=requests, help="Requests in one run."),
+        flag("prompt_tokens", type=lengths, default="256", help="Prompt lengths to draw from."),
+        flag("output_tokens", type=lengths, default="64", help="Answer lengths to draw from."),
+        flag(
+            "shared_prefix_tokens",
+            type=click.IntRange(min=0),
+            default=0,
+            help="How much of each prompt is a prefix that others share.",
+        ),
+        flag("prefixes", type=count, default=1, help="How many different prefixes there are."),
+        flag("seed", type=int, default=0, help="Fixes the lengths and the arrival times."),
+        flag("first_token_limit", type=POSITIVE, default=8.0, help="Seconds to the first token."),
+        flag(
+            "gap_limit",
+            type=POSITIVE,
+            default=0.25,
+            help="Seconds between tokens, averaged over an answer's longest tenth.",
+        ),
+    ]
+
+    def decorate(command: Command) -> Command:
+        for option in reversed(flags):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def parse_workload(values: dict[str, Any]) -> tuple[Workload, Limits]:
+    workload = parse(Workload, values)
+    if workload.shared_prefix_tokens > min(workload.prompt_tokens):
+        raise click.UsageError("--shared-prefix-tokens is more than --prompt-tokens.")
+    return workload, Limits(values["first_token_limit"], values["gap_limit"])

@@ -1,0 +1,119 @@
+"""The two kinds of server that can be measured, behind one call."""
+
+import contextlib
+import itertools
+import json
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import aiohttp
+import grpc
+
+from common.addresses import Address
+from common.rpc import open_channel
+from kvrelay.v1.inference_pb2 import GenerateRequest
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+
+
+@dataclass
+class Reply:
+    prompt_tokens: int
+    sent_at: float = field(default_factory=time.perf_counter)
+    arrivals: list[float] = field(default_factory=list)
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    stages_ms: Counter[str] = field(default_factory=Counter)
+    error: str = ""
+
+    @property
+    def first_token_s(self) -> float:
+        return self.arrivals[0] - self.sent_at
+
+    @property
+    def gaps_s(self) -> list[float]:
+        return [later - earlier for earlier, later in itertools.pairwise(self.arrivals)]
+
+
+# Streams a greedy answer of exactly that many tokens. A failure is in the reply, not raised.
+Ask = Callable[[list[int], int], Awaitable[Reply]]
+
+
+@contextlib.asynccontextmanager
+async def connect(
+    target: str, timeout_s: float, model: str | None = None, api_key: str | None = None
+) -> AsyncIterator[Ask]:
+    """A URL is an OpenAI-style server, and `host:port` is a prefill server's gRPC port."""
+    if "://" not in target:
+        async with open_channel(Address.parse(target)) as channel:
+            yield partial(_ask_grpc, InferenceServiceStub(channel), timeout_s)
+        return
+    base = target.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1"
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        timeout=aiohttp.ClientTimeout(total=timeout_s),
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
+    ) as session:
+        yield partial(_ask_http, session, base, model or await _first_model(session, base))
+
+
+async def _ask_grpc(stub: Any, timeout_s: float, prompt: list[int], count: int) -> Reply:
+    sampling = {"max_tokens": count, "temperature": 0, "ignore_eos": True}
+    request = GenerateRequest(token_ids={"ids": prompt}, sampling=sampling)
+    reply = Reply(len(prompt))
+    try:
+        async for message in stub.Generate(request, timeout=timeout_s):
+            reply.arrivals += [time.perf_counter()] * len(message.token_ids)
+    except grpc.aio.AioRpcError as error:
+        reply.error = f"{error.code().name}: {error.details()}"
+        return reply
+    reply.output_tokens, reply.cached_tokens = len(reply.arrivals), message.usage.cached_tokens
+    for stage in message.stages:
+        reply.stages_ms[stage.name] += stage.duration_ms
+    return reply
+
+
+async def _first_model(session: aiohttp.ClientSession, base: str) -> str:
+    with contextlib.suppress(aiohttp.ClientError, TimeoutError, LookupError, TypeError, ValueError):
+        async with session.get(f"{base}/models") as response:
+            return str((await response.json())["data"][0]["id"])
+    return ""  # The first request will say what is wrong.
+
+
+async def _ask_http(
+    session: aiohttp.ClientSession, base: str, model: str, prompt: list[int], count: int
+) -> Reply:
+    request = {"model": model, "prompt": prompt, "max_tokens": count, "temperature": 0}
+    request |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+    reply = Reply(len(prompt))
+    try:
+        async with session.post(f"{base}/completions", json=request) as response:
+            if response.status != 200:
+                raise ValueError(f"HTTP {response.status}: {(await response.text())[:200]}")
+            finished = [_take_event(reply, line, count) async for line in response.content]
+        if not (any(finished) and reply.arrivals):
+            raise ValueError("the stream ended without a finished answer")
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        reply.error = str(error) or "timed out"
+    reply.output_tokens = reply.output_tokens or len(reply.arrivals)
+    return reply
+
+
+def _take_event(reply: Reply, line: bytes, count: int) -> bool:
+    """Returns whether the line finishes the answer. An event counts as one token's arrival."""
+    kind, _, data = line.partition(b":")
+    if kind != b"data" or data.strip() == b"[DONE]":
+        return False
+    event = json.loads(data)
+    if "error" in event:
+        raise ValueError(str(event["error"]))
+    if usage := event.get("usage"):
+        reply.output_tokens = usage.get("completion_tokens", 0)
+        reply.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+    choices = event.get("choices") or []
+    if choices and len(reply.arrivals) < count:
+        reply.arrivals.append(time.perf_counter())
+    return any(choice.get("finish_reason") for choice in choices)

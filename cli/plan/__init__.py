@@ -1,0 +1,1 @@
+"""`kvrelay plan`: how many nodes of each role a workload needs."""

@@ -1,0 +1,80 @@
+"""Times a few steps of the real model, and from them prices any step."""
+
+import statistics
+import time
+from array import array
+from dataclasses import dataclass
+
+import numpy as np
+
+from engine.loading import LoadedModel
+from engine.messages import Sampling
+from engine.plan import Chunk, Draw
+
+ROUNDS = 3
+DECODE_ROWS = (1, 2, 4, 8, 16, 32)
+PROMPT_ROWS = 128
+LONG_CONTEXT = 1024
+
+
+@dataclass(frozen=True)
+class Costs:
+    rows: list[int]
+    seconds: list[float]  # for a step of that many rows, without attention
+    prompt_row_s: float
+    prompt_pair_s: float  # one query of a prompt against one key
+    decode_pair_s: float
+
+    def of(self, chunks: list[Chunk]) -> float:
+        prompts = [chunk for chunk in chunks if len(chunk.tokens) > 1]
+        singles = len(chunks) - len(prompts)
+        if singles > self.rows[-1]:
+            decode_s = self.seconds[-1] * singles / self.rows[-1]
+        else:
+            decode_s = float(np.interp(singles, self.rows, self.seconds))
+        # Prompt rows are bound by arithmetic, and hide the reading of the weights behind it.
+        prompt_s = self.prompt_row_s * sum(len(chunk.tokens) for chunk in prompts)
+        matmul_s = max(decode_s, prompt_s + singles * self.seconds[-1] / self.rows[-1])
+        return (
+            matmul_s
+            + self.prompt_pair_s * sum(map(_pairs, prompts))
+            + self.decode_pair_s * sum(_pairs(c) for c in chunks if len(c.tokens) == 1)
+        )
+
+
+def measure(model: LoadedModel) -> Costs:
+    scheduler, pool = model.scheduler, model.worker.pool
+    rows = [count for count in DECODE_ROWS if count <= scheduler.max_sequences]
+    prompt_rows = min(PROMPT_ROWS, scheduler.step_tokens, model.max_request_tokens // 2)
+    far = min(LONG_CONTEXT, model.max_request_tokens - prompt_rows)
+    readers = min(4, rows[-1])
+    blocks = scheduler.blocks_for(far + prompt_rows)
+    pool.tensor[:, : readers * blocks] = 0.01  # Pages that were never written all read as one.
+
+    def step(sequences: int, length: int, start: int) -> list[Chunk]:
+        draw = Draw(Sampling(max_tokens=1), choice=0, position=0)
+        tables = [[(i * blocks + b) % pool.blocks for b in range(blocks)] for i in range(sequences)]
+        return [Chunk(0, [1] * length, start, array("i", table), draw) for table in tables]
+
+    def seconds(chunks: list[Chunk]) -> float:
+        began_at = time.perf_counter()
+        model.worker.execute(chunks)
+        return time.perf_counter() - began_at
+
+    near_prompt, far_prompt = step(1, prompt_rows, 0), step(1, prompt_rows, far)
+    steps = [near_prompt, far_prompt, step(readers, 1, far), *(step(n, 1, 0) for n in rows)]
+    # In rounds, so that a passing disturbance touches only one sample of each step.
+    rounds = [[seconds(chunks) for chunks in steps] for _ in range(1 + ROUNDS)][1:]
+    near_s, far_s, long_s, *decode_s = map(statistics.median, zip(*rounds, strict=True))
+    prompt_pair_s = max(0, far_s - near_s) / (prompt_rows * far)
+    return Costs(
+        rows=rows,
+        seconds=decode_s,
+        prompt_row_s=(near_s - prompt_pair_s * _pairs(near_prompt[0])) / prompt_rows,
+        prompt_pair_s=prompt_pair_s,
+        decode_pair_s=max(0, long_s - decode_s[rows.index(readers)]) / (readers * far),
+    )
+
+
+def _pairs(chunk: Chunk) -> float:
+    return len(chunk.tokens) * (chunk.start + len(chunk.tokens) / 2)
