@@ -117,9 +117,7 @@ def main(device: torch.device, shapes: dict[str, Any], context: int, graphs: Any
     ids = torch.ones(1, context, dtype=torch.long, device=device)
     ours_s = seconds(lambda: worker.execute(chunks(1, context, 0)), 2)
     peer_s = seconds(lambda: peer(ids, logits_to_keep=1), 2)
-    print(
-        f"prefill: {context / ours_s:.0f} tokens/s; transformers {context / peer_s:.0f}"
-    )
+    print(f"prefill: {context / ours_s:.0f} tokens/s; transformers {context / peer_s:.0f}")
     read = [p for name, p in peer.named_parameters() if "embed" not in name]
     floor_s, cache = sum(p.nbytes for p in read) / bandwidth, peer(ids[:, :128]).past_key_values
     ours_s = seconds(lambda: worker.execute(chunks(1, 1, min(128, context))), 10)

@@ -31,9 +31,10 @@ SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # or a second server would silently share the port
     ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
     ("grpc.keepalive_permit_without_calls", 1),
-    # gRPC cancels calls at random once 1,000 wait to be accepted. Our own queue limit says why.
+    # gRPC silently cancels calls once 1,000 wait to be accepted, or one has waited for 30 s.
     ("grpc.server.max_pending_requests", 1 << 20),
     ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
+    ("grpc.server_max_unrequested_time_in_server", 600),
 ]
 _CHANNEL_OPTIONS = [
     *_BOTH_SIDES,

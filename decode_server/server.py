@@ -13,6 +13,7 @@ from common.metrics import Readings
 from common.protocol import HEARTBEAT_INTERVAL_S, with_protocol
 from common.rpc import failures_as_status
 from common.settings import DecodeSettings
+from decode_server.feed import Feed
 from decode_server.leases import LeaseTable, Revoked
 from decode_server.session import HungUp, Mail, NodeState, Session
 from engine.loading import LoadedModel
@@ -53,6 +54,20 @@ class DecodeServer:
                 await Session(self._node, await self._first(inbox), inbox, context.write).run()
         finally:
             reader.cancel()
+
+    async def Follow(self, requests: AsyncIterator[pb.FollowRequest], context: Any) -> None:
+        feed, feed_id = Feed(), None
+        try:
+            async with failures_as_status(context):
+                async for request in requests:
+                    if feed_id is None:
+                        self._node.feeds[feed_id := request.feed_id] = feed
+                        await context.write(pb.FollowResponse())
+                    else:
+                        await context.write(await feed.take())
+        finally:
+            if feed_id is not None:
+                self._node.feeds.pop(feed_id, None)
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Any) -> pb.GetStatusResponse:
         node, pool = self._node, self._node.engine.scheduler.pool

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from common.errors import RequestFailure
 from common.protocol import mismatch
+from decode_server.feed import Feed
 from decode_server.leases import Lease, LeaseTable, Revoked, Tick
 from engine import messages
 from engine.loop import Engine
@@ -40,11 +41,12 @@ class NodeState:
     max_request_tokens: int
     block_bytes: int
     draining: bool = False
+    feeds: dict[int, Feed] = field(default_factory=dict)
     received_bytes: Counter[str] = field(default_factory=Counter)
 
 
 class Session:
-    """Everything that concerns the stream arrives in one inbox, so it is handled in one order."""
+    """All that concerns the stream, tokens aside, comes to one inbox and is handled in order."""
 
     def __init__(
         self, node: NodeState, request: pb.Allocate, inbox: asyncio.Queue[Mail], send: Send
@@ -55,30 +57,34 @@ class Session:
         self._deadline = self._clock() + (request.timeout_ms / 1000 or math.inf)
         self._expected: str | None = None  # the next stage
         self._lease_bytes = 0
-        self._tokens: list[int] = []  # not sent yet
-        self._quiet = True  # nothing was sent since the last tick
+        self._feed, self._tag = Feed(), 0  # until GENERATE names them
+        self._quiet = True  # no token came since the last tick
 
     async def run(self) -> None:
         node, request, post = self._node, self._request, self._inbox.put_nowait
         receiver, epoch = node.receivers[request.transport], request.epochs[0]
-        lease = Lease(node.engine.open(post), receiver, epoch, post, self._clock())
+        lease = Lease(node.engine.open(self._hear), receiver, epoch, post, self._clock())
         node.leases.leases.add(lease)
         try:
             tokens = [*request.prompt, *request.choices[0].token_ids]
             salt, arrived_at = request.cache_salt, self._clock() - request.age_ms / 1000
             node.engine.send(messages.Receive(lease.sequence_id, tokens, salt, arrived_at))
             while await self._handle(lease, await self._inbox.get()):
-                if self._inbox.empty():
-                    await self._send_tokens()
+                pass
         finally:
             node.leases.end(lease)
             log.debug("request %s: lease ended", request.request_id)
 
+    def _hear(self, event: messages.Event) -> None:
+        if isinstance(event, messages.Token):
+            self._feed.add(self._tag, event.token_id)
+            self._quiet = False
+        else:
+            self._inbox.put_nowait(event)
+
     async def _handle(self, lease: Lease, mail: Mail) -> bool:
         """False when the stream is over."""
         match mail:
-            case messages.Token():
-                self._tokens.append(mail.token_id)
             case pb.RelayRequest():
                 lease.renewed_at = self._clock()
                 return await self._obey(lease, mail)
@@ -87,7 +93,6 @@ class Session:
             case messages.Reserved():
                 await self._grant(lease, mail)
             case messages.Evicted():
-                await self._send_tokens()
                 await self._send(pb.RelayResponse(evicted=pb.Evicted()))
                 return False
             case messages.NoRoom():
@@ -116,7 +121,7 @@ class Session:
             self._node.received_bytes[self._request.transport] += self._lease_bytes
             await self._send(pb.RelayResponse(loaded=pb.Loaded()))
         elif kind == "generate":
-            self._node.engine.send(self._run_command(lease, message.generate))
+            self._generate(lease, message.generate)
             lease.generating, self._expected = True, "stop_choice"
         elif message.stop_choice.index == self._request.choices[0].index:
             self._node.engine.release(lease.sequence_id)
@@ -144,13 +149,16 @@ class Session:
         granted = pb.Lease(tables=[table], regions=[region], pool_blocks=scheduler.pool.capacity)
         await self._send(pb.RelayResponse(lease=granted))
 
-    def _run_command(self, lease: Lease, message: pb.Generate) -> messages.Run:
+    def _generate(self, lease: Lease, message: pb.Generate) -> None:
         choice, given = self._request.choices[0], self._request.sampling
         output = list(message.choices[0].token_ids) if len(message.choices) == 1 else []
         if not output or output[:-1] != list(choice.token_ids) or len(output) >= given.max_tokens:
             raise _invalid("generate.choices must add one token, and stay under max_tokens")
         if not 0 <= output[-1] < self._node.vocab_size:
             raise _invalid("generate.choices has a token outside the vocabulary")
+        if message.feed_id not in self._node.feeds or len(message.tags) != 1:
+            raise _invalid("generate needs an open feed, and a tag for its choice")
+        self._feed, self._tag = self._node.feeds[message.feed_id], message.tags[0]
         sampling = messages.Sampling(
             max_tokens=given.max_tokens,
             temperature=given.temperature,
@@ -159,7 +167,8 @@ class Session:
             seed=given.seed,
             stop_token_ids=frozenset(given.stop_token_ids),
         )
-        return messages.Run(lease.sequence_id, sampling, len(output), choice.index, output[-1])
+        run = messages.Run(lease.sequence_id, sampling, len(output), choice.index, output[-1])
+        self._node.engine.send(run)
 
     async def _tick(self, lease: Lease) -> None:
         # A writer has the same deadline and will release. Ending first would need a fence.
@@ -169,13 +178,6 @@ class Session:
             progress = self._node.engine.steps
             await self._send(pb.RelayResponse(heartbeat=pb.Heartbeat(progress=progress)))
         self._quiet = True
-
-    async def _send_tokens(self) -> None:
-        if self._tokens:
-            message = pb.RelayResponse()
-            message.tokens.choices.add(index=self._request.choices[0].index, token_ids=self._tokens)
-            self._tokens, self._quiet = [], False
-            await self._send(message)
 
 
 def _check(node: NodeState, request: pb.Allocate) -> None:

@@ -21,8 +21,8 @@ REFRESH_INTERVAL_S = 0.25
 STATUS_TIMEOUT_S = 4.0
 RECHECK_TIMEOUT_S = 1.0
 
-# Readies a node that has answered for requests. Returns why it cannot be used, or "".
-Prepare = Callable[[Node, pb.GetStatusResponse], Awaitable[str]]
+# Readies a node, given its stub and its status. Returns why it cannot be used, or "".
+Prepare = Callable[[Node, Any, pb.GetStatusResponse], Awaitable[str]]
 
 
 class Monitor:
@@ -56,7 +56,7 @@ class Monitor:
 
     def _connect(self) -> None:
         self._channel = open_channel(self.node.address)
-        self.stub = DecodeServiceStub(self._channel)
+        self._stub = DecodeServiceStub(self._channel)
 
     async def _watch(self) -> None:
         while True:
@@ -76,7 +76,7 @@ class Monitor:
 
     async def _check(self) -> str:
         try:
-            status = await self.stub.GetStatus(pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_S)
+            status = await self._stub.GetStatus(pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_S)
         except grpc.aio.AioRpcError as error:
             # Closing ends the node's streams, and a new channel looks its name up again.
             broken = self._channel
@@ -85,7 +85,9 @@ class Monitor:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 return f"it did not answer within {STATUS_TIMEOUT_S:g} s"
             return f"it cannot be reached ({error.code().name}: {error.details()})"
-        if why := "it is draining" if status.draining else await self._prepare(self.node, status):
+        if status.draining:
+            return "it is draining"
+        if why := await self._prepare(self.node, self._stub, status):
             return why
         others = max(0, status.requests - self.node.own_requests)
         self.node.load = Load(others, status.free_blocks, status.total_blocks)
@@ -97,9 +99,6 @@ class Fleet:
     def __init__(self, addresses: Sequence[Address], prepare: Prepare) -> None:
         self.nodes = [Node(address) for address in dict.fromkeys(addresses)]
         self._monitors = {node: Monitor(node, prepare) for node in self.nodes}
-
-    def stub(self, node: Node) -> Any:
-        return self._monitors[node].stub
 
     def set_aside(self, node: Node, why: str) -> None:
         """Keeps requests from a node until its next good status."""

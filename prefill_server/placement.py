@@ -9,10 +9,11 @@ from typing import Any, TypeVar
 from common.errors import RequestFailure
 from engine.loop import Engine
 from engine.messages import Destination, Event, Evicted, Failed, Reserve, Reserved, Run, Token
-from kv_transfer.interface import Link, TransferError
+from kv_transfer.interface import TransferError
 from kv_transfer.push import Push
 from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.node import Node
+from prefill_server.connections import Connection
 from prefill_server.line import Line
 from prefill_server.request import Request
 from prefill_server.stage_stream import Leased, Loaded, NodeFault, Reply, StageStream
@@ -74,8 +75,8 @@ class Placement:
         )
         self.cached_tokens = (await self._expect(Reserved)).cached_blocks * self._site.block_size
 
-    async def allocate(self, node: Node, stub: Any, link: Link) -> None:
-        self._stream = StageStream(stub, link, self._post, lambda: self._site.engine.steps)
+    async def allocate(self, node: Node, connection: Connection) -> None:
+        self._stream = StageStream(connection, self._post, lambda: self._site.engine.steps)
         self._stream.allocate(self._request, self._site.fingerprint)
         self.node = node
         node.own_requests += 1
@@ -85,7 +86,10 @@ class Placement:
         except TimeoutError:
             raise NodeFault(f"it gave no lease within {ALLOCATE_TIMEOUT_S:g} s") from None
         self._destination = Destination(
-            Push(link, lease.region), lease.pool_blocks, lease.cached_blocks, lease.blocks
+            Push(connection.link, lease.region),
+            lease.pool_blocks,
+            lease.cached_blocks,
+            lease.blocks,
         )
 
     async def prefill(self) -> None:
@@ -119,9 +123,10 @@ class Placement:
     async def receive_tokens(self) -> None:
         """Waits for a token, and takes all that are ready with it."""
         choice = self._request.choice
-        choice.add((await self._expect(Token)).token_id)
-        while not (self._inbox.empty() or choice.finish_reason):
+        while True:
             choice.add((await self._expect(Token)).token_id)
+            if self._inbox.empty() or choice.finish_reason:
+                return
 
     def close(self) -> None:
         """The one way out for all that it holds. It never waits, so it cannot be cut short."""

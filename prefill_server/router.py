@@ -12,7 +12,7 @@ from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.fleet import REFRESH_INTERVAL_S, Fleet
 from load_balancer.node import Node
 from load_balancer.policy import Balancer, Hints
-from prefill_server.links import Links
+from prefill_server.connections import Connections
 from prefill_server.placement import Placement, Site
 from prefill_server.request import Request
 from prefill_server.stage_stream import NodeFault, NodeFull
@@ -29,8 +29,11 @@ class NoNode(Exception):
 
 
 class Router:
-    def __init__(self, settings: PrefillSettings, site: Site, fleet: Fleet, links: Links) -> None:
-        self._settings, self._site, self._fleet, self._links = settings, site, fleet, links
+    def __init__(
+        self, settings: PrefillSettings, site: Site, fleet: Fleet, connections: Connections
+    ) -> None:
+        self._settings, self._site, self._fleet = settings, site, fleet
+        self._connections = connections
         self._balancer = Balancer(fleet.nodes, weighted=settings.balancer == "weighted")
 
     async def place(self, request: Request) -> Placement:
@@ -109,7 +112,7 @@ class Router:
             request.timeline.enter("allocate")
             try:
                 with _closed_on_error(placement):
-                    await placement.allocate(node, self._fleet.stub(node), self._links.of(node))
+                    await placement.allocate(node, self._connections.of(node))
                 return placement
             except NodeFull:
                 full.add(node)

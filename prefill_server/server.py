@@ -24,7 +24,7 @@ from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from load_balancer.fleet import Fleet
 from prefill_server import life
 from prefill_server.admission import Admission, Limit
-from prefill_server.links import Links
+from prefill_server.connections import Connections
 from prefill_server.placement import Site
 from prefill_server.registry import Registry
 from prefill_server.request import Request
@@ -47,9 +47,9 @@ class PrefillServer:
         self._registry = Registry(settings.max_requests)
         fingerprint = with_protocol(model.fingerprint)
         self._site = Site(engine, model.worker.pool.shape.block_size, fingerprint)
-        links = Links(senders, fingerprint)
-        self._fleet = Fleet(decode_nodes, links.prepare)
-        self._router = Router(settings, self._site, self._fleet, links)
+        connections = Connections(senders, fingerprint)
+        self._fleet = Fleet(decode_nodes, connections.prepare)
+        self._router = Router(settings, self._site, self._fleet, connections)
         local_limit = min(
             Limit(model.context_length, "the context"),
             Limit(model.pool_tokens, "the prefill server's KV pool"),

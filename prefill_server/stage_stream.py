@@ -4,16 +4,16 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import grpc
 
 from common.protocol import HEARTBEAT_INTERVAL_S
 from engine.messages import Evicted, Token
-from kv_transfer.interface import Link, Region
+from kv_transfer.interface import Region
 from kvrelay.client import error_reason
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1 import errors_pb2 as errors
+from prefill_server.connections import Connection
 from prefill_server.request import Request
 
 SILENCE_LIMIT_BEATS = 4
@@ -48,13 +48,14 @@ class StageStream:
     """Sending never blocks. Replies, and the stream's failure, go to `post`."""
 
     def __init__(
-        self, stub: Any, link: Link, post: Callable[[Reply], None], progress: Callable[[], int]
+        self, connection: Connection, post: Callable[[Reply], None], progress: Callable[[], int]
     ) -> None:
-        self._link, self._post, self._progress = link, post, progress
+        self._link, self._feed = connection.link, connection.feed
+        self._post, self._progress = post, progress
         self._outbox: asyncio.Queue[pb.RelayRequest | None] = asyncio.Queue()
-        self._call = stub.Relay(self._outgoing())
+        self._call = connection.stub.Relay(self._outgoing())
         self._silent_beats = 0
-        self._generating = False
+        self._tag: int | None = None  # on the feed, from GENERATE on
         self._lease_at_risk = True  # the node may hold blocks that it thinks we could write to
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._beat)
@@ -87,8 +88,9 @@ class StageStream:
         self._outbox.put_nowait(pb.RelayRequest(load_cache=pb.LoadCache()))
 
     def generate(self, request: Request) -> None:
-        self._generating = True
-        self._outbox.put_nowait(pb.RelayRequest(generate=pb.Generate(choices=_choices(request))))
+        self._tag = self._feed.subscribe(self._on_token)
+        generate = pb.Generate(choices=_choices(request), feed_id=self._feed.id, tags=[self._tag])
+        self._outbox.put_nowait(pb.RelayRequest(generate=generate))
 
     async def release(self) -> None:
         """Ends the stream. No put of this request may be in flight."""
@@ -102,6 +104,8 @@ class StageStream:
         """Ends the stream without giving our word that the writing has stopped."""
         self._timer.cancel()
         self._call.cancel()
+        if self._tag is not None:
+            self._feed.unsubscribe(self._tag)
         if self._lease_at_risk:
             # Where the node cannot fence us, it waits for this.
             self._link.close("a lease on it ended unconfirmed")
@@ -110,6 +114,10 @@ class StageStream:
         while (message := await self._outbox.get()) is not None:
             yield message
 
+    def _on_token(self, token: int | None) -> None:
+        self._silent_beats = 0
+        self._post(NodeFault("its token feed ended") if token is None else Token(token))
+
     def _beat(self) -> None:
         # Beats are counted, not timed, so that a pause of this process is not blamed on the node.
         self._silent_beats += 1
@@ -117,7 +125,7 @@ class StageStream:
             silence_s = SILENCE_LIMIT_BEATS * HEARTBEAT_INTERVAL_S
             self._post(NodeFault(f"it was silent for {silence_s:g} s"))
             return
-        if not self._generating:
+        if self._tag is None:
             heartbeat = pb.Heartbeat(progress=self._progress())
             self._outbox.put_nowait(pb.RelayRequest(heartbeat=heartbeat))
         self._timer = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._beat)
@@ -142,9 +150,6 @@ class StageStream:
 
     def _translate(self, message: pb.RelayResponse) -> None:
         match message.WhichOneof("kind"):
-            case "tokens":
-                for token in message.tokens.choices[0].token_ids:
-                    self._post(Token(token))
             case "lease":
                 (table,), (region,) = message.lease.tables, message.lease.regions
                 remote, blocks = Region(region.address, region.key), list(table.blocks)

@@ -13,8 +13,8 @@ SONAME = "libucp.so.0"
 
 # Read by UCX as it loads. An operator's own values win.
 ENVIRONMENT = {
-    "UCX_TCP_TX_SEG_SIZE": "256K",  # puts over TCP travel in segments, of 8K by default
-    "UCX_TCP_RX_SEG_SIZE": "256K",
+    "UCX_TCP_TX_SEG_SIZE": "128K",  # puts over TCP travel in segments, of 8K by default
+    "UCX_TCP_RX_SEG_SIZE": "1M",
     "UCX_TCP_CM_REUSEADDR": "y",  # a restarted node can listen on its old port at once
     "UCX_WARN_UNUSED_ENV_VARS": "n",
     "UCX_HANDLE_ERRORS": "none",  # signals are the server's to handle

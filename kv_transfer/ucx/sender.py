@@ -23,6 +23,8 @@ from kv_transfer.ucx.worker import Endpoint, Worker, is_loopback, resolve, socke
 
 log = logging.getLogger(__name__)
 
+FLUSH_BYTES = 8 << 20  # A flush costs a round trip, but is also the only sign of progress.
+MOST_FLUSHES = 4
 RDMA_LANES = ("rc", "dc", "ud", "srd")
 
 
@@ -125,26 +127,32 @@ class UcxLink:
         self.connected.set_result(None)
 
     def _pump(self, worker: Worker, endpoint: Endpoint) -> None:
-        flushes: deque[int] = deque()  # one for each parcel in flight
+        flushes: deque[tuple[int, int]] = deque()  # each with the parcels that it confirms
         moved_at = time.monotonic()
         while self.open:
             if endpoint.failure:
                 raise TransferError(f"the UCX connection failed: {endpoint.failure}")
-            sendable = bool(self._queued) and self._queued[0].written()
-            if sendable:
-                parcel = self._queued.popleft()
-                self._in_flight.append(parcel)
+            has_room = len(flushes) < MOST_FLUSHES
+            if has_room and (parcels := self._put_ready(endpoint)):
                 if not flushes:
                     moved_at = time.monotonic()
-                endpoint.put(parcel.region, parcel.ranges)
-                flushes.append(endpoint.flush())
-            if flushes and worker.finished(flushes[0], "deliver KV"):
-                flushes.popleft()
-                self._in_flight.popleft().delivered.set_result(None)
+                flushes.append((endpoint.flush(), parcels))
+            elif flushes and worker.finished(flushes[0][0], "deliver KV"):
+                for _ in range(flushes.popleft()[1]):
+                    self._in_flight.popleft().delivered.set_result(None)
                 moved_at = time.monotonic()
             elif flushes and time.monotonic() - moved_at > STALL_TIMEOUT_S:
                 raise TransferError(f"no put was confirmed for {STALL_TIMEOUT_S:g} s")
-            elif self._queued:
-                worker.turn(0 if sendable else WRITTEN_POLL_S)
+            elif has_room and self._queued:
+                worker.turn(WRITTEN_POLL_S)
             else:
                 worker.turn(1.0 if flushes else None)
+
+    def _put_ready(self, endpoint: Endpoint) -> int:
+        """Starts as many parcels as one flush should cover, and returns their number."""
+        parcels = size_bytes = 0
+        while size_bytes < FLUSH_BYTES and self._queued and self._queued[0].written():
+            self._in_flight.append(parcel := self._queued.popleft())
+            endpoint.put(parcel.region, parcel.ranges)
+            parcels, size_bytes = parcels + 1, size_bytes + sum(size for *_, size in parcel.ranges)
+        return parcels

@@ -22,18 +22,16 @@ class RelayRequest(_message.Message):
     def __init__(self, allocate: _Optional[_Union[Allocate, _Mapping]] = ..., load_cache: _Optional[_Union[LoadCache, _Mapping]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., stop_choice: _Optional[_Union[StopChoice, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ...) -> None: ...
 
 class RelayResponse(_message.Message):
-    __slots__ = ("lease", "loaded", "tokens", "heartbeat", "evicted")
+    __slots__ = ("lease", "loaded", "heartbeat", "evicted")
     LEASE_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
-    TOKENS_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
     loaded: Loaded
-    tokens: Tokens
     heartbeat: Heartbeat
     evicted: Evicted
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., evicted: _Optional[_Union[Evicted, _Mapping]] = ...) -> None: ...
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., evicted: _Optional[_Union[Evicted, _Mapping]] = ...) -> None: ...
 
 class Allocate(_message.Message):
     __slots__ = ("request_id", "fingerprint", "prompt", "choices", "sampling", "cache_salt", "transport", "epochs", "timeout_ms", "age_ms")
@@ -133,16 +131,28 @@ class Loaded(_message.Message):
     def __init__(self) -> None: ...
 
 class Generate(_message.Message):
-    __slots__ = ("choices",)
+    __slots__ = ("choices", "feed_id", "tags")
     CHOICES_FIELD_NUMBER: _ClassVar[int]
+    FEED_ID_FIELD_NUMBER: _ClassVar[int]
+    TAGS_FIELD_NUMBER: _ClassVar[int]
     choices: _containers.RepeatedCompositeFieldContainer[ChoiceTokens]
-    def __init__(self, choices: _Optional[_Iterable[_Union[ChoiceTokens, _Mapping]]] = ...) -> None: ...
+    feed_id: int
+    tags: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, choices: _Optional[_Iterable[_Union[ChoiceTokens, _Mapping]]] = ..., feed_id: _Optional[int] = ..., tags: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Tokens(_message.Message):
-    __slots__ = ("choices",)
-    CHOICES_FIELD_NUMBER: _ClassVar[int]
-    choices: _containers.RepeatedCompositeFieldContainer[ChoiceTokens]
-    def __init__(self, choices: _Optional[_Iterable[_Union[ChoiceTokens, _Mapping]]] = ...) -> None: ...
+class FollowRequest(_message.Message):
+    __slots__ = ("feed_id",)
+    FEED_ID_FIELD_NUMBER: _ClassVar[int]
+    feed_id: int
+    def __init__(self, feed_id: _Optional[int] = ...) -> None: ...
+
+class FollowResponse(_message.Message):
+    __slots__ = ("tags", "token_ids")
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    tags: _containers.RepeatedScalarFieldContainer[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tags: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
     __slots__ = ("progress",)

@@ -40,6 +40,11 @@ class DecodeServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_decode__pb2.RelayRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_decode__pb2.RelayResponse.FromString,
                 _registered_method=True)
+        self.Follow = channel.stream_stream(
+                '/kvrelay.v1.DecodeService/Follow',
+                request_serializer=kvrelay_dot_v1_dot_decode__pb2.FollowRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_decode__pb2.FollowResponse.FromString,
+                _registered_method=True)
         self.GetStatus = channel.unary_unary(
                 '/kvrelay.v1.DecodeService/GetStatus',
                 request_serializer=kvrelay_dot_v1_dot_decode__pb2.GetStatusRequest.SerializeToString,
@@ -60,6 +65,15 @@ class DecodeServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Follow(self, request_iterator, context):
+        """Streams the tokens of all of one prefill server's requests.
+        Each request gets one response. The first is empty, and says that the feed is open; each later
+        one waits for a token, and has all that have gathered since the one before.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStatus(self, request, context):
         """Reports the node's identity and load.
         """
@@ -74,6 +88,11 @@ def add_DecodeServiceServicer_to_server(servicer, server):
                     servicer.Relay,
                     request_deserializer=kvrelay_dot_v1_dot_decode__pb2.RelayRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_decode__pb2.RelayResponse.SerializeToString,
+            ),
+            'Follow': grpc.stream_stream_rpc_method_handler(
+                    servicer.Follow,
+                    request_deserializer=kvrelay_dot_v1_dot_decode__pb2.FollowRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_decode__pb2.FollowResponse.SerializeToString,
             ),
             'GetStatus': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStatus,
@@ -109,6 +128,33 @@ class DecodeService(object):
             '/kvrelay.v1.DecodeService/Relay',
             kvrelay_dot_v1_dot_decode__pb2.RelayRequest.SerializeToString,
             kvrelay_dot_v1_dot_decode__pb2.RelayResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Follow(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kvrelay.v1.DecodeService/Follow',
+            kvrelay_dot_v1_dot_decode__pb2.FollowRequest.SerializeToString,
+            kvrelay_dot_v1_dot_decode__pb2.FollowResponse.FromString,
             options,
             channel_credentials,
             insecure,

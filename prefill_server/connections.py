@@ -1,0 +1,72 @@
+"""The data link to each decode node and its token feed, made before a request needs them."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from common.addresses import Address
+from common.protocol import mismatch
+from kv_transfer.interface import Link, Sender, TransferError
+from kvrelay.v1 import decode_pb2 as pb
+from load_balancer.node import Node
+from prefill_server.feed import Feed
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Connection:
+    boot_id: str
+    stub: Any
+    link: Link
+    feed: Feed
+
+
+class Connections:
+    def __init__(self, senders: Mapping[str, Sender], fingerprint: Mapping[str, str]) -> None:
+        self._senders, self._fingerprint = senders, fingerprint
+        self._connections: dict[Node, Connection] = {}
+
+    def of(self, node: Node) -> Connection:
+        """Every usable node has one."""
+        return self._connections[node]
+
+    async def prepare(self, node: Node, stub: Any, status: pb.GetStatusResponse) -> str:
+        """Connects to a node that has answered. Returns why it cannot be used, or ""."""
+        old = self._connections.get(node)
+        if old and (old.boot_id, old.stub) == (status.boot_id, stub) and old.feed.open:
+            if old.link.open:
+                return ""
+            feed = old.feed  # Requests that are generating need no link, and go on.
+        else:
+            if old:
+                old.link.close("the node has restarted, or was cut off")
+                old.feed.close()
+            if difference := mismatch(self._fingerprint, status.fingerprint.parts):
+                return difference
+            feed = Feed(stub)
+        try:
+            if not await feed.opened():
+                raise TransferError("its token feed did not open")
+            link = await self._connect(node, status)
+        except TransferError as error:
+            if not (old and feed is old.feed):
+                feed.close()
+            return str(error)
+        self._connections[node] = Connection(status.boot_id, stub, link, feed)
+        log.info("KV goes to %s over %s, on lanes %s", node.address, link.transport, link.lanes)
+        return ""
+
+    async def _connect(self, node: Node, status: pb.GetStatusResponse) -> Link:
+        offer = next((offer for offer in status.transports if offer.name in self._senders), None)
+        if offer is None:
+            theirs, ours = (
+                " or ".join(n) for n in ([o.name for o in status.transports], self._senders)
+            )
+            raise TransferError(f"it takes KV by {theirs}, but this server sends by {ours}")
+        address = Address(node.address.host, offer.port or node.address.port)
+        try:
+            return await self._senders[offer.name].connect(address)
+        except TransferError as error:
+            raise TransferError(f"its data port {address} cannot be reached ({error})") from None
