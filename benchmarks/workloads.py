@@ -1,6 +1,7 @@
 """The five workloads in which the speed goals are stated. They work on any server."""
 
 import asyncio
+import sys
 from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
@@ -11,7 +12,7 @@ from cli.bench.workload import Job, Limits, Prompts, Workload, stutter
 
 GOODPUT_WINDOW_S = 50
 GOODPUT_STEP = 1.25
-GOODPUT_MOST_RUNS = 8
+GOODPUT_MOST_RUNS = 6
 
 
 @dataclass
@@ -64,6 +65,7 @@ class Workloads:
             replies = await load.send(self.ask, workload.jobs(rate), self.prompts)
             run = {"load": "rate", "level": rate, **load.summarise(replies, self.limits)}
             self.goodput_runs.append(run)
+            print(f"  {rate:.3g} requests/s: {run['share_in_time']:.0%} in time", file=sys.stderr)
             sustained[rate] = run["share_in_time"] >= load.IN_TIME_SHARE
             rate *= GOODPUT_STEP if sustained[rate] else 1 / GOODPUT_STEP
         return {"goodput requests/s": max((r for r in sustained if sustained[r]), default=0.0)}

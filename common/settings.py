@@ -46,6 +46,11 @@ class EngineSettings:
     max_num_batched_tokens: int | None = setting(
         None, "Most tokens in one step. Default: 512 on a CPU, 8192 on a GPU.", min=1
     )
+    max_stall_tokens: int | None = setting(
+        None,
+        "Most prompt tokens in a step that also generates. Default: 48 on a CPU, 2048 on a GPU.",
+        min=1,
+    )
     gpu_memory_utilization: float = setting(
         0.9, "Share of the GPU's memory for this server.", min=0, min_open=True, max=1
     )

@@ -26,6 +26,7 @@ from engine.worker import Worker
 log = logging.getLogger(__name__)
 
 STEP_TOKENS = {"cpu": 512, "cuda": 8192}
+STALL_TOKENS = {"cpu": 48, "cuda": 2048}  # A CPU's matmul is at full speed from about 16 rows.
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ def load_model(settings: EngineSettings) -> LoadedModel:
     kernels = choose_kernels(settings, device, dtype, threads)
     shape = KvShape(config.layers, config.kv_heads, config.head_dim, settings.block_size, dtype)
     step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[device.type]
+    stall_tokens = settings.max_stall_tokens or STALL_TOKENS[device.type]
     sequences = min(settings.max_num_seqs, step_tokens)
 
     def new_worker(blocks: int) -> Worker:
@@ -96,7 +98,7 @@ def load_model(settings: EngineSettings) -> LoadedModel:
         eos_token_ids=checkpoint.eos_token_ids(),
         context_length=context_length,
         fingerprint=_fingerprint(config, shape, checkpoint.weights_digest(), tokenizer_digest),
-        scheduler=Scheduler(blocks, settings.block_size, sequences, step_tokens),
+        scheduler=Scheduler(blocks, settings.block_size, sequences, step_tokens, stall_tokens),
         worker=worker,
     )
     log.info(

@@ -40,13 +40,21 @@ class Sequence:
 
 
 class Scheduler:
-    def __init__(self, blocks: int, block_size: int, max_sequences: int, step_tokens: int) -> None:
+    def __init__(
+        self,
+        blocks: int,
+        block_size: int,
+        max_sequences: int,
+        step_tokens: int,
+        stall_tokens: int | None = None,
+    ) -> None:
         self.pool = BlockPool(blocks)
         self.prompt_tokens_computed = 0
         self.tokens_generated = 0
         self._block_size = block_size
         self.max_sequences = min(max_sequences, step_tokens)  # so that all can decode each step
         self.step_tokens = step_tokens
+        self._stall_tokens = stall_tokens or step_tokens
         self._events: list[tuple[int, Event]] = []
         self._waiting: dict[int, Sequence] = {}
         self._holding: dict[int, Sequence] = {}
@@ -79,6 +87,8 @@ class Scheduler:
         self._admit_waiting()
         chunks = [self._chunk(sequence, 1) for sequence in self._decoding.values()]
         budget = self.step_tokens - len(chunks)
+        if chunks:  # Streams wait for this step, so it stays short.
+            budget = min(budget, self._stall_tokens)
         for sequence in sorted(self._prompts.values(), key=lambda sequence: sequence.due):
             if sequence.run and budget:
                 chunks.append(self._chunk(sequence, budget))
@@ -101,7 +111,13 @@ class Scheduler:
         return events
 
     def empty_copy(self) -> "Scheduler":
-        return Scheduler(self.pool.capacity, self._block_size, self.max_sequences, self.step_tokens)
+        return Scheduler(
+            self.pool.capacity,
+            self._block_size,
+            self.max_sequences,
+            self.step_tokens,
+            self._stall_tokens,
+        )
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._block_size)

@@ -1,6 +1,7 @@
 """One prefill and one decode server on a tiny model, as a client sees them."""
 
 import asyncio
+import json
 import math
 import random
 import subprocess
@@ -190,6 +191,22 @@ async def test_cancelling_a_third_of_32_streams_harms_no_other_and_leaks_nothing
         if not task.cancelled():
             local = await ask(prefill, prompt, 40, local_only=True, cache_salt="cold")
             assert (task.result().tokens, task.result().route.failovers) == (local.tokens, 0)
+
+
+def test_the_bench_command_measures_stages_and_cache_hits(prefill, tmp_path):
+    flags = (
+        "--rate=50,100 --requests=6 --output-tokens=3 --token-ids=0-255 --shared-prefix-tokens=64"
+    )
+    files = [f"--json={tmp_path}/runs.json", f"--plot={tmp_path}/runs.svg"]
+    output = subprocess.check_output([KVRELAY, "bench", prefill.address, *flags.split(), *files])
+    result = json.loads((tmp_path / "runs.json").read_text())
+    assert (result["version"], [run["level"] for run in result["runs"]]) == (1, [50, 100])
+    for run in result["runs"]:
+        assert (run["prompt_tokens"], run["errors"]) == (6 * 256, {})
+        assert run["cached_tokens"] in range(64, 6 * 64, 64)
+        assert run["stages_ms"]["prefill"]["p99"] > 0
+    assert b"first token" in output
+    assert "requests a second" in (tmp_path / "runs.svg").read_text()
 
 
 def test_the_generate_command_streams_and_draws_its_timeline(prefill):

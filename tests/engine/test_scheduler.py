@@ -151,6 +151,16 @@ def test_a_prompt_gets_blocks_only_as_its_turn_nears_and_a_resumed_answer_at_onc
     assert [sequence_id for sequence_id, _ in scheduler.take_events()] == [5, 0]
 
 
+def test_prompts_take_less_of_a_step_while_a_stream_waits_for_it():
+    rig = Rig()
+    rig.scheduler = Scheduler(64, SIZE, 8, step_tokens=16, stall_tokens=5)
+    rig.start(0, [1] * 16, max_tokens=3)
+    steps = [rig.step()]
+    rig.start(1, [2] * 40)
+    steps += [rig.step() for _ in range(3)]
+    assert [[len(chunk.tokens) for chunk in step] for step in steps] == [[16], [1, 5], [1, 5], [16]]
+
+
 def test_a_full_pool_evicts_the_request_that_arrived_last():
     rig = Rig(blocks=5)
     for sequence_id in (1, 0):

@@ -28,6 +28,7 @@ def check(*arguments, interpret):
     command = [sys.executable, "-m", "tests.engine.triton_checks", *map(str, arguments)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
 @pytest.mark.parametrize(
@@ -40,6 +41,11 @@ def test_interpreted_kernels_match_the_reference(request, model, dtype, block_si
 @pytest.mark.parametrize(("capability", "dtype"), [(80, "bfloat16"), (90, "bfloat16")])
 def test_kernels_compile_without_spills(capability, dtype):
     check("compile_for", capability, dtype, interpret=False)
+
+
+@pytest.mark.slow
+def test_the_gpu_benchmark_runs_to_its_end():
+    assert "a batch-1 step" in check("rehearse_benchmark", interpret=True)
 
 
 def test_every_tensor_of_a_step_is_on_the_device(tiny, monkeypatch):

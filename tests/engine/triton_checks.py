@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime import interpreter
 
+from benchmarks import gpu as benchmark
 from engine.kernels import gpu_ops
 from engine.kernels.gpu import GpuKernels
 from engine.kernels.interface import Attention
@@ -67,6 +68,14 @@ def interpret(folder, dtype, block_size):
 
     compare_with_reference(folder, getattr(torch, dtype), int(block_size), "cpu", lambda: capture)
     assert len(sizes) == 3, "decode steps of 1, 2 and 3 (padded to 4) rows should all have run"
+
+
+def rehearse_benchmark():
+    """Runs the GPU benchmark's code at toy sizes, so that it does not rot between cards."""
+    gpu_ops.PROGRAMS_WANTED = 1
+    benchmark.seconds = lambda work, _: (work(), 1.0)[1]
+    shapes = dict.fromkeys(benchmark.LLAMA_8B, 1) | {"vocab_size": 8, "hidden_size": 16}
+    benchmark.main(torch.device("cpu"), shapes, context=16, graphs=None)
 
 
 def launches(dtype):

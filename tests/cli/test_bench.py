@@ -1,0 +1,124 @@
+import asyncio
+import json
+
+import pytest
+from aiohttp import web
+from click.testing import CliRunner
+
+from cli.bench import load, targets
+from cli.bench.targets import Reply
+from cli.bench.workload import Job, Limits, Prompts, Workload, read_trace
+from cli.main import main
+
+TRACE = [
+    {"timestamp": 3000, "input_length": 600, "output_length": 4, "hash_ids": [0, 2]},
+    {"timestamp": 1000, "input_length": 700, "output_length": 9.0, "hash_ids": [0, 1]},
+]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_trace_keeps_its_times_and_its_shared_blocks(tmp_path, encoding):
+    (path := tmp_path / "trace").write_text("\r\n\r\n".join(map(json.dumps, TRACE)), encoding)
+    jobs = read_trace(path, speed=2)
+    assert [(job.at_s, job.output_tokens) for job in jobs] == [(0, 9), (1, 4)]
+    first, second = map(Prompts(range(10**6)).of, jobs)
+    assert (len(first), len(second)) == (700, 600)
+    assert first[:512] == second[:512]
+    assert first[512:520] != second[512:520]
+    assert Prompts(range(10**6)).of(jobs[0])[:8] != first[:8]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("{", "not JSON"),
+        ("[]", "not a JSON object"),
+        ('{"timestamp": "noon"}', "timestamp"),
+        ('{"timestamp": 0, "input_length": 5}', "output_length"),
+        ('{"timestamp": 0, "input_length": 1.5, "output_length": 1}', "input_length"),
+    ],
+)
+def test_a_bad_trace_line_is_named(tmp_path, line, message):
+    (path := tmp_path / "trace").write_text(f"{json.dumps(TRACE[0])}\n{line}\n")
+    with pytest.raises(ValueError, match=f"line 2: .*{message}"):
+        read_trace(path)
+
+
+def test_arrivals_have_the_rate_asked_for():
+    jobs = Workload(5000, [8, 16], range(2, 5)).jobs(rate=50)
+    assert jobs[-1].at_s == pytest.approx(100, rel=0.05)
+    assert {(job.prompt_tokens, job.output_tokens) for job in jobs} == {
+        (prompt, output) for prompt in (8, 16) for output in (2, 3, 4)
+    }
+
+
+def test_goodput_counts_only_requests_within_both_limits():
+    replies = [
+        Reply(5, 0, [1, 1.1, 1.2], 3),
+        Reply(5, 0, [3, 3.1, 3.2], 3),
+        Reply(5, 0, [1, 1.1, 4], 3),
+        Reply(5, 0, error="refused"),
+    ]
+    run = load.summarise(replies, Limits(first_token_s=2, gap_s=0.2))
+    assert (run["share_in_time"], run["goodput_per_s"], run["errors"]) == (
+        0.25,
+        0.25,
+        {"refused": 1},
+    )
+    assert (run["first_token_ms"]["p50"], run["output_tokens_per_s"]) == (1000, 2.25)
+
+
+async def test_concurrency_is_reached_and_not_passed():
+    running, peaks = set(), []
+
+    async def ask(prompt, count):
+        running.add(token := object())
+        peaks.append(len(running))
+        for _ in range(20):
+            await asyncio.sleep(0)
+        running.remove(token)
+
+    await load.send(ask, [Job(0, 4, 1)] * 12, Prompts(range(9)), concurrency=3)
+    assert (len(peaks), max(peaks)) == (12, 3)
+
+
+async def test_an_openai_style_server_is_read_and_its_failures_are_reported():
+    async def models(_):
+        return web.json_response({"data": [{"id": "listed"}]})
+
+    async def complete(request):
+        body = await request.json()
+        assert (body["model"], request.headers["Authorization"]) == ("listed", "Bearer key")
+        if body["prompt"] == [429]:
+            return web.Response(status=429, text="busy")
+        events = [{"choices": [{"text": "a"}]}] * 2
+        if body["prompt"] == [1]:
+            events += [
+                {"choices": [{"finish_reason": "length"}]},
+                {"usage": {"completion_tokens": 2}},
+            ]
+        lines = [f"data: {json.dumps(event)}\n\n" for event in events]
+        return web.Response(text="".join(lines) + "data: [DONE]\n\n")
+
+    app = web.Application()
+    app.add_routes([web.get("/v1/models", models), web.post("/v1/completions", complete)])
+    await (runner := web.AppRunner(app)).setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    async with targets.connect(
+        f"http://127.0.0.1:{runner.addresses[0][1]}/v1", 9, None, "key"
+    ) as ask:
+        whole, cut, refused = [await ask([token], 2) for token in (1, 2, 429)]
+    await runner.cleanup()
+    assert (whole.error, whole.output_tokens, len(whole.arrivals)) == ("", 2, 2)
+    assert "without a finished answer" in cut.error
+    assert refused.error == "HTTP 429: busy"
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--rate=1 --concurrency=2", "--rate=0", "--prompt-tokens=9-3", "--plot=a.doc", "--json=no/a"],
+)
+def test_a_bad_flag_is_refused_before_any_request(flags):
+    result = CliRunner().invoke(main, ["bench", "not a target", *flags.split()])
+    assert result.exit_code == 2
+    assert flags.split("=")[0] in result.output
