@@ -1,6 +1,6 @@
 """The errors that reach an operator or a client."""
 
-from kvrelay.v1.errors_pb2 import ErrorReason
+from kvrelay.v1.errors_pb2 import ERROR_REASON_INVALID_FIELD, ErrorReason
 
 
 class StartupError(Exception):
@@ -13,3 +13,7 @@ class RequestFailure(Exception):
     def __init__(self, reason: ErrorReason, message: str) -> None:
         super().__init__(message)
         self.reason = reason
+
+
+def invalid_field(message: str) -> RequestFailure:
+    return RequestFailure(ERROR_REASON_INVALID_FIELD, message)

@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from common.errors import RequestFailure
+from common.errors import invalid_field
 from common.metrics import Readings
 from common.protocol import HEARTBEAT_INTERVAL_S, with_protocol
 from common.rpc import failures_as_status
@@ -20,7 +20,6 @@ from engine.loading import LoadedModel
 from engine.loop import Engine
 from kv_transfer.interface import Receiver
 from kvrelay.v1 import decode_pb2 as pb
-from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1.decode_pb2_grpc import add_DecodeServiceServicer_to_server
 from kvrelay.v1.transfer_pb2_grpc import add_TransferServiceServicer_to_server
 
@@ -120,7 +119,7 @@ class DecodeServer:
                 first = await inbox.get()
             if isinstance(first, pb.RelayRequest) and first.HasField("allocate"):
                 return first.allocate
-        raise RequestFailure(errors.ERROR_REASON_INVALID_FIELD, "a stream must open with allocate")
+        raise invalid_field("a stream must open with allocate")
 
     async def _tick(self) -> None:
         while True:

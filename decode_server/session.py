@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 
-from common.errors import RequestFailure
+from common.errors import RequestFailure, invalid_field
 from common.protocol import mismatch
 from decode_server.feed import Feed
 from decode_server.leases import Lease, LeaseTable, Revoked, Tick
@@ -114,7 +114,7 @@ class Session:
             lease.writable = False
             return False
         if kind != self._expected:
-            raise _invalid(f"{kind} came out of order")
+            raise invalid_field(f"{kind} came out of order")
         if kind == "load_cache":
             lease.writable, self._expected = False, "generate"
             self._node.engine.send(messages.Load(lease.sequence_id))
@@ -153,11 +153,11 @@ class Session:
         choice, given = self._request.choices[0], self._request.sampling
         output = list(message.choices[0].token_ids) if len(message.choices) == 1 else []
         if not output or output[:-1] != list(choice.token_ids) or len(output) >= given.max_tokens:
-            raise _invalid("generate.choices must add one token, and stay under max_tokens")
+            raise invalid_field("generate.choices must add one token, and stay under max_tokens")
         if not 0 <= output[-1] < self._node.vocab_size:
-            raise _invalid("generate.choices has a token outside the vocabulary")
+            raise invalid_field("generate.choices has a token outside the vocabulary")
         if message.feed_id not in self._node.feeds or len(message.tags) != 1:
-            raise _invalid("generate needs an open feed, and a tag for its choice")
+            raise invalid_field("generate needs an open feed, and a tag for its choice")
         self._feed, self._tag = self._node.feeds[message.feed_id], message.tags[0]
         sampling = messages.Sampling(
             max_tokens=given.max_tokens,
@@ -186,20 +186,16 @@ def _check(node: NodeState, request: pb.Allocate) -> None:
     if difference := mismatch(request.fingerprint.parts, node.fingerprint):
         raise RequestFailure(errors.ERROR_REASON_FINGERPRINT_MISMATCH, difference)
     if request.transport not in node.receivers:
-        raise _invalid(f"allocate.transport must be one of {', '.join(node.receivers)}")
+        raise invalid_field(f"allocate.transport must be one of {', '.join(node.receivers)}")
     if not request.prompt or len(request.choices) != 1 or len(request.epochs) != 1:
-        raise _invalid("allocate needs a prompt, one choice and one epoch")
+        raise invalid_field("allocate needs a prompt, one choice and one epoch")
     sampling = request.sampling
     if not (0 <= sampling.temperature < math.inf and 0 < sampling.top_p <= 1):
-        raise _invalid("allocate.sampling has a temperature or top_p out of range")
+        raise invalid_field("allocate.sampling has a temperature or top_p out of range")
     if len(request.choices[0].token_ids) >= sampling.max_tokens:
-        raise _invalid("allocate.choices has already reached max_tokens")
+        raise invalid_field("allocate.choices has already reached max_tokens")
     if (length := len(request.prompt) + sampling.max_tokens) > node.max_request_tokens:
         raise RequestFailure(
             errors.ERROR_REASON_TOO_LONG,
             f"it takes requests of {node.max_request_tokens} tokens, not {length}",
         )
-
-
-def _invalid(message: str) -> RequestFailure:
-    return RequestFailure(errors.ERROR_REASON_INVALID_FIELD, message)

@@ -1,13 +1,10 @@
 """Finds a model's folder, and downloads it if it is named by its hub name."""
 
-import logging
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
 
 from common.errors import StartupError
-
-log = logging.getLogger(__name__)
 
 WANTED = ["*.json", "model*.safetensors", "*.jinja", "tokenizer.model", "merges.txt"]
 

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from common.errors import RequestFailure
+from common.errors import RequestFailure, invalid_field
 from engine.messages import Sampling
 from engine.text_stream import Detokenizer, StopStrings
 from engine.tokenizer import ChatError, Tokenizer
@@ -74,7 +74,7 @@ class Admission:
     def _prompt(self, message: pb.GenerateRequest) -> list[int]:
         field, limit = message.WhichOneof("input"), self.local_limit
         if field is None:
-            raise _invalid("one of prompt, token_ids and chat is required")
+            raise invalid_field("one of prompt, token_ids and chat is required")
         if (size := message.ByteSize()) > MOST_BYTES_A_TOKEN * limit.tokens + (1 << 19):
             raise _too_long(f"{field} has {size} bytes", limit)
         if field == "token_ids":
@@ -84,18 +84,18 @@ class Admission:
         else:
             prompt = self._chat(message.chat)
         if not prompt:
-            raise _invalid(f"{field} is empty")
+            raise invalid_field(f"{field} is empty")
         self._check_ids(field, prompt)
         return prompt
 
     def _chat(self, chat: pb.Chat) -> list[int]:
         if not chat.messages or not all(turn.role for turn in chat.messages):
-            raise _invalid("chat.messages needs at least one message, each with a role")
+            raise invalid_field("chat.messages needs at least one message, each with a role")
         try:
             turns = [{"role": turn.role, "content": turn.content} for turn in chat.messages]
             return self.tokenizer.encode_chat(turns)
         except ChatError as error:
-            raise _invalid(f"chat: {error}") from None
+            raise invalid_field(f"chat: {error}") from None
 
     def _max_tokens(self, prompt_tokens: int, asked: int, nodes: Sequence[Node]) -> int:
         limit, largest = self.local_limit, max((n.max_request_tokens for n in nodes), default=0)
@@ -114,7 +114,7 @@ class Admission:
     def _check_ids(self, field: str, ids: Sequence[int]) -> None:
         for extreme in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= extreme < self.vocab_size:
-                raise _invalid(
+                raise invalid_field(
                     f"{field} has the token {extreme}; ids run from 0 to {self.vocab_size - 1}"
                 )
 
@@ -141,7 +141,7 @@ def _check_fields(message: pb.GenerateRequest) -> None:
          f"at most {MOST_STOP_TOKENS} ids"),
     ):  # fmt: skip
         if bad:
-            raise _invalid(f"{field} must be {allowed}")
+            raise invalid_field(f"{field} must be {allowed}")
     for field, used in (
         ("sampling.n above 1", given.n > 1),
         ("sampling.logprobs", has("logprobs")),
@@ -156,10 +156,6 @@ def _check_fields(message: pb.GenerateRequest) -> None:
             errors.ERROR_REASON_UNKNOWN_ADAPTER,
             f"adapter {message.adapter[:100]!r} is not loaded: this release supports no adapters",
         )
-
-
-def _invalid(message: str) -> RequestFailure:
-    return RequestFailure(errors.ERROR_REASON_INVALID_FIELD, message)
 
 
 def _too_long(size: str, limit: Limit) -> RequestFailure:
