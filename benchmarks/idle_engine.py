@@ -11,12 +11,12 @@ STEP_S = 0.1
 WORD = 1980  # " upon", in SmolLM2's vocabulary
 
 
-def execute(self: Worker, chunks: list[Chunk]) -> list[int]:
+def launch(self: Worker, chunks: list[Chunk]) -> list[int]:
     if sys.argv[1] == "decode":
         time.sleep(STEP_S - time.monotonic() % STEP_S)
     return [WORD for chunk in chunks if chunk.draw]
 
 
 if __name__ == "__main__":
-    Worker.execute = execute  # type: ignore[method-assign]
+    Worker.launch = launch  # type: ignore[method-assign]
     main()

@@ -88,7 +88,7 @@ async def _run(
     if stop.drain.done():
         return 0
     model, finish = loading.result()
-    engine = Engine(model.scheduler, model.worker.execute)
+    engine = Engine(model.scheduler, model.worker.launch)
     role = finish(host, engine)
     gc.freeze()  # Or each full collection walks all of torch, and every stream stutters.
 

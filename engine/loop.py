@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from common.metrics import Readings
-from engine.messages import Command, Event, Failed, Release
-from engine.plan import Chunk
+from engine.messages import Command, Event, Failed, Receive, Release
+from engine.plan import Chunk, Sampled
 from engine.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
@@ -24,10 +24,12 @@ Listener = Callable[[Event], None]
 class Engine:
     """Only the engine's thread changes the scheduler. Others may read its counters."""
 
-    def __init__(self, scheduler: Scheduler, execute: Callable[[list[Chunk]], list[int]]) -> None:
+    def __init__(self, scheduler: Scheduler, launch: Callable[[list[Chunk]], Sampled]) -> None:
         self.scheduler = scheduler
         self.steps = 0
-        self._execute = execute
+        self._launch = launch
+        self._running: tuple[list[Chunk], Callable[[], list[int]]] | None = None
+        self._receiving = False  # a `Receive` has come since the last events went out
         self._loop = asyncio.get_running_loop()
         self.died: asyncio.Future[str] = self._loop.create_future()
         self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
@@ -90,21 +92,36 @@ class Engine:
             if (command := self._commands.get()) is None:
                 return False
             self.scheduler.handle(command)
+            self._receiving |= isinstance(command, Receive)
             wait = False
         return True
 
     def _step(self) -> bool:
-        chunks = self.scheduler.plan()
-        self._publish()
-        if chunks:
-            self._stepping = True
-            self.scheduler.complete(chunks, self._execute(chunks))
-            self._stepping = False
-            self.steps += 1
+        """Launches a step, then completes the one before it if a GPU is still running that."""
+        earlier, self._running = self._running, None
+        chunks = self.scheduler.plan_ahead(earlier[0]) if earlier else self.scheduler.plan()
+        # The running step may write to blocks that were freed since it began. Later steps are
+        # ordered after it, but another server's puts are not, so their blocks are not told yet.
+        if not (earlier and self._receiving):
             self._publish()
-        return bool(chunks)
+        self._stepping = True
+        sampled = self._launch(chunks) if chunks else []
+        if earlier:
+            self._complete(earlier[0], earlier[1]())
+        if callable(sampled):
+            self._running = chunks, sampled
+        elif chunks:
+            self._complete(chunks, sampled)
+        self._stepping = False
+        return bool(chunks or earlier)
+
+    def _complete(self, chunks: list[Chunk], sampled: list[int]) -> None:
+        self.scheduler.complete(chunks, sampled)
+        self.steps += 1
+        self._publish()
 
     def _publish(self) -> None:
+        self._receiving = False
         if events := self.scheduler.take_events():
             self._post(self._deliver, events)
 

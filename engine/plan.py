@@ -1,9 +1,13 @@
 """One step's work, as the scheduler hands it to the worker."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from engine.messages import Destination, Sampling
+
+# A token for each chunk that has a draw. A step that is still running gives a wait for them.
+Sampled = list[int] | Callable[[], list[int]]
 
 
 @dataclass(slots=True)
@@ -28,7 +32,7 @@ class Chunk:
     """Consecutive tokens of one sequence. A decode step is a chunk of one token."""
 
     sequence_id: int
-    tokens: list[int]
+    tokens: list[int]  # -1 - n stands for the nth token that the running step will sample
     start: int
     blocks: "array[int]"
     draw: Draw | None = None  # set if the last token's logits are sampled

@@ -10,6 +10,7 @@ from torch import Tensor
 from engine.plan import Draw
 
 GREEDY_BELOW = 1e-5  # a lower temperature would overflow float32, and means the same
+FLAT_ABOVE = 1e30  # and likewise a higher one
 FIRST_CANDIDATES = 128
 
 
@@ -37,7 +38,7 @@ def _likeliest(logits: Tensor) -> list[int]:
 
 
 def _draw(logits: Tensor, draws: list[Draw]) -> list[int]:
-    temperatures = _column([draw.sampling.temperature for draw in draws], logits)
+    temperatures = _column([min(draw.sampling.temperature, FLAT_ABOVE) for draw in draws], logits)
     weights = ((logits - logits.amax(-1, keepdim=True)) / temperatures).softmax(-1)
     vocabulary = logits.shape[1]
     rows = [

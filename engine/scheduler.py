@@ -95,16 +95,40 @@ class Scheduler:
                 budget -= len(chunks[-1].tokens)
         return chunks
 
+    def plan_ahead(self, running: list[Chunk]) -> list[Chunk]:
+        """The decode step after `running`, whose tokens are not known yet.
+
+        It is empty while there are prompts, which it would delay, or if it could need an eviction.
+        A sequence that `running` turns out to stop wastes its row.
+        """
+        self._admit_waiting()
+        if self._prompts or self.pool.free < len(self._decoding):
+            return []
+        drawing = (chunk.sequence_id for chunk in running if chunk.draw)
+        unknown = {sequence_id: -1 - row for row, sequence_id in enumerate(drawing)}
+        chunks = []
+        for sequence in self._decoding.values():
+            run, ahead = sequence.run, int(sequence.id in unknown)
+            assert run is not None
+            start, position = sequence.computed + ahead, sequence.generated + ahead
+            if position < run.sampling.max_tokens:
+                self._grow(sequence, start + 1)
+                tokens = [unknown.get(sequence.id, sequence.tokens[-1])]
+                draw = Draw(run.sampling, run.choice, position)
+                chunks.append(Chunk(sequence.id, tokens, start, sequence.blocks, draw))
+        return chunks
+
     def complete(self, chunks: list[Chunk], sampled: list[int]) -> None:
-        """Takes the result of the last plan: a token for each chunk that had a draw."""
+        """Takes the result of the oldest plan: a token for each chunk that had a draw."""
         tokens = iter(sampled)
         for chunk in chunks:
-            sequence = self._holding[chunk.sequence_id]
-            if sequence.id in self._prompts:
-                self.prompt_tokens_computed += len(chunk.tokens)
-            self._advance(sequence, chunk.start + len(chunk.tokens))
-            if chunk.draw:
-                self._append(sequence, next(tokens))
+            token = next(tokens) if chunk.draw else None
+            if sequence := self._holding.get(chunk.sequence_id):
+                if sequence.id in self._prompts:
+                    self.prompt_tokens_computed += len(chunk.tokens)
+                self._advance(sequence, chunk.start + len(chunk.tokens))
+                if token is not None:
+                    self._append(sequence, token)
 
     def take_events(self) -> list[tuple[int, Event]]:
         events, self._events = self._events, []
@@ -176,14 +200,15 @@ class Scheduler:
         if run.destination:
             sequence.shipped = run.destination.cached_blocks
 
+    def _grow(self, sequence: Sequence, slots: int) -> bool:
+        if slots <= len(sequence.blocks) * self._block_size:
+            return True
+        sequence.blocks.extend(blocks := self.pool.take((), 1) or ())
+        return bool(blocks)
+
     def _grow_or_evict(self) -> None:
         for sequence in list(self._decoding.values()):
-            if sequence.computed < len(sequence.blocks) * self._block_size:
-                continue
-            while sequence.id in self._decoding:
-                if blocks := self.pool.take((), 1):
-                    sequence.blocks.extend(blocks)
-                    break
+            while sequence.id in self._decoding and not self._grow(sequence, sequence.computed + 1):
                 youngest = max(self._decoding.values(), key=lambda it: (it.arrived_at, it.id)).id
                 self._drop(youngest)
                 self._events.append((youngest, Evicted()))

@@ -7,8 +7,7 @@ import torch
 from engine.batch import Batch
 from engine.kernels.interface import Runner
 from engine.kv_pool import KvPool
-from engine.plan import Chunk, Shipment
-from engine.sampler import sample
+from engine.plan import Chunk, Sampled, Shipment
 
 
 class Worker:
@@ -24,8 +23,14 @@ class Worker:
         batch = Batch(chunks, self.pool.shape.block_size)
         return self._runner(batch, partial(self._ship, shipments) if shipments else None)
 
+    @torch.inference_mode()
+    def launch(self, chunks: list[Chunk]) -> Sampled:
+        draws = [chunk.draw for chunk in chunks if chunk.draw]
+        return self._runner.sample(self.logits(chunks), draws)
+
     def execute(self, chunks: list[Chunk]) -> list[int]:
-        return sample(self.logits(chunks), [chunk.draw for chunk in chunks if chunk.draw])
+        sampled = self.launch(chunks)
+        return sampled() if callable(sampled) else sampled
 
     def _ship(self, shipments: list[Shipment], layer: int) -> None:
         """Queues one layer's puts and returns, so that they overlap the next layer."""

@@ -12,6 +12,7 @@ from engine.host_memory import Arena
 from engine.kernels.interface import Model, Runner
 from engine.kernels.native import DTYPE_CODES, ITEM_PANELS, Kind, Library, Op, Step
 from engine.kv_pool import KvPool
+from engine.sampler import sample
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ class Program:
     Between two calls into C the engine must win the GIL back from the network thread. Replaying
     makes that once a step instead of several times a layer.
     """
+
+    sample = staticmethod(sample)
 
     def __init__(
         self,

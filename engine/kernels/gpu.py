@@ -1,17 +1,19 @@
 """Runs steps on a GPU: stages the batch in one copy, and replays decode steps as CUDA graphs."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from engine.batch import ARRAYS, Batch
+from engine.kernels import gpu_sampler
 from engine.kernels.gpu_ops import Counts, GpuOps, Tiling
 from engine.kernels.interface import Attention, Model, Runner
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_pool import KvPool
+from engine.plan import Draw, Sampled
 
 MOST_GRAPH_ROWS = 256
 
@@ -60,9 +62,10 @@ class Staging:
         self._starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
         self._copied = pool.when_written()
         self.arrays = dict(zip(sizes, self._device.split(list(sizes.values())), strict=True))
+        self.arrays["sampled_tokens"] = self._device.new_zeros(most_rows)  # the sampler fills it
 
     def fill(self, batch: Batch, tiles: list[int], padded_rows: int) -> None:
-        while not self._copied():  # A step that samples nothing does not wait for the GPU.
+        while not self._copied():  # The last step may have been launched before its turn came.
             time.sleep(1e-4)
         host, rows = self._host.numpy(), len(batch.tokens)
         for name, start in self._starts.items():
@@ -107,6 +110,9 @@ class GpuRunner:
         self._staging.fill(batch, tiles, rows)
         counts = Counts(rows, len(batch.sampled_rows), decoding, len(tiles) // 2)
         return self._forward(counts, stored).float()
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Sampled:
+        return gpu_sampler.sample(logits, draws, self._staging.arrays["sampled_tokens"])
 
     def _forward(self, counts: Counts, stored: Callable[[int], None] | None = None) -> Tensor:
         arrays = self._staging.arrays

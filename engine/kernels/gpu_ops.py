@@ -1,4 +1,4 @@
-"""One step's operations on a GPU: matmuls by cuBLAS through torch, and the rest in Triton."""
+"""One step's operations on a GPU: large matmuls by cuBLAS through torch, the rest in Triton."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels import triton_attention, triton_rows
+from engine.kernels import triton_attention, triton_matmul, triton_rows
 from engine.kernels.interface import Attention
 from engine.kernels.reference import Matrix
 from engine.kv_pool import KvPool
@@ -17,6 +17,8 @@ from engine.kv_pool import KvPool
 MOST_SHARES = 32
 PROGRAMS_WANTED = 512  # a few for each multiprocessor of a large GPU
 GATE_COLUMNS = 1024
+THIN_ROWS = 16  # cuBLAS takes more
+THIN = {}
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,12 @@ class Counts:
 
 
 class Tiling:
-    """The attention kernels' constants for one model."""
+    """The kernels' constants for one model and device."""
 
     def __init__(self, heads: int, pool: KvPool) -> None:
         shape, wide = pool.shape, pool.shape.dtype == torch.float32
+        hopper = pool.on_gpu and torch.cuda.get_device_capability(pool.tensor.device) >= (9, 0)
+        self.chain = {"CHAINED": hopper, "launch_pdl": hopper}
         self.group_tile = triton.next_power_of_2(heads // shape.kv_heads)
         self.dim_tile = max(16, triton.next_power_of_2(shape.head_dim))
         self.model = {
@@ -46,6 +50,8 @@ class Tiling:
         dot_type = getattr(tl, str(shape.dtype).removeprefix("torch."))
         if triton.knobs.runtime.interpret and shape.dtype == torch.bfloat16:
             dot_type = tl.float32  # The interpreter multiplies bfloat16 as integers.
+        self.thin = {"ROW_TILE": THIN_ROWS, "DOT_TYPE": dot_type, "num_stages": 3}
+        self.thin |= {"COLUMN_TILE": 32, "INPUT_TILE": 64 if wide else 256}
         # The largest tiles that compile without spills for sm_80 and sm_90 at Llama-8B's shapes.
         shared = self.model | {"KEY_TILE": 16 if wide else 64, "DOT_TYPE": dot_type}
         query_tile = max(16 if wide else 128, self.group_tile)
@@ -67,24 +73,48 @@ class GpuOps:
     stored: Callable[[int], None] | None = None
 
     def embed(self, table: Matrix) -> Tensor:
-        return functional.embedding(self.arrays["tokens"][: self.counts.rows], table.weight).float()
+        rows, width = self.counts.rows, table.weight.shape[1]
+        out = table.weight.new_empty(rows, width, dtype=torch.float32)
+        tokens = (self.arrays["tokens"], self.arrays["sampled_tokens"])
+        block = triton.next_power_of_2(width)
+        triton_rows.embed[(rows,)](*tokens, table.weight, out, width, block, num_warps=8)
+        return out
 
     def norm(self, x: Tensor, scale: Tensor, eps: float) -> Tensor:
         out, width = torch.empty_like(x, dtype=self.pool.shape.dtype), x.shape[1]
         block = triton.next_power_of_2(width)
-        triton_rows.rms_norm[(len(x),)](x, scale, out, eps, width, block, num_warps=16)
+        triton_rows.rms_norm[(len(x),)](
+            x, scale, out, eps, width, block, num_warps=16, **self.tiling.chain
+        )
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if 0 < len(x) <= THIN_ROWS:
+            return self._thin(x, matrix, x.new_empty(len(x), len(matrix.weight)))
         return functional.linear(x, matrix.weight, matrix.bias)
 
     def add_linear(self, total: Tensor, x: Tensor, matrix: Matrix) -> None:
-        total.add_(self.linear(x, matrix))
+        if 0 < len(x) <= THIN_ROWS:
+            self._thin(x, matrix, total, add=True)
+        else:
+            total.add_(self.linear(x, matrix))
 
     def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
         width = len(matrix.weight) // 2
         out, grid = x.new_empty(len(x), width), (len(x), triton.cdiv(width, GATE_COLUMNS))
+        if 0 < len(x) <= THIN_ROWS:
+            return self._thin(x, matrix, out, gated=True)
         triton_rows.silu_gate[grid](self.linear(x, matrix), out, width, GATE_COLUMNS)
+        return out
+
+    def _thin(
+        self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False, gated: bool = False
+    ) -> Tensor:
+        outputs, inputs = matrix.weight.shape
+        tiles = self.tiling.thin | self.tiling.chain | THIN.get((outputs, inputs), {})
+        triton_matmul.thin_matmul[(triton.cdiv(outputs, tiles["COLUMN_TILE"]),)](
+            x, matrix.weight, matrix.bias, out, len(x), outputs, inputs, add, gated, **tiles
+        )
         return out
 
     def select(self, x: Tensor) -> Tensor:
@@ -94,7 +124,7 @@ class GpuOps:
         shape, arrays, pool = self.pool.shape, self.arrays, self.pool.tensor[layer]
         triton_rows.rotate_and_store[(len(qkv), shape.kv_heads)](
             *(qkv, pool, self.attention.rotary, arrays["positions"], arrays["slots"]),
-            **self.tiling.model,
+            **self.tiling.model | self.tiling.chain,
             GROUP_TILE=self.tiling.group_tile,
         )
         if self.stored:
@@ -104,7 +134,7 @@ class GpuOps:
             self.attend_decoding(qkv, pool, out)
         if self.counts.tiles:
             names = ("positions", "row_starts", "table_starts", "tables", "tiles")
-            triton_attention.attend_prompts[(self.counts.tiles, shape.kv_heads)](
+            triton_attention.attend_prompts[(self.counts.tiles * shape.kv_heads,)](
                 qkv, pool, out, *(arrays[name] for name in names), **self.tiling.prompts
             )
         return out
@@ -116,8 +146,9 @@ class GpuOps:
         weights = qkv.new_empty(rows, heads, shares, dtype=torch.float32)
         arrays = (self.arrays[name] for name in ("positions", "table_starts", "tables"))
         triton_attention.attend_split[(rows, shape.kv_heads, shares)](
-            qkv, pool, outputs, weights, *arrays, **self.tiling.split
+            qkv, pool, outputs, weights, *arrays, **self.tiling.split | self.tiling.chain
         )
         triton_attention.join_shares[(rows * heads,)](
-            outputs, weights, out, shares, shape.head_dim, self.tiling.dim_tile, MOST_SHARES
+            *(outputs, weights, out, shares, shape.head_dim, self.tiling.dim_tile, MOST_SHARES),
+            **self.tiling.chain,
         )

@@ -1,6 +1,6 @@
 """What a model may ask of kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -8,6 +8,7 @@ import torch
 
 from engine.batch import Batch
 from engine.kv_pool import KvPool
+from engine.plan import Draw, Sampled
 
 # Each implementation has its own forms of these. A model only passes them on.
 Rows = Any  # activations: a row for each token
@@ -55,6 +56,8 @@ class Model(Protocol):
 class Runner(Protocol):
     def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> torch.Tensor:
         """Float32 logits, valid until the next step. `stored` hears of each layer's KV write."""
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Sampled: ...
 
 
 class Kernels(Protocol):

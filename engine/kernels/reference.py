@@ -10,6 +10,7 @@ from torch.nn import functional
 from engine.batch import Batch
 from engine.kernels.interface import Attention, Model, Runner
 from engine.kv_pool import KvPool
+from engine.sampler import sample
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,20 @@ class ReferenceOps:
         return torch.cat(outputs)
 
 
+class ReferenceRunner:
+    sample = staticmethod(sample)
+
+    def __init__(self, model: Model, pool: KvPool) -> None:
+        self._model, self._pool = model, pool
+        rotary = model.attention.rotary.to(pool.tensor.device)
+        self._attention = Attention(model.attention.heads, rotary)
+
+    def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> Tensor:
+        ops = ReferenceOps(self._attention, self._pool, batch, stored)
+        logits: Tensor = self._model.forward(ops)
+        return logits
+
+
 class ReferenceKernels:
     name = "reference"
 
@@ -110,10 +125,4 @@ class ReferenceKernels:
         return weight.to(self._device, torch.float32, copy=True)
 
     def runner(self, model: Model, pool: KvPool, most_rows: int, most_sampled: int) -> Runner:
-        attention = Attention(model.attention.heads, model.attention.rotary.to(self._device))
-
-        def run(batch: Batch, stored: Callable[[int], None] | None = None) -> Tensor:
-            logits: Tensor = model.forward(ReferenceOps(attention, pool, batch, stored))
-            return logits
-
-        return run
+        return ReferenceRunner(model, pool)

@@ -4,6 +4,8 @@ and value is read once for all of them."""
 import triton
 import triton.language as tl
 
+from engine.kernels.triton_rows import follow
+
 
 @triton.jit
 def _attend_keys(
@@ -11,42 +13,51 @@ def _attend_keys(
     positions,
     pool,
     table,
-    kv_head,
     first,
+    shared_end,
     end,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KEY_TILE: tl.constexpr,
 ):
-    """A running softmax over keys `first` to `end`, in base 2.
+    """A running softmax over keys `first` to `end`, in base 2. `pool` points at one KV head.
 
-    Returns the unnormalised outputs, and each query's peak score and total weight.
+    Every query sees the keys before `shared_end`, so their tiles need no mask. Returns the
+    unnormalised outputs, and each query's peak score and total weight.
     """
+    SCALE: tl.constexpr = 1.4426950409 / HEAD_DIM**0.5
     d = tl.arange(0, queries.shape[1])
     real = d < HEAD_DIM
     outputs = tl.zeros(queries.shape, tl.float32)
     peaks = tl.full([queries.shape[0]], -1e30, tl.float32)
     totals = tl.zeros([queries.shape[0]], tl.float32)
-    for start in range(first, end, KEY_TILE):
-        key = tl.multiple_of(start, KEY_TILE) + tl.arange(0, KEY_TILE)
-        # Keys are masked by whole blocks, which keeps their loads wide. The unused slots of the
-        # last block may hold NaN, so their scores are replaced, and their values are not loaded.
-        held = key // BLOCK_SIZE * BLOCK_SIZE < end
-        block = tl.load(table + key // BLOCK_SIZE, held, 0).to(tl.int64)
-        base = (block * KV_HEADS + kv_head) * (2 * BLOCK_SIZE * HEAD_DIM)
-        at = (base + key % BLOCK_SIZE)[None, :] + d[:, None] * BLOCK_SIZE
-        keys = tl.load(pool + at, held[None, :] & real[:, None], 0).to(queries.dtype)
-        scores = tl.dot(queries, keys, input_precision="ieee") * (1.4426950409 / HEAD_DIM**0.5)
-        seen = (key[None, :] <= positions[:, None]) & (key < end)[None, :]
-        scores = tl.where(seen, scores, float("-inf"))
-        new_peaks = tl.maximum(peaks, tl.max(scores, 1))
-        rescale, weights = tl.exp2(peaks - new_peaks), tl.exp2(scores - new_peaks[:, None])
-        at = (base + (BLOCK_SIZE + key % BLOCK_SIZE) * HEAD_DIM)[:, None] + d[None, :]
-        values = tl.load(pool + at, (key < end)[:, None] & real[None, :], 0).to(queries.dtype)
-        outputs *= rescale[:, None]
-        outputs = tl.dot(weights.to(queries.dtype), values, outputs, input_precision="ieee")
-        peaks, totals = new_peaks, totals * rescale + tl.sum(weights, 1)
+    for masked in tl.static_range(1 if shared_end is None else 0, 2):
+        stop = end if masked else shared_end // KEY_TILE * KEY_TILE
+        for start in range(first, stop, KEY_TILE):
+            key = tl.multiple_of(start, KEY_TILE) + tl.arange(0, KEY_TILE)
+            held, used = tl.full([KEY_TILE], 1, tl.int1), tl.full([KEY_TILE], 1, tl.int1)
+            if masked:
+                # Keys are masked by whole blocks, which keeps their loads wide. The last block's
+                # unused slots may hold NaN: their scores are replaced, and their values not loaded.
+                held, used = key // BLOCK_SIZE * BLOCK_SIZE < end, key < end
+            block = tl.load(table + key // BLOCK_SIZE, held, 0).to(tl.int64)
+            base = block * (KV_HEADS * 2 * BLOCK_SIZE * HEAD_DIM)
+            at = (base + key % BLOCK_SIZE)[None, :] + d[:, None] * BLOCK_SIZE
+            keys = tl.load(pool + at, held[None, :] & real[:, None], 0).to(queries.dtype)
+            scores = tl.dot(queries, keys, input_precision="ieee")
+            if masked:
+                seen = (key[None, :] <= positions[:, None]) & used[None, :]
+                scores = tl.where(seen, scores, float("-inf"))
+            new_peaks = tl.maximum(peaks, tl.max(scores, 1) * SCALE)
+            rescale = tl.exp2(peaks - new_peaks)
+            weights = tl.exp2(scores * SCALE - new_peaks[:, None])
+            at = (base + (BLOCK_SIZE + key % BLOCK_SIZE) * HEAD_DIM)[:, None] + d[None, :]
+            values = tl.load(pool + at, used[:, None] & real[None, :], 0).to(queries.dtype)
+            outputs *= rescale[:, None]
+            outputs = tl.dot(weights.to(queries.dtype), values, outputs, input_precision="ieee")
+            peaks, totals = new_peaks, totals * rescale + tl.sum(weights, 1)
+        first = stop
     return outputs, peaks, totals
 
 
@@ -69,9 +80,13 @@ def attend_prompts(
     KEY_TILE: tl.constexpr,
     DOT_TYPE: tl.constexpr,
 ):
-    """`tiles` has a sequence and a first row for each tile of queries. Grid: tiles, KV heads."""
+    """`tiles` has a sequence and a first row for each tile of queries. Grid: tiles times KV heads.
+
+    The last tiles have the most keys, so they start first.
+    """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    tile, kv_head = tl.program_id(0), tl.program_id(1)
+    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    tile, kv_head = program // KV_HEADS, program % KV_HEADS
     sequence, first_row = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
     tokens = tl.minimum(QUERY_TILE // GROUP, tl.load(row_starts + sequence + 1) - first_row)
     position = tl.load(positions + first_row)
@@ -83,10 +98,10 @@ def attend_prompts(
     outputs, _, totals = _attend_keys(
         queries.to(DOT_TYPE),
         position + query // GROUP,
-        pool,
+        pool + kv_head * (2 * BLOCK_SIZE * HEAD_DIM),
         tables + tl.load(table_starts + sequence),
-        kv_head,
         0,
+        position + 1,
         position + tokens,
         KV_HEADS,
         HEAD_DIM,
@@ -113,6 +128,7 @@ def attend_split(
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
     DOT_TYPE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
     """One share of the keys of a sequence that has one row, so that few sequences fill the GPU.
 
@@ -125,14 +141,16 @@ def attend_split(
     member, d = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
     head = kv_head * GROUP + member
     real = (member < GROUP)[:, None] & (d < HEAD_DIM)
+    table = tables + tl.load(table_starts + row)
+    follow(CHAINED)
     queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_DIM + d, real, 0)
     outputs, peaks, totals = _attend_keys(
         queries.to(DOT_TYPE),
         length + 0 * member,
-        pool,
-        tables + tl.load(table_starts + row),
-        kv_head,
+        pool + kv_head * (2 * BLOCK_SIZE * HEAD_DIM),
+        table,
         share * span,
+        None,
         tl.minimum(length, (share + 1) * span),
         KV_HEADS,
         HEAD_DIM,
@@ -154,10 +172,12 @@ def join_shares(
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     MOST_SHARES: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
     """Grid: rows times heads."""
     head, share, d = tl.program_id(0), tl.arange(0, MOST_SHARES), tl.arange(0, DIM_TILE)
     at = head * shares + share
+    follow(CHAINED)
     weights = tl.load(partial_weights + at, share < shares, float("-inf"))
     weights = tl.exp2(weights - tl.max(weights))
     real = (share < shares)[:, None] & (d < HEAD_DIM)[None, :]

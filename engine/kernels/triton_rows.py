@@ -2,16 +2,38 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import cuda
 
 
 @triton.jit
-def rms_norm(x, scale, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def follow(CHAINED: tl.constexpr):
+    """A chained kernel starts while the one before it still runs, which hides its launch. It must
+    call this before it touches memory that other kernels use. Hopper and later can do it."""
+    if CHAINED:
+        cuda.gdc_wait()
+        cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def embed(tokens, sampled, table, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+    """A negative token names one that the last step sampled. Grid: rows."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    token = tl.load(tokens + row)
+    token = tl.load(sampled - 1 - token, token < 0, token).to(tl.int64)
+    values = tl.load(table + token * WIDTH + columns, columns < WIDTH)
+    tl.store(out + row * WIDTH + columns, values, columns < WIDTH)
+
+
+@triton.jit
+def rms_norm(x, scale, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
     """Normalises, scales and rounds to the model's type. Grid: rows."""
     columns = tl.arange(0, BLOCK)
     inside, at = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
+    scales = tl.load(scale + columns, inside, 0)
+    follow(CHAINED)
     values = tl.load(x + at, inside, 0).to(tl.float32)
     inverse = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(out + at, values * inverse * tl.load(scale + columns, inside, 0), inside)
+    tl.store(out + at, values * inverse * scales, inside)
 
 
 @triton.jit
@@ -37,6 +59,7 @@ def rotate_and_store(
     BLOCK_SIZE: tl.constexpr,
     GROUP_TILE: tl.constexpr,
     DIM_TILE: tl.constexpr,
+    CHAINED: tl.constexpr,
 ):
     """Rotates queries in place, and writes rotated keys and values to one layer of the pool.
 
@@ -49,7 +72,9 @@ def rotate_and_store(
     inside = d < HALF
     waves = rotary + tl.load(positions + row) * HEAD_DIM + d
     cos, sin = tl.load(waves, inside, 0), tl.load(waves + HALF, inside, 0)
+    slot = tl.load(slots + row).to(tl.int64)
     qkv += row * (HEADS + 2 * KV_HEADS) * HEAD_DIM + d
+    follow(CHAINED)
 
     queries, real = qkv + (kv_head * GROUP + member) * HEAD_DIM, inside & (member < GROUP)
     first = tl.load(queries, real, 0).to(tl.float32)
@@ -58,7 +83,6 @@ def rotate_and_store(
     tl.store(queries, first * cos - second * sin, real)
     tl.store(queries + HALF, second * cos + first * sin, real)
 
-    slot = tl.load(slots + row).to(tl.int64)
     if slot >= 0:
         key, value = (
             qkv + (HEADS + kv_head) * HEAD_DIM,

@@ -9,7 +9,7 @@ from engine.worker import Worker
 from kv_transfer.push import Push
 
 POISON = [13, 13, 13]
-ranges, execute = KvPool.ranges, Worker.execute
+ranges, launch = KvPool.ranges, Worker.launch
 
 
 def corrupt():
@@ -25,7 +25,7 @@ def corrupt():
 
 def slow():
     """Every step takes a while, so that a test can act in the middle of an answer."""
-    Worker.execute = lambda worker, chunks: time.sleep(0.01) or execute(worker, chunks)
+    Worker.launch = lambda worker, chunks: time.sleep(0.01) or launch(worker, chunks)
 
 
 def drop_link():
@@ -45,9 +45,9 @@ def crash():
     def step(worker, chunks):
         if any(chunk.tokens == POISON for chunk in chunks):
             raise RuntimeError("a planted fault")
-        return execute(worker, chunks)
+        return launch(worker, chunks)
 
-    Worker.execute = step
+    Worker.launch = step
 
 
 if __name__ == "__main__":

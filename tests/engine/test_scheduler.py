@@ -34,21 +34,33 @@ class Rig:
 
     def __init__(self, blocks=64, sequences=8, step_tokens=16):
         self.scheduler = Scheduler(blocks, SIZE, sequences, step_tokens)
-        self.slots = {}
+        self.slots, self.running, self.sampled = {}, [], []
 
     def step(self):
-        chunks, sampled = self.scheduler.plan(), []
+        self.scheduler.complete(chunks := self.scheduler.plan(), self.compute(chunks))
+        return chunks
+
+    def step_ahead(self):
+        """As on a GPU: a step is launched before the one that is running has completed."""
+        scheduler, earlier, sampled = self.scheduler, self.running, self.sampled
+        self.running = scheduler.plan_ahead(earlier) if earlier else scheduler.plan()
+        self.sampled = self.compute(self.running)
+        scheduler.complete(earlier, sampled)
+        return self.running
+
+    def compute(self, chunks):
+        sampled = []
         for chunk in chunks:
             where = [(chunk.blocks[p // SIZE], p % SIZE) for p in range(len(chunk.blocks) * SIZE)]
             prefix = self.slots[where[chunk.start - 1]] if chunk.start else ()
             for position in range(chunk.start):
                 assert self.slots[where[position]] == prefix[: position + 1]
             for position, token in enumerate(chunk.tokens, chunk.start):
+                token = self.sampled[-1 - token] if token < 0 else token
                 self.slots[where[position]] = prefix = (*prefix, token)
             if chunk.draw:
                 sampled.append(next_token(prefix))
-        self.scheduler.complete(chunks, sampled)
-        return chunks
+        return sampled
 
     def start(self, sequence_id, tokens, max_tokens=1, salt="", destination=None):
         self.scheduler.handle(Reserve(sequence_id, tokens, salt, arrived_at=sequence_id))
@@ -59,7 +71,8 @@ class Rig:
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_requests_all_end_right_and_leak_nothing(seed):
+@pytest.mark.parametrize("step", [Rig.step, Rig.step_ahead])
+def test_random_requests_all_end_right_and_leak_nothing(seed, step):
     source = random.Random(seed)
     rig = Rig(source.randint(10, 30), source.randint(1, 8), source.randint(8, 24))
     scheduler, stem = rig.scheduler, [source.randrange(3) for _ in range(20)]
@@ -80,7 +93,7 @@ def test_random_requests_all_end_right_and_leak_nothing(seed):
         if live and source.random() < 0.03:
             scheduler.handle(Release(victim := source.choice(list(live))))
             del live[victim]
-        assert sum(len(chunk.tokens) for chunk in rig.step()) <= 24
+        assert sum(len(chunk.tokens) for chunk in step(rig)) <= 24
         for sequence_id, event in scheduler.take_events():
             prompt, output, limit = live[sequence_id]
             if isinstance(event, Reserved):
@@ -94,6 +107,15 @@ def test_random_requests_all_end_right_and_leak_nothing(seed):
                     del live[sequence_id]
     assert not (live or arrivals)
     assert scheduler.pool.used == 0
+
+
+def test_decode_steps_are_planned_ahead_up_to_the_last_token():
+    rig = Rig()
+    rig.start(0, [1, 2, 3], max_tokens=4)
+    rig.step()
+    steps = [[(c.start, c.tokens, c.draw.position) for c in rig.step_ahead()] for _ in range(4)]
+    assert steps == [[(3, [next_token([1, 2, 3])], 1)], [(4, [-1], 2)], [(5, [-1], 3)], []]
+    assert rig.scheduler.pool.used == 0
 
 
 def test_a_cached_prompt_computes_only_its_last_block_unless_the_salt_differs():

@@ -38,6 +38,10 @@ def test_interpreted_kernels_match_the_reference(request, model, dtype, block_si
     check("interpret", request.getfixturevalue(model), dtype, block_size, interpret=True)
 
 
+def test_the_interpreted_sampler_matches_the_reference_and_feeds_the_next_step(tiny):
+    check("interpret_sampling", tiny, interpret=True)
+
+
 @pytest.mark.parametrize(("capability", "dtype"), [(80, "bfloat16"), (90, "bfloat16")])
 def test_kernels_compile_without_spills(capability, dtype):
     check("compile_for", capability, dtype, interpret=False)
@@ -68,7 +72,7 @@ def test_every_tensor_of_a_step_is_on_the_device(tiny, monkeypatch):
         pool = KvPool(KvShape(config.layers, config.kv_heads, 64, 16, dtype), 4, device)
         assert kernels.runner(model, pool, 16, 4)(batch).device == device
 
-        names = [*ARRAYS, "tiles"]
+        names = [*ARRAYS, "tiles", "sampled_tokens"]
         arrays = {name: torch.zeros(8, dtype=torch.int32, device=device) for name in names}
         attention = Attention(config.heads, model.attention.rotary.to(device))
         ops = GpuOps(attention, pool, Tiling(config.heads, pool), arrays, Counts(4, 2, 1, 1))

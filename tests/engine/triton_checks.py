@@ -15,12 +15,15 @@ from triton.compiler import ASTSource
 from triton.runtime import interpreter
 
 from benchmarks import gpu as benchmark
-from engine.kernels import gpu_ops
+from engine.batch import ARRAYS
+from engine.kernels import gpu_ops, gpu_sampler
 from engine.kernels.gpu import GpuKernels
 from engine.kernels.interface import Attention
 from engine.kernels.reference import Matrix, ReferenceKernels
 from engine.kv_pool import KvPool, KvShape
-from engine.plan import Chunk
+from engine.messages import Sampling
+from engine.plan import Chunk, Draw
+from engine.sampler import sample
 from tests.engine.steps import GREEDY, make_worker, random_prompts, run_shuffled
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 0.01, torch.bfloat16: 0.04}
@@ -43,6 +46,42 @@ def compare_with_reference(folder, dtype, block_size, device, capture):
     error = ((got - expected).norm(dim=1) / expected.norm(dim=1)).max()
     print(f"{dtype}, blocks of {block_size}: error {error}")
     assert error < TOLERANCE[dtype]
+
+
+def compare_steps_launched_ahead(folder, device, capture):
+    """Tokens handed from step to step on the device equal those that went by way of the host."""
+    kernels = GpuKernels(torch.device(device), torch.float32, capture)
+    worker = make_worker(folder, kernels, torch.float32, device=device)
+
+    def step(position, tokens):
+        draws = {i: Draw(Sampling(1, temperature=1, seed=i), 0, position) for i in tokens}
+        return [Chunk(i, [tokens[i]], position, array("i", [i]), draws[i]) for i in tokens]
+
+    first = worker.execute(step(0, {0: 5, 1: 6, 2: 7}))
+    second = worker.execute(step(1, {2: first[2], 0: first[0]}))
+    waits = [worker.launch(step(0, {0: 5, 1: 6, 2: 7})), worker.launch(step(1, {2: -3, 0: -1}))]
+    assert [wait() for wait in waits] == [first, second]
+
+
+def compare_samplers(device, vocabulary, repeats):
+    vocabulary, source = int(vocabulary), torch.Generator().manual_seed(0)
+    settings = [(0, 1, 0), (1, 1, 0), (0.7, 0.9, 0), (2, 1, 7), (1.5, 0.8, 40), (1, 0.5, 10**6)]
+    settings += [(1e-30, 1, 0), (1e-4, 1, 0), (1, 1e-300, 0), (1e300, 1, 1)]
+    draws = [Draw(Sampling(1, *given, seed=i), 0, i) for i, given in enumerate(settings * repeats)]
+    logits = (4 * torch.randn(len(draws), vocabulary, generator=source)).bfloat16().float()
+    logits[1::3, ::2] = -torch.inf
+    out = torch.zeros(len(draws), dtype=torch.int32, device=device)
+    assert gpu_sampler.sample(logits.to(device), draws, out)() == sample(logits, draws)
+    for broken in (torch.nan, torch.inf, -torch.inf):
+        logits[:, :: 1 + (broken > 0)] = broken
+        tokens = gpu_sampler.sample(logits[:5].to(device), draws[:5], out)()
+        assert all(0 <= token < vocabulary for token in tokens)
+
+
+def interpret_sampling(folder):
+    gpu_ops.PROGRAMS_WANTED, gpu_sampler.TILE = 1, 128
+    compare_samplers("cpu", vocabulary=301, repeats=2)
+    compare_steps_launched_ahead(folder, "cpu", None)
 
 
 def round_like_a_gpu():
@@ -78,35 +117,38 @@ def rehearse_benchmark():
     benchmark.main(torch.device("cpu"), shapes, context=16, graphs=None)
 
 
-def launches(dtype):
+def launches(capability, dtype):
     """What one Llama-8B layer launches, as (kernel, arguments, constants and options)."""
     seen = []
     triton.JITFunction.run = lambda kernel, *args, grid, warmup, **named: seen.append(
         (kernel, args, named)
     )
     pool = KvPool(KvShape(1, 8, 128, 16, dtype), 1, torch.device("cpu"))
-    arrays = dict.fromkeys(
-        ["positions", "slots", "row_starts", "table_starts", "tables", "tiles"],
-        torch.zeros(4, dtype=torch.int32),
-    )
+    names = [*ARRAYS, "tiles", "sampled_tokens"]
+    arrays = dict.fromkeys(names, torch.zeros(4, dtype=torch.int32))
     attention, counts = Attention(32, torch.zeros(1, 128)), gpu_ops.Counts(2, 2, 1, 1)
     ops = gpu_ops.GpuOps(attention, pool, gpu_ops.Tiling(32, pool), arrays, counts)
+    ops.tiling.chain = dict.fromkeys(ops.tiling.chain, capability >= 90)
+    matrix = Matrix(torch.zeros(1, dtype=dtype).expand(28672, 4096), None)
+    ops.embed(matrix)
+    ops.gated(torch.zeros(2, 4096, dtype=dtype), matrix)
+    gpu_sampler.sample(torch.zeros(1, 128256), [GREEDY], arrays["sampled_tokens"])
     ops.norm(torch.zeros(2, 4096), torch.zeros(4096), 1e-5)
-    ops.gated(torch.zeros(2, 8, dtype=dtype), Matrix(torch.zeros(28672, 8, dtype=dtype), None))
+    ops.gated(torch.zeros(99, 8, dtype=dtype), Matrix(torch.zeros(28672, 8, dtype=dtype), None))
     ops.attend(torch.zeros(2, 48 * 128, dtype=dtype), 0)
     return seen
 
 
 def compile_for(capability, dtype):
-    seen = launches(getattr(torch, dtype))
-    assert len(seen) == 6
+    seen = launches(int(capability), getattr(torch, dtype))
+    assert len(seen) == 9
     for kernel, args, named in seen:
-        options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
+        options = {name: named.pop(name) for name in list(named) if name not in kernel.arg_names}
         given = dict(zip(kernel.arg_names, args, strict=False)) | named
         signature, constants, attributes = {}, {}, {}
         for index, parameter in enumerate(kernel.params):
             value = given[parameter.name]
-            if parameter.is_constexpr:
+            if parameter.is_constexpr or value is None:
                 signature[parameter.name], constants[parameter.name] = "constexpr", value
             elif isinstance(value, torch.Tensor):
                 signature[parameter.name] = POINTERS.get(value.dtype, "*i32")

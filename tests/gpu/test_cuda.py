@@ -5,9 +5,6 @@ import torch
 
 from common.settings import EngineSettings
 from engine.loading import load_model
-from engine.messages import Sampling
-from engine.plan import Draw
-from engine.sampler import sample
 from tests.engine.steps import random_prompts, run_shuffled, worst_error
 from tests.models import true_logits
 
@@ -32,10 +29,19 @@ def test_a_model_loaded_with_device_cuda_matches_transformers(tiny):
     assert worst_error(logits, [true_logits(tiny, prompt) for prompt in prompts]) < 1e-3
 
 
-def test_the_sampler_agrees_with_the_cpu():
-    logits = 4 * torch.randn(16, 1000, generator=torch.Generator().manual_seed(0))
-    draws = [Draw(Sampling(1, i % 3, 0.9, 10 * (i % 2), seed=i), 0, i) for i in range(16)]
-    assert sample(logits.cuda(), draws) == sample(logits, draws)
+@pytest.mark.parametrize("vocabulary", [301, 20_000])
+def test_the_sampler_agrees_with_the_cpu(vocabulary):
+    from tests.engine.triton_checks import compare_samplers
+
+    compare_samplers("cuda", vocabulary, repeats=8)
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_step_launched_ahead_gets_the_last_one_s_tokens(tiny, graphs):
+    from engine.kernels.gpu import CudaGraphs
+    from tests.engine.triton_checks import compare_steps_launched_ahead
+
+    compare_steps_launched_ahead(tiny, "cuda", CudaGraphs if graphs else None)
 
 
 def test_pool_bytes_can_be_read_and_written(tiny):
