@@ -8,7 +8,7 @@ PROTOS := $(wildcard protos/kvrelay/v1/*.proto)
 PROTOC = .venv/stubs/bin/python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 
-.PHONY: install demo test test-slow lint stubs bench gpu-check
+.PHONY: install demo test test-slow chaos soak lint stubs bench gpu-check
 
 install: .venv/installed
 
@@ -35,10 +35,19 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/pytest -m 'not gpu and not slow'
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not (gpu or slow or endurance)'
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 -m slow
+
+# In network and mount namespaces of its own, so that the machine's network is not touched.
+chaos: install
+	@command -v ip >/dev/null || { echo 'make chaos needs Linux, with ip from iproute2.'; exit 1; }
+	unshare --net --mount $$([ "$$(id -u)" = 0 ] || echo --map-root-user) \
+		$(BIN)/pytest -s tests/endurance/test_chaos.py
+
+soak: install
+	$(BIN)/pytest -s tests/endurance/test_soak.py
 
 lint: install .venv/stubs/installed
 	$(BIN)/ruff check .
@@ -57,7 +66,7 @@ stubs: .venv/stubs/installed
 
 # make bench LLAMA_SERVER=path/to/llama-server GGUF='f16.gguf bf16.gguf' FLAGS='--scale 0.5'
 bench: install
-	for name in decisions kernels transfer relay; do $(BIN)/python -m benchmarks $$name || exit; done
+	for name in decisions kernels transfer relay overload; do $(BIN)/python -m benchmarks $$name || exit; done
 	$(BIN)/python -m benchmarks serving $(addprefix --llama-server=,$(LLAMA_SERVER)) \
 		$(addprefix --gguf=,$(GGUF)) $(FLAGS)
 

@@ -2,10 +2,11 @@ import click
 
 from benchmarks.decisions import decisions
 from benchmarks.kernels import kernels
+from benchmarks.overload import overload
 from benchmarks.relay import relay
 from benchmarks.serving import serving
 from benchmarks.transfer import transfer
 
 if __name__ == "__main__":
-    commands = [decisions, kernels, relay, serving, transfer]
+    commands = [decisions, kernels, overload, relay, serving, transfer]
     click.Group(commands=commands, help="Run these on an idle machine.")()

@@ -28,6 +28,11 @@ class StopSignals:
                 future.set_result(None)
 
 
+def on_sigquit(act: Callable[[], object]) -> None:
+    """Acts on a thread, so that it works while the event loop is stuck in Python code."""
+    signal.signal(signal.SIGQUIT, lambda *_: in_thread(act))
+
+
 async def first_of(*futures: asyncio.Future[Any]) -> None:
     await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
 

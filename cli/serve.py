@@ -1,13 +1,14 @@
 """Wires one server together, and runs it from its first port to its exit status."""
 
 import asyncio
+import faulthandler
 import gc
 import logging
 from collections.abc import Callable
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from cli.lifetime import StopSignals, exit_with_parent, first_of, in_thread
+from cli.lifetime import StopSignals, exit_with_parent, first_of, in_thread, on_sigquit
 from common.addresses import Address
 from common.hosting import Host, Role
 from common.settings import DecodeSettings, EngineSettings, PrefillSettings, ServerSettings
@@ -79,6 +80,8 @@ async def _run(
         exit_with_parent()
     model_name = engine_settings.served_model_name or engine_settings.model
     host = Host(server, {"role": name, "model": model_name, "version": version("kvrelay")})
+    on_sigquit(lambda: host.report("SIGQUIT asked for it; the server goes on"))
+    faulthandler.enable()  # A crash in C still leaves the stacks.
     grpc_address, http_address = await host.listen()
     print(f"{name} listening: grpc={grpc_address} http={http_address}", flush=True)
 
@@ -88,7 +91,8 @@ async def _run(
     if stop.drain.done():
         return 0
     model, finish = loading.result()
-    engine = Engine(model.scheduler, model.worker.launch)
+    engine = Engine(model.scheduler, model.worker.launch, server.step_timeout, host.report)
+    engine.start()
     role = finish(host, engine)
     gc.freeze()  # Or each full collection walks all of torch, and every stream stutters.
 
@@ -97,7 +101,7 @@ async def _run(
     if serving.done():
         serving.result()
     if not engine.died.done():
-        await first_of(asyncio.create_task(role.drain(server.grace_period)), stop.now)
+        await first_of(asyncio.create_task(role.drain(server.grace_period)), stop.now, engine.died)
     await role.drain(0)
     await host.stop()
     return 1 if engine.died.done() else 0

@@ -64,6 +64,7 @@ class Cluster:
 
     async def _run(self, prefill_nodes: int, decode_nodes: int) -> int:
         stop = StopSignals()
+        asyncio.get_running_loop().add_signal_handler(signal.SIGQUIT, self._ask_for_reports)
         serving = asyncio.create_task(self._serve(prefill_nodes, decode_nodes))
         await first_of(serving, stop.drain)
         serving.cancel()
@@ -75,6 +76,11 @@ class Cluster:
         if not stop.drain.done():
             serving.result()
         return 0
+
+    def _ask_for_reports(self) -> None:
+        for child in self._children:
+            if child.grpc:  # Until it has named its ports, the signal would kill it.
+                child.signal(signal.SIGQUIT)
 
     async def _serve(self, prefill_nodes: int, decode_nodes: int) -> None:
         """Returns only by raising, when the servers can no longer serve."""

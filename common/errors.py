@@ -10,9 +10,15 @@ class StartupError(Exception):
 class RequestFailure(Exception):
     """Ends one call. The reason fixes its gRPC status."""
 
-    def __init__(self, reason: ErrorReason, message: str) -> None:
+    def __init__(
+        self,
+        reason: ErrorReason,
+        message: str,
+        details: dict[str, str] | None = None,
+        retry_after_s: float = 0.0,
+    ) -> None:
         super().__init__(message)
-        self.reason = reason
+        self.reason, self.details, self.retry_after_s = reason, details or {}, retry_after_s
 
 
 def invalid_field(message: str) -> RequestFailure:

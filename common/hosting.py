@@ -17,6 +17,7 @@ from grpc_reflection.v1alpha import reflection
 from common import metrics
 from common.addresses import Address
 from common.errors import StartupError
+from common.report import log_report
 from common.rpc import SERVER_OPTIONS
 from common.settings import ServerSettings
 
@@ -35,6 +36,12 @@ class Role(Protocol):
     def why_not_ready(self) -> str: ...
 
     def readings(self) -> metrics.Readings: ...
+
+    def recent_requests(self) -> list[dict[str, str]]:
+        """For a crash report, from any thread."""
+
+    async def check_deeply(self) -> tuple[bool, str]:
+        """Whether it could generate a token, and the story."""
 
     def register(self, server: grpc.aio.Server) -> list[str]:
         """Adds its gRPC services, and returns their names."""
@@ -64,6 +71,7 @@ class Host:
         app.router.add_get("/live", self._live)
         app.router.add_get("/ready", self._ready)
         app.router.add_get("/health", self._ready)
+        app.router.add_get("/health/deep", self._deep)
         app.router.add_get("/metrics", self._metrics)
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
@@ -100,6 +108,9 @@ class Host:
         """Gives the last statuses a moment to leave."""
         await self._grpc.stop(grace=0.5)
 
+    def report(self, cause: str) -> None:
+        log_report(cause, self._role.recent_requests() if self._role else [])
+
     def collect(self) -> Iterator[prometheus_client.Metric]:
         readings = self._role.readings() if self._role else metrics.Readings()
         return metrics.families(readings, self._info)
@@ -119,6 +130,12 @@ class Host:
         if self._role:  # so that gRPC health never lags what this has just said
             await self._set_health(serving=not why_not)
         return web.Response(status=503 if why_not else 200, text=f"{why_not or 'ready'}\n")
+
+    async def _deep(self, request: web.Request) -> web.Response:
+        if not self._role or self._role.why_not_ready:
+            return await self._ready(request)
+        healthy, story = await self._role.check_deeply()
+        return web.Response(status=200 if healthy else 503, text=f"{story}\n")
 
     async def _metrics(self, _: web.Request) -> web.Response:
         return web.Response(

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator
+from datetime import timedelta
 from typing import Any
 
 import grpc
@@ -17,7 +18,7 @@ from kvrelay.v1 import errors_pb2 as pb
 log = logging.getLogger(__name__)
 
 MESSAGE_LIMIT_BYTES = 16 << 20
-STATUS_TEXT_LIMIT = 1500  # it travels twice in the trailers, which clients cap at 8 KB
+STATUS_TEXT_BYTES = 1100  # it travels twice, once escaped, in trailers that clients cap at 8 KB
 
 _BOTH_SIDES = [
     ("grpc.max_receive_message_length", MESSAGE_LIMIT_BYTES),
@@ -51,15 +52,15 @@ _CODES = {
     pb.ERROR_REASON_REQUEST_ID_IN_USE: grpc.StatusCode.ALREADY_EXISTS,
     pb.ERROR_REASON_QUEUE_FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
     pb.ERROR_REASON_WAITED_TOO_LONG: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    pb.ERROR_REASON_NO_DECODE_NODE: grpc.StatusCode.UNAVAILABLE,
-    pb.ERROR_REASON_DRAINING: grpc.StatusCode.UNAVAILABLE,
     pb.ERROR_REASON_TIMED_OUT: grpc.StatusCode.DEADLINE_EXCEEDED,
     pb.ERROR_REASON_ABORTED: grpc.StatusCode.CANCELLED,
     pb.ERROR_REASON_INTERNAL: grpc.StatusCode.INTERNAL,
     pb.ERROR_REASON_NODE_FULL: grpc.StatusCode.RESOURCE_EXHAUSTED,
     pb.ERROR_REASON_FINGERPRINT_MISMATCH: grpc.StatusCode.FAILED_PRECONDITION,
     pb.ERROR_REASON_LEASE_LOST: grpc.StatusCode.ABORTED,
-}
+    pb.ERROR_REASON_FATAL_TO_NODES: grpc.StatusCode.ABORTED,
+    pb.ERROR_REASON_READER_TOO_SLOW: grpc.StatusCode.RESOURCE_EXHAUSTED,
+}  # Any other is UNAVAILABLE.
 
 
 def open_channel(address: Address) -> Any:
@@ -72,17 +73,31 @@ async def failures_as_status(context: Any) -> AsyncIterator[None]:
     try:
         yield
     except RequestFailure as failure:
-        await _abort(context, failure.reason, str(failure))
+        await _abort(context, failure)
     except (grpc.aio.BaseError, grpc.aio.InternalError):
         raise asyncio.CancelledError from None  # A write failed, because the caller has gone.
     except Exception:
         log.exception("a call failed")
-        await _abort(context, pb.ERROR_REASON_INTERNAL, "internal error: see the server's log")
+        message = "internal error: see the server's log"
+        await _abort(context, RequestFailure(pb.ERROR_REASON_INTERNAL, message))
 
 
-async def _abort(context: Any, reason: pb.ErrorReason, message: str) -> None:
-    code, message = _CODES[reason], message[:STATUS_TEXT_LIMIT]
+async def _abort(context: Any, failure: RequestFailure) -> None:
+    code, message = _CODES.get(failure.reason, grpc.StatusCode.UNAVAILABLE), _clip(str(failure))
     status = status_pb2.Status(code=code.value[0], message=message)
-    info = error_details_pb2.ErrorInfo(reason=pb.ErrorReason.Name(reason), domain=ERROR_DOMAIN)
+    info = error_details_pb2.ErrorInfo(
+        reason=pb.ErrorReason.Name(failure.reason),
+        domain=ERROR_DOMAIN,
+        metadata={name: _clip(value) for name, value in failure.details.items()},
+    )
     status.details.add().Pack(info)
-    await context.abort(code, message, ((DETAILS_KEY, status.SerializeToString()),))
+    trailers: list[tuple[str, str | bytes]] = []
+    if delay_ms := round(1000 * failure.retry_after_s):
+        hint = error_details_pb2.RetryInfo(retry_delay=timedelta(milliseconds=delay_ms))
+        status.details.add().Pack(hint)
+        trailers.append(("grpc-retry-pushback-ms", str(delay_ms)))  # for gRPC's own retries
+    await context.abort(code, message, ((DETAILS_KEY, status.SerializeToString()), *trailers))
+
+
+def _clip(text: str) -> str:
+    return text.encode()[:STATUS_TEXT_BYTES].decode(errors="ignore")

@@ -69,6 +69,9 @@ class ServerSettings:
     )
     ucx_library: str | None = setting(None, "Path of the libucp.so.0 to load.")
     grace_period: float = setting(30.0, "Seconds that requests get to finish on SIGTERM.", min=0)
+    step_timeout: float = setting(
+        120.0, "Seconds of one engine step after which the server gives up and exits.", min=1
+    )
     log_level: Literal["debug", "info", "warning", "error"] = setting(
         "info", "debug logs every stage of every request."
     )
@@ -93,6 +96,10 @@ class PrefillSettings:
     max_attempts: int = setting(8, "A request fails at this many decode node faults.", min=1)
     retry_budget: float = setting(
         30.0, "Seconds of failed attempts after which a placement gives up.", min=0
+    )
+    transfer_checksum: bool = setting(False, "Check KV on arrival, and send it again if damaged.")
+    slow_reader_timeout: float = setting(
+        60.0, "Seconds of not reading after which a client is dropped.", min=1
     )
     chat_template: str | None = setting(None, "A Jinja chat template, or a file that holds one.")
 

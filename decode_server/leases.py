@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from common.report import MOST_REQUESTS
 from kv_transfer.interface import Receiver
 
 log = logging.getLogger(__name__)
@@ -27,29 +29,37 @@ class Lease:
     epoch: int
     notify: Callable[[Revoked | Tick], None]
     renewed_at: float
+    facts: dict[str, str]  # for a crash report
     writable: bool = False  # the writer knows the blocks, and has not said that it has stopped
     generating: bool = False  # then `max_tokens` ends it, so it does not expire
 
 
 class LeaseTable:
     def __init__(self, release_blocks: Callable[[int], None], timeout_s: float) -> None:
-        self.leases: set[Lease] = set()
+        self.leases: dict[int, Lease] = {}  # by sequence
+        self._ended: deque[dict[str, str]] = deque(maxlen=MOST_REQUESTS)
         self._release_blocks, self._timeout_s = release_blocks, timeout_s
         self._fencing: set[asyncio.Task[None]] = set()
 
     def tick(self, now: float) -> None:
-        for lease in self.leases:
+        for lease in self.leases.values():
             expired = not lease.generating and now - lease.renewed_at > self._timeout_s
             cause = f"the lease expired after {self._timeout_s:g} s of silence"
             lease.notify(Revoked(cause) if expired else Tick())
 
+    def recent(self) -> list[dict[str, str]]:
+        """From any thread."""
+        held = list(self.leases.values())[-MOST_REQUESTS:]
+        return [*self._ended, *(lease.facts for lease in held)]
+
     def end(self, lease: Lease) -> None:
         """The one way out for a lease's blocks."""
-        self.leases.remove(lease)
+        del self.leases[lease.sequence_id]
+        self._ended.append(lease.facts | {"ending": "released"})
         if not lease.writable:
             self._release_blocks(lease.sequence_id)
             return
-        for other in self.leases:
+        for other in self.leases.values():
             if other.writable and (other.receiver, other.epoch) == (lease.receiver, lease.epoch):
                 other.notify(Revoked("its data connection was fenced"))
         task = asyncio.create_task(self._release_when_fenced(lease))

@@ -42,6 +42,7 @@ class DecodeServer:
             vocab_size=model.vocab_size,
             max_request_tokens=model.max_request_tokens,
             block_bytes=model.worker.pool.shape.block_bytes,
+            checksum=model.worker.pool.checksum,
         )
         self._ticker = asyncio.create_task(self._tick())
 
@@ -81,6 +82,7 @@ class DecodeServer:
             max_request_tokens=node.max_request_tokens,
             transports=[pb.TransportOffer(name=n, port=r.port) for n, r in node.receivers.items()],
             draining=node.draining,
+            stalled=node.engine.stalled,
         )
 
     @property
@@ -89,11 +91,19 @@ class DecodeServer:
 
     @property
     def why_not_ready(self) -> str:
-        return "draining" if self._node.draining else "" if self.live else "the engine has failed"
+        if self._node.draining or not self.live:
+            return "draining" if self.live else "the engine has failed"
+        return "the engine makes no progress" if self._node.engine.stalled else ""
+
+    def recent_requests(self) -> list[dict[str, str]]:
+        return self._node.leases.recent()
+
+    async def check_deeply(self) -> tuple[bool, str]:
+        return True, "ready; a prefill server's deep check generates a token"
 
     def readings(self) -> Readings:
         leases = self._node.leases.leases
-        running = sum(lease.generating for lease in leases)
+        running = sum(lease.generating for lease in leases.values())
         return self._node.engine.readings(running, len(leases) - running, self._node.received_bytes)
 
     def register(self, server: grpc.aio.Server) -> list[str]:
@@ -110,7 +120,7 @@ class DecodeServer:
         deadline = clock() + grace_s
         while leases and clock() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
-        for lease in leases:
+        for lease in leases.values():
             lease.notify(Revoked("it is shutting down"))
 
     async def _first(self, inbox: asyncio.Queue[Mail]) -> pb.Allocate:

@@ -25,7 +25,14 @@ class HungUp:
     """The prefill server's side of the stream has ended, or was cancelled."""
 
 
-Mail = pb.RelayRequest | HungUp | messages.Event | Revoked | Tick
+@dataclass(frozen=True)
+class Checked:
+    """The blocks' checksum has been compared with the writer's."""
+
+    intact: bool
+
+
+Mail = pb.RelayRequest | HungUp | Checked | messages.Event | Revoked | Tick
 Send = Callable[[pb.RelayResponse], Awaitable[None]]
 
 
@@ -40,6 +47,7 @@ class NodeState:
     vocab_size: int
     max_request_tokens: int
     block_bytes: int
+    checksum: Callable[[list[int]], Awaitable[int]]
     draining: bool = False
     feeds: dict[int, Feed] = field(default_factory=dict)
     received_bytes: Counter[str] = field(default_factory=Counter)
@@ -56,15 +64,18 @@ class Session:
         self._clock = asyncio.get_running_loop().time
         self._deadline = self._clock() + (request.timeout_ms / 1000 or math.inf)
         self._expected: str | None = None  # the next stage
-        self._lease_bytes = 0
+        self._filled: list[int] = []  # the blocks that the writer fills
+        self._checking: asyncio.Task[None] | None = None
         self._feed, self._tag = Feed(), 0  # until GENERATE names them
         self._quiet = True  # no token came since the last tick
 
     async def run(self) -> None:
         node, request, post = self._node, self._request, self._inbox.put_nowait
         receiver, epoch = node.receivers[request.transport], request.epochs[0]
-        lease = Lease(node.engine.open(self._hear), receiver, epoch, post, self._clock())
-        node.leases.leases.add(lease)
+        facts = {"request_id": request.request_id, "stage": "allocate"}
+        facts["prompt_tokens"] = str(len(request.prompt))
+        lease = Lease(node.engine.open(self._hear), receiver, epoch, post, self._clock(), facts)
+        node.leases.leases[lease.sequence_id] = lease
         try:
             tokens = [*request.prompt, *request.choices[0].token_ids]
             salt, arrived_at = request.cache_salt, self._clock() - request.age_ms / 1000
@@ -92,6 +103,8 @@ class Session:
                 await self._tick(lease)
             case messages.Reserved():
                 await self._grant(lease, mail)
+            case Checked():
+                await self._load(lease, mail.intact)
             case messages.Evicted():
                 await self._send(pb.RelayResponse(evicted=pb.Evicted()))
                 return False
@@ -115,17 +128,32 @@ class Session:
             return False
         if kind != self._expected:
             raise invalid_field(f"{kind} came out of order")
+        lease.facts["stage"] = kind
         if kind == "load_cache":
-            lease.writable, self._expected = False, "generate"
-            self._node.engine.send(messages.Load(lease.sequence_id))
-            self._node.received_bytes[self._request.transport] += self._lease_bytes
-            await self._send(pb.RelayResponse(loaded=pb.Loaded()))
+            lease.writable, self._expected = False, None
+            if message.load_cache.HasField("checksum"):  # Heartbeats must go on meanwhile.
+                self._checking = asyncio.create_task(self._check(message.load_cache.checksum))
+            else:
+                await self._load(lease, intact=True)
         elif kind == "generate":
             self._generate(lease, message.generate)
             lease.generating, self._expected = True, "stop_choice"
         elif message.stop_choice.index == self._request.choices[0].index:
             self._node.engine.release(lease.sequence_id)
         return True
+
+    async def _check(self, expected: int) -> None:
+        self._inbox.put_nowait(Checked(await self._node.checksum(self._filled) == expected))
+
+    async def _load(self, lease: Lease, intact: bool) -> None:
+        node, request = self._node, self._request
+        if not intact:
+            raise RequestFailure(errors.ERROR_REASON_TRANSFER_FAILED, "the KV failed its checksum")
+        self._expected = "generate"
+        node.engine.send(messages.Load(lease.sequence_id))
+        if not request.probe:
+            node.received_bytes[request.transport] += len(self._filled) * node.block_bytes
+        await self._send(pb.RelayResponse(loaded=pb.Loaded()))
 
     async def _grant(self, lease: Lease, reserved: messages.Reserved) -> None:
         request, scheduler = self._request, self._node.engine.scheduler
@@ -139,7 +167,7 @@ class Session:
         )
         region = pb.Region(address=lease.receiver.region.address, key=lease.receiver.region.key)
         lease.writable, self._expected = bool(table.blocks), "load_cache"
-        self._lease_bytes = len(table.blocks) * self._node.block_bytes
+        self._filled = list(table.blocks)
         log.debug(
             "request %s: allocate: %d blocks cached, %d to fill",
             request.request_id,
@@ -167,7 +195,10 @@ class Session:
             seed=given.seed,
             stop_token_ids=frozenset(given.stop_token_ids),
         )
-        run = messages.Run(lease.sequence_id, sampling, len(output), choice.index, output[-1])
+        run = messages.Run(
+            *(lease.sequence_id, sampling, len(output), choice.index, output[-1]),
+            probe=self._request.probe,
+        )
         self._node.engine.send(run)
 
     async def _tick(self, lease: Lease) -> None:
@@ -175,8 +206,9 @@ class Session:
         if self._clock() > self._deadline and not lease.writable:
             raise RequestFailure(errors.ERROR_REASON_TIMED_OUT, "the request's deadline passed")
         if self._quiet:
-            progress = self._node.engine.steps
-            await self._send(pb.RelayResponse(heartbeat=pb.Heartbeat(progress=progress)))
+            engine = self._node.engine
+            heartbeat = pb.Heartbeat(progress=engine.steps, stalled=engine.stalled)
+            await self._send(pb.RelayResponse(heartbeat=heartbeat))
         self._quiet = True
 
 

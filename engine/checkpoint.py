@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = self._json("config.json")
+        self.parameters = 0
         self._files: dict[str, Path] = {}
         self._digests: dict[str, bytes] = {}
         if "quantization_config" in self.config:
@@ -29,7 +31,8 @@ class Checkpoint:
         for name in names:
             try:
                 with safe_open(folder / name, "pt") as file:
-                    self._files |= dict.fromkeys(file.keys(), folder / name)
+                    self._files |= dict.fromkeys(keys := file.keys(), folder / name)
+                    self.parameters += sum(math.prod(file.get_slice(k).get_shape()) for k in keys)
             except FileNotFoundError:
                 raise self.error(f"{name} is missing") from None
             except (SafetensorError, OSError) as error:

@@ -1,5 +1,7 @@
 """The memory behind the KV blocks, and where a block's bytes lie in it."""
 
+import asyncio
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -57,6 +59,23 @@ class KvPool:
         size = self.shape.block_layer_bytes
         here, there = layer * self.blocks, layer * target_pool_blocks
         return [((here + a) * size, (there + b) * size, count * size) for a, b, count in runs]
+
+    async def checksum(self, blocks: list[int]) -> int:
+        """The CRC-32 of these blocks, layer by layer."""
+
+        def compute() -> int:
+            self.bind_thread()
+            crc = 0
+            for layer in self._bytes.view(self.shape.layers, self.blocks, -1):
+                if self._copies:
+                    with torch.cuda.stream(self._copies):
+                        data = layer[blocks].cpu().numpy()
+                else:
+                    data = layer.numpy()[blocks]  # torch would start a second team of threads.
+                crc = zlib.crc32(data.data, crc)
+            return crc
+
+        return await asyncio.to_thread(compute) if blocks else 0
 
     def when_written(self) -> Callable[[], bool]:
         """A test of whether the writes launched so far have reached memory."""

@@ -1,6 +1,7 @@
 """From settings to a loaded model with its pool, ready to run."""
 
 import dataclasses
+import errno
 import logging
 import time
 from array import array
@@ -27,6 +28,7 @@ log = logging.getLogger(__name__)
 
 STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 STALL_TOKENS = {"cpu": 48, "cuda": 2048}  # A CPU's matmul is at full speed from about 16 rows.
+MOST_REHEARSED = 256
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ def load_model(settings: EngineSettings) -> LoadedModel:
     dtype = checkpoint.dtype_of(EMBEDDING) if auto else getattr(torch, settings.dtype)
     kernels = choose_kernels(settings, device, dtype, threads)
     shape = KvShape(config.layers, config.kv_heads, config.head_dim, settings.block_size, dtype)
+    if device.type == "cpu":
+        _check_weights_fit(checkpoint.parameters * dtype.itemsize)
     step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[device.type]
     stall_tokens = settings.max_stall_tokens or STALL_TOKENS[device.type]
     sequences = min(settings.max_num_seqs, step_tokens)
@@ -81,10 +85,14 @@ def load_model(settings: EngineSettings) -> LoadedModel:
             _rehearse(new_worker(1), sequences, min(context_length, step_tokens // sequences))
         blocks = _pool_blocks(settings, shape, device, sequences, context_length)
         worker = new_worker(blocks)
-        _rehearse(worker, sequences=1, length=1)
+        # On a GPU, so that no stream waits for a graph to be captured.
+        for count in range(min(sequences, MOST_REHEARSED) if kernels.name == "triton" else 1):
+            _rehearse(worker, sequences=count + 1, length=1)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the model does not fit {device}: {error}") from None
     except Exception as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+            raise StartupError("memory ran out while loading: lower --kv-blocks") from None
         if isinstance(error, StartupError) or kernels.name != "triton":
             raise
         raise StartupError(
@@ -120,6 +128,15 @@ def load_model(settings: EngineSettings) -> LoadedModel:
             loaded.pool_tokens,
         )
     return loaded
+
+
+def _check_weights_fit(size_bytes: int) -> None:
+    """Or the system would kill the server part-way through, without a word."""
+    if size_bytes > (free := free_memory_bytes()):
+        raise StartupError(
+            f"the weights need {size_bytes / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB is free: "
+            "give the server more memory, or a smaller --model or --dtype"
+        )
 
 
 def _rehearse(worker: Worker, sequences: int, length: int) -> None:

@@ -11,12 +11,11 @@ from collections.abc import Callable
 
 from common.metrics import Readings
 from engine.messages import Command, Event, Failed, Receive, Release
+from engine.pace import LOOK_INTERVAL_S, Pace
 from engine.plan import Chunk, Sampled
 from engine.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
-
-STUCK_AFTER_S = 120
 
 Listener = Callable[[Event], None]
 
@@ -24,24 +23,36 @@ Listener = Callable[[Event], None]
 class Engine:
     """Only the engine's thread changes the scheduler. Others may read its counters."""
 
-    def __init__(self, scheduler: Scheduler, launch: Callable[[list[Chunk]], Sampled]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        launch: Callable[[list[Chunk]], Sampled],
+        step_timeout_s: float,
+        report: Callable[[str], None],
+    ) -> None:
         self.scheduler = scheduler
         self.steps = 0
-        self._launch = launch
+        self._launch, self._step_timeout_s, self._report = launch, step_timeout_s, report
         self._running: tuple[list[Chunk], Callable[[], list[int]]] | None = None
         self._receiving = False  # a `Receive` has come since the last events went out
         self._loop = asyncio.get_running_loop()
         self.died: asyncio.Future[str] = self._loop.create_future()
-        self._commands: queue.SimpleQueue[Command | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._listeners: dict[int, Listener] = {}
         self._ids = itertools.count()
-        self._stepping, self._steps_seen, self._stuck_s = False, 0, 0
-        threading.Thread(target=self._serve, name="engine", daemon=True).start()
+        self._pace = Pace()
         self._watch()
+
+    def start(self) -> None:
+        threading.Thread(target=self._serve, name="engine", daemon=True).start()
 
     @property
     def live(self) -> bool:
         return not self.died.done()
+
+    @property
+    def stalled(self) -> bool:
+        return self._pace.stalled
 
     @property
     def sequences(self) -> int:
@@ -75,26 +86,28 @@ class Engine:
             transferred_bytes=transferred_bytes,
         )
 
-    def stop(self) -> None:
-        self._commands.put(None)
-
     def _serve(self) -> None:
         try:
-            busy = False
-            while self._take_commands(wait=not busy):
-                busy = self._step()
-        except Exception as error:
+            while True:
+                self._handle(self._commands.get())
+                while self._turn():
+                    pass
+        except BaseException as error:
             log.exception("the engine failed")
             self._post(self._fail, f"{type(error).__name__}: {error}")
 
-    def _take_commands(self, wait: bool) -> bool:
-        while wait or not self._commands.empty():
-            if (command := self._commands.get()) is None:
-                return False
-            self.scheduler.handle(command)
-            self._receiving |= isinstance(command, Receive)
-            wait = False
-        return True
+    def _turn(self) -> bool:
+        """Takes the commands that wait, and makes a step. False if there was nothing to compute."""
+        self._pace.begin(self._loop.time())
+        while not self._commands.empty():
+            self._handle(self._commands.get())
+        busy = self._step()
+        self._pace.end(self._loop.time())
+        return busy
+
+    def _handle(self, command: Command) -> None:
+        self.scheduler.handle(command)
+        self._receiving |= isinstance(command, Receive)
 
     def _step(self) -> bool:
         """Launches a step, then completes the one before it if a GPU is still running that."""
@@ -104,7 +117,7 @@ class Engine:
         # ordered after it, but another server's puts are not, so their blocks are not told yet.
         if not (earlier and self._receiving):
             self._publish()
-        self._stepping = True
+        self._pace.rows = sum(len(chunk.tokens) for chunk in chunks)
         sampled = self._launch(chunks) if chunks else []
         if earlier:
             self._complete(earlier[0], earlier[1]())
@@ -112,7 +125,6 @@ class Engine:
             self._running = chunks, sampled
         elif chunks:
             self._complete(chunks, sampled)
-        self._stepping = False
         return bool(chunks or earlier)
 
     def _complete(self, chunks: list[Chunk], sampled: list[int]) -> None:
@@ -135,17 +147,14 @@ class Engine:
                 listener(event)
 
     def _watch(self) -> None:
-        # Looks are counted, not timed, so that a pause of the whole process is no hang.
-        same_step = self._stepping and self.steps == self._steps_seen
-        self._steps_seen, self._stuck_s = self.steps, self._stuck_s + 1 if same_step else 0
-        if self._stuck_s >= STUCK_AFTER_S:
-            log.error("the engine is stuck")
-            self._fail(f"one step has taken over {STUCK_AFTER_S} s")
+        if self._pace.look() >= self._step_timeout_s:
+            self._fail(f"one step has taken over {self._step_timeout_s:g} s (--step-timeout)")
         else:
-            self._loop.call_later(1, self._watch)
+            self._loop.call_later(LOOK_INTERVAL_S, self._watch)
 
     def _fail(self, cause: str) -> None:
         if self.died.done():
             return
+        self._report(f"the engine has died: {cause}")
         self.died.set_result(cause)
         self._deliver([(sequence_id, Failed(cause)) for sequence_id in self._listeners])

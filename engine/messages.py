@@ -63,6 +63,14 @@ class Run:
     choice: int = 0
     next_token: int | None = None  # sampled elsewhere, after the loaded tokens
     destination: Destination | None = None
+    probe: bool = False  # a health check, which the counters leave out
+
+
+@dataclass(frozen=True, slots=True)
+class Park:
+    """Says that a reserved prompt is kept waiting, so that later ones need not wait for it."""
+
+    sequence_id: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +80,7 @@ class Release:
     sequence_id: int
 
 
-Command = Reserve | Receive | Load | Run | Release
+Command = Reserve | Receive | Load | Run | Park | Release
 
 
 @dataclass(frozen=True, slots=True)

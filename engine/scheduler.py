@@ -11,6 +11,7 @@ from engine.messages import (
     Evicted,
     Load,
     NoRoom,
+    Park,
     Receive,
     Release,
     Reserve,
@@ -36,6 +37,7 @@ class Sequence:
     computed: int = 0  # leading tokens whose KV is in `blocks`
     shipped: int = 0  # leading blocks that the destination has, or has been sent
     generated: int = 0
+    parked: bool = False
     run: Run | None = None
 
 
@@ -78,6 +80,8 @@ class Scheduler:
                 self._advance(sequence, len(sequence.tokens))
             case Run():
                 self._start(self._holding[sequence_id], command)
+            case Park():
+                self._holding[sequence_id].parked = True
             case Release():
                 self._drop(sequence_id)
 
@@ -124,7 +128,7 @@ class Scheduler:
         for chunk in chunks:
             token = next(tokens) if chunk.draw else None
             if sequence := self._holding.get(chunk.sequence_id):
-                if sequence.id in self._prompts:
+                if sequence.id in self._prompts and sequence.run and not sequence.run.probe:
                     self.prompt_tokens_computed += len(chunk.tokens)
                 self._advance(sequence, chunk.start + len(chunk.tokens))
                 if token is not None:
@@ -182,7 +186,7 @@ class Scheduler:
         while self._admission_order:
             if sequence := self._waiting.get(self._admission_order[0][1]):
                 earlier = (it for it in self._prompts.values() if it.due <= sequence.due)
-                ahead = sum(len(it.tokens) - it.computed for it in earlier)
+                ahead = sum(len(it.tokens) - it.computed for it in earlier if not it.parked)
                 if ahead > LOOKAHEAD_STEPS * self.step_tokens:
                     return
                 # The last token is always computed, because its logits are needed.
@@ -193,7 +197,7 @@ class Scheduler:
             heapq.heappop(self._admission_order)
 
     def _start(self, sequence: Sequence, run: Run) -> None:
-        sequence.run, sequence.generated = run, run.generated
+        sequence.run, sequence.generated, sequence.parked = run, run.generated, False
         if run.next_token is not None:
             sequence.tokens.append(run.next_token)
             self._decoding[sequence.id] = sequence
@@ -245,7 +249,7 @@ class Scheduler:
         self._prompts.pop(sequence.id, None)
         sequence.tokens.append(token)
         sequence.generated += 1
-        self.tokens_generated += 1
+        self.tokens_generated += not run.probe
         self._events.append((sequence.id, Token(token)))
         if run.destination:
             return  # Puts may still be reading its blocks: it keeps them until it is released.

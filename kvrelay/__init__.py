@@ -4,9 +4,9 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from kvrelay.client import Client, error_reason
+    from kvrelay.client import Client, error_details, error_reason, retry_delay
 
-__all__ = ["Client", "error_reason"]
+__all__ = ["Client", "error_details", "error_reason", "retry_delay"]
 
 
 def __getattr__(name: str) -> Any:

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -30,18 +29,18 @@ class Monitor:
 
     def __init__(self, node: Node, prepare: Prepare) -> None:
         self.node = node
-        self._prepare = prepare
+        self._prepare, self._clock = prepare, asyncio.get_running_loop().time
         self._connect()
         self._hurry = asyncio.Event()
         self._waiters: list[asyncio.Future[None]] = []
-        self._reported = ""
+        self._reported = self._boot_id = ""
         self._checking_since = self._last_check_s = 0.0
         self._task = asyncio.create_task(self._watch())
 
     @property
     def slow(self) -> bool:
         """Whether its last check, or the one under way, has outlasted a request's patience."""
-        running_s = self._checking_since and time.monotonic() - self._checking_since
+        running_s = self._checking_since and self._clock() - self._checking_since
         return max(running_s, self._last_check_s) > RECHECK_TIMEOUT_S
 
     def recheck(self) -> "asyncio.Future[None]":
@@ -62,9 +61,9 @@ class Monitor:
         while True:
             waiters, self._waiters = self._waiters, []
             self._hurry.clear()
-            self._checking_since = time.monotonic()
+            self._checking_since = self._clock()
             self.node.why_unusable = why = await self._check()
-            self._last_check_s, self._checking_since = time.monotonic() - self._checking_since, 0.0
+            self._last_check_s, self._checking_since = self._clock() - self._checking_since, 0.0
             if (state := why or "usable") != self._reported:
                 self._reported = state
                 log.info("decode node %s: %s", self.node.address, state)
@@ -85,8 +84,13 @@ class Monitor:
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 return f"it did not answer within {STATUS_TIMEOUT_S:g} s"
             return f"it cannot be reached ({error.code().name}: {error.details()})"
-        if status.draining:
-            return "it is draining"
+        if status.boot_id != self._boot_id:
+            if self._boot_id:
+                log.info("decode node %s: has restarted", self.node.address)
+            self._boot_id, self.node.why_suspect = status.boot_id, ""
+        self.node.draining = status.draining
+        if status.draining or status.stalled:
+            return "it is draining" if status.draining else "its engine makes no progress"
         if why := await self._prepare(self.node, self._stub, status):
             return why
         others = max(0, status.requests - self.node.own_requests)
@@ -99,10 +103,6 @@ class Fleet:
     def __init__(self, addresses: Sequence[Address], prepare: Prepare) -> None:
         self.nodes = [Node(address) for address in dict.fromkeys(addresses)]
         self._monitors = {node: Monitor(node, prepare) for node in self.nodes}
-
-    def set_aside(self, node: Node, why: str) -> None:
-        """Keeps requests from a node until its next good status."""
-        node.why_unusable = why
 
     async def recheck(self, slow_too: bool) -> None:
         """Asks the unusable nodes now, so that none is given up on for a stale reason."""

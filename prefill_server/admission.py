@@ -40,13 +40,14 @@ class Admission:
     fallback: bool
 
     async def admit(self, message: pb.GenerateRequest, request_id: str, line: Timeline) -> Request:
-        given = message.sampling
         _check_fields(message)
-        self._check_ids("sampling.stop_token_ids", given.stop_token_ids)
+        self._check_ids("sampling.stop_token_ids", message.sampling.stop_token_ids)
         if message.ByteSize() <= INLINE_BYTES:
-            prompt = self._prompt(message)
-        else:
-            prompt = await asyncio.to_thread(self._prompt, message)
+            return self._request(message, request_id, line)
+        return await asyncio.to_thread(self._request, message, request_id, line)
+
+    def _request(self, message: pb.GenerateRequest, request_id: str, line: Timeline) -> Request:
+        given, prompt = message.sampling, self._prompt(message)
         nodes = () if message.local_only or given.max_tokens == 1 else self.nodes
         stop_token_ids = frozenset(given.stop_token_ids)
         sampling = Sampling(
@@ -60,6 +61,8 @@ class Admission:
         )
         detokenizer = Detokenizer(self.tokenizer.decode, prompt)
         choice = Choice(0, sampling, detokenizer, StopStrings(tuple(given.stop)))
+        if message.resume:
+            self._replay(message.resume[0].token_ids, choice)
         return Request(
             id=request_id,
             prompt=prompt,
@@ -71,6 +74,18 @@ class Admission:
             routing_key=message.routing_key,
         )
 
+    def _replay(self, received: Sequence[int], choice: Choice) -> None:
+        """The text that has been sent depends only on the tokens, so the rest joins on to it."""
+        self._check_ids("resume", received)
+        for count, token in enumerate(received):
+            if choice.finish_reason:
+                raise invalid_field(
+                    f"resume has {len(received)} tokens, but the answer ends after {count} "
+                    f"({choice.finish_reason})"
+                )
+            choice.add(token)
+        choice.take_new()
+
     def _prompt(self, message: pb.GenerateRequest) -> list[int]:
         field, limit = message.WhichOneof("input"), self.local_limit
         if field is None:
@@ -78,6 +93,8 @@ class Admission:
         if (size := message.ByteSize()) > MOST_BYTES_A_TOKEN * limit.tokens + (1 << 19):
             raise _too_long(f"{field} has {size} bytes", limit)
         if field == "token_ids":
+            if (count := len(message.token_ids.ids)) > limit.tokens:
+                raise _too_long(f"the prompt has {count} tokens", limit)
             prompt = list(message.token_ids.ids)
         elif field == "prompt":
             prompt = self.tokenizer.encode(message.prompt) if message.prompt else []
@@ -129,6 +146,8 @@ def _check_fields(message: pb.GenerateRequest) -> None:
          f"at most {MOST_ID_CHARACTERS} characters"),
         ("cache_salt", len(message.cache_salt) > MOST_SALT_CHARACTERS,
          f"at most {MOST_SALT_CHARACTERS} characters"),
+        ("resume", len(message.resume) > 1 or any(choice.index for choice in message.resume),
+         "at most one entry for each choice, numbered from 0"),
         ("sampling.max_tokens", has("max_tokens") and given.max_tokens < 1, "1 or more"),
         ("sampling.temperature", not 0 <= given.temperature < math.inf, "finite, and 0 or more"),
         ("sampling.top_p", has("top_p") and not 0 < given.top_p <= 1, "above 0 and at most 1"),

@@ -35,23 +35,21 @@ class Connections:
     async def prepare(self, node: Node, stub: Any, status: pb.GetStatusResponse) -> str:
         """Connects to a node that has answered. Returns why it cannot be used, or ""."""
         old = self._connections.get(node)
-        if old and (old.boot_id, old.stub) == (status.boot_id, stub) and old.feed.open:
-            if old.link.open:
-                return ""
-            feed = old.feed  # Requests that are generating need no link, and go on.
-        else:
-            if old:
-                old.link.close("the node has restarted, or was cut off")
-                old.feed.close()
-            if difference := mismatch(self._fingerprint, status.fingerprint.parts):
-                return difference
-            feed = Feed(stub)
+        if old and not ((old.boot_id, old.stub) == (status.boot_id, stub) and old.feed.open):
+            old.link.close("the node has restarted, or was cut off")
+            old.feed.close()
+            old = None
+        if old and old.link.open:
+            return ""
+        if difference := mismatch(self._fingerprint, status.fingerprint.parts):
+            return difference
+        feed = old.feed if old else Feed(stub)  # Generating requests need no link, and go on.
         try:
             if not await feed.opened():
                 raise TransferError("its token feed did not open")
             link = await self._connect(node, status)
         except TransferError as error:
-            if not (old and feed is old.feed):
+            if not old:
                 feed.close()
             return str(error)
         self._connections[node] = Connection(status.boot_id, stub, link, feed)

@@ -1,30 +1,32 @@
 """One placement of a request: what it holds here and on a decode node, and how it lets go."""
 
 import asyncio
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from common.errors import RequestFailure
 from engine.loop import Engine
-from engine.messages import Destination, Event, Evicted, Failed, Reserve, Reserved, Run, Token
+from engine.messages import Destination, Event, Evicted, Failed, Park, Reserve, Reserved, Run, Token
 from kv_transfer.interface import TransferError
 from kv_transfer.push import Push
 from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.node import Node
 from prefill_server.connections import Connection
+from prefill_server.faults import NodeFault
 from prefill_server.line import Line
 from prefill_server.request import Request
-from prefill_server.stage_stream import Leased, Loaded, NodeFault, Reply, StageStream
+from prefill_server.stage_stream import Leased, Loaded, Reply, StageStream, Stalled
 
 T = TypeVar("T")
 
-ALLOCATE_TIMEOUT_S = 10.0  # A node answers between two of its steps.
+OVERDUE_AFTER_S = 0.25  # for a lease, which a node gives between two of its steps
 
 
 class Displaced(Exception):
-    """A full pool took the request's blocks for older requests."""
+    """The request lost its blocks: to older requests, or because its client is not reading."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Site:
     engine: Engine
     block_size: int
     fingerprint: Mapping[str, str]
+    checksum: Callable[[list[int]], Awaitable[int]] | None = None
+    deliveries: int = 0  # of tokens to requests, which show that the server is serving
     sent_bytes: Counter[str] = field(default_factory=Counter)
     line: Line = field(default_factory=Line)
     _tasks: set[asyncio.Task[None]] = field(default_factory=set)
@@ -64,27 +68,36 @@ class Placement:
         self._post: Callable[[Event | Reply | Flushed], None] = self._inbox.put_nowait
         self._sequence_id = site.engine.open(self._post)
         self.cached_tokens = self._counted_bytes = 0
+        self.starting = False  # GENERATE has gone, and no token has come of it
+        self._blocks: list[int] = []
+        self._checksum: int | None = None
+        self._closed = False
+        self._can_leave: Callable[[], bool] = lambda: False
         self._stream: StageStream | None = None
         self._destination: Destination | None = None
 
     async def reserve(self) -> None:
         request = self._request
-        arrived_at, resumed = request.timeline.arrived_at, bool(request.choice.output)
-        self._site.engine.send(
-            Reserve(self._sequence_id, request.tokens, request.salt, arrived_at, resumed)
+        arrived_at, urgent = (
+            request.timeline.arrived_at,
+            bool(request.choice.output or request.probe),
         )
-        self.cached_tokens = (await self._expect(Reserved)).cached_blocks * self._site.block_size
+        self._site.engine.send(
+            Reserve(self._sequence_id, request.tokens, request.salt, arrived_at, urgent)
+        )
+        reserved = await self._expect(Reserved)
+        self._blocks = reserved.blocks
+        self.cached_tokens = reserved.cached_blocks * self._site.block_size
 
-    async def allocate(self, node: Node, connection: Connection) -> None:
+    async def allocate(
+        self, node: Node, connection: Connection, can_leave: Callable[[], bool]
+    ) -> None:
+        """A node that stalls is left only if `can_leave`. Waiting is better than failing."""
         self._stream = StageStream(connection, self._post, lambda: self._site.engine.steps)
         self._stream.allocate(self._request, self._site.fingerprint)
-        self.node = node
+        self.node, self._can_leave = node, can_leave
         node.own_requests += 1
-        try:
-            async with asyncio.timeout(ALLOCATE_TIMEOUT_S):
-                lease = await self._expect(Leased)
-        except TimeoutError:
-            raise NodeFault(f"it gave no lease within {ALLOCATE_TIMEOUT_S:g} s") from None
+        lease = await self._await_lease(node)
         self._destination = Destination(
             Push(connection.link, lease.region),
             lease.pool_blocks,
@@ -100,7 +113,9 @@ class Placement:
         request.route.decode_node = str(self.node.address) if self.node else ""
         request.route.transport = destination.push.transport if destination else ""
         run = Run(
-            self._sequence_id, request.sampling, len(choice.output), choice.index, None, destination
+            *(self._sequence_id, request.sampling, len(choice.output), choice.index),
+            destination=destination,
+            probe=request.probe,
         )
         self._site.engine.send(run)
         await self.receive_tokens()
@@ -109,27 +124,42 @@ class Placement:
         self._site.spawn(self._report_flush())
         await self._expect(Flushed)
         self._count_bytes()
+        if self._site.checksum and self._destination:
+            sent = self._blocks[self._destination.cached_blocks :]
+            self._checksum = await self._site.checksum(sent)
         self._site.engine.release(self._sequence_id)  # The blocks stay as prefix cache.
 
     async def load_cache(self) -> None:
         assert self._stream
-        self._stream.load_cache()
+        self._stream.load_cache(self._checksum)
         await self._expect(Loaded)
 
     def generate(self) -> None:
         assert self._stream
         self._stream.generate(self._request)
+        self.starting = True
 
     async def receive_tokens(self) -> None:
         """Waits for a token, and takes all that are ready with it."""
         choice = self._request.choice
         while True:
             choice.add((await self._expect(Token)).token_id)
+            if self.starting:
+                self.starting, self._request.faults.fatal_starts = False, 0
+            self._site.deliveries += 1
             if self._inbox.empty() or choice.finish_reason:
                 return
 
+    def displace(self) -> None:
+        """Lets go of everything, from outside. The request learns of it at its next wait."""
+        self._post(Evicted())
+        self.close()
+
     def close(self) -> None:
         """The one way out for all that it holds. It never waits, so it cannot be cut short."""
+        if self._closed:
+            return
+        self._closed = True
         if self._destination:
             self._destination.push.stop()
             self._count_bytes()
@@ -139,19 +169,33 @@ class Placement:
             self.node.own_requests -= 1
             self._site.spawn(self._wind_down(self._stream))
 
+    async def _await_lease(self, node: Node) -> Leased:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(OVERDUE_AFTER_S):
+                return await self._expect(Leased)
+        # Requests that are bound for other nodes must not wait behind this one.
+        self._site.engine.send(Park(self._sequence_id))
+        node.overdue += 1
+        try:
+            return await self._expect(Leased)
+        finally:
+            node.overdue -= 1
+
     def _count_bytes(self) -> None:
         assert self._destination
         push = self._destination.push
         new_bytes, self._counted_bytes = push.size_bytes - self._counted_bytes, push.size_bytes
         self._request.route.transferred_bytes += new_bytes
-        self._site.sent_bytes[push.transport] += new_bytes
+        if not self._request.probe:
+            self._site.sent_bytes[push.transport] += new_bytes
 
     async def _report_flush(self) -> bool:
         assert self._destination
         try:
             await self._destination.push.finish()
         except TransferError as error:
-            self._post(NodeFault(f"the KV transfer failed: {error}"))
+            message = f"the KV transfer failed: {error}"
+            self._post(NodeFault(errors.ERROR_REASON_TRANSFER_FAILED, message))
             return False
         self._post(Flushed())
         return True
@@ -168,7 +212,9 @@ class Placement:
             self._site.line.note_room()
 
     async def _expect(self, kind: type[T]) -> T:
-        mail = await self._inbox.get()
+        while isinstance(mail := await self._inbox.get(), Stalled):
+            if self._can_leave():
+                raise NodeFault(errors.ERROR_REASON_NODE_STALLED, "its engine makes no progress")
         if isinstance(mail, kind):
             return mail
         if isinstance(mail, Exception):
@@ -177,4 +223,5 @@ class Placement:
             raise Displaced
         if isinstance(mail, Failed):
             raise RequestFailure(errors.ERROR_REASON_INTERNAL, f"the engine failed: {mail.cause}")
-        raise NodeFault(f"it sent {type(mail).__name__} where {kind.__name__} was due")
+        message = f"it sent {type(mail).__name__} where {kind.__name__} was due"
+        raise NodeFault(errors.ERROR_REASON_NODE_FAILED, message)

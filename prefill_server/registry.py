@@ -4,47 +4,80 @@ import asyncio
 import contextlib
 import logging
 import math
+from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from common.errors import RequestFailure
+from common.report import MOST_REQUESTS
 from kvrelay.v1 import errors_pb2 as errors
-from prefill_server.request import Timeline
+from prefill_server.request import Request, Timeline
 
 log = logging.getLogger(__name__)
 
 WAITING_STAGES = ("tokenize", "queue", "allocate")
+PAUSE_READER_AFTER_S = 5
+RETRY_HINT_RANGE_S = (0.1, 10.0)
 
 
 @dataclass
 class Entry:
+    id: str
     timeline: Timeline
     scope: asyncio.Timeout
+    request: Request | None = None  # once it has been checked and tokenized
     failure: RequestFailure | None = None
+
+    def facts(self) -> dict[str, str]:
+        """For errors and reports, so nothing of its text."""
+        facts = {"request_id": self.id, "stage": self.timeline.current}
+        facts["stage_ms"] = f"{1e3 * self.timeline.in_stage_s:.0f}"
+        facts["elapsed_ms"] = f"{1e3 * self.timeline.elapsed_s:.0f}"
+        if request := self.request:
+            facts["prompt_tokens"] = str(len(request.prompt))
+            facts["output_tokens"] = str(len(request.choice.output))
+            facts["failovers"] = str(request.route.failovers)
+            if request.route.decode_node:
+                facts["node"] = request.route.decode_node
+        return facts
 
 
 class Registry:
-    def __init__(self, most_requests: int) -> None:
+    def __init__(self, most_requests: int, slow_reader_timeout_s: float) -> None:
         self.draining = False
-        self._most_requests = most_requests
+        self._most_requests, self._slow_reader_timeout_s = most_requests, slow_reader_timeout_s
         self._entries: dict[str, Entry] = {}
+        self._ended: deque[dict[str, str]] = deque(maxlen=MOST_REQUESTS)
+        self._typical_s = 10.0  # a moving average of how long finished requests took
         self._empty = asyncio.Event()
+        self._watch_readers()
 
     @contextlib.asynccontextmanager
     async def hold(self, request_id: str, timeout_s: float) -> AsyncIterator[Entry]:
         """Interrupts its body with a `RequestFailure` at the timeout, or when `end` is called."""
         self._check_room(request_id)
         timeline = Timeline(request_id, asyncio.get_running_loop().time)
-        entry = Entry(timeline, asyncio.timeout(None if math.isinf(timeout_s) else timeout_s))
-        self._entries[request_id] = entry
+        scope = asyncio.timeout(None if math.isinf(timeout_s) else timeout_s)
+        entry = self._entries[request_id] = Entry(request_id, timeline, scope)
+        ending = "cancelled"
         try:
-            async with entry.scope:
+            async with scope:
                 yield entry
-        except TimeoutError:
-            message = f"the request's {timeout_s:.3g} s ran out in the {timeline.current} stage"
-            raise entry.failure or RequestFailure(errors.ERROR_REASON_TIMED_OUT, message) from None
+            ending = "finished"
+            self._typical_s += 0.1 * (timeline.elapsed_s - self._typical_s)
+        except (TimeoutError, RequestFailure) as error:
+            failure = error if isinstance(error, RequestFailure) else entry.failure
+            if not failure:
+                message = f"the request's {timeout_s:.3g} s ran out in the {timeline.current} stage"
+                failure = RequestFailure(errors.ERROR_REASON_TIMED_OUT, message)
+            if failure.reason == errors.ERROR_REASON_WAITED_TOO_LONG:
+                failure.retry_after_s = self._retry_hint_s()
+            failure.details = entry.facts() | failure.details
+            ending = errors.ErrorReason.Name(failure.reason)
+            raise failure from None
         finally:
-            log.debug("request %s: ended, at stage %s", request_id, timeline.current)
+            log.debug("request %s: %s, at stage %s", request_id, ending, timeline.current)
+            self._ended.append(entry.facts() | {"ending": ending})
             del self._entries[request_id]
             if self.draining and not self._entries:
                 self._empty.set()
@@ -61,26 +94,46 @@ class Registry:
         waiting = sum(entry.timeline.current in WAITING_STAGES for entry in self._entries.values())
         return len(self._entries) - waiting, waiting
 
+    def recent(self) -> list[dict[str, str]]:
+        """From any thread."""
+        held = list(self._entries.values())[-MOST_REQUESTS:]
+        return [*self._ended, *(entry.facts() for entry in held)]
+
     async def drain(self, grace_s: float) -> None:
         self.draining = True
+        message = "the server is shutting down; resume the request on another"
         for wait_s in (grace_s, 1.0):
             if self._entries:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(wait_s):
                         await self._empty.wait()
             for request_id in self._entries:
-                self.end(request_id, _draining())
+                self.end(request_id, RequestFailure(errors.ERROR_REASON_DRAINING, message))
 
     def _check_room(self, request_id: str) -> None:
         if self.draining:
-            raise _draining()
+            message = "the server is draining; try another"
+            raise RequestFailure(errors.ERROR_REASON_DRAINING, message)
         if request_id in self._entries:
-            message = f"request_id {request_id!r} is still in use"
+            message = f"request_id {request_id[:256]!r} is still in use"
             raise RequestFailure(errors.ERROR_REASON_REQUEST_ID_IN_USE, message)
         if len(self._entries) >= self._most_requests:
-            message = f"the server holds its limit of {self._most_requests} requests; try again"
-            raise RequestFailure(errors.ERROR_REASON_QUEUE_FULL, message)
+            hint_s, most = self._retry_hint_s(), self._most_requests
+            message = f"the server holds its limit of {most} requests; try again in {hint_s:.1f} s"
+            raise RequestFailure(errors.ERROR_REASON_QUEUE_FULL, message, retry_after_s=hint_s)
 
+    def _retry_hint_s(self) -> float:
+        """By then about a tenth of the requests that are held now will have left."""
+        return min(max(self._typical_s / 10, RETRY_HINT_RANGE_S[0]), RETRY_HINT_RANGE_S[1])
 
-def _draining() -> RequestFailure:
-    return RequestFailure(errors.ERROR_REASON_DRAINING, "the server is draining; try another")
+    def _watch_readers(self) -> None:
+        """One look a second at every request costs less than a timer for every message."""
+        asyncio.get_running_loop().call_later(1, self._watch_readers)
+        for entry in self._entries.values():
+            if (request := entry.request) and request.unread_s is not None:
+                request.unread_s += 1
+                if request.unread_s > (limit_s := self._slow_reader_timeout_s):
+                    message = f"the client read nothing for {limit_s:g} s (--slow-reader-timeout)"
+                    self.end(entry.id, RequestFailure(errors.ERROR_REASON_READER_TOO_SLOW, message))
+                elif request.unread_s == PAUSE_READER_AFTER_S:
+                    request.pause()

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from common.addresses import Address
 from engine.messages import Sampling
 from engine.text_stream import Detokenizer, StopStrings
+from prefill_server.faults import Faults
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,14 @@ class Timeline:
         self.current = "tokenize"
         self.arrived_at = self._entered_at = clock()
         self._request_id, self._clock = request_id, clock
+
+    @property
+    def elapsed_s(self) -> float:
+        return self._clock() - self.arrived_at
+
+    @property
+    def in_stage_s(self) -> float:
+        return self._clock() - self._entered_at
 
     def enter(self, name: str) -> None:
         if name == self.current:
@@ -87,6 +95,7 @@ class Route:
     transferred_bytes: int = 0
     failovers: int = 0
     evictions: int = 0
+    moves: int = 0
     reason: str = "unspecified"  # a `RouteReason`, in lower case and without its prefix
 
 
@@ -102,8 +111,11 @@ class Request:
     routing_key: str = ""
     deadline: float = math.inf
     cached_tokens: int | None = None  # found in the cache by the first placement that ran
-    faults: int = 0
-    failed_nodes: dict[Address, str] = field(default_factory=dict)  # with each one's last fault
+    probe: bool = False
+    faults: Faults = field(default_factory=Faults)
+    stay_until: float = 0.0  # after a move that came to nothing
+    unread_s: int | None = None  # how long the message being written has waited for its client
+    pause: Callable[[], None] = lambda: None  # gives up what it holds, until its client reads
     route: Route = field(default_factory=Route)
 
     @property

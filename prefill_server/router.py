@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from common.errors import RequestFailure
 from common.settings import PrefillSettings
@@ -13,11 +14,16 @@ from load_balancer.fleet import REFRESH_INTERVAL_S, Fleet
 from load_balancer.node import Node
 from load_balancer.policy import Balancer, Hints
 from prefill_server.connections import Connections
+from prefill_server.faults import NodeFault, NodeFull
 from prefill_server.placement import Placement, Site
+from prefill_server.probes import Probes
 from prefill_server.request import Request
-from prefill_server.stage_stream import NodeFault, NodeFull
 
 log = logging.getLogger(__name__)
+
+# A stream pauses while it looks for a new place, so few look at once, and none for long.
+MOST_MOVING = 16
+MOVE_TIMEOUT_S = 2.0
 
 
 class AllFull(Exception):
@@ -30,11 +36,18 @@ class NoNode(Exception):
 
 class Router:
     def __init__(
-        self, settings: PrefillSettings, site: Site, fleet: Fleet, connections: Connections
+        self,
+        settings: PrefillSettings,
+        site: Site,
+        fleet: Fleet,
+        connections: Connections,
+        probes: Probes,
     ) -> None:
         self._settings, self._site, self._fleet = settings, site, fleet
-        self._connections = connections
+        self._connections, self._probes = connections, probes
         self._balancer = Balancer(fleet.nodes, weighted=settings.balancer == "weighted")
+        self._clock = asyncio.get_running_loop().time
+        self._moving = 0
 
     async def place(self, request: Request) -> Placement:
         request.timeline.enter("queue")
@@ -47,20 +60,47 @@ class Router:
                 f"no turn or KV room came within {self._settings.max_wait:g} s (--max-wait)",
             ) from None
 
-    def should_move(self, request: Request) -> bool:
-        """A request that stayed because this server was idle leaves once it is not."""
-        return (
-            request.route.reason in ("short_prompt", "cached_prompt")
-            and not self._is_alone()
-            and not self._site.line
-            and self._acceptable(request, set()) is not None
-        )
+    def should_move(self, request: Request, placement: Placement) -> bool:
+        """Off a draining node, or off this server once it is not the idle one that it was."""
+        if placement.node:
+            wanted = placement.node.draining
+        else:
+            stayed = request.route.reason in ("short_prompt", "cached_prompt")
+            wanted = stayed and not self._is_alone()
+        if not wanted or self._moving >= MOST_MOVING or self._clock() < request.stay_until:
+            return False
+        if placement.node and self._settings.fallback:
+            return True
+        return not self._site.line and self._acceptable(request, set()) is not None
 
-    def note_fault(self, request: Request, node: Node, fault: NodeFault) -> None:
+    async def move(self, request: Request) -> Placement | None:
+        """A new place, taken before the old one is given up. None if there is none just now."""
+        reason = request.route.reason
+        request.timeline.enter("queue")
+        self._moving += 1
+        try:
+            async with asyncio.timeout(MOVE_TIMEOUT_S):
+                try:
+                    placement = await self._try_nodes(request)
+                except NoNode:
+                    if not (self._settings.fallback and request.route.decode_node):
+                        raise
+                    placement, request.route.reason = await self._reserve(request), "fallback"
+        except (TimeoutError, AllFull, NoNode):
+            request.route.reason, request.stay_until = reason, self._clock() + MOVE_TIMEOUT_S
+            request.timeline.enter("decode")
+            return None
+        finally:
+            self._moving -= 1
+        request.route.moves += 1
+        return placement
+
+    def note_fault(self, request: Request, placement: Placement, fault: NodeFault) -> None:
+        node = placement.node
+        assert node
         log.warning("request %s: decode node %s failed: %s", request.id, node.address, fault)
-        request.faults += 1
-        request.failed_nodes[node.address] = str(fault)
-        self._fleet.set_aside(node, str(fault))
+        self._probes.suspect(node, str(fault))
+        request.faults.add(node.address, request.timeline.current, fault, placement.starting)
 
     async def _place(self, request: Request) -> Placement:
         if request.local_only or self._settings.local_only:
@@ -72,7 +112,7 @@ class Router:
                 return await self._place_split(request)
             except NoNode as failure:
                 if not self._settings.fallback:
-                    raise RequestFailure(errors.ERROR_REASON_NO_DECODE_NODE, str(failure)) from None
+                    raise self._unplaced(request, str(failure)) from None
                 log.debug("request %s: falls back: %s", request.id, failure)
                 request.route.reason = "fallback"
         return await self._reserve(request)
@@ -93,8 +133,8 @@ class Router:
     async def _try_nodes(self, request: Request) -> Placement:
         """Gives its own blocks back after each refusal, so the pools never wait on each other."""
         full: set[Node] = set()
-        clock, spent_s = asyncio.get_running_loop().time, 0.0
-        while request.faults < self._settings.max_attempts:
+        clock, spent_s = self._clock, 0.0
+        while request.faults.count < self._settings.max_attempts:
             if not (full or self._acceptable(request, full)):
                 # With somewhere else to run, no request waits for a node that has gone silent.
                 await self._fleet.recheck(slow_too=not self._settings.fallback)
@@ -112,12 +152,13 @@ class Router:
             request.timeline.enter("allocate")
             try:
                 with _closed_on_error(placement):
-                    await placement.allocate(node, self._connections.of(node))
+                    can_leave = partial(self._can_leave, request, node)
+                    await placement.allocate(node, self._connections.of(node), can_leave)
                 return placement
             except NodeFull:
                 full.add(node)
             except NodeFault as fault:
-                self.note_fault(request, node, fault)
+                self.note_fault(request, placement, fault)
                 spent_s += clock() - began_at
             request.timeline.resume_queue()
             if spent_s > self._settings.retry_budget:
@@ -143,7 +184,7 @@ class Router:
         return True
 
     def _is_alone(self) -> bool:
-        return self._site.engine.sequences <= 1
+        return self._site.engine.sequences - self._probes.running <= 1
 
     def _hints(self, request: Request) -> Hints:
         if not self._balancer.takes_hints:
@@ -151,29 +192,48 @@ class Router:
         keys = BlockKeys(request.salt, self._site.block_size).of(request.prompt)
         return Hints(request.routing_key, keys)
 
-    def _acceptable(self, request: Request, full: set[Node]) -> Callable[[Node], bool] | None:
+    def _acceptable(self, request: Request, passed: set[Node]) -> Callable[[Node], bool] | None:
         """Says which nodes may be asked, or is None if none may.
 
-        A node that has failed this request is tried again only if there is no other.
+        A suspect is asked only if the request would otherwise fail. Among the rest, those that are
+        keeping others waiting, and then those that have failed this request, come last.
         """
 
+        def usable(node: Node) -> bool:
+            return node.max_request_tokens >= request.most_tokens and not node.why_unusable
+
+        nodes = self._fleet.nodes
+        choosy = self._settings.fallback or any(usable(n) and not n.why_suspect for n in nodes)
+
         def able(node: Node) -> bool:
-            fits = node.max_request_tokens >= request.most_tokens
-            return fits and not node.why_unusable and node not in full
+            return usable(node) and node not in passed and not (choosy and node.why_suspect)
 
         def untried(node: Node) -> bool:
-            return able(node) and node.address not in request.failed_nodes
+            return able(node) and node.address not in request.faults.by_node
 
-        return next((test for test in (untried, able) if any(map(test, self._fleet.nodes))), None)
+        def prompt(node: Node) -> bool:
+            return untried(node) and not node.overdue
+
+        return next((test for test in (prompt, untried, able) if any(map(test, nodes))), None)
+
+    def _can_leave(self, request: Request, node: Node) -> bool:
+        return self._settings.fallback or self._acceptable(request, {node}) is not None
+
+    def _unplaced(self, request: Request, message: str) -> RequestFailure:
+        """Its last fault is the reason, unless that was only how it learnt that no node is up."""
+        faulted = request.route.failovers or request.faults.count >= self._settings.max_attempts
+        reason = request.faults.reason if faulted else errors.ERROR_REASON_NO_DECODE_NODE
+        return request.faults.failure(reason, message)
 
     def _explain(self, request: Request, full: set[Node]) -> str:
         def why(node: Node) -> str:
+            if fault := request.faults.by_node.get(node.address):
+                return fault
             if node.why_unusable or node in full:
                 return node.why_unusable or "it is full"
             if node.max_request_tokens < request.most_tokens:
                 return f"it holds {node.max_request_tokens} tokens, not {request.most_tokens}"
-            gave_up = "--max-attempts or --retry-budget ran out"
-            return request.failed_nodes.get(node.address, gave_up)
+            return node.why_suspect or "--max-attempts or --retry-budget ran out"
 
         reasons = "; ".join(f"{node.address}: {why(node)}" for node in self._fleet.nodes)
         return f"no decode node took the request. {reasons}"

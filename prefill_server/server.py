@@ -1,6 +1,5 @@
 """The prefill role: `InferenceService` over one engine and a fleet of decode nodes."""
 
-import asyncio
 import math
 import uuid
 from collections.abc import Mapping, Sequence
@@ -26,11 +25,10 @@ from prefill_server import life
 from prefill_server.admission import Admission, Limit
 from prefill_server.connections import Connections
 from prefill_server.placement import Site
+from prefill_server.probes import Probes
 from prefill_server.registry import Registry
-from prefill_server.request import Request
+from prefill_server.replies import Replies
 from prefill_server.router import Router
-
-FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
 
 
 class PrefillServer:
@@ -44,12 +42,15 @@ class PrefillServer:
         decode_nodes: Sequence[Address],
     ) -> None:
         self._needs_node = not (settings.local_only or settings.fallback)
-        self._registry = Registry(settings.max_requests)
+        self._registry = Registry(settings.max_requests, settings.slow_reader_timeout)
         fingerprint = with_protocol(model.fingerprint)
-        self._site = Site(engine, model.worker.pool.shape.block_size, fingerprint)
+        pool = model.worker.pool
+        checksum = pool.checksum if settings.transfer_checksum else None
+        self._site = Site(engine, pool.shape.block_size, fingerprint, checksum)
         connections = Connections(senders, fingerprint)
         self._fleet = Fleet(decode_nodes, connections.prepare)
-        self._router = Router(settings, self._site, self._fleet, connections)
+        self._probes = Probes(self._site, connections)
+        self._router = Router(settings, self._site, self._fleet, connections, self._probes)
         local_limit = min(
             Limit(model.context_length, "the context"),
             Limit(model.pool_tokens, "the prefill server's KV pool"),
@@ -74,7 +75,8 @@ class PrefillServer:
         ):
             request = await self._admission.admit(message, request_id, entry.timeline)
             request.deadline = entry.timeline.arrived_at + timeout_s
-            await life.live(request, self._router, lambda: _write(context, request))
+            entry.request = request
+            await life.live(request, self._router, Replies(request, context).emit)
 
     async def Abort(self, message: pb.AbortRequest, context: Any) -> pb.AbortResponse:
         failure = RequestFailure(errors.ERROR_REASON_ABORTED, "the request was aborted")
@@ -97,6 +99,12 @@ class PrefillServer:
     def readings(self) -> Readings:
         return self._site.engine.readings(*self._registry.counts(), self._site.sent_bytes)
 
+    def recent_requests(self) -> list[dict[str, str]]:
+        return self._registry.recent()
+
+    async def check_deeply(self) -> tuple[bool, str]:
+        return await self._probes.check(self._fleet.nodes, local_too=not self._needs_node)
+
     def register(self, server: grpc.aio.Server) -> list[str]:
         add_InferenceServiceServicer_to_server(self, server)
         return ["kvrelay.v1.InferenceService"]
@@ -105,37 +113,3 @@ class PrefillServer:
         await self._registry.drain(grace_s)
         await self._site.settle(timeout_s=1.0)
         await self._fleet.close()
-
-
-async def _write(context: Any, request: Request) -> None:
-    if request.choice.sent:
-        await context.write(_response(request))
-        return
-    # The first write carries the headers. If it were cut short, no status could follow.
-    first = asyncio.ensure_future(context.write(_response(request)))
-    try:
-        await asyncio.shield(first)
-    except asyncio.CancelledError:
-        await asyncio.wait([first], timeout=1)
-        raise
-
-
-def _response(request: Request) -> pb.GenerateResponse:
-    choice, route = request.choice, request.route
-    first = not choice.sent
-    tokens, text = choice.take_new()
-    response = pb.GenerateResponse(index=choice.index, token_ids=tokens, text=text)
-    if first or choice.finish_reason:
-        response.request_id = request.id
-    if choice.finish_reason:
-        response.finish_reason = FINISH_REASONS[choice.finish_reason]
-        response.usage.prompt_tokens = len(request.prompt)
-        response.usage.completion_tokens = len(choice.output)
-        response.usage.cached_tokens = request.cached_tokens or 0
-        fields: dict[str, Any] = vars(route) | {"reason": f"ROUTE_REASON_{route.reason.upper()}"}
-        response.route.CopyFrom(pb.Route(disaggregated=bool(route.decode_node), **fields))
-        for stage in request.timeline.stages:
-            response.stages.add(
-                name=stage.name, start_ms=1e3 * stage.start_s, duration_ms=1e3 * stage.duration_s
-            )
-    return response

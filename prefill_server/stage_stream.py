@@ -14,18 +14,11 @@ from kvrelay.client import error_reason
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1 import errors_pb2 as errors
 from prefill_server.connections import Connection
+from prefill_server.faults import NodeFault, NodeFull
 from prefill_server.request import Request
 
-SILENCE_LIMIT_BEATS = 4
+SILENCE_LIMIT_BEATS = 3
 CLOSE_TIMEOUT_S = 5.0
-
-
-class NodeFault(Exception):
-    """The node failed, or refused for a reason that waiting will not cure."""
-
-
-class NodeFull(Exception):
-    """The node has no room now."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +34,12 @@ class Loaded:
     pass
 
 
-Reply = Leased | Loaded | Token | Evicted | NodeFull | NodeFault
+@dataclass(frozen=True)
+class Stalled:
+    """Comes with each heartbeat while the node's engine makes no progress."""
+
+
+Reply = Leased | Loaded | Stalled | Token | Evicted | NodeFull | NodeFault
 
 
 class StageStream:
@@ -54,7 +52,7 @@ class StageStream:
         self._post, self._progress = post, progress
         self._outbox: asyncio.Queue[pb.RelayRequest | None] = asyncio.Queue()
         self._call = connection.stub.Relay(self._outgoing())
-        self._silent_beats = 0
+        self._silent_beats, self._heard, self._leased = 0, False, False
         self._tag: int | None = None  # on the feed, from GENERATE on
         self._lease_at_risk = True  # the node may hold blocks that it thinks we could write to
         self._loop = asyncio.get_running_loop()
@@ -78,14 +76,15 @@ class StageStream:
             ),
             cache_salt=request.salt,
             age_ms=round(1000 * (self._loop.time() - request.timeline.arrived_at)),
+            probe=request.probe,
             transport=self._link.transport,
             epochs=[self._link.epoch],
             timeout_ms=max(1, math.ceil(1000 * left_s)) if left_s < 2**31 / 1000 else 0,
         )
         self._outbox.put_nowait(pb.RelayRequest(allocate=allocate))
 
-    def load_cache(self) -> None:
-        self._outbox.put_nowait(pb.RelayRequest(load_cache=pb.LoadCache()))
+    def load_cache(self, checksum: int | None) -> None:
+        self._outbox.put_nowait(pb.RelayRequest(load_cache=pb.LoadCache(checksum=checksum)))
 
     def generate(self, request: Request) -> None:
         self._tag = self._feed.subscribe(self._on_token)
@@ -116,14 +115,19 @@ class StageStream:
 
     def _on_token(self, token: int | None) -> None:
         self._silent_beats = 0
-        self._post(NodeFault("its token feed ended") if token is None else Token(token))
+        if token is None:
+            self._post(NodeFault(errors.ERROR_REASON_CONNECTION_RESET, "its token feed ended"))
+        else:
+            self._post(Token(token))
 
     def _beat(self) -> None:
         # Beats are counted, not timed, so that a pause of this process is not blamed on the node.
         self._silent_beats += 1
         if self._silent_beats > SILENCE_LIMIT_BEATS:
             silence_s = SILENCE_LIMIT_BEATS * HEARTBEAT_INTERVAL_S
-            self._post(NodeFault(f"it was silent for {silence_s:g} s"))
+            self._post(
+                NodeFault(errors.ERROR_REASON_NODE_SILENT, f"it was silent for {silence_s:g} s")
+            )
             return
         if self._tag is None:
             heartbeat = pb.Heartbeat(progress=self._progress())
@@ -131,32 +135,48 @@ class StageStream:
         self._timer = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._beat)
 
     async def _read(self) -> None:
-        ending: NodeFault | NodeFull = NodeFault("its stream ended early")
+        ending: NodeFault | NodeFull
+        ending = NodeFault(errors.ERROR_REASON_CONNECTION_RESET, "its stream ended early")
         try:
             while (message := await self._call.read()) is not grpc.aio.EOF:
-                self._silent_beats = 0
+                self._silent_beats, self._heard = 0, True
                 self._translate(message)
             self._lease_at_risk = False
         except grpc.aio.AioRpcError as error:
-            reason = error_reason(error)
-            if reason not in (errors.ERROR_REASON_UNSPECIFIED, errors.ERROR_REASON_LEASE_LOST):
+            told = error_reason(error)
+            if told not in (errors.ERROR_REASON_UNSPECIFIED, errors.ERROR_REASON_LEASE_LOST):
                 self._lease_at_risk = False
-            if reason == errors.ERROR_REASON_NODE_FULL:
+            if told == errors.ERROR_REASON_NODE_FULL:
                 ending = NodeFull(error.details())
             else:
-                ending = NodeFault(f"{error.details()} ({error.code().name})")
+                ending = NodeFault(self._blame(told), f"{error.details()} ({error.code().name})")
         finally:  # also when the channel is closed, which arrives as a cancellation
             self._post(ending)
+
+    def _blame(self, told: int) -> errors.ErrorReason:
+        """What a client should hear of the reason that the node gave, if it gave one."""
+        if not told:
+            reset = errors.ERROR_REASON_CONNECTION_RESET
+            return reset if self._heard else errors.ERROR_REASON_CONNECT_FAILED
+        lost_in_transfer = told == errors.ERROR_REASON_LEASE_LOST and self._lease_at_risk
+        if lost_in_transfer or told == errors.ERROR_REASON_TRANSFER_FAILED:
+            return errors.ERROR_REASON_TRANSFER_FAILED
+        if self._leased or told == errors.ERROR_REASON_INTERNAL:
+            return errors.ERROR_REASON_NODE_FAILED
+        return errors.ERROR_REASON_ALLOCATION_REFUSED
 
     def _translate(self, message: pb.RelayResponse) -> None:
         match message.WhichOneof("kind"):
             case "lease":
+                self._leased = True
                 (table,), (region,) = message.lease.tables, message.lease.regions
                 remote, blocks = Region(region.address, region.key), list(table.blocks)
                 self._post(Leased(remote, message.lease.pool_blocks, table.cached_blocks, blocks))
             case "loaded":
                 self._lease_at_risk = False
                 self._post(Loaded())
+            case "heartbeat" if message.heartbeat.stalled:
+                self._post(Stalled())
             case "evicted":
                 self._post(Evicted())
 

@@ -34,7 +34,7 @@ class RelayResponse(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., evicted: _Optional[_Union[Evicted, _Mapping]] = ...) -> None: ...
 
 class Allocate(_message.Message):
-    __slots__ = ("request_id", "fingerprint", "prompt", "choices", "sampling", "cache_salt", "transport", "epochs", "timeout_ms", "age_ms")
+    __slots__ = ("request_id", "fingerprint", "prompt", "choices", "sampling", "cache_salt", "transport", "epochs", "timeout_ms", "age_ms", "probe")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,7 @@ class Allocate(_message.Message):
     EPOCHS_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     AGE_MS_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     fingerprint: Fingerprint
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -55,7 +56,8 @@ class Allocate(_message.Message):
     epochs: _containers.RepeatedScalarFieldContainer[int]
     timeout_ms: int
     age_ms: int
-    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., prompt: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[ChoiceTokens, _Mapping]]] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., transport: _Optional[str] = ..., epochs: _Optional[_Iterable[int]] = ..., timeout_ms: _Optional[int] = ..., age_ms: _Optional[int] = ...) -> None: ...
+    probe: bool
+    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., prompt: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[ChoiceTokens, _Mapping]]] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., transport: _Optional[str] = ..., epochs: _Optional[_Iterable[int]] = ..., timeout_ms: _Optional[int] = ..., age_ms: _Optional[int] = ..., probe: bool = ...) -> None: ...
 
 class Fingerprint(_message.Message):
     __slots__ = ("parts",)
@@ -123,8 +125,10 @@ class Region(_message.Message):
     def __init__(self, address: _Optional[int] = ..., key: _Optional[bytes] = ...) -> None: ...
 
 class LoadCache(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("checksum",)
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    checksum: int
+    def __init__(self, checksum: _Optional[int] = ...) -> None: ...
 
 class Loaded(_message.Message):
     __slots__ = ()
@@ -155,10 +159,12 @@ class FollowResponse(_message.Message):
     def __init__(self, tags: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Heartbeat(_message.Message):
-    __slots__ = ("progress",)
+    __slots__ = ("progress", "stalled")
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    STALLED_FIELD_NUMBER: _ClassVar[int]
     progress: int
-    def __init__(self, progress: _Optional[int] = ...) -> None: ...
+    stalled: bool
+    def __init__(self, progress: _Optional[int] = ..., stalled: bool = ...) -> None: ...
 
 class StopChoice(_message.Message):
     __slots__ = ("index",)
@@ -179,7 +185,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("boot_id", "fingerprint", "requests", "free_blocks", "total_blocks", "max_request_tokens", "transports", "draining")
+    __slots__ = ("boot_id", "fingerprint", "requests", "free_blocks", "total_blocks", "max_request_tokens", "transports", "draining", "stalled")
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -188,6 +194,7 @@ class GetStatusResponse(_message.Message):
     MAX_REQUEST_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    STALLED_FIELD_NUMBER: _ClassVar[int]
     boot_id: str
     fingerprint: Fingerprint
     requests: int
@@ -196,7 +203,8 @@ class GetStatusResponse(_message.Message):
     max_request_tokens: int
     transports: _containers.RepeatedCompositeFieldContainer[TransportOffer]
     draining: bool
-    def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., draining: bool = ...) -> None: ...
+    stalled: bool
+    def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., draining: bool = ..., stalled: bool = ...) -> None: ...
 
 class TransportOffer(_message.Message):
     __slots__ = ("name", "port")

@@ -24,43 +24,45 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvrelay/v1/inference.proto\x12\nkvrelay.v1\"\x97\x02\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12)\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.TokenIdsH\x00\x12 \n\x04\x63hat\x18\x04 \x01(\x0b\x32\x10.kvrelay.v1.ChatH\x00\x12&\n\x08sampling\x18\x05 \x01(\x0b\x32\x14.kvrelay.v1.Sampling\x12\x12\n\nlocal_only\x18\x06 \x01(\x08\x12\x0f\n\x07\x61\x64\x61pter\x18\x07 \x01(\t\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x12\n\ntimeout_ms\x18\t \x01(\r\x12\x13\n\x0brouting_key\x18\n \x01(\tB\x07\n\x05input\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"1\n\x04\x43hat\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.kvrelay.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xe6\x02\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x0e\n\x01n\x18\x06 \x01(\x05H\x05\x88\x01\x01\x12\x15\n\x08logprobs\x18\x07 \x01(\x05H\x06\x88\x01\x01\x12\x17\n\nignore_eos\x18\x08 \x01(\x08H\x07\x88\x01\x01\x12\x18\n\x0bjson_schema\x18\t \x01(\tH\x08\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\x05\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x04\n\x02_nB\x0b\n\t_logprobsB\r\n\x0b_ignore_eosB\x0e\n\x0c_json_schema\"\x9b\x02\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12+\n\x08logprobs\x18\x04 \x03(\x0b\x32\x19.kvrelay.v1.TokenLogprobs\x12/\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x18.kvrelay.v1.FinishReason\x12 \n\x05usage\x18\x06 \x01(\x0b\x32\x11.kvrelay.v1.Usage\x12 \n\x05route\x18\x07 \x01(\x0b\x32\x11.kvrelay.v1.Route\x12!\n\x06stages\x18\x08 \x03(\x0b\x32\x11.kvrelay.v1.Stage\x12\x12\n\nrequest_id\x18\t \x01(\t\"W\n\rTokenLogprobs\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12#\n\x03top\x18\x03 \x03(\x0b\x32\x16.kvrelay.v1.TopLogprob\"/\n\nTopLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xb0\x01\n\x05Route\x12\x15\n\rdisaggregated\x18\x01 \x01(\x08\x12\x13\n\x0b\x64\x65\x63ode_node\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x19\n\x11transferred_bytes\x18\x04 \x01(\x04\x12\x11\n\tfailovers\x18\x05 \x01(\r\x12\x11\n\tevictions\x18\x06 \x01(\r\x12\'\n\x06reason\x18\x07 \x01(\x0e\x32\x17.kvrelay.v1.RouteReason\"<\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08start_ms\x18\x02 \x01(\x01\x12\x13\n\x0b\x64uration_ms\x18\x03 \x01(\x01\"\"\n\x0c\x41\x62ortRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x1e\n\rAbortResponse\x12\r\n\x05\x66ound\x18\x01 \x01(\x08*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02*\x90\x02\n\x0bRouteReason\x12\x1c\n\x18ROUTE_REASON_UNSPECIFIED\x10\x00\x12\x19\n\x15ROUTE_REASON_BALANCED\x10\x01\x12\x17\n\x13ROUTE_REASON_PREFIX\x10\x02\x12\x1c\n\x18ROUTE_REASON_ROUTING_KEY\x10\x03\x12\x1b\n\x17ROUTE_REASON_LOCAL_ONLY\x10\x04\x12\x1a\n\x16ROUTE_REASON_ONE_TOKEN\x10\x05\x12\x19\n\x15ROUTE_REASON_FALLBACK\x10\x06\x12\x1d\n\x19ROUTE_REASON_SHORT_PROMPT\x10\x07\x12\x1e\n\x1aROUTE_REASON_CACHED_PROMPT\x10\x08\x32\x99\x01\n\x10InferenceService\x12G\n\x08Generate\x12\x1b.kvrelay.v1.GenerateRequest\x1a\x1c.kvrelay.v1.GenerateResponse0\x01\x12<\n\x05\x41\x62ort\x12\x18.kvrelay.v1.AbortRequest\x1a\x19.kvrelay.v1.AbortResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvrelay/v1/inference.proto\x12\nkvrelay.v1\"\xc3\x02\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12)\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x14.kvrelay.v1.TokenIdsH\x00\x12 \n\x04\x63hat\x18\x04 \x01(\x0b\x32\x10.kvrelay.v1.ChatH\x00\x12&\n\x08sampling\x18\x05 \x01(\x0b\x32\x14.kvrelay.v1.Sampling\x12\x12\n\nlocal_only\x18\x06 \x01(\x08\x12\x0f\n\x07\x61\x64\x61pter\x18\x07 \x01(\t\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x12\n\ntimeout_ms\x18\t \x01(\r\x12\x13\n\x0brouting_key\x18\n \x01(\t\x12*\n\x06resume\x18\x0b \x03(\x0b\x32\x1a.kvrelay.v1.ReceivedChoiceB\x07\n\x05input\"2\n\x0eReceivedChoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"1\n\x04\x43hat\x12)\n\x08messages\x18\x01 \x03(\x0b\x32\x17.kvrelay.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xe6\x02\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x0e\n\x01n\x18\x06 \x01(\x05H\x05\x88\x01\x01\x12\x15\n\x08logprobs\x18\x07 \x01(\x05H\x06\x88\x01\x01\x12\x17\n\nignore_eos\x18\x08 \x01(\x08H\x07\x88\x01\x01\x12\x18\n\x0bjson_schema\x18\t \x01(\tH\x08\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\x05\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x07\n\x05_seedB\x04\n\x02_nB\x0b\n\t_logprobsB\r\n\x0b_ignore_eosB\x0e\n\x0c_json_schema\"\xb7\x02\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12+\n\x08logprobs\x18\x04 \x03(\x0b\x32\x19.kvrelay.v1.TokenLogprobs\x12/\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x18.kvrelay.v1.FinishReason\x12 \n\x05usage\x18\x06 \x01(\x0b\x32\x11.kvrelay.v1.Usage\x12 \n\x05route\x18\x07 \x01(\x0b\x32\x11.kvrelay.v1.Route\x12!\n\x06stages\x18\x08 \x03(\x0b\x32\x11.kvrelay.v1.Stage\x12\x12\n\nrequest_id\x18\t \x01(\t\x12\x11\n\x04seed\x18\n \x01(\x03H\x00\x88\x01\x01\x42\x07\n\x05_seed\"W\n\rTokenLogprobs\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\x12#\n\x03top\x18\x03 \x03(\x0b\x32\x16.kvrelay.v1.TopLogprob\"/\n\nTopLogprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xbf\x01\n\x05Route\x12\x15\n\rdisaggregated\x18\x01 \x01(\x08\x12\x13\n\x0b\x64\x65\x63ode_node\x18\x02 \x01(\t\x12\x11\n\ttransport\x18\x03 \x01(\t\x12\x19\n\x11transferred_bytes\x18\x04 \x01(\x04\x12\x11\n\tfailovers\x18\x05 \x01(\r\x12\x11\n\tevictions\x18\x06 \x01(\r\x12\'\n\x06reason\x18\x07 \x01(\x0e\x32\x17.kvrelay.v1.RouteReason\x12\r\n\x05moves\x18\x08 \x01(\r\"<\n\x05Stage\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x10\n\x08start_ms\x18\x02 \x01(\x01\x12\x13\n\x0b\x64uration_ms\x18\x03 \x01(\x01\"\"\n\x0c\x41\x62ortRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"\x1e\n\rAbortResponse\x12\r\n\x05\x66ound\x18\x01 \x01(\x08*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02*\x90\x02\n\x0bRouteReason\x12\x1c\n\x18ROUTE_REASON_UNSPECIFIED\x10\x00\x12\x19\n\x15ROUTE_REASON_BALANCED\x10\x01\x12\x17\n\x13ROUTE_REASON_PREFIX\x10\x02\x12\x1c\n\x18ROUTE_REASON_ROUTING_KEY\x10\x03\x12\x1b\n\x17ROUTE_REASON_LOCAL_ONLY\x10\x04\x12\x1a\n\x16ROUTE_REASON_ONE_TOKEN\x10\x05\x12\x19\n\x15ROUTE_REASON_FALLBACK\x10\x06\x12\x1d\n\x19ROUTE_REASON_SHORT_PROMPT\x10\x07\x12\x1e\n\x1aROUTE_REASON_CACHED_PROMPT\x10\x08\x32\x99\x01\n\x10InferenceService\x12G\n\x08Generate\x12\x1b.kvrelay.v1.GenerateRequest\x1a\x1c.kvrelay.v1.GenerateResponse0\x01\x12<\n\x05\x41\x62ort\x12\x18.kvrelay.v1.AbortRequest\x1a\x19.kvrelay.v1.AbortResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1622
-  _globals['_FINISHREASON']._serialized_end=1717
-  _globals['_ROUTEREASON']._serialized_start=1720
-  _globals['_ROUTEREASON']._serialized_end=1992
+  _globals['_FINISHREASON']._serialized_start=1761
+  _globals['_FINISHREASON']._serialized_end=1856
+  _globals['_ROUTEREASON']._serialized_start=1859
+  _globals['_ROUTEREASON']._serialized_end=2131
   _globals['_GENERATEREQUEST']._serialized_start=43
-  _globals['_GENERATEREQUEST']._serialized_end=322
-  _globals['_TOKENIDS']._serialized_start=324
-  _globals['_TOKENIDS']._serialized_end=347
-  _globals['_CHAT']._serialized_start=349
-  _globals['_CHAT']._serialized_end=398
-  _globals['_CHATMESSAGE']._serialized_start=400
-  _globals['_CHATMESSAGE']._serialized_end=444
-  _globals['_SAMPLING']._serialized_start=447
-  _globals['_SAMPLING']._serialized_end=805
-  _globals['_GENERATERESPONSE']._serialized_start=808
-  _globals['_GENERATERESPONSE']._serialized_end=1091
-  _globals['_TOKENLOGPROBS']._serialized_start=1093
-  _globals['_TOKENLOGPROBS']._serialized_end=1180
-  _globals['_TOPLOGPROB']._serialized_start=1182
-  _globals['_TOPLOGPROB']._serialized_end=1229
-  _globals['_USAGE']._serialized_start=1231
-  _globals['_USAGE']._serialized_end=1311
-  _globals['_ROUTE']._serialized_start=1314
-  _globals['_ROUTE']._serialized_end=1490
-  _globals['_STAGE']._serialized_start=1492
-  _globals['_STAGE']._serialized_end=1552
-  _globals['_ABORTREQUEST']._serialized_start=1554
-  _globals['_ABORTREQUEST']._serialized_end=1588
-  _globals['_ABORTRESPONSE']._serialized_start=1590
-  _globals['_ABORTRESPONSE']._serialized_end=1620
-  _globals['_INFERENCESERVICE']._serialized_start=1995
-  _globals['_INFERENCESERVICE']._serialized_end=2148
+  _globals['_GENERATEREQUEST']._serialized_end=366
+  _globals['_RECEIVEDCHOICE']._serialized_start=368
+  _globals['_RECEIVEDCHOICE']._serialized_end=418
+  _globals['_TOKENIDS']._serialized_start=420
+  _globals['_TOKENIDS']._serialized_end=443
+  _globals['_CHAT']._serialized_start=445
+  _globals['_CHAT']._serialized_end=494
+  _globals['_CHATMESSAGE']._serialized_start=496
+  _globals['_CHATMESSAGE']._serialized_end=540
+  _globals['_SAMPLING']._serialized_start=543
+  _globals['_SAMPLING']._serialized_end=901
+  _globals['_GENERATERESPONSE']._serialized_start=904
+  _globals['_GENERATERESPONSE']._serialized_end=1215
+  _globals['_TOKENLOGPROBS']._serialized_start=1217
+  _globals['_TOKENLOGPROBS']._serialized_end=1304
+  _globals['_TOPLOGPROB']._serialized_start=1306
+  _globals['_TOPLOGPROB']._serialized_end=1353
+  _globals['_USAGE']._serialized_start=1355
+  _globals['_USAGE']._serialized_end=1435
+  _globals['_ROUTE']._serialized_start=1438
+  _globals['_ROUTE']._serialized_end=1629
+  _globals['_STAGE']._serialized_start=1631
+  _globals['_STAGE']._serialized_end=1691
+  _globals['_ABORTREQUEST']._serialized_start=1693
+  _globals['_ABORTREQUEST']._serialized_end=1727
+  _globals['_ABORTRESPONSE']._serialized_start=1729
+  _globals['_ABORTRESPONSE']._serialized_end=1759
+  _globals['_INFERENCESERVICE']._serialized_start=2134
+  _globals['_INFERENCESERVICE']._serialized_end=2287
 # @@protoc_insertion_point(module_scope)

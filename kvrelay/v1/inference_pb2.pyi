@@ -37,7 +37,7 @@ ROUTE_REASON_SHORT_PROMPT: RouteReason
 ROUTE_REASON_CACHED_PROMPT: RouteReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("request_id", "prompt", "token_ids", "chat", "sampling", "local_only", "adapter", "cache_salt", "timeout_ms", "routing_key")
+    __slots__ = ("request_id", "prompt", "token_ids", "chat", "sampling", "local_only", "adapter", "cache_salt", "timeout_ms", "routing_key", "resume")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +48,7 @@ class GenerateRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
     ROUTING_KEY_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt: str
     token_ids: TokenIds
@@ -58,7 +59,16 @@ class GenerateRequest(_message.Message):
     cache_salt: str
     timeout_ms: int
     routing_key: str
-    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., local_only: bool = ..., adapter: _Optional[str] = ..., cache_salt: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., routing_key: _Optional[str] = ...) -> None: ...
+    resume: _containers.RepeatedCompositeFieldContainer[ReceivedChoice]
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., local_only: bool = ..., adapter: _Optional[str] = ..., cache_salt: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., routing_key: _Optional[str] = ..., resume: _Optional[_Iterable[_Union[ReceivedChoice, _Mapping]]] = ...) -> None: ...
+
+class ReceivedChoice(_message.Message):
+    __slots__ = ("index", "token_ids")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -107,7 +117,7 @@ class Sampling(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_p: _Optional[float] = ..., top_k: _Optional[int] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., logprobs: _Optional[int] = ..., ignore_eos: bool = ..., json_schema: _Optional[str] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("index", "token_ids", "text", "logprobs", "finish_reason", "usage", "route", "stages", "request_id")
+    __slots__ = ("index", "token_ids", "text", "logprobs", "finish_reason", "usage", "route", "stages", "request_id", "seed")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -117,6 +127,7 @@ class GenerateResponse(_message.Message):
     ROUTE_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
     index: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     text: str
@@ -126,7 +137,8 @@ class GenerateResponse(_message.Message):
     route: Route
     stages: _containers.RepeatedCompositeFieldContainer[Stage]
     request_id: str
-    def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., request_id: _Optional[str] = ...) -> None: ...
+    seed: int
+    def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., request_id: _Optional[str] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class TokenLogprobs(_message.Message):
     __slots__ = ("token_id", "logprob", "top")
@@ -157,7 +169,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Route(_message.Message):
-    __slots__ = ("disaggregated", "decode_node", "transport", "transferred_bytes", "failovers", "evictions", "reason")
+    __slots__ = ("disaggregated", "decode_node", "transport", "transferred_bytes", "failovers", "evictions", "reason", "moves")
     DISAGGREGATED_FIELD_NUMBER: _ClassVar[int]
     DECODE_NODE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
@@ -165,6 +177,7 @@ class Route(_message.Message):
     FAILOVERS_FIELD_NUMBER: _ClassVar[int]
     EVICTIONS_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
     disaggregated: bool
     decode_node: str
     transport: str
@@ -172,7 +185,8 @@ class Route(_message.Message):
     failovers: int
     evictions: int
     reason: RouteReason
-    def __init__(self, disaggregated: bool = ..., decode_node: _Optional[str] = ..., transport: _Optional[str] = ..., transferred_bytes: _Optional[int] = ..., failovers: _Optional[int] = ..., evictions: _Optional[int] = ..., reason: _Optional[_Union[RouteReason, str]] = ...) -> None: ...
+    moves: int
+    def __init__(self, disaggregated: bool = ..., decode_node: _Optional[str] = ..., transport: _Optional[str] = ..., transferred_bytes: _Optional[int] = ..., failovers: _Optional[int] = ..., evictions: _Optional[int] = ..., reason: _Optional[_Union[RouteReason, str]] = ..., moves: _Optional[int] = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("name", "start_ms", "duration_ms")

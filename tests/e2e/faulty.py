@@ -1,7 +1,9 @@
 """`python -m tests.e2e.faulty FAULT ROLE FLAGS...` runs a server with one planted fault."""
 
+import os
 import sys
 import time
+from pathlib import Path
 
 from cli.main import main
 from engine.kv_pool import KvPool
@@ -9,23 +11,49 @@ from engine.worker import Worker
 from kv_transfer.push import Push
 
 POISON = [13, 13, 13]
+POISON_SEED = 666
 ranges, launch = KvPool.ranges, Worker.launch
 
 
-def corrupt():
+def wrong_ranges(pool, *arguments):
     """The first block sent is overwritten with the bytes of the one after it."""
+    (source, target, _), *_ = right = ranges(pool, *arguments)
+    size = pool.shape.block_layer_bytes
+    return [*right, (source + size, target, size)]
 
-    def wrong(pool, *arguments):
-        (source, target, _), *_ = right = ranges(pool, *arguments)
-        size = pool.shape.block_layer_bytes
-        return [*right, (source + size, target, size)]
 
-    KvPool.ranges = wrong
+def corrupt():
+    KvPool.ranges = wrong_ranges
 
 
 def slow():
     """Every step takes a while, so that a test can act in the middle of an answer."""
     Worker.launch = lambda worker, chunks: time.sleep(0.01) or launch(worker, chunks)
+
+
+def switched():
+    """Slow, and has whichever fault `Server.switch` last named."""
+    switch = Path(os.environ["FAULT_SWITCH"])
+
+    def step(worker, chunks):
+        time.sleep(0.01 if sys.argv[2] == "decode" else 0)
+        while switch.read_text() == "hang":
+            time.sleep(0.05)
+        seeds = [chunk.draw.sampling.seed for chunk in chunks if chunk.draw]
+        if sys.argv[2] == "decode" and POISON_SEED in seeds:
+            raise RuntimeError("a planted fault")
+        return launch(worker, chunks)
+
+    def switched_ranges(*arguments):
+        if (fault := switch.read_text()) == "corrupt once":
+            switch.write_text("")
+        return (wrong_ranges if fault.startswith("corrupt") else ranges)(*arguments)
+
+    def late(pool):
+        due = time.monotonic() + 0.3
+        return (lambda: time.monotonic() > due) if switch.read_text() == "late puts" else lambda: 1
+
+    Worker.launch, KvPool.ranges, KvPool.when_written = step, switched_ranges, late
 
 
 def drop_link():

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import itertools
+import os
 import re
 import socket
 import subprocess
@@ -20,6 +22,7 @@ from kvrelay import error_reason
 from kvrelay.v1 import errors_pb2, inference_pb2, inference_pb2_grpc
 
 KVRELAY = str(Path(sys.executable).with_name("kvrelay"))
+SEEDED = {"temperature": 1, "seed": 7}
 HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -37,13 +40,15 @@ def free_port():
 
 
 class Server:
-    def __init__(self, log, role, model, *flags, fault=None):
+    def __init__(self, log, role, model, *flags, fault=None, within=()):
         program = [sys.executable, "-m", "tests.e2e.faulty", fault] if fault else [KVRELAY]
         defaults = [f"--model={model}", "--port=0", "--http-port=0", "--threads=1", "--device=cpu"]
         self.log = log
+        self.switch("")
         with log.open("w") as output:
             self.process = subprocess.Popen(
-                [*program, role, *defaults, *flags],
+                [*within, *program, role, *defaults, *flags],
+                env=os.environ | {"FAULT_SWITCH": str(log.with_suffix(".fault"))},
                 stdout=subprocess.PIPE,
                 stderr=output,
                 text=True,
@@ -51,6 +56,10 @@ class Server:
         found = re.search(r"grpc=(\S+) http=(\S+)", self.process.stdout.readline())
         assert found, log.read_text()
         self.address, self.http = found.groups()
+
+    def switch(self, fault):
+        self.log.with_suffix(".new").write_text(fault)
+        self.log.with_suffix(".new").replace(self.log.with_suffix(".fault"))
 
     def get(self, path):
         try:
@@ -81,25 +90,41 @@ class Server:
 
 @contextlib.contextmanager
 def launcher(folder):
-    """Gives a function that starts a server. No server may log a traceback unless it is faulty."""
-    started = []
+    """Gives a function that starts a server. None may log a traceback but a planted one."""
+    started, numbers = [], itertools.count()
 
-    def start(*arguments, fault=None):
-        started.append((Server(folder / f"{len(started)}.log", *arguments, fault=fault), fault))
-        return started[-1][0]
+    def start(*arguments, **options):
+        started.append(server := Server(folder / f"{next(numbers)}.log", *arguments, **options))
+        return server
 
     try:
         yield start
     finally:
-        for server, _ in started:
+        for server in started:
             server.kill()
-    for server, fault in started:
-        assert fault or "Traceback" not in server.log.read_text(), server.log.read_text()
+    for log in (server.log.read_text() for server in started):
+        assert log.count("Traceback") <= log.count("RuntimeError: a planted fault\n"), log
 
 
 def all_ready(*servers):
     for server in servers:
         wait_for(server.ready)
+
+
+def seen_usable(prefill, *nodes):
+    """A condition: the prefill server would give each node a request."""
+
+    def usable(node):
+        name, state, suspect = f"node {node.address}", "", False
+        for line in prefill.log.read_text().splitlines():
+            if f"{name}: passed a probe" in line or f"{name}: has restarted" in line:
+                suspect = False
+            elif f"{name}: " in line:
+                state = line.partition(f"{name}: ")[2]
+            suspect |= f"{name} failed" in line
+        return state == "usable" and not suspect
+
+    return lambda: all(map(usable, nodes))
 
 
 def assert_pools_empty(*servers):
@@ -125,14 +150,14 @@ class Answer:
 
 
 @contextlib.asynccontextmanager
-async def stream(server, prompt, count=8, deadline_s=None, sampling=None, **fields):
+async def stream(server, prompt, count=8, deadline_s=None, sampling=None, options=(), **fields):
     """Greedy and past EOS unless `sampling` says otherwise."""
     defaults = {"max_tokens": count, "temperature": 0, "ignore_eos": True}
     if prompt is not None:
         fields |= {"prompt": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}
     request = inference_pb2.GenerateRequest(sampling=defaults | (sampling or {}), **fields)
     async with grpc.aio.insecure_channel(
-        server.address, [("grpc.enable_http_proxy", 0)]
+        server.address, [("grpc.enable_http_proxy", 0), *options]
     ) as channel:
         yield inference_pb2_grpc.InferenceServiceStub(channel).Generate(request, timeout=deadline_s)
 
@@ -148,7 +173,8 @@ async def ask(*arguments, **fields):
     async with stream(*arguments, **fields) as call:
         answer = Answer(await rest_of(call))
     assert [bool(m.finish_reason) for m in answer.messages].index(True) == len(answer.messages) - 1
-    assert answer.usage.completion_tokens == len(answer.tokens)
+    resumed = sum(len(choice["token_ids"]) for choice in fields.get("resume", []))
+    assert answer.usage.completion_tokens == resumed + len(answer.tokens)
     return answer
 
 
@@ -159,7 +185,7 @@ async def until(condition):
 @contextlib.contextmanager
 def fails(code, reason, *words):
     with pytest.raises(grpc.RpcError) as caught:
-        yield
+        yield caught
     error = caught.value
     assert error.code().name == code, error
     assert errors_pb2.ErrorReason.Name(error_reason(error)) == f"ERROR_REASON_{reason}", error

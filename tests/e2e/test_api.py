@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import random
+import signal
 import subprocess
 
 import grpc
@@ -13,10 +14,12 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from kvrelay import Client
+from kvrelay import Client, error_details, retry_delay
 from kvrelay.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tests.e2e.servers import (
     KVRELAY,
+    SEEDED,
+    Answer,
     all_ready,
     ask,
     assert_pools_empty,
@@ -133,6 +136,63 @@ async def test_a_bad_request_is_refused_by_its_field(prefill, prompt, sampling, 
         await ask(prefill, prompt, sampling=sampling)
 
 
+@pytest.mark.parametrize("stop", [[], ["ab", "\u00e9"]])
+async def test_an_answer_resumed_at_any_message_has_the_same_tokens_and_text(prefill, stop):
+    whole = await ask(prefill, "Hello", 24, sampling={"temperature": 2, "stop": stop})
+    sampling = {"temperature": 2, "stop": stop, "seed": whole.messages[0].seed}
+    for cut in range(len(whole.messages) + 1):
+        had = Answer(whole.messages[:cut])
+        rest = await ask(
+            prefill, "Hello", 24, sampling=sampling, resume=[{"token_ids": had.tokens}]
+        )
+        assert (had.tokens + rest.tokens, had.text + rest.text) == (whole.tokens, whole.text)
+        assert rest.finish_reason == whole.finish_reason
+
+
+@pytest.mark.parametrize(
+    ("resume", "word"),
+    [
+        ([{"token_ids": [1] * 9}], "ends after 8"),
+        ([{"token_ids": [258]}], "0 to 257"),
+        ([{"index": 1}], "resume"),
+        ([{}, {}], "resume"),
+    ],
+)
+async def test_a_resume_that_cannot_be_is_refused(prefill, resume, word):
+    with fails("INVALID_ARGUMENT", "INVALID_FIELD", word):
+        await ask(prefill, "a", 8, resume=resume)
+
+
+async def test_bad_requests_do_not_harm_their_batch(prefill):
+    calm = await ask(prefill, PROMPT, 60, sampling=SEEDED)
+    odd = [{"temperature": t, "top_p": p} for t in (1e-30, 1e308, math.nan) for p in (1e-300, 1)]
+    crowd = [ask(prefill, PROMPT, 60, sampling=sampling) for sampling in [SEEDED, *odd]]
+    crowd += [
+        ask(prefill, prompt) for prompt in ("\u00e9" * 400_000, "a" * 17_000_000, [1] * 10**5)
+    ]
+    good, *others = await asyncio.gather(*crowd, return_exceptions=True)
+    assert good.tokens == calm.tokens
+    assert [isinstance(other, Answer) for other in others] == [True] * 4 + [False] * 5
+    assert "16777216" in others[-2].details()
+
+
+def test_a_deep_check_goes_through_the_node_and_is_left_out_of_the_metrics(prefill, pair):
+    names = ("prompt_tokens_computed_total", "generated_tokens_total", "transfer_bytes_total")
+    before = [server.metric(name) for server in pair for name in names]
+    assert prefill.get("/health/deep") == (200, f"generated a token through {pair[1].address}\n")
+    assert [server.metric(name) for server in pair for name in names] == before
+
+
+async def test_sigquit_logs_requests_without_their_text_and_the_server_goes_on(prefill, pair):
+    await ask(prefill, "a secret", request_id="the last one")
+    for server in pair:
+        server.process.send_signal(signal.SIGQUIT)
+        await until(lambda: "thread engine" in server.log.read_text())  # noqa: B023
+        assert '"request_id": "the last one"' in server.log.read_text()
+        assert "secret" not in server.log.read_text()
+    await ask(prefill, PROMPT)
+
+
 async def test_an_adapter_is_not_found(prefill):
     with fails("NOT_FOUND", "UNKNOWN_ADAPTER", "poet"):
         await ask(prefill, "a", adapter="poet")
@@ -154,8 +214,11 @@ async def test_abort_ends_a_request_and_frees_its_id(prefill, local):
 
 async def test_deadlines_reach_the_decode_node(prefill, pair):
     before = pair[1].metric("generated_tokens_total")
-    with fails("DEADLINE_EXCEEDED", "TIMED_OUT"):
-        await ask(prefill, PROMPT, LONG, timeout_ms=300)
+    with fails("DEADLINE_EXCEEDED", "TIMED_OUT") as failure:
+        await ask(prefill, PROMPT, LONG, timeout_ms=1000)
+    details = error_details(failure.value)
+    assert (details["stage"], details["node"]) == ("decode", pair[1].address)
+    assert int(details["stage_ms"]) <= int(details["elapsed_ms"]) >= 1000
     with pytest.raises(grpc.RpcError) as caught:
         await ask(prefill, PROMPT, LONG, deadline_s=0.3)
     assert caught.value.code() == grpc.StatusCode.DEADLINE_EXCEEDED
@@ -172,8 +235,10 @@ async def test_a_timeout_at_any_moment_ends_with_its_status(prefill):
 async def test_past_max_requests_the_server_refuses(prefill):
     held = [asyncio.create_task(ask(prefill, PROMPT, LONG)) for _ in range(40)]
     await until(lambda: prefill.metric("requests_running") == 40)
-    with fails("RESOURCE_EXHAUSTED", "QUEUE_FULL", "40"):
+    with fails("RESOURCE_EXHAUSTED", "QUEUE_FULL", "40") as refusal:
         await ask(prefill, PROMPT)
+    assert 0.1 <= retry_delay(refusal.value) <= 10
+    assert [prefill.get(path)[0] for path in ("/live", "/ready", "/health/deep")] == [200] * 3
     for task in held:
         task.cancel()
     await asyncio.wait(held)

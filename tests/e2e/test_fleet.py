@@ -11,6 +11,7 @@ import pytest
 from kvrelay.v1 import inference_pb2 as pb
 from tests.e2e.faulty import POISON
 from tests.e2e.servers import (
+    SEEDED,
     Answer,
     all_ready,
     ask,
@@ -18,19 +19,11 @@ from tests.e2e.servers import (
     fails,
     free_port,
     rest_of,
+    seen_usable,
     stream,
     until,
 )
 from tests.engine.steps import random_prompts
-
-SEEDED = {"temperature": 1, "seed": 7}
-
-
-def seen_usable(prefill, *nodes):
-    def usable(node):
-        return prefill.log.read_text().rpartition(f"node {node.address}: ")[2].startswith("usable")
-
-    return lambda: all(map(usable, nodes))
 
 
 async def test_balancing_and_the_loss_of_one_node_then_both(start, tiny):
@@ -154,19 +147,6 @@ async def test_a_mismatched_node_is_named_and_a_dead_engine_fails_with_its_cause
     with fails("INTERNAL", "INTERNAL", "a planted fault"):
         await ask(prefill, POISON, local_only=True)
     assert prefill.process.wait(30) == 1
-
-
-async def test_sigterm_lets_streams_finish_and_exits_zero(start, tiny):
-    decode = start("decode", tiny, "--transport=grpc", f"--data-port={free_port()}", fault="slow")
-    prefill = start("prefill", tiny, f"--decode={decode.address}")
-    all_ready(prefill)
-    async with stream(prefill, [1], 200) as call:
-        before = [await call.read() for _ in range(2)]
-        for server in (prefill, decode):
-            server.process.terminate()
-        await until(lambda: not prefill.ready())
-        with fails("UNAVAILABLE", "DRAINING"):
-            await ask(prefill, [1])
-        answer = Answer(before + await rest_of(call))
-    assert (len(answer.tokens), answer.route.transport) == (200, "grpc")
-    assert [server.process.wait(30) for server in (prefill, decode)] == [0, 0]
+    report = prefill.log.read_text().partition("crash report: the engine has died")[2]
+    assert '"prompt_tokens": "3"' in report
+    assert "thread MainThread" in report

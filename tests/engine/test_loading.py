@@ -111,6 +111,12 @@ def test_an_impossible_setting_is_refused_by_its_flag(tiny, settings):
         load(tiny, **settings)
 
 
+def test_weights_that_do_not_fit_are_refused_before_they_are_read(tiny, monkeypatch):
+    monkeypatch.setattr(loading, "free_memory_bytes", lambda: 100_000)
+    with pytest.raises(StartupError, match="the weights need 1 MB, but 0 MB is free"):
+        load(tiny)
+
+
 def test_the_pool_takes_its_share_of_free_memory_and_warns_if_that_is_little(
     tiny, monkeypatch, caplog
 ):

@@ -1,29 +1,54 @@
 import asyncio
 import threading
 
+import pytest
+
 from engine import loop
 from engine.messages import Failed, Load, Receive, Reserve, Reserved, Run, Sampling, Token
+from engine.pace import Pace
 from engine.scheduler import Scheduler
 
 
-async def test_a_hung_step_fails_its_requests_and_the_engine_is_not_live(monkeypatch):
-    monkeypatch.setattr(loop, "STUCK_AFTER_S", 1)
+def started(scheduler, launch, step_timeout_s=60):
+    engine = loop.Engine(scheduler, launch, step_timeout_s, report=lambda _: None)
+    engine.start()
+    return engine
+
+
+@pytest.mark.parametrize(
+    ("last_s", "rows", "patience_s"), [(0.01, 4, 3), (2, 4, 8), (2, 1, 8), (0.5, 40, 20)]
+)
+def test_a_step_is_a_stall_only_beyond_what_the_last_one_explains(last_s, rows, patience_s):
+    pace = Pace()
+    pace.begin(0)
+    pace.rows = 4
+    pace.end(last_s)
+    assert [pace.look() for _ in range(99)] == [0] * 99
+    pace.begin(50)
+    pace.rows = rows
+    while (waited_s := pace.look()) < 99 and not pace.stalled:
+        pass
+    assert waited_s == patience_s
+    pace.end(60)
+    assert not pace.stalled
+
+
+async def test_a_hung_step_fails_its_requests_and_the_engine_is_not_live():
     unstick, events = threading.Event(), asyncio.Queue()
-    engine = loop.Engine(Scheduler(4, 4, 1, 4), lambda _: [int(unstick.wait())])
+    engine = started(Scheduler(4, 4, 1, 4), lambda _: [int(unstick.wait())], step_timeout_s=1)
     sequence_id = engine.open(events.put_nowait)
     engine.send(Reserve(sequence_id, [1], ""))
     assert isinstance(await events.get(), Reserved)
     assert engine.live
     engine.send(Run(sequence_id, Sampling(1), 0))
-    assert await events.get() == Failed("one step has taken over 1 s")
+    assert await events.get() == Failed("one step has taken over 1 s (--step-timeout)")
     assert not engine.live
     unstick.set()
-    engine.stop()
 
 
 async def test_blocks_are_not_offered_to_a_writer_while_a_running_step_may_write_to_them():
     finish, events, stop = threading.Semaphore(0), asyncio.Queue(), 7
-    engine = loop.Engine(Scheduler(2, 4, 2, 4), lambda _: lambda: finish.acquire() and [stop])
+    engine = started(Scheduler(2, 4, 2, 4), lambda _: lambda: finish.acquire() and [stop])
     first, second = engine.open(events.put_nowait), engine.open(events.put_nowait)
     engine.send(Receive(first, [1], ""))
     held = await events.get()
@@ -37,4 +62,3 @@ async def test_blocks_are_not_offered_to_a_writer_while_a_running_step_may_write
     assert events.empty()
     finish.release()
     assert await events.get() == held
-    engine.stop()

@@ -11,6 +11,7 @@ from engine.messages import (
     Evicted,
     Load,
     NoRoom,
+    Park,
     Receive,
     Release,
     Reserve,
@@ -171,6 +172,9 @@ def test_a_prompt_gets_blocks_only_as_its_turn_nears_and_a_resumed_answer_at_onc
         scheduler.handle(Reserve(sequence_id, [sequence_id] * 20, "", resumed=sequence_id == 5))
     scheduler.plan()
     assert [sequence_id for sequence_id, _ in scheduler.take_events()] == [5, 0]
+    scheduler.handle(Park(0))
+    scheduler.plan()
+    assert [sequence_id for sequence_id, _ in scheduler.take_events()] == [1]
 
 
 def test_prompts_take_less_of_a_step_while_a_stream_waits_for_it():

@@ -1,0 +1,22 @@
+"""The report that a server logs when its engine dies, and on SIGQUIT."""
+
+import json
+import logging
+import sys
+import threading
+import traceback
+
+log = logging.getLogger(__name__)
+
+MOST_REQUESTS = 32  # of those that have ended, and as many of those that are held
+
+
+def log_report(cause: str, requests: list[dict[str, str]]) -> None:
+    """Stacks show code and no values, so the report holds nothing that a client wrote but ids."""
+    lines = [f"crash report: {cause}", "recent requests, oldest first:"]
+    lines += [f"  {json.dumps(facts)}" for facts in requests]
+    frames = sys._current_frames()
+    for thread in threading.enumerate():
+        if frame := frames.get(thread.ident or 0):
+            lines += [f"thread {thread.name}:", "".join(traceback.format_stack(frame)).rstrip()]
+    log.error("%s", "\n".join(lines))

@@ -1,0 +1,56 @@
+"""How a decode node fails a request, and how many such failures a request may have."""
+
+from dataclasses import dataclass, field
+
+from common.addresses import Address
+from common.errors import RequestFailure
+from kvrelay.v1 import errors_pb2 as errors
+
+# Once is chance. Twice running, with no token between, points at the request.
+MOST_FATAL_STARTS = 2
+DEATHS = (
+    errors.ERROR_REASON_CONNECTION_RESET,
+    errors.ERROR_REASON_NODE_SILENT,
+    errors.ERROR_REASON_NODE_STALLED,
+    errors.ERROR_REASON_NODE_FAILED,
+)
+
+
+class NodeFault(Exception):
+    """The node failed, or refused for a reason that waiting will not cure."""
+
+    def __init__(self, reason: errors.ErrorReason, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class NodeFull(Exception):
+    """The node has no room now."""
+
+
+@dataclass
+class Faults:
+    """One request's record."""
+
+    count: int = 0
+    by_node: dict[Address, str] = field(default_factory=dict)  # each one's last
+    fatal_starts: int = 0  # nodes in a row that died between GENERATE and its first token
+    reason: errors.ErrorReason = errors.ERROR_REASON_NO_DECODE_NODE  # of the last
+    _details: dict[str, str] = field(default_factory=dict)
+
+    def add(self, node: Address, stage: str, fault: NodeFault, at_start: bool) -> None:
+        """Raises if the request seems to be what kills the nodes."""
+        self.count += 1
+        self.by_node[node], self.reason = str(fault), fault.reason
+        cause = errors.ErrorReason.Name(fault.reason)
+        self._details = {"node": str(node), "stage": stage, "cause": cause}
+        self.fatal_starts += at_start and fault.reason in DEATHS
+        if self.fatal_starts >= MOST_FATAL_STARTS:
+            raise self.failure(
+                errors.ERROR_REASON_FATAL_TO_NODES,
+                f"{self.fatal_starts} decode nodes in a row failed as soon as they ran this "
+                f"request, so no other is given it. {node}: {fault}",
+            )
+
+    def failure(self, reason: errors.ErrorReason, message: str) -> RequestFailure:
+        return RequestFailure(reason, message, dict(self._details))

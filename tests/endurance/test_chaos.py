@@ -1,0 +1,145 @@
+"""`make chaos`: 2 prefill and 3 decode servers, each in a network namespace, through 100 faults."""
+
+import itertools
+import os
+import random
+import signal
+import socket
+import subprocess
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kvrelay import Client
+from tests.e2e.servers import all_ready, assert_pools_empty, launcher
+from tests.engine.steps import random_prompts
+
+FAULTS = int(os.environ.get("FAULTS", 100))
+SEED = int(os.environ.get("SEED", 0))
+KINDS = ("kill", "freeze", "drain", "restart", "partition")
+CLIENTS = 8
+PORT = 50051
+
+pytestmark = [pytest.mark.endurance, pytest.mark.timeout(300 + 20 * FAULTS)]
+
+
+def ip(command):
+    subprocess.check_call(["ip", *command.split()])
+
+
+def make_switch():
+    if {name for _, name in socket.if_nameindex()} & {"eth0", "switch"} or _routes():
+        pytest.skip("it needs an empty network namespace: run `make chaos`")
+    subprocess.check_call(["mount", "-t", "tmpfs", "tmpfs", "/run"])  # for the namespaces' names
+    ip("link add switch type bridge")
+    ip("address add 10.77.0.254/24 dev switch")
+    ip("link set switch up")
+
+
+def _routes():
+    return subprocess.check_output(["ip", "route", "show", "table", "all"])
+
+
+class Machine:
+    def __init__(self, number, start, role, *arguments):
+        self.name, self.role, host = f"m{number}", role, f"10.77.0.{number}"
+        self.address = f"{host}:{PORT}"
+        ip(f"netns add {self.name}")
+        ip(f"link add {self.name} type veth peer name eth0 netns {self.name}")
+        ip(f"link set {self.name} master switch up")
+        ip(f"-n {self.name} address add {host}/24 dev eth0")
+        ip(f"-n {self.name} link set eth0 up")
+        arguments += (f"--host={host}", f"--port={PORT}", "--kv-blocks=512", "--grace-period=1")
+        within, fault = ("ip", "netns", "exec", self.name), "slow" if role == "decode" else None
+        self._start = lambda: start(role, *arguments, fault=fault, within=within)
+        self.server = self._start()
+
+    def suffer(self, kind, seconds):
+        process = self.server.process
+        if kind == "freeze":
+            process.send_signal(signal.SIGSTOP)
+            time.sleep(seconds)
+            process.send_signal(signal.SIGCONT)
+        elif kind == "partition":  # Packets vanish, with no word to either end.
+            ip(f"link set {self.name} nomaster")
+            time.sleep(seconds)
+            ip(f"link set {self.name} master switch")
+        else:
+            number = {"kill": signal.SIGKILL, "drain": signal.SIGTERM, "restart": signal.SIGINT}
+            process.send_signal(number[kind])
+            assert process.wait(30) == (-signal.SIGKILL if kind == "kill" else 0)
+            self.server = self._start()
+        all_ready(self.server)
+
+
+def answer(client, request):
+    """Tokens, text, the last message, and the pauses before each message."""
+    times, messages = [time.monotonic()], []
+    for message in client.generate(**request):
+        times.append(time.monotonic())
+        messages.append(message)
+    tokens = [token for message in messages for token in message.token_ids]
+    pause_s = max(after - before for before, after in itertools.pairwise(times))
+    return (tokens, "".join(message.text for message in messages)), messages, pause_s
+
+
+def test_every_answer_equals_its_calm_run(tiny, tmp_path):
+    make_switch()
+    chance, done, counts, pauses = random.Random(SEED), threading.Event(), Counter(), {}
+    requests = [
+        {
+            "token_ids": {"ids": prompt},
+            "sampling": {"max_tokens": chance.randint(2, 400), "seed": seed, "ignore_eos": True},
+        }
+        for seed, prompt in enumerate(random_prompts(SEED, range(1, 600, 6)))
+    ]
+
+    def keep_asking(seed):
+        draw = random.Random(seed)
+        while not done.is_set():
+            index = draw.randrange(len(requests))
+            salted = requests[index] | {"cache_salt": str(time.monotonic() // 10)}
+            got, messages, pause_s = answer(client, salted)
+            assert got == calm[index]
+            resumes, route = sum(m.HasField("seed") for m in messages) - 1, messages[-1].route
+            counts.update(answers=1, resumes=resumes, failovers=route.failovers, moves=route.moves)
+            pauses.setdefault("resumed" if resumes else "not resumed", []).append(pause_s)
+
+    def do_harm(machines, count, seed):
+        draw = random.Random(seed)
+        for kind in draw.sample(KINDS * count, len(KINDS) * count):
+            assert not any(task.done() for task in load), "a client has failed"
+            machine, seconds = draw.choice(machines), draw.choice([1, 4, 7, 12])
+            print(f"{time.strftime('%X')} {kind} {machine.role} {machine.address}", flush=True)
+            machine.suffer(kind, seconds)
+            counts.update(faults=1)
+            time.sleep(draw.uniform(0.5, 2))
+
+    with launcher(tmp_path) as start, ThreadPoolExecutor(CLIENTS + 2) as threads:
+        nodes = [Machine(number, start, "decode", tiny) for number in (1, 2, 3)]
+        targets = "--decode=" + ",".join(node.address for node in nodes)
+        fronts = [Machine(number, start, "prefill", tiny, targets) for number in (4, 5)]
+        all_ready(*(machine.server for machine in nodes + fronts))
+        with Client([front.address for front in fronts], resume_within=60) as client:
+            calm = [answer(client, request | {"local_only": True})[0] for request in requests]
+            load = [threads.submit(keep_asking, seed) for seed in range(CLIENTS)]
+            rounds = FAULTS // len(KINDS)
+            harm = [
+                threads.submit(do_harm, nodes, rounds - rounds * 2 // 5, SEED),
+                threads.submit(do_harm, fronts, rounds * 2 // 5, SEED + 1),
+            ]
+            try:
+                errors = [task.exception() for task in harm]
+            finally:
+                done.set()
+            for task in load + harm:
+                task.result()
+        assert errors == [None, None]
+        assert_pools_empty(*(machine.server for machine in nodes + fronts))
+    print(f"\nEvery answer equalled its calm run: {dict(counts)}")
+    for kind, seconds in sorted(pauses.items()):
+        print(f"The longest pause in an answer that was {kind}: {max(seconds):.1f} s")
+    assert counts["failovers"] and counts["moves"]

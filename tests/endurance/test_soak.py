@@ -1,0 +1,117 @@
+"""`make soak`: tens of thousands of requests and cancels on one pair of servers."""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import time
+from collections import Counter
+
+import grpc
+import psutil
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from common.addresses import Address
+from common.rpc import open_channel
+from kvrelay import error_reason
+from kvrelay.v1 import errors_pb2
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+from tests.e2e.servers import all_ready, ask, assert_pools_empty, rest_of
+
+COUNT = 20_000
+IN_FLIGHT = 2_000
+
+pytestmark = [pytest.mark.endurance, pytest.mark.timeout(1800)]
+
+
+@pytest.fixture
+def pair(start, tiny):
+    decode = start("decode", tiny, "--kv-blocks=4096")
+    prefill = start("prefill", tiny, "--kv-blocks=4096", f"--decode={decode.address}")
+    all_ready(prefill, decode)
+    yield prefill, decode
+    assert_pools_empty(prefill, decode)
+    assert prefill.get("/health/deep")[0] == 200
+    assert "failed" not in prefill.log.read_text()
+
+
+def request(chance, name, count):
+    prompt = [chance.randrange(256) for _ in range(chance.randint(1, 100))]
+    sampling = {"max_tokens": count, "ignore_eos": True}
+    return pb.GenerateRequest(request_id=name, token_ids={"ids": prompt}, sampling=sampling)
+
+
+async def test_cancels_and_aborts_leave_the_servers_healthy_and_the_pools_empty(pair):
+    prefill, chance, names, endings = pair[0], random.Random(0), itertools.count(), Counter()
+    calm, slowest_s, most_held = await ask(prefill, [1], 20), Counter(), 0
+
+    async def keep_leaving(stub):
+        while (name := next(names)) < COUNT:
+            call = stub.Generate(request(chance, str(name), 3000))
+            reading = asyncio.create_task(rest_of(call))
+            await asyncio.sleep(chance.uniform(0, 30))
+            if name % 2:
+                await stub.Abort(pb.AbortRequest(request_id=str(name)))
+            else:
+                reading.cancel()
+            try:
+                endings["finished"] += bool(await reading)
+            except asyncio.CancelledError:
+                endings["cancelled"] += 1
+            except grpc.RpcError as error:
+                endings[errors_pb2.ErrorReason.Name(error_reason(error))] += 1
+
+    async def timed(name, check):
+        began_at = time.monotonic()
+        result = await check
+        slowest_s[name] = max(slowest_s[name], round(time.monotonic() - began_at, 2))
+        return result
+
+    address = Address.parse(prefill.address)
+    async with open_channel(address) as channel, open_channel(address) as probes:
+        load = asyncio.gather(
+            *(keep_leaving(InferenceServiceStub(channel)) for _ in range(IN_FLIGHT + 100))
+        )
+        while not load.done():
+            for server, path in itertools.product(pair, ("/live", "/ready")):
+                assert (await timed(path, asyncio.to_thread(server.get, path)))[0] == 200
+            check = health_pb2_grpc.HealthStub(probes).Check(health_pb2.HealthCheckRequest())
+            assert (reply := await timed("gRPC health", check)).status == reply.SERVING
+            held = prefill.metric("requests_running") + prefill.metric("requests_waiting")
+            most_held = max(most_held, held)
+            await asyncio.wait([load], timeout=1)
+        await load
+    print(f"\n{dict(endings)}; {most_held:.0f} held at most; slowest probes, s: {dict(slowest_s)}")
+    assert most_held >= IN_FLIGHT
+    assert set(endings) <= {"cancelled", "ERROR_REASON_ABORTED", "finished"}
+    assert (await ask(prefill, [1], 20)).tokens == calm.tokens
+
+
+async def test_memory_threads_and_descriptors_stay_flat(pair):
+    chance, samples = random.Random(0), []
+
+    async def keep_asking(stub, left):
+        for _ in left:
+            assert (await rest_of(stub.Generate(request(chance, "", 4))))[-1].finish_reason
+
+    for _ in range(10):
+        async with contextlib.AsyncExitStack() as stack:
+            channel = await stack.enter_async_context(open_channel(Address.parse(pair[0].address)))
+            left = iter(range(COUNT // 10))
+            await asyncio.gather(
+                *(keep_asking(InferenceServiceStub(channel), left) for _ in range(32))
+            )
+        assert_pools_empty(*pair)
+        processes = [psutil.Process(server.process.pid) for server in pair]
+        samples.append(
+            [(p.memory_info().rss >> 20, p.num_threads(), p.num_fds()) for p in processes]
+        )
+        print("(MB, threads, descriptors) of prefill and decode:", samples[-1])
+    # The first two thousand requests fill the pools.
+    for early, late in zip(samples[1], samples[-1], strict=True):
+        assert all(
+            after - before <= most
+            for before, after, most in zip(early, late, (8, 2, 2), strict=True)
+        )

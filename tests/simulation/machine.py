@@ -1,0 +1,102 @@
+"""The real engine over a model whose KV is a hash of its prefix, so that any misplaced KV shows."""
+
+import asyncio
+from collections import Counter
+from types import SimpleNamespace
+
+from engine.loop import Engine
+from engine.scheduler import Scheduler
+from engine.worker import Worker
+
+BLOCK = 4
+VOCABULARY = 40
+
+
+def true_kv(tokens):
+    kv = []
+    for token in tokens:
+        kv.append(hash((kv[-1] if kv else 0, token)))
+    return kv
+
+
+def draw(kv, seed, position):
+    return hash((*kv, seed, position)) % VOCABULARY
+
+
+class Pool:
+    """Its offsets and sizes count blocks."""
+
+    shape = SimpleNamespace(block_size=BLOCK, block_bytes=1)
+
+    def __init__(self, blocks):
+        self.blocks = [[0] * BLOCK for _ in range(blocks)]
+
+    def ranges(self, layer, runs, target_pool_blocks):
+        return runs
+
+    def when_written(self):
+        return lambda: True
+
+    async def checksum(self, blocks):
+        await asyncio.sleep(0.01)
+        return hash(tuple(tuple(self.blocks[block]) for block in blocks)) % 2**32
+
+
+class Machine(Engine):
+    """Timers stand in for the thread. Like a GPU, a `lazy` one computes after it has launched."""
+
+    def __init__(self, world, blocks, lazy):
+        chance = world.chance
+        scheduler = Scheduler(blocks, BLOCK, chance.randint(2, 8), chance.randint(8, 24))
+        super().__init__(scheduler, self._begin, step_timeout_s=15, report=lambda _: None)
+        self.pool, self.hung = Pool(blocks), False
+        self._world, self._lazy, self._due, self._sampled = world, lazy, False, []
+        self._step_s = chance.choice([0.002, 0.02, 0.08])
+
+    def send(self, command):
+        super().send(command)
+        self._turn_soon()
+
+    def check_landing(self, block, content):
+        """A put may land only in a block that awaits just that KV."""
+        owners = [it for it in self.scheduler._holding.values() if block in it.blocks]
+        assert len(owners) == 1, f"a put landed in a block with {len(owners)} owners"
+        start = owners[0].blocks.index(block) * BLOCK
+        assert owners[0].computed <= start and not owners[0].run, "a put landed in a block in use"
+        expected = true_kv(owners[0].tokens)[start : start + BLOCK]
+        assert content[: len(expected)] == expected, "a put brought another request's KV"
+
+    def _turn_soon(self):
+        if not self._due:
+            self._due = True
+            self._loop.call_later(self._world.chance.uniform(0, self._step_s), self._take_turn)
+
+    def _take_turn(self):
+        if self.hung or not self.live:
+            self._pace.begin(self._loop.time())
+            return
+        self._due = False
+        if self._turn():
+            self._turn_soon()
+        scheduler = self.scheduler
+        owners = Counter(block for it in scheduler._holding.values() for block in it.blocks)
+        assert len(owners) == scheduler.pool.used, "a block is held by nobody"
+        for block, count in owners.items():
+            assert count == 1 or block in scheduler.pool._key_of, "an open block has two owners"
+
+    def _begin(self, chunks):
+        tables = [list(chunk.blocks) for chunk in chunks]
+        compute = lambda: self._compute(chunks, tables)  # noqa: E731
+        return compute if self._lazy else compute()
+
+    def _compute(self, chunks, tables):
+        earlier, self._sampled, blocks = self._sampled, [], self.pool.blocks
+        for chunk, table in zip(chunks, tables, strict=True):
+            kv = [value for block in table for value in blocks[block]][: chunk.start]
+            for at, token in enumerate(chunk.tokens, chunk.start):
+                kv.append(hash((kv[-1] if kv else 0, earlier[-1 - token] if token < 0 else token)))
+                blocks[table[at // BLOCK]][at % BLOCK] = kv[-1]
+            if chunk.draw:
+                self._sampled.append(draw(kv, chunk.draw.sampling.seed, chunk.draw.position))
+        Worker(None, self.pool)._ship([chunk.shipment for chunk in chunks if chunk.shipment], 0)
+        return self._sampled

@@ -1,0 +1,90 @@
+"""A transport as awkward as the real ones: it reads its source late, and bytes that have left
+still land after the sender has closed."""
+
+import asyncio
+from collections import deque
+
+from kv_transfer.interface import CONNECT_TIMEOUT_S, STALL_TIMEOUT_S, Region, TransferError
+from tests.simulation.network import Wire
+
+
+class Sender:
+    def __init__(self, world, host):
+        self._world, self._host = world, host
+
+    async def connect(self, address):
+        target = self._world.hosts[address]
+        unreachable = target.frozen or target.cut_off or self._host.cut_off
+        await asyncio.sleep(CONNECT_TIMEOUT_S if unreachable else self._world.delay())
+        if unreachable or target.dead:
+            raise TransferError("no connection")
+        return Link(self._world, self._host, target)
+
+
+class Link:
+    transport, lanes = "ucx", "simulated"
+
+    def __init__(self, world, source, target):
+        self.epoch, self.open = world.chance.getrandbits(64), True
+        self.fenced, self.stopped = False, asyncio.Event()  # on the receiving side
+        self._world, self._source, self._target = world, source, target
+        self._out, self._back = Wire(world, source, target), Wire(world, source, target)
+        self._unread, self._unsettled = deque(), deque()
+        target.receiver.links[self.epoch] = self
+        source.on_death[self.close] = target.on_death[self.hang_up] = None
+
+    def send(self, parcel):
+        if not self.open:
+            return parcel.delivered.set_exception(TransferError("closed"))
+        self._unread.append(parcel)
+        self._unsettled.append(parcel)
+        loop = asyncio.get_running_loop()
+        loop.call_later(5 * self._world.delay(), self._read_one)
+        loop.call_later(STALL_TIMEOUT_S, lambda: parcel.delivered.done() or self.close())
+
+    def close(self, cause="closed"):
+        if self.open:
+            self.open = False
+            self._out.send(self.stopped.set)
+            while self._unsettled:
+                self._unsettled.popleft().delivered.set_exception(TransferError(cause))
+
+    def hang_up(self):
+        self._back.send(self.close, "the node closed the link")
+
+    def _read_one(self):
+        ranges, blocks = self._unread.popleft().ranges, self._source.engine.pool.blocks
+        if self.open:
+            read = {to + i: list(blocks[at + i]) for at, to, count in ranges for i in range(count)}
+            self._out.send(self._land, read)
+
+    def _land(self, contents):
+        if self.stopped.is_set() or self._target.dead:
+            return
+        for block, content in contents.items():
+            self._target.engine.check_landing(block, content)
+            content[0] += self._world.damages()
+            self._target.engine.pool.blocks[block] = content
+        self._back.send(lambda: self.open and self._unsettled.popleft().delivered.set_result(None))
+
+
+class Receiver:
+    """One that cannot fence, like shared memory, waits until the writer has closed."""
+
+    port, region = 0, Region()
+
+    def __init__(self, world, can_fence):
+        self.links, self._world, self._can_fence = {}, world, can_fence
+
+    def is_open(self, epoch):
+        link = self.links.get(epoch)
+        return bool(link) and not (link.fenced or link.stopped.is_set())
+
+    async def fence(self, epoch):
+        link = self.links[epoch]
+        link.fenced = True
+        if self._can_fence:
+            await asyncio.sleep(self._world.delay())
+            link.stopped.set()
+            link.hang_up()
+        await link.stopped.wait()

@@ -1,0 +1,268 @@
+"""Real prefill and decode servers, simulated clients, and a seeded schedule of faults."""
+
+import asyncio
+import contextlib
+import logging
+import random
+from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
+
+import grpc
+
+from common.addresses import Address
+from common.settings import DecodeSettings, PrefillSettings
+from decode_server.server import DecodeServer
+from kvrelay import error_reason
+from kvrelay.v1 import errors_pb2
+from kvrelay.v1 import inference_pb2 as pb
+from load_balancer import fleet
+from prefill_server.server import PrefillServer
+from tests.simulation import transport
+from tests.simulation.clock import FakeClockLoop, Process
+from tests.simulation.machine import BLOCK, VOCABULARY, Machine, draw, true_kv
+from tests.simulation.network import Channel, rpc_error
+
+EOS = 0
+MOST_TOKENS = 48
+TOKENIZER = SimpleNamespace(decode=lambda tokens: "".join(f"{token} " for token in tokens))
+# All that may end a request while its prefill server and one decode node come to no harm.
+OWN_ENDINGS = {"finished", "cancelled", "ABORTED", "TIMED_OUT", "QUEUE_FULL", "READER_TOO_SLOW"}
+
+
+def simulate(seed):
+    """Raises if a promise is broken, and returns what happened."""
+    world, loop = World(seed), FakeClockLoop()
+    loop.set_exception_handler(lambda _, what: world.bugs.append(what.get("exception") or what))
+    with (
+        mock.patch.object(fleet, "open_channel", lambda address: Channel(world, address)),
+        mock.patch.object(logging.Logger, "handle", lambda _, record: world.hear(record)),
+    ):
+        try:
+            loop.run_until_complete(world.run())
+        except AssertionError as error:
+            world.bugs.append(error)
+        bugs = list(world.bugs)
+        loop.run_until_complete(world.end())
+        loop.close()
+    if bugs:
+        cause = bugs[0] if isinstance(bugs[0], Exception) else None
+        raise AssertionError(f"seed {seed}: {bugs[0]!r}") from cause
+    return world.events
+
+
+class Host(Process):
+    def __init__(self, world, address):
+        super().__init__()
+        self.address, self.stop = address, asyncio.Event()
+        self.run(self._start, world)
+
+    def _start(self, world):
+        chance = world.chance
+        self.engine = Machine(world, chance.choice([12, 16, 40]), lazy=chance.random() < 0.5)
+        tokens = self.engine.scheduler.pool.capacity * BLOCK
+        model = SimpleNamespace(
+            fingerprint={},
+            worker=SimpleNamespace(pool=self.engine.pool),
+            vocab_size=VOCABULARY,
+            eos_token_ids=frozenset([EOS]),
+            **dict.fromkeys(["context_length", "pool_tokens", "max_request_tokens"], tokens),
+        )
+        if self.address in world.nodes:
+            self.receiver = transport.Receiver(world, can_fence=chance.random() < 0.7)
+            settings = DecodeSettings(lease_timeout=4)
+            self.server = DecodeServer(settings, model, self.engine, {"ucx": self.receiver})
+        else:
+            parts = (model, self.engine, TOKENIZER, {"ucx": transport.Sender(world, self)})
+            self.server = PrefillServer(world.settings, *parts, world.nodes)
+        self.engine.died.add_done_callback(lambda _: self.stop.set())
+        self._life = asyncio.create_task(self._exit_when_stopped(chance.choice([0.1, 30])))
+
+    async def _exit_when_stopped(self, grace_s):
+        await self.stop.wait()
+        await self.server.drain(grace_s if self.engine.live else 0)
+        await asyncio.sleep(0.05)
+        self.kill()
+
+    def leftovers(self):
+        left = [self.engine.scheduler.pool.used, self.engine.sequences]
+        if isinstance(self.server, DecodeServer):
+            return [*left, len(self.server._node.leases.leases)]
+        nodes = self.server._fleet.nodes
+        left += [it.own_requests or it.overdue or it.why_suspect or it.why_unusable for it in nodes]
+        return [*left, *self.server._registry.counts(), len(self.server._site.line)]
+
+
+class Reader:
+    """A client's end of one call."""
+
+    def __init__(self, messages, stall_s):
+        self.endings, self._messages, self._stall_s = [], messages, stall_s
+
+    def time_remaining(self):
+        return None
+
+    async def write(self, message):
+        assert not self.endings, "a message came after the end"
+        self._messages.append(message)
+        if message.finish_reason:
+            self.endings.append("finished")
+        elif len(self._messages) == 2:
+            await asyncio.sleep(self._stall_s)
+
+    async def abort(self, *status):
+        name = errors_pb2.ErrorReason.Name(error_reason(rpc_error(*status)))
+        self.endings.append(name.removeprefix("ERROR_REASON_"))
+        raise grpc.aio.AbortError
+
+
+class World:
+    def __init__(self, seed):
+        self.chance = chance = random.Random(seed)
+        self.bugs, self.events, self.hosts, self._everyone = [], Counter(), {}, []
+        self.nodes = [Address("decode", port) for port in range(chance.randint(1, 3))]
+        self._fronts = [Address("prefill", port) for port in range(chance.randint(1, 2))]
+        self._sheltered = [*self._fronts, self.nodes[0]] if chance.random() < 0.4 else []
+        self._slow_share = chance.choice([0, 0.02, 0.1])
+        self._stem = [chance.randrange(VOCABULARY) for _ in range(24)]
+        self.settings = PrefillSettings(
+            fallback=chance.random() < 0.3,
+            balancer=chance.choice(["weighted", "round-robin"]),
+            split=chance.choice(["always", "always", "auto"]),
+            split_min_tokens=12,
+            max_requests=chance.choice([4, 100]),
+            transfer_checksum=chance.random() < 0.3,
+            slow_reader_timeout=8,
+        )
+
+    def delay(self):
+        slow = self.chance.random() < self._slow_share
+        return self.chance.uniform(0, 0.25 if slow else 0.005)
+
+    def damages(self):
+        return self.settings.transfer_checksum and self.chance.random() < 0.02
+
+    def hear(self, record):
+        if record.exc_info:
+            self.bugs.append(record.exc_info[1])
+
+    async def run(self):
+        for address in self.nodes + self._fronts:
+            self._start(address)
+        await self._settle()
+        work = [self._client(str(number)) for number in range(self.chance.randint(4, 12))]
+        work += [self._fault() for _ in range(self.chance.randint(0, 4))]
+        done, hung = await asyncio.wait(map(asyncio.create_task, work), timeout=400)
+        assert not hung, f"a request or a server never ended: {hung}"
+        for task in done:
+            task.result()
+        await self._settle()
+
+    async def end(self):
+        for host in self._everyone:
+            host.dead = host.cut_off = False
+            host.thaw()
+        while tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks, timeout=1)
+
+    def _start(self, address):
+        self.hosts[address] = Host(self, address)
+        self._everyone.append(self.hosts[address])
+
+    async def _settle(self):
+        for _ in range(200):
+            await asyncio.sleep(0.25)
+            left = {str(address): host.leftovers() for address, host in self.hosts.items()}
+            if not any(map(any, left.values())):
+                return
+        raise AssertionError(f"something leaked: {left}")
+
+    async def _fault(self):
+        chance = self.chance
+        await asyncio.sleep(chance.uniform(0, 2))
+        exposed = [host for host in self.hosts.values() if host.address not in self._sheltered]
+        if not exposed:
+            return
+        host, lasting_s = chance.choice(exposed), chance.choice([0.5, 3, 7])
+        kind = chance.choice(["kill", "drain", "crash", "hang", "freeze", "cut", "link"])
+        self.events[kind] += 1
+        if kind in ("freeze", "cut"):
+            setattr(host, "frozen" if kind == "freeze" else "cut_off", True)
+            await asyncio.sleep(lasting_s)
+            host.cut_off = False
+            return host.thaw()
+        if kind == "link":
+            for link in host.receiver.links.values() if host.address in self.nodes else ():
+                link.close()
+            return
+        if kind == "hang":
+            host.engine.hung = True
+            host.run(host.engine._turn_soon)
+        else:
+            crash = lambda: host.engine._fail("a planted fault")  # noqa: E731
+            host.run({"kill": host.kill, "drain": host.stop.set, "crash": crash}[kind])
+        while not host.dead:  # noqa: ASYNC110
+            await asyncio.sleep(0.25)
+        await asyncio.sleep(lasting_s / 4)
+        if self.hosts[host.address] is host:
+            self._start(host.address)
+
+    async def _client(self, name):
+        chance, messages = self.chance, []
+        prompt = [*self._stem[: chance.randint(0, 23)], chance.randrange(VOCABULARY)]
+        request = pb.GenerateRequest(
+            request_id=name,
+            token_ids={"ids": prompt},
+            sampling={"max_tokens": chance.randint(1, MOST_TOKENS - 24), "seed": int(name)},
+            local_only=chance.random() < 0.1,
+            timeout_ms=chance.randint(1, 1000) if chance.random() < 0.1 else 0,
+        )
+        await asyncio.sleep(chance.uniform(0, chance.choice([0.1, 2])))
+        for _ in range(4):
+            ending = await self._attempt(request, messages)
+            self.events[ending] += 1
+            assert not self._sheltered or ending in OWN_ENDINGS, f"a request was lost: {ending}"
+            tokens = [token for message in messages for token in message.token_ids]
+            if ending in ("finished", "cancelled", "ABORTED", "TIMED_OUT"):
+                break
+            del request.resume[:]
+            request.resume.add(token_ids=tokens)
+            await asyncio.sleep(0.5)
+        calm = []
+        while EOS not in calm and len(calm) < request.sampling.max_tokens:
+            calm.append(draw(true_kv(prompt + calm), int(name), len(calm)))
+        assert tokens == (calm if ending == "finished" else calm[: len(tokens)]), "wrong tokens"
+        text = TOKENIZER.decode([token for token in tokens if token != EOS])
+        assert "".join(message.text for message in messages) == text, "wrong text"
+        for count in ("failovers", "evictions", "moves") if messages else ():
+            self.events[count] += getattr(messages[-1].route, count)
+
+    async def _attempt(self, request, messages):
+        chance, host = self.chance, self.hosts[self.chance.choice(self._fronts)]
+        if host.dead:
+            return "reset"
+        reader = Reader(messages, stall_s=chance.choice([6, 11]) if chance.random() < 0.02 else 0)
+        ended = asyncio.Event()
+
+        async def serve():
+            with contextlib.suppress(grpc.aio.AbortError):
+                await host.server.Generate(request, reader)
+
+        call, cancelled = host.spawn(serve()), False
+        call.add_done_callback(lambda _: ended.set())
+        host.on_death[ended.set] = None
+        if chance.random() < 0.25:
+            await asyncio.sleep(chance.uniform(0, chance.choice([0.05, 0.5])))
+            if cancelled := chance.random() < 0.5:
+                call.cancel()
+            else:
+                abort = host.spawn(
+                    host.server.Abort(pb.AbortRequest(request_id=request.request_id), None)
+                )
+                await asyncio.wait([abort], timeout=0.1)
+        await ended.wait()
+        assert len(reader.endings) <= 1, f"a request ended twice: {reader.endings}"
+        assert reader.endings or cancelled or host.dead, "a request ended without a status"
+        return reader.endings[0] if reader.endings else "cancelled" if cancelled else "reset"
