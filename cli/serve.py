@@ -86,6 +86,8 @@ async def _run(
     print(f"{name} listening: grpc={grpc_address} http={http_address}", flush=True)
 
     log.info("loading %s", engine_settings.model)
+    thresholds = gc.get_threshold()
+    gc.set_threshold(500_000)  # Collecting as torch is imported would add seconds to the start.
     loading = in_thread(load)
     await first_of(loading, stop.drain)
     if stop.drain.done():
@@ -95,6 +97,7 @@ async def _run(
     engine.start()
     role = finish(host, engine)
     gc.freeze()  # Or each full collection walks all of torch, and every stream stutters.
+    gc.set_threshold(*thresholds)
 
     serving = asyncio.create_task(host.serve(role))
     await first_of(serving, stop.drain, engine.died)
