@@ -82,7 +82,7 @@ class DecodeServer:
             max_request_tokens=node.max_request_tokens,
             transports=[pb.TransportOffer(name=n, port=r.port) for n, r in node.receivers.items()],
             draining=node.draining,
-            stalled=node.engine.stalled,
+            stalled=bool(node.engine.stalled_s),
         )
 
     @property
@@ -93,7 +93,7 @@ class DecodeServer:
     def why_not_ready(self) -> str:
         if self._node.draining or not self.live:
             return "draining" if self.live else "the engine has failed"
-        return "the engine makes no progress" if self._node.engine.stalled else ""
+        return "the engine makes no progress" if self._node.engine.stalled_s else ""
 
     def recent_requests(self) -> list[dict[str, str]]:
         return self._node.leases.recent()
@@ -122,6 +122,8 @@ class DecodeServer:
             await asyncio.sleep(0.05)
         for lease in leases.values():
             lease.notify(Revoked("it is shutting down"))
+        for feed in self._node.feeds.values():  # A moment later, so that those words come first.
+            asyncio.get_running_loop().call_later(0.2, feed.end)
 
     async def _first(self, inbox: asyncio.Queue[Mail]) -> pb.Allocate:
         with contextlib.suppress(TimeoutError):

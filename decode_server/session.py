@@ -207,7 +207,7 @@ class Session:
             raise RequestFailure(errors.ERROR_REASON_TIMED_OUT, "the request's deadline passed")
         if self._quiet:
             engine = self._node.engine
-            heartbeat = pb.Heartbeat(progress=engine.steps, stalled=engine.stalled)
+            heartbeat = pb.Heartbeat(progress=engine.steps, stalled=bool(engine.stalled_s))
             await self._send(pb.RelayResponse(heartbeat=heartbeat))
         self._quiet = True
 

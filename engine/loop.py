@@ -51,8 +51,8 @@ class Engine:
         return not self.died.done()
 
     @property
-    def stalled(self) -> bool:
-        return self._pace.stalled
+    def stalled_s(self) -> float:
+        return self._pace.stalled_s
 
     @property
     def sequences(self) -> int:

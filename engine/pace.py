@@ -3,6 +3,7 @@
 LOOK_INTERVAL_S = 0.25
 LEAST_PATIENCE_S = 3.0
 PATIENCE = 4  # times what the last step would explain
+FEW_ROWS = 16  # take little longer than one
 
 
 class Pace:
@@ -20,7 +21,8 @@ class Pace:
     def end(self, now: float) -> None:
         self._turns += 1
         if self.rows:
-            self._last_rows, self._last_s = self.rows, now - self._began_at
+            seen_s = self._waited_s + 2 * LOOK_INTERVAL_S  # less, if the process was paused
+            self._last_rows, self._last_s = self.rows, min(now - self._began_at, seen_s)
 
     def look(self) -> float:
         """How long this turn has run. Looks are counted, so a pause of the process is no stall."""
@@ -30,7 +32,8 @@ class Pace:
         return self._waited_s
 
     @property
-    def stalled(self) -> bool:
-        expected_s = self._last_s * max(1, self.rows / self._last_rows)
-        patience_s = max(LEAST_PATIENCE_S, PATIENCE * expected_s)
-        return self._turns == self._turns_seen and self._waited_s >= patience_s
+    def stalled_s(self) -> float:
+        """How long this turn has run, if the last step does not explain that. Otherwise 0."""
+        expected_s = self._last_s * max(1, self.rows / max(self._last_rows, FEW_ROWS))
+        stalled = self._waited_s >= max(LEAST_PATIENCE_S, PATIENCE * expected_s)
+        return self._waited_s if stalled and self._turns == self._turns_seen else 0.0

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 
 UNFINISHED = "\ufffd"  # what a tokenizer makes of a character whose bytes are not all there yet
 MOST_CONTEXT_TOKENS = 8
+MOST_WINDOW_TOKENS = 32
+MOST_UNFINISHED_BYTES = 3
 
 
 class Detokenizer:
@@ -24,9 +26,24 @@ class Detokenizer:
         text = self._decode(self._window)
         settled = text.rstrip(UNFINISHED)
         new, self._given = settled[self._given :], max(self._given, len(settled))
-        if settled == text:
-            self._restart(self._window[self._context :])
-        return new
+        if settled == text and self._restart(self._window[self._context :]):
+            return new
+        if len(self._window) <= MOST_WINDOW_TOKENS:
+            return new
+        # Special tokens or invalid bytes give it no place to restart, and each next token would
+        # cost more than the last.
+        if settled == text and not new:
+            self._window.pop()
+            return ""
+        return new + self._shorten(text[self._given :])
+
+    def _shorten(self, withheld: str) -> str:
+        """Returns what of the withheld text can no longer be the start of a character."""
+        self._window, self._context = self._window[-MOST_CONTEXT_TOKENS:], 0
+        text = self._decode(self._window)
+        kept = min(len(withheld), len(text), MOST_UNFINISHED_BYTES)
+        self._given = len(text) - kept
+        return withheld[: len(withheld) - kept]
 
     def _restart(self, context: list[int]) -> bool:
         text = self._decode(context)

@@ -17,6 +17,14 @@ __all__ = ["Client", "error_details", "error_reason", "retry_delay"]
 DETAILS_KEY = "grpc-status-details-bin"
 ERROR_DOMAIN = "kvrelay"
 ROUND_PAUSE_S = 0.25  # after every server has failed
+# The request itself may be the cause of these, so it is not sent after them for ever.
+DEATHS = (
+    errors_pb2.ERROR_REASON_INTERNAL,
+    errors_pb2.ERROR_REASON_CONNECTION_RESET,
+    errors_pb2.ERROR_REASON_NODE_STALLED,
+    errors_pb2.ERROR_REASON_NODE_FAILED,
+)
+MOST_DEATHS = 2
 # These notice a frozen server, and a restarted one, within seconds.
 WATCHFUL = [
     ("grpc.keepalive_time_ms", 2000),
@@ -55,7 +63,7 @@ class Client:
         """
         request, first = inference_pb2.GenerateRequest(**fields), next(self._turns)
         deadline = None if timeout is None else time.monotonic() + timeout
-        give_up_at, finished = math.inf, False
+        give_up_at, finished, deaths = math.inf, False, 0
         for attempt in itertools.count():
             stub = self._stubs[(first + attempt) % len(self._stubs)]
             call = stub.Generate(request, timeout=deadline and deadline - time.monotonic())
@@ -73,7 +81,9 @@ class Client:
                 pause_s = 0.0
                 if (attempt + 1) % len(self._stubs) == 0:
                     pause_s = (retry_delay(error) or ROUND_PAUSE_S) * random.uniform(1, 1.5)
-                if not _can_resume(error, attempt) or time.monotonic() + pause_s >= give_up_at:
+                deaths += error_reason(error) in DEATHS
+                hopeless = deaths > MOST_DEATHS or time.monotonic() + pause_s >= give_up_at
+                if hopeless or not _can_resume(error, attempt):
                     raise
             finally:
                 call.cancel()
@@ -134,7 +144,7 @@ def _can_resume(error: Any, attempt: int) -> bool:
         return attempt > 0  # The server has not yet noticed that the last attempt is gone.
     # Without a reason, RESOURCE_EXHAUSTED means that the message is too large.
     busy = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and reason != 0
-    return bool(busy or error.code() == grpc.StatusCode.UNAVAILABLE)
+    return bool(busy or reason in DEATHS or error.code() == grpc.StatusCode.UNAVAILABLE)
 
 
 def _info(error: Any) -> Any:

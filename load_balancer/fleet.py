@@ -78,7 +78,7 @@ class Monitor:
             status = await self._stub.GetStatus(pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_S)
         except grpc.aio.AioRpcError as error:
             # Closing ends the node's streams, and a new channel looks its name up again.
-            broken = self._channel
+            broken, self.node.stalled = self._channel, False
             self._connect()
             await broken.close()
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -88,7 +88,7 @@ class Monitor:
             if self._boot_id:
                 log.info("decode node %s: has restarted", self.node.address)
             self._boot_id, self.node.why_suspect = status.boot_id, ""
-        self.node.draining = status.draining
+        self.node.draining, self.node.stalled = status.draining, status.stalled
         if status.draining or status.stalled:
             return "it is draining" if status.draining else "its engine makes no progress"
         if why := await self._prepare(self.node, self._stub, status):

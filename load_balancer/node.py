@@ -20,6 +20,7 @@ class Node:
     own_requests: int = 0  # counted here as they come and go, so never stale
     max_request_tokens: int = 0  # 0 until it has been usable once
     why_suspect: str = ""  # it failed a request, and has not passed a probe or restarted since
+    stalled: bool = False
     draining: bool = False
     overdue: int = 0  # leases that it has been slow to give, and are still awaited
     credit: float = 0.0  # the policy's own

@@ -4,6 +4,7 @@ import asyncio
 import math
 import secrets
 from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass
 
 from common.errors import RequestFailure, invalid_field
@@ -38,13 +39,15 @@ class Admission:
     local_limit: Limit
     nodes: Sequence[Node]
     fallback: bool
+    threads: Executor  # its own, so that no stream's work queues behind huge prompts
 
     async def admit(self, message: pb.GenerateRequest, request_id: str, line: Timeline) -> Request:
         _check_fields(message)
         self._check_ids("sampling.stop_token_ids", message.sampling.stop_token_ids)
-        if message.ByteSize() <= INLINE_BYTES:
+        if message.ByteSize() <= INLINE_BYTES and not message.resume:
             return self._request(message, request_id, line)
-        return await asyncio.to_thread(self._request, message, request_id, line)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self.threads, self._request, message, request_id, line)
 
     def _request(self, message: pb.GenerateRequest, request_id: str, line: Timeline) -> Request:
         given, prompt = message.sampling, self._prompt(message)

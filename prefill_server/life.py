@@ -43,11 +43,14 @@ async def _run(
         timeline.enter("load")
         await placement.load_cache()
         timeline.enter("decode")
-        placement.generate()
-    while True:
+        async with router.turn_to_start(request):
+            placement.generate()
+            await placement.receive_tokens()
+    else:
         await placement.receive_tokens()
-        if choice.finish_reason:
-            return None
+    while not choice.finish_reason:
         await emit()
         if router.should_move(request, placement) and (successor := await router.move(request)):
             return successor
+        await placement.receive_tokens()
+    return None

@@ -72,7 +72,6 @@ class Placement:
         self._blocks: list[int] = []
         self._checksum: int | None = None
         self._closed = False
-        self._can_leave: Callable[[], bool] = lambda: False
         self._stream: StageStream | None = None
         self._destination: Destination | None = None
 
@@ -93,9 +92,17 @@ class Placement:
         self, node: Node, connection: Connection, can_leave: Callable[[], bool]
     ) -> None:
         """A node that stalls is left only if `can_leave`. Waiting is better than failing."""
-        self._stream = StageStream(connection, self._post, lambda: self._site.engine.steps)
+
+        def hear(reply: Reply) -> None:
+            if not isinstance(reply, Stalled):
+                self._post(reply)
+            elif can_leave():
+                why = "its engine makes no progress"
+                self._post(NodeFault(errors.ERROR_REASON_NODE_STALLED, why))
+
+        self._stream = StageStream(connection, hear, lambda: self._site.engine.steps)
         self._stream.allocate(self._request, self._site.fingerprint)
-        self.node, self._can_leave = node, can_leave
+        self.node = node
         node.own_requests += 1
         lease = await self._await_lease(node)
         self._destination = Destination(
@@ -137,7 +144,7 @@ class Placement:
     def generate(self) -> None:
         assert self._stream
         self._stream.generate(self._request)
-        self.starting = True
+        self.starting = self._inbox.empty()  # or the node had already failed
 
     async def receive_tokens(self) -> None:
         """Waits for a token, and takes all that are ready with it."""
@@ -146,7 +153,7 @@ class Placement:
             choice.add((await self._expect(Token)).token_id)
             if self.starting:
                 self.starting, self._request.faults.fatal_starts = False, 0
-            self._site.deliveries += 1
+            self._site.deliveries += not self._request.probe
             if self._inbox.empty() or choice.finish_reason:
                 return
 
@@ -212,9 +219,7 @@ class Placement:
             self._site.line.note_room()
 
     async def _expect(self, kind: type[T]) -> T:
-        while isinstance(mail := await self._inbox.get(), Stalled):
-            if self._can_leave():
-                raise NodeFault(errors.ERROR_REASON_NODE_STALLED, "its engine makes no progress")
+        mail = await self._inbox.get()
         if isinstance(mail, kind):
             return mail
         if isinstance(mail, Exception):

@@ -31,7 +31,7 @@ class Probes:
     def suspect(self, node: Node, why: str) -> None:
         """Keeps requests from a node until a probe has gone through it."""
         node.why_suspect = node.why_unusable = why
-        if node not in self._trials:
+        if node not in self._trials or self._trials[node].done():
             self._trials[node] = asyncio.create_task(self._try_until_cleared(node))
 
     async def check(self, nodes: Sequence[Node], local_too: bool) -> tuple[bool, str]:
@@ -48,7 +48,8 @@ class Probes:
         where, served = best.address if best else "this server alone", self._site.deliveries
         if not (why_not := await self._probe(best)):
             return True, f"generated a token through {where}"
-        if self._site.deliveries > served and not (best and best.why_suspect):
+        sound = not (self._site.engine.stalled_s or (best and best.why_suspect))
+        if sound and self._site.deliveries > served:
             return True, "too busy for a probe, but requests are getting tokens"
         return False, f"no token came through {where}: {why_not}"
 
@@ -61,7 +62,6 @@ class Probes:
                     log.info("decode node %s: passed a probe", node.address)
                     node.why_suspect = ""
                 pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
-        del self._trials[node]
 
     async def _probe(self, node: Node | None) -> str:
         """Returns what went wrong, or ""."""
@@ -70,6 +70,8 @@ class Probes:
         try:
             async with asyncio.timeout(PROBE_TIMEOUT_S):
                 await placement.reserve()
+                if node and node.why_unusable:
+                    return node.why_unusable
                 if node:
                     await placement.allocate(node, self._connections.of(node), lambda: True)
                 await placement.prefill()

@@ -30,7 +30,7 @@ class Entry:
 
     def facts(self) -> dict[str, str]:
         """For errors and reports, so nothing of its text."""
-        facts = {"request_id": self.id, "stage": self.timeline.current}
+        facts = {"request_id": self.id[:256], "stage": self.timeline.current}
         facts["stage_ms"] = f"{1e3 * self.timeline.in_stage_s:.0f}"
         facts["elapsed_ms"] = f"{1e3 * self.timeline.elapsed_s:.0f}"
         if request := self.request:

@@ -27,7 +27,7 @@ MOVE_TIMEOUT_S = 2.0
 
 
 class AllFull(Exception):
-    """Every node that could take the request is full for now."""
+    """Every node that could take the request is full or stalled for now."""
 
 
 class NoNode(Exception):
@@ -48,6 +48,7 @@ class Router:
         self._balancer = Balancer(fleet.nodes, weighted=settings.balancer == "weighted")
         self._clock = asyncio.get_running_loop().time
         self._moving = 0
+        self._trial = asyncio.Lock()
 
     async def place(self, request: Request) -> Placement:
         request.timeline.enter("queue")
@@ -75,7 +76,7 @@ class Router:
 
     async def move(self, request: Request) -> Placement | None:
         """A new place, taken before the old one is given up. None if there is none just now."""
-        reason = request.route.reason
+        reason, faults = request.route.reason, request.faults.count
         request.timeline.enter("queue")
         self._moving += 1
         try:
@@ -92,6 +93,7 @@ class Router:
             return None
         finally:
             self._moving -= 1
+            request.faults.count = faults  # The request may yet need its attempts.
         request.route.moves += 1
         return placement
 
@@ -100,7 +102,12 @@ class Router:
         assert node
         log.warning("request %s: decode node %s failed: %s", request.id, node.address, fault)
         self._probes.suspect(node, str(fault))
-        request.faults.add(node.address, request.timeline.current, fault, placement.starting)
+        at_start = placement.starting and not node.draining
+        request.faults.add(node.address, request.timeline.current, fault, at_start)
+
+    def turn_to_start(self, request: Request) -> contextlib.AbstractAsyncContextManager[None]:
+        """Requests that began as a node died start one by one, so that only one is blamed."""
+        return self._trial if request.faults.fatal_starts else contextlib.nullcontext()
 
     async def _place(self, request: Request) -> Placement:
         if request.local_only or self._settings.local_only:
@@ -163,7 +170,8 @@ class Router:
             request.timeline.resume_queue()
             if spent_s > self._settings.retry_budget:
                 break
-        if full and not self._settings.fallback:
+        may_pass = full or any(node.stalled and not node.draining for node in self._fleet.nodes)
+        if may_pass and not self._settings.fallback:
             raise AllFull
         raise NoNode(self._explain(request, full))
 

@@ -3,6 +3,7 @@
 import math
 import uuid
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
@@ -29,6 +30,8 @@ from prefill_server.probes import Probes
 from prefill_server.registry import Registry
 from prefill_server.replies import Replies
 from prefill_server.router import Router
+
+UNREADY_AFTER_S = 10  # of a stall. Prompts make steps less even here than on a decode node.
 
 
 class PrefillServer:
@@ -62,6 +65,7 @@ class PrefillServer:
             local_limit,
             self._fleet.nodes,
             settings.fallback,
+            ThreadPoolExecutor(thread_name_prefix="tokenize"),
         )
 
     async def Generate(self, message: pb.GenerateRequest, context: Any) -> None:
@@ -90,6 +94,8 @@ class PrefillServer:
     def why_not_ready(self) -> str:
         if self._registry.draining or not self.live:
             return "draining" if self.live else "the engine has failed"
+        if self._site.engine.stalled_s >= UNREADY_AFTER_S:
+            return "the engine makes no progress"
         nodes = self._fleet.nodes
         if self._needs_node and all(node.why_unusable for node in nodes):
             reasons = "; ".join(f"{node.address}: {node.why_unusable}" for node in nodes)

@@ -60,11 +60,13 @@ async def test_a_stream_with_nowhere_else_to_go_waits_out_a_stall(prefill, serve
             node.switch("hang")
         busy = asyncio.create_task(ask(prefill, [2]))  # stalls the other node too
         await until(lambda: not prefill.ready())
+        late = asyncio.create_task(ask(prefill, [3]))
+        await until(lambda: prefill.metric("requests_waiting") >= 2)
         assert prefill.get("/health/deep")[0] == 503
         for node in servers[1:]:
             node.switch("")
         assert len(Answer(before + await rest_of(call)).tokens) == 100
-    await asyncio.gather(busy, return_exceptions=True)
+    await asyncio.gather(busy, late)
 
 
 async def test_a_node_that_is_slow_to_give_a_lease_delays_no_other_request(prefill, servers):

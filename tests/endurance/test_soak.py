@@ -18,7 +18,7 @@ from kvrelay import error_reason
 from kvrelay.v1 import errors_pb2
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
-from tests.e2e.servers import all_ready, ask, assert_pools_empty, rest_of
+from tests.e2e.servers import all_ready, ask, assert_pools_empty, launcher, rest_of
 
 COUNT = 20_000
 IN_FLIGHT = 2_000
@@ -27,14 +27,15 @@ pytestmark = [pytest.mark.endurance, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture
-def pair(start, tiny):
-    decode = start("decode", tiny, "--kv-blocks=4096")
-    prefill = start("prefill", tiny, "--kv-blocks=4096", f"--decode={decode.address}")
-    all_ready(prefill, decode)
-    yield prefill, decode
-    assert_pools_empty(prefill, decode)
-    assert prefill.get("/health/deep")[0] == 200
-    assert "failed" not in prefill.log.read_text()
+def pair(tiny, tmp_path):
+    with launcher(tmp_path) as start:
+        decode = start("decode", tiny, "--kv-blocks=4096")
+        prefill = start("prefill", tiny, "--kv-blocks=4096", f"--decode={decode.address}")
+        all_ready(prefill, decode)
+        yield prefill, decode
+        assert_pools_empty(prefill, decode)
+        assert prefill.get("/health/deep")[0] == 200
+        assert "failed" not in prefill.log.read_text()
 
 
 def request(chance, name, count):

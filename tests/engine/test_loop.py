@@ -16,21 +16,24 @@ def started(scheduler, launch, step_timeout_s=60):
 
 
 @pytest.mark.parametrize(
-    ("last_s", "rows", "patience_s"), [(0.01, 4, 3), (2, 4, 8), (2, 1, 8), (0.5, 40, 20)]
+    ("last_s", "rows", "patience_s"),
+    [(0.01, 4, 3), (2, 4, 8), (2, 1, 8), (0.5, 160, 20), (0.03, 256, 3)],
 )
 def test_a_step_is_a_stall_only_beyond_what_the_last_one_explains(last_s, rows, patience_s):
     pace = Pace()
     pace.begin(0)
     pace.rows = 4
+    while pace.look() < last_s:
+        pass
     pace.end(last_s)
     assert [pace.look() for _ in range(99)] == [0] * 99
     pace.begin(50)
     pace.rows = rows
-    while (waited_s := pace.look()) < 99 and not pace.stalled:
+    while (waited_s := pace.look()) < 99 and not pace.stalled_s:
         pass
     assert waited_s == patience_s
     pace.end(60)
-    assert not pace.stalled
+    assert not pace.stalled_s
 
 
 async def test_a_hung_step_fails_its_requests_and_the_engine_is_not_live():

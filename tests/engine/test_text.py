@@ -1,3 +1,4 @@
+import random
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, normalizers
 
 from common.errors import StartupError
-from engine.text_stream import Detokenizer, StopStrings
+from engine.text_stream import MOST_WINDOW_TOKENS, Detokenizer, StopStrings
 from engine.tokenizer import Tokenizer
 from tests.models import BOS, byte_tokenizer
 
@@ -39,6 +40,26 @@ def test_pieces_join_to_the_text_and_never_split_a_character(backend, prompt, an
     stream = Detokenizer(backend.decode, encode("a" + prompt))
     pieces = [stream.add(token) for token in encode("<s>".join(answer))]
     assert "".join(pieces) == "".join(answer)
+
+
+@pytest.mark.parametrize("kind", ["random bytes", "one invalid byte", "special tokens"])
+def test_a_token_s_cost_is_bounded_whatever_came_before_it(kind):
+    backend, lengths = byte_tokenizer().backend_tokenizer, []
+    invalid = backend.encode("\u00e9", add_special_tokens=False).ids[1]
+    noise = {
+        "random bytes": random.Random(0).choices(range(256), k=2000),
+        "one invalid byte": [invalid] * 2000,
+        "special tokens": [257] * 2000,
+    }[kind]
+    tokens = noise + backend.encode("a \u00e9\U0001f600" * 20, add_special_tokens=False).ids
+
+    def decode(window):
+        lengths.append(len(window))
+        return backend.decode(window)
+
+    detokenizer = Detokenizer(decode, [])
+    assert "".join(map(detokenizer.add, tokens)) == backend.decode(tokens)
+    assert max(lengths) < 2 * MOST_WINDOW_TOKENS
 
 
 def test_an_invalid_byte_is_replaced_and_what_follows_is_kept():

@@ -57,6 +57,12 @@ class FakeClockLoop(asyncio.BaseEventLoop):
         handle.append(super()._call_soon(_gate, (handle, callback, arguments, context), context))
         return handle[0]
 
+    def run_in_executor(self, executor, function, *arguments):
+        async def run():
+            return function(*arguments)
+
+        return self.create_task(run())
+
     def _sleep(self, seconds):
         self._now += seconds
 
