@@ -13,8 +13,8 @@ import grpc
 from kvrelay.v1.decode_pb2 import FollowRequest, FollowResponse
 
 OPEN_TIMEOUT_S = 4.0
-# gRPC accepts one new call in a turn of the event loop, so no turn may serve a thousand streams.
-STREAMS_A_TURN = 32
+# gRPC accepts one new call in a turn of the event loop, so turns must stay short.
+STREAMS_A_TURN = 8
 
 Reader = Callable[[int | None], None]  # None: the feed has ended
 

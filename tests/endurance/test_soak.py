@@ -6,6 +6,7 @@ import itertools
 import random
 import time
 from collections import Counter
+from statistics import median
 
 import grpc
 import psutil
@@ -18,7 +19,7 @@ from kvrelay import error_reason
 from kvrelay.v1 import errors_pb2
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
-from tests.e2e.servers import all_ready, ask, assert_pools_empty, launcher, rest_of
+from tests.e2e.servers import all_ready, ask, assert_pools_empty, launcher, rest_of, until
 
 COUNT = 20_000
 IN_FLIGHT = 2_000
@@ -30,7 +31,8 @@ pytestmark = [pytest.mark.endurance, pytest.mark.timeout(1800)]
 def pair(tiny, tmp_path):
     with launcher(tmp_path) as start:
         decode = start("decode", tiny, "--kv-blocks=4096")
-        prefill = start("prefill", tiny, "--kv-blocks=4096", f"--decode={decode.address}")
+        flags = ("--kv-blocks=4096", f"--decode={decode.address}", "--max-wait=1800")
+        prefill = start("prefill", tiny, *flags)
         all_ready(prefill, decode)
         yield prefill, decode
         assert_pools_empty(prefill, decode)
@@ -46,19 +48,29 @@ def request(chance, name, count):
 
 async def test_cancels_and_aborts_leave_the_servers_healthy_and_the_pools_empty(pair):
     prefill, chance, names, endings = pair[0], random.Random(0), itertools.count(), Counter()
-    calm, slowest_s, most_held = await ask(prefill, [1], 20), Counter(), 0
+    calm, slowest_s, held, calls = await ask(prefill, [1], 20), Counter(), [], []
+
+    def count_held():
+        return prefill.metric("requests_running") + prefill.metric("requests_waiting")
+
+    def begin(stub):
+        call = stub.Generate(request(chance, name := str(next(names)), 3000))
+        calls.append((name, asyncio.create_task(rest_of(call))))
 
     async def keep_leaving(stub):
-        while (name := next(names)) < COUNT:
-            call = stub.Generate(request(chance, str(name), 3000))
-            reading = asyncio.create_task(rest_of(call))
-            await asyncio.sleep(chance.uniform(0, 30))
-            if name % 2:
-                await stub.Abort(pb.AbortRequest(request_id=str(name)))
+        while endings.total() - endings["finished"] < COUNT:
+            name, reading = calls.pop(chance.randrange(len(calls)))
+            begin(stub)
+            if int(name) % 2:  # An abort may overtake its request.
+                while not (
+                    (await stub.Abort(pb.AbortRequest(request_id=name))).found or reading.done()
+                ):
+                    await asyncio.wait([reading], timeout=0.1)
             else:
                 reading.cancel()
             try:
-                endings["finished"] += bool(await reading)
+                await reading
+                endings["finished"] += 1
             except asyncio.CancelledError:
                 endings["cancelled"] += 1
             except grpc.RpcError as error:
@@ -72,20 +84,23 @@ async def test_cancels_and_aborts_leave_the_servers_healthy_and_the_pools_empty(
 
     address = Address.parse(prefill.address)
     async with open_channel(address) as channel, open_channel(address) as probes:
-        load = asyncio.gather(
-            *(keep_leaving(InferenceServiceStub(channel)) for _ in range(IN_FLIGHT + 100))
-        )
+        stub = InferenceServiceStub(channel)
+        for _ in range(IN_FLIGHT + 200):
+            begin(stub)
+        await until(lambda: count_held() >= IN_FLIGHT)
+        load = asyncio.gather(*(keep_leaving(stub) for _ in range(32)))
         while not load.done():
             for server, path in itertools.product(pair, ("/live", "/ready")):
                 assert (await timed(path, asyncio.to_thread(server.get, path)))[0] == 200
             check = health_pb2_grpc.HealthStub(probes).Check(health_pb2.HealthCheckRequest())
             assert (reply := await timed("gRPC health", check)).status == reply.SERVING
-            held = prefill.metric("requests_running") + prefill.metric("requests_waiting")
-            most_held = max(most_held, held)
+            held.append(await asyncio.to_thread(count_held))
             await asyncio.wait([load], timeout=1)
         await load
-    print(f"\n{dict(endings)}; {most_held:.0f} held at most; slowest probes, s: {dict(slowest_s)}")
-    assert most_held >= IN_FLIGHT
+        for _, reading in calls:
+            reading.cancel()
+    print(f"\n{dict(endings)}; {median(held):.0f} held; slowest probes, s: {dict(slowest_s)}")
+    assert median(held) >= IN_FLIGHT
     assert set(endings) <= {"cancelled", "ERROR_REASON_ABORTED", "finished"}
     assert (await ask(prefill, [1], 20)).tokens == calm.tokens
 
