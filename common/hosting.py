@@ -1,7 +1,9 @@
 """What both roles do to be a server: ports, probes, health, reflection and draining."""
 
 import asyncio
+import contextlib
 import errno
+import io
 import logging
 import os
 import socket
@@ -106,7 +108,11 @@ class Host:
 
     async def stop(self) -> None:
         """Gives the last statuses a moment to leave."""
-        await self._grpc.stop(grace=0.5)
+        # Now and then grpcio both logs and prints a traceback for a stream that it has to cut.
+        logging.getLogger("grpc._cython.cygrpc").disabled = True
+        with contextlib.redirect_stderr(io.StringIO()):
+            await self._grpc.stop(grace=0.5)
+            await asyncio.sleep(0.05)
 
     def report(self, cause: str) -> None:
         log_report(cause, self._role.recent_requests() if self._role else [])

@@ -122,8 +122,6 @@ class DecodeServer:
             await asyncio.sleep(0.05)
         for lease in leases.values():
             lease.notify(Revoked("it is shutting down"))
-        for feed in self._node.feeds.values():  # A moment later, so that those words come first.
-            asyncio.get_running_loop().call_later(0.2, feed.end)
 
     async def _first(self, inbox: asyncio.Queue[Mail]) -> pb.Allocate:
         with contextlib.suppress(TimeoutError):

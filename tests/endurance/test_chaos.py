@@ -139,7 +139,7 @@ def test_every_answer_equals_its_calm_run(tiny, tmp_path):
                 task.result()
         assert errors == [None, None]
         assert_pools_empty(*(machine.server for machine in nodes + fronts))
-    print(f"\nEvery answer equalled its calm run: {dict(counts)}")
-    for kind, seconds in sorted(pauses.items()):
-        print(f"The longest pause in an answer that was {kind}: {max(seconds):.1f} s")
+        print(f"\nEvery answer equalled its calm run: {dict(counts)}")
+        for kind, seconds in sorted(pauses.items()):
+            print(f"The longest pause in an answer that was {kind}: {max(seconds):.1f} s")
     assert counts["failovers"] and counts["moves"]

@@ -85,7 +85,7 @@ async def test_cancels_and_aborts_leave_the_servers_healthy_and_the_pools_empty(
     address = Address.parse(prefill.address)
     async with open_channel(address) as channel, open_channel(address) as probes:
         stub = InferenceServiceStub(channel)
-        for _ in range(IN_FLIGHT + 200):
+        for _ in range(IN_FLIGHT + 600):  # Some are always on their way in.
             begin(stub)
         await until(lambda: count_held() >= IN_FLIGHT)
         load = asyncio.gather(*(keep_leaving(stub) for _ in range(32)))
