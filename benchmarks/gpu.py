@@ -7,6 +7,7 @@ import statistics
 import time
 from array import array
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -73,7 +74,7 @@ def decode_attention(config: Any, device: torch.device, sequences: int, context:
     pool = KvPool(KvShape(1, kv_heads, head_dim, 16, DTYPE), sequences * context // 16, device)
     pool.tensor.normal_()
     staging = Staging(pool, sequences, pool.blocks)
-    staging.fill(Batch(chunks(sequences, 1, context - 1), 16), [], sequences)
+    staging.fill(Batch(chunks(sequences, 1, context - 1), 16), sequences, [], sequences)
     counts = Counts(sequences, sequences, sequences, 0)
     ops = GpuOps(
         Attention(heads, torch.empty(0)), pool, Tiling(heads, pool), staging.arrays, counts
@@ -89,6 +90,18 @@ def decode_attention(config: Any, device: torch.device, sequences: int, context:
         ),
         pool.size_bytes,
     )
+
+
+def decode_step(worker: Worker, step: list[Chunk]) -> float:
+    """As the engine runs them: each step is launched, then the last one's tokens are awaited."""
+    waits = [worker.launch(step)]
+
+    def turn() -> None:
+        waits.append(worker.launch(step))
+        if callable(wait := waits.pop(0)):
+            wait()
+
+    return seconds(turn, 30)
 
 
 @torch.inference_mode()
@@ -112,20 +125,26 @@ def main(device: torch.device, shapes: dict[str, Any], context: int, graphs: Any
     kernels = GpuKernels(device, DTYPE, graphs)
     model = Llama(config, Weights(peer), kernels, 2 * context)  # type: ignore[arg-type]
     shape = KvShape(config.layers, config.kv_heads, config.head_dim, 16, DTYPE)
-    pool = KvPool(shape, context // 16 + 1, device)
-    worker = Worker(kernels.runner(model, pool, context, 16), pool)
+    short, streams = context // 8, max(1, context // 16)
+    pool = KvPool(shape, max(context // 16, streams * (short // 16 + 1)), device)
+    pool.tensor.normal_()
+    worker = Worker(kernels.runner(model, pool, context, streams), pool)
     ids = torch.ones(1, context, dtype=torch.long, device=device)
-    ours_s = seconds(lambda: worker.execute(chunks(1, context, 0)), 2)
-    peer_s = seconds(lambda: peer(ids, logits_to_keep=1), 2)
-    print(f"prefill: {context / ours_s:.0f} tokens/s; transformers {context / peer_s:.0f}")
+    for length in (max(2, context // 32), short, context):
+        ours_s = seconds(partial(worker.execute, chunks(1, length, 0)), 2)
+        peer_s = seconds(partial(peer, ids[:, :length], logits_to_keep=1), 2)
+        print(f"a prompt of {length}: {1e3 * ours_s:.1f} ms; transformers {1e3 * peer_s:.1f} ms")
     read = [p for name, p in peer.named_parameters() if "embed" not in name]
     floor_s, cache = sum(p.nbytes for p in read) / bandwidth, peer(ids[:, :128]).past_key_values
-    ours_s = seconds(lambda: worker.execute(chunks(1, 1, min(128, context))), 10)
+    ours_s = decode_step(worker, chunks(1, 1, context // 32))
     peer_s = seconds(lambda: peer(ids[:, :1], past_key_values=cache).logits.argmax().item(), 10)
     print(
         f"a batch-1 step: {1e3 * ours_s:.2f} ms, {ours_s / floor_s:.2f} x the time to read the "
         f"weights (goal 1.3); transformers {1e3 * peer_s:.2f} ms"
     )
+    for count in (max(1, streams // 16), streams):
+        step_s = decode_step(worker, chunks(count, 1, short))
+        print(f"a step of {count} streams at {short} tokens: {1e3 * step_s:.2f} ms")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ class EngineSettings:
     kernels: Literal["auto", "reference", "avx2", "avx512"] = setting(
         "auto", "auto takes the fastest for the device; reference is plain torch."
     )
-    enforce_eager: bool = setting(False, "On a GPU, do not replay decode steps as CUDA graphs.")
+    enforce_eager: bool = setting(False, "On a GPU, do not replay short steps as CUDA graphs.")
     threads: int | None = setting(
         None, "Compute threads. Default: the cores that this process may use.", min=1, max=1024
     )

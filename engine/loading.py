@@ -28,7 +28,6 @@ log = logging.getLogger(__name__)
 
 STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 STALL_TOKENS = {"cpu": 48, "cuda": 2048}  # A CPU's matmul is at full speed from about 16 rows.
-MOST_REHEARSED = 256
 
 
 @dataclass(frozen=True)
@@ -85,9 +84,8 @@ def load_model(settings: EngineSettings) -> LoadedModel:
             _rehearse(new_worker(1), sequences, min(context_length, step_tokens // sequences))
         blocks = _pool_blocks(settings, shape, device, sequences, context_length)
         worker = new_worker(blocks)
-        # On a GPU, so that no stream waits for a graph to be captured.
-        for count in range(min(sequences, MOST_REHEARSED) if kernels.name == "triton" else 1):
-            _rehearse(worker, sequences=count + 1, length=1)
+        worker.warm_up()
+        _rehearse(worker, sequences=1, length=1)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the model does not fit {device}: {error}") from None
     except Exception as error:

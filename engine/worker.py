@@ -32,6 +32,10 @@ class Worker:
         sampled = self.launch(chunks)
         return sampled() if callable(sampled) else sampled
 
+    @torch.inference_mode()
+    def warm_up(self) -> None:
+        self._runner.warm_up()
+
     def _ship(self, shipments: list[Shipment], layer: int) -> None:
         """Queues one layer's puts and returns, so that they overlap the next layer."""
         written = self.pool.when_written()

@@ -126,6 +126,9 @@ class Program:
         self._library.run(self._ops, done, len(self._ops), step, self._threads)
         return self._logits[:sampled]
 
+    def warm_up(self) -> None:
+        pass
+
     def embed(self, table: Matrix) -> Rows:
         out = self._rows(Kind.EMBED, table.inputs, sampled_only=False)
         return self._record(Kind.EMBED, out, out, table.panels)

@@ -1,6 +1,7 @@
-"""Runs steps on a GPU: stages the batch in one copy, and replays decode steps as CUDA graphs."""
+"""Runs steps on a GPU: stages the batch in one copy, and replays short steps as CUDA graphs."""
 
 import time
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 
@@ -15,7 +16,11 @@ from engine.kernels.reference import ReferenceKernels
 from engine.kv_pool import KvPool
 from engine.plan import Draw, Sampled
 
-MOST_GRAPH_ROWS = 256
+# Launching a step from Python takes as long as computing several hundred tokens, so a shorter step
+# is padded to one of these sizes, and replayed as a graph.
+DECODE_ROWS = (1, 2, 4, 8, *range(16, 257, 16))
+MIXED_ROWS = (*range(32, 256, 32), *range(256, 1025, 64))
+MOST_GRAPH_PROMPTS = 16
 
 # Records what a function launches, and returns a function that launches it again.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
@@ -55,7 +60,7 @@ class Staging:
     def __init__(self, pool: KvPool, most_rows: int, most_table_entries: int) -> None:
         section = (most_rows + 4) // 4 * 4  # keeps every array aligned to 16 bytes
         sizes = {name: section for name in ARRAYS if name != "tables"}
-        sizes |= {"tiles": 2 * section, "tables": most_table_entries}
+        sizes |= {"counts": 4, "tiles": 2 * section, "tables": most_table_entries}
         self._pool = pool
         self._host = torch.zeros(sum(sizes.values()), dtype=torch.int32, pin_memory=pool.on_gpu)
         self._device = torch.zeros_like(self._host, device=pool.tensor.device)
@@ -64,16 +69,16 @@ class Staging:
         self.arrays = dict(zip(sizes, self._device.split(list(sizes.values())), strict=True))
         self.arrays["sampled_tokens"] = self._device.new_zeros(most_rows)  # the sampler fills it
 
-    def fill(self, batch: Batch, tiles: list[int], padded_rows: int) -> None:
+    def fill(self, batch: Batch, decoding: int, tiles: list[int], padded_rows: int) -> None:
         while not self._copied():  # The last step may have been launched before its turn came.
             time.sleep(1e-4)
-        host, rows = self._host.numpy(), len(batch.tokens)
+        host, more = self._host.numpy(), {"counts": [decoding, len(tiles) // 2], "tiles": tiles}
         for name, start in self._starts.items():
-            values = tiles if name == "tiles" else getattr(batch, name)
+            values = more[name] if name in more else getattr(batch, name)
             host[start : start + len(values)] = values
-            if padded_rows > rows and name not in ("tiles", "tables"):
-                # A padding row attends one key of the first sequence, and stores no KV.
-                host[start + rows : start + padded_rows] = -1 if name == "slots" else 0
+            if name in ("tokens", "positions", "slots", "sampled_rows"):
+                # A padding row attends nothing, and stores no KV.
+                host[start + len(values) : start + padded_rows] = -1 if name == "slots" else 0
         used = self._starts["tables"] + len(batch.tables)
         self._device[:used].copy_(self._host[:used], non_blocking=True)
         self._copied = self._pool.when_written()
@@ -87,29 +92,50 @@ class GpuRunner:
         self._model, self._pool, self._capture = model, pool, capture
         self._attention = Attention(heads, rotary.to(pool.tensor.device))
         self._tiling = Tiling(heads, pool)
-        self._most_graph_rows = padded(min(most_sampled, MOST_GRAPH_ROWS))
+        self._decode_shapes = [
+            Counts(rows, rows, rows, tiles=0) for rows in _sizes(DECODE_ROWS, most_sampled)
+        ]
+        self._mixed_shapes = [
+            Counts(
+                rows, sequences, sequences, rows // self._tiling.tile_tokens + MOST_GRAPH_PROMPTS
+            )
+            for rows in _sizes(MIXED_ROWS, most_rows)
+            for sequences in [min(rows, self._decode_shapes[-1].rows)]
+        ]
+        most_rows = max(most_rows, self._decode_shapes[-1].rows, self._mixed_shapes[-1].rows)
         table_entries = most_sampled * -(-len(rotary) // pool.shape.block_size)
-        self._staging = Staging(pool, max(most_rows, self._most_graph_rows), table_entries)
-        self._graphs: dict[int, Callable[[], None]] = {}
+        self._staging = Staging(pool, most_rows, table_entries)
+        self._graphs: dict[Counts, Callable[[], None]] = {}
         self._graph_logits = torch.empty(0)
 
     def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> Tensor:
         rows, starts = len(batch.tokens), batch.row_starts
         decoding = next((i for i in range(batch.sequences) if starts[i + 1] != i + 1), rows)
-        only_decoding = rows == decoding == len(batch.sampled_rows) and not stored
-        if self._capture and only_decoding and rows <= self._most_graph_rows:
-            self._staging.fill(batch, [], padded(rows))
-            self._graph(padded(rows), self._capture)()
-            return self._graph_logits[:rows]
         tiles = [
             part
             for sequence in range(decoding, batch.sequences)
             for row in range(starts[sequence], starts[sequence + 1], self._tiling.tile_tokens)
             for part in (sequence, row)
         ]
-        self._staging.fill(batch, tiles, rows)
         counts = Counts(rows, len(batch.sampled_rows), decoding, len(tiles) // 2)
-        return self._forward(counts, stored).float()
+        shapes = self._mixed_shapes if tiles else self._decode_shapes
+        shape = next((shape for shape in shapes if shape.covers(counts)), None)
+        if not (shape and self._capture):
+            self._staging.fill(batch, decoding, tiles, rows)
+            return self._forward(counts, stored).float()
+        self._staging.fill(batch, decoding, tiles, shape.rows)
+        self._graph(shape, self._capture)()
+        if stored:  # A graph's puts wait for its end.
+            for layer in range(self._pool.shape.layers):
+                stored(layer)
+        return self._graph_logits[: counts.sampled]
+
+    def warm_up(self) -> None:
+        # The largest first, so that the others fit in its memory.
+        for shape in reversed(self._decode_shapes + self._mixed_shapes):
+            if self._capture:
+                self._staging.fill(Batch([], 1), 0, [], shape.rows)
+                self._graph(shape, self._capture)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Sampled:
         return gpu_sampler.sample(logits, draws, self._staging.arrays["sampled_tokens"])
@@ -120,22 +146,21 @@ class GpuRunner:
         logits: Tensor = self._model.forward(ops)
         return logits
 
-    def _graph(self, rows: int, capture: Capture) -> Callable[[], None]:
-        if rows not in self._graphs:
-            counts = Counts(rows, rows, rows, tiles=0)
+    def _graph(self, counts: Counts, capture: Capture) -> Callable[[], None]:
+        if counts not in self._graphs:
             # Compiles what the capture will launch. Running a step twice writes the same KV twice.
             logits = self._forward(counts)
             if not len(self._graph_logits):
-                shape = (self._most_graph_rows, logits.shape[1])
+                shape = (self._decode_shapes[-1].rows, logits.shape[1])
                 self._graph_logits = logits.new_empty(shape, dtype=torch.float32)
 
             def launch() -> None:
-                self._graph_logits[:rows].copy_(self._forward(counts))
+                self._graph_logits[: counts.sampled].copy_(self._forward(counts))
 
-            self._graphs[rows] = capture(launch)
-        return self._graphs[rows]
+            self._graphs[counts] = capture(launch)
+        return self._graphs[counts]
 
 
-def padded(rows: int) -> int:
-    """The batch sizes that get a graph: powers of two up to 16, then multiples of 16."""
-    return 1 << (rows - 1).bit_length() if rows <= 16 else -(-rows // 16) * 16
+def _sizes(sizes: Sequence[int], most: int) -> Sequence[int]:
+    """Up to the first that holds `most`."""
+    return sizes[: bisect_left(sizes, most) + 1]

@@ -1,5 +1,6 @@
 """One step's operations on a GPU: large matmuls by cuBLAS through torch, the rest in Triton."""
 
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -18,17 +19,21 @@ MOST_SHARES = 32
 PROGRAMS_WANTED = 512  # a few for each multiprocessor of a large GPU
 GATE_COLUMNS = 1024
 THIN_ROWS = 16  # cuBLAS takes more
-THIN = {}
+THIN_TILE_BYTES = 16384
+NARROW_OUTPUTS = 4096  # up to here, wider tiles would leave multiprocessors idle
 
 
 @dataclass(frozen=True)
 class Counts:
-    """All that a step's launches depend on. The rest is read from the index arrays."""
+    """What a step's launches have room for. The index arrays say how much of it is used."""
 
     rows: int
     sampled: int
     decoding: int  # leading sequences of one row
     tiles: int  # of the other sequences' queries
+
+    def covers(self, other: "Counts") -> bool:
+        return all(map(operator.ge, vars(self).values(), vars(other).values()))
 
 
 class Tiling:
@@ -36,8 +41,6 @@ class Tiling:
 
     def __init__(self, heads: int, pool: KvPool) -> None:
         shape, wide = pool.shape, pool.shape.dtype == torch.float32
-        hopper = pool.on_gpu and torch.cuda.get_device_capability(pool.tensor.device) >= (9, 0)
-        self.chain = {"CHAINED": hopper, "launch_pdl": hopper}
         self.group_tile = triton.next_power_of_2(heads // shape.kv_heads)
         self.dim_tile = max(16, triton.next_power_of_2(shape.head_dim))
         self.model = {
@@ -50,15 +53,22 @@ class Tiling:
         dot_type = getattr(tl, str(shape.dtype).removeprefix("torch."))
         if triton.knobs.runtime.interpret and shape.dtype == torch.bfloat16:
             dot_type = tl.float32  # The interpreter multiplies bfloat16 as integers.
-        self.thin = {"ROW_TILE": THIN_ROWS, "DOT_TYPE": dot_type, "num_stages": 3}
-        self.thin |= {"COLUMN_TILE": 32, "INPUT_TILE": 64 if wide else 256}
-        # The largest tiles that compile without spills for sm_80 and sm_90 at Llama-8B's shapes.
+        self.thin = {"ROW_TILE": THIN_ROWS, "DOT_TYPE": dot_type}
+        self.thin |= {"num_stages": 5 if is_hopper(pool) else 3}
+        # The fastest of a sweep on an H200 at Llama-8B's shapes. Older cards get prompt tiles that
+        # fit their smaller shared memory.
         shared = self.model | {"KEY_TILE": 16 if wide else 64, "DOT_TYPE": dot_type}
         query_tile = max(16 if wide else 128, self.group_tile)
         self.tile_tokens = query_tile // (heads // shape.kv_heads)
-        self.prompts = shared | {"QUERY_TILE": query_tile, "KEY_TILE": 16 if wide else 32}
-        self.prompts |= {"num_warps": 8, "num_stages": 2}
+        self.prompts = shared | {"QUERY_TILE": query_tile, "num_warps": 8, "num_stages": 5}
+        if wide or self.dim_tile > 128 or not is_hopper(pool):
+            self.prompts |= {"KEY_TILE": 16 if wide else 32, "num_stages": 2}
         self.split = shared | {"QUERY_TILE": max(16, self.group_tile), "num_stages": 3}
+        self.split |= {"num_warps": 2}
+
+
+def is_hopper(pool: KvPool) -> bool:
+    return pool.on_gpu and torch.cuda.get_device_capability(pool.tensor.device)[0] == 9
 
 
 @dataclass
@@ -83,9 +93,7 @@ class GpuOps:
     def norm(self, x: Tensor, scale: Tensor, eps: float) -> Tensor:
         out, width = torch.empty_like(x, dtype=self.pool.shape.dtype), x.shape[1]
         block = triton.next_power_of_2(width)
-        triton_rows.rms_norm[(len(x),)](
-            x, scale, out, eps, width, block, num_warps=16, **self.tiling.chain
-        )
+        triton_rows.rms_norm[(len(x),)](x, scale, out, eps, width, block, num_warps=16)
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -111,7 +119,9 @@ class GpuOps:
         self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False, gated: bool = False
     ) -> Tensor:
         outputs, inputs = matrix.weight.shape
-        tiles = self.tiling.thin | self.tiling.chain | THIN.get((outputs, inputs), {})
+        columns = 32 if outputs <= NARROW_OUTPUTS else 64
+        tiles = {"COLUMN_TILE": columns, "INPUT_TILE": THIN_TILE_BYTES // columns // x.itemsize}
+        tiles |= self.tiling.thin
         triton_matmul.thin_matmul[(triton.cdiv(outputs, tiles["COLUMN_TILE"]),)](
             x, matrix.weight, matrix.bias, out, len(x), outputs, inputs, add, gated, **tiles
         )
@@ -124,8 +134,9 @@ class GpuOps:
         shape, arrays, pool = self.pool.shape, self.arrays, self.pool.tensor[layer]
         triton_rows.rotate_and_store[(len(qkv), shape.kv_heads)](
             *(qkv, pool, self.attention.rotary, arrays["positions"], arrays["slots"]),
-            **self.tiling.model | self.tiling.chain,
+            **self.tiling.model,
             GROUP_TILE=self.tiling.group_tile,
+            num_warps=1,
         )
         if self.stored:
             self.stored(layer)
@@ -133,7 +144,7 @@ class GpuOps:
         if self.counts.decoding:
             self.attend_decoding(qkv, pool, out)
         if self.counts.tiles:
-            names = ("positions", "row_starts", "table_starts", "tables", "tiles")
+            names = ("positions", "row_starts", "table_starts", "tables", "tiles", "counts")
             triton_attention.attend_prompts[(self.counts.tiles * shape.kv_heads,)](
                 qkv, pool, out, *(arrays[name] for name in names), **self.tiling.prompts
             )
@@ -141,14 +152,16 @@ class GpuOps:
 
     def attend_decoding(self, qkv: Tensor, pool: Tensor, out: Tensor) -> None:
         shape, rows, heads = self.pool.shape, self.counts.decoding, self.attention.heads
-        shares = min(MOST_SHARES, triton.cdiv(PROGRAMS_WANTED, rows * shape.kv_heads))
-        outputs = qkv.new_empty(rows, heads, shares, shape.head_dim, dtype=torch.float32)
-        weights = qkv.new_empty(rows, heads, shares, dtype=torch.float32)
-        arrays = (self.arrays[name] for name in ("positions", "table_starts", "tables"))
-        triton_attention.attend_split[(rows, shape.kv_heads, shares)](
-            qkv, pool, outputs, weights, *arrays, **self.tiling.split | self.tiling.chain
+        sharing = {"PROGRAMS": PROGRAMS_WANTED, "MOST_SHARES": MOST_SHARES}
+        pieces = min(PROGRAMS_WANTED // shape.kv_heads, rows * MOST_SHARES)  # rows times shares
+        outputs = qkv.new_empty(max(1, pieces), heads, shape.head_dim, dtype=torch.float32)
+        weights = qkv.new_empty(max(1, pieces), heads, dtype=torch.float32)
+        arrays = [self.arrays[name] for name in ("positions", "table_starts", "tables", "counts")]
+        triton_attention.attend_split[(max(rows, pieces) * shape.kv_heads,)](
+            qkv, pool, out, outputs, weights, *arrays, **self.tiling.split | sharing
         )
-        triton_attention.join_shares[(rows * heads,)](
-            *(outputs, weights, out, shares, shape.head_dim, self.tiling.dim_tile, MOST_SHARES),
-            **self.tiling.chain,
+        triton_attention.join_shares[(max(1, min(rows, pieces // 2)) * heads,)](
+            *(outputs, weights, out, self.arrays["counts"]),
+            *(heads, shape.kv_heads, shape.head_dim, self.tiling.dim_tile),
+            **sharing,
         )

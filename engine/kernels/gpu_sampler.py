@@ -18,7 +18,8 @@ def sample(logits: Tensor, draws: Sequence[Draw], out: Tensor) -> Sampled:
     rows, vocabulary = logits.shape
     if rows:
         # torch does not reuse pinned memory until the copies from it and to it have run.
-        settings = torch.tensor([_settings(draw) for draw in draws], pin_memory=logits.is_cuda)
+        settings = torch.empty(rows, 4, pin_memory=logits.is_cuda)
+        settings.numpy()[:] = [_settings(draw) for draw in draws]
         on_device = settings.to(logits.device, non_blocking=True)
         tile = min(TILE, triton.next_power_of_2(vocabulary))
         triton_sampler.sample[(rows,)](logits, on_device, out, vocabulary, tile, num_warps=WARPS)

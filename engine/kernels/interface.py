@@ -59,6 +59,9 @@ class Runner(Protocol):
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Sampled: ...
 
+    def warm_up(self) -> None:
+        """Does ahead of time whatever would make the first step of some size slow."""
+
 
 class Kernels(Protocol):
     name: str

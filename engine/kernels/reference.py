@@ -106,6 +106,9 @@ class ReferenceRunner:
         logits: Tensor = self._model.forward(ops)
         return logits
 
+    def warm_up(self) -> None:
+        pass
+
 
 class ReferenceKernels:
     name = "reference"

@@ -4,8 +4,6 @@ and value is read once for all of them."""
 import triton
 import triton.language as tl
 
-from engine.kernels.triton_rows import follow
-
 
 @triton.jit
 def _attend_keys(
@@ -71,6 +69,7 @@ def attend_prompts(
     table_starts,
     tables,
     tiles,
+    counts,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -82,10 +81,13 @@ def attend_prompts(
 ):
     """`tiles` has a sequence and a first row for each tile of queries. Grid: tiles times KV heads.
 
-    The last tiles have the most keys, so they start first.
+    The last tiles have the most keys, so they start first. `counts` has the decoding sequences and
+    the tiles, which may be fewer than the grid has room for.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
+    program = tl.load(counts + 1) * KV_HEADS - 1 - tl.program_id(0)
+    if program < 0:
+        return
     tile, kv_head = program // KV_HEADS, program % KV_HEADS
     sequence, first_row = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1)
     tokens = tl.minimum(QUERY_TILE // GROUP, tl.load(row_starts + sequence + 1) - first_row)
@@ -112,14 +114,25 @@ def attend_prompts(
 
 
 @triton.jit
+def _count_shares(
+    counts, KV_HEADS: tl.constexpr, PROGRAMS: tl.constexpr, MOST_SHARES: tl.constexpr
+):
+    """The decoding sequences, and into how many shares each one's keys are cut."""
+    rows = tl.load(counts)
+    return rows, tl.maximum(1, tl.minimum(MOST_SHARES, PROGRAMS // tl.maximum(1, rows * KV_HEADS)))
+
+
+@triton.jit
 def attend_split(
     qkv,
     pool,
+    out,
     partial_outputs,
     partial_weights,
     positions,
     table_starts,
     tables,
+    counts,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -128,21 +141,26 @@ def attend_split(
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
     DOT_TYPE: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PROGRAMS: tl.constexpr,
+    MOST_SHARES: tl.constexpr,
 ):
     """One share of the keys of a sequence that has one row, so that few sequences fill the GPU.
 
-    Writes the share's output, and the logarithm of its weight. Grid: rows, KV heads, shares.
+    Writes the share's output, and the logarithm of its weight; or the result, if there is one
+    share. Grid: at least rows times KV heads times shares.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    row, kv_head, share = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    shares, length = tl.num_programs(2), tl.load(positions + row) + 1
+    rows, shares = _count_shares(counts, KV_HEADS, PROGRAMS, MOST_SHARES)
+    kv_head, piece = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
+    row, share = piece // shares, piece % shares
+    if row >= rows:
+        return
+    length = tl.load(positions + row) + 1
     span = tl.cdiv(length, shares * KEY_TILE) * KEY_TILE
     member, d = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
     head = kv_head * GROUP + member
     real = (member < GROUP)[:, None] & (d < HEAD_DIM)
     table = tables + tl.load(table_starts + row)
-    follow(CHAINED)
     queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_DIM + d, real, 0)
     outputs, peaks, totals = _attend_keys(
         queries.to(DOT_TYPE),
@@ -158,29 +176,36 @@ def attend_split(
         KEY_TILE,
     )
     totals = tl.maximum(totals, 1e-30)  # A share with no keys gets an output and a weight of 0.
-    at = (row * HEADS + head) * shares + share
-    tl.store(partial_outputs + at[:, None] * HEAD_DIM + d, outputs / totals[:, None], real)
-    tl.store(partial_weights + at, peaks + tl.log2(totals), member < GROUP)
+    outputs /= totals[:, None]
+    if shares == 1:
+        tl.store(out + (row * HEADS + head)[:, None] * HEAD_DIM + d, outputs, real)
+    else:
+        at = (row * HEADS + head) * shares + share
+        tl.store(partial_outputs + at[:, None] * HEAD_DIM + d, outputs, real)
+        tl.store(partial_weights + at, peaks + tl.log2(totals), member < GROUP)
 
 
-@triton.jit(do_not_specialize=["shares"])
+@triton.jit
 def join_shares(
     partial_outputs,
     partial_weights,
     out,
-    shares,
+    counts,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
+    PROGRAMS: tl.constexpr,
     MOST_SHARES: tl.constexpr,
-    CHAINED: tl.constexpr,
 ):
-    """Grid: rows times heads."""
+    """Grid: at least rows times heads, unless there is one share."""
+    rows, shares = _count_shares(counts, KV_HEADS, PROGRAMS, MOST_SHARES)
     head, share, d = tl.program_id(0), tl.arange(0, MOST_SHARES), tl.arange(0, DIM_TILE)
     at = head * shares + share
-    follow(CHAINED)
-    weights = tl.load(partial_weights + at, share < shares, float("-inf"))
-    weights = tl.exp2(weights - tl.max(weights))
-    real = (share < shares)[:, None] & (d < HEAD_DIM)[None, :]
-    outputs = tl.load(partial_outputs + at[:, None] * HEAD_DIM + d[None, :], real, 0)
-    joined = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + head * HEAD_DIM + d, joined, d < HEAD_DIM)
+    if (shares > 1) & (head < rows * HEADS):
+        weights = tl.load(partial_weights + at, share < shares, float("-inf"))
+        real = (share < shares)[:, None] & (d < HEAD_DIM)[None, :]
+        outputs = tl.load(partial_outputs + at[:, None] * HEAD_DIM + d[None, :], real, 0)
+        weights = tl.exp2(weights - tl.max(weights))
+        joined = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights)
+        tl.store(out + head * HEAD_DIM + d, joined, d < HEAD_DIM)

@@ -3,8 +3,6 @@
 import triton
 import triton.language as tl
 
-from engine.kernels.triton_rows import follow
-
 
 @triton.jit(do_not_specialize=["rows"])
 def thin_matmul(
@@ -21,7 +19,6 @@ def thin_matmul(
     COLUMN_TILE: tl.constexpr,
     INPUT_TILE: tl.constexpr,
     DOT_TYPE: tl.constexpr,
-    CHAINED: tl.constexpr,
 ):
     """Adds to `out` or replaces it. A gated tile alternates gate and up. Grid: tiles of columns."""
     row, k = tl.arange(0, ROW_TILE)[:, None], tl.arange(0, INPUT_TILE)
@@ -32,7 +29,6 @@ def thin_matmul(
     weight += column.to(tl.int64)[None, :] * INPUTS + k[:, None]
     x += row * INPUTS + k[None, :]
     sums = tl.zeros([ROW_TILE, COLUMN_TILE], tl.float32)
-    follow(CHAINED)
     for start in range(0, INPUTS, INPUT_TILE):
         inside = (k < INPUTS - start) | (INPUTS % INPUT_TILE == 0)
         values = tl.load(x + start, (row < rows) & inside[None, :], 0).to(DOT_TYPE)

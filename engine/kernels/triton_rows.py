@@ -2,16 +2,6 @@
 
 import triton
 import triton.language as tl
-from triton.language.extra import cuda
-
-
-@triton.jit
-def follow(CHAINED: tl.constexpr):
-    """A chained kernel starts while the one before it still runs, which hides its launch. It must
-    call this before it touches memory that other kernels use. Hopper and later can do it."""
-    if CHAINED:
-        cuda.gdc_wait()
-        cuda.gdc_launch_dependents()
 
 
 @triton.jit
@@ -25,12 +15,11 @@ def embed(tokens, sampled, table, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr)
 
 
 @triton.jit
-def rms_norm(x, scale, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr):
+def rms_norm(x, scale, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """Normalises, scales and rounds to the model's type. Grid: rows."""
     columns = tl.arange(0, BLOCK)
     inside, at = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
     scales = tl.load(scale + columns, inside, 0)
-    follow(CHAINED)
     values = tl.load(x + at, inside, 0).to(tl.float32)
     inverse = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
     tl.store(out + at, values * inverse * scales, inside)
@@ -59,7 +48,6 @@ def rotate_and_store(
     BLOCK_SIZE: tl.constexpr,
     GROUP_TILE: tl.constexpr,
     DIM_TILE: tl.constexpr,
-    CHAINED: tl.constexpr,
 ):
     """Rotates queries in place, and writes rotated keys and values to one layer of the pool.
 
@@ -74,7 +62,6 @@ def rotate_and_store(
     cos, sin = tl.load(waves, inside, 0), tl.load(waves + HALF, inside, 0)
     slot = tl.load(slots + row).to(tl.int64)
     qkv += row * (HEADS + 2 * KV_HEADS) * HEAD_DIM + d
-    follow(CHAINED)
 
     queries, real = qkv + (kv_head * GROUP + member) * HEAD_DIM, inside & (member < GROUP)
     first = tl.load(queries, real, 0).to(tl.float32)

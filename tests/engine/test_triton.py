@@ -72,7 +72,7 @@ def test_every_tensor_of_a_step_is_on_the_device(tiny, monkeypatch):
         pool = KvPool(KvShape(config.layers, config.kv_heads, 64, 16, dtype), 4, device)
         assert kernels.runner(model, pool, 16, 4)(batch).device == device
 
-        names = [*ARRAYS, "tiles", "sampled_tokens"]
+        names = [*ARRAYS, "counts", "tiles", "sampled_tokens"]
         arrays = {name: torch.zeros(8, dtype=torch.int32, device=device) for name in names}
         attention = Attention(config.heads, model.attention.rotary.to(device))
         ops = GpuOps(attention, pool, Tiling(config.heads, pool), arrays, Counts(4, 2, 1, 1))

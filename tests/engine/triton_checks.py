@@ -16,7 +16,7 @@ from triton.runtime import interpreter
 
 from benchmarks import gpu as benchmark
 from engine.batch import ARRAYS
-from engine.kernels import gpu_ops, gpu_sampler
+from engine.kernels import gpu, gpu_ops, gpu_sampler
 from engine.kernels.gpu import GpuKernels
 from engine.kernels.interface import Attention
 from engine.kernels.reference import Matrix, ReferenceKernels
@@ -99,14 +99,14 @@ def round_like_a_gpu():
 def interpret(folder, dtype, block_size):
     round_like_a_gpu()
     gpu_ops.PROGRAMS_WANTED = 8  # The interpreter runs programs one by one.
-    sizes = set()
+    gpu.MIXED_ROWS, gpu.MOST_GRAPH_PROMPTS, sizes = (24,), 3, set()
 
     def capture(launch):
         sizes.add(launch)
         return launch
 
     compare_with_reference(folder, getattr(torch, dtype), int(block_size), "cpu", lambda: capture)
-    assert len(sizes) == 3, "decode steps of 1, 2 and 3 (padded to 4) rows should all have run"
+    assert len(sizes) >= 4, "decode steps of 1, 2 and 3 (padded to 4) rows, and a mixed one"
 
 
 def rehearse_benchmark():
@@ -117,18 +117,17 @@ def rehearse_benchmark():
     benchmark.main(torch.device("cpu"), shapes, context=16, graphs=None)
 
 
-def launches(capability, dtype):
+def launches(dtype):
     """What one Llama-8B layer launches, as (kernel, arguments, constants and options)."""
     seen = []
     triton.JITFunction.run = lambda kernel, *args, grid, warmup, **named: seen.append(
         (kernel, args, named)
     )
     pool = KvPool(KvShape(1, 8, 128, 16, dtype), 1, torch.device("cpu"))
-    names = [*ARRAYS, "tiles", "sampled_tokens"]
+    names = [*ARRAYS, "counts", "tiles", "sampled_tokens"]
     arrays = dict.fromkeys(names, torch.zeros(4, dtype=torch.int32))
     attention, counts = Attention(32, torch.zeros(1, 128)), gpu_ops.Counts(2, 2, 1, 1)
     ops = gpu_ops.GpuOps(attention, pool, gpu_ops.Tiling(32, pool), arrays, counts)
-    ops.tiling.chain = dict.fromkeys(ops.tiling.chain, capability >= 90)
     matrix = Matrix(torch.zeros(1, dtype=dtype).expand(28672, 4096), None)
     ops.embed(matrix)
     ops.gated(torch.zeros(2, 4096, dtype=dtype), matrix)
@@ -140,7 +139,8 @@ def launches(capability, dtype):
 
 
 def compile_for(capability, dtype):
-    seen = launches(int(capability), getattr(torch, dtype))
+    gpu_ops.is_hopper = lambda _: capability == "90"
+    seen = launches(getattr(torch, dtype))
     assert len(seen) == 9
     for kernel, args, named in seen:
         options = {name: named.pop(name) for name in list(named) if name not in kernel.arg_names}
@@ -160,7 +160,8 @@ def compile_for(capability, dtype):
         usage = resources(compiled.asm["cubin"])
         print(kernel.__name__, usage, compiled.metadata.shared)
         assert usage.stack == usage.local == 0, f"{kernel.__name__} spills: {usage}"
-        assert compiled.metadata.shared <= 99 * 1024, "more shared memory than an sm_86 has"
+        most_kb = 227 if capability == "90" else 99  # the least of its family, which is sm_86's
+        assert compiled.metadata.shared <= most_kb * 1024, "more shared memory than the card has"
 
 
 def resources(cubin):
