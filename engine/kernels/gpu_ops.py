@@ -121,7 +121,7 @@ class GpuOps:
         outputs, inputs = matrix.weight.shape
         columns = 32 if outputs <= NARROW_OUTPUTS else 64
         tiles = {"COLUMN_TILE": columns, "INPUT_TILE": THIN_TILE_BYTES // columns // x.itemsize}
-        tiles |= self.tiling.thin
+        tiles |= self.tiling.thin | {"maxnreg": 128}  # or ptxas spills to fit more on a processor
         triton_matmul.thin_matmul[(triton.cdiv(outputs, tiles["COLUMN_TILE"]),)](
             x, matrix.weight, matrix.bias, out, len(x), outputs, inputs, add, gated, **tiles
         )

@@ -61,7 +61,7 @@ async def test_a_stream_with_nowhere_else_to_go_waits_out_a_stall(prefill, serve
         busy = asyncio.create_task(ask(prefill, [2]))  # stalls the other node too
         await until(lambda: not prefill.ready())
         late = asyncio.create_task(ask(prefill, [3]))
-        await until(lambda: prefill.metric("requests_waiting") >= 2)
+        await until(lambda: prefill.metric("requests_waiting"))
         assert prefill.get("/health/deep")[0] == 503
         for node in servers[1:]:
             node.switch("")

@@ -32,7 +32,8 @@ def check(*arguments, interpret):
 
 
 @pytest.mark.parametrize(
-    ("model", "dtype", "block_size"), [("ragged", "float32", 5), ("tiny", "bfloat16", 16)]
+    ("model", "dtype", "block_size"),
+    [("ragged", "float32", 5), pytest.param("tiny", "bfloat16", 16, marks=pytest.mark.slow)],
 )
 def test_interpreted_kernels_match_the_reference(request, model, dtype, block_size):
     check("interpret", request.getfixturevalue(model), dtype, block_size, interpret=True)
