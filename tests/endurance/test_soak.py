@@ -19,7 +19,7 @@ from kvrelay import error_reason
 from kvrelay.v1 import errors_pb2
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
-from tests.e2e.servers import all_ready, ask, assert_pools_empty, launcher, rest_of, until
+from tests.e2e.servers import all_ready, ask, assert_pools_empty, launcher, rest_of, wait_for
 
 COUNT = 20_000
 IN_FLIGHT = 2_000
@@ -87,7 +87,7 @@ async def test_cancels_and_aborts_leave_the_servers_healthy_and_the_pools_empty(
         stub = InferenceServiceStub(channel)
         for _ in range(IN_FLIGHT + 600):  # Some are always on their way in.
             begin(stub)
-        await until(lambda: count_held() >= IN_FLIGHT)
+        await asyncio.to_thread(wait_for, lambda: count_held() >= IN_FLIGHT, timeout_s=300)
         load = asyncio.gather(*(keep_leaving(stub) for _ in range(32)))
         while not load.done():
             for server, path in itertools.product(pair, ("/live", "/ready")):
