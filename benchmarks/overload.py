@@ -1,7 +1,6 @@
 """What refusing nine requests in ten costs the tenth."""
 
 import asyncio
-import contextlib
 import itertools
 import random
 import time
@@ -28,7 +27,9 @@ ROUNDS = 3
 
 async def _ask(stub: Any, seen: Counter[str]) -> None:
     prompt = {"ids": random.choices(range(256), k=PROMPT_TOKENS)}
-    sampling = {"max_tokens": OUTPUT_TOKENS, "ignore_eos": True, "temperature": 0}
+    # Equal lengths would keep the clients in step, and one role idle while the other works.
+    count = random.randint(OUTPUT_TOKENS // 4, 7 * OUTPUT_TOKENS // 4)
+    sampling = {"max_tokens": count, "ignore_eos": True, "temperature": 0}
     try:
         async for message in stub.Generate(GenerateRequest(token_ids=prompt, sampling=sampling)):
             seen["tokens"] += len(message.token_ids)
@@ -54,13 +55,13 @@ async def _rates(stub: Any, offered_per_s: float | None) -> tuple[float, float]:
                 group.create_task(_ask(stub, seen))
 
     work = [offer(offered_per_s)] if offered_per_s else [keep_asking() for _ in range(HELD)]
-    load = asyncio.gather(*work)
-    await asyncio.sleep(WARM_UP_S)
-    seen.clear()
-    await asyncio.sleep(WINDOW_S)
-    load.cancel()
-    with contextlib.suppress(asyncio.CancelledError):
-        await load
+    async with asyncio.TaskGroup() as group:
+        load = [group.create_task(each) for each in work]
+        await asyncio.sleep(WARM_UP_S)
+        seen.clear()
+        await asyncio.sleep(WINDOW_S)
+        for task in load:
+            task.cancel()
     return seen["tokens"] / OUTPUT_TOKENS / WINDOW_S, seen["refused"] / WINDOW_S
 
 

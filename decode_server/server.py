@@ -8,7 +8,7 @@ from typing import Any
 
 import grpc
 
-from common.errors import invalid_field
+from common.errors import RequestFailure, invalid_field
 from common.metrics import Readings
 from common.protocol import HEARTBEAT_INTERVAL_S, with_protocol
 from common.rpc import failures_as_status
@@ -51,7 +51,16 @@ class DecodeServer:
         reader = asyncio.create_task(_forward(requests, inbox))
         try:
             async with failures_as_status(context):
-                await Session(self._node, await self._first(inbox), inbox, context.write).run()
+                allocate = await self._first(inbox)
+                try:
+                    await Session(self._node, allocate, inbox, context.write).run()
+                except RequestFailure as failure:
+                    if not allocate.linger:
+                        raise
+                    ended = pb.Ended(reason=failure.reason, message=str(failure))
+                    await context.write(pb.RelayResponse(ended=ended))
+                if allocate.linger:
+                    await asyncio.wait([reader], timeout=self._settings.lease_timeout)
         finally:
             reader.cancel()
 

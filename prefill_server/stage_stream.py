@@ -77,6 +77,7 @@ class StageStream:
             cache_salt=request.salt,
             age_ms=round(1000 * (self._loop.time() - request.timeline.arrived_at)),
             probe=request.probe,
+            linger=True,
             transport=self._link.transport,
             epochs=[self._link.epoch],
             timeout_ms=max(1, math.ceil(1000 * left_s)) if left_s < 2**31 / 1000 else 0,
@@ -140,18 +141,22 @@ class StageStream:
         try:
             while (message := await self._call.read()) is not grpc.aio.EOF:
                 self._silent_beats, self._heard = 0, True
+                if message.HasField("ended"):
+                    ending = self._ending(message.ended.reason, message.ended.message)
+                    return
                 self._translate(message)
             self._lease_at_risk = False
         except grpc.aio.AioRpcError as error:
-            told = error_reason(error)
-            if told not in (errors.ERROR_REASON_UNSPECIFIED, errors.ERROR_REASON_LEASE_LOST):
-                self._lease_at_risk = False
-            if told == errors.ERROR_REASON_NODE_FULL:
-                ending = NodeFull(error.details())
-            else:
-                ending = NodeFault(self._blame(told), f"{error.details()} ({error.code().name})")
+            ending = self._ending(error_reason(error), f"{error.details()} ({error.code().name})")
         finally:  # also when the channel is closed, which arrives as a cancellation
             self._post(ending)
+
+    def _ending(self, told: int, message: str) -> NodeFault | NodeFull:
+        if told not in (errors.ERROR_REASON_UNSPECIFIED, errors.ERROR_REASON_LEASE_LOST):
+            self._lease_at_risk = False
+        if told == errors.ERROR_REASON_NODE_FULL:
+            return NodeFull(message)
+        return NodeFault(self._blame(told), message)
 
     def _blame(self, told: int) -> errors.ErrorReason:
         """What a client should hear of the reason that the node gave, if it gave one."""

@@ -56,5 +56,5 @@ def plot(series: Mapping[str, Sequence[Run]], limits: Limits, path: Path) -> Non
             axes.set_xlabel(AXES[runs[0]["load"]])
         axes.axhline(limit, color="grey", linestyle=":")
         axes.set(title=title, ylim=(0, None))
-    figure.axes[0].legend()
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(path)

@@ -72,7 +72,7 @@ def _capacities(
     """Also returns how many nodes this machine holds."""
     import torch
 
-    from cli.plan.costs import measure
+    from cli.plan.costs import busy, measure
     from cli.plan.simulation import Simulation
     from engine.kernels.choose import choose_device
     from engine.loading import load_model
@@ -86,13 +86,17 @@ def _capacities(
         log.info("timing steps on %d threads", settings.threads)
         return Simulation(workload, limits, model.scheduler.empty_copy, measure(model).of)
 
-    node = local = simulation(settings)
+    cores, threads = usable_cores(), settings.threads or 1
     if choose_device(settings.device).type == "cuda":
         nodes, local_size = torch.cuda.device_count(), 1
     else:
-        nodes = local_size = max(1, usable_cores() // (settings.threads or 1))
-        if nodes > 1:
-            local = simulation(replace(settings, threads=usable_cores()))
+        nodes = local_size = max(1, cores // threads)
+    if local_size == 1:
+        node = local = simulation(settings)
+    else:
+        with busy(load_model(replace(settings, threads=cores - threads))):
+            node = simulation(settings)
+        local = simulation(replace(settings, threads=cores))
     log.info("simulating")
     rates = node.capacity("prefill"), node.capacity("decode"), local.capacity("local")
     return layouts.Capacities(*rates, local_size), nodes

@@ -1,8 +1,11 @@
 """Times a few steps of the real model, and from them prices any step."""
 
+import contextlib
 import statistics
+import threading
 import time
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +18,7 @@ ROUNDS = 3
 DECODE_ROWS = (1, 2, 4, 8, 16, 32)
 PROMPT_ROWS = 128
 LONG_CONTEXT = 1024
+GREEDY = Draw(Sampling(max_tokens=1), choice=0, position=0)
 
 
 @dataclass(frozen=True)
@@ -52,9 +56,8 @@ def measure(model: LoadedModel) -> Costs:
     pool.tensor[:, : readers * blocks] = 0.01  # Pages that were never written all read as one.
 
     def step(sequences: int, length: int, start: int) -> list[Chunk]:
-        draw = Draw(Sampling(max_tokens=1), choice=0, position=0)
         tables = [[(i * blocks + b) % pool.blocks for b in range(blocks)] for i in range(sequences)]
-        return [Chunk(0, [1] * length, start, array("i", table), draw) for table in tables]
+        return [Chunk(0, [1] * length, start, array("i", table), GREEDY) for table in tables]
 
     def seconds(chunks: list[Chunk]) -> float:
         began_at = time.perf_counter()
@@ -74,6 +77,26 @@ def measure(model: LoadedModel) -> Costs:
         prompt_pair_s=prompt_pair_s,
         decode_pair_s=max(0, long_s - decode_s[rows.index(readers)]) / (readers * far),
     )
+
+
+@contextlib.contextmanager
+def busy(neighbour: LoadedModel) -> Iterator[None]:
+    """Keeps a model decoding. Nodes on one machine share its memory bandwidth and its caches."""
+    done = threading.Event()
+    rows = min(4, neighbour.scheduler.max_sequences)
+    step = [Chunk(0, [1], 0, array("i", [0]), GREEDY)] * rows
+
+    def decode() -> None:
+        while not done.is_set():
+            neighbour.worker.execute(step)
+
+    thread = threading.Thread(target=decode)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
 
 
 def _pairs(chunk: Chunk) -> float:

@@ -131,11 +131,12 @@ class GpuRunner:
         return self._graph_logits[: counts.sampled]
 
     def warm_up(self) -> None:
+        if not self._capture:
+            return
         # The largest first, so that the others fit in its memory.
         for shape in reversed(self._decode_shapes + self._mixed_shapes):
-            if self._capture:
-                self._staging.fill(Batch([], 1), 0, [], shape.rows)
-                self._graph(shape, self._capture)
+            self._staging.fill(Batch([], 1), 0, [], shape.rows)
+            self._graph(shape, self._capture)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Sampled:
         return gpu_sampler.sample(logits, draws, self._staging.arrays["sampled_tokens"])

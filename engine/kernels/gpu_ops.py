@@ -67,6 +67,10 @@ class Tiling:
         self.split |= {"num_warps": 2}
 
 
+def _is_thin(x: Tensor) -> bool:
+    return 0 < len(x) <= THIN_ROWS
+
+
 def is_hopper(pool: KvPool) -> bool:
     return pool.on_gpu and torch.cuda.get_device_capability(pool.tensor.device)[0] == 9
 
@@ -97,12 +101,12 @@ class GpuOps:
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if 0 < len(x) <= THIN_ROWS:
+        if _is_thin(x):
             return self._thin(x, matrix, x.new_empty(len(x), len(matrix.weight)))
         return functional.linear(x, matrix.weight, matrix.bias)
 
     def add_linear(self, total: Tensor, x: Tensor, matrix: Matrix) -> None:
-        if 0 < len(x) <= THIN_ROWS:
+        if _is_thin(x):
             self._thin(x, matrix, total, add=True)
         else:
             total.add_(self.linear(x, matrix))
@@ -110,7 +114,7 @@ class GpuOps:
     def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
         width = len(matrix.weight) // 2
         out, grid = x.new_empty(len(x), width), (len(x), triton.cdiv(width, GATE_COLUMNS))
-        if 0 < len(x) <= THIN_ROWS:
+        if _is_thin(x):
             return self._thin(x, matrix, out, gated=True)
         triton_rows.silu_gate[grid](self.linear(x, matrix), out, width, GATE_COLUMNS)
         return out

@@ -9,6 +9,7 @@ from common.settings import EngineSettings, ServerSettings
 from engine.loading import load_model
 from kv_transfer import transports
 from kvrelay.v1 import decode_pb2 as pb
+from kvrelay.v1 import errors_pb2
 from kvrelay.v1.decode_pb2_grpc import DecodeServiceStub
 from tests.e2e.servers import all_ready, assert_pools_empty, fails, rest_of, until
 from tests.kv_transfer.pairs import TRANSPORTS
@@ -48,7 +49,7 @@ async def peer(request, node, model):
             }
             call = stub.Relay()
             await call.write(pb.RelayRequest(allocate=fields | changes))
-            while not (await call.read()).HasField("lease"):
+            while not changes.get("linger") and not (await call.read()).HasField("lease"):
                 pass
             return call
 
@@ -86,6 +87,15 @@ async def test_an_abandoned_stream_ends_every_lease_of_its_epoch(peer):
     first.cancel()
     with fails("ABORTED", "LEASE_LOST", "fenced"):
         await rest_of(second)
+
+
+async def test_writes_that_cross_a_refusal_do_not_lose_its_reason(peer):
+    call = await peer[0](linger=True, prompt=[1] * 120)
+    for _ in range(50):
+        await call.write(pb.RelayRequest(heartbeat={}))
+    assert (await call.read()).ended.reason == errors_pb2.ERROR_REASON_TOO_LONG
+    await call.done_writing()
+    assert await rest_of(call) == []
 
 
 async def test_bad_streams_are_refused(peer, model):
