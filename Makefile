@@ -66,7 +66,7 @@ stubs: .venv/stubs/installed
 
 # make bench LLAMA_SERVER=path/to/llama-server GGUF='f16.gguf bf16.gguf' FLAGS='--scale 0.5'
 bench: install
-	for name in decisions kernels transfer relay overload; do $(BIN)/python -m benchmarks $$name || exit; done
+	for name in decisions kernels transfer relay overload features; do $(BIN)/python -m benchmarks $$name || exit; done
 	$(BIN)/python -m benchmarks serving $(addprefix --llama-server=,$(LLAMA_SERVER)) \
 		$(addprefix --gguf=,$(GGUF)) $(FLAGS)
 

@@ -1,6 +1,7 @@
 import click
 
 from benchmarks.decisions import decisions
+from benchmarks.features import features
 from benchmarks.kernels import kernels
 from benchmarks.overload import overload
 from benchmarks.relay import relay
@@ -8,5 +9,5 @@ from benchmarks.serving import serving
 from benchmarks.transfer import transfer
 
 if __name__ == "__main__":
-    commands = [decisions, kernels, overload, relay, serving, transfer]
+    commands = [decisions, features, kernels, overload, relay, serving, transfer]
     click.Group(commands=commands, help="Run these on an idle machine.")()

@@ -9,7 +9,8 @@ import click
 
 from common.addresses import Address
 from engine.block_pool import BlockPool
-from engine.messages import Reserve, Reserved, Run, Sampling
+from engine.messages import Reserve, Reserved, Run, Work
+from engine.sampling import Sampling
 from engine.scheduler import Scheduler
 from load_balancer.node import Load, Node
 from load_balancer.policy import Balancer, Hints
@@ -22,15 +23,15 @@ def scheduler_step(times: int) -> Step:
     scheduler, ids = Scheduler(10_000 * times, 16, 64, 512), itertools.count()
 
     def arrive() -> None:
-        sequence_id = next(ids)
-        scheduler.handle(Reserve(sequence_id, [sequence_id] * 256, ""))
+        job_id = next(ids)
+        scheduler.handle(Reserve(job_id, Work([job_id] * 256)))
 
     def step() -> None:
         chunks = scheduler.plan()
         scheduler.complete(chunks, [0] * len(chunks))
-        for sequence_id, event in scheduler.take_events():
+        for job_id, event in scheduler.take_events():
             if isinstance(event, Reserved):
-                scheduler.handle(Run(sequence_id, Sampling(64), 0))
+                scheduler.handle(Run(job_id, Sampling(64)))
                 arrive()
 
     for _ in range(200 * times):

@@ -19,10 +19,10 @@ from engine.kernels.gpu import CudaGraphs, GpuKernels, Staging
 from engine.kernels.gpu_ops import Counts, GpuOps, Tiling
 from engine.kernels.interface import Attention
 from engine.kv_pool import KvPool, KvShape
-from engine.messages import Sampling
 from engine.models.config import reduce_config
 from engine.models.llama import Llama
 from engine.plan import Chunk, Draw
+from engine.sampling import Sampling
 from engine.worker import Worker
 
 LLAMA_8B: dict[str, Any] = {
@@ -65,7 +65,7 @@ def seconds(work: Callable[[], object], repeats: int) -> float:
 def chunks(sequences: int, length: int, start: int) -> list[Chunk]:
     blocks = -(-(start + length) // 16)
     tables = [array("i", range(i * blocks, (i + 1) * blocks)) for i in range(sequences)]
-    return [Chunk(0, [1] * length, start, table, GREEDY) for table in tables]
+    return [Chunk(0, [1] * length, start, table, [GREEDY]) for table in tables]
 
 
 def decode_attention(config: Any, device: torch.device, sequences: int, context: int) -> Any:

@@ -11,8 +11,8 @@ from engine.batch import Batch
 from engine.kernels.cpu import Program
 from engine.kernels.native import Kind
 from engine.loading import load_model
-from engine.messages import Sampling
 from engine.plan import Chunk, Draw
+from engine.sampling import Sampling
 
 STEPS = {  # sequences, tokens of each, and their context
     "prompt of 256": (1, 256, 0),
@@ -36,7 +36,7 @@ def kernels(model: str, threads: int | None) -> None:
     for name, (sequences, length, context) in STEPS.items():
         blocks = -(-(context + length) // 16)
         tables = [array("i", range(i * blocks, (i + 1) * blocks)) for i in range(sequences)]
-        program(batch := Batch([Chunk(0, [7] * length, context, t, draw) for t in tables], 16))
+        program(batch := Batch([Chunk(0, [7] * length, context, t, [draw]) for t in tables], 16))
         rounds = [[_seconds(program, i) for i in range(len(program._ops))] for _ in range(ROUNDS)]
         seconds, flops, weight_bytes = Counter[str](), Counter[str](), 0
         for op, times in zip(program._ops, zip(*rounds, strict=True), strict=True):

@@ -18,8 +18,11 @@ class StopSignals:
         loop = asyncio.get_running_loop()
         self.drain: asyncio.Future[None] = loop.create_future()
         self.now: asyncio.Future[None] = loop.create_future()
-        loop.add_signal_handler(signal.SIGTERM, self._set, self.drain)
+        loop.add_signal_handler(signal.SIGTERM, self.ask_to_drain)
         loop.add_signal_handler(signal.SIGINT, self._set, self.drain, self.now)
+
+    def ask_to_drain(self) -> None:
+        self._set(self.drain)
 
     @staticmethod
     def _set(*futures: asyncio.Future[None]) -> None:

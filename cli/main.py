@@ -67,14 +67,18 @@ def decode(supervised: bool, **values: Any) -> None:
 @settings_flags(DecodeSettings)
 @flag("prefill_nodes", type=click.IntRange(1, 64), default=1, help="Prefill servers to start.")
 @flag("decode_nodes", type=click.IntRange(1, 64), default=1, help="Decode nodes to start.")
-def up(prefill_nodes: int, decode_nodes: int, **values: Any) -> None:
+@supervised
+def up(prefill_nodes: int, decode_nodes: int, supervised: bool, **values: Any) -> None:
     """Run both roles on this machine, as child processes that share its cores and memory.
 
     The ports given go to the first server of their role. The other servers take free ones.
     """
     engine, server = _shared_settings("up", values)
+    from cli.lifetime import exit_with_parent
     from cli.up import Cluster
 
+    if supervised:
+        exit_with_parent()
     cluster = Cluster(engine, server, parse(PrefillSettings, values), parse(DecodeSettings, values))
     _exit_with(lambda: cluster.run(prefill_nodes, decode_nodes))
 

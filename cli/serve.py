@@ -14,6 +14,7 @@ from common.hosting import Host, Role
 from common.settings import DecodeSettings, EngineSettings, PrefillSettings, ServerSettings
 from engine.loop import Engine
 from kv_transfer import transports
+from serving.admin import Admin
 
 if TYPE_CHECKING:
     from engine.loading import LoadedModel
@@ -33,6 +34,7 @@ def prefill(
     supervised: bool,
 ) -> int:
     def load() -> tuple["LoadedModel", Callable[[Host, Engine], Role]]:
+        from engine.grammar import Grammars
         from engine.loading import load_model
         from engine.tokenizer import Tokenizer
         from prefill_server.server import PrefillServer
@@ -40,9 +42,10 @@ def prefill(
         ucx = transports.load_ucx(server) if nodes else None
         model = load_model(engine_settings)
         tokenizer = Tokenizer(model.folder, settings.chat_template)
+        grammars = Grammars(tokenizer.to_json(), model.vocab_size, model.eos_token_ids)
         senders = transports.open_senders(server, ucx, model.worker.pool)
         return model, lambda _, engine: PrefillServer(
-            settings, model, engine, tokenizer, senders, nodes
+            settings, model, engine, tokenizer, grammars, senders, nodes
         )
 
     return asyncio.run(_run("prefill", engine_settings, server, load, supervised))
@@ -56,16 +59,20 @@ def decode(
 ) -> int:
     def load() -> tuple["LoadedModel", Callable[[Host, Engine], Role]]:
         from decode_server.server import DecodeServer
+        from engine.grammar import Grammars
         from engine.loading import load_model
+        from engine.tokenizer import Tokenizer
 
         ucx = transports.load_ucx(server)
         model = load_model(engine_settings)
+        tokenizer = Tokenizer(model.folder)
+        grammars = Grammars(tokenizer.to_json(), model.vocab_size, model.eos_token_ids)
         receivers = transports.open_receivers(server, ucx, model.worker.pool, settings.data_port)
 
         def finish(host: Host, engine: Engine) -> Role:
             if settings.data_port and not ucx:
                 host.add_grpc_port(settings.data_port, "--data-port")
-            return DecodeServer(settings, model, engine, receivers)
+            return DecodeServer(settings, model, engine, grammars, receivers)
 
         return model, finish
 
@@ -99,11 +106,13 @@ async def _run(
     gc.freeze()  # Or each full collection walks all of torch, and every stream stutters.
     gc.set_threshold(*thresholds)
 
-    serving = asyncio.create_task(host.serve(role))
+    admin = [] if server.no_admin else [Admin(engine, stop.ask_to_drain)]
+    serving = asyncio.create_task(host.serve(role, *admin))
     await first_of(serving, stop.drain, engine.died)
     if serving.done():
         serving.result()
     if not engine.died.done():
+        engine.resume_for_good()
         await first_of(asyncio.create_task(role.drain(server.grace_period)), stop.now, engine.died)
     await role.drain(0)
     await host.stop()

@@ -99,6 +99,7 @@ class Cluster:
         await self._wait_until_ready()
         for child in self._children:
             print(f"{child.role} ready: grpc={child.grpc} http={child.http}", flush=True)
+        print("all ready", flush=True)
         await self._watch()
 
     async def _start(

@@ -28,7 +28,12 @@ log = logging.getLogger(__name__)
 WATCH_INTERVAL_S = 0.1
 
 
-class Role(Protocol):
+class Services(Protocol):
+    def register(self, server: grpc.aio.Server) -> list[str]:
+        """Adds its gRPC services, and returns their names."""
+
+
+class Role(Services, Protocol):
     """A prefill or decode server whose model has loaded."""
 
     @property
@@ -44,9 +49,6 @@ class Role(Protocol):
 
     async def check_deeply(self) -> tuple[bool, str]:
         """Whether it could generate a token, and the story."""
-
-    def register(self, server: grpc.aio.Server) -> list[str]:
-        """Adds its gRPC services, and returns their names."""
 
     async def drain(self, grace_s: float) -> None:
         """Takes nothing new, and returns once it holds no request, ending any that outstay."""
@@ -89,9 +91,9 @@ class Host:
         except RuntimeError:
             raise StartupError(f"cannot listen on {address} ({flag})") from None
 
-    async def serve(self, role: Role) -> None:
+    async def serve(self, role: Role, *others: Services) -> None:
         """Runs until it is cancelled, keeping gRPC health in step with the role."""
-        self._services = role.register(self._grpc)
+        self._services = [name for each in (role, *others) for name in each.register(self._grpc)]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         reflection.enable_server_reflection(
             [*self._services, health.SERVICE_NAME, reflection.SERVICE_NAME], self._grpc

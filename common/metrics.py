@@ -28,7 +28,7 @@ class Readings:
 def families(now: Readings, info: dict[str, str]) -> Iterator[Metric]:
     yield InfoMetricFamily("kvrelay", "This server's role, model and version.", info)
     for name, text, value in (
-        ("kv_blocks_used", "KV blocks that a request or lease holds.", now.blocks_used),
+        ("kv_blocks_used", "KV blocks that a request, lease or session holds.", now.blocks_used),
         ("kv_blocks_capacity", "KV blocks in the pool.", now.blocks_capacity),
         ("requests_running", "Requests being computed or relayed.", now.requests_running),
         ("requests_waiting", "Requests waiting for a turn, room or KV.", now.requests_waiting),

@@ -4,6 +4,12 @@ from collections.abc import Mapping
 
 PROTOCOL_VERSION = "1"  # changes only when old and new servers cannot work together
 HEARTBEAT_INTERVAL_S = 1.0
+SECONDS_A_PRIORITY = 2.0
+
+
+def head_start_s(priority: int) -> float:
+    """How much older than it is a request counts, in a line for room and against eviction."""
+    return -priority * SECONDS_A_PRIORITY
 
 
 def with_protocol(fingerprint: Mapping[str, str]) -> dict[str, str]:

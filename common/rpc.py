@@ -12,7 +12,7 @@ from google.rpc import error_details_pb2, status_pb2
 
 from common.addresses import Address
 from common.errors import RequestFailure
-from kvrelay.client import DETAILS_KEY, ERROR_DOMAIN
+from kvrelay.errors import DETAILS_KEY, ERROR_DOMAIN
 from kvrelay.v1 import errors_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -60,6 +60,11 @@ _CODES = {
     pb.ERROR_REASON_LEASE_LOST: grpc.StatusCode.ABORTED,
     pb.ERROR_REASON_FATAL_TO_NODES: grpc.StatusCode.ABORTED,
     pb.ERROR_REASON_READER_TOO_SLOW: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    pb.ERROR_REASON_SAMPLING_FAILED: grpc.StatusCode.INVALID_ARGUMENT,
+    pb.ERROR_REASON_UNKNOWN_SESSION: grpc.StatusCode.NOT_FOUND,
+    pb.ERROR_REASON_TOO_MANY_SESSIONS: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    pb.ERROR_REASON_UNKNOWN_HANDLE: grpc.StatusCode.NOT_FOUND,
+    pb.ERROR_REASON_DISABLED: grpc.StatusCode.FAILED_PRECONDITION,
 }  # Any other is UNAVAILABLE.
 
 

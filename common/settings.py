@@ -35,6 +35,9 @@ class EngineSettings:
     )
     tensor_parallel: int = setting(1, "Ranks. This release runs 1.", min=1)
     lora: tuple[str, ...] = setting((), "A PEFT adapter, NAME=PATH. This release refuses it.")
+    logits_processor: tuple[str, ...] = setting(
+        (), "A function that requests may name, NAME=module:function. Repeatable."
+    )
     kv_blocks: int | None = setting(
         None, "Blocks in the KV pool. Default: sized from free memory.", min=1
     )
@@ -42,7 +45,7 @@ class EngineSettings:
     max_model_len: int | None = setting(
         None, "Most tokens in a request, prompt and output. Default: the model's.", min=2
     )
-    max_num_seqs: int = setting(256, "Most requests that hold KV blocks at once.", min=1)
+    max_num_seqs: int = setting(256, "Most choices that hold KV blocks at once.", min=1)
     max_num_batched_tokens: int | None = setting(
         None, "Most tokens in one step. Default: 512 on a CPU, 8192 on a GPU.", min=1
     )
@@ -72,6 +75,7 @@ class ServerSettings:
     step_timeout: float = setting(
         120.0, "Seconds of one engine step after which the server gives up and exits.", min=1
     )
+    no_admin: bool = setting(False, "Do not offer AdminService, which can pause or stop a server.")
     log_level: Literal["debug", "info", "warning", "error"] = setting(
         "info", "debug logs every stage of every request."
     )
@@ -100,6 +104,11 @@ class PrefillSettings:
     transfer_checksum: bool = setting(False, "Check KV on arrival, and send it again if damaged.")
     slow_reader_timeout: float = setting(
         60.0, "Seconds of not reading after which a client is dropped.", min=1
+    )
+    max_sessions: int = setting(1024, "Most sessions open at once.", min=0)
+    phases: bool = setting(False, "Offer PhaseService, whose handles hold KV, to trusted routers.")
+    generation_config: Literal["model", "none"] = setting(
+        "model", "Whether sampling defaults come from the model's generation_config.json."
     )
     chat_template: str | None = setting(None, "A Jinja chat template, or a file that holds one.")
 

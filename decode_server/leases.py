@@ -24,7 +24,7 @@ class Tick:
 
 @dataclass(eq=False)
 class Lease:
-    sequence_id: int
+    job_id: int
     receiver: Receiver
     epoch: int
     notify: Callable[[Revoked | Tick], None]
@@ -54,10 +54,10 @@ class LeaseTable:
 
     def end(self, lease: Lease) -> None:
         """The one way out for a lease's blocks."""
-        del self.leases[lease.sequence_id]
+        del self.leases[lease.job_id]
         self._ended.append(lease.facts | {"ending": "released"})
         if not lease.writable:
-            self._release_blocks(lease.sequence_id)
+            self._release_blocks(lease.job_id)
             return
         for other in self.leases.values():
             if other.writable and (other.receiver, other.epoch) == (lease.receiver, lease.epoch):
@@ -69,4 +69,4 @@ class LeaseTable:
     async def _release_when_fenced(self, lease: Lease) -> None:
         log.info("fencing data connection %016x: its writer left a lease open", lease.epoch)
         await lease.receiver.fence(lease.epoch)
-        self._release_blocks(lease.sequence_id)
+        self._release_blocks(lease.job_id)

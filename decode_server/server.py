@@ -15,7 +15,9 @@ from common.rpc import failures_as_status
 from common.settings import DecodeSettings
 from decode_server.feed import Feed
 from decode_server.leases import LeaseTable, Revoked
-from decode_server.session import HungUp, Mail, NodeState, Session
+from decode_server.node import NodeState
+from decode_server.session import HungUp, Mail, Session
+from engine.grammar import Grammars
 from engine.loading import LoadedModel
 from engine.loop import Engine
 from kv_transfer.interface import Receiver
@@ -30,6 +32,7 @@ class DecodeServer:
         settings: DecodeSettings,
         model: LoadedModel,
         engine: Engine,
+        grammars: Grammars,
         receivers: Mapping[str, Receiver],
     ) -> None:
         self._settings = settings
@@ -43,6 +46,8 @@ class DecodeServer:
             max_request_tokens=model.max_request_tokens,
             block_bytes=model.worker.pool.shape.block_bytes,
             checksum=model.worker.pool.checksum,
+            processors=model.worker.processors,
+            compile=grammars.compile,
         )
         self._ticker = asyncio.create_task(self._tick())
 
@@ -92,6 +97,9 @@ class DecodeServer:
             transports=[pb.TransportOffer(name=n, port=r.port) for n, r in node.receivers.items()],
             draining=node.draining,
             stalled=bool(node.engine.stalled_s),
+            max_choices=node.engine.scheduler.max_sequences,
+            logits_processors=node.processors,
+            paused=node.engine.paused,
         )
 
     @property

@@ -3,19 +3,19 @@
 import asyncio
 import logging
 import math
-from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from common.errors import RequestFailure, invalid_field
-from common.protocol import mismatch
+from common.protocol import head_start_s
 from decode_server.feed import Feed
-from decode_server.leases import Lease, LeaseTable, Revoked, Tick
+from decode_server.leases import Lease, Revoked, Tick
+from decode_server.node import NodeState
 from engine import messages
-from engine.loop import Engine
-from kv_transfer.interface import Receiver
+from engine.sampling import Guide, SamplingError, Scoring
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1 import errors_pb2 as errors
+from serving import wire
 
 log = logging.getLogger(__name__)
 
@@ -32,25 +32,13 @@ class Checked:
     intact: bool
 
 
-Mail = pb.RelayRequest | HungUp | Checked | messages.Event | Revoked | Tick
+@dataclass(frozen=True)
+class Compiled:
+    guide: Guide
+
+
+Mail = pb.RelayRequest | HungUp | Checked | Compiled | messages.Event | Revoked | Tick
 Send = Callable[[pb.RelayResponse], Awaitable[None]]
-
-
-@dataclass
-class NodeState:
-    """What all of a node's sessions share."""
-
-    engine: Engine
-    leases: LeaseTable
-    receivers: Mapping[str, Receiver]
-    fingerprint: Mapping[str, str]
-    vocab_size: int
-    max_request_tokens: int
-    block_bytes: int
-    checksum: Callable[[list[int]], Awaitable[int]]
-    draining: bool = False
-    feeds: dict[int, Feed] = field(default_factory=dict)
-    received_bytes: Counter[str] = field(default_factory=Counter)
 
 
 class Session:
@@ -59,14 +47,19 @@ class Session:
     def __init__(
         self, node: NodeState, request: pb.Allocate, inbox: asyncio.Queue[Mail], send: Send
     ) -> None:
-        _check(node, request)
+        node.check(request)
         self._node, self._request, self._inbox, self._send = node, request, inbox, send
         self._clock = asyncio.get_running_loop().time
         self._deadline = self._clock() + (request.timeout_ms / 1000 or math.inf)
+        self._arrived_at = self._clock() - request.age_ms / 1000
         self._expected: str | None = None  # the next stage
         self._filled: list[int] = []  # the blocks that the writer fills
-        self._checking: asyncio.Task[None] | None = None
-        self._feed, self._tag = Feed(), 0  # until GENERATE names them
+        self._sampling = wire.parse_sampling(request.sampling)
+        self._guide: Guide | None = None
+        self._aside: asyncio.Task[None] | None = None  # slow work, while heartbeats go on
+        self._feed, self._tags = Feed(), dict[int, int]()  # until GENERATE names them
+        token_bytes = (self._sampling.scoring or Scoring()).size_bytes(node.vocab_size)
+        self._event_bytes = token_bytes * max(1, 2 * self._sampling.beam_width)
         self._quiet = True  # no token came since the last tick
 
     async def run(self) -> None:
@@ -75,20 +68,42 @@ class Session:
         facts = {"request_id": request.request_id, "stage": "allocate"}
         facts["prompt_tokens"] = str(len(request.prompt))
         lease = Lease(node.engine.open(self._hear), receiver, epoch, post, self._clock(), facts)
-        node.leases.leases[lease.sequence_id] = lease
+        node.leases.leases[lease.job_id] = lease
         try:
-            tokens = [*request.prompt, *request.choices[0].token_ids]
-            salt, arrived_at = request.cache_salt, self._clock() - request.age_ms / 1000
-            node.engine.send(messages.Receive(lease.sequence_id, tokens, salt, arrived_at))
+            if self._sampling.grammar:
+                self._aside = asyncio.create_task(self._compile())
+            else:
+                self._receive(lease)
             while await self._handle(lease, await self._inbox.get()):
                 pass
         finally:
+            if self._aside:
+                self._aside.cancel()
             node.leases.end(lease)
             log.debug("request %s: lease ended", request.request_id)
 
+    async def _compile(self) -> None:
+        try:
+            self._inbox.put_nowait(Compiled(await self._node.compile(self._sampling.grammar)))
+        except SamplingError as error:
+            self._inbox.put_nowait(messages.Rejected(str(error)))
+
+    def _receive(self, lease: Lease) -> None:
+        request = self._request
+        work = messages.Work(
+            prompt=list(request.prompt),
+            salt=request.cache_salt,
+            outputs={choice.index: list(choice.token_ids) for choice in request.choices},
+            arrived_at=self._arrived_at - head_start_s(request.priority),
+            beam_width=self._sampling.beam_width,
+            retention=wire.parse_retention(request.cache_retention, len(request.prompt)),
+        )
+        self._node.engine.send(messages.Receive(lease.job_id, work))
+
     def _hear(self, event: messages.Event) -> None:
-        if isinstance(event, messages.Token):
-            self._feed.add(self._tag, event.token_id)
+        if isinstance(event, (messages.Token, messages.Branched)):
+            choice = event.choice if isinstance(event, messages.Token) else 0
+            self._feed.add(self._tags[choice], event, self._event_bytes)
             self._quiet = False
         else:
             self._inbox.put_nowait(event)
@@ -101,6 +116,9 @@ class Session:
                 return await self._obey(lease, mail)
             case Tick():
                 await self._tick(lease)
+            case Compiled():
+                self._guide = mail.guide
+                self._receive(lease)
             case messages.Reserved():
                 await self._grant(lease, mail)
             case Checked():
@@ -110,6 +128,8 @@ class Session:
                 return False
             case messages.NoRoom():
                 raise RequestFailure(errors.ERROR_REASON_NODE_FULL, "it is full")
+            case messages.Rejected():
+                raise RequestFailure(errors.ERROR_REASON_SAMPLING_FAILED, mail.cause)
             case messages.Failed():
                 raise RequestFailure(errors.ERROR_REASON_INTERNAL, f"engine failed: {mail.cause}")
             case Revoked():
@@ -131,15 +151,15 @@ class Session:
         lease.facts["stage"] = kind
         if kind == "load_cache":
             lease.writable, self._expected = False, None
-            if message.load_cache.HasField("checksum"):  # Heartbeats must go on meanwhile.
-                self._checking = asyncio.create_task(self._check(message.load_cache.checksum))
+            if message.load_cache.HasField("checksum"):
+                self._aside = asyncio.create_task(self._check(message.load_cache.checksum))
             else:
                 await self._load(lease, intact=True)
         elif kind == "generate":
             self._generate(lease, message.generate)
             lease.generating, self._expected = True, "stop_choice"
-        elif message.stop_choice.index == self._request.choices[0].index:
-            self._node.engine.release(lease.sequence_id)
+        else:
+            self._node.engine.send(messages.Stop(lease.job_id, message.stop_choice.index))
         return True
 
     async def _check(self, expected: int) -> None:
@@ -150,7 +170,7 @@ class Session:
         if not intact:
             raise RequestFailure(errors.ERROR_REASON_TRANSFER_FAILED, "the KV failed its checksum")
         self._expected = "generate"
-        node.engine.send(messages.Load(lease.sequence_id))
+        node.engine.send(messages.Load(lease.job_id))
         if not request.probe:
             node.received_bytes[request.transport] += len(self._filled) * node.block_bytes
         await self._send(pb.RelayResponse(loaded=pb.Loaded()))
@@ -159,44 +179,40 @@ class Session:
         request, scheduler = self._request, self._node.engine.scheduler
         if not lease.receiver.is_open(lease.epoch):
             raise RequestFailure(errors.ERROR_REASON_LEASE_LOST, "the data connection is closed")
-        filled = scheduler.blocks_for(len(request.prompt) + len(request.choices[0].token_ids))
-        table = pb.BlockTable(
-            index=request.choices[0].index,
-            cached_blocks=reserved.cached_blocks,
-            blocks=reserved.blocks[reserved.cached_blocks : filled],
-        )
+        tables = [
+            pb.BlockTable(index=it.choice, cached_blocks=it.cached_blocks, blocks=it.blocks)
+            for it in reserved.tables
+        ]
         region = pb.Region(address=lease.receiver.region.address, key=lease.receiver.region.key)
-        lease.writable, self._expected = bool(table.blocks), "load_cache"
-        self._filled = list(table.blocks)
+        self._filled = [block for table in reserved.tables for block in table.blocks]
+        lease.writable, self._expected = bool(self._filled), "load_cache"
         log.debug(
             "request %s: allocate: %d blocks cached, %d to fill",
             request.request_id,
-            table.cached_blocks,
-            len(table.blocks),
+            tables[0].cached_blocks,
+            len(self._filled),
         )
-        granted = pb.Lease(tables=[table], regions=[region], pool_blocks=scheduler.pool.capacity)
+        granted = pb.Lease(tables=tables, regions=[region], pool_blocks=scheduler.pool.capacity)
         await self._send(pb.RelayResponse(lease=granted))
 
     def _generate(self, lease: Lease, message: pb.Generate) -> None:
-        choice, given = self._request.choices[0], self._request.sampling
-        output = list(message.choices[0].token_ids) if len(message.choices) == 1 else []
-        if not output or output[:-1] != list(choice.token_ids) or len(output) >= given.max_tokens:
+        earlier, sampling = [list(it.token_ids) for it in self._request.choices], self._sampling
+        outputs = {choice.index: list(choice.token_ids) for choice in message.choices}
+        if not 0 < len(outputs) <= max(len(earlier), sampling.beam_width) or not all(
+            0 < len(output) < sampling.max_tokens and output[:-1] in earlier
+            for output in outputs.values()
+        ):
             raise invalid_field("generate.choices must add one token, and stay under max_tokens")
-        if not 0 <= output[-1] < self._node.vocab_size:
+        if not all(0 <= output[-1] < self._node.vocab_size for output in outputs.values()):
             raise invalid_field("generate.choices has a token outside the vocabulary")
-        if message.feed_id not in self._node.feeds or len(message.tags) != 1:
-            raise invalid_field("generate needs an open feed, and a tag for its choice")
-        self._feed, self._tag = self._node.feeds[message.feed_id], message.tags[0]
-        sampling = messages.Sampling(
-            max_tokens=given.max_tokens,
-            temperature=given.temperature,
-            top_p=given.top_p,
-            top_k=given.top_k,
-            seed=given.seed,
-            stop_token_ids=frozenset(given.stop_token_ids),
-        )
+        if message.feed_id not in self._node.feeds or len(message.tags) != len(outputs):
+            raise invalid_field("generate needs an open feed, and a tag for each choice")
+        self._feed = self._node.feeds[message.feed_id]
+        self._tags = {0: message.tags[0]} | dict(zip(outputs, message.tags, strict=True))
         run = messages.Run(
-            *(lease.sequence_id, sampling, len(output), choice.index, output[-1]),
+            *(lease.job_id, sampling, outputs),
+            guide=self._guide,
+            beam_totals=[choice.beam_total for choice in message.choices],
             probe=self._request.probe,
         )
         self._node.engine.send(run)
@@ -210,24 +226,3 @@ class Session:
             heartbeat = pb.Heartbeat(progress=engine.steps, stalled=bool(engine.stalled_s))
             await self._send(pb.RelayResponse(heartbeat=heartbeat))
         self._quiet = True
-
-
-def _check(node: NodeState, request: pb.Allocate) -> None:
-    if node.draining:
-        raise RequestFailure(errors.ERROR_REASON_DRAINING, "it is draining")
-    if difference := mismatch(request.fingerprint.parts, node.fingerprint):
-        raise RequestFailure(errors.ERROR_REASON_FINGERPRINT_MISMATCH, difference)
-    if request.transport not in node.receivers:
-        raise invalid_field(f"allocate.transport must be one of {', '.join(node.receivers)}")
-    if not request.prompt or len(request.choices) != 1 or len(request.epochs) != 1:
-        raise invalid_field("allocate needs a prompt, one choice and one epoch")
-    sampling = request.sampling
-    if not (0 <= sampling.temperature < math.inf and 0 < sampling.top_p <= 1):
-        raise invalid_field("allocate.sampling has a temperature or top_p out of range")
-    if len(request.choices[0].token_ids) >= sampling.max_tokens:
-        raise invalid_field("allocate.choices has already reached max_tokens")
-    if (length := len(request.prompt) + sampling.max_tokens) > node.max_request_tokens:
-        raise RequestFailure(
-            errors.ERROR_REASON_TOO_LONG,
-            f"it takes requests of {node.max_request_tokens} tokens, not {length}",
-        )

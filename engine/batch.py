@@ -20,16 +20,16 @@ class Batch:
         self.table_starts = array("i", accumulate((len(c.blocks) for c in chunks), initial=0))
         self.row_starts = array("i", accumulate((len(c.tokens) for c in chunks), initial=0))
         self.sampled_rows = array("i")
+        self.needs_states = any(chunk.read and not chunk.read.scoring for chunk in chunks)
         for chunk in chunks:
             blocks, positions = chunk.blocks, range(chunk.start, chunk.start + len(chunk.tokens))
+            self.sampled_rows.extend([len(self.tokens) + row for row in chunk.sampled_rows])
             self.tokens.extend(chunk.tokens)
             self.positions.extend(positions)
             self.slots.extend(
                 [blocks[p // block_size] * block_size + p % block_size for p in positions]
             )
             self.tables.extend(blocks)
-            if chunk.draw:
-                self.sampled_rows.append(len(self.tokens) - 1)
 
     @property
     def sequences(self) -> int:

@@ -73,10 +73,12 @@ class Checkpoint:
         added = {token["content"]: token["id"] for token in spec.get("added_tokens", [])}
         return digest([spec.get("model", {}).get("vocab"), added])
 
-    def eos_token_ids(self) -> frozenset[int]:
+    def generation_config(self) -> dict[str, Any]:
         name = "generation_config.json"
-        generation = self._json(name) if (self.folder / name).exists() else {}
-        ids = generation.get("eos_token_id")
+        return self._json(name) if (self.folder / name).exists() else {}
+
+    def eos_token_ids(self) -> frozenset[int]:
+        ids = self.generation_config().get("eos_token_id")
         if ids is None:
             ids = self.config.get("eos_token_id")
         return frozenset([ids] if isinstance(ids, int) else ids or [])

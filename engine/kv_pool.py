@@ -60,6 +60,11 @@ class KvPool:
         here, there = layer * self.blocks, layer * target_pool_blocks
         return [((here + a) * size, (there + b) * size, count * size) for a, b, count in runs]
 
+    def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
+        """Each pair is a source and a target."""
+        sources, targets = map(list, zip(*pairs, strict=True))
+        self.tensor[:, targets] = self.tensor[:, sources]
+
     async def checksum(self, blocks: list[int]) -> int:
         """The CRC-32 of these blocks, layer by layer."""
 

@@ -7,6 +7,7 @@ import time
 from array import array
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -17,10 +18,11 @@ from engine import hub
 from engine.checkpoint import Checkpoint, digest
 from engine.kernels.choose import choose_device, choose_kernels
 from engine.kv_pool import LAYOUT, KvPool, KvShape
-from engine.messages import Sampling
 from engine.models.config import ModelConfig, read_config
 from engine.models.llama import EMBEDDING, Llama
 from engine.plan import Chunk, Draw
+from engine.processors import load_processors
+from engine.sampling import Sampling
 from engine.scheduler import Scheduler
 from engine.worker import Worker
 
@@ -32,8 +34,11 @@ STALL_TOKENS = {"cpu": 48, "cuda": 2048}  # A CPU's matmul is at full speed from
 
 @dataclass(frozen=True)
 class LoadedModel:
+    name: str
     folder: Path
     vocab_size: int
+    hidden_size: int
+    generation_config: dict[str, Any]
     eos_token_ids: frozenset[int]
     context_length: int
     fingerprint: dict[str, str]
@@ -56,6 +61,7 @@ def load_model(settings: EngineSettings) -> LoadedModel:
         torch.cuda.set_device(device)
     threads = settings.threads or usable_cores()
     torch.set_num_threads(threads)
+    processors = load_processors(settings.logits_processor)
     checkpoint = Checkpoint(hub.locate(settings.model, settings.revision))
     config = read_config(checkpoint)
     tokenizer_digest = checkpoint.tokenizer_digest()
@@ -76,7 +82,7 @@ def load_model(settings: EngineSettings) -> LoadedModel:
 
     def new_worker(blocks: int) -> Worker:
         pool = KvPool(shape, blocks, device)
-        return Worker(kernels.runner(model, pool, step_tokens, sequences), pool)
+        return Worker(kernels.runner(model, pool, step_tokens, sequences), pool, processors)
 
     try:
         model = Llama(config, checkpoint, kernels, context_length)
@@ -99,8 +105,11 @@ def load_model(settings: EngineSettings) -> LoadedModel:
         ) from None
 
     loaded = LoadedModel(
+        name=settings.served_model_name or settings.model,
         folder=checkpoint.folder,
         vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        generation_config=checkpoint.generation_config(),
         eos_token_ids=checkpoint.eos_token_ids(),
         context_length=context_length,
         fingerprint=_fingerprint(config, shape, checkpoint.weights_digest(), tokenizer_digest),
@@ -109,7 +118,7 @@ def load_model(settings: EngineSettings) -> LoadedModel:
     )
     log.info(
         "loaded %s in %.1f s: %s on %s, %s kernels, %d threads, %d KV blocks (%d tokens, %.0f MB)",
-        settings.served_model_name or settings.model,
+        loaded.name,
         time.monotonic() - began_at,
         loaded.fingerprint["dtype"],
         device,
@@ -141,7 +150,7 @@ def _rehearse(worker: Worker, sequences: int, length: int) -> None:
     """Runs a throwaway step in block 0. It compiles the kernels and sets aside their memory."""
     table = array("i", [0] * -(-length // worker.pool.shape.block_size))
     draw = Draw(Sampling(max_tokens=1, temperature=1, top_p=0.9), choice=0, position=0)
-    worker.execute([Chunk(i, [0] * length, 0, table, draw) for i in range(sequences)])
+    worker.execute([Chunk(i, [0] * length, 0, table, [draw]) for i in range(sequences)])
 
 
 def _pool_blocks(

@@ -6,17 +6,21 @@ import itertools
 import logging
 import queue
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
 from common.metrics import Readings
-from engine.messages import Command, Event, Failed, Receive, Release
+from engine.journal import Journal
+from engine.messages import Command, Event, Failed, Keep, Receive, Release
 from engine.pace import LOOK_INTERVAL_S, Pace
 from engine.plan import Chunk, Sampled
 from engine.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 Listener = Callable[[Event], None]
 
 
@@ -31,13 +35,15 @@ class Engine:
         report: Callable[[str], None],
     ) -> None:
         self.scheduler = scheduler
-        self.steps = 0
+        self.paused, self._may_pause = False, True
         self._launch, self._step_timeout_s, self._report = launch, step_timeout_s, report
         self._running: tuple[list[Chunk], Callable[[], list[int]]] | None = None
         self._receiving = False  # a `Receive` has come since the last events went out
         self._loop = asyncio.get_running_loop()
         self.died: asyncio.Future[str] = self._loop.create_future()
-        self._commands: queue.SimpleQueue[Command] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[Command | Callable[[], None]] = queue.SimpleQueue()
+        self._calls: deque[Callable[[], None]] = deque()
+        self.journal = Journal(scheduler, self._loop)
         self._listeners: dict[int, Listener] = {}
         self._ids = itertools.count()
         self._pace = Pace()
@@ -55,24 +61,50 @@ class Engine:
         return self._pace.stalled_s
 
     @property
-    def sequences(self) -> int:
+    def steps(self) -> int:
+        return self.journal.steps.count
+
+    @property
+    def jobs(self) -> int:
         """How many are open."""
         return len(self._listeners)
 
     def open(self, listener: Listener) -> int:
-        """A new sequence id, whose events go to `listener` until it is released."""
-        sequence_id = next(self._ids)
-        self._listeners[sequence_id] = listener
+        """A new job id, whose events go to `listener` until it is released."""
+        job_id = next(self._ids)
+        self._listeners[job_id] = listener
         if self.died.done():
             listener(Failed(self.died.result()))
-        return sequence_id
+        return job_id
 
     def send(self, command: Command) -> None:
         self._commands.put(command)
 
-    def release(self, sequence_id: int) -> None:
-        if self._listeners.pop(sequence_id, None):
-            self.send(Release(sequence_id))
+    def release(self, job_id: int) -> None:
+        if self._listeners.pop(job_id, None):
+            self.send(Release(job_id))
+
+    def keep(self) -> int:
+        """The id of a new `Keep`. It is no job, so it ends by a `Release` that is sent."""
+        self.send(Keep(keeper := next(self._ids)))
+        return keeper
+
+    async def between_steps(self, work: Callable[[], T]) -> T:
+        """Runs `work` on the engine's thread, while no step runs."""
+        done = Future[T]()
+        done.set_running_or_notify_cancel()  # A caller that leaves cannot cancel it.
+        self._commands.put(lambda: done.set_result(work()))
+        return await asyncio.wrap_future(done)
+
+    async def set_paused(self, paused: bool) -> None:
+        """A paused engine obeys commands, but makes no step."""
+        self.paused = paused and self._may_pause
+        await self.between_steps(lambda: None)
+
+    def resume_for_good(self) -> None:
+        """For a drain, which has to finish."""
+        self.paused = self._may_pause = False
+        self._commands.put(lambda: None)
 
     def readings(self, running: int, waiting: int, transferred_bytes: Counter[str]) -> Readings:
         """A server's metrics, given the figures that only the server knows."""
@@ -98,21 +130,32 @@ class Engine:
 
     def _turn(self) -> bool:
         """Takes the commands that wait, and makes a step. False if there was nothing to compute."""
-        self._pace.begin(self._loop.time())
+        self._pace.begin(now := self._loop.time())
+        self.scheduler.pool.set_time(now)
         while not self._commands.empty():
             self._handle(self._commands.get())
         busy = self._step()
         self._pace.end(self._loop.time())
         return busy
 
-    def _handle(self, command: Command) -> None:
+    def _handle(self, command: Command | Callable[[], None]) -> None:
+        if callable(command):
+            self._calls.append(command)
+            return
+        self.scheduler.pool.set_time(self._loop.time())
         self.scheduler.handle(command)
         self._receiving |= isinstance(command, Receive)
 
     def _step(self) -> bool:
         """Launches a step, then completes the one before it if a GPU is still running that."""
         earlier, self._running = self._running, None
-        chunks = self.scheduler.plan_ahead(earlier[0]) if earlier else self.scheduler.plan()
+        if not earlier:
+            self.journal.note_start()
+            while self._calls:
+                self._calls.popleft()()
+        chunks: list[Chunk] = []
+        if not (self.paused or self._calls):
+            chunks = self.scheduler.plan_ahead(earlier[0]) if earlier else self.scheduler.plan()
         # The running step may write to blocks that were freed since it began. Later steps are
         # ordered after it, but another server's puts are not, so their blocks are not told yet.
         if not (earlier and self._receiving):
@@ -129,11 +172,12 @@ class Engine:
 
     def _complete(self, chunks: list[Chunk], sampled: list[int]) -> None:
         self.scheduler.complete(chunks, sampled)
-        self.steps += 1
+        self.journal.note_step()
         self._publish()
 
     def _publish(self) -> None:
         self._receiving = False
+        self.journal.note_changes()
         if events := self.scheduler.take_events():
             self._post(self._deliver, events)
 
@@ -142,8 +186,8 @@ class Engine:
             self._loop.call_soon_threadsafe(callback, argument)
 
     def _deliver(self, events: list[tuple[int, Event]]) -> None:
-        for sequence_id, event in events:
-            if listener := self._listeners.get(sequence_id):
+        for job_id, event in events:
+            if listener := self._listeners.get(job_id):
                 listener(event)
 
     def _watch(self) -> None:
@@ -157,4 +201,4 @@ class Engine:
             return
         self._report(f"the engine has died: {cause}")
         self.died.set_result(cause)
-        self._deliver([(sequence_id, Failed(cause)) for sequence_id in self._listeners])
+        self._deliver([(job_id, Failed(cause)) for job_id in self._listeners])

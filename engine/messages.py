@@ -1,68 +1,109 @@
-"""What servers tell the engine, and what it tells them. A sequence is one choice of a request."""
+"""What servers tell the engine, and what it tells them. A job is one placement of a request."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.sampling import Guide, Sampling, Scores, Scoring
 from kv_transfer.push import Push
+
+Outputs = Mapping[int, list[int]]  # by choice, or by beam
 
 
 @dataclass(frozen=True, slots=True)
-class Sampling:
-    max_tokens: int
-    temperature: float = 0.0
-    top_p: float = 1.0
-    top_k: int = 0
-    seed: int = 0
-    stop_token_ids: frozenset[int] = frozenset()
+class Retention:
+    """Gives the prompt's tokens from `start` to `end` a priority in the prefix cache."""
+
+    start: int
+    end: int
+    priority: int
+    duration_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """Asks for the prompt's rows from `first` on: the next tokens' scores, or else their states."""
+
+    first: int
+    scoring: Scoring | None
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """The tokens whose KV a job needs: a prompt, and each choice's output so far."""
+
+    prompt: list[int]
+    salt: str = ""
+    outputs: Outputs = field(default_factory=lambda: {0: []})
+    arrived_at: float = 0.0  # less any head start. A full pool evicts the job that arrived last.
+    beam_width: int = 0
+    retention: Sequence[Retention] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """The blocks of a choice, and of every later one with the same output."""
+
+    choice: int
+    cached_blocks: int  # leading ones that need no writing for this table
+    blocks: list[int]  # the later ones that its tokens fill
 
 
 @dataclass(frozen=True, slots=True)
 class Destination:
-    """Another pool, which gets a sequence's KV as it is computed."""
+    """Another pool, which gets a job's KV as it is computed."""
 
     push: Push
     pool_blocks: int
-    cached_blocks: int  # leading blocks that it already has
-    blocks: list[int]  # where each later block goes
+    tables: Mapping[int, Table]  # by choice
 
 
 @dataclass(frozen=True, slots=True)
 class Reserve:
-    """Takes blocks to compute `tokens` in. Waits for a turn and for room."""
+    """Takes blocks to compute in. Waits for a turn and for room."""
 
-    sequence_id: int
-    tokens: list[int]
-    salt: str
-    arrived_at: float = 0.0  # A full pool evicts the request that arrived last.
+    job_id: int
+    work: Work
     resumed: bool = False  # Its answer has begun, so it goes before prompts that wait.
+    priority: int = 0
+    reading: Reading | None = None
+    keeper: int | None = None  # the id of a `Keep`, which gets its cached blocks when it ends
 
 
 @dataclass(frozen=True, slots=True)
 class Receive:
-    """Takes blocks that another server will fill with the KV of `tokens`, now or not at all."""
+    """Takes blocks that another server will fill, now or not at all."""
 
-    sequence_id: int
-    tokens: list[int]
-    salt: str
-    arrived_at: float = 0.0
+    job_id: int
+    work: Work
+
+
+@dataclass(frozen=True, slots=True)
+class Keep:
+    """Opens a holder for a session's blocks. It gives them up if the pool has no other room."""
+
+    job_id: int
 
 
 @dataclass(frozen=True, slots=True)
 class Load:
-    """Declares a receiving sequence's blocks filled."""
+    """Declares a receiving job's blocks filled."""
 
-    sequence_id: int
+    job_id: int
 
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """Generates until a stop token or `max_tokens`, or just one token if KV goes elsewhere."""
+    """Generates until a stop token or `max_tokens`, or just one token each if KV goes elsewhere."""
 
-    sequence_id: int
+    job_id: int
     sampling: Sampling
-    generated: int  # tokens in the choice's output so far
-    choice: int = 0
-    next_token: int | None = None  # sampled elsewhere, after the loaded tokens
+    outputs: Outputs | None = None  # for a loaded job: each has one more token, sampled elsewhere
     destination: Destination | None = None
+    guide: Guide | None = None  # at the start of the output, and never advanced
+    beam_totals: Sequence[float] = (0.0,)
     probe: bool = False  # a health check, which the counters leave out
 
 
@@ -70,23 +111,31 @@ class Run:
 class Park:
     """Says that a reserved prompt is kept waiting, so that later ones need not wait for it."""
 
-    sequence_id: int
+    job_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    """Ends one generating choice."""
+
+    job_id: int
+    choice: int
 
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """Ends a sequence in any state, and frees its blocks."""
+    """Ends a job in any state, or a `Keep`, and frees its blocks."""
 
-    sequence_id: int
+    job_id: int
 
 
-Command = Reserve | Receive | Load | Run | Park | Release
+Command = Reserve | Receive | Keep | Load | Run | Park | Stop | Release
 
 
 @dataclass(frozen=True, slots=True)
 class Reserved:
-    blocks: list[int]
-    cached_blocks: int
+    tables: list[Table]
+    blocks: Mapping[int, list[int]]  # all of each table's, by its choice
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,11 +146,58 @@ class NoRoom:
 @dataclass(frozen=True, slots=True)
 class Token:
     token_id: int
+    choice: int = 0
+    scores: Scores | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Pick:
+    """A beam and a token that goes on from it."""
+
+    parent: int
+    token_id: int
+    total: float  # the log probability of the two
+    ends: bool
+    scores: Scores | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Branched:
+    """One step of a beam search. The picks that do not end are the new beams, in this order."""
+
+    picks: list[Pick]
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    """The next of the prompt's tokens that a `Reading` asked for."""
+
+    scores: list[Scores]
+
+
+@dataclass(frozen=True, slots=True)
+class Pooled:
+    """The sum of the next of the states that a `Reading` asked for."""
+
+    total: NDArray[np.float64]
+    rows: int
+
+
+@dataclass(frozen=True, slots=True)
+class Computed:
+    """Ends a job whose `max_tokens` is 0."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rejected:
+    """The job cannot go on, by its own fault. It keeps its blocks until it is released."""
+
+    cause: str
 
 
 @dataclass(frozen=True, slots=True)
 class Evicted:
-    """The sequence lost its blocks to older ones. Its request must be placed again."""
+    """The job lost its blocks to older ones. Its request must be placed again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,4 +207,5 @@ class Failed:
     cause: str
 
 
-Event = Reserved | NoRoom | Token | Evicted | Failed
+Progress = Token | Branched | Scored | Pooled | Computed
+Event = Reserved | NoRoom | Progress | Rejected | Evicted | Failed

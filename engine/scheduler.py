@@ -1,44 +1,21 @@
 """Decides who holds blocks and what each step computes. Plain data: no tensor, thread or clock."""
 
 import heapq
-from array import array
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable, Iterator
 
-from engine.block_pool import BlockKeys, BlockPool
-from engine.messages import (
-    Command,
-    Event,
-    Evicted,
-    Load,
-    NoRoom,
-    Park,
-    Receive,
-    Release,
-    Reserve,
-    Reserved,
-    Run,
-    Token,
-)
-from engine.plan import Chunk, Draw, Shipment, block_runs
+from engine import beams, messages
+from engine.block_pool import shared_blocks
+from engine.holdings import Holdings
+from engine.jobs import Job, Sequence
+from engine.messages import Command, Event, Pick, Reserve, Run, Token
+from engine.plan import Chunk, Draw
 
 # A prompt gets its turn, and so its blocks and its lease, when at most this many steps of work are
 # ahead of it. Any sooner it would only hold memory, and miss a prefix that is about to be cached.
 LOOKAHEAD_STEPS = 2
-
-
-@dataclass(slots=True, eq=False)
-class Sequence:
-    id: int
-    tokens: list[int]
-    keys: BlockKeys
-    arrived_at: float
-    due: int = 0  # its rank among prompts, lowest first
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
-    computed: int = 0  # leading tokens whose KV is in `blocks`
-    shipped: int = 0  # leading blocks that the destination has, or has been sent
-    generated: int = 0
-    parked: bool = False
-    run: Run | None = None
+STEPS_A_PRIORITY = 2  # the head start that one level of priority gives a prompt
+DUE_AT_ONCE = -(2**62)
 
 
 class Scheduler:
@@ -50,89 +27,96 @@ class Scheduler:
         step_tokens: int,
         stall_tokens: int | None = None,
     ) -> None:
-        self.pool = BlockPool(blocks)
+        self.holdings = Holdings(blocks, block_size)
+        self.pool, self.block_size = self.holdings.pool, block_size
         self.prompt_tokens_computed = 0
         self.tokens_generated = 0
-        self._block_size = block_size
         self.max_sequences = min(max_sequences, step_tokens)  # so that all can decode each step
         self.step_tokens = step_tokens
+        self.waiting: dict[int, Job] = {}
+        self.holding: dict[int, Job] = {}
+        self._seats_taken = 0
         self._stall_tokens = stall_tokens or step_tokens
         self._events: list[tuple[int, Event]] = []
-        self._waiting: dict[int, Sequence] = {}
-        self._holding: dict[int, Sequence] = {}
-        self._prompts: dict[int, Sequence] = {}  # admitted, and not yet computed
-        self._decoding: dict[int, Sequence] = {}
-        # A heap of (due, id). An entry whose sequence has gone is dropped when it surfaces.
+        self._prompts: dict[int, Job] = {}  # admitted, and not yet computed
+        self._decoding: dict[Sequence, None] = {}
+        # A heap of (due, id). An entry whose job has gone is dropped when it surfaces.
         self._admission_order: list[tuple[int, int]] = []
 
     def handle(self, command: Command) -> None:
-        sequence_id = command.sequence_id
+        job_id = command.job_id
         match command:
             case Reserve():
-                self._enqueue(self._new_sequence(command), command.resumed)
-            case Receive():
-                # Every whole block may be shared, and the token that follows needs a slot.
-                sequence, length = self._new_sequence(command), len(command.tokens)
-                if not self._admit(sequence, reusable=length, slots=length + 1):
-                    self._events.append((sequence_id, NoRoom()))
-            case Load():
-                sequence = self._holding[sequence_id]
-                self._advance(sequence, len(sequence.tokens))
+                self._enqueue(command)
+            case messages.Receive():
+                (job := Job(job_id, command.work)).lay_out(self.block_size)
+                if not self._admit(job, receiving=True):
+                    self._events.append((job_id, messages.NoRoom()))
+            case messages.Keep():
+                self.holdings.open_keeper(job_id)
+            case messages.Load():
+                for sequence in self.holding[job_id].sequences.values():
+                    self.holdings.advance(sequence, len(sequence.tokens))
             case Run():
-                self._start(self._holding[sequence_id], command)
-            case Park():
-                self._holding[sequence_id].parked = True
-            case Release():
-                self._drop(sequence_id)
+                self._start(self.holding[job_id], command)
+            case messages.Park():
+                self.holding[job_id].parked = True
+            case messages.Stop():
+                stopped = self._sequence(job_id, command.choice)
+                if stopped and stopped in self._decoding and not stopped.job.work.beam_width:
+                    self._end(stopped)
+            case messages.Release():
+                self.holdings.close_keeper(job_id)
+                self._drop(job_id)
 
     def plan(self) -> list[Chunk]:
         """The next step: a token for each decoding sequence, then prompts up to the budget."""
         self._grow_or_evict()
         self._admit_waiting()
-        chunks = [self._chunk(sequence, 1) for sequence in self._decoding.values()]
-        budget = self.step_tokens - len(chunks)
+        chunks = [sequence.decode_chunk(sequence.tokens[-1]) for sequence in self._decoding]
+        budget, sampled = self.step_tokens - len(chunks), self.max_sequences - len(chunks)
         if chunks:  # Streams wait for this step, so it stays short.
             budget = min(budget, self._stall_tokens)
-        for sequence in sorted(self._prompts.values(), key=lambda sequence: sequence.due):
-            if sequence.run and budget:
-                chunks.append(self._chunk(sequence, budget))
-                budget -= len(chunks[-1].tokens)
+        for sequence in self._runnable_prompts():
+            if not (budget and sampled):
+                break
+            chunks.append(chunk := sequence.prompt_chunk(budget, sampled, self.block_size))
+            budget, sampled = budget - len(chunk.tokens), sampled - len(chunk.sampled_rows)
         return chunks
 
     def plan_ahead(self, running: list[Chunk]) -> list[Chunk]:
         """The decode step after `running`, whose tokens are not known yet.
 
-        It is empty while there are prompts, which it would delay, or if it could need an eviction.
-        A sequence that `running` turns out to stop wastes its row.
+        It is empty while there are prompts, which it would delay, if it could need an eviction, or
+        if a draw needs more than the sampler. A sequence that `running` stops wastes its row.
         """
         self._admit_waiting()
         if self._prompts or self.pool.free < len(self._decoding):
             return []
-        drawing = (chunk.sequence_id for chunk in running if chunk.draw)
-        unknown = {sequence_id: -1 - row for row, sequence_id in enumerate(drawing)}
+        if not all(sequence.job.started.sampling.plain for sequence in self._decoding):
+            return []
+        drawing = ((chunk.job_id, draw.choice) for chunk in running for draw in chunk.draws)
+        unknown = {name: -1 - row for row, name in enumerate(drawing)}
         chunks = []
-        for sequence in self._decoding.values():
-            run, ahead = sequence.run, int(sequence.id in unknown)
-            assert run is not None
-            start, position = sequence.computed + ahead, sequence.generated + ahead
-            if position < run.sampling.max_tokens:
-                self._grow(sequence, start + 1)
-                tokens = [unknown.get(sequence.id, sequence.tokens[-1])]
-                draw = Draw(run.sampling, run.choice, position)
-                chunks.append(Chunk(sequence.id, tokens, start, sequence.blocks, draw))
+        for sequence in self._decoding:
+            token = unknown.get((sequence.job.id, sequence.choices[0]), sequence.tokens[-1])
+            ahead = int(token < 0)
+            if sequence.generated + ahead < sequence.job.started.sampling.max_tokens:
+                self.holdings.make_writable(sequence, sequence.computed + ahead)
+                chunks.append(sequence.decode_chunk(token, ahead))
         return chunks
 
     def complete(self, chunks: list[Chunk], sampled: list[int]) -> None:
-        """Takes the result of the oldest plan: a token for each chunk that had a draw."""
+        """Takes the result of the oldest plan: a token for each of its draws."""
         tokens = iter(sampled)
         for chunk in chunks:
-            token = next(tokens) if chunk.draw else None
-            if sequence := self._holding.get(chunk.sequence_id):
-                if sequence.id in self._prompts and sequence.run and not sequence.run.probe:
-                    self.prompt_tokens_computed += len(chunk.tokens)
-                self._advance(sequence, chunk.start + len(chunk.tokens))
-                if token is not None:
-                    self._append(sequence, token)
+            drawn = list(zip(chunk.draws, tokens, strict=False))
+            if sequence := self._sequence(chunk.job_id, chunk.choice):
+                self.holdings.advance(sequence, chunk.start + len(chunk.tokens))
+                if sequence in sequence.job.prompts:
+                    self._note_prompt(sequence, chunk)
+                if drawn:
+                    self._take_tokens(sequence, drawn)
 
     def take_events(self) -> list[tuple[int, Event]]:
         events, self._events = self._events, []
@@ -141,126 +125,170 @@ class Scheduler:
     def empty_copy(self) -> "Scheduler":
         return Scheduler(
             self.pool.capacity,
-            self._block_size,
+            self.block_size,
             self.max_sequences,
             self.step_tokens,
             self._stall_tokens,
         )
 
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._block_size)
+    def _sequence(self, job_id: int, choice: int) -> Sequence | None:
+        job = self.holding.get(job_id)
+        return job.sequences.get(choice) if job and not job.rejected else None
 
-    def _new_sequence(self, command: Reserve | Receive) -> Sequence:
-        keys = BlockKeys(command.salt, self._block_size)
-        return Sequence(command.sequence_id, list(command.tokens), keys, command.arrived_at)
-
-    def _enqueue(self, sequence: Sequence, resumed: bool) -> None:
+    def _enqueue(self, command: Reserve) -> None:
         """Ranks a prompt by when it would finish if it ran now, counted in prompt tokens.
 
-        A short prompt overtakes a long one, but only until the engine has done as much as the
-        long one needs.
+        A short or urgent prompt overtakes another, but only until the engine has done as much as
+        the difference.
         """
-        cached = len(self.pool.match(sequence.keys.of(sequence.tokens))) * self._block_size
-        work = len(sequence.tokens) - cached
-        sequence.due = 0 if resumed else self.prompt_tokens_computed + work
-        self._waiting[sequence.id] = sequence
-        heapq.heappush(self._admission_order, (sequence.due, sequence.id))
+        job = Job(command.job_id, command.work, command.reading, command.keeper)
+        job.lay_out(self.block_size)
+        assert job.stem
+        length = len(job.stem.tokens)
+        cached = self.holdings.cached(job.stem, job.reading.first if job.reading else length)
+        work = length - len(cached) * self.block_size
+        work += command.priority * STEPS_A_PRIORITY * self.step_tokens
+        job.due = DUE_AT_ONCE if command.resumed else self.prompt_tokens_computed + work
+        self.waiting[job.id] = job
+        heapq.heappush(self._admission_order, (job.due, job.id))
 
-    def _admit(self, sequence: Sequence, reusable: int, slots: int) -> bool:
-        """Gives it blocks for `slots` tokens, the first `reusable` from the cache if they are."""
-        if len(self._holding) >= self.max_sequences:
+    def _admit(self, job: Job, receiving: bool) -> bool:
+        if self._seats_taken + job.seats > self.max_sequences:
             return False
-        shared = self.pool.match(sequence.keys.of(sequence.tokens)[: reusable // self._block_size])
-        new = self.blocks_for(slots) - len(shared)
         # A block is left for each decoding sequence, or a newcomer would be evicted at once.
-        blocks = self.pool.take(shared, new, spare=len(self._decoding))
-        if blocks is None:
-            return False
-        sequence.blocks.extend(blocks)
-        sequence.computed = len(shared) * self._block_size
-        self._holding[sequence.id] = sequence
-        self._events.append((sequence.id, Reserved(blocks, len(shared))))
-        return True
+        if reserved := self.holdings.admit(job, receiving, spare=len(self._decoding)):
+            self.holding[job.id] = job
+            self._seats_taken += job.seats
+            self._events.append((job.id, reserved))
+        return bool(reserved)
 
     def _admit_waiting(self) -> None:
         while self._admission_order:
-            if sequence := self._waiting.get(self._admission_order[0][1]):
-                earlier = (it for it in self._prompts.values() if it.due <= sequence.due)
-                ahead = sum(len(it.tokens) - it.computed for it in earlier if not it.parked)
-                if ahead > LOOKAHEAD_STEPS * self.step_tokens:
+            if job := self.waiting.get(self._admission_order[0][1]):
+                earlier = (it for it in self._prompts.values() if it.due <= job.due)
+                ahead = sum(it.tokens_left for it in earlier if not it.parked)
+                if ahead > LOOKAHEAD_STEPS * self.step_tokens or not self._admit(job, False):
                     return
-                # The last token is always computed, because its logits are needed.
-                length = len(sequence.tokens)
-                if not self._admit(sequence, reusable=length - 1, slots=length):
-                    return
-                self._prompts[sequence.id] = self._waiting.pop(sequence.id)
+                job.prompts = list(job.sequences.values())
+                self._prompts[job.id] = self.waiting.pop(job.id)
             heapq.heappop(self._admission_order)
 
-    def _start(self, sequence: Sequence, run: Run) -> None:
-        sequence.run, sequence.generated, sequence.parked = run, run.generated, False
-        if run.next_token is not None:
-            sequence.tokens.append(run.next_token)
-            self._decoding[sequence.id] = sequence
-        if run.destination:
-            sequence.shipped = run.destination.cached_blocks
+    def _runnable_prompts(self) -> Iterator[Sequence]:
+        for job in sorted(self._prompts.values(), key=lambda job: job.due):
+            assert job.stem
+            shared = shared_blocks(len(job.work.prompt), self.block_size) * self.block_size
+            if job.run:
+                yield from job.prompts if job.stem.computed >= shared else [job.stem]
 
-    def _grow(self, sequence: Sequence, slots: int) -> bool:
-        if slots <= len(sequence.blocks) * self._block_size:
-            return True
-        sequence.blocks.extend(blocks := self.pool.take((), 1) or ())
-        return bool(blocks)
+    def _start(self, job: Job, run: Run) -> None:
+        job.run, job.parked, loaded = run, False, list(job.sequences.values())
+        for sequence in loaded:
+            sequence.guide = run.guide and run.guide.fork()
+        if run.outputs is not None:
+            parents = {tuple(it.tokens[len(job.work.prompt) :]): it for it in loaded}
+            outputs = run.outputs.items()
+            self._fork(job, loaded, [(parents[tuple(it[:-1])], n, it[-1]) for n, it in outputs])
+        for sequence, total in zip(job.sequences.values(), run.beam_totals, strict=False):
+            sequence.total = total
 
     def _grow_or_evict(self) -> None:
-        for sequence in list(self._decoding.values()):
-            while sequence.id in self._decoding and not self._grow(sequence, sequence.computed + 1):
-                youngest = max(self._decoding.values(), key=lambda it: (it.arrived_at, it.id)).id
+        for sequence in list(self._decoding):
+            while sequence in self._decoding:
+                if self.holdings.make_writable(sequence, sequence.computed):
+                    break
+                jobs = (it.job for it in self._decoding)
+                youngest = max(jobs, key=lambda job: (job.work.arrived_at, job.id)).id
                 self._drop(youngest)
-                self._events.append((youngest, Evicted()))
+                self._events.append((youngest, messages.Evicted()))
 
-    def _chunk(self, sequence: Sequence, most_tokens: int) -> Chunk:
-        run, start = sequence.run, sequence.computed
-        assert run is not None
-        tokens = sequence.tokens[start : start + most_tokens]
-        chunk, end = Chunk(sequence.id, tokens, start, sequence.blocks), start + len(tokens)
-        if end == len(sequence.tokens):
-            chunk.draw = Draw(run.sampling, run.choice, sequence.generated)
-        if destination := run.destination:
-            # A partial block goes once, with the last chunk.
-            first, last = sequence.shipped, len(chunk.blocks)
-            if not chunk.draw:
-                last = end // self._block_size
-            if last > first:
-                skipped = destination.cached_blocks
-                targets = destination.blocks[first - skipped : last - skipped]
-                chunk.shipment = Shipment(
-                    destination, block_runs(chunk.blocks[first:last], targets)
-                )
-                sequence.shipped = last
-        return chunk
+    def _note_prompt(self, sequence: Sequence, chunk: Chunk) -> None:
+        job = sequence.job
+        if not job.started.probe:
+            self.prompt_tokens_computed += len(chunk.tokens)
+        if chunk.read and chunk.read.result:
+            self._events.append((job.id, chunk.read.result))
+        if sequence.computed == len(sequence.tokens):
+            job.prompts.remove(sequence)
+            if not job.prompts:
+                del self._prompts[job.id]
+            if not chunk.draws:
+                self._events.append((job.id, messages.Computed()))
+                self._drop(job.id)
 
-    def _advance(self, sequence: Sequence, computed: int) -> None:
-        for index in range(sequence.computed // self._block_size, computed // self._block_size):
-            self.pool.commit(sequence.blocks[index], sequence.keys.of(sequence.tokens)[index])
-        sequence.computed = computed
-
-    def _append(self, sequence: Sequence, token: int) -> None:
-        run = sequence.run
-        assert run is not None
-        self._prompts.pop(sequence.id, None)
-        sequence.tokens.append(token)
-        sequence.generated += 1
-        self.tokens_generated += not run.probe
-        self._events.append((sequence.id, Token(token)))
+    def _take_tokens(self, sequence: Sequence, drawn: list[tuple[Draw, int]]) -> None:
+        job, run = sequence.job, sequence.job.started
+        if error := next((draw.error for draw, _ in drawn if draw.error), ""):
+            return self._reject(job, error)
+        if run.sampling.beam_width:
+            return self._take_proposals(sequence, beams.propose(drawn[0][0], sequence.total))
+        self._events += [(job.id, Token(token, draw.choice, draw.scores)) for draw, token in drawn]
+        self.tokens_generated += 0 if run.probe else len(drawn)
         if run.destination:
             return  # Puts may still be reading its blocks: it keeps them until it is released.
-        if token in run.sampling.stop_token_ids or sequence.generated >= run.sampling.max_tokens:
-            self._drop(sequence.id)
+        stops, last = run.sampling.stop_token_ids, sequence.generated + 1 >= run.sampling.max_tokens
+        going_on = [(sequence, draw.choice, token) for draw, token in drawn if token not in stops]
+        if last or not going_on:
+            self._end(sequence)
+        elif len(drawn) > 1:
+            self._fork(job, [sequence], going_on)
         else:
-            self._decoding[sequence.id] = sequence
+            sequence.tokens.append(drawn[0][1])
+            self._decoding[sequence] = None
 
-    def _drop(self, sequence_id: int) -> None:
-        self._waiting.pop(sequence_id, None)
-        self._prompts.pop(sequence_id, None)
-        self._decoding.pop(sequence_id, None)
-        if sequence := self._holding.pop(sequence_id, None):
-            self.pool.release(sequence.blocks)
+    def _take_proposals(self, beam: Sequence, proposals: list[Pick]) -> None:
+        job = beam.job
+        job.proposals[beam.choices[0]] = proposals
+        if len(job.proposals) < len(job.sequences):
+            return
+        picks = beams.select(itertools.chain(*job.proposals.values()), job.work.beam_width)
+        job.proposals.clear()
+        self._events.append((job.id, messages.Branched(picks)))
+        self.tokens_generated += len(picks)
+        if job.started.destination:
+            return
+        if not (going_on := [pick for pick in picks if not pick.ends]):
+            return self._drop(job.id)
+        children = [(job.sequences[it.parent], n, it.token_id) for n, it in enumerate(going_on)]
+        self._fork(job, job.sequences.values(), children)
+        for sequence, pick in zip(job.sequences.values(), going_on, strict=True):
+            sequence.total = pick.total
+
+    def _fork(
+        self, job: Job, old: Iterable[Sequence], children: list[tuple[Sequence, int, int]]
+    ) -> None:
+        """Replaces sequences with new ones, each given as its parent, its choice and its token."""
+        forks = [self.holdings.fork(*child) for child in children]
+        for sequence in list(old):
+            self._remove(sequence)
+        for sequence in forks:
+            job.sequences[sequence.choices[0]] = sequence
+            self._decoding[sequence] = None
+
+    def _reject(self, job: Job, cause: str) -> None:
+        """Leaves its blocks, which puts may be reading, for its release."""
+        self._events.append((job.id, messages.Rejected(cause)))
+        self._prompts.pop(job.id, None)
+        job.rejected = True
+        for sequence in job.sequences.values():
+            self._decoding.pop(sequence, None)
+
+    def _end(self, sequence: Sequence) -> None:
+        if len(sequence.job.sequences) > 1:
+            self._remove(sequence)
+        else:
+            self._drop(sequence.job.id)
+
+    def _remove(self, sequence: Sequence) -> None:
+        del sequence.job.sequences[sequence.choices[0]]
+        self._decoding.pop(sequence, None)
+        self.pool.release(sequence.blocks)
+
+    def _drop(self, job_id: int) -> None:
+        self._prompts.pop(job_id, None)
+        if job := self.holding.pop(job_id, None):
+            self._seats_taken -= job.seats
+            self.holdings.leave_in_cache(next(iter(job.sequences.values())))
+            for sequence in list(job.sequences.values()):
+                self._remove(sequence)
+        if job := job or self.waiting.pop(job_id, None):
+            job.sequences, job.prompts, job.stem = {}, [], None  # They refer back to it.

@@ -56,10 +56,10 @@ class Detokenizer:
 class StopStrings:
     """Holds back text for as long as it may be the start of a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], keep_match: bool = False) -> None:
         self.matched = False
         self.held = ""
-        self._stops = stops
+        self._stops, self._keep_match = stops, keep_match
 
     def add(self, new: str) -> str:
         """Returns the text that is now safe to send."""
@@ -69,7 +69,8 @@ class StopStrings:
         if found := [(at + len(s), at) for s in self._stops if (at := text.find(s)) >= 0]:
             # The one that ends first, so that the cut does not depend on where tokens end.
             self.matched, self.held = True, ""
-            return text[: min(found)[1]]
+            end, start = min(found)
+            return text[: end if self._keep_match else start]
         safe = 0
         while not any(stop.startswith(text[safe:]) for stop in self._stops):
             safe += 1

@@ -51,9 +51,21 @@ class Tokenizer:
             raise ChatError(f"the chat template failed: {error}") from None
         return self.encode(text, add_special_tokens=False)  # The template writes its own BOS.
 
-    def decode(self, tokens: list[int]) -> str:
-        text: str = self._backend.decode(tokens, True)  # without special tokens
+    def decode(self, tokens: list[int], keep_special: bool = False) -> str:
+        text: str = self._backend.decode(tokens, not keep_special)
         return text
+
+    def decode_long(self, tokens: list[int], keep_special: bool) -> str:
+        """Lets go of the GIL."""
+        text: str = self._backend.decode_batch([tokens], not keep_special)[0]
+        return text
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._library.chat_template)
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
 
 
 def _read_template(given: str) -> str:

@@ -1,28 +1,26 @@
 """`make demo`: starts a prefill and a decode server, streams one answer, and stops them."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
+
+import kvrelay
 
 KVRELAY = str(Path(sys.executable).with_name("kvrelay"))
 QUESTION = "Why is the sky blue? Answer in three sentences."
 
 
 def main() -> int:
-    up = [KVRELAY, "up", "--port=0", "--http-port=0"]
-    with subprocess.Popen(up, stdout=subprocess.PIPE, text=True) as servers:
-        try:
-            for line in servers.stdout or ():
-                if ready := re.match(r"prefill ready: grpc=\S+:(\d+)", line):
-                    print(f"\n> {QUESTION}\n", flush=True)
-                    flags = [f"--port={ready[1]}", "--temperature=0", "--max-tokens=128"]
-                    status = subprocess.call([KVRELAY, "generate", QUESTION, *flags, "--timeline"])
-                    print(flush=True)
-                    return status
-            return 1
-        finally:
-            servers.terminate()
+    try:
+        with kvrelay.serve(log=sys.stderr) as servers:
+            print(f"\n> {QUESTION}\n", flush=True)
+            port = servers.prefill[0].rpartition(":")[2]
+            flags = [f"--port={port}", "--temperature=0", "--max-tokens=128", "--timeline"]
+            status = subprocess.call([KVRELAY, "generate", QUESTION, *flags])
+            print(flush=True)
+            return status
+    except kvrelay.StartError:
+        return 1  # The log has said why.
 
 
 if __name__ == "__main__":

@@ -1,109 +1,171 @@
-"""A small blocking client. For asyncio, use the generated stub on a `grpc.aio` channel."""
+"""The blocking client."""
 
-import itertools
-import math
-import random
+import contextlib
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, as_completed
+from typing import Any, Self, Unpack, cast
 
 import grpc
-from google.rpc import error_details_pb2, status_pb2
 
-from kvrelay.v1 import errors_pb2, inference_pb2, inference_pb2_grpc
+from kvrelay._attempts import MOST_AT_ONCE, READY_POLL_S, Resumable, Servers
+from kvrelay.completion import Completion
+from kvrelay.errors import error_details, error_reason, retry_delay, typed
+from kvrelay.fields import (
+    Input,
+    Pooling,
+    RequestFields,
+    embed_request,
+    generate_request,
+    input_fields,
+)
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1 import info_pb2 as info
 
 __all__ = ["Client", "error_details", "error_reason", "retry_delay"]
-
-DETAILS_KEY = "grpc-status-details-bin"
-ERROR_DOMAIN = "kvrelay"
-ROUND_PAUSE_S = 0.25  # after every server has failed
-# The request itself may be the cause of these, so it is not sent after them for ever.
-DEATHS = (
-    errors_pb2.ERROR_REASON_INTERNAL,
-    errors_pb2.ERROR_REASON_CONNECTION_RESET,
-    errors_pb2.ERROR_REASON_NODE_STALLED,
-    errors_pb2.ERROR_REASON_NODE_FAILED,
-)
-MOST_DEATHS = 2
-# These notice a frozen server, and a restarted one, within seconds.
-WATCHFUL = [
-    ("grpc.keepalive_time_ms", 2000),
-    ("grpc.keepalive_timeout_ms", 3000),
-    ("grpc.http2.ping_timeout_ms", 3000),
-    ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.min_reconnect_backoff_ms", 3000),  # also the time that connecting may take
-    ("grpc.max_reconnect_backoff_ms", 1000),
-]
 
 
 class Client:
     """Connections to prefill servers, which take requests in turn. Threads may share it.
 
-    With `resume_within`, a request whose server fails or is too busy is resumed on the next, until
-    that many seconds have passed since its first failure with no new token.
+    A call whose server fails or is too busy goes on at the next, until `resume_within` seconds have
+    passed with no new message. That is 30 with several addresses, and otherwise 0, unless it is
+    given. A call that fails for good raises `RequestError` or `ServerError`.
     """
 
     def __init__(
-        self, address: str | Sequence[str] = "127.0.0.1:50051", *, resume_within: float = 0.0
+        self,
+        address: str | Sequence[str] = "127.0.0.1:50051",
+        *,
+        resume_within: float | None = None,
     ) -> None:
-        addresses = [address] if isinstance(address, str) else list(address)
-        if not addresses:
-            raise ValueError("a client needs the address of at least one prefill server")
-        options = [("grpc.enable_http_proxy", 0), *(WATCHFUL if resume_within else [])]
-        self._channels = [grpc.insecure_channel(each, options) for each in addresses]
-        self._stubs = [inference_pb2_grpc.InferenceServiceStub(each) for each in self._channels]
-        self._resume_within, self._turns = resume_within, itertools.count()
+        self._servers = Servers(address, resume_within, grpc.insecure_channel)
+        self._threads = ThreadPoolExecutor(MOST_AT_ONCE, thread_name_prefix="kvrelay")
+        self._submitted: set[Future[Completion]] = set()
+
+    def wait_until_ready(self, timeout: float = 300.0) -> None:
+        """Returns once any of the servers takes requests, or raises `TimeoutError`."""
+        deadline = time.monotonic() + timeout
+        while True:
+            for stub in self._servers.stubs:
+                try:
+                    why = stub.GetServerInfo(info.GetServerInfoRequest(), timeout=1).why_not_ready
+                except grpc.RpcError as error:
+                    why = error.details() or error.code().name
+                if not why:
+                    return
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"no server was ready within {timeout:g} s: {why}")
+            time.sleep(READY_POLL_S)
 
     def generate(
-        self, *, timeout: float | None = None, **fields: Any
-    ) -> Iterator[inference_pb2.GenerateResponse]:
+        self, *, timeout: float | None = None, **fields: Unpack[RequestFields]
+    ) -> Generator[pb.GenerateResponse, None, None]:
         """Streams the answer to a `GenerateRequest` with these fields; messages may be dicts.
 
-        Closing the iterator cancels the request. A failure raises `grpc.RpcError`.
+        Closing the iterator, or dropping it, cancels the request.
         """
-        request, first = inference_pb2.GenerateRequest(**fields), next(self._turns)
-        deadline = None if timeout is None else time.monotonic() + timeout
-        give_up_at, finished, deaths = math.inf, False, 0
-        for attempt in itertools.count():
-            stub = self._stubs[(first + attempt) % len(self._stubs)]
-            call = stub.Generate(request, timeout=deadline and deadline - time.monotonic())
-            try:
-                for message in call:
-                    if self._resume_within:
-                        _note(request, message)
-                        give_up_at, finished = math.inf, message.HasField("usage")
-                    yield message
-                return
-            except grpc.RpcError as error:
-                if finished:  # Only the status was lost.
-                    return
-                give_up_at = min(give_up_at, time.monotonic() + self._resume_within)
-                pause_s = 0.0
-                if (attempt + 1) % len(self._stubs) == 0:
-                    pause_s = (retry_delay(error) or ROUND_PAUSE_S) * random.uniform(1, 1.5)
-                deaths += error_reason(error) in DEATHS
-                hopeless = deaths > MOST_DEATHS or time.monotonic() + pause_s >= give_up_at
-                if hopeless or not _can_resume(error, attempt):
-                    raise
-            finally:
-                call.cancel()
-            time.sleep(max(0, min(pause_s, (deadline or math.inf) - time.monotonic())))
+        yield from self._stream(generate_request(fields), timeout, lambda _: None)
+
+    def complete(
+        self, *, timeout: float | None = None, **fields: Unpack[RequestFields]
+    ) -> Completion:
+        """Waits for the whole answer."""
+        return Completion.of(self.generate(timeout=timeout, **fields))
+
+    def submit(
+        self, *, timeout: float | None = None, **fields: Unpack[RequestFields]
+    ) -> Future[Completion]:
+        """Starts a request in the background. Cancelling the future cancels the request."""
+        return self._submit(generate_request(fields), timeout)
+
+    def complete_batch(
+        self,
+        requests: Iterable[RequestFields],
+        *,
+        timeout: float | None = None,
+        **shared: Unpack[RequestFields],
+    ) -> list[Completion]:
+        """Runs requests together, each with its own fields over the shared ones.
+
+        The answers are in the requests' order. The first failure cancels the rest and is raised.
+        """
+        messages = [generate_request(shared, fields) for fields in requests]
+        futures = [self._submit(message, timeout) for message in messages]
+        try:
+            for future in as_completed(futures):
+                future.result()
+        finally:
+            for future in futures:
+                future.cancel()
+        return [future.result() for future in futures]
+
+    @contextlib.contextmanager
+    def session(self, *, ttl: float = 300.0, cache_salt: str = "") -> Iterator[str]:
+        """Gives a `session_id`, whose requests this client sends to the session's server."""
+        request = pb.OpenSessionRequest(ttl_ms=round(1000 * ttl), cache_salt=cache_salt)
+        opened, stub = self._call("OpenSession", request, 10.0)
+        self._servers.note_session(opened.session_id, stub)
+        try:
+            yield opened.session_id
+        finally:
+            self._servers.forget_session(opened.session_id)
+            with contextlib.suppress(grpc.RpcError):  # Then it expires, or is gone already.
+                stub.CloseSession(pb.CloseSessionRequest(session_id=opened.session_id), timeout=10)
+
+    def embed(
+        self,
+        inputs: Sequence[Input],
+        *,
+        pooling: Pooling = "mean",
+        normalize: bool = True,
+        cache_salt: str = "",
+        timeout: float | None = None,
+    ) -> list[list[float]]:
+        request = embed_request(inputs, pooling, normalize, cache_salt)
+        return [list(it.values) for it in self._call("Embed", request, timeout)[0].embeddings]
+
+    def tokenize(
+        self, given: Input, *, add_special_tokens: bool = True, timeout: float | None = None
+    ) -> list[int]:
+        """Takes text or chat messages."""
+        request = pb.TokenizeRequest(**input_fields(given), add_special_tokens=add_special_tokens)
+        return list(self._call("Tokenize", request, timeout)[0].token_ids)
+
+    def detokenize(
+        self, ids: Sequence[int], *, keep_special_tokens: bool = False, timeout: float | None = None
+    ) -> str:
+        request = pb.DetokenizeRequest(token_ids=ids, keep_special_tokens=keep_special_tokens)
+        return str(self._call("Detokenize", request, timeout)[0].text)
+
+    def model_info(self, *, timeout: float | None = 10.0) -> info.GetModelInfoResponse:
+        response, _ = self._call("GetModelInfo", info.GetModelInfoRequest(), timeout)
+        return cast(info.GetModelInfoResponse, response)
+
+    def server_info(self, *, timeout: float | None = 10.0) -> info.GetServerInfoResponse:
+        """Of the server whose turn it is."""
+        response, _ = self._call("GetServerInfo", info.GetServerInfoRequest(), timeout)
+        return cast(info.GetServerInfoResponse, response)
 
     def abort(self, request_id: str, *, timeout: float | None = 10.0) -> bool:
         """Stops a running request. False if no server had one with that id."""
-        request, failure = inference_pb2.AbortRequest(request_id=request_id), None
-        for stub in self._stubs:
+        request, failure = pb.AbortRequest(request_id=request_id), None
+        for stub in self._servers.stubs:
             try:
                 if stub.Abort(request, timeout=timeout).found:
                     return True
             except grpc.RpcError as error:
                 failure = error
         if failure:
-            raise failure
+            raise typed(failure)
         return False
 
     def close(self) -> None:
-        for channel in self._channels:
+        """Cancels whatever still runs."""
+        for future in list(self._submitted):
+            future.cancel()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for channel in self._servers.channels:
             channel.close()
 
     def __enter__(self) -> Self:
@@ -112,49 +174,54 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _call(self, method: str, request: Any, timeout: float | None) -> tuple[Any, Any]:
+        """The response, and the stub that gave it."""
+        attempts = self._servers.attempts(timeout)
+        while True:
+            try:
+                stub = attempts.stub
+                return getattr(stub, method)(request, timeout=attempts.timeout), stub
+            except grpc.RpcError as error:
+                time.sleep(attempts.pause_after(error))
 
-def error_reason(error: Any) -> int:
-    """The `ErrorReason` of a `grpc.RpcError`: 0 if it has none, or one newer than this client."""
-    return dict(errors_pb2.ErrorReason.items()).get(_info(error).reason, 0)
+    def _stream(
+        self, request: pb.GenerateRequest, timeout: float | None, watch: Callable[[Any], object]
+    ) -> Iterator[pb.GenerateResponse]:
+        attempts = self._servers.attempts(timeout, request.session_id)
+        answer = Resumable(request, attempts)
+        while True:
+            watch(call := attempts.stub.Generate(request, timeout=attempts.timeout))
+            try:
+                yield from filter(answer.take, call)
+                return
+            except grpc.RpcError as error:
+                if answer.finished:  # Only the status was lost.
+                    return
+                time.sleep(attempts.pause_after(error))
+            finally:
+                call.cancel()
 
+    def _submit(self, request: pb.GenerateRequest, timeout: float | None) -> Future[Completion]:
+        future = Future[Completion]()
 
-def error_details(error: Any) -> dict[str, str]:
-    """Where and when a request failed: the metadata that `errors.proto` lists."""
-    return dict(_info(error).metadata)
+        def run() -> None:
+            def watch(call: Any) -> None:
+                future.add_done_callback(lambda _: call.cancel())
 
+            with contextlib.suppress(InvalidStateError):  # It has been cancelled.
+                try:
+                    if not future.done():
+                        future.set_result(Completion.of(self._stream(request, timeout, watch)))
+                except Exception as error:
+                    future.set_exception(error)
 
-def retry_delay(error: Any) -> float | None:
-    """The seconds after which a busy server asks to be tried again, if it does."""
-    hint = _detail(error, error_details_pb2.RetryInfo())
-    return hint.retry_delay.ToMilliseconds() / 1000 or None
+        def forget(_: Future[Completion]) -> None:
+            self._submitted.discard(future)
+            if future.cancelled():
+                future.set_running_or_notify_cancel()  # or `as_completed` would wait for ever
 
-
-def _note(request: inference_pb2.GenerateRequest, message: inference_pb2.GenerateResponse) -> None:
-    """Keeps `request` ready to go on after `message`."""
-    if message.HasField("seed"):
-        request.request_id, request.sampling.seed = message.request_id, message.seed
-    known = (choice for choice in request.resume if choice.index == message.index)
-    choice = next(known, None) or request.resume.add(index=message.index)
-    choice.token_ids.extend(message.token_ids)
-
-
-def _can_resume(error: Any, attempt: int) -> bool:
-    reason = error_reason(error)
-    if reason == errors_pb2.ERROR_REASON_REQUEST_ID_IN_USE:
-        return attempt > 0  # The server has not yet noticed that the last attempt is gone.
-    # Without a reason, RESOURCE_EXHAUSTED means that the message is too large.
-    busy = error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED and reason != 0
-    return bool(busy or reason in DEATHS or error.code() == grpc.StatusCode.UNAVAILABLE)
-
-
-def _info(error: Any) -> Any:
-    info = _detail(error, error_details_pb2.ErrorInfo())
-    return info if info.domain == ERROR_DOMAIN else error_details_pb2.ErrorInfo()
-
-
-def _detail(error: Any, empty: Any) -> Any:
-    """Fills `empty` from the status detail of its type, if there is one."""
-    for key, value in error.trailing_metadata() or ():
-        if key == DETAILS_KEY:
-            any(detail.Unpack(empty) for detail in status_pb2.Status.FromString(value).details)
-    return empty
+        # It is never marked as running, since such a future cannot be cancelled.
+        self._submitted.add(future)
+        future.add_done_callback(forget)
+        self._threads.submit(run)
+        return future

@@ -96,6 +96,8 @@ class Monitor:
         others = max(0, status.requests - self.node.own_requests)
         self.node.load = Load(others, status.free_blocks, status.total_blocks)
         self.node.max_request_tokens = status.max_request_tokens
+        self.node.max_choices, self.node.paused = status.max_choices, status.paused
+        self.node.processors = frozenset(status.logits_processors)
         return ""
 
 

@@ -19,9 +19,12 @@ class Node:
     load: Load = Load()  # as last reported
     own_requests: int = 0  # counted here as they come and go, so never stale
     max_request_tokens: int = 0  # 0 until it has been usable once
+    max_choices: int = 0  # 0 from a node that takes only plain requests of one choice
+    processors: frozenset[str] = frozenset()
     why_suspect: str = ""  # it failed a request, and has not passed a probe or restarted since
     stalled: bool = False
     draining: bool = False
+    paused: bool = False
     overdue: int = 0  # leases that it has been slow to give, and are still awaited
     credit: float = 0.0  # the policy's own
 

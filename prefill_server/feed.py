@@ -10,13 +10,16 @@ from typing import Any
 
 import grpc
 
+from engine.messages import Branched
+from engine.sampling import Scores
 from kvrelay.v1.decode_pb2 import FollowRequest, FollowResponse
+from serving import wire
 
 OPEN_TIMEOUT_S = 4.0
 # gRPC accepts one new call in a turn of the event loop, so turns must stay short.
 STREAMS_A_TURN = 8
 
-Reader = Callable[[int | None], None]  # None: the feed has ended
+Reader = Callable[[int | Scores | Branched | None], None]  # None: the feed has ended
 
 
 class Feed:
@@ -69,7 +72,7 @@ class Feed:
 
     async def _deliver(self, message: FollowResponse) -> None:
         by_tag = defaultdict(list)
-        for tag, token in zip(message.tags, message.token_ids, strict=True):
+        for tag, token in wire.parse_tokens(message):
             by_tag[tag].append(token)
         for count, (tag, tokens) in enumerate(by_tag.items(), 1):
             if reader := self._readers.get(tag):

@@ -8,8 +8,8 @@ from prefill_server.router import Router
 
 async def live(request: Request, router: Router, emit: Emit) -> None:
     """Eviction, drain and failover are the normal path run again, over the output so far too."""
-    choice, successor = request.choice, None
-    while not choice.finish_reason:
+    answer, successor = request.answer, None
+    while not answer.finished:
         placement, successor = successor or await router.place(request), None
         request.pause = placement.displace
         try:
@@ -21,7 +21,7 @@ async def live(request: Request, router: Router, emit: Emit) -> None:
             router.note_fault(request, placement, fault)
         finally:
             placement.close()
-        if choice.sent < len(choice.output) and not choice.finish_reason:
+        if not answer.finished:
             await emit()  # what came just before the placement ended
     request.timeline.enter("done")
     await emit()
@@ -31,10 +31,10 @@ async def _run(
     request: Request, placement: Placement, router: Router, emit: Emit
 ) -> Placement | None:
     """Runs until the request has finished, or has been given a better place, which it returns."""
-    timeline, choice = request.timeline, request.choice
+    timeline, answer = request.timeline, request.answer
     timeline.enter("prefill")
     await placement.prefill()
-    if choice.finish_reason:
+    if answer.finished:
         return None
     timeline.enter("transfer" if placement.node else "decode")
     await emit()
@@ -42,13 +42,16 @@ async def _run(
         await placement.flush()
         timeline.enter("load")
         await placement.load_cache()
-        timeline.enter("decode")
+    if request.gate:
+        await request.gate()
+    timeline.enter("decode")
+    if placement.node:
         async with router.turn_to_start(request):
             placement.generate()
             await placement.receive_tokens()
     else:
         await placement.receive_tokens()
-    while not choice.finish_reason:
+    while not answer.finished:
         await emit()
         if router.should_move(request, placement) and (successor := await router.move(request)):
             return successor

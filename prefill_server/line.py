@@ -27,10 +27,10 @@ class Line:
         self._room_freed.clear()
 
     @contextlib.asynccontextmanager
-    async def join(self, arrived_at: float) -> AsyncIterator[asyncio.Event]:
+    async def join(self, rank: float) -> AsyncIterator[asyncio.Event]:
         """Gives an event that is set while the request is first."""
         first = asyncio.Event()
-        place = (arrived_at, id(first), first)
+        place = (rank, id(first), first)
         bisect.insort(self._places, place)
         self._mark_first()
         try:

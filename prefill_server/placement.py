@@ -5,11 +5,12 @@ import contextlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from common.errors import RequestFailure
+from engine import messages
 from engine.loop import Engine
-from engine.messages import Destination, Event, Evicted, Failed, Park, Reserve, Reserved, Run, Token
+from engine.messages import Branched, Destination, Event, Evicted, Reserved, Token
 from kv_transfer.interface import TransferError
 from kv_transfer.push import Push
 from kvrelay.v1 import errors_pb2 as errors
@@ -22,6 +23,7 @@ from prefill_server.stage_stream import Leased, Loaded, Reply, StageStream, Stal
 
 T = TypeVar("T")
 
+PROGRESS = cast(type[messages.Progress], messages.Progress)
 OVERDUE_AFTER_S = 0.25  # for a lease, which a node gives between two of its steps
 
 
@@ -66,27 +68,32 @@ class Placement:
         self._site, self._request = site, request
         self._inbox: asyncio.Queue[Event | Reply | Flushed] = asyncio.Queue()
         self._post: Callable[[Event | Reply | Flushed], None] = self._inbox.put_nowait
-        self._sequence_id = site.engine.open(self._post)
+        self._job_id = site.engine.open(self._post)
         self.cached_tokens = self._counted_bytes = 0
         self.starting = False  # GENERATE has gone, and no token has come of it
-        self._blocks: list[int] = []
+        self._reserved = Reserved([], {})
+        self._draws = 0  # tokens, and steps of a beam search, that have come
         self._checksum: int | None = None
         self._closed = False
         self._stream: StageStream | None = None
         self._destination: Destination | None = None
 
     async def reserve(self) -> None:
-        request = self._request
-        arrived_at, urgent = (
-            request.timeline.arrived_at,
-            bool(request.choice.output or request.probe),
+        request, answer = self._request, self._request.answer
+        work = messages.Work(
+            *(request.prompt, request.salt, answer.outputs(), request.rank),
+            beam_width=request.sampling.beam_width,
+            retention=request.retention,
         )
-        self._site.engine.send(
-            Reserve(self._sequence_id, request.tokens, request.salt, arrived_at, urgent)
+        reserve = messages.Reserve(
+            *(self._job_id, work, answer.begun or request.probe, request.priority),
+            reading=answer.reading,
+            keeper=request.keeper,
         )
-        reserved = await self._expect(Reserved)
-        self._blocks = reserved.blocks
-        self.cached_tokens = reserved.cached_blocks * self._site.block_size
+        self._site.engine.send(reserve)
+        self._reserved = await self._expect(Reserved)
+        cached = self._reserved.tables[0].cached_blocks * self._site.block_size
+        self.cached_tokens = min(cached, len(request.prompt))
 
     async def allocate(
         self, node: Node, connection: Connection, can_leave: Callable[[], bool]
@@ -105,36 +112,37 @@ class Placement:
         self.node = node
         node.own_requests += 1
         lease = await self._await_lease(node)
-        self._destination = Destination(
-            Push(connection.link, lease.region),
-            lease.pool_blocks,
-            lease.cached_blocks,
-            lease.blocks,
-        )
+        push = Push(connection.link, lease.region)
+        self._destination = Destination(push, lease.pool_blocks, lease.tables)
 
     async def prefill(self) -> None:
-        """Computes the next token, pushing each layer to the node if there is one."""
-        request, choice, destination = self._request, self._request.choice, self._destination
+        """Computes each choice's next token, pushing each layer to the node if there is one."""
+        request, answer, destination = self._request, self._request.answer, self._destination
         if request.cached_tokens is None:
             request.cached_tokens = self.cached_tokens
         request.route.decode_node = str(self.node.address) if self.node else ""
         request.route.transport = destination.push.transport if destination else ""
-        run = Run(
-            *(self._sequence_id, request.sampling, len(choice.output), choice.index),
+        run = messages.Run(
+            *(self._job_id, request.sampling),
             destination=destination,
+            guide=request.guide,
+            beam_totals=answer.beam_totals,
             probe=request.probe,
         )
         self._site.engine.send(run)
-        await self.receive_tokens()
+        due = answer.unfinished if destination and not request.sampling.beam_width else 1
+        while self._draws < due and not answer.finished:
+            await self.receive_tokens()
 
     async def flush(self) -> None:
         self._site.spawn(self._report_flush())
         await self._expect(Flushed)
         self._count_bytes()
         if self._site.checksum and self._destination:
-            sent = self._blocks[self._destination.cached_blocks :]
+            held, tables = self._reserved.blocks, self._destination.tables.values()
+            sent = [block for it in tables for block in held[it.choice][it.cached_blocks :]]
             self._checksum = await self._site.checksum(sent)
-        self._site.engine.release(self._sequence_id)  # The blocks stay as prefix cache.
+        self._site.engine.release(self._job_id)  # The blocks stay as prefix cache.
 
     async def load_cache(self) -> None:
         assert self._stream
@@ -148,13 +156,16 @@ class Placement:
 
     async def receive_tokens(self) -> None:
         """Waits for a token, and takes all that are ready with it."""
-        choice = self._request.choice
+        answer = self._request.answer
         while True:
-            choice.add((await self._expect(Token)).token_id)
+            progress = await self._expect(PROGRESS)
+            self._draws += isinstance(progress, (Token, Branched))
+            if (ended := answer.take(progress)) is not None and not answer.finished:
+                self._stop(ended)
             if self.starting:
                 self.starting, self._request.faults.fatal_starts = False, 0
             self._site.deliveries += not self._request.probe
-            if self._inbox.empty() or choice.finish_reason:
+            if self._inbox.empty() or answer.finished:
                 return
 
     def displace(self) -> None:
@@ -171,17 +182,24 @@ class Placement:
             self._destination.push.stop()
             self._count_bytes()
         else:
-            self._site.engine.release(self._sequence_id)
+            self._site.engine.release(self._job_id)
         if self._stream and self.node:
             self.node.own_requests -= 1
             self._site.spawn(self._wind_down(self._stream))
+
+    def _stop(self, choice: int) -> None:
+        """An engine does not know of stop strings, and would run on."""
+        if self._stream:
+            self._stream.stop_choice(choice)
+        else:
+            self._site.engine.send(messages.Stop(self._job_id, choice))
 
     async def _await_lease(self, node: Node) -> Leased:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(OVERDUE_AFTER_S):
                 return await self._expect(Leased)
         # Requests that are bound for other nodes must not wait behind this one.
-        self._site.engine.send(Park(self._sequence_id))
+        self._site.engine.send(messages.Park(self._job_id))
         node.overdue += 1
         try:
             return await self._expect(Leased)
@@ -210,7 +228,7 @@ class Placement:
     async def _wind_down(self, stream: StageStream) -> None:
         """Neither pool may reuse a block under a put in flight."""
         landed = not self._destination or await self._report_flush()
-        self._site.engine.release(self._sequence_id)
+        self._site.engine.release(self._job_id)
         if landed:
             await stream.release()
         else:
@@ -226,7 +244,9 @@ class Placement:
             raise mail
         if isinstance(mail, Evicted):
             raise Displaced
-        if isinstance(mail, Failed):
+        if isinstance(mail, messages.Rejected):
+            raise RequestFailure(errors.ERROR_REASON_SAMPLING_FAILED, mail.cause)
+        if isinstance(mail, messages.Failed):
             raise RequestFailure(errors.ERROR_REASON_INTERNAL, f"the engine failed: {mail.cause}")
-        message = f"it sent {type(mail).__name__} where {kind.__name__} was due"
+        message = f"it sent {type(mail).__name__} out of turn"
         raise NodeFault(errors.ERROR_REASON_NODE_FAILED, message)

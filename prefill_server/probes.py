@@ -6,13 +6,13 @@ import secrets
 from collections.abc import Sequence
 
 from common.errors import RequestFailure
-from engine.messages import Sampling
-from engine.text_stream import Detokenizer, StopStrings
+from engine.sampling import Sampling
 from load_balancer.node import Node
+from prefill_server.answer import Answer, Choice
 from prefill_server.connections import Connections
 from prefill_server.faults import NodeFault, NodeFull
 from prefill_server.placement import Displaced, Placement, Site
-from prefill_server.request import Choice, Request, Timeline
+from prefill_server.request import Request, Timeline
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +42,13 @@ class Probes:
 
     async def _check_any(self, nodes: Sequence[Node], local_too: bool) -> tuple[bool, str]:
         usable = [node for node in nodes if not node.why_unusable]
-        best = min(usable, key=lambda node: (bool(node.why_suspect), node.requests), default=None)
+        best = min(
+            usable, key=lambda it: (it.paused, bool(it.why_suspect), it.requests), default=None
+        )
         if not (best or local_too):
             return False, "no decode node is usable"
+        if self._site.engine.paused or (best and best.paused):
+            return True, "paused, so no token was asked for"
         where, served = best.address if best else "this server alone", self._site.deliveries
         if not (why_not := await self._probe(best)):
             return True, f"generated a token through {where}"
@@ -96,6 +100,6 @@ class Probes:
 
 def _request() -> Request:
     name, salt = "probe", secrets.token_hex(8)  # A new salt, so that KV has to move.
-    choice = Choice(0, SAMPLING, Detokenizer(lambda _: "", []), StopStrings(()))
+    answer = Answer([Choice(0, SAMPLING)])
     timeline = Timeline(name, asyncio.get_running_loop().time)
-    return Request(name, [0], salt, SAMPLING, choice, False, timeline, probe=True)
+    return Request(name, [0], salt, SAMPLING, answer, False, timeline, probe=True)

@@ -15,7 +15,9 @@ from prefill_server.request import Request, Timeline
 
 log = logging.getLogger(__name__)
 
-WAITING_STAGES = ("tokenize", "queue", "allocate")
+MOST_ID_CHARACTERS = 256
+WAITING_STAGES = ("tokenize", "queue", "allocate", "held")
+LOADING_STAGES = ("transfer", "load")
 PAUSE_READER_AFTER_S = 5
 RETRY_HINT_RANGE_S = (0.1, 10.0)
 
@@ -30,12 +32,12 @@ class Entry:
 
     def facts(self) -> dict[str, str]:
         """For errors and reports, so nothing of its text."""
-        facts = {"request_id": self.id[:256], "stage": self.timeline.current}
+        facts = {"request_id": self.id[:MOST_ID_CHARACTERS], "stage": self.timeline.current}
         facts["stage_ms"] = f"{1e3 * self.timeline.in_stage_s:.0f}"
         facts["elapsed_ms"] = f"{1e3 * self.timeline.elapsed_s:.0f}"
         if request := self.request:
             facts["prompt_tokens"] = str(len(request.prompt))
-            facts["output_tokens"] = str(len(request.choice.output))
+            facts["output_tokens"] = str(request.answer.output_tokens)
             facts["failovers"] = str(request.route.failovers)
             if request.route.decode_node:
                 facts["node"] = request.route.decode_node
@@ -91,8 +93,11 @@ class Registry:
 
     def counts(self) -> tuple[int, int]:
         """Requests running, and requests waiting."""
-        waiting = sum(entry.timeline.current in WAITING_STAGES for entry in self._entries.values())
+        waiting = self.count_in(WAITING_STAGES)
         return len(self._entries) - waiting, waiting
+
+    def count_in(self, stages: tuple[str, ...]) -> int:
+        return sum(entry.timeline.current in stages for entry in self._entries.values())
 
     def recent(self) -> list[dict[str, str]]:
         """From any thread."""
@@ -110,12 +115,15 @@ class Registry:
             for request_id in self._entries:
                 self.end(request_id, RequestFailure(errors.ERROR_REASON_DRAINING, message))
 
-    def _check_room(self, request_id: str) -> None:
+    def refuse_if_draining(self) -> None:
         if self.draining:
             message = "the server is draining; try another"
             raise RequestFailure(errors.ERROR_REASON_DRAINING, message)
+
+    def _check_room(self, request_id: str) -> None:
+        self.refuse_if_draining()
         if request_id in self._entries:
-            message = f"request_id {request_id[:256]!r} is still in use"
+            message = f"request_id {request_id[:MOST_ID_CHARACTERS]!r} is still in use"
             raise RequestFailure(errors.ERROR_REASON_REQUEST_ID_IN_USE, message)
         if len(self._entries) >= self._most_requests:
             hint_s, most = self._retry_hint_s(), self._most_requests

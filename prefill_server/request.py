@@ -2,12 +2,13 @@
 
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
 
-from engine.messages import Sampling
-from engine.text_stream import Detokenizer, StopStrings
+from common.protocol import head_start_s
+from engine.messages import Retention
+from engine.sampling import Guide, Sampling
+from prefill_server.answer import Answer
 from prefill_server.faults import Faults
 
 log = logging.getLogger(__name__)
@@ -55,39 +56,6 @@ class Timeline:
             self._entered_at -= self.stages.pop().duration_s
 
 
-class Choice:
-    """One answer: its tokens and text so far, and what of them has not been sent."""
-
-    def __init__(
-        self, index: int, sampling: Sampling, detokenizer: Detokenizer, stops: StopStrings
-    ) -> None:
-        self.index = index
-        self.output: list[int] = []
-        self.finish_reason: Literal["stop", "length"] | None = None
-        self.sent = 0
-        self._sampling, self._detokenizer, self._stops = sampling, detokenizer, stops
-        self._text = ""
-
-    def add(self, token: int) -> None:
-        if self.finish_reason:
-            return  # The engine does not know of stop strings, and may have run on.
-        self.output.append(token)
-        is_stop_token = token in self._sampling.stop_token_ids
-        if not is_stop_token:
-            self._text += self._stops.add(self._detokenizer.add(token))
-        if is_stop_token or self._stops.matched:
-            self.finish_reason = "stop"
-        elif len(self.output) >= self._sampling.max_tokens:
-            self.finish_reason = "length"
-        if self.finish_reason:
-            self._text += self._stops.held
-
-    def take_new(self) -> tuple[list[int], str]:
-        new = self.output[self.sent :], self._text
-        self.sent, self._text = len(self.output), ""
-        return new
-
-
 @dataclass
 class Route:
     decode_node: str = ""
@@ -105,9 +73,15 @@ class Request:
     prompt: list[int]
     salt: str
     sampling: Sampling
-    choice: Choice
+    answer: Answer
     local_only: bool
     timeline: Timeline
+    guide: Guide | None = None
+    priority: int = 0
+    retention: Sequence[Retention] = ()
+    keeper: int | None = None  # holds its session's blocks
+    wanted_node: str = ""
+    gate: Callable[[], Awaitable[None]] | None = None  # holds it between its two phases
     routing_key: str = ""
     deadline: float = math.inf
     cached_tokens: int | None = None  # found in the cache by the first placement that ran
@@ -119,8 +93,14 @@ class Request:
     route: Route = field(default_factory=Route)
 
     @property
-    def tokens(self) -> list[int]:
-        return self.prompt + self.choice.output
+    def seats(self) -> int:
+        """How many sequences it runs at once, at most."""
+        return max(len(self.answer.choices), self.sampling.beam_width)
+
+    @property
+    def rank(self) -> float:
+        """The lowest gets room first, and is evicted last."""
+        return self.timeline.arrived_at - head_start_s(self.priority)
 
     @property
     def most_tokens(self) -> int:

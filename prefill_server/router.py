@@ -15,6 +15,7 @@ from load_balancer.node import Node
 from load_balancer.policy import Balancer, Hints
 from prefill_server.connections import Connections
 from prefill_server.faults import NodeFault, NodeFull
+from prefill_server.fitting import why_unfit
 from prefill_server.placement import Placement, Site
 from prefill_server.probes import Probes
 from prefill_server.request import Request
@@ -112,7 +113,7 @@ class Router:
     async def _place(self, request: Request) -> Placement:
         if request.local_only or self._settings.local_only:
             request.route.reason = "local_only"
-        elif request.sampling.max_tokens == 1:
+        elif request.sampling.max_tokens <= 1:
             request.route.reason = "one_token"
         else:
             try:
@@ -129,7 +130,7 @@ class Router:
         if not line:
             with contextlib.suppress(AllFull):
                 return await self._try_nodes(request)
-        async with line.join(request.timeline.arrived_at) as first:
+        async with line.join(request.rank) as first:
             while True:
                 await first.wait()
                 with contextlib.suppress(AllFull):
@@ -183,7 +184,9 @@ class Router:
 
     def _stays(self, request: Request, placement: Placement) -> bool:
         """Under `--split auto`, keeps a request here when splitting it would gain nothing."""
-        if self._settings.split == "always" or request.choice.output or not self._is_alone():
+        if self._settings.split == "always" or request.answer.begun or request.gate:
+            return False
+        if not self._is_alone():
             return False
         short = self._settings.split_min_tokens
         if len(request.prompt) - placement.cached_tokens >= short:
@@ -192,7 +195,7 @@ class Router:
         return True
 
     def _is_alone(self) -> bool:
-        return self._site.engine.sequences - self._probes.running <= 1
+        return self._site.engine.jobs - self._probes.running <= 1
 
     def _hints(self, request: Request) -> Hints:
         if not self._balancer.takes_hints:
@@ -204,11 +207,11 @@ class Router:
         """Says which nodes may be asked, or is None if none may.
 
         A suspect is asked only if the request would otherwise fail. Among the rest, those that are
-        keeping others waiting, and then those that have failed this request, come last.
+        paused or keeping others waiting, and then those that have failed this request, come last.
         """
 
         def usable(node: Node) -> bool:
-            return node.max_request_tokens >= request.most_tokens and not node.why_unusable
+            return not (node.why_unusable or why_unfit(node, request, self._site.block_size))
 
         nodes = self._fleet.nodes
         choosy = self._settings.fallback or any(usable(n) and not n.why_suspect for n in nodes)
@@ -220,9 +223,13 @@ class Router:
             return able(node) and node.address not in request.faults.by_node
 
         def prompt(node: Node) -> bool:
-            return untried(node) and not node.overdue
+            return untried(node) and not (node.overdue or node.paused)
 
-        return next((test for test in (prompt, untried, able) if any(map(test, nodes))), None)
+        def wanted(node: Node) -> bool:
+            return untried(node) and str(node.address) == request.wanted_node
+
+        tests = [wanted] * bool(request.wanted_node) + [prompt, untried, able]
+        return next((test for test in tests if any(map(test, nodes))), None)
 
     def _can_leave(self, request: Request, node: Node) -> bool:
         return self._settings.fallback or self._acceptable(request, {node}) is not None
@@ -239,8 +246,8 @@ class Router:
                 return fault
             if node.why_unusable or node in full:
                 return node.why_unusable or "it is full"
-            if node.max_request_tokens < request.most_tokens:
-                return f"it holds {node.max_request_tokens} tokens, not {request.most_tokens}"
+            if unfit := why_unfit(node, request, self._site.block_size):
+                return unfit
             return node.why_suspect or "--max-attempts or --retry-budget ran out"
 
         reasons = "; ".join(f"{node.address}: {why(node)}" for node in self._fleet.nodes)

@@ -1,36 +1,42 @@
-"""The prefill role: `InferenceService` over one engine and a fleet of decode nodes."""
+"""The prefill role: its services, over one engine and a fleet of decode nodes."""
 
-import math
-import uuid
+import asyncio
+import secrets
+import socket
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from importlib.metadata import version
 
 import grpc
 
 from common.addresses import Address
-from common.errors import RequestFailure
 from common.metrics import Readings
 from common.protocol import with_protocol
-from common.rpc import failures_as_status
 from common.settings import PrefillSettings
+from engine.grammar import Grammars
 from engine.loading import LoadedModel
 from engine.loop import Engine
 from engine.tokenizer import Tokenizer
 from kv_transfer.interface import Sender
-from kvrelay.v1 import errors_pb2 as errors
-from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1 import info_pb2 as info
 from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
+from kvrelay.v1.phases_pb2_grpc import add_PhaseServiceServicer_to_server
 from load_balancer.fleet import Fleet
-from prefill_server import life
-from prefill_server.admission import Admission, Limit
+from load_balancer.node import Node
+from prefill_server.admission import Admission
+from prefill_server.checks import MOST_LOGPROBS
 from prefill_server.connections import Connections
+from prefill_server.defaults import sampling_defaults
+from prefill_server.generation import Generation
+from prefill_server.inference import Inference
+from prefill_server.inputs import Inputs, Limit
+from prefill_server.phases import Phases
 from prefill_server.placement import Site
 from prefill_server.probes import Probes
-from prefill_server.registry import Registry
-from prefill_server.replies import Replies
+from prefill_server.registry import LOADING_STAGES, Registry
 from prefill_server.router import Router
+from prefill_server.sessions import Sessions
 
+VERSION = version("kvrelay")
 UNREADY_AFTER_S = 10  # of a stall. Prompts make steps less even here than on a decode node.
 
 
@@ -41,9 +47,11 @@ class PrefillServer:
         model: LoadedModel,
         engine: Engine,
         tokenizer: Tokenizer,
+        grammars: Grammars,
         senders: Mapping[str, Sender],
         decode_nodes: Sequence[Address],
     ) -> None:
+        self._model, self._name = model, f"{socket.gethostname()}/{secrets.token_hex(4)}"
         self._needs_node = not (settings.local_only or settings.fallback)
         self._registry = Registry(settings.max_requests, settings.slow_reader_timeout)
         fingerprint = with_protocol(model.fingerprint)
@@ -53,38 +61,27 @@ class PrefillServer:
         connections = Connections(senders, fingerprint)
         self._fleet = Fleet(decode_nodes, connections.prepare)
         self._probes = Probes(self._site, connections)
-        self._router = Router(settings, self._site, self._fleet, connections, self._probes)
-        local_limit = min(
+        self._sessions = Sessions(engine, settings.max_sessions)
+        limit = min(
             Limit(model.context_length, "the context"),
             Limit(model.pool_tokens, "the prefill server's KV pool"),
         )
+        inputs = Inputs(tokenizer, model.vocab_size, limit)
+        from_model = settings.generation_config == "model"
         self._admission = Admission(
-            tokenizer,
-            model.vocab_size,
-            model.eos_token_ids,
-            local_limit,
-            self._fleet.nodes,
-            settings.fallback,
-            ThreadPoolExecutor(thread_name_prefix="tokenize"),
+            inputs=inputs,
+            grammars=grammars,
+            defaults=sampling_defaults(model.generation_config if from_model else {}),
+            eos_token_ids=model.eos_token_ids,
+            processors=model.worker.processors,
+            scheduler=engine.scheduler,
+            nodes=self._fleet.nodes,
+            fallback=settings.fallback,
         )
-
-    async def Generate(self, message: pb.GenerateRequest, context: Any) -> None:
-        request_id = message.request_id or uuid.uuid4().hex
-        timeout_s = message.timeout_ms / 1000 or math.inf
-        if (remaining_s := context.time_remaining()) is not None:
-            timeout_s = min(timeout_s, remaining_s)
-        async with (
-            failures_as_status(context),
-            self._registry.hold(request_id, timeout_s) as entry,
-        ):
-            request = await self._admission.admit(message, request_id, entry.timeline)
-            request.deadline = entry.timeline.arrived_at + timeout_s
-            entry.request = request
-            await life.live(request, self._router, Replies(request, context).emit)
-
-    async def Abort(self, message: pb.AbortRequest, context: Any) -> pb.AbortResponse:
-        failure = RequestFailure(errors.ERROR_REASON_ABORTED, "the request was aborted")
-        return pb.AbortResponse(found=self._registry.end(message.request_id, failure))
+        router = Router(settings, self._site, self._fleet, connections, self._probes)
+        generation = Generation(self._registry, self._sessions, self._admission, router)
+        self.inference = Inference(generation, inputs, self._name, self._model_info, self._info)
+        self.phases = Phases(generation, self._name, settings.phases)
 
     @property
     def live(self) -> bool:
@@ -112,10 +109,62 @@ class PrefillServer:
         return await self._probes.check(self._fleet.nodes, local_too=not self._needs_node)
 
     def register(self, server: grpc.aio.Server) -> list[str]:
-        add_InferenceServiceServicer_to_server(self, server)
-        return ["kvrelay.v1.InferenceService"]
+        add_InferenceServiceServicer_to_server(self.inference, server)
+        add_PhaseServiceServicer_to_server(self.phases, server)
+        return ["kvrelay.v1.InferenceService", "kvrelay.v1.PhaseService"]
 
     async def drain(self, grace_s: float) -> None:
         await self._registry.drain(grace_s)
         await self._site.settle(timeout_s=1.0)
         await self._fleet.close()
+
+    def _model_info(self) -> info.GetModelInfoResponse:
+        model, admission = self._model, self._admission
+        return info.GetModelInfoResponse(
+            model=model.name,
+            dtype=model.fingerprint["dtype"],
+            vocab_size=model.vocab_size,
+            hidden_size=model.hidden_size,
+            eos_token_ids=sorted(model.eos_token_ids),
+            has_chat_template=admission.inputs.tokenizer.has_chat_template,
+            context_length=model.context_length,
+            max_request_tokens=model.max_request_tokens,
+            max_choices=admission.most_choices,
+            max_logprobs=MOST_LOGPROBS,
+            block_size=self._site.block_size,
+            sampling_defaults=info.SamplingDefaults(**admission.defaults),
+            logits_processors=admission.processors,
+            tensor_parallel=1,
+        )
+
+    def _info(self) -> info.GetServerInfoResponse:
+        engine, (running, waiting) = self._site.engine, self._registry.counts()
+        loading = self._registry.count_in(LOADING_STAGES)
+        return info.GetServerInfoResponse(
+            server=self._name,
+            version=VERSION,
+            requests_running=running - loading,
+            requests_waiting=waiting,
+            requests_loading=loading,
+            sessions=len(self._sessions),
+            paused=engine.paused,
+            why_not_ready=self.why_not_ready,
+            since_last_step_ms=1e3
+            * (asyncio.get_running_loop().time() - engine.journal.last_step_at),
+            blocks_used=engine.scheduler.pool.used,
+            blocks_capacity=engine.scheduler.pool.capacity,
+            decode_nodes=map(_node_info, self._fleet.nodes),
+        )
+
+
+def _node_info(node: Node) -> info.DecodeNodeInfo:
+    return info.DecodeNodeInfo(
+        address=str(node.address),
+        why_unusable=node.why_unusable or node.why_suspect,
+        requests=node.requests,
+        free_blocks=node.load.free_blocks,
+        total_blocks=node.load.total_blocks if node.max_request_tokens else 0,
+        max_request_tokens=node.max_request_tokens,
+        paused=node.paused,
+        draining=node.draining,
+    )

@@ -4,18 +4,21 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import grpc
 
 from common.protocol import HEARTBEAT_INTERVAL_S
-from engine.messages import Evicted, Token
+from engine.messages import Branched, Evicted, Rejected, Table, Token
+from engine.sampling import Scores
 from kv_transfer.interface import Region
-from kvrelay.client import error_reason
+from kvrelay.errors import error_reason
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1 import errors_pb2 as errors
 from prefill_server.connections import Connection
 from prefill_server.faults import NodeFault, NodeFull
 from prefill_server.request import Request
+from serving import wire
 
 SILENCE_LIMIT_BEATS = 3
 CLOSE_TIMEOUT_S = 5.0
@@ -25,8 +28,7 @@ CLOSE_TIMEOUT_S = 5.0
 class Leased:
     region: Region
     pool_blocks: int
-    cached_blocks: int
-    blocks: list[int]
+    tables: dict[int, Table]
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class Stalled:
     """Comes with each heartbeat while the node's engine makes no progress."""
 
 
-Reply = Leased | Loaded | Stalled | Token | Evicted | NodeFull | NodeFault
+Ending = NodeFull | NodeFault | Rejected
+Reply = Leased | Loaded | Stalled | Token | Branched | Evicted | Ending
 
 
 class StageStream:
@@ -53,27 +56,22 @@ class StageStream:
         self._outbox: asyncio.Queue[pb.RelayRequest | None] = asyncio.Queue()
         self._call = connection.stub.Relay(self._outgoing())
         self._silent_beats, self._heard, self._leased = 0, False, False
-        self._tag: int | None = None  # on the feed, from GENERATE on
+        self._tags: list[int] = []  # on the feed, from GENERATE on
         self._lease_at_risk = True  # the node may hold blocks that it thinks we could write to
         self._loop = asyncio.get_running_loop()
         self._timer = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._beat)
         self._reader = asyncio.create_task(self._read())
 
     def allocate(self, request: Request, fingerprint: Mapping[str, str]) -> None:
-        sampling, left_s = request.sampling, request.deadline - self._loop.time()
+        left_s = request.deadline - self._loop.time()
         allocate = pb.Allocate(
             request_id=request.id,
             fingerprint=pb.Fingerprint(parts=fingerprint),
             prompt=request.prompt,
             choices=_choices(request),
-            sampling=pb.ResolvedSampling(
-                max_tokens=sampling.max_tokens,
-                temperature=sampling.temperature,
-                top_p=sampling.top_p,
-                top_k=sampling.top_k,
-                seed=sampling.seed,
-                stop_token_ids=sampling.stop_token_ids,
-            ),
+            sampling=wire.sampling_message(request.sampling),
+            priority=request.priority,
+            cache_retention=[wire.retention_message(wish) for wish in request.retention],
             cache_salt=request.salt,
             age_ms=round(1000 * (self._loop.time() - request.timeline.arrived_at)),
             probe=request.probe,
@@ -88,9 +86,14 @@ class StageStream:
         self._outbox.put_nowait(pb.RelayRequest(load_cache=pb.LoadCache(checksum=checksum)))
 
     def generate(self, request: Request) -> None:
-        self._tag = self._feed.subscribe(self._on_token)
-        generate = pb.Generate(choices=_choices(request), feed_id=self._feed.id, tags=[self._tag])
+        choices = _choices(request)
+        self._tags = [self._feed.subscribe(partial(self._on_token, it.index)) for it in choices]
+        generate = pb.Generate(choices=choices, feed_id=self._feed.id, tags=self._tags)
         self._outbox.put_nowait(pb.RelayRequest(generate=generate))
+
+    def stop_choice(self, index: int) -> None:
+        if self._tags:  # Or GENERATE will leave it out.
+            self._outbox.put_nowait(pb.RelayRequest(stop_choice=pb.StopChoice(index=index)))
 
     async def release(self) -> None:
         """Ends the stream. No put of this request may be in flight."""
@@ -104,8 +107,8 @@ class StageStream:
         """Ends the stream without giving our word that the writing has stopped."""
         self._timer.cancel()
         self._call.cancel()
-        if self._tag is not None:
-            self._feed.unsubscribe(self._tag)
+        for tag in self._tags:
+            self._feed.unsubscribe(tag)
         if self._lease_at_risk:
             # Where the node cannot fence us, it waits for this.
             self._link.close("a lease on it ended unconfirmed")
@@ -114,12 +117,15 @@ class StageStream:
         while (message := await self._outbox.get()) is not None:
             yield message
 
-    def _on_token(self, token: int | None) -> None:
+    def _on_token(self, choice: int, token: int | Scores | Branched | None) -> None:
         self._silent_beats = 0
-        if token is None:
-            self._post(NodeFault(errors.ERROR_REASON_CONNECTION_RESET, "its token feed ended"))
+        if isinstance(token, int):
+            self._post(Token(token, choice))
+        elif isinstance(token, Scores):
+            self._post(Token(token.token_id, choice, token))
         else:
-            self._post(Token(token))
+            reason = errors.ERROR_REASON_CONNECTION_RESET
+            self._post(token or NodeFault(reason, "its token feed ended"))
 
     def _beat(self) -> None:
         # Beats are counted, not timed, so that a pause of this process is not blamed on the node.
@@ -130,14 +136,13 @@ class StageStream:
                 NodeFault(errors.ERROR_REASON_NODE_SILENT, f"it was silent for {silence_s:g} s")
             )
             return
-        if self._tag is None:
+        if not self._tags:
             heartbeat = pb.Heartbeat(progress=self._progress())
             self._outbox.put_nowait(pb.RelayRequest(heartbeat=heartbeat))
         self._timer = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._beat)
 
     async def _read(self) -> None:
-        ending: NodeFault | NodeFull
-        ending = NodeFault(errors.ERROR_REASON_CONNECTION_RESET, "its stream ended early")
+        ending: Ending = NodeFault(errors.ERROR_REASON_CONNECTION_RESET, "its stream ended early")
         try:
             while (message := await self._call.read()) is not grpc.aio.EOF:
                 self._silent_beats, self._heard = 0, True
@@ -151,11 +156,13 @@ class StageStream:
         finally:  # also when the channel is closed, which arrives as a cancellation
             self._post(ending)
 
-    def _ending(self, told: int, message: str) -> NodeFault | NodeFull:
+    def _ending(self, told: int, message: str) -> Ending:
         if told not in (errors.ERROR_REASON_UNSPECIFIED, errors.ERROR_REASON_LEASE_LOST):
             self._lease_at_risk = False
         if told == errors.ERROR_REASON_NODE_FULL:
             return NodeFull(message)
+        if told == errors.ERROR_REASON_SAMPLING_FAILED:
+            return Rejected(message)
         return NodeFault(self._blame(told), message)
 
     def _blame(self, told: int) -> errors.ErrorReason:
@@ -174,9 +181,11 @@ class StageStream:
         match message.WhichOneof("kind"):
             case "lease":
                 self._leased = True
-                (table,), (region,) = message.lease.tables, message.lease.regions
-                remote, blocks = Region(region.address, region.key), list(table.blocks)
-                self._post(Leased(remote, message.lease.pool_blocks, table.cached_blocks, blocks))
+                (region,), lease = message.lease.regions, message.lease
+                tables = {
+                    t.index: Table(t.index, t.cached_blocks, [*t.blocks]) for t in lease.tables
+                }
+                self._post(Leased(Region(region.address, region.key), lease.pool_blocks, tables))
             case "loaded":
                 self._lease_at_risk = False
                 self._post(Loaded())
@@ -187,4 +196,8 @@ class StageStream:
 
 
 def _choices(request: Request) -> list[pb.ChoiceTokens]:
-    return [pb.ChoiceTokens(index=request.choice.index, token_ids=request.choice.output)]
+    totals = request.answer.beam_totals
+    return [
+        pb.ChoiceTokens(index=index, token_ids=output, beam_total=totals[index] if totals else 0)
+        for index, output in request.answer.outputs().items()
+    ]

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from engine.loading import LoadedModel
-from engine.messages import Sampling
 from engine.plan import Chunk, Draw
+from engine.sampling import Sampling
 
 ROUNDS = 3
 DECODE_ROWS = (1, 2, 4, 8, 16, 32)
@@ -52,12 +52,12 @@ def measure(model: LoadedModel) -> Costs:
     prompt_rows = min(PROMPT_ROWS, scheduler.step_tokens, model.max_request_tokens // 2)
     far = min(LONG_CONTEXT, model.max_request_tokens - prompt_rows)
     readers = min(4, rows[-1])
-    blocks = scheduler.blocks_for(far + prompt_rows)
+    blocks = scheduler.holdings.blocks_for(far + prompt_rows)
     pool.tensor[:, : readers * blocks] = 0.01  # Pages that were never written all read as one.
 
     def step(sequences: int, length: int, start: int) -> list[Chunk]:
         tables = [[(i * blocks + b) % pool.blocks for b in range(blocks)] for i in range(sequences)]
-        return [Chunk(0, [1] * length, start, array("i", table), GREEDY) for table in tables]
+        return [Chunk(0, [1] * length, start, array("i", table), [GREEDY]) for table in tables]
 
     def seconds(chunks: list[Chunk]) -> float:
         began_at = time.perf_counter()
@@ -84,7 +84,7 @@ def busy(neighbour: LoadedModel) -> Iterator[None]:
     """Keeps a model decoding. Nodes on one machine share its memory bandwidth and its caches."""
     done = threading.Event()
     rows = min(4, neighbour.scheduler.max_sequences)
-    step = [Chunk(0, [1], 0, array("i", [0]), GREEDY)] * rows
+    step = [Chunk(0, [1], 0, array("i", [0]), [GREEDY])] * rows
 
     def decode() -> None:
         while not done.is_set():

@@ -9,8 +9,9 @@ from typing import Literal
 
 from cli.bench.load import IN_TIME_SHARE
 from cli.bench.workload import Limits, Prompts, Workload
-from engine.messages import Load, Receive, Reserve, Reserved, Run, Sampling, Token
+from engine.messages import Load, Receive, Reserve, Reserved, Run, Token, Work
 from engine.plan import Chunk
+from engine.sampling import Sampling
 from engine.scheduler import Scheduler
 
 Role = Literal["prefill", "decode", "local"]
@@ -59,7 +60,7 @@ class Simulation:
                     break
                 (index, job), held = waiting.popleft(), held + 1
                 command = Receive if role == "decode" else Reserve
-                scheduler.handle(command(index, prompts.of(job), "", job.at_s))
+                scheduler.handle(command(index, Work(prompts.of(job), arrived_at=job.at_s)))
             if chunks := scheduler.plan():
                 now += self.step_seconds(chunks)
                 scheduler.complete(chunks, [0] * len(chunks))
@@ -69,9 +70,9 @@ class Simulation:
                 if isinstance(event, Reserved) and role == "decode":
                     times[index].append(jobs[index].at_s)  # The first token came with the request.
                     scheduler.handle(Load(index))
-                    scheduler.handle(Run(index, sampling, generated=1, next_token=0))
+                    scheduler.handle(Run(index, sampling, outputs={0: [0]}))
                 elif isinstance(event, Reserved):
-                    scheduler.handle(Run(index, sampling, generated=0))
+                    scheduler.handle(Run(index, sampling))
                 elif isinstance(event, Token):
                     times[index].append(now)
                     held -= len(times[index]) >= wanted[index]

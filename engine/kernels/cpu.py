@@ -98,7 +98,9 @@ class Program:
         self._selected: list[Rows] = []
         self._recorded: list[Op] = []
         self._stores: list[tuple[int, int]] = []  # (layer, operations up to its KV write)
-        self._logits: Tensor = model.forward(self).buffer
+        states, logits = model.forward(self)
+        self.states: Tensor = states.buffer
+        self._logits: Tensor = logits.buffer
         self._ops = (Op * len(self._recorded))(*self._recorded)
         shape, attention = pool.shape, model.attention
         self._step = Step(

@@ -106,7 +106,7 @@ class GpuRunner:
         table_entries = most_sampled * -(-len(rotary) // pool.shape.block_size)
         self._staging = Staging(pool, most_rows, table_entries)
         self._graphs: dict[Counts, Callable[[], None]] = {}
-        self._graph_logits = torch.empty(0)
+        self.states = self._graph_logits = torch.empty(0)
 
     def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> Tensor:
         rows, starts = len(batch.tokens), batch.row_starts
@@ -120,9 +120,10 @@ class GpuRunner:
         counts = Counts(rows, len(batch.sampled_rows), decoding, len(tiles) // 2)
         shapes = self._mixed_shapes if tiles else self._decode_shapes
         shape = next((shape for shape in shapes if shape.covers(counts)), None)
-        if not (shape and self._capture):
+        if batch.needs_states or not (shape and self._capture):
             self._staging.fill(batch, decoding, tiles, rows)
-            return self._forward(counts, stored).float()
+            self.states, logits = self._forward(counts, stored)
+            return logits.float()
         self._staging.fill(batch, decoding, tiles, shape.rows)
         self._graph(shape, self._capture)()
         if stored:  # A graph's puts wait for its end.
@@ -141,22 +142,23 @@ class GpuRunner:
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Sampled:
         return gpu_sampler.sample(logits, draws, self._staging.arrays["sampled_tokens"])
 
-    def _forward(self, counts: Counts, stored: Callable[[int], None] | None = None) -> Tensor:
+    def _forward(
+        self, counts: Counts, stored: Callable[[int], None] | None = None
+    ) -> tuple[Tensor, Tensor]:
         arrays = self._staging.arrays
         ops = GpuOps(self._attention, self._pool, self._tiling, arrays, counts, stored)
-        logits: Tensor = self._model.forward(ops)
-        return logits
+        return self._model.forward(ops)
 
     def _graph(self, counts: Counts, capture: Capture) -> Callable[[], None]:
         if counts not in self._graphs:
             # Compiles what the capture will launch. Running a step twice writes the same KV twice.
-            logits = self._forward(counts)
+            _, logits = self._forward(counts)
             if not len(self._graph_logits):
                 shape = (self._decode_shapes[-1].rows, logits.shape[1])
                 self._graph_logits = logits.new_empty(shape, dtype=torch.float32)
 
             def launch() -> None:
-                self._graph_logits[: counts.sampled].copy_(self._forward(counts))
+                self._graph_logits[: counts.sampled].copy_(self._forward(counts)[1])
 
             self._graphs[counts] = capture(launch)
         return self._graphs[counts]

@@ -49,11 +49,13 @@ class Ops(Protocol):
 class Model(Protocol):
     attention: Attention
 
-    def forward(self, ops: Ops) -> Rows:
-        """The logits of the rows that sample. It must make the same calls at every step."""
+    def forward(self, ops: Ops) -> tuple[Rows, Rows]:
+        """The sampled rows' last states and their logits. All steps make the same calls."""
 
 
 class Runner(Protocol):
+    states: torch.Tensor  # beside the last step's logits, if its batch needed them
+
     def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> torch.Tensor:
         """Float32 logits, valid until the next step. `stored` hears of each layer's KV write."""
 

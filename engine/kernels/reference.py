@@ -97,13 +97,15 @@ class ReferenceRunner:
     sample = staticmethod(sample)
 
     def __init__(self, model: Model, pool: KvPool) -> None:
+        self.states = torch.empty(0)
         self._model, self._pool = model, pool
         rotary = model.attention.rotary.to(pool.tensor.device)
         self._attention = Attention(model.attention.heads, rotary)
 
     def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> Tensor:
         ops = ReferenceOps(self._attention, self._pool, batch, stored)
-        logits: Tensor = self._model.forward(ops)
+        results: tuple[Tensor, Tensor] = self._model.forward(ops)
+        self.states, logits = results
         return logits
 
     def warm_up(self) -> None:

@@ -42,7 +42,7 @@ class Llama:
             for index in progress(range(config.layers), "loading layers")
         ]
 
-    def forward(self, ops: Ops) -> Rows:
+    def forward(self, ops: Ops) -> tuple[Rows, Rows]:
         x = ops.embed(self._embedding)
         for index, layer in enumerate(self._layers):
             qkv = ops.linear(ops.norm(x, layer.attention_norm, self._eps), layer.qkv)
@@ -52,7 +52,8 @@ class Llama:
             ops.add_linear(x, attended, layer.output)
             hidden = ops.gated(ops.norm(x, layer.mlp_norm, self._eps), layer.gate_up)
             ops.add_linear(x, hidden, layer.down)
-        return ops.linear(ops.norm(x, self._norm, self._eps), self._head)
+        states = ops.norm(x, self._norm, self._eps)
+        return states, ops.linear(states, self._head)
 
 
 def _load_layer(

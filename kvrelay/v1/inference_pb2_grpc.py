@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from kvrelay.v1 import inference_pb2 as kvrelay_dot_v1_dot_inference__pb2
+from kvrelay.v1 import info_pb2 as kvrelay_dot_v1_dot_info__pb2
 
 GRPC_GENERATED_VERSION = '1.66.2'
 GRPC_VERSION = grpc.__version__
@@ -45,6 +46,41 @@ class InferenceServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_inference__pb2.AbortRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_inference__pb2.AbortResponse.FromString,
                 _registered_method=True)
+        self.OpenSession = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/OpenSession',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.OpenSessionRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.OpenSessionResponse.FromString,
+                _registered_method=True)
+        self.CloseSession = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/CloseSession',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.CloseSessionRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.CloseSessionResponse.FromString,
+                _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/Embed',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/Tokenize',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/Detokenize',
+                request_serializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
+        self.GetModelInfo = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/GetModelInfo',
+                request_serializer=kvrelay_dot_v1_dot_info__pb2.GetModelInfoRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_info__pb2.GetModelInfoResponse.FromString,
+                _registered_method=True)
+        self.GetServerInfo = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/GetServerInfo',
+                request_serializer=kvrelay_dot_v1_dot_info__pb2.GetServerInfoRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_info__pb2.GetServerInfoResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -68,6 +104,56 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def OpenSession(self, request, context):
+        """Opens a session: a history that this server keeps, with its KV, so that each `Generate` sends
+        only the new turn.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CloseSession(self, request, context):
+        """Forgets a session and frees its blocks. A turn that is running goes on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Gives a vector for each input, from the model's last hidden states. It needs no decode node.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """Gives the tokens that `Generate` would read for this input.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Gives the text of tokens.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetModelInfo(self, request, context):
+        """Describes the model, its limits and its sampling defaults.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetServerInfo(self, request, context):
+        """Describes what this server and its decode nodes are doing now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -80,6 +166,41 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Abort,
                     request_deserializer=kvrelay_dot_v1_dot_inference__pb2.AbortRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_inference__pb2.AbortResponse.SerializeToString,
+            ),
+            'OpenSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenSession,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.OpenSessionRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.OpenSessionResponse.SerializeToString,
+            ),
+            'CloseSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.CloseSession,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.CloseSessionRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.CloseSessionResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'GetModelInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetModelInfo,
+                    request_deserializer=kvrelay_dot_v1_dot_info__pb2.GetModelInfoRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_info__pb2.GetModelInfoResponse.SerializeToString,
+            ),
+            'GetServerInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetServerInfo,
+                    request_deserializer=kvrelay_dot_v1_dot_info__pb2.GetServerInfoRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_info__pb2.GetServerInfoResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -137,6 +258,195 @@ class InferenceService(object):
             '/kvrelay.v1.InferenceService/Abort',
             kvrelay_dot_v1_dot_inference__pb2.AbortRequest.SerializeToString,
             kvrelay_dot_v1_dot_inference__pb2.AbortResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/OpenSession',
+            kvrelay_dot_v1_dot_inference__pb2.OpenSessionRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.OpenSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CloseSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/CloseSession',
+            kvrelay_dot_v1_dot_inference__pb2.CloseSessionRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.CloseSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/Embed',
+            kvrelay_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/Tokenize',
+            kvrelay_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/Detokenize',
+            kvrelay_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            kvrelay_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetModelInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/GetModelInfo',
+            kvrelay_dot_v1_dot_info__pb2.GetModelInfoRequest.SerializeToString,
+            kvrelay_dot_v1_dot_info__pb2.GetModelInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetServerInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/GetServerInfo',
+            kvrelay_dot_v1_dot_info__pb2.GetServerInfoRequest.SerializeToString,
+            kvrelay_dot_v1_dot_info__pb2.GetServerInfoResponse.FromString,
             options,
             channel_credentials,
             insecure,

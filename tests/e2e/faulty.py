@@ -1,6 +1,7 @@
 """`python -m tests.e2e.faulty FAULT ROLE FLAGS...` runs a server with one planted fault."""
 
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -39,7 +40,11 @@ def switched():
         time.sleep(0.01 if sys.argv[2] == "decode" else 0)
         while switch.read_text() == "hang":
             time.sleep(0.05)
-        seeds = [chunk.draw.sampling.seed for chunk in chunks if chunk.draw]
+        positions = [draw.position for chunk in chunks for draw in chunk.draws]
+        if switch.read_text() == "die at the sixth token" and 5 in positions:
+            time.sleep(0.3)  # for the earlier ones to leave
+            os.kill(os.getpid(), signal.SIGKILL)
+        seeds = [draw.sampling.seed for chunk in chunks for draw in chunk.draws]
         if sys.argv[2] == "decode" and POISON_SEED in seeds:
             raise RuntimeError("a planted fault")
         return launch(worker, chunks)

@@ -19,7 +19,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay import error_reason
-from kvrelay.v1 import errors_pb2, inference_pb2, inference_pb2_grpc
+from kvrelay.v1 import admin_pb2, admin_pb2_grpc, errors_pb2, inference_pb2, inference_pb2_grpc
 
 KVRELAY = str(Path(sys.executable).with_name("kvrelay"))
 SEEDED = {"temperature": 1, "seed": 7}
@@ -81,6 +81,14 @@ class Server:
         ]
         assert samples, name
         return sum(samples)
+
+    def call(self, stub, method, request):
+        with grpc.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)]) as channel:
+            return getattr(stub(channel), method)(request, timeout=60)
+
+    def admin(self, method):
+        request = getattr(admin_pb2, f"{method}Request")()
+        return self.call(admin_pb2_grpc.AdminServiceStub, method, request)
 
     def kill(self):
         self.process.kill()

@@ -8,10 +8,10 @@ import torch
 
 from engine.checkpoint import Checkpoint
 from engine.kv_pool import KvPool, KvShape
-from engine.messages import Sampling
 from engine.models.config import read_config
 from engine.models.llama import Llama
 from engine.plan import Chunk, Draw
+from engine.sampling import Sampling
 from engine.worker import Worker
 
 GREEDY = Draw(Sampling(max_tokens=1), choice=0, position=0)
@@ -46,10 +46,10 @@ def run_shuffled(worker, prompts, seed, sizes=(1, 1, 2, 5, 17, 40, 200), singles
         chunks = []
         for i in source.sample(live, source.randint(1, len(live))):
             size = min(source.choice(sizes), max(1, len(prompts[i]) - singles - done[i]))
-            draw = GREEDY if size == 1 or source.random() < 0.8 else None
-            chunks.append(Chunk(i, prompts[i][done[i] : done[i] + size], done[i], tables[i], draw))
+            draws = [GREEDY] if size == 1 or source.random() < 0.8 else []
+            chunks.append(Chunk(i, prompts[i][done[i] : done[i] + size], done[i], tables[i], draws))
             done[i] += size
-        sampled = [chunk.sequence_id for chunk in chunks if chunk.draw]
+        sampled = [chunk.job_id for chunk in chunks if chunk.draws]
         for i, row in zip(sampled, worker.logits(chunks), strict=True):
             logits[i, done[i] - 1] = row.cpu().clone()
     return logits

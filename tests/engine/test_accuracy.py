@@ -3,7 +3,8 @@ import torch
 
 from common.settings import EngineSettings
 from engine.loading import load_model
-from engine.messages import Reserve, Reserved, Run, Sampling
+from engine.messages import Reserve, Reserved, Run, Work
+from engine.sampling import Sampling
 from engine.tokenizer import Tokenizer
 from tests.models import SMOL_135M, SMOL_360M, true_logits
 
@@ -22,13 +23,13 @@ def test_no_greedy_token_is_a_quarter_nat_below_the_float32_best(name):
     prompts = [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in QUESTIONS]
     outputs = [[] for _ in prompts]
     for index, prompt in enumerate(prompts):
-        scheduler.handle(Reserve(index, prompt, "", index))
+        scheduler.handle(Reserve(index, Work(prompt, arrived_at=index)))
     while any(len(output) < 48 for output in outputs):
         chunks = scheduler.plan()
         scheduler.complete(chunks, model.worker.execute(chunks) if chunks else [])
         for index, event in scheduler.take_events():
             if isinstance(event, Reserved):
-                scheduler.handle(Run(index, Sampling(max_tokens=48), 0))
+                scheduler.handle(Run(index, Sampling(max_tokens=48)))
             else:
                 outputs[index].append(event.token_id)
     worst = 0.0

@@ -4,8 +4,9 @@ import threading
 import pytest
 
 from engine import loop
-from engine.messages import Failed, Load, Receive, Reserve, Reserved, Run, Sampling, Token
+from engine.messages import Failed, Load, Receive, Reserve, Reserved, Run, Token, Work
 from engine.pace import Pace
+from engine.sampling import Sampling
 from engine.scheduler import Scheduler
 
 
@@ -39,11 +40,11 @@ def test_a_step_is_a_stall_only_beyond_what_the_last_one_explains(last_s, rows, 
 async def test_a_hung_step_fails_its_requests_and_the_engine_is_not_live():
     unstick, events = threading.Event(), asyncio.Queue()
     engine = started(Scheduler(4, 4, 1, 4), lambda _: [int(unstick.wait())], step_timeout_s=1)
-    sequence_id = engine.open(events.put_nowait)
-    engine.send(Reserve(sequence_id, [1], ""))
+    job_id = engine.open(events.put_nowait)
+    engine.send(Reserve(job_id, Work([1])))
     assert isinstance(await events.get(), Reserved)
     assert engine.live
-    engine.send(Run(sequence_id, Sampling(1), 0))
+    engine.send(Run(job_id, Sampling(1)))
     assert await events.get() == Failed("one step has taken over 1 s (--step-timeout)")
     assert not engine.live
     unstick.set()
@@ -53,12 +54,12 @@ async def test_blocks_are_not_offered_to_a_writer_while_a_running_step_may_write
     finish, events, stop = threading.Semaphore(0), asyncio.Queue(), 7
     engine = started(Scheduler(2, 4, 2, 4), lambda _: lambda: finish.acquire() and [stop])
     first, second = engine.open(events.put_nowait), engine.open(events.put_nowait)
-    engine.send(Receive(first, [1], ""))
+    engine.send(Receive(first, Work([1])))
     held = await events.get()
     engine.send(Load(first))
-    engine.send(Run(first, Sampling(3, stop_token_ids=frozenset([stop])), 0, next_token=1))
+    engine.send(Run(first, Sampling(3, stop_token_ids=frozenset([stop])), {0: [1]}))
     await asyncio.sleep(0.1)
-    engine.send(Receive(second, [2], ""))
+    engine.send(Receive(second, Work([2])))
     finish.release()
     assert await events.get() == Token(stop)  # Its next step was launched already.
     await asyncio.sleep(0.1)

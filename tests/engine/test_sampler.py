@@ -2,9 +2,9 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from engine.messages import Sampling
 from engine.plan import Draw
 from engine.sampler import sample
+from engine.sampling import Sampling
 
 
 def draw(position=0, choice=0, **settings):

@@ -8,7 +8,8 @@ import torch
 from common.settings import EngineSettings
 from engine.kernels import native
 from engine.loading import load_model
-from engine.messages import Destination, Load, Receive, Release, Reserve, Run, Sampling
+from engine.messages import Destination, Load, Receive, Release, Reserve, Run, Work
+from engine.sampling import Sampling
 from kv_transfer.push import Push
 from tests.kv_transfer.pairs import TRANSPORTS, connected
 
@@ -18,7 +19,7 @@ SAMPLING = Sampling(max_tokens=6)
 def command(model, message):
     model.scheduler.handle(message)
     assert not model.scheduler.plan()
-    return dict(model.scheduler.take_events()).get(message.sequence_id)
+    return dict(model.scheduler.take_events()).get(message.job_id)
 
 
 def run(model, message):
@@ -33,15 +34,15 @@ def run(model, message):
 
 
 async def split_logits(prefill, decode, link, receiver, prompt):
-    here = command(prefill, Reserve(0, prompt, "", 0))
-    there = command(decode, Receive(0, prompt, ""))
-    push, blocks = Push(link, receiver.region), there.blocks[there.cached_blocks : len(here.blocks)]
-    destination = Destination(push, decode.worker.pool.blocks, there.cached_blocks, blocks)
-    (first,) = run(prefill, Run(0, SAMPLING, 0, destination=destination))
+    (here,) = command(prefill, Reserve(0, Work(prompt))).tables
+    (there,) = command(decode, Receive(0, Work(prompt))).tables
+    push = Push(link, receiver.region)
+    destination = Destination(push, decode.worker.pool.blocks, {0: there})
+    (first,) = run(prefill, Run(0, SAMPLING, destination=destination))
     await push.finish()
     command(prefill, Release(0))
     command(decode, Load(0))
-    rest = run(decode, Run(0, SAMPLING, 1, next_token=int(first.argmax())))
+    rest = run(decode, Run(0, SAMPLING, {0: [int(first.argmax())]}))
     return torch.stack([first, *rest]), (here.cached_blocks > 0, there.cached_blocks > 0)
 
 
@@ -66,7 +67,7 @@ async def test_split_and_cached_logits_equal_cold_local_ones(tiny, transport):
             length = source.choice([1, 15, 16, 17, 31, 32, 33, 64, 65, 130])
             prompt = source.choice(stems)[:length]
             got, hit = await split_logits(prefill, decode, *pair, prompt)
-            command(local, Reserve(0, prompt, salt=str(trial), arrived_at=0))
-            assert torch.equal(got, torch.stack(run(local, Run(0, SAMPLING, 0))))
+            command(local, Reserve(0, Work(prompt, salt=str(trial))))
+            assert torch.equal(got, torch.stack(run(local, Run(0, SAMPLING))))
             hits.add(hit)
     assert hits >= {(False, False), (False, True), (True, True)}

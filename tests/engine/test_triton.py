@@ -66,7 +66,7 @@ def test_every_tensor_of_a_step_is_on_the_device(tiny, monkeypatch):
     config = read_config(checkpoint)
     monkeypatch.setattr(checkpoint, "tensor", lambda _, *shape: torch.empty(shape))
     monkeypatch.setattr(torch, "equal", lambda *_: False)
-    batch = Batch([Chunk(0, [1, 2, 3], 0, array("i", [0]), GREEDY)], 16)
+    batch = Batch([Chunk(0, [1, 2, 3], 0, array("i", [0]), [GREEDY])], 16)
     with FakeTensorMode(allow_non_fake_inputs=True):
         kernels = ReferenceKernels(device, dtype)
         model = Llama(config, checkpoint, kernels, 64)
@@ -77,5 +77,5 @@ def test_every_tensor_of_a_step_is_on_the_device(tiny, monkeypatch):
         arrays = {name: torch.zeros(8, dtype=torch.int32, device=device) for name in names}
         attention = Attention(config.heads, model.attention.rotary.to(device))
         ops = GpuOps(attention, pool, Tiling(config.heads, pool), arrays, Counts(4, 2, 1, 1))
-        assert model.forward(ops).device == device
+        assert model.forward(ops)[1].device == device
     assert set(devices) == {device}

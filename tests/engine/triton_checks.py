@@ -21,9 +21,9 @@ from engine.kernels.gpu import GpuKernels
 from engine.kernels.interface import Attention
 from engine.kernels.reference import Matrix, ReferenceKernels
 from engine.kv_pool import KvPool, KvShape
-from engine.messages import Sampling
 from engine.plan import Chunk, Draw
 from engine.sampler import sample
+from engine.sampling import Sampling
 from tests.engine.steps import GREEDY, make_worker, random_prompts, run_shuffled
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 0.01, torch.bfloat16: 0.04}
@@ -39,7 +39,7 @@ def compare_with_reference(folder, dtype, block_size, device, capture):
         logits = run_shuffled(worker, prompts, seed=4, sizes=(1, 17, 80), singles=3)
         rows = list(logits.values())
         for position, count in enumerate([3, 3, 2, 1]):
-            step = [Chunk(i, [9 + i], position, array("i", [i]), GREEDY) for i in range(count)]
+            step = [Chunk(i, [9 + i], position, array("i", [i]), [GREEDY]) for i in range(count)]
             rows += worker.logits(step).cpu().clone()
         results.append(torch.stack(rows))
     expected, got = results
@@ -55,7 +55,7 @@ def compare_steps_launched_ahead(folder, device, capture):
 
     def step(position, tokens):
         draws = {i: Draw(Sampling(1, temperature=1, seed=i), 0, position) for i in tokens}
-        return [Chunk(i, [tokens[i]], position, array("i", [i]), draws[i]) for i in tokens]
+        return [Chunk(i, [tokens[i]], position, array("i", [i]), [draws[i]]) for i in tokens]
 
     first = worker.execute(step(0, {0: 5, 1: 6, 2: 7}))
     second = worker.execute(step(1, {2: first[2], 0: first[0]}))

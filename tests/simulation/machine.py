@@ -19,8 +19,8 @@ def true_kv(tokens):
     return kv
 
 
-def draw(kv, seed, position):
-    return hash((*kv, seed, position)) % VOCABULARY
+def draw(kv, seed, choice, position):
+    return hash((*kv, seed, choice, position)) % VOCABULARY
 
 
 class Pool:
@@ -47,7 +47,7 @@ class Machine(Engine):
 
     def __init__(self, world, blocks, lazy):
         chance = world.chance
-        scheduler = Scheduler(blocks, BLOCK, chance.randint(2, 8), chance.randint(8, 24))
+        scheduler = Scheduler(blocks, BLOCK, chance.randint(3, 8), chance.randint(8, 24))
         super().__init__(scheduler, self._begin, step_timeout_s=15, report=lambda _: None)
         self.pool, self.hung = Pool(blocks), False
         self._world, self._lazy, self._due, self._sampled = world, lazy, False, []
@@ -59,12 +59,17 @@ class Machine(Engine):
 
     def check_landing(self, block, content):
         """A put may land only in a block that awaits just that KV."""
-        owners = [it for it in self.scheduler._holding.values() if block in it.blocks]
-        assert len(owners) == 1, f"a put landed in a block with {len(owners)} owners"
+        owners = [it for it in self._sequences() if block in it.blocks]
+        jobs = {it.job for it in owners}
+        assert len(jobs) == 1, f"a put landed in a block with {len(jobs)} owners"
         start = owners[0].blocks.index(block) * BLOCK
-        assert owners[0].computed <= start and not owners[0].run, "a put landed in a block in use"
+        in_use = owners[0].computed > start or owners[0].job.run
+        assert not in_use, "a put landed in a block in use"
         expected = true_kv(owners[0].tokens)[start : start + BLOCK]
         assert content[: len(expected)] == expected, "a put brought another request's KV"
+
+    def _sequences(self):
+        return [it for job in self.scheduler.holding.values() for it in job.sequences.values()]
 
     def _turn_soon(self):
         if not self._due:
@@ -79,7 +84,7 @@ class Machine(Engine):
         if self._turn():
             self._turn_soon()
         scheduler = self.scheduler
-        owners = Counter(block for it in scheduler._holding.values() for block in it.blocks)
+        owners = Counter(b for b, _ in {(b, it.job) for it in self._sequences() for b in it.blocks})
         assert len(owners) == scheduler.pool.used, "a block is held by nobody"
         for block, count in owners.items():
             assert count == 1 or block in scheduler.pool._key_of, "an open block has two owners"
@@ -91,12 +96,14 @@ class Machine(Engine):
 
     def _compute(self, chunks, tables):
         earlier, self._sampled, blocks = self._sampled, [], self.pool.blocks
+        for source, target in (chunk.copy for chunk in chunks if chunk.copy):
+            blocks[target] = blocks[source].copy()
         for chunk, table in zip(chunks, tables, strict=True):
             kv = [value for block in table for value in blocks[block]][: chunk.start]
             for at, token in enumerate(chunk.tokens, chunk.start):
                 kv.append(hash((kv[-1] if kv else 0, earlier[-1 - token] if token < 0 else token)))
                 blocks[table[at // BLOCK]][at % BLOCK] = kv[-1]
-            if chunk.draw:
-                self._sampled.append(draw(kv, chunk.draw.sampling.seed, chunk.draw.position))
+            for it in chunk.draws:
+                self._sampled.append(draw(kv, it.sampling.seed, it.choice, it.position))
         Worker(None, self.pool)._ship([chunk.shipment for chunk in chunks if chunk.shipment], 0)
         return self._sampled

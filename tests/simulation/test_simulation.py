@@ -26,12 +26,12 @@ def test_a_schedule_repeats():
 
 
 async def release_without_a_fence(table, lease):
-    table._release_blocks(lease.sequence_id)
+    table._release_blocks(lease.job_id)
 
 
 def release_the_source_under_its_puts(placement, close=Placement.close):
     close(placement)
-    placement._site.engine.release(placement._sequence_id)
+    placement._site.engine.release(placement._job_id)
 
 
 def keep_the_blocks_after_a_refusal(placement, close=Placement.close):

@@ -25,7 +25,8 @@ from tests.simulation.network import Channel, rpc_error
 
 EOS = 0
 MOST_TOKENS = 48
-TOKENIZER = SimpleNamespace(decode=lambda tokens: "".join(f"{token} " for token in tokens))
+TOKENIZER = SimpleNamespace(decode=lambda tokens, **_: "".join(f"{token} " for token in tokens))
+GRAMMARS = SimpleNamespace(compile=None)
 # All that may end a request while its prefill server and one decode node come to no harm.
 OWN_ENDINGS = {"finished", "cancelled", "ABORTED", "TIMED_OUT", "QUEUE_FULL", "READER_TOO_SLOW"}
 
@@ -51,6 +52,15 @@ def simulate(seed):
     return world.events
 
 
+def calm_output(prompt, sampling, choice):
+    calm = []
+    while EOS not in calm and len(calm) < sampling.max_tokens:
+        calm.append(draw(true_kv(prompt + calm), sampling.seed, choice, len(calm)))
+        if any(stop in TOKENIZER.decode(calm) for stop in sampling.stop):
+            break
+    return calm
+
+
 class Host(Process):
     def __init__(self, world, address):
         super().__init__()
@@ -63,7 +73,8 @@ class Host(Process):
         tokens = self.engine.scheduler.pool.capacity * BLOCK
         model = SimpleNamespace(
             fingerprint={},
-            worker=SimpleNamespace(pool=self.engine.pool),
+            worker=SimpleNamespace(pool=self.engine.pool, processors={}),
+            generation_config={},
             vocab_size=VOCABULARY,
             eos_token_ids=frozenset([EOS]),
             **dict.fromkeys(["context_length", "pool_tokens", "max_request_tokens"], tokens),
@@ -71,9 +82,17 @@ class Host(Process):
         if self.address in world.nodes:
             self.receiver = transport.Receiver(world, can_fence=chance.random() < 0.7)
             settings = DecodeSettings(lease_timeout=4)
-            self.server = DecodeServer(settings, model, self.engine, {"ucx": self.receiver})
+            self.server = DecodeServer(
+                settings, model, self.engine, GRAMMARS, {"ucx": self.receiver}
+            )
         else:
-            parts = (model, self.engine, TOKENIZER, {"ucx": transport.Sender(world, self)})
+            parts = (
+                model,
+                self.engine,
+                TOKENIZER,
+                GRAMMARS,
+                {"ucx": transport.Sender(world, self)},
+            )
             self.server = PrefillServer(world.settings, *parts, world.nodes)
         self.engine.died.add_done_callback(lambda _: self.stop.set())
         self._life = asyncio.create_task(self._exit_when_stopped(chance.choice([0.1, 30])))
@@ -85,7 +104,7 @@ class Host(Process):
         self.kill()
 
     def leftovers(self):
-        left = [self.engine.scheduler.pool.used, self.engine.sequences]
+        left = [self.engine.scheduler.pool.used, self.engine.jobs]
         if isinstance(self.server, DecodeServer):
             return [*left, len(self.server._node.leases.leases)]
         nodes = self.server._fleet.nodes
@@ -105,7 +124,7 @@ class Reader:
     async def write(self, message):
         assert not self.endings, "a message came after the end"
         self._messages.append(message)
-        if message.finish_reason:
+        if message.HasField("route"):
             self.endings.append("finished")
         elif len(self._messages) == 2:
             await asyncio.sleep(self._stall_s)
@@ -212,10 +231,19 @@ class World:
     async def _client(self, name):
         chance, messages = self.chance, []
         prompt = [*self._stem[: chance.randint(0, 23)], chance.randrange(VOCABULARY)]
+        n = chance.choice([1, 1, 2, 3])
+        most = chance.randint(1, (MOST_TOKENS - 24) // n - BLOCK * (n > 1))
+        stop = [f"{chance.randrange(VOCABULARY)} "] * (chance.random() < 0.3)
         request = pb.GenerateRequest(
             request_id=name,
             token_ids={"ids": prompt},
-            sampling={"max_tokens": chance.randint(1, MOST_TOKENS - 24), "seed": int(name)},
+            sampling={
+                "max_tokens": most,
+                "seed": int(name),
+                "n": n,
+                "stop": stop,
+                "keep_stop": True,
+            },
             local_only=chance.random() < 0.1,
             timeout_ms=chance.randint(1, 1000) if chance.random() < 0.1 else 0,
         )
@@ -224,18 +252,19 @@ class World:
             ending = await self._attempt(request, messages)
             self.events[ending] += 1
             assert not self._sheltered or ending in OWN_ENDINGS, f"a request was lost: {ending}"
-            tokens = [token for message in messages for token in message.token_ids]
+            by_choice = [[it for it in messages if it.index == index] for index in range(n)]
+            outputs = [[token for it in own for token in it.token_ids] for own in by_choice]
             if ending in ("finished", "cancelled", "ABORTED", "TIMED_OUT"):
                 break
             del request.resume[:]
-            request.resume.add(token_ids=tokens)
+            for index, tokens in enumerate(outputs):
+                request.resume.add(index=index, token_ids=tokens)
             await asyncio.sleep(0.5)
-        calm = []
-        while EOS not in calm and len(calm) < request.sampling.max_tokens:
-            calm.append(draw(true_kv(prompt + calm), int(name), len(calm)))
-        assert tokens == (calm if ending == "finished" else calm[: len(tokens)]), "wrong tokens"
-        text = TOKENIZER.decode([token for token in tokens if token != EOS])
-        assert "".join(message.text for message in messages) == text, "wrong text"
+        for index, tokens in enumerate(outputs):
+            calm = calm_output(prompt, request.sampling, index)
+            assert tokens == (calm if ending == "finished" else calm[: len(tokens)]), "wrong tokens"
+            text = "".join(message.text for message in by_choice[index])
+            assert text == TOKENIZER.decode(tokens), "wrong text"
         for count in ("failovers", "evictions", "moves") if messages else ():
             self.events[count] += getattr(messages[-1].route, count)
 
@@ -248,7 +277,7 @@ class World:
 
         async def serve():
             with contextlib.suppress(grpc.aio.AbortError):
-                await host.server.Generate(request, reader)
+                await host.server.inference.Generate(request, reader)
 
         call, cancelled = host.spawn(serve()), False
         call.add_done_callback(lambda _: ended.set())
@@ -259,7 +288,9 @@ class World:
                 call.cancel()
             else:
                 abort = host.spawn(
-                    host.server.Abort(pb.AbortRequest(request_id=request.request_id), None)
+                    host.server.inference.Abort(
+                        pb.AbortRequest(request_id=request.request_id), None
+                    )
                 )
                 await asyncio.wait([abort], timeout=0.1)
         await ended.wait()

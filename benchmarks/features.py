@@ -1,0 +1,57 @@
+"""What top-p, penalties and logprobs on every request cost the `batch` workload."""
+
+import asyncio
+import random
+import time
+from collections.abc import Iterator
+from statistics import median
+
+import click
+
+from benchmarks import servers
+from common.settings import EngineSettings
+from kvrelay import AsyncClient
+from kvrelay.fields import SamplingFields
+
+REQUESTS, AT_ONCE, PROMPT_TOKENS, OUTPUT_TOKENS = 32, 16, 256, 64
+PLAIN: SamplingFields = {"max_tokens": OUTPUT_TOKENS, "ignore_eos": True, "temperature": 0}
+RICH: SamplingFields = {
+    **PLAIN,
+    "temperature": 1,
+    "top_p": 0.9,
+    "repetition_penalty": 1.1,
+    "presence_penalty": 0.5,
+    "frequency_penalty": 0.5,
+    "logprobs": 5,
+}
+
+
+async def _tokens_per_s(client: AsyncClient, sampling: SamplingFields) -> float:
+    async def keep_asking(left: Iterator[int]) -> None:
+        for _ in left:
+            prompt = random.choices(range(1000, 30000), k=PROMPT_TOKENS)
+            await client.complete(token_ids={"ids": prompt}, sampling=sampling)
+
+    began_at, left = time.monotonic(), iter(range(REQUESTS))
+    await asyncio.gather(*(keep_asking(left) for _ in range(AT_ONCE)))
+    return REQUESTS * OUTPUT_TOKENS / (time.monotonic() - began_at)
+
+
+async def _measure(name: str, target: str, rounds: int) -> None:
+    async with AsyncClient(target) as client:
+        ratios = []
+        for _ in range(rounds):
+            plain, rich = await _tokens_per_s(client, PLAIN), await _tokens_per_s(client, RICH)
+            click.echo(f"  {name}: {plain:.3g} tokens/s greedy, {rich:.3g} with the features")
+            ratios.append(rich / plain)
+    click.echo(f"  {name}: they cost {1 - median(ratios):.1%}")
+
+
+@click.command()
+@click.option("--model", default=EngineSettings.model)
+@click.option("--rounds", default=3, show_default=True)
+def features(model: str, rounds: int) -> None:
+    """`batch` with top-p, three penalties and 5 logprobs, beside `batch` with none."""
+    for name, flags in {"local": ("prefill", "--local-only"), "split": ("up",)}.items():
+        with servers.kvrelay(*flags, f"--model={model}") as server:
+            asyncio.run(_measure(name, server.target, rounds))

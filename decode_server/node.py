@@ -1,0 +1,77 @@
+"""What all of a node's sessions share, and which leases it will give."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from dataclasses import dataclass, field
+
+from common.errors import RequestFailure, invalid_field
+from common.protocol import mismatch
+from decode_server.feed import Feed
+from decode_server.leases import LeaseTable
+from engine.block_pool import room_for_each
+from engine.loop import Engine
+from engine.sampling import Guide
+from kv_transfer.interface import Receiver
+from kvrelay.v1 import decode_pb2 as pb
+from kvrelay.v1 import errors_pb2 as errors
+
+
+@dataclass
+class NodeState:
+    engine: Engine
+    leases: LeaseTable
+    receivers: Mapping[str, Receiver]
+    fingerprint: Mapping[str, str]
+    vocab_size: int
+    max_request_tokens: int
+    block_bytes: int
+    checksum: Callable[[list[int]], Awaitable[int]]
+    processors: Collection[str]
+    compile: Callable[[str], Awaitable[Guide]]
+    draining: bool = False
+    feeds: dict[int, Feed] = field(default_factory=dict)
+    received_bytes: Counter[str] = field(default_factory=Counter)
+
+    def check(self, request: pb.Allocate) -> None:
+        """Refuses whatever could fail the engine, and with it other requests."""
+        if self.draining:
+            raise RequestFailure(errors.ERROR_REASON_DRAINING, "it is draining")
+        if difference := mismatch(request.fingerprint.parts, self.fingerprint):
+            raise RequestFailure(errors.ERROR_REASON_FINGERPRINT_MISMATCH, difference)
+        if request.transport not in self.receivers:
+            raise invalid_field(f"allocate.transport must be one of {', '.join(self.receivers)}")
+        numbers = {choice.index for choice in request.choices}
+        if not (request.prompt and numbers) or len(request.epochs) != 1:
+            raise invalid_field("allocate needs a prompt, a choice and one epoch")
+        if len(numbers) < len(request.choices):
+            raise invalid_field("allocate.choices has an index twice")
+        self._check_sampling(request)
+        self._check_size(request)
+
+    def _check_sampling(self, request: pb.Allocate) -> None:
+        given = request.sampling
+        if not (0 <= given.temperature < math.inf and 0 < given.top_p <= 1 >= given.min_p >= 0):
+            raise invalid_field("allocate.sampling has a temperature, top_p or min_p out of range")
+        if any(len(choice.token_ids) >= given.max_tokens for choice in request.choices):
+            raise invalid_field("allocate.choices has already reached max_tokens")
+        if unknown := [call.name for call in given.processors if call.name not in self.processors]:
+            raise invalid_field(f"it has no logits processor {unknown[0]!r}")
+        named = (given.logit_bias, given.scoring.token_ids, given.stop_token_ids)
+        ids = list(itertools.chain(request.prompt, *named, *(c.token_ids for c in request.choices)))
+        if min(ids) < 0 or max(ids) >= self.vocab_size:
+            raise invalid_field("allocate has a token outside the vocabulary")
+
+    def _check_size(self, request: pb.Allocate) -> None:
+        scheduler, prompt = self.engine.scheduler, len(request.prompt)
+        if (seats := max(len(request.choices), request.sampling.beam_width)) > (
+            scheduler.max_sequences
+        ):
+            message = f"it takes {scheduler.max_sequences} choices, not {seats}"
+            raise RequestFailure(errors.ERROR_REASON_TOO_LONG, message)
+        room = room_for_each(scheduler.pool.capacity, scheduler.block_size, prompt, seats)
+        most, length = min(room, self.max_request_tokens), prompt + request.sampling.max_tokens
+        if length > most:
+            message = f"it takes requests of {most} tokens, not {length}"
+            raise RequestFailure(errors.ERROR_REASON_TOO_LONG, message)

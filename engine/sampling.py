@@ -1,0 +1,74 @@
+"""How a request's tokens are chosen, and what is reported with them. Plain data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """What to report of a position, besides the log probability of its token."""
+
+    top: int = 0
+    token_ids: tuple[int, ...] = ()
+    logits: bool = False
+
+    def size_bytes(self, vocabulary: int) -> int:
+        """Of one position in a message, at most."""
+        return 16 * (1 + self.top + len(self.token_ids)) + 4 * vocabulary * self.logits
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """The model's own log probabilities at one position."""
+
+    token_id: int
+    logprob: float
+    top: Sequence[tuple[int, float]] = ()
+    named: Sequence[tuple[int, float]] = ()
+    logits: bytes = b""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    stop_token_ids: frozenset[int] = frozenset()
+    min_p: float = 0.0
+    min_tokens: int = 0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    processors: tuple[tuple[str, str], ...] = ()  # (name, argument)
+    grammar: str = ""  # in llguidance's own format
+    scoring: Scoring | None = None
+    beam_width: int = 0
+
+    @cached_property
+    def plain(self) -> bool:
+        """Whether the sampler alone picks its tokens, knowing nothing of the earlier ones."""
+        return self == Sampling(
+            *(self.max_tokens, self.temperature, self.top_p, self.top_k),
+            *(self.seed, self.stop_token_ids),
+        )
+
+
+class SamplingError(Exception):
+    """One request cannot go on. The rest of its batch can."""
+
+
+class Guide(Protocol):
+    """A compiled grammar, at some point of one output."""
+
+    def fork(self) -> "Guide": ...
+
+    def allowed(self, output: list[int]) -> NDArray[np.bool_]:
+        """The tokens that may follow `output`, which may only grow. May raise `SamplingError`."""

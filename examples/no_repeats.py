@@ -1,0 +1,14 @@
+"""A logits processor. With this folder on PYTHONPATH, give each server
+
+--logits-processor no_repeats=no_repeats:ban_recent
+"""
+
+import torch
+
+from kvrelay.logits import LogitsRow
+
+
+def ban_recent(logits: torch.Tensor, rows: list[LogitsRow]) -> None:
+    """Bans each row's last few tokens. Its argument says how many."""
+    for index, row in enumerate(rows):
+        logits[index, row.output[-int(row.argument or 1) :]] = -torch.inf

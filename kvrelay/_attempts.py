@@ -1,0 +1,140 @@
+"""What the two clients share: which server is next, and how a broken answer goes on. No I/O."""
+
+import itertools
+import math
+import random
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kvrelay.errors import Error, ServerError, retry_delay, typed
+from kvrelay.v1 import errors_pb2
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+
+MOST_AT_ONCE = 256  # of a batch, or of a blocking client's futures
+READY_POLL_S = 0.1
+RESUME_WITHIN_S = 30.0  # with several addresses
+ROUND_PAUSE_S = 0.25  # after every server has failed
+# The request itself may be the cause of these, so it is not sent after them for ever.
+DEATHS = (
+    errors_pb2.ERROR_REASON_INTERNAL,
+    errors_pb2.ERROR_REASON_CONNECTION_RESET,
+    errors_pb2.ERROR_REASON_NODE_STALLED,
+    errors_pb2.ERROR_REASON_NODE_FAILED,
+)
+MOST_DEATHS = 2
+OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+# These notice a frozen server within seconds.
+WATCHFUL = [
+    ("grpc.keepalive_time_ms", 2000),
+    ("grpc.keepalive_timeout_ms", 3000),
+    ("grpc.http2.ping_timeout_ms", 3000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.min_reconnect_backoff_ms", 3000),  # also the time that connecting may take
+]
+
+
+class Servers:
+    def __init__(
+        self, address: str | Sequence[str], resume_within: float | None, connect: Callable[..., Any]
+    ) -> None:
+        addresses = [address] if isinstance(address, str) else list(address)
+        if not addresses:
+            raise ValueError("a client needs the address of at least one prefill server")
+        if resume_within is None:
+            resume_within = RESUME_WITHIN_S if len(addresses) > 1 else 0.0
+        options = OPTIONS + (WATCHFUL if resume_within else [])
+        self.channels = [connect(each, options) for each in addresses]
+        self.stubs: list[Any] = [InferenceServiceStub(channel) for channel in self.channels]
+        self._resume_within, self._turns = resume_within, itertools.count()
+        self._homes: dict[str, Any] = {}  # the stub of each session opened here
+
+    def attempts(self, timeout: float | None, session_id: str = "") -> "Attempts":
+        first = next(self._turns) % len(self.stubs)
+        stubs = self.stubs[first:] + self.stubs[:first]
+        home = self._homes.get(session_id)
+        return Attempts([home] if home else stubs, self._resume_within, timeout)
+
+    def note_session(self, session_id: str, stub: Any) -> None:
+        self._homes[session_id] = stub
+
+    def forget_session(self, session_id: str) -> None:
+        self._homes.pop(session_id, None)
+
+
+class Attempts:
+    """One call's tries."""
+
+    def __init__(self, stubs: list[Any], resume_within: float, timeout: float | None) -> None:
+        self.resumes = bool(resume_within)
+        self._stubs, self._resume_within = stubs, resume_within
+        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._failures, self._deaths, self._give_up_at = 0, 0, math.inf
+
+    @property
+    def stub(self) -> Any:
+        return self._stubs[self._failures % len(self._stubs)]
+
+    @property
+    def timeout(self) -> float | None:
+        return None if self._deadline == math.inf else self._deadline - time.monotonic()
+
+    def note_progress(self) -> None:
+        self._give_up_at = math.inf
+
+    def pause_after(self, cause: Any) -> float:
+        """The seconds to wait before the next try. Raises if there is to be none."""
+        error, now = typed(cause), time.monotonic()
+        self._give_up_at = min(self._give_up_at, now + self._resume_within)
+        self._failures += 1
+        self._deaths += error.reason in DEATHS
+        pause_s = 0.0
+        if self._failures % len(self._stubs) == 0:
+            pause_s = (retry_delay(error) or ROUND_PAUSE_S) * random.uniform(1, 1.5)
+        hopeless = self._deaths > MOST_DEATHS or now + pause_s >= self._give_up_at
+        if hopeless or not self._can_pass(error):
+            raise error from None
+        return max(0, min(pause_s, self._deadline - now))
+
+    def _can_pass(self, error: Error) -> bool:
+        if error.reason == errors_pb2.ERROR_REASON_REQUEST_ID_IN_USE:
+            return self._failures > 1  # The server has not yet noticed that the last try is gone.
+        return isinstance(error, ServerError)
+
+
+class Resumable:
+    """Keeps a request ready to go on after the messages that it has been shown."""
+
+    def __init__(self, request: pb.GenerateRequest, attempts: Attempts) -> None:
+        self.request, self.finished = request, False
+        self._attempts = attempts
+        self._received = {choice.index: choice for choice in request.resume}
+        self._ended: set[int] = set()
+        if request.session_id and not request.request_id:  # so that a repeated turn replaces itself
+            request.request_id = uuid.uuid4().hex
+
+    def take(self, message: pb.GenerateResponse) -> bool:
+        """False for a message that only repeats the end of a choice."""
+        if not self._attempts.resumes:
+            return True
+        request, index = self.request, message.index
+        self._attempts.note_progress()
+        self.finished = message.HasField("route")
+        if message.HasField("seed"):
+            request.request_id, request.sampling.seed = message.request_id, message.seed
+        if scored := len(message.prompt_logprobs):
+            scoring = request.sampling.prompt_logprobs
+            scoring.offset = max(1, scoring.offset) + scored
+        if index not in self._received:
+            self._received[index] = request.resume.add(index=index)
+        self._received[index].token_ids.extend(message.token_ids)
+        repeated = index in self._ended
+        if message.finish_reason:
+            self._ended.add(index)
+        return self.finished or not repeated

@@ -1,0 +1,59 @@
+"""A finished answer, put together from its messages."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from kvrelay.v1 import inference_pb2 as pb
+
+__all__ = ["Choice", "Completion"]
+
+
+@dataclass
+class Choice:
+    text: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[pb.TokenLogprobs] = field(default_factory=list)
+    finish_reason: str = ""  # "stop" or "length"
+    beam_score: float | None = None
+
+
+@dataclass
+class Completion:
+    choices: list[Choice]
+    prompt_logprobs: list[pb.TokenLogprobs]
+    request_id: str
+    seed: int
+    usage: pb.Usage
+    route: pb.Route
+    stages: list[pb.Stage]
+
+    @property
+    def text(self) -> str:
+        """The first choice's."""
+        return self.choices[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The first choice's."""
+        return self.choices[0].token_ids
+
+    @classmethod
+    def of(cls, stream: Iterable[pb.GenerateResponse]) -> "Completion":
+        """Takes all the messages of one answer."""
+        messages = list(stream)
+        choices = [Choice() for _ in range(1 + max(message.index for message in messages))]
+        for message in messages:
+            choice = choices[message.index]
+            choice.text += message.text
+            choice.token_ids += message.token_ids
+            choice.logprobs += message.logprobs
+            if message.finish_reason:
+                name = pb.FinishReason.Name(message.finish_reason)
+                choice.finish_reason = name.removeprefix("FINISH_REASON_").lower()
+            if message.HasField("beam_score"):
+                choice.beam_score = message.beam_score
+        scores, last = [it for message in messages for it in message.prompt_logprobs], messages[-1]
+        return cls(
+            *(choices, scores, last.request_id, messages[0].seed),
+            *(last.usage, last.route, list(last.stages)),
+        )

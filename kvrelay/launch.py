@@ -1,0 +1,103 @@
+"""Servers that last as long as a `with` block, for scripts and tests."""
+
+import contextlib
+import re
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+__all__ = ["Deployment", "StartError", "serve"]
+
+STOP_TIMEOUT_S = 15.0
+LOG_LINES = 20
+
+
+class StartError(Exception):
+    """The servers did not start. The message ends with the last lines of their log."""
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """Addresses as "host:port"."""
+
+    prefill: list[str]  # gRPC: give these to a client
+    decode: list[str]
+    http: list[str]  # of the prefill servers
+
+
+@contextlib.contextmanager
+def serve(
+    model: object = None,
+    *,
+    start_timeout: float = 600.0,
+    log: IO[str] | None = None,
+    **flags: object,
+) -> Iterator[Deployment]:
+    """Runs `kvrelay up` on free ports, and gives its addresses once it is ready.
+
+    Keywords are its flags: `decode_nodes=2`, `fallback=True`, or a list for one that repeats. The
+    servers' log is copied to `log`. They stop when the block ends, or this process is killed.
+    """
+    given = {"model": model, "port": 0, "http_port": 0} | flags
+    command = [sys.executable, "-P", "-m", "cli.main", "up", "--supervised", *_arguments(given)]
+    with subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    ) as process:
+        output = _Output(process, log)
+        try:
+            yield output.deployment(start_timeout)
+        finally:
+            process.send_signal(signal.SIGINT)
+            try:
+                process.wait(STOP_TIMEOUT_S)
+            except subprocess.TimeoutExpired:
+                process.kill()  # Its children exit when it is gone.
+            output.reader.join(STOP_TIMEOUT_S)
+
+
+class _Output:
+    def __init__(self, process: "subprocess.Popen[str]", log: IO[str] | None) -> None:
+        self._found = Deployment([], [], [])
+        self._last_lines = deque[str](maxlen=LOG_LINES)
+        self._ready, self._settled = False, threading.Event()
+        self.reader = threading.Thread(target=self._read, args=(process.stdout, log), daemon=True)
+        self.reader.start()
+
+    def deployment(self, timeout_s: float) -> Deployment:
+        in_time = self._settled.wait(timeout_s)
+        if not self._ready:
+            how = "exited" if in_time else f"was not ready within {timeout_s:g} s"
+            raise StartError(f"kvrelay up {how}:\n{''.join(self._last_lines.copy())}")
+        return self._found
+
+    def _read(self, lines: IO[str], log: IO[str] | None) -> None:
+        for line in lines:
+            self._last_lines.append(line)
+            if ready := re.match(r"(prefill|decode) ready: grpc=(\S+) http=(\S+)", line):
+                getattr(self._found, ready[1]).append(ready[2])
+                self._found.http.extend([ready[3]] if ready[1] == "prefill" else [])
+            elif line.startswith("all ready"):
+                self._ready = True
+                self._settled.set()
+            if log:
+                with contextlib.suppress(OSError, ValueError):  # The pipe must still be emptied.
+                    log.write(line)
+        self._settled.set()
+
+
+def _arguments(flags: dict[str, object]) -> Iterator[str]:
+    for name, value in flags.items():
+        for part in value if isinstance(value, (list, tuple)) else [value]:
+            if part is not None and part is not False:
+                yield f"--{name.replace('_', '-')}" + ("" if part is True else f"={part}")

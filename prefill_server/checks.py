@@ -1,0 +1,122 @@
+"""The limits on a request's fields that hold for every model."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Final
+
+from common.errors import RequestFailure, invalid_field
+from kvrelay.v1 import errors_pb2 as errors
+from kvrelay.v1 import inference_pb2 as pb
+from prefill_server.registry import MOST_ID_CHARACTERS
+
+MOST_SALT_CHARACTERS = 1024
+MOST_STOP_STRINGS = 64
+MOST_STOP_CHARACTERS = 1024
+MOST_NAMED_TOKENS = 1024
+MOST_BIASES = 4096
+MOST_LOGPROBS = 128
+MOST_GRAMMAR_BYTES = 256 << 10
+MOST_PROCESSORS = 8
+MOST_ARGUMENT_CHARACTERS = 65_536
+MOST_RETENTION_RANGES = 16
+DAY_MS = 86_400_000
+GRAMMAR_FIELDS: Final = ("json_schema", "regex", "grammar")
+
+# A field, whether it is bad, and what it must be.
+Rule = tuple[str, object, str]
+
+
+def enforce(rules: Iterable[Rule], prefix: str = "") -> None:
+    for field, bad, allowed in rules:
+        if bad:
+            raise invalid_field(f"{prefix}{field} must be {allowed}")
+
+
+def short(field: str, text: str, most: int) -> Rule:
+    return field, len(text) > most, f"at most {most} characters"
+
+
+def within(field: str, value: float, low: float, high: float) -> Rule:
+    return field, not low <= value <= high, f"from {low} to {high}"
+
+
+def check_request(message: pb.GenerateRequest, most_choices: int) -> None:
+    enforce(_request_rules(message))
+    enforce(sampling_rules(message.sampling, most_choices), "sampling.")
+    if message.adapter:
+        raise RequestFailure(
+            errors.ERROR_REASON_UNKNOWN_ADAPTER,
+            f"adapter {message.adapter[:100]!r} is not loaded: this release supports no adapters",
+        )
+
+
+def _request_rules(message: pb.GenerateRequest) -> Iterator[Rule]:
+    yield short("request_id", message.request_id, MOST_ID_CHARACTERS)
+    yield short("routing_key", message.routing_key, MOST_ID_CHARACTERS)
+    yield short("cache_salt", message.cache_salt, MOST_SALT_CHARACTERS)
+    yield within("priority", message.priority, -10, 10)
+    yield "arrival_unix_ms", not math.isfinite(message.arrival_unix_ms), "finite"
+    numbers, n = {choice.index for choice in message.resume}, max(1, message.sampling.n)
+    bad = len(numbers) < len(message.resume) or max(numbers, default=0) >= n
+    yield "resume", bad, "at most one entry for each choice, numbered from 0"
+    yield "sampling.n", message.session_id and n > 1, "1 in a session"
+    wishes = message.cache_retention
+    yield "cache_retention", wishes[MOST_RETENTION_RANGES:], f"{MOST_RETENTION_RANGES} at most"
+    for wish in wishes:
+        yield "cache_retention.end", wish.HasField("end") and wish.end <= wish.start, "after start"
+        yield within("cache_retention.priority", wish.priority, 0, 100)
+        yield within("cache_retention.duration_ms", wish.duration_ms, 1, DAY_MS)
+
+
+def sampling_rules(given: pb.Sampling, most_choices: int) -> Iterator[Rule]:
+    """Only for the fields that are set, since most requests set few."""
+    for described, value in given.ListFields():
+        match field := described.name:
+            case "max_tokens":
+                yield field, value < 0, "0 or more"
+                yield "min_tokens", given.min_tokens > value, "at most max_tokens"
+            case "temperature":
+                yield field, not 0 <= value < math.inf, "finite, and 0 or more"
+            case "top_p":
+                yield field, not 0 < value <= 1, "above 0 and at most 1"
+            case "top_k":
+                yield field, value < -1, "1 or more, or 0 or -1 for no limit"
+            case "min_p":
+                yield within(field, value, 0, 1)
+            case "n":
+                yield within(field, value, 1, most_choices)
+            case "repetition_penalty":
+                yield within(field, value, 0.01, 100)
+            case "presence_penalty" | "frequency_penalty":
+                yield within(field, value, -2, 2)
+            case "length_penalty":
+                yield within(field, value, -10, 10)
+            case "logprobs":
+                yield within(field, value, 0, MOST_LOGPROBS)
+            case "stop_token_ids" | "logprob_token_ids":
+                yield field, len(value) > MOST_NAMED_TOKENS, f"at most {MOST_NAMED_TOKENS} ids"
+            case "prompt_logprobs":
+                yield within(f"{field}.top", value.top, 0, MOST_LOGPROBS)
+                bad = len(value.token_ids) > MOST_NAMED_TOKENS
+                yield f"{field}.token_ids", bad, f"at most {MOST_NAMED_TOKENS} ids"
+            case "stop":
+                yield field, len(value) > MOST_STOP_STRINGS, f"at most {MOST_STOP_STRINGS} strings"
+                bad = not all(0 < len(stop) <= MOST_STOP_CHARACTERS for stop in value)
+                yield field, bad, f"strings of 1 to {MOST_STOP_CHARACTERS} characters"
+            case "logit_bias":
+                yield field, len(value) > MOST_BIASES, f"for at most {MOST_BIASES} tokens"
+                yield from (within(field, bias, -100, 100) for bias in value.values())
+            case "processors":
+                yield field, len(value) > MOST_PROCESSORS, f"at most {MOST_PROCESSORS}"
+                for call in value:
+                    yield short("processors.argument", call.argument, MOST_ARGUMENT_CHARACTERS)
+            case "beam_width":
+                yield within(field, value, 2, most_choices)
+                yield "n", given.n > value, "at most beam_width"
+                yield "stop", given.stop, "empty in a beam search; use stop_token_ids"
+                yield "raw_logits", given.raw_logits, "unset in a beam search"
+            case "json_schema" | "regex" | "grammar" | "one_of":
+                kinds = sum(map(given.HasField, GRAMMAR_FIELDS)) + bool(given.one_of)
+                yield field, kinds > 1, "the only one set of json_schema, regex, grammar and one_of"
+                size = len((value if isinstance(value, str) else "|".join(value)).encode())
+                yield field, size > MOST_GRAMMAR_BYTES, f"at most {MOST_GRAMMAR_BYTES} bytes"

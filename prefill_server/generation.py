@@ -1,0 +1,60 @@
+"""One `GenerateRequest`, from its arrival to its last message, whichever call brought it."""
+
+import contextlib
+import math
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from kvrelay.v1 import inference_pb2 as pb
+from prefill_server import life
+from prefill_server.admission import Admission
+from prefill_server.registry import Registry
+from prefill_server.replies import Replies, Write
+from prefill_server.request import Emit, Request
+from prefill_server.router import Router
+from prefill_server.sessions import Sessions
+
+MOST_UPSTREAM_S = 3600
+
+
+@dataclass(frozen=True)
+class Generation:
+    registry: Registry
+    sessions: Sessions
+    admission: Admission
+    router: Router
+
+    async def run(
+        self,
+        message: pb.GenerateRequest,
+        deadline_s: float | None,
+        write: Write,
+        live: Callable[[Request, Router, Emit], Awaitable[None]] = life.live,
+    ) -> None:
+        request_id, upstream_s = message.request_id or uuid.uuid4().hex, None
+        timeout_s = message.timeout_ms / 1000 or math.inf
+        if deadline_s is not None:
+            timeout_s = min(timeout_s, deadline_s)
+        if message.HasField("arrival_unix_ms"):  # Another machine's clock may be ahead.
+            upstream_s = min(max(0, time.time() - message.arrival_unix_ms / 1000), MOST_UPSTREAM_S)
+        session_id = message.session_id
+        async with (
+            self.registry.hold(request_id, timeout_s) as entry,
+            self.sessions.turn(session_id) if session_id else contextlib.nullcontext() as session,
+        ):
+            history = session.history_for(request_id) if session else None
+            request = await self.admission.admit(message, request_id, entry.timeline, history)
+            request.deadline, entry.request = entry.timeline.arrived_at + timeout_s, request
+            replies = Replies(request, message, write, self.admission.inputs.vocab_size, upstream_s)
+
+            async def emit_turn() -> None:
+                # Before the last message, since a client may hang up as soon as it has that.
+                if session and request.answer.finished:
+                    session.record(message, request)
+                await replies.emit()
+
+            if session:
+                session.join(request, session_id)
+            await live(request, self.router, emit_turn if session else replies.emit)

@@ -1,0 +1,94 @@
+"""Histories that the server keeps between requests, with their KV."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+from common.errors import RequestFailure, invalid_field
+from engine.loop import Engine
+from engine.messages import Release
+from kvrelay.v1 import errors_pb2 as errors
+from kvrelay.v1 import inference_pb2 as pb
+from prefill_server.inputs import History, turns_of
+from prefill_server.request import Request
+
+
+@dataclass(eq=False)
+class Session:
+    salt: str
+    ttl_s: float
+    keeper: int
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    turns_held: int = 0  # running or waiting
+    expiry: asyncio.TimerHandle | None = None
+    history: History = field(default_factory=History)
+    last_turn: tuple[str, History] = ("", History())  # its request's id, and what it followed
+
+    def history_for(self, request_id: str) -> History:
+        """A turn whose end its client did not get can be sent again."""
+        return self.last_turn[1] if request_id == self.last_turn[0] else self.history
+
+    def join(self, request: Request, session_id: str) -> None:
+        if request.salt not in ("", self.salt):
+            raise invalid_field("cache_salt must be empty in a session, or the session's own")
+        request.salt, request.keeper = self.salt, self.keeper
+        request.routing_key = request.routing_key or session_id
+
+    def record(self, message: pb.GenerateRequest, request: Request) -> None:
+        before, (choice,) = self.history_for(request.id), request.answer.choices
+        self.last_turn = (request.id, before)
+        if not message.HasField("chat"):
+            self.history = History(tokens=request.prompt + choice.output)
+            return
+        said = [{"role": "assistant", "content": "".join(choice.pieces)}] if choice.output else []
+        self.history = History(turns=[*before.turns, *turns_of(message.chat), *said])
+
+
+class Sessions:
+    def __init__(self, engine: Engine, most: int) -> None:
+        self._engine, self._most = engine, most
+        self._sessions: dict[str, Session] = {}
+
+    def __len__(self) -> int:
+        return len(self._sessions)
+
+    def open(self, salt: str, ttl_s: float) -> str:
+        if len(self._sessions) >= self._most:
+            message = f"the server holds its limit of {self._most} sessions (--max-sessions)"
+            raise RequestFailure(errors.ERROR_REASON_TOO_MANY_SESSIONS, message)
+        self._sessions[session_id := secrets.token_hex(16)] = Session(
+            salt, ttl_s, self._engine.keep()
+        )
+        self._wait_for_next_turn(session_id)
+        return session_id
+
+    def close(self, session_id: str) -> bool:
+        if session := self._sessions.pop(session_id, None):
+            self._engine.send(Release(session.keeper))
+            if session.expiry:
+                session.expiry.cancel()
+        return session is not None
+
+    @contextlib.asynccontextmanager
+    async def turn(self, session_id: str) -> AsyncIterator[Session]:
+        if not (session := self._sessions.get(session_id)):
+            message = "this server has no such session: it has expired, or is another server's"
+            raise RequestFailure(errors.ERROR_REASON_UNKNOWN_SESSION, message)
+        session.turns_held += 1
+        if session.expiry:
+            session.expiry.cancel()
+        try:
+            async with session.lock:
+                yield session
+        finally:
+            session.turns_held -= 1
+            if not session.turns_held and session_id in self._sessions:
+                self._wait_for_next_turn(session_id)
+
+    def _wait_for_next_turn(self, session_id: str) -> None:
+        session = self._sessions[session_id]
+        session.expiry = asyncio.get_running_loop().call_later(
+            session.ttl_s, self.close, session_id
+        )

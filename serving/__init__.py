@@ -1,0 +1,1 @@
+"""What both roles share above the engine."""

@@ -1,0 +1,91 @@
+"""`AdminService`, over the engine of either role."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from common.rpc import failures_as_status
+from engine.journal import CacheEvent
+from engine.loop import Engine
+from kvrelay.v1 import admin_pb2 as pb
+from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
+
+log = logging.getLogger(__name__)
+
+KEYS_A_MESSAGE = 16_384
+
+
+class Admin:
+    def __init__(self, engine: Engine, drain: Callable[[], None]) -> None:
+        self._engine, self._drain = engine, drain
+
+    def register(self, server: grpc.aio.Server) -> list[str]:
+        add_AdminServiceServicer_to_server(self, server)
+        return ["kvrelay.v1.AdminService"]
+
+    async def Pause(self, request: pb.PauseRequest, context: Any) -> pb.PauseResponse:
+        log.info("pausing the engine, at the request of %s", context.peer())
+        await self._engine.set_paused(True)
+        return pb.PauseResponse()
+
+    async def Resume(self, request: pb.ResumeRequest, context: Any) -> pb.ResumeResponse:
+        log.info("resuming the engine, at the request of %s", context.peer())
+        await self._engine.set_paused(False)
+        return pb.ResumeResponse()
+
+    async def FlushCache(
+        self, request: pb.FlushCacheRequest, context: Any
+    ) -> pb.FlushCacheResponse:
+        log.info("flushing the prefix cache, at the request of %s", context.peer())
+        blocks = await self._engine.between_steps(self._engine.scheduler.holdings.flush)
+        return pb.FlushCacheResponse(blocks=blocks)
+
+    async def Drain(self, request: pb.DrainRequest, context: Any) -> pb.DrainResponse:
+        log.info("draining, at the request of %s", context.peer())
+        self._drain()
+        return pb.DrainResponse()
+
+    async def WatchSteps(self, request: pb.WatchStepsRequest, context: Any) -> None:
+        steps = self._engine.journal.steps
+        async with failures_as_status(context):
+            with steps.subscribe() as entries:
+                last = steps.count
+                await context.send_initial_metadata(())
+                async for number, step in entries:
+                    message = pb.WatchStepsResponse(
+                        sequence=number,
+                        dropped=max(0, number - last - 1),
+                        duration_ms=1e3 * step.duration_s,
+                        prompt_tokens=step.prompt_tokens,
+                        generated_tokens=step.generated_tokens,
+                        requests_running=step.running,
+                        requests_waiting=step.waiting,
+                        blocks_used=step.blocks_used,
+                        blocks_capacity=self._engine.scheduler.pool.capacity,
+                    )
+                    last = number
+                    await context.write(message)
+
+    async def WatchCache(self, request: pb.WatchCacheRequest, context: Any) -> None:
+        journal = self._engine.journal
+        async with failures_as_status(context):
+            with journal.cache.subscribe() as entries:
+                last, keys = await self._engine.between_steps(journal.cache_contents)
+                opening = [_cache_message(last, CacheEvent("cleared", []))]
+                for start in range(0, len(keys), KEYS_A_MESSAGE):
+                    some = CacheEvent("stored", keys[start : start + KEYS_A_MESSAGE])
+                    opening.append(_cache_message(last, some))
+                opening[-1].caught_up = True
+                while opening:
+                    await context.write(opening.pop(0))
+                async for number, event in entries:
+                    if number > last:
+                        await context.write(_cache_message(number, event, number - last - 1))
+                        last = number
+
+
+def _cache_message(number: int, event: CacheEvent, dropped: int = 0) -> pb.WatchCacheResponse:
+    change = f"CACHE_CHANGE_{event.change.upper()}"
+    return pb.WatchCacheResponse(sequence=number, dropped=dropped, change=change, keys=event.keys)

@@ -1,0 +1,121 @@
+"""Every generation feature gives one result locally, split, and across a failover."""
+
+import json
+import random
+
+import pytest
+
+from kvrelay import Client
+from tests.e2e.servers import all_ready, assert_pools_empty, free_port, seen_usable, wait_for
+from tests.engine.steps import random_prompts
+
+PROCESSOR = "--logits-processor=no_repeats=examples.no_repeats:ban_recent"
+SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 4, "maxItems": 6}
+# All keep an answer going past its sixth token, at which the node dies.
+SAMPLING = {
+    "plain": {},
+    "greedy": {"temperature": 0},
+    "truncation": {"top_p": 0.8, "top_k": 30},
+    "min_p": {"min_p": 0.3},
+    "n": {"n": 3},
+    "beams": {"beam_width": 3, "n": 2},
+    "length_penalty": {"beam_width": 2, "length_penalty": 0.5},
+    "logprobs": {"logprobs": 3},
+    "named logprobs": {"logprob_token_ids": [7, 5]},
+    "raw logits": {"raw_logits": True},
+    "prompt logprobs": {"prompt_logprobs": {"offset": 3, "top": 2, "token_ids": [9]}},
+    "repetition": {"repetition_penalty": 1.7},
+    "presence": {"presence_penalty": -2},
+    "frequency": {"frequency_penalty": -1.5},
+    "bias": {"logit_bias": {40: 6, 41: -100}},
+    "stop tokens": {"stop_token_ids": range(0, 256, 4), "min_tokens": 8},
+    "stop strings": {"stop": list("aeiouAEIOU0123456789"), "min_tokens": 8},
+    "kept stop": {"stop": list("bcdfghjklmnpqrst"), "keep_stop": True, "min_tokens": 8},
+    "special tokens": {"keep_special_tokens": True, "logit_bias": {256: 7}},
+    "processor": {"processors": [{"name": "no_repeats", "argument": "5"}], "temperature": 0.1},
+    "schema": {"json_schema": json.dumps(SCHEMA)},
+    "regex": {"regex": "[a-f]{4}-[0-9]{6,12}"},
+    "grammar": {"grammar": 'start: "((((" pair "))))"\npair: "x" | "(" pair ")"'},
+    "one of": {"one_of": ["the first one", "the second one", "another thing"]},
+}
+CONTROL = {
+    "whole": {"whole": True},
+    "no text": {"omit_text": True},
+    "running usage": {"running_usage": True},
+    "priority": {"priority": -3},
+    "retention": {"cache_retention": [{"priority": 80, "duration_ms": 500}]},
+}
+GRAMMARS = {"json_schema", "regex", "grammar", "one_of"}
+
+
+def request(names, seed):
+    chance, fields = random.Random(seed), {}
+    sampling = {"max_tokens": 20, "temperature": 1.3, "seed": seed, "ignore_eos": True}
+    for name in names:
+        sampling |= SAMPLING.get(name, {})
+        fields |= CONTROL.get(name, {})
+    (prompt,) = random_prompts(seed, [chance.choice([4, 15, 16, 17, 32, 33, 70])])
+    return {"token_ids": {"ids": prompt}, "sampling": sampling, **fields}
+
+
+def is_allowed(sampling):
+    beams = sampling.get("beam_width")
+    if beams and (sampling.get("n", 1) > beams or {"stop", "raw_logits"} & sampling.keys()):
+        return False
+    grammars = len(GRAMMARS & sampling.keys())
+    return grammars < 2 and not (grammars and {"stop_token_ids", "processors"} & sampling.keys())
+
+
+def table():
+    names, chance = [*SAMPLING, *CONTROL], random.Random(0)
+    cases = {name: request([name], seed) for seed, name in enumerate(names)}
+    while len(cases) < len(names) + 40:
+        some = chance.sample(names, chance.randint(2, 6))
+        if is_allowed((case := request(some, len(cases)))["sampling"]):
+            cases[" + ".join(some)] = case
+    return cases
+
+
+CASES = table()
+
+
+@pytest.fixture(scope="module")
+def results(start_shared, tiny):
+    flags, spare_port = ("--kv-blocks=1024", PROCESSOR), free_port()
+    first = start_shared("decode", tiny, *flags, fault="switched")
+    nodes = f"--decode={first.address},127.0.0.1:{spare_port}"
+    prefill = start_shared("prefill", tiny, *flags, nodes, "--transfer-checksum", fault="switched")
+    all_ready(prefill, first)
+    with Client(prefill.address) as client:
+        local = client.complete_batch(CASES.values(), local_only=True, cache_salt="local")
+        plain = client.complete_batch(request([], seed) for seed in range(len(CASES)))
+        split = client.complete_batch(CASES.values(), cache_salt="split")
+        assert_pools_empty(prefill, first)
+
+        first.admin("Pause")  # so that all are at the same token when it dies
+        first.switch("die at the sixth token")
+        futures = [client.submit(**case, cache_salt="failover") for case in CASES.values()]
+        wait_for(lambda: first.metric("requests_running") == len(CASES))
+        spare = start_shared("decode", tiny, *flags, f"--port={spare_port}", fault="switched")
+        wait_for(seen_usable(prefill, spare))
+        first.admin("Resume")
+        failed_over = [future.result() for future in futures]
+    assert_pools_empty(prefill, spare)
+    return dict(zip(CASES, zip(local, split, failed_over, plain, strict=True), strict=True))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_feature_gives_one_result_three_ways(results, name):
+    local, split, failed_over = ways = results[name][:3]
+    assert [it.route.disaggregated for it in ways] == [False, True, True]
+    assert [it.route.failovers for it in ways] == [0, 0, 1]
+    for other in (split, failed_over):
+        assert other.choices == local.choices
+        assert other.prompt_logprobs == local.prompt_logprobs
+        assert other.usage.completion_tokens == local.usage.completion_tokens
+
+
+@pytest.mark.parametrize("name", list(SAMPLING)[1:])
+def test_a_feature_changes_the_result(results, name):
+    answer, *_, plain = results[name]
+    assert (answer.choices, answer.prompt_logprobs) != (plain.choices, plain.prompt_logprobs)

@@ -1,0 +1,83 @@
+"""The default model, as a user meets it: the examples of docs/api.md, and structured answers."""
+
+import json
+import re
+from pathlib import Path
+
+import jsonschema
+import psutil
+import pytest
+
+import kvrelay
+
+ROOT = Path(__file__).parents[2]
+WORD = {"type": "string", "maxLength": 12}
+SCHEMAS = [
+    {"type": "integer", "minimum": -40, "maximum": 50},
+    {"type": "number", "minimum": 0, "maximum": 1, "multipleOf": 0.25},
+    {"enum": ["red", "grün", 3, None]},
+    {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"},
+    {"type": "string", "format": "date"},
+    {"type": "array", "items": WORD, "minItems": 1, "maxItems": 3},
+    {"type": "array", "prefixItems": [{"type": "boolean"}, WORD], "items": False, "minItems": 2},
+    {"anyOf": [{"type": "null"}, {"const": {"a": [1]}}, WORD]},
+    {
+        "type": "object",
+        "properties": {"name": WORD, "age": {"type": "integer", "minimum": 0, "maximum": 120}},
+        "required": ["name"],
+        "additionalProperties": False,
+    },
+    {
+        "$defs": {"place": {"type": "array", "items": {"enum": [0, 1]}, "maxItems": 2}},
+        "type": "object",
+        "properties": {"from": {"$ref": "#/$defs/place"}, "to": {"$ref": "#/$defs/place"}},
+        "required": ["from", "to"],
+        "additionalProperties": False,
+    },
+]
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def servers():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(ROOT / "examples"))
+        with kvrelay.serve(
+            phases=True, logits_processor=["no_repeats=no_repeats:ban_recent"]
+        ) as up:
+            yield up
+
+
+def test_fifty_sampled_answers_follow_their_schemas(servers):
+    chat = {"messages": [{"role": "user", "content": "Give an example, as JSON."}]}
+    requests = [
+        {"sampling": {"json_schema": json.dumps(schema), "seed": seed}}
+        for seed, schema in enumerate(SCHEMAS * 5)
+    ]
+    with kvrelay.Client(servers.prefill) as client:
+        answers = client.complete_batch(requests, chat=chat, sampling={"temperature": 1})
+    for answer, schema in zip(answers, SCHEMAS * 5, strict=True):
+        assert (answer.choices[0].finish_reason, answer.route.disaggregated) == ("stop", True)
+        jsonschema.validate(
+            json.loads(answer.text), schema, format_checker=jsonschema.FormatChecker()
+        )
+    assert len({answer.text for answer in answers}) > 25
+
+
+def test_every_example_runs_and_every_call_has_one(servers):
+    page, names = (ROOT / "docs/api.md").read_text(), {}
+    before = set(psutil.Process().children(recursive=True))
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example.replace("127.0.0.1:50051", servers.prefill[0]), names)
+    assert set(psutil.Process().children(recursive=True)) <= before
+    for name in ("inference", "phases", "admin"):
+        for call in re.findall(
+            r"rpc (\w+)", (ROOT / f"protos/kvrelay/v1/{name}.proto").read_text()
+        ):
+            assert f"`{call}`" in page
+
+
+def test_servers_that_cannot_start_say_why():
+    with pytest.raises(kvrelay.StartError, match="kv-blocks"), kvrelay.serve(kv_blocks=0):
+        pass
