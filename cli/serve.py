@@ -106,7 +106,7 @@ async def _run(
     gc.freeze()  # Or each full collection walks all of torch, and every stream stutters.
     gc.set_threshold(*thresholds)
 
-    admin = [] if server.no_admin else [Admin(engine, stop.ask_to_drain)]
+    admin = [Admin(engine, stop.ask_to_drain)] if server.offers_admin else []
     serving = asyncio.create_task(host.serve(role, *admin))
     await first_of(serving, stop.drain, engine.died)
     if serving.done():

@@ -1,5 +1,6 @@
 """Every server setting, with its default and its help. The command line is made from these."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -75,10 +76,17 @@ class ServerSettings:
     step_timeout: float = setting(
         120.0, "Seconds of one engine step after which the server gives up and exits.", min=1
     )
-    no_admin: bool = setting(False, "Do not offer AdminService, which can pause or stop a server.")
+    admin: Literal["auto", "on", "off"] = setting(
+        "auto", "Offer AdminService, which can stop the server. auto: only on a loopback --host."
+    )
     log_level: Literal["debug", "info", "warning", "error"] = setting(
         "info", "debug logs every stage of every request."
     )
+
+    @property
+    def offers_admin(self) -> bool:
+        loopback = re.fullmatch(r"localhost|::1|127(\.\d+){3}", self.host)
+        return self.admin == "on" or (self.admin == "auto" and bool(loopback))
 
 
 @dataclass(frozen=True)

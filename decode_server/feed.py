@@ -16,6 +16,10 @@ class Feed:
         self._last_bytes = 0
         self._filled = asyncio.Event()
 
+    @property
+    def backed_up(self) -> bool:
+        return len(self._messages) > 1
+
     def add(self, tag: int, event: Token | Branched, size_bytes: int) -> None:
         if not self._messages or self._last_bytes > FULL_BYTES:
             self._messages.append(FollowResponse())

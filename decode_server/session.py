@@ -104,7 +104,7 @@ class Session:
         if isinstance(event, (messages.Token, messages.Branched)):
             choice = event.choice if isinstance(event, messages.Token) else 0
             self._feed.add(self._tags[choice], event, self._event_bytes)
-            self._quiet = False
+            self._quiet &= self._feed.backed_up  # Then this token may be long on its way.
         else:
             self._inbox.put_nowait(event)
 

@@ -106,5 +106,7 @@ class Holdings:
     def _take(self, shared: list[int], new: int, spare: int) -> list[int] | None:
         """A session's blocks go back to the cache rather than keep a request waiting."""
         while (blocks := self.pool.take(shared, new, spare)) is None and self._kept:
+            if self.pool.free + sum(map(len, self._kept.values())) < new + spare:
+                break  # It would wait all the same.
             self.pool.release(self._kept.pop(next(iter(self._kept))))
         return blocks

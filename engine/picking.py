@@ -90,9 +90,11 @@ def pick(
 
 
 def _candidates(logprobs: Tensor, draw: Draw) -> list[tuple[int, float]]:
-    """Enough that `beam_width` are left if every stop token is among them."""
-    count = draw.sampling.beam_width + len(draw.sampling.stop_token_ids)
-    return [option for option in _top(logprobs[None], count)[0] if math.isfinite(option[1])]
+    """Its likeliest `beam_width` tokens, and enough more that as many are no stop tokens."""
+    width, stops = draw.sampling.beam_width, draw.sampling.stop_token_ids
+    ranked = [it for it in _top(logprobs[None], width + len(stops))[0] if math.isfinite(it[1])]
+    wanted = sum(token in stops for token, _ in ranked[:width])
+    return ranked[:width] + [it for it in ranked[width:] if it[0] not in stops][:wanted]
 
 
 def _top(values: Tensor, count: int) -> list[list[tuple[int, float]]]:

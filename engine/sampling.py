@@ -18,8 +18,8 @@ class Scoring:
     logits: bool = False
 
     def size_bytes(self, vocabulary: int) -> int:
-        """Of one position in a message, at most."""
-        return 16 * (1 + self.top + len(self.token_ids)) + 4 * vocabulary * self.logits
+        """Roughly what one position takes in memory. In a message it takes less."""
+        return 64 * (1 + self.top + len(self.token_ids)) + 4 * vocabulary * self.logits
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,15 +1,17 @@
 """Checks a `GenerateRequest`, fills in its defaults, and makes the request's state of it."""
 
+import json
 import math
 import secrets
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from common.errors import invalid_field
-from engine import grammar
+from common.errors import RequestFailure, invalid_field
 from engine.block_pool import room_for_each
+from engine.grammar import Grammars
+from engine.grammar_trial import Kind
 from engine.messages import Reading
 from engine.sampling import Sampling, SamplingError, Scoring
 from engine.scheduler import Scheduler
@@ -17,22 +19,22 @@ from engine.text_stream import Detokenizer, StopStrings
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
 from load_balancer.node import Node
-from prefill_server.answer import Answer, Choice, Text
+from prefill_server.answer import MOST_HELD_SCORE_BYTES, Answer, Choice, Text
 from prefill_server.beam_search import BeamSearch
 from prefill_server.checks import GRAMMAR_FIELDS, check_request
-from prefill_server.fitting import room_on
+from prefill_server.fitting import room_on, why_lacking
 from prefill_server.inputs import History, Inputs, Limit
 from prefill_server.request import Request, Timeline
 from serving import wire
 
-MOST_CHOICES = 256
-MOST_HELD_SCORE_BYTES = 64 << 20
+MOST_CHOICES = 128
+MOST_SCORE_BYTES_A_STEP = 1 << 20  # unless one choice alone takes more
 
 
 @dataclass(frozen=True)
 class Admission:
     inputs: Inputs
-    grammars: grammar.Grammars
+    grammars: Grammars
     defaults: Mapping[str, Any]
     eos_token_ids: frozenset[int]
     processors: Collection[str]
@@ -48,19 +50,25 @@ class Admission:
         self, message: pb.GenerateRequest, request_id: str, line: Timeline, history: History | None
     ) -> Request:
         size = math.inf if message.resume or history else message.ByteSize()
-        kind = _grammar_kind(message.sampling)
-        try:
-            request = await self.inputs.without_stalling(
-                size, partial(self._request, message, request_id, line, history)
-            )
-            if kind:
-                request.guide = await self.grammars.compile(request.sampling.grammar)
-        except SamplingError as error:
-            failure = invalid_field(f"sampling.{kind}: {error}")
-            if self.grammars.why_unsupported:
-                failure.reason = errors.ERROR_REASON_UNSUPPORTED_FIELD
-            raise failure from None
+        request = await self.inputs.without_stalling(
+            size, partial(self._request, message, request_id, line, history)
+        )
+        if kind := _grammar_kind(message.sampling):
+            await self._add_grammar(request, kind, getattr(message.sampling, kind))
         return request
+
+    async def _add_grammar(self, request: Request, kind: Kind, given: str | Sequence[str]) -> None:
+        if why_not := self.grammars.why_unsupported:
+            raise RequestFailure(
+                errors.ERROR_REASON_UNSUPPORTED_FIELD, f"sampling.{kind}: {why_not}"
+            )
+        try:
+            text = given if isinstance(given, str) else json.dumps(list(given))
+            grammar = await self.grammars.translate(kind, text)
+            request.guide = await self.grammars.compile(grammar)
+        except SamplingError as error:
+            raise invalid_field(f"sampling.{kind}: {error}") from None
+        request.sampling = replace(request.sampling, grammar=grammar)
 
     def _request(
         self, message: pb.GenerateRequest, request_id: str, line: Timeline, history: History | None
@@ -81,9 +89,8 @@ class Admission:
         answer = Answer(choices, search)
         if given.HasField("prompt_logprobs") and not answer.output_tokens:
             answer.reading = self._reading(given.prompt_logprobs, len(prompt))
-        if sampling.scoring and (message.whole or search):
-            seats = max(len(choices), given.beam_width)
-            self._check_held("sampling.max_tokens", seats * sampling.max_tokens, sampling.scoring)
+        if sampling.scoring:
+            self._check_scores(sampling, max(len(choices), given.beam_width), message.whole)
         return Request(
             *(request_id, prompt, message.cache_salt, sampling, answer, message.local_only, line),
             priority=message.priority,
@@ -108,17 +115,14 @@ class Admission:
             name: getattr(given, name) if has(name) else default
             for name, default in self.defaults.items()
         }
-        source, scoring = "", None
-        if kind := _grammar_kind(given):
-            text = list(given.one_of) if kind == "one_of" else getattr(given, kind)
-            source = grammar.translate(kind, text)
+        values["top_k"], scoring = max(0, values["top_k"]), None
         if has("logprobs") or given.logprob_token_ids or given.raw_logits:
             scoring = Scoring(given.logprobs, tuple(given.logprob_token_ids), given.raw_logits)
         if given.beam_width:
             values |= {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
-        ends = frozenset() if given.ignore_eos and not kind else self.eos_token_ids
+        ends = frozenset() if given.ignore_eos and not _grammar_kind(given) else self.eos_token_ids
         return Sampling(
-            **values | {"top_k": max(0, values["top_k"])},
+            **values,
             max_tokens=max_tokens,
             seed=given.seed if has("seed") else secrets.randbits(63),
             stop_token_ids=ends | frozenset(given.stop_token_ids),
@@ -127,7 +131,6 @@ class Admission:
             frequency_penalty=given.frequency_penalty,
             logit_bias=tuple(given.logit_bias.items()),
             processors=tuple((call.name, call.argument) for call in given.processors),
-            grammar=source,
             scoring=scoring,
             beam_width=given.beam_width,
         )
@@ -161,6 +164,16 @@ class Admission:
         self._check_held("the scored part of the prompt", prompt_tokens - first, scoring)
         return Reading(first - 1, scoring)
 
+    def _check_scores(self, sampling: Sampling, seats: int, whole: bool) -> None:
+        assert sampling.scoring
+        size = sampling.scoring.size_bytes(self.inputs.vocab_size)
+        if seats > (most := max(1, MOST_SCORE_BYTES_A_STEP // size)):
+            raise invalid_field(
+                f"sampling.n and beam_width must be at most {most} with these scores"
+            )
+        if whole or sampling.beam_width:
+            self._check_held("sampling.max_tokens", seats * sampling.max_tokens, sampling.scoring)
+
     def _check_held(self, remedy: str, positions: int, scoring: Scoring) -> None:
         if (size := positions * scoring.size_bytes(self.inputs.vocab_size)) > MOST_HELD_SCORE_BYTES:
             raise invalid_field(
@@ -176,7 +189,11 @@ class Admission:
         local = room_for_each(self.scheduler.pool.capacity, block_size, prompt_tokens, seats)
         limit = min(self.inputs.limit, Limit(local, f"the prefill server's KV pool{each}"))
         nodes = () if message.local_only or asked in (0, 1) else self.nodes
-        rooms = {node: room_on(node, block_size, prompt_tokens, seats) for node in nodes}
+        able = [node for node in nodes if not why_lacking(node, seats, _processor_names(given))]
+        if nodes and not (able or self.fallback) and all(node.max_choices for node in nodes):
+            why = why_lacking(nodes[0], seats, _processor_names(given))
+            raise invalid_field(f"no decode node can run this request. {nodes[0].address}: {why}")
+        rooms = {node: room_on(node, block_size, prompt_tokens, seats) for node in able}
         if 0 < (largest := max(rooms.values(), default=0)) < limit.tokens and not self.fallback:
             limit = Limit(largest, f"the largest decode node{each}")
         least = max(1, given.min_tokens) if asked is None else asked
@@ -192,5 +209,9 @@ class Admission:
         return most - prompt_tokens
 
 
-def _grammar_kind(given: pb.Sampling) -> grammar.Kind | None:
+def _grammar_kind(given: pb.Sampling) -> Kind | None:
     return "one_of" if given.one_of else next(filter(given.HasField, GRAMMAR_FIELDS), None)
+
+
+def _processor_names(given: pb.Sampling) -> list[str]:
+    return [call.name for call in given.processors]

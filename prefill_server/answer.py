@@ -1,7 +1,7 @@
 """What a request has produced so far, and what of it has not been sent."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,6 +9,9 @@ from engine.messages import Branched, Pooled, Progress, Reading, Scored, Token
 from engine.sampling import Sampling, Scores
 from engine.text_stream import Detokenizer, StopStrings
 from prefill_server.beam_search import BeamSearch
+
+MOST_HELD_SCORE_BYTES = 64 << 20
+TOKENS_A_SLICE = 256
 
 
 @dataclass(frozen=True)
@@ -118,10 +121,17 @@ class Answer:
         self.reading = None
         search.take(step.picks)
         if search.over:
+            self.unfinished = 0
+
+    def spell_out(self) -> Iterator[None]:
+        """Makes choices of a finished search's beams. It is long work, so it yields often."""
+        if search := self._search:
             for choice, beam in zip(self.choices, search.best, strict=False):
-                choice.beam_score, had = search.score(beam), len(choice.output)
-                for token, scores in zip(beam.tokens[had:], beam.scores[had:], strict=True):
-                    choice.add(token, scores)
+                choice.beam_score = search.score(beam)
+                for at in range(len(choice.output), len(beam.tokens)):
+                    choice.add(beam.tokens[at], beam.scores[at])
+                    if at % TOKENS_A_SLICE == 0:
+                        yield
             self._finish("stop")
 
     def _finish(self, reason: Literal["stop", "length"]) -> None:

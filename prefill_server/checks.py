@@ -60,6 +60,9 @@ def _request_rules(message: pb.GenerateRequest) -> Iterator[Rule]:
     bad = len(numbers) < len(message.resume) or max(numbers, default=0) >= n
     yield "resume", bad, "at most one entry for each choice, numbered from 0"
     yield "sampling.n", message.session_id and n > 1, "1 in a session"
+    chatting = message.session_id and message.HasField("chat")
+    bad = bool(chatting and message.sampling.keep_special_tokens)
+    yield "sampling.keep_special_tokens", bad, "unset in a chat session, whose history is text"
     wishes = message.cache_retention
     yield "cache_retention", wishes[MOST_RETENTION_RANGES:], f"{MOST_RETENTION_RANGES} at most"
     for wish in wishes:

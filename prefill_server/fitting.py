@@ -11,13 +11,18 @@ def room_on(node: Node, block_size: int, prompt_tokens: int, seats: int) -> int:
     return min(room, node.max_request_tokens)
 
 
+def why_lacking(node: Node, seats: int, processors: list[str]) -> str:
+    if seats > (most := max(1, node.max_choices)):
+        return f"it takes {most} choices or beams, not {seats}"
+    missing = [name for name in processors if name not in node.processors]
+    return f"it has no logits processor {missing[0]!r}" if missing else ""
+
+
 def why_unfit(node: Node, request: Request, block_size: int) -> str:
     if not node.max_choices and (request.seats > 1 or not request.sampling.plain):
         return "it runs an older release, which lacks what this request uses"
-    if request.seats > max(1, node.max_choices):
-        return f"it takes {node.max_choices} choices, not {request.seats}"
-    if missing := [name for name, _ in request.sampling.processors if name not in node.processors]:
-        return f"it has no logits processor {missing[0]!r}"
+    if why := why_lacking(node, request.seats, [name for name, _ in request.sampling.processors]):
+        return why
     room = room_on(node, block_size, len(request.prompt), request.seats)
     return (
         f"it holds {room} tokens, not {request.most_tokens}" if room < request.most_tokens else ""

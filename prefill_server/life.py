@@ -1,5 +1,7 @@
 """A request's life, from its first placement to its last token."""
 
+import asyncio
+
 from prefill_server.faults import NodeFault
 from prefill_server.placement import Displaced, Placement
 from prefill_server.request import Emit, Request
@@ -23,6 +25,8 @@ async def live(request: Request, router: Router, emit: Emit) -> None:
             placement.close()
         if not answer.finished:
             await emit()  # what came just before the placement ended
+    for _ in answer.spell_out():
+        await asyncio.sleep(0)
     request.timeline.enter("done")
     await emit()
 

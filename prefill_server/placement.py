@@ -15,6 +15,7 @@ from kv_transfer.interface import TransferError
 from kv_transfer.push import Push
 from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.node import Node
+from prefill_server.answer import MOST_HELD_SCORE_BYTES
 from prefill_server.connections import Connection
 from prefill_server.faults import NodeFault
 from prefill_server.line import Line
@@ -42,6 +43,7 @@ class Site:
 
     engine: Engine
     block_size: int
+    vocab_size: int
     fingerprint: Mapping[str, str]
     checksum: Callable[[list[int]], Awaitable[int]] | None = None
     deliveries: int = 0  # of tokens to requests, which show that the server is serving
@@ -68,6 +70,9 @@ class Placement:
         self._site, self._request = site, request
         self._inbox: asyncio.Queue[Event | Reply | Flushed] = asyncio.Queue()
         self._post: Callable[[Event | Reply | Flushed], None] = self._inbox.put_nowait
+        if scoring := request.sampling.scoring:
+            self._most_mail = MOST_HELD_SCORE_BYTES // scoring.size_bytes(site.vocab_size)
+            self._post = self._post_within_bounds
         self._job_id = site.engine.open(self._post)
         self.cached_tokens = self._counted_bytes = 0
         self.starting = False  # GENERATE has gone, and no token has come of it
@@ -186,6 +191,12 @@ class Placement:
         if self._stream and self.node:
             self.node.own_requests -= 1
             self._site.spawn(self._wind_down(self._stream))
+
+    def _post_within_bounds(self, mail: Event | Reply | Flushed) -> None:
+        """Scores are large, and must not pile up for a client that reads them slowly."""
+        self._inbox.put_nowait(mail)
+        if self._inbox.qsize() == self._most_mail:
+            asyncio.get_running_loop().call_soon(self.displace)
 
     def _stop(self, choice: int) -> None:
         """An engine does not know of stop strings, and would run on."""

@@ -206,24 +206,29 @@ class Router:
     def _acceptable(self, request: Request, passed: set[Node]) -> Callable[[Node], bool] | None:
         """Says which nodes may be asked, or is None if none may.
 
-        A suspect is asked only if the request would otherwise fail. Among the rest, those that are
-        paused or keeping others waiting, and then those that have failed this request, come last.
+        A suspect or a paused node is asked only if the request would otherwise fail. Among the
+        rest, those that keep others waiting, and then those that have failed it, come last.
         """
 
         def usable(node: Node) -> bool:
             return not (node.why_unusable or why_unfit(node, request, self._site.block_size))
 
         nodes = self._fleet.nodes
-        choosy = self._settings.fallback or any(usable(n) and not n.why_suspect for n in nodes)
+
+        def standing(node: Node) -> tuple[bool, bool]:
+            return bool(node.why_suspect), node.paused
+
+        best = min(map(standing, filter(usable, nodes)), default=None)
+        best = (False, False) if self._settings.fallback else best
 
         def able(node: Node) -> bool:
-            return usable(node) and node not in passed and not (choosy and node.why_suspect)
+            return usable(node) and node not in passed and standing(node) == best
 
         def untried(node: Node) -> bool:
             return able(node) and node.address not in request.faults.by_node
 
         def prompt(node: Node) -> bool:
-            return untried(node) and not (node.overdue or node.paused)
+            return untried(node) and not node.overdue
 
         def wanted(node: Node) -> bool:
             return untried(node) and str(node.address) == request.wanted_node

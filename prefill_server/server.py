@@ -57,7 +57,7 @@ class PrefillServer:
         fingerprint = with_protocol(model.fingerprint)
         pool = model.worker.pool
         checksum = pool.checksum if settings.transfer_checksum else None
-        self._site = Site(engine, pool.shape.block_size, fingerprint, checksum)
+        self._site = Site(engine, pool.shape.block_size, model.vocab_size, fingerprint, checksum)
         connections = Connections(senders, fingerprint)
         self._fleet = Fleet(decode_nodes, connections.prepare)
         self._probes = Probes(self._site, connections)

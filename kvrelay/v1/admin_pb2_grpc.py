@@ -27,7 +27,7 @@ if _version_not_supported:
 
 class AdminServiceStub(object):
     """Controls and watches the engine of the one server that is called. Both roles offer it on their
-    gRPC port, unless they run with `--no-admin`.
+    gRPC port, if they listen on a loopback address or run with `--admin on`.
     """
 
     def __init__(self, channel):
@@ -70,7 +70,7 @@ class AdminServiceStub(object):
 
 class AdminServiceServicer(object):
     """Controls and watches the engine of the one server that is called. Both roles offer it on their
-    gRPC port, unless they run with `--no-admin`.
+    gRPC port, if they listen on a loopback address or run with `--admin on`.
     """
 
     def Pause(self, request, context):
@@ -160,7 +160,7 @@ def add_AdminServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class AdminService(object):
     """Controls and watches the engine of the one server that is called. Both roles offer it on their
-    gRPC port, unless they run with `--no-admin`.
+    gRPC port, if they listen on a loopback address or run with `--admin on`.
     """
 
     @staticmethod

@@ -30,7 +30,11 @@ SAMPLING = {
     "bias": {"logit_bias": {40: 6, 41: -100}},
     "stop tokens": {"stop_token_ids": range(0, 256, 4), "min_tokens": 8},
     "stop strings": {"stop": list("aeiouAEIOU0123456789"), "min_tokens": 8},
-    "kept stop": {"stop": list("bcdfghjklmnpqrst"), "keep_stop": True, "min_tokens": 8},
+    "kept stop": {
+        "stop": [chr(code) for code in range(64, 128)],
+        "keep_stop": True,
+        "min_tokens": 8,
+    },
     "special tokens": {"keep_special_tokens": True, "logit_bias": {256: 7}},
     "processor": {"processors": [{"name": "no_repeats", "argument": "5"}], "temperature": 0.1},
     "schema": {"json_schema": json.dumps(SCHEMA)},

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import json
 import re
 import time
 from concurrent.futures import as_completed
@@ -208,19 +207,51 @@ def test_the_stop_and_special_tokens_are_dropped_or_kept(client):
     assert text(ignore_eos=True, min_tokens=20) == "one two"
 
 
-def test_structured_answers_match_and_a_slow_compilation_stalls_no_stream(client):
-    assert re.fullmatch(
-        r"\d{3}-é+", client.complete(prompt="a", sampling={"regex": r"[0-9]{3}-é{1,4}"}).text
-    )
-    gbnf = 'root ::= "yes" | "no"'
-    assert client.complete(prompt="a", sampling={"grammar": gbnf}).text in ("yes", "no")
-    schema = {"type": "object", "properties": {f"k{n}": {"type": "string"} for n in range(6000)}}
-    stream = client.generate(token_ids=IDS, sampling=ENDLESS)
-    next(stream)
-    slow = client.submit(prompt="a", sampling={"json_schema": json.dumps(schema), "max_tokens": 2})
-    assert next(stream).token_ids
-    assert slow.result().text.startswith("{")
-    stream.close()
+@pytest.mark.parametrize(
+    ("sampling", "pattern"),
+    [
+        ({"regex": "[0-9]{3}-é{1,4}"}, "[0-9]{3}-é{1,4}"),
+        ({"grammar": 'root ::= "yes" | "no"'}, "yes|no"),
+        ({"one_of": [f'w"{n}' for n in range(5000)]}, 'w"[0-9]+'),
+        ({"one_of": ["", "\U0001f600\n"]}, "|\U0001f600\n"),
+    ],
+)
+def test_structured_answers_match(client, sampling, pattern):
+    assert re.fullmatch(pattern, client.complete(prompt="a", sampling=sampling).text)
+
+
+@pytest.mark.parametrize(
+    ("grammar", "cause"),
+    [
+        ("\n" * 250_000, "takes over 3 s"),
+        ("start: r0\n" + "".join(f"r{n}: r{n + 1}\n" for n in range(15_000)), "crashes"),
+    ],
+    ids=["slow", "deep"],
+)
+def test_a_hostile_grammar_is_refused_while_other_requests_are_served(client, grammar, cause):
+    hostile = client.submit(prompt="a", sampling={"grammar": grammar})
+    client.complete(token_ids=IDS, sampling=GREEDY)
+    assert cause == "crashes" or not hostile.done()
+    with fails("INVALID_ARGUMENT", "INVALID_FIELD", "sampling.grammar", cause):
+        hostile.result()
+    assert client.complete(prompt="a", sampling={"regex": cause}).text == cause
+
+
+def test_a_grammar_that_turns_slow_in_mid_answer_fails_alone(client):
+    slow = client.submit(prompt="a", sampling={"regex": "x{5}" + "a?" * 10_000})
+    calm = client.complete(token_ids=IDS, sampling=GREEDY | {"max_tokens": 100})
+    with fails("INVALID_ARGUMENT", "SAMPLING_FAILED", "the grammar"):
+        slow.result()
+    assert (len(calm.token_ids), calm.route.failovers) == (100, 0)
+
+
+def test_scores_do_not_pile_up_for_a_client_that_is_not_reading(client, channel, pair):
+    sampling = GREEDY | {"max_tokens": 1100, "logprob_token_ids": [1] * 1024}
+    request = {"token_ids": IDS, "sampling": sampling, "local_only": True}
+    held = PhaseServiceStub(channel).Prefill(phases_pb2.PrefillRequest(request=request))
+    wait_for(lambda: pair[0].metric("kv_blocks_used") == 0)
+    answer = decode_from(channel, held)
+    assert (len(answer.choices[0].logprobs), answer.route.evictions) == (1100, 1)
 
 
 @pytest.mark.parametrize("local", [False, True])
@@ -259,7 +290,7 @@ def test_a_sessions_second_turn_computes_only_what_the_server_has_not_seen(clien
         first = client.complete(session_id=session, token_ids={"ids": PROMPT[:64]}, sampling=GREEDY)
         wait_for(lambda: pair[0].metric("kv_blocks_used") == 4)
         client.complete_batch(  # Twice the pool passes through the cache.
-            [{"token_ids": {"ids": prompt}} for prompt in random_prompts(5, [2048] * 4)],
+            [{"token_ids": {"ids": prompt}} for prompt in random_prompts(5, [1400] * 6)],
             sampling={"max_tokens": 0},
         )
         before = pair[0].metric("prompt_tokens_computed_total")
