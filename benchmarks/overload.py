@@ -21,8 +21,8 @@ from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 HELD = 16
 PROMPT_TOKENS = OUTPUT_TOKENS = 32
 OVERLOAD = 10
-WARM_UP_S, WINDOW_S = 10, 20
-ROUNDS = 3
+WARM_UP_S, WINDOW_S = 7, 15
+ROUNDS = 7
 
 
 async def _ask(stub: Any, seen: Counter[str]) -> None:

@@ -16,6 +16,7 @@ OUR_PACKAGES = (
     "kv_transfer",
     "load_balancer",
     "prefill_server",
+    "serving",
 )
 PROGRESS_INTERVAL_S = 2.0
 

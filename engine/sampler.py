@@ -1,4 +1,7 @@
-"""Picks tokens. A token depends only on its logits, the seed, the choice and its position."""
+"""Picks tokens. A token depends only on its logits, the seed, the choice and its position.
+
+This is the reference. The CPU and GPU kernels have their own, which do not sort.
+"""
 
 import hashlib
 import struct
@@ -17,7 +20,6 @@ Row = NDArray[np.float32]
 
 
 def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-    # Row by row, in numpy: a row stays in the cache, and numpy's sort and argmax are vectorised.
     return [_draw(row, draw) for row, draw in zip(logits.cpu().numpy(), draws, strict=True)]
 
 
@@ -32,26 +34,15 @@ def _draw(logits: Row, draw: Draw) -> int:
     sampling, best = draw.sampling, int(logits.argmax())
     if sampling.temperature < GREEDY_BELOW or not np.isfinite(peak := logits[best]):
         return best
-    temperature, tokens = np.float32(min(sampling.temperature, FLAT_ABOVE)), None
+    ranked, temperature = np.sort(logits)[::-1], min(sampling.temperature, FLAT_ABOVE)
 
-    def weigh(some: Row) -> Row:
-        with np.errstate(over="ignore"):
-            weights: Row = np.exp((some - peak) / temperature)
-        return weights
+    def totals(values: Row, floor: float) -> NDArray[np.float64]:
+        weights = np.exp((values.astype(np.float64) - peak) / temperature)
+        return np.where(values >= floor, weights, 0).cumsum()
 
-    if 0 < (count := sampling.top_k) < len(logits):
-        tokens = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
-        logits = logits[tokens]
-    weights = weigh(logits)
+    floor = ranked[min(sampling.top_k or len(ranked), len(ranked)) - 1]
     if sampling.top_p < 1:
-        # Tokens under this weight cannot add up to what is cut off, so they need no sorting.
-        total = float(weights.sum())
-        likely = np.flatnonzero(weights >= (1 - sampling.top_p) * total / len(weights))
-        # Ranked by logit, not weight: a huge temperature makes all weights equal.
-        ranked = np.sort(logits[likely])[::-1].copy()
-        rank = weigh(ranked).cumsum(dtype=np.float64)[:-1].searchsorted(sampling.top_p * total)
-        kept = likely[logits[likely] >= ranked[rank]]
-        weights, tokens = weights[kept], kept if tokens is None else tokens[kept]
-    totals = weights.cumsum(dtype=np.float64)
-    chosen = int(totals.searchsorted(uniform(draw) * totals[-1], side="right"))
-    return chosen if tokens is None else int(tokens[chosen])
+        mass = totals(ranked, floor)
+        floor = ranked[mass.searchsorted(sampling.top_p * mass[-1])]
+    mass = totals(logits, floor)
+    return int(mass.searchsorted(uniform(draw) * mass[-1], "right"))

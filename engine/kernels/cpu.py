@@ -1,6 +1,6 @@
 """The tuned path without a GPU: packs weights, and runs a whole step in one call into C."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -12,7 +12,7 @@ from engine.host_memory import Arena
 from engine.kernels.interface import Model, Runner
 from engine.kernels.native import DTYPE_CODES, ITEM_PANELS, Kind, Library, Op, Step
 from engine.kv_pool import KvPool
-from engine.sampler import sample
+from engine.plan import Draw
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,6 @@ class Program:
     makes that once a step instead of several times a layer.
     """
 
-    sample = staticmethod(sample)
-
     def __init__(
         self,
         library: Library,
@@ -127,6 +125,9 @@ class Program:
                 done = end
         self._library.run(self._ops, done, len(self._ops), step, self._threads)
         return self._logits[:sampled]
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return self._library.sample(logits, draws, self._threads)
 
     def warm_up(self) -> None:
         pass

@@ -3,11 +3,15 @@
 import ctypes
 import enum
 import importlib.util
+from collections.abc import Sequence
 from ctypes import c_char_p, c_float, c_int, c_int32, c_void_p
 
+import numpy as np
 import torch  # First, so that the library finds torch's OpenMP loaded and shares its threads.
 
 from engine.batch import ARRAYS
+from engine.plan import Draw
+from engine.sampler import FLAT_ABOVE, GREEDY_BELOW, uniform
 
 INSTRUCTION_SETS = ("avx512", "avx2")  # fastest first
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -52,6 +56,8 @@ class Library:
         library.kvrelay_isa.argtypes, library.kvrelay_isa.restype = [c_char_p], c_void_p
         self._run = library.kvrelay_run
         self._run.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_int]
+        self._sample = library.kvrelay_sample
+        self._sample.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_int, c_void_p, c_int]
         for self.name in [instruction_set] if instruction_set else INSTRUCTION_SETS:
             if isa := library.kvrelay_isa(self.name.encode()):
                 self._isa, self.lanes = isa, c_int.from_address(isa).value
@@ -63,3 +69,21 @@ class Library:
         start = ctypes.addressof(ops) + first * ctypes.sizeof(Op)
         if self._run(self._isa, start, end - first, ctypes.addressof(step), threads):
             raise MemoryError("the CPU kernels could not allocate their scratch memory")
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw], threads: int) -> list[int]:
+        values = logits.contiguous().numpy()
+        tokens, rows, wanted = values.argmax(-1), [], []
+        for row, draw in enumerate(draws):
+            given, peak = draw.sampling, values[row, tokens[row]]
+            if given.temperature >= GREEDY_BELOW and np.isfinite(peak):
+                temperature = min(given.temperature, FLAT_ABOVE)
+                rows.append(row)
+                wanted.append((row, peak, temperature, given.top_k, given.top_p, uniform(draw)))
+        if rows:
+            table, drawn = np.array(wanted, np.float64), np.empty(len(rows), np.int32)
+            arguments = (values.ctypes.data, values.shape[1], table.ctypes.data, len(rows))
+            if self._sample(self._isa, *arguments, drawn.ctypes.data, threads):
+                raise MemoryError("the CPU sampler could not allocate its scratch memory")
+            tokens[rows] = drawn
+        chosen: list[int] = tokens.tolist()
+        return chosen

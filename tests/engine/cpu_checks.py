@@ -1,13 +1,19 @@
 """The CPU kernels' checks, as functions, so that they can also run under AddressSanitizer."""
 
 import sys
+from functools import partial
 
 import torch
 
 from engine.kernels.cpu import CpuKernels
 from engine.kernels.native import Library
 from engine.kernels.reference import ReferenceKernels
-from tests.engine.steps import make_worker, random_prompts, run_shuffled
+from tests.engine.steps import (
+    compare_with_reference_sampler,
+    make_worker,
+    random_prompts,
+    run_shuffled,
+)
 
 # The reference also rounds activations to the 16-bit type, so most of this is its error.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 0.01, torch.bfloat16: 0.05}
@@ -35,6 +41,11 @@ def is_bit_identical(library, folder, dtype, seed):
             assert torch.equal(row, alone[i][0, position]), (threads, block_size, i, position)
 
 
+def samples_like_the_reference(library):
+    for vocabulary, threads in ((2, 1), (256, 1), (301, 3), (50_000, 2)):
+        compare_with_reference_sampler(partial(library.sample, threads=threads), vocabulary, 12)
+
+
 if __name__ == "__main__":
     path, tiny, ragged = sys.argv[1:]
     for name in ("avx2", "avx512"):
@@ -43,3 +54,4 @@ if __name__ == "__main__":
                 matches_reference(Library(name, path), folder, dtype, block_size)
         is_bit_identical(Library(name, path), tiny, torch.bfloat16, seed=0)
         is_bit_identical(Library(name, path), ragged, torch.float32, seed=0)
+        samples_like_the_reference(Library(name, path))

@@ -11,6 +11,7 @@ from engine.kv_pool import KvPool, KvShape
 from engine.models.config import read_config
 from engine.models.llama import Llama
 from engine.plan import Chunk, Draw
+from engine.sampler import sample
 from engine.sampling import Sampling
 from engine.worker import Worker
 
@@ -59,3 +60,16 @@ def worst_error(logits, expected):
     """`expected` has all positions' logits for each prompt. NaN counts as infinite."""
     errors = [(row - expected[i][position]).abs().max() for (i, position), row in logits.items()]
     return float(torch.stack(errors).nan_to_num(torch.inf).max())
+
+
+def compare_with_reference_sampler(other, vocabulary, repeats):
+    source = torch.Generator().manual_seed(0)
+    settings = [(0, 1, 0), (1, 1, 0), (0.7, 0.9, 0), (2, 1, 7), (1.5, 0.8, 40), (1, 0.5, 10**6)]
+    settings += [(1e-30, 1, 0), (1e-4, 1, 0), (1, 1e-300, 0), (1e300, 1, 1)]
+    draws = [Draw(Sampling(1, *given, seed=i), 0, i) for i, given in enumerate(settings * repeats)]
+    logits = (4 * torch.randn(len(draws), vocabulary, generator=source)).bfloat16().float()
+    logits[1::3, ::2] = -torch.inf
+    assert other(logits, draws) == sample(logits, draws)
+    for broken in (torch.nan, torch.inf, -torch.inf):
+        logits[:, :: 1 + (broken > 0)] = broken
+        assert all(0 <= token < vocabulary for token in other(logits[:5], draws[:5]))

@@ -52,7 +52,12 @@ def test_logits_are_bit_identical_however_they_are_computed(request, library, mo
     cpu_checks.is_bit_identical(library, request.getfixturevalue(model), dtype, seed)
 
 
+def test_the_tuned_sampler_picks_what_the_reference_picks(library):
+    cpu_checks.samples_like_the_reference(library)
+
+
 @x86_linux
+@pytest.mark.slow
 def test_both_instruction_sets_pass_under_address_sanitizer(tiny, ragged, tmp_path):
     """Where the CPU lacks AVX-512, its intrinsics are emulated."""
     sources = [SOURCES / "run.c", SOURCES / "avx2.c", SOURCES / "avx512.c"]

@@ -22,9 +22,14 @@ from engine.kernels.interface import Attention
 from engine.kernels.reference import Matrix, ReferenceKernels
 from engine.kv_pool import KvPool, KvShape
 from engine.plan import Chunk, Draw
-from engine.sampler import sample
 from engine.sampling import Sampling
-from tests.engine.steps import GREEDY, make_worker, random_prompts, run_shuffled
+from tests.engine.steps import (
+    GREEDY,
+    compare_with_reference_sampler,
+    make_worker,
+    random_prompts,
+    run_shuffled,
+)
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 0.01, torch.bfloat16: 0.04}
 POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
@@ -64,18 +69,11 @@ def compare_steps_launched_ahead(folder, device, capture):
 
 
 def compare_samplers(device, vocabulary, repeats):
-    vocabulary, source = int(vocabulary), torch.Generator().manual_seed(0)
-    settings = [(0, 1, 0), (1, 1, 0), (0.7, 0.9, 0), (2, 1, 7), (1.5, 0.8, 40), (1, 0.5, 10**6)]
-    settings += [(1e-30, 1, 0), (1e-4, 1, 0), (1, 1e-300, 0), (1e300, 1, 1)]
-    draws = [Draw(Sampling(1, *given, seed=i), 0, i) for i, given in enumerate(settings * repeats)]
-    logits = (4 * torch.randn(len(draws), vocabulary, generator=source)).bfloat16().float()
-    logits[1::3, ::2] = -torch.inf
-    out = torch.zeros(len(draws), dtype=torch.int32, device=device)
-    assert gpu_sampler.sample(logits.to(device), draws, out)() == sample(logits, draws)
-    for broken in (torch.nan, torch.inf, -torch.inf):
-        logits[:, :: 1 + (broken > 0)] = broken
-        tokens = gpu_sampler.sample(logits[:5].to(device), draws[:5], out)()
-        assert all(0 <= token < vocabulary for token in tokens)
+    def on_device(logits, draws):
+        out = torch.zeros(len(draws), dtype=torch.int32, device=device)
+        return gpu_sampler.sample(logits.to(device), draws, out)()
+
+    compare_with_reference_sampler(on_device, int(vocabulary), repeats)
 
 
 def interpret_sampling(folder):

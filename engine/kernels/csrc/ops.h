@@ -1,6 +1,7 @@
 /* The operations that work a row at a time, and the table of one instruction set's kernels. */
 #include "attention.h"
 #include "matmul.h"
+#include "sampler.h"
 
 #define ITEM_ROWS 16
 
@@ -76,4 +77,4 @@ static void run_item(const op_t *op, const step_t *s, int item, float *scratch) 
         for (int row = item * ITEM_ROWS; row < MIN(rows, (item + 1) * ITEM_ROWS); row++) run_row(op, s, row);
 }
 
-const isa_t ISA = {LANES, scratch_floats, count_items, run_item};
+const isa_t ISA = {LANES, scratch_floats, count_items, run_item, sample_row};

@@ -1,4 +1,4 @@
-/* The entry points: picks an instruction set, and runs a list of operations on a team of threads. */
+/* The entry points: picks an instruction set, and runs operations or draws on a team of threads. */
 #include <omp.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -66,5 +66,19 @@ int kvrelay_run(const isa_t *isa, const op_t *ops, int count, const step_t *step
                         scratch + self * floats);
     }
     free(counters);
+    return 0;
+}
+
+/* Gives each draw its token. Returns 0, or -1 if memory ran out. */
+int kvrelay_sample(const isa_t *isa, const float *logits, int vocabulary, const draw_t *draws,
+                   int count, int32_t *tokens, int threads) {
+    size_t floats = 2 * (size_t)(vocabulary / STRETCH + 1) * STRETCH;
+    float *scratch = aligned_alloc(64, threads * floats * sizeof(float));
+    if (!scratch) return -1;
+#pragma omp parallel for num_threads(threads) schedule(dynamic) if (count > 1)
+    for (int i = 0; i < count; i++)
+        tokens[i] = isa->sample_row(logits + (size_t)draws[i].row * vocabulary, vocabulary, &draws[i],
+                                    scratch + omp_get_thread_num() * floats);
+    free(scratch);
     return 0;
 }

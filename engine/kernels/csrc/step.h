@@ -25,6 +25,13 @@ typedef struct {
     const int32_t *tokens, *positions, *slots, *row_starts, *table_starts, *tables, *sampled_rows;
 } step_t;
 
+/* One token to sample, from a row of logits whose highest is `peak`, and which has no NaN. */
+typedef struct {
+    double row, peak, temperature, top_k, top_p, uniform;
+} draw_t;
+
+#define STRETCH 256 /* weights that are summed as vectors; a row is padded to a multiple */
+
 /* The kernels of one instruction set. An operation is cut into items that any thread may take in
  * any order: no sum spans two items, so the thread count cannot change a result. */
 typedef struct {
@@ -32,6 +39,7 @@ typedef struct {
     size_t (*scratch_floats)(const step_t *);
     int (*count_items)(const op_t *, const step_t *);
     void (*run_item)(const op_t *, const step_t *, int item, float *scratch);
+    int (*sample_row)(const float *logits, int vocabulary, const draw_t *, float *scratch);
 } isa_t;
 
 extern const isa_t kvrelay_avx2, kvrelay_avx512;
