@@ -7,8 +7,13 @@ STUB_GENERATOR := grpcio-tools==1.66.2
 PROTOS := $(wildcard protos/kvrelay/v1/*.proto)
 PROTOC = .venv/stubs/bin/python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
+# Runs a test in network and mount namespaces of its own, so that the machine's are not touched.
+define ISOLATED
+	@command -v ip >/dev/null || { echo 'make $@ needs Linux, with ip from iproute2.'; exit 1; }
+	unshare --net --mount $$([ "$$(id -u)" = 0 ] || echo --map-root-user) $(BIN)/pytest -s $(1)
+endef
 
-.PHONY: install demo test test-slow chaos soak lint stubs bench gpu-check
+.PHONY: install demo test test-slow test-kubernetes chaos soak lint stubs bench gpu-check
 
 install: .venv/installed
 
@@ -40,11 +45,11 @@ test: install
 test-slow: install
 	$(BIN)/pytest -n 2 -m slow
 
-# In network and mount namespaces of its own, so that the machine's network is not touched.
 chaos: install
-	@command -v ip >/dev/null || { echo 'make chaos needs Linux, with ip from iproute2.'; exit 1; }
-	unshare --net --mount $$([ "$$(id -u)" = 0 ] || echo --map-root-user) \
-		$(BIN)/pytest -s tests/endurance/test_chaos.py
+	$(call ISOLATED,tests/endurance/test_chaos.py)
+
+test-kubernetes: install
+	$(call ISOLATED,tests/endurance/test_kubernetes.py)
 
 soak: install
 	$(BIN)/pytest -s tests/endurance/test_soak.py
@@ -54,6 +59,7 @@ lint: install .venv/stubs/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/hadolint deploy/Dockerfile.*
 	$(BIN)/buf lint protos
 	$(BIN)/buf format --diff --exit-code protos
 	rm -rf build/stubs && mkdir -p build/stubs

@@ -5,28 +5,24 @@ from typing import Any
 import click
 import grpc
 
+from cli.connecting import explain
 from common.addresses import Address
-from kvrelay.client import Client, error_reason
+from kvrelay.client import Client
 from kvrelay.v1.inference_pb2 import GenerateResponse, RouteReason
 
 BAR_WIDTH = 48
 
 
-def stream_answer(address: Address, timeline: bool, **fields: Any) -> None:
+def stream_answer(client: Client, address: Address, timeline: bool, **fields: Any) -> None:
     last = GenerateResponse()
     try:
-        with Client(str(address)) as client:
+        with client:
             for last in client.generate(**fields):
                 click.echo(last.text, nl=False)
     except UnicodeError:
         raise click.ClickException("the prompt is not valid UTF-8") from None
     except grpc.RpcError as error:
-        if error.code() == grpc.StatusCode.UNAVAILABLE and not error_reason(error):
-            raise click.ClickException(
-                f"no server answers at {address}: start one with `kvrelay up` and let it load, or "
-                f"set --host and --port ({error.details()})"
-            ) from None
-        raise click.ClickException(f"{error.code().name}: {error.details()}") from None
+        raise explain(error, address) from None
     finally:
         if last.token_ids:
             click.echo()

@@ -8,12 +8,20 @@ from typing import Any
 import click
 
 from cli.bench.command import bench
+from cli.connecting import connect, connection_flags
+from cli.doctor.command import doctor
 from cli.flags import FiniteFloat, flag, parse, settings_flags
 from cli.plan.command import plan
+from cli.status import status
 from common import logs
-from common.addresses import Address
 from common.errors import StartupError
-from common.settings import DecodeSettings, EngineSettings, PrefillSettings, ServerSettings
+from common.settings import (
+    PREFILL_ONLY,
+    DecodeSettings,
+    EngineSettings,
+    PrefillSettings,
+    ServerSettings,
+)
 
 supervised = click.option("--supervised", is_flag=True, hidden=True)
 
@@ -41,15 +49,21 @@ def prefill(supervised: bool, **values: Any) -> None:
     """Run a prefill server: the front door, which routes to decode nodes."""
     engine, server = _shared_settings("prefill", values)
     settings = parse(PrefillSettings, values)
-    nodes = [] if settings.local_only else _decode_nodes(settings.decode)
+    from load_balancer.discovery import Nowhere
+    from load_balancer.targets import parse_targets
+
+    try:
+        source = Nowhere() if settings.local_only else parse_targets(settings.decode)
+    except ValueError as error:
+        raise click.UsageError(f"--decode: {error}.") from None
     from cli import serve
 
-    _exit_with(lambda: serve.prefill(engine, server, settings, nodes, supervised))
+    _exit_with(lambda: serve.prefill(engine, server, settings, source, supervised))
 
 
 @main.command()
 @settings_flags(EngineSettings)
-@settings_flags(ServerSettings, port=50052, http_port=8001)
+@settings_flags(ServerSettings, without=PREFILL_ONLY, port=50052, http_port=8001)
 @settings_flags(DecodeSettings)
 @supervised
 def decode(supervised: bool, **values: Any) -> None:
@@ -85,8 +99,7 @@ def up(prefill_nodes: int, decode_nodes: int, supervised: bool, **values: Any) -
 
 @main.command()
 @click.argument("prompt")
-@flag("host", default=ServerSettings.host, help="The prefill server's host.")
-@flag("port", type=click.IntRange(1, 65535), default=ServerSettings.port, help="Its gRPC port.")
+@connection_flags
 @flag("raw", is_flag=True, help="Continue PROMPT as plain text, without the chat template.")
 @flag("system", help="A system message.")
 @flag("max_tokens", type=click.IntRange(1, 2**31 - 1), help="Default: as many as fit.")
@@ -99,8 +112,6 @@ def up(prefill_nodes: int, decode_nodes: int, supervised: bool, **values: Any) -
 @flag("timeline", is_flag=True, help="Draw the stages and the route on standard error.")
 def generate(
     prompt: str,
-    host: str,
-    port: int,
     raw: bool,
     system: str | None,
     local_only: bool,
@@ -116,11 +127,12 @@ def generate(
     turns = [{"role": "system", "content": system}] if system else []
     turns.append({"role": "user", "content": text})
     fields = {"prompt": text} if raw else {"chat": {"messages": turns}}
-    stream_answer(Address(host, port), timeline, local_only=local_only, sampling=sampling, **fields)
+    client, address = connect(sampling)
+    stream_answer(client, address, timeline, local_only=local_only, sampling=sampling, **fields)
 
 
-main.add_command(bench)
-main.add_command(plan)
+for command in (bench, doctor, plan, status):
+    main.add_command(command)
 
 
 def _shared_settings(role: str, values: dict[str, Any]) -> tuple[EngineSettings, ServerSettings]:
@@ -129,29 +141,20 @@ def _shared_settings(role: str, values: dict[str, Any]) -> tuple[EngineSettings,
         raise click.UsageError("--tensor-parallel above 1 is not supported in this release.")
     if engine.lora:
         raise click.UsageError("--lora is not supported in this release.")
-    logs.configure(role, server.log_level)
+    logs.configure(role, server.log_level, server.log_format)
     return engine, server
-
-
-def _decode_nodes(targets: str) -> list[Address]:
-    try:
-        return [Address.parse(target) for target in targets.strip(", ").split(",")]
-    except ValueError as error:
-        discovery = targets.startswith(("dns:", "k8s:"))
-        cause = "dns: and k8s: are not supported in this release" if discovery else error
-        raise click.UsageError(f"--decode: {cause}.") from None
 
 
 def _exit_with(run: Callable[[], int]) -> None:
     try:
-        status = run()
+        code = run()
     except StartupError as error:
         click.echo(f"Error: {error}", err=True)
-        status = 1
+        code = 1
     # No interpreter teardown: it would unmap the pool under the engine's and UCX's threads.
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(status)
+    os._exit(code)
 
 
 if __name__ == "__main__":

@@ -9,11 +9,12 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 from cli.lifetime import StopSignals, exit_with_parent, first_of, in_thread, on_sigquit
-from common.addresses import Address
+from common.access import Dialer
 from common.hosting import Host, Role
 from common.settings import DecodeSettings, EngineSettings, PrefillSettings, ServerSettings
 from engine.loop import Engine
 from kv_transfer import transports
+from load_balancer.discovery import Source
 from serving.admin import Admin
 
 if TYPE_CHECKING:
@@ -30,22 +31,23 @@ def prefill(
     engine_settings: EngineSettings,
     server: ServerSettings,
     settings: PrefillSettings,
-    nodes: list[Address],
+    source: Source,
     supervised: bool,
 ) -> int:
     def load() -> tuple["LoadedModel", Callable[[Host, Engine], Role]]:
         from engine.grammar import Grammars
         from engine.loading import load_model
         from engine.tokenizer import Tokenizer
-        from prefill_server.server import PrefillServer
+        from prefill_server.server import Peers, PrefillServer
 
-        ucx = transports.load_ucx(server) if nodes else None
+        ucx, dialer = None if settings.local_only else transports.load_ucx(server), Dialer(server)
         model = load_model(engine_settings)
         tokenizer = Tokenizer(model.folder, settings.chat_template)
         grammars = Grammars(tokenizer.to_json(), model.vocab_size, model.eos_token_ids)
-        senders = transports.open_senders(server, ucx, model.worker.pool)
-        return model, lambda _, engine: PrefillServer(
-            settings, model, engine, tokenizer, grammars, senders, nodes
+        senders = transports.open_senders(server, ucx, model.worker.pool, dialer)
+        peers = Peers(source, dialer, senders, server.require_lane)
+        return model, lambda host, engine: PrefillServer(
+            settings, model, engine, tokenizer, grammars, peers, host.telemetry
         )
 
     return asyncio.run(_run("prefill", engine_settings, server, load, supervised))
@@ -72,7 +74,7 @@ def decode(
         def finish(host: Host, engine: Engine) -> Role:
             if settings.data_port and not ucx:
                 host.add_grpc_port(settings.data_port, "--data-port")
-            return DecodeServer(settings, model, engine, grammars, receivers)
+            return DecodeServer(settings, model, engine, grammars, receivers, host.telemetry)
 
         return model, finish
 
@@ -106,7 +108,7 @@ async def _run(
     gc.freeze()  # Or each full collection walks all of torch, and every stream stutters.
     gc.set_threshold(*thresholds)
 
-    admin = [Admin(engine, stop.ask_to_drain)] if server.offers_admin else []
+    admin = [Admin(engine, stop.ask_to_drain)] if host.offers_admin else []
     serving = asyncio.create_task(host.serve(role, *admin))
     await first_of(serving, stop.drain, engine.died)
     if serving.done():
@@ -116,4 +118,5 @@ async def _run(
         await first_of(asyncio.create_task(role.drain(server.grace_period)), stop.now, engine.died)
     await role.drain(0)
     await host.stop()
+    await asyncio.wait([in_thread(host.telemetry.tracer.flush)], timeout=2)
     return 1 if engine.died.done() else 0

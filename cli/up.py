@@ -6,10 +6,12 @@ import itertools
 import logging
 import os
 import re
+import secrets
 import signal
 import sys
 from asyncio.subprocess import PIPE, Process
 from dataclasses import dataclass, replace
+from typing import Any
 
 import aiohttp
 
@@ -17,8 +19,15 @@ from cli.flags import to_arguments
 from cli.lifetime import StopSignals, first_of, in_thread
 from common.addresses import Address
 from common.errors import StartupError
+from common.keys import VARIABLES
 from common.machine import usable_cores
-from common.settings import DecodeSettings, EngineSettings, PrefillSettings, ServerSettings
+from common.settings import (
+    PREFILL_ONLY,
+    DecodeSettings,
+    EngineSettings,
+    PrefillSettings,
+    ServerSettings,
+)
 from engine import hub
 
 log = logging.getLogger(__name__)
@@ -58,6 +67,17 @@ class Cluster:
     ) -> None:
         self._engine, self._server, self._prefill, self._decode = engine, server, prefill, decode
         self._children: list[Child] = []
+        # Every setting is in the children's flags, but for the secrets.
+        self._environment = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith("KVRELAY_") or name in VARIABLES.values()
+        }
+        self._guarded = (
+            server.api_key_file or server.tls_client_ca or os.environ.get(VARIABLES["api-key"])
+        )
+        if self._guarded and not os.environ.get(VARIABLES["node-secret"]):
+            self._environment[VARIABLES["node-secret"]] = secrets.token_hex(16)
 
     def run(self, prefill_nodes: int, decode_nodes: int) -> int:
         return asyncio.run(self._run(prefill_nodes, decode_nodes))
@@ -88,9 +108,7 @@ class Cluster:
         shares = share_cores(list(range(usable_cores())), prefill_nodes + decode_nodes)
         for index in range(decode_nodes):
             settings = replace(self._decode, data_port=0) if index else self._decode
-            await self._start(
-                "decode", shares, replace(self._server, port=0, http_port=0), settings
-            )
+            await self._start("decode", shares, self._node_settings(), settings)
         await asyncio.gather(*map(self._learn_ports, self._children))
         prefill = replace(self._prefill, decode=",".join(str(c.grpc) for c in self._children))
         for index in range(prefill_nodes):
@@ -101,6 +119,17 @@ class Cluster:
             print(f"{child.role} ready: grpc={child.grpc} http={child.http}", flush=True)
         print("all ready", flush=True)
         await self._watch()
+
+    def _node_settings(self) -> ServerSettings:
+        """The nodes have TLS only if the prefill servers will use it."""
+        unset = [
+            *PREFILL_ONLY,
+            *([] if self._server.tls_ca else ["tls_cert", "tls_key", "tls_client_ca"]),
+        ]
+        changes: dict[str, Any] = dict.fromkeys(unset)
+        if self._guarded:  # or their data ports would be a way round the guard
+            changes["host"] = ServerSettings.host
+        return replace(self._server, port=0, http_port=0, **changes)
 
     async def _start(
         self, role: str, shares: list[list[int]], server: ServerSettings, settings: object
@@ -118,8 +147,7 @@ class Cluster:
             *to_arguments(engine, server, settings),
             stdin=PIPE,
             stdout=PIPE,
-            # Every setting is already in the flags.
-            env={k: v for k, v in os.environ.items() if not k.startswith("KVRELAY_")},
+            env=self._environment,
             start_new_session=True,  # A signal to our group reaches children only through us.
         )
         self._children.append(Child(role, process, asyncio.create_task(process.wait())))

@@ -16,16 +16,26 @@ from aiohttp import web
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from common import metrics
+from common import metrics, tls
+from common.access import Guard
 from common.addresses import Address
 from common.errors import StartupError
 from common.report import log_report
 from common.rpc import SERVER_OPTIONS
 from common.settings import ServerSettings
+from common.telemetry import Telemetry
 
 log = logging.getLogger(__name__)
 
 WATCH_INTERVAL_S = 0.1
+# All are open to anyone, so a route that does more than health or metrics needs a guard first.
+ROUTES = {
+    "/live": "_live",
+    "/ready": "_ready",
+    "/health": "_ready",
+    "/health/deep": "_deep",
+    "/metrics": "_metrics",
+}
 
 
 class Services(Protocol):
@@ -60,23 +70,37 @@ class Host:
     def __init__(self, settings: ServerSettings, info: dict[str, str]) -> None:
         self._settings, self._info = settings, info
         self._role: Role | None = None
-        self._grpc = grpc.aio.server(options=SERVER_OPTIONS)
+        prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.telemetry = Telemetry(settings, info["role"])
+        self._guard = guard = Guard(settings, info["role"], self.telemetry)
+        self._credentials = tls.server_credentials(
+            settings.tls_cert, settings.tls_key, settings.tls_client_ca
+        )
+        options = list(SERVER_OPTIONS)
+        if (
+            age_s := settings.max_connection_age
+        ):  # Calls that have begun go on for as long as need be.
+            options.append(("grpc.max_connection_age_ms", min(round(1000 * age_s), 2**31 - 1)))
+        guards = [guard] if guard.keys or guard.admin_keys else []
+        self._grpc = grpc.aio.server(options=options, interceptors=guards)
         self._health = health.aio.HealthServicer()
         self._services: list[str] = []
-        self._registry = prometheus_client.CollectorRegistry()
+        self._registry = self.telemetry.registry
         self._registry.register(self)
         prometheus_client.ProcessCollector(registry=self._registry)
+
+    @property
+    def offers_admin(self) -> bool:
+        safe = self._settings.on_loopback or bool(self._guard.admin_keys)
+        return self._settings.admin == "on" or (self._settings.admin == "auto" and safe)
 
     async def listen(self) -> tuple[Address, Address]:
         """Returns the gRPC and HTTP addresses."""
         host = self._settings.host
+        self._warn_if_open()
         grpc_port = self.add_grpc_port(self._settings.port, "--port")
         app = web.Application()
-        app.router.add_get("/live", self._live)
-        app.router.add_get("/ready", self._ready)
-        app.router.add_get("/health", self._ready)
-        app.router.add_get("/health/deep", self._deep)
-        app.router.add_get("/metrics", self._metrics)
+        app.add_routes(web.get(path, getattr(self, method)) for path, method in ROUTES.items())
         runner = web.AppRunner(app, access_log=None)
         await runner.setup()
         http = _bind(Address(host, self._settings.http_port), "--http-port")
@@ -87,6 +111,8 @@ class Host:
         address = Address(self._settings.host, port)
         _bind(address, flag).close()  # gRPC's own failure does not say why.
         try:
+            if self._credentials:
+                return int(self._grpc.add_secure_port(str(address), self._credentials))
             return int(self._grpc.add_insecure_port(str(address)))
         except RuntimeError:
             raise StartupError(f"cannot listen on {address} ({flag})") from None
@@ -101,6 +127,7 @@ class Host:
         await self._set_health(serving=False)
         await self._grpc.start()
         self._role, reported = role, None
+        self._summarise(role, role.readings())
         while True:
             if (why_not := role.why_not_ready) != reported:
                 await self._set_health(serving=not why_not)
@@ -122,6 +149,22 @@ class Host:
     def collect(self) -> Iterator[prometheus_client.Metric]:
         readings = self._role.readings() if self._role else metrics.Readings()
         return metrics.families(readings, self._info)
+
+    def _warn_if_open(self) -> None:
+        settings, guard = self._settings, self._guard
+        if settings.on_loopback or guard.keys:
+            return
+        if not settings.tls_client_ca:
+            secret = "KVRELAY_NODE_SECRET" if self._info["role"] == "decode" else "KVRELAY_API_KEY"
+            log.warning("listening on %s without authentication: set %s", settings.host, secret)
+        if settings.admin == "on" and not guard.admin_keys:
+            log.warning("any caller can stop this server: set KVRELAY_ADMIN_KEY")
+
+    def _summarise(self, role: Role, before: metrics.Readings) -> None:
+        if interval_s := self._settings.summary_interval:
+            if line := metrics.summary(before, now := role.readings(), interval_s):
+                log.info("%s", line)
+            asyncio.get_running_loop().call_later(interval_s, self._summarise, role, now)
 
     async def _set_health(self, serving: bool) -> None:
         states = health_pb2.HealthCheckResponse

@@ -1,9 +1,11 @@
 """Log lines and progress, all on standard error."""
 
+import json
 import logging
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -23,10 +25,32 @@ PROGRESS_INTERVAL_S = 2.0
 log = logging.getLogger(__name__)
 
 
-def configure(role: str, level: str) -> None:
+class JsonLines(logging.Formatter):
+    """A message that starts with "request %s" is about the request with that id."""
+
+    def __init__(self, role: str) -> None:
+        super().__init__()
+        self._role = role
+
+    def format(self, record: logging.LogRecord) -> str:
+        when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {"time": when, "level": record.levelname.lower(), "role": self._role}
+        if isinstance(record.args, tuple) and str(record.msg).startswith("request %s"):
+            line["request_id"] = str(record.args[0])
+        line |= {"message": record.getMessage(), **getattr(record, "facts", {})}
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def configure(role: str, level: str, form: str = "text") -> None:
     """`level` applies to kvrelay's own lines. Libraries log warnings and worse."""
+    handler = logging.StreamHandler(sys.stderr)
+    if form == "json":
+        handler.setFormatter(JsonLines(role))
+        logging.captureWarnings(True)
     logging.basicConfig(
-        stream=sys.stderr,
+        handlers=[handler],
         level=max(logging.WARNING, logging.getLevelNamesMapping()[level.upper()]),
         format=f"%(asctime)s.%(msecs)03d %(levelname)-7s {role}: %(message)s",
         datefmt="%Y-%m-%d %H:%M:%S",

@@ -1,4 +1,4 @@
-"""The Prometheus metrics. They are read at scrape time, so a token pays nothing for them."""
+"""The metrics that are read off a server when they are wanted, and its summary line."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -23,6 +23,21 @@ class Readings:
     prompt_tokens_computed: int = 0
     tokens_generated: int = 0
     transferred_bytes: Counter[str] = field(default_factory=Counter)
+    usable_nodes: int | None = None  # on a prefill server that splits
+
+
+def summary(before: Readings, now: Readings, seconds: float) -> str:
+    """Empty if the server was idle."""
+    read = now.prompt_tokens_computed - before.prompt_tokens_computed
+    written = now.tokens_generated - before.tokens_generated
+    moved = now.transferred_bytes.total() - before.transferred_bytes.total()
+    if not (read or written or now.requests_running or now.requests_waiting):
+        return ""
+    return (
+        f"{now.requests_running} running, {now.requests_waiting} waiting, "
+        f"KV {now.blocks_used / now.blocks_capacity:.0%} used; a second: {read / seconds:.1f} "
+        f"prompt tokens, {written / seconds:.1f} generated, {moved / seconds / 1e6:.1f} MB of KV"
+    )
 
 
 def families(now: Readings, info: dict[str, str]) -> Iterator[Metric]:
@@ -39,6 +54,9 @@ def families(now: Readings, info: dict[str, str]) -> Iterator[Metric]:
         ("generated_tokens", "Tokens sampled here.", now.tokens_generated),
     ):
         yield CounterMetricFamily(f"kvrelay_{name}", text, value)
+    if now.usable_nodes is not None:
+        text = "Decode nodes that are given requests."
+        yield GaugeMetricFamily("kvrelay_decode_nodes_usable", text, now.usable_nodes)
     moved = CounterMetricFamily(
         "kvrelay_transfer_bytes", "KV bytes sent or received.", labels=["transport"]
     )

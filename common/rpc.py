@@ -18,6 +18,8 @@ from kvrelay.v1 import errors_pb2 as pb
 log = logging.getLogger(__name__)
 
 MESSAGE_LIMIT_BYTES = 16 << 20
+CALLER_GONE = (grpc.aio.BaseError, grpc.aio.InternalError)  # what a write then raises
+MOST_TRACEPARENT = 128
 STATUS_TEXT_BYTES = 1100  # it travels twice, once escaped, in trailers that clients cap at 8 KB
 
 _BOTH_SIDES = [
@@ -65,11 +67,19 @@ _CODES = {
     pb.ERROR_REASON_TOO_MANY_SESSIONS: grpc.StatusCode.RESOURCE_EXHAUSTED,
     pb.ERROR_REASON_UNKNOWN_HANDLE: grpc.StatusCode.NOT_FOUND,
     pb.ERROR_REASON_DISABLED: grpc.StatusCode.FAILED_PRECONDITION,
+    pb.ERROR_REASON_UNAUTHENTICATED: grpc.StatusCode.UNAUTHENTICATED,
 }  # Any other is UNAVAILABLE.
 
 
-def open_channel(address: Address) -> Any:
-    return grpc.aio.insecure_channel(str(address), _CHANNEL_OPTIONS)
+def open_channel(address: Address, credentials: Any = None, server_name: str | None = None) -> Any:
+    if not credentials:
+        return grpc.aio.insecure_channel(str(address), _CHANNEL_OPTIONS)
+    named = [("grpc.ssl_target_name_override", server_name)] if server_name else []
+    return grpc.aio.secure_channel(str(address), credentials, [*_CHANNEL_OPTIONS, *named])
+
+
+def traceparent_of(context: Any) -> str:
+    return str(dict(context.invocation_metadata() or ()).get("traceparent", ""))[:MOST_TRACEPARENT]
 
 
 @contextlib.asynccontextmanager
@@ -79,8 +89,8 @@ async def failures_as_status(context: Any) -> AsyncIterator[None]:
         yield
     except RequestFailure as failure:
         await _abort(context, failure)
-    except (grpc.aio.BaseError, grpc.aio.InternalError):
-        raise asyncio.CancelledError from None  # A write failed, because the caller has gone.
+    except CALLER_GONE:
+        raise asyncio.CancelledError from None
     except Exception:
         log.exception("a call failed")
         message = "internal error: see the server's log"

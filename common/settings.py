@@ -63,6 +63,9 @@ class EngineSettings:
     )
 
 
+PREFILL_ONLY = ("api_key_file", "tls_ca", "tls_server_name", "max_connection_age")
+
+
 @dataclass(frozen=True)
 class ServerSettings:
     host: str = setting("127.0.0.1", "Address to listen on.")
@@ -72,26 +75,56 @@ class ServerSettings:
         "auto", "How KV moves. auto is UCX where both servers load it, else gRPC."
     )
     ucx_library: str | None = setting(None, "Path of the libucp.so.0 to load.")
+    require_lane: str | None = setting(
+        None, "Refuse to start, or to use a node, without this UCX lane: rdma, cuda_ipc, tcp..."
+    )
+    max_connection_age: float | None = setting(
+        None, "Seconds after which a client reconnects for its next call, so load spreads.", min=1
+    )
+    tls_cert: str | None = setting(None, "Serve gRPC over TLS, with this PEM certificate chain.")
+    tls_key: str | None = setting(None, "That certificate's key.")
+    tls_client_ca: str | None = setting(
+        None, "Require callers' certificates from these authorities."
+    )
+    tls_ca: str | None = setting(None, "Reach decode nodes over TLS, trusting these authorities.")
+    tls_server_name: str | None = setting(
+        None, "The name in the decode nodes' certificates. Default: each one's address."
+    )
+    api_key_file: str | None = setting(None, "Clients' keys, one a line. Or set KVRELAY_API_KEY.")
+    admin_key_file: str | None = setting(None, "Keys to AdminService. Or set KVRELAY_ADMIN_KEY.")
+    node_secret_file: str | None = setting(
+        None, "The secret between the roles. Or set KVRELAY_NODE_SECRET."
+    )
+    otlp_endpoint: str | None = setting(
+        None, "Send traces to this OTLP gRPC collector, such as http://collector:4317."
+    )
+    log_format: Literal["text", "json"] = setting("text", "json writes an object a line.")
+    log_requests: bool = setting(False, "Log a line for each request as it ends.")
+    summary_interval: float = setting(
+        10.0, "Seconds between the summary lines of a busy server. 0 for none.", min=0
+    )
     grace_period: float = setting(30.0, "Seconds that requests get to finish on SIGTERM.", min=0)
     step_timeout: float = setting(
         120.0, "Seconds of one engine step after which the server gives up and exits.", min=1
     )
     admin: Literal["auto", "on", "off"] = setting(
-        "auto", "Offer AdminService, which can stop the server. auto: only on a loopback --host."
+        "auto", "Offer AdminService. auto: with an administration key, or on a loopback --host."
     )
     log_level: Literal["debug", "info", "warning", "error"] = setting(
         "info", "debug logs every stage of every request."
     )
 
     @property
-    def offers_admin(self) -> bool:
-        loopback = re.fullmatch(r"localhost|::1|127(\.\d+){3}", self.host)
-        return self.admin == "on" or (self.admin == "auto" and bool(loopback))
+    def on_loopback(self) -> bool:
+        return bool(re.fullmatch(r"localhost|::1|127(\.\d+){3}", self.host))
 
 
 @dataclass(frozen=True)
 class PrefillSettings:
-    decode: str = setting("127.0.0.1:50052", "Decode nodes: host:port,host:port.")
+    decode: str = setting(
+        "127.0.0.1:50052",
+        "Decode nodes: host:port,host:port; file:PATH; dns:name:port; or k8s:namespace/service.",
+    )
     local_only: bool = setting(False, "Never use a decode node.")
     fallback: bool = setting(False, "Finish a request here when no decode node takes it.")
     balancer: Literal["weighted", "round-robin"] = setting("weighted", "How a node is picked.")
@@ -118,12 +151,16 @@ class PrefillSettings:
     generation_config: Literal["model", "none"] = setting(
         "model", "Whether sampling defaults come from the model's generation_config.json."
     )
+    log_prompts: bool = setting(False, "Log each request's prompt and answer.")
     chat_template: str | None = setting(None, "A Jinja chat template, or a file that holds one.")
 
 
 @dataclass(frozen=True)
 class DecodeSettings:
     data_port: int = port_setting(0, "Port where KV arrives.")
+    advertise_host: str | None = setting(
+        None, "Where to send KV. Default: the address at which a prefill server reached this node."
+    )
     lease_timeout: float = setting(
         10.0, "Seconds of a prefill server's silence that end its lease.", min=2
     )

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from common.report import MOST_REQUESTS
 from kv_transfer.interface import Receiver
@@ -30,6 +30,7 @@ class Lease:
     notify: Callable[[Revoked | Tick], None]
     renewed_at: float
     facts: dict[str, str]  # for a crash report
+    blocks: list[int] = field(default_factory=list)  # that the writer fills
     writable: bool = False  # the writer knows the blocks, and has not said that it has stopped
     generating: bool = False  # then `max_tokens` ends it, so it does not expire
 
@@ -37,9 +38,18 @@ class Lease:
 class LeaseTable:
     def __init__(self, release_blocks: Callable[[int], None], timeout_s: float) -> None:
         self.leases: dict[int, Lease] = {}  # by sequence
+        self._filling: dict[int, Lease] = {}  # by block
         self._ended: deque[dict[str, str]] = deque(maxlen=MOST_REQUESTS)
         self._release_blocks, self._timeout_s = release_blocks, timeout_s
         self._fencing: set[asyncio.Task[None]] = set()
+
+    def grant(self, lease: Lease, blocks: list[int]) -> None:
+        lease.blocks, lease.writable = blocks, bool(blocks)
+        self._filling |= dict.fromkeys(blocks, lease)
+
+    def may_write(self, epoch: int, block: int) -> bool:
+        lease = self._filling.get(block)
+        return lease is not None and lease.writable and lease.epoch == epoch
 
     def tick(self, now: float) -> None:
         for lease in self.leases.values():
@@ -55,6 +65,9 @@ class LeaseTable:
     def end(self, lease: Lease) -> None:
         """The one way out for a lease's blocks."""
         del self.leases[lease.job_id]
+        for block in lease.blocks:
+            if self._filling.get(block) is lease:  # A job that has ended has let its blocks go.
+                del self._filling[block]
         self._ended.append(lease.facts | {"ending": "released"})
         if not lease.writable:
             self._release_blocks(lease.job_id)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from common.errors import RequestFailure, invalid_field
 from common.protocol import mismatch
+from common.telemetry import Telemetry
 from decode_server.feed import Feed
 from decode_server.leases import LeaseTable
 from engine.block_pool import room_for_each
@@ -30,6 +31,7 @@ class NodeState:
     checksum: Callable[[list[int]], Awaitable[int]]
     processors: Collection[str]
     compile: Callable[[str], Awaitable[Guide]]
+    telemetry: Telemetry
     draining: bool = False
     feeds: dict[int, Feed] = field(default_factory=dict)
     received_bytes: Counter[str] = field(default_factory=Counter)

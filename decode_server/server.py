@@ -13,6 +13,7 @@ from common.metrics import Readings
 from common.protocol import HEARTBEAT_INTERVAL_S, with_protocol
 from common.rpc import failures_as_status
 from common.settings import DecodeSettings
+from common.telemetry import Telemetry
 from decode_server.feed import Feed
 from decode_server.leases import LeaseTable, Revoked
 from decode_server.node import NodeState
@@ -20,6 +21,7 @@ from decode_server.session import HungUp, Mail, Session
 from engine.grammar import Grammars
 from engine.loading import LoadedModel
 from engine.loop import Engine
+from kv_transfer.grpc_transport import GrpcReceiver
 from kv_transfer.interface import Receiver
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1.decode_pb2_grpc import add_DecodeServiceServicer_to_server
@@ -34,6 +36,7 @@ class DecodeServer:
         engine: Engine,
         grammars: Grammars,
         receivers: Mapping[str, Receiver],
+        telemetry: Telemetry,
     ) -> None:
         self._settings = settings
         self._boot_id = uuid.uuid4().hex
@@ -48,7 +51,11 @@ class DecodeServer:
             checksum=model.worker.pool.checksum,
             processors=model.worker.processors,
             compile=grammars.compile,
+            telemetry=telemetry,
         )
+        self._shape = model.worker.pool.shape
+        if isinstance(receiver := receivers.get("grpc"), GrpcReceiver):
+            receiver.may_write = self._may_write
         self._ticker = asyncio.create_task(self._tick())
 
     async def Relay(self, requests: AsyncIterator[pb.RelayRequest], context: Any) -> None:
@@ -94,7 +101,10 @@ class DecodeServer:
             free_blocks=pool.free,
             total_blocks=pool.capacity,
             max_request_tokens=node.max_request_tokens,
-            transports=[pb.TransportOffer(name=n, port=r.port) for n, r in node.receivers.items()],
+            transports=[
+                pb.TransportOffer(name=name, port=it.port, host=self._settings.advertise_host)
+                for name, it in node.receivers.items()
+            ],
             draining=node.draining,
             stalled=bool(node.engine.stalled_s),
             max_choices=node.engine.scheduler.max_sequences,
@@ -139,6 +149,11 @@ class DecodeServer:
             await asyncio.sleep(0.05)
         for lease in leases.values():
             lease.notify(Revoked("it is shutting down"))
+
+    def _may_write(self, epoch: int, offset: int, size: int) -> bool:
+        unit, blocks = self._shape.block_layer_bytes, self._node.engine.scheduler.pool.capacity
+        touched = range(offset // unit, -(-(offset + size) // unit))
+        return all(self._node.leases.may_write(epoch, index % blocks) for index in touched)
 
     async def _first(self, inbox: asyncio.Queue[Mail]) -> pb.Allocate:
         with contextlib.suppress(TimeoutError):

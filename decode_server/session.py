@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from common.errors import RequestFailure, invalid_field
 from common.protocol import head_start_s
+from common.tracing import Span
 from decode_server.feed import Feed
 from decode_server.leases import Lease, Revoked, Tick
 from decode_server.node import NodeState
@@ -53,7 +54,6 @@ class Session:
         self._deadline = self._clock() + (request.timeout_ms / 1000 or math.inf)
         self._arrived_at = self._clock() - request.age_ms / 1000
         self._expected: str | None = None  # the next stage
-        self._filled: list[int] = []  # the blocks that the writer fills
         self._sampling = wire.parse_sampling(request.sampling)
         self._guide: Guide | None = None
         self._aside: asyncio.Task[None] | None = None  # slow work, while heartbeats go on
@@ -69,6 +69,8 @@ class Session:
         facts["prompt_tokens"] = str(len(request.prompt))
         lease = Lease(node.engine.open(self._hear), receiver, epoch, post, self._clock(), facts)
         node.leases.leases[lease.job_id] = lease
+        tracer, reason = node.telemetry.tracer, 0
+        span = Span() if request.probe else tracer.begin("kvrelay.lease", request.traceparent)
         try:
             if self._sampling.grammar:
                 self._aside = asyncio.create_task(self._compile())
@@ -76,11 +78,16 @@ class Session:
                 self._receive(lease)
             while await self._handle(lease, await self._inbox.get()):
                 pass
+        except RequestFailure as failure:
+            reason = failure.reason
+            raise
         finally:
             if self._aside:
                 self._aside.cancel()
             node.leases.end(lease)
-            log.debug("request %s: lease ended", request.request_id)
+            if not request.probe:
+                ending = errors.ErrorReason.Name(reason) if reason else "released"
+                node.telemetry.note_end(facts | {"ending": ending}, reason, span)
 
     async def _compile(self) -> None:
         try:
@@ -124,6 +131,7 @@ class Session:
             case Checked():
                 await self._load(lease, mail.intact)
             case messages.Evicted():
+                self._node.telemetry.evictions.inc()
                 await self._send(pb.RelayResponse(evicted=pb.Evicted()))
                 return False
             case messages.NoRoom():
@@ -152,7 +160,7 @@ class Session:
         if kind == "load_cache":
             lease.writable, self._expected = False, None
             if message.load_cache.HasField("checksum"):
-                self._aside = asyncio.create_task(self._check(message.load_cache.checksum))
+                self._aside = asyncio.create_task(self._check(lease, message.load_cache.checksum))
             else:
                 await self._load(lease, intact=True)
         elif kind == "generate":
@@ -162,8 +170,8 @@ class Session:
             self._node.engine.send(messages.Stop(lease.job_id, message.stop_choice.index))
         return True
 
-    async def _check(self, expected: int) -> None:
-        self._inbox.put_nowait(Checked(await self._node.checksum(self._filled) == expected))
+    async def _check(self, lease: Lease, expected: int) -> None:
+        self._inbox.put_nowait(Checked(await self._node.checksum(lease.blocks) == expected))
 
     async def _load(self, lease: Lease, intact: bool) -> None:
         node, request = self._node, self._request
@@ -172,7 +180,7 @@ class Session:
         self._expected = "generate"
         node.engine.send(messages.Load(lease.job_id))
         if not request.probe:
-            node.received_bytes[request.transport] += len(self._filled) * node.block_bytes
+            node.received_bytes[request.transport] += len(lease.blocks) * node.block_bytes
         await self._send(pb.RelayResponse(loaded=pb.Loaded()))
 
     async def _grant(self, lease: Lease, reserved: messages.Reserved) -> None:
@@ -184,13 +192,17 @@ class Session:
             for it in reserved.tables
         ]
         region = pb.Region(address=lease.receiver.region.address, key=lease.receiver.region.key)
-        self._filled = [block for table in reserved.tables for block in table.blocks]
-        lease.writable, self._expected = bool(self._filled), "load_cache"
+        self._node.leases.grant(lease, [block for it in reserved.tables for block in it.blocks])
+        self._expected = "load_cache"
+        if not request.probe:
+            cached = min(len(request.prompt), tables[0].cached_blocks * scheduler.block_size)
+            self._node.telemetry.prompt_tokens.inc(len(request.prompt))
+            self._node.telemetry.cached_tokens.inc(cached)
         log.debug(
             "request %s: allocate: %d blocks cached, %d to fill",
             request.request_id,
             tables[0].cached_blocks,
-            len(self._filled),
+            len(lease.blocks),
         )
         granted = pb.Lease(tables=tables, regions=[region], pool_blocks=scheduler.pool.capacity)
         await self._send(pb.RelayResponse(lease=granted))

@@ -115,7 +115,7 @@ class Engine:
             requests_waiting=waiting,
             prompt_tokens_computed=self.scheduler.prompt_tokens_computed,
             tokens_generated=self.scheduler.tokens_generated,
-            transferred_bytes=transferred_bytes,
+            transferred_bytes=transferred_bytes.copy(),
         )
 
     def _serve(self) -> None:

@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 import grpc
 
+from common.access import Dialer
 from common.addresses import Address
-from common.rpc import open_channel
 from kv_transfer.interface import (
     CONNECT_TIMEOUT_S,
     STALL_TIMEOUT_S,
@@ -28,11 +28,11 @@ MESSAGE_BYTES = 1 << 20
 
 
 class GrpcSender:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, pool: Pool, dialer: Dialer) -> None:
+        self._pool, self._dialer = pool, dialer
 
     async def connect(self, address: Address) -> "GrpcLink":
-        link = GrpcLink(self._pool, address)
+        link = GrpcLink(self._pool, *self._dialer.open(address, TransferServiceStub))
         try:
             await asyncio.shield(link.connected)
         except asyncio.CancelledError:
@@ -46,14 +46,14 @@ class GrpcLink:
 
     transport, lanes = "grpc", "tcp"
 
-    def __init__(self, pool: Pool, address: Address) -> None:
+    def __init__(self, pool: Pool, channel: Any, stub: Any) -> None:
         self.epoch = secrets.randbits(64)
         self._pool, self._loop = pool, asyncio.get_running_loop()
         self.connected: asyncio.Future[None] = self._loop.create_future()
         self._cause: str | None = None
         self._parcels: deque[Parcel] = deque()
         self._arrived = asyncio.Event()
-        self._task = asyncio.create_task(self._serve(address))
+        self._task = asyncio.create_task(self._serve(channel, stub))
 
     @property
     def open(self) -> bool:
@@ -78,10 +78,10 @@ class GrpcLink:
         else:
             parcel.delivered.set_exception(TransferError(self._cause))
 
-    async def _serve(self, address: Address) -> None:
+    async def _serve(self, channel: Any, stub: Any) -> None:
         try:
-            async with open_channel(address) as channel:
-                call = TransferServiceStub(channel).Put()
+            async with channel:
+                call = stub.Put()
                 await self._exchange(call, pb.PutRequest(epoch=self.epoch), CONNECT_TIMEOUT_S)
                 call.add_done_callback(lambda _: self.close("the gRPC data stream ended"))
                 self.connected.set_result(None)
@@ -140,6 +140,8 @@ class GrpcReceiver:
     def __init__(self, pool: Pool, port: int = 0) -> None:
         self.port = port
         self._pool = pool
+        # Whether an epoch may write the bytes at this offset and of this size.
+        self.may_write: Callable[[int, int, int], bool] = lambda epoch, offset, size: True
         self._epochs: dict[int, asyncio.Timeout] = {}  # each with the means to end its stream
 
     def is_open(self, epoch: int) -> bool:
@@ -159,17 +161,19 @@ class GrpcReceiver:
                             self._epochs[epoch := request.epoch] = stream
                         if epoch not in self._epochs:
                             return
-                        if not self._write(request):
-                            await context.abort(grpc.StatusCode.OUT_OF_RANGE, "not in the KV pool")
+                        if not self._write(epoch, request):
+                            await context.abort(grpc.StatusCode.OUT_OF_RANGE, "not in a lease")
                         await context.write(pb.PutResponse())
                 finally:
                     if epoch is not None:
                         self._epochs.pop(epoch, None)
 
-    def _write(self, request: pb.PutRequest) -> bool:
+    def _write(self, epoch: int, request: pb.PutRequest) -> bool:
         data, ranges = memoryview(request.data), [(r.offset, r.size) for r in request.ranges]
         inside = all(offset + size <= self._pool.size_bytes for offset, size in ranges)
         if not inside or sum(size for _, size in ranges) != len(data):
+            return False
+        if not all(self.may_write(epoch, offset, size) for offset, size in ranges):
             return False
         for offset, size in ranges:
             self._pool.write(offset, data[:size])

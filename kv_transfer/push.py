@@ -2,8 +2,10 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from functools import partial
 
 from kv_transfer.interface import Link, Parcel, Range, Region
 
@@ -13,6 +15,7 @@ class Push:
 
     def __init__(self, link: Link, region: Region) -> None:
         self.size_bytes = 0
+        self.in_flight_s = self._settled_at = 0.0  # without the waits for the next layer
         self.transport = link.transport
         self._link, self._region = link, region
         self._lock = threading.Lock()
@@ -26,6 +29,7 @@ class Push:
             self.size_bytes += sum(size for _, _, size in ranges)
             self._last = Future()
             self._last.set_running_or_notify_cancel()  # A waiter that leaves cannot cancel it.
+            self._last.add_done_callback(partial(self._settle, time.monotonic()))
             self._link.send(Parcel(self._region, ranges, written, self._last))
 
     def stop(self) -> None:
@@ -38,3 +42,7 @@ class Push:
         self.stop()
         if self._last:
             await asyncio.wrap_future(self._last)
+
+    def _settle(self, sent_at: float, _: object) -> None:
+        began_at, self._settled_at = max(sent_at, self._settled_at), time.monotonic()
+        self.in_flight_s += self._settled_at - began_at

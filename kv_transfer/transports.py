@@ -2,11 +2,13 @@
 
 import logging
 
+from common.access import Dialer
 from common.addresses import Address
 from common.errors import StartupError
 from common.settings import ServerSettings
 from kv_transfer.grpc_transport import GrpcReceiver, GrpcSender
 from kv_transfer.interface import Pool, Receiver, Sender, TransferError
+from kv_transfer.lanes import has_lane
 from kv_transfer.ucx.library import Ucx
 from kv_transfer.ucx.receiver import UcxReceiver
 from kv_transfer.ucx.sender import UcxSender
@@ -16,12 +18,19 @@ log = logging.getLogger(__name__)
 
 def load_ucx(settings: ServerSettings) -> Ucx | None:
     if settings.transport == "grpc":
+        if settings.require_lane:
+            raise StartupError("--require-lane names a lane of UCX, but --transport is grpc")
         log.info("KV moves over gRPC")
         return None
     try:
         ucx = Ucx(settings.ucx_library)
+        if (wanted := settings.require_lane) and not has_lane(lanes := ucx.lanes(), wanted):
+            raise TransferError(
+                f"--require-lane {wanted}: {ucx.path} has only {', '.join(lanes)}. "
+                "`kvrelay doctor` says what to change"
+            )
     except TransferError as error:
-        if settings.transport == "ucx" or settings.ucx_library:
+        if settings.transport == "ucx" or settings.ucx_library or settings.require_lane:
             raise StartupError(str(error)) from None
         log.warning("KV moves over gRPC, which is slower, because %s", error)
         return None
@@ -29,10 +38,12 @@ def load_ucx(settings: ServerSettings) -> Ucx | None:
     return ucx
 
 
-def open_senders(settings: ServerSettings, ucx: Ucx | None, pool: Pool) -> dict[str, Sender]:
+def open_senders(
+    settings: ServerSettings, ucx: Ucx | None, pool: Pool, dialer: Dialer | None = None
+) -> dict[str, Sender]:
     senders: dict[str, Sender] = {"ucx": UcxSender(ucx, pool)} if ucx else {}
-    if settings.transport != "ucx":
-        senders["grpc"] = GrpcSender(pool)
+    if settings.transport != "ucx" and not settings.require_lane:
+        senders["grpc"] = GrpcSender(pool, dialer or Dialer(settings))
     return senders
 
 

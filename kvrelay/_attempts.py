@@ -5,9 +5,10 @@ import math
 import random
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from kvrelay._stubs import with_key
 from kvrelay.errors import Error, ServerError, retry_delay, typed
 from kvrelay.v1 import errors_pb2
 from kvrelay.v1 import inference_pb2 as pb
@@ -42,7 +43,12 @@ WATCHFUL = [
 
 class Servers:
     def __init__(
-        self, address: str | Sequence[str], resume_within: float | None, connect: Callable[..., Any]
+        self,
+        address: str | Sequence[str],
+        resume_within: float | None,
+        api_key: str | None,
+        credentials: Any,
+        library: Any,
     ) -> None:
         addresses = [address] if isinstance(address, str) else list(address)
         if not addresses:
@@ -50,8 +56,15 @@ class Servers:
         if resume_within is None:
             resume_within = RESUME_WITHIN_S if len(addresses) > 1 else 0.0
         options = OPTIONS + (WATCHFUL if resume_within else [])
-        self.channels = [connect(each, options) for each in addresses]
+        self.channels = [
+            library.secure_channel(each, credentials, options)
+            if credentials
+            else library.insecure_channel(each, options)
+            for each in addresses
+        ]
         self.stubs: list[Any] = [InferenceServiceStub(channel) for channel in self.channels]
+        if api_key:
+            self.stubs = [with_key(stub, lambda: api_key) for stub in self.stubs]
         self._resume_within, self._turns = resume_within, itertools.count()
         self._homes: dict[str, Any] = {}  # the stub of each session opened here
 

@@ -33,8 +33,10 @@ class AsyncClient:
         address: str | Sequence[str] = "127.0.0.1:50051",
         *,
         resume_within: float | None = None,
+        api_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
-        self._servers = Servers(address, resume_within, grpc.aio.insecure_channel)
+        self._servers = Servers(address, resume_within, api_key, credentials, grpc.aio)
 
     async def wait_until_ready(self, timeout: float = 300.0) -> None:
         deadline = time.monotonic() + timeout
@@ -44,6 +46,8 @@ class AsyncClient:
                     reply = await stub.GetServerInfo(info.GetServerInfoRequest(), timeout=1)
                     why = reply.why_not_ready
                 except grpc.RpcError as error:
+                    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                        raise typed(error) from None
                     why = error.details() or error.code().name
                 if not why:
                     return

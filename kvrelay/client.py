@@ -30,7 +30,8 @@ class Client:
 
     A call whose server fails or is too busy goes on at the next, until `resume_within` seconds have
     passed with no new message. That is 30 with several addresses, and otherwise 0, unless it is
-    given. A call that fails for good raises `RequestError` or `ServerError`.
+    given. A call that fails for good raises `RequestError` or `ServerError`. `credentials`, from
+    `grpc.ssl_channel_credentials`, turn TLS on.
     """
 
     def __init__(
@@ -38,8 +39,10 @@ class Client:
         address: str | Sequence[str] = "127.0.0.1:50051",
         *,
         resume_within: float | None = None,
+        api_key: str | None = None,
+        credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
-        self._servers = Servers(address, resume_within, grpc.insecure_channel)
+        self._servers = Servers(address, resume_within, api_key, credentials, grpc)
         self._threads = ThreadPoolExecutor(MOST_AT_ONCE, thread_name_prefix="kvrelay")
         self._submitted: set[Future[Completion]] = set()
 
@@ -51,6 +54,8 @@ class Client:
                 try:
                     why = stub.GetServerInfo(info.GetServerInfoRequest(), timeout=1).why_not_ready
                 except grpc.RpcError as error:
+                    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+                        raise typed(error) from None
                     why = error.details() or error.code().name
                 if not why:
                     return

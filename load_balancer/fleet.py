@@ -1,17 +1,17 @@
-"""Keeps a channel to each decode node, and refreshes its status in the background."""
+"""Keeps a channel to each listed decode node, and refreshes its status in the background."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 
+from common.access import Dialer
 from common.addresses import Address
-from common.rpc import open_channel
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1.decode_pb2_grpc import DecodeServiceStub
+from load_balancer.discovery import Source, follow
 from load_balancer.node import Load, Node
 
 log = logging.getLogger(__name__)
@@ -19,17 +19,22 @@ log = logging.getLogger(__name__)
 REFRESH_INTERVAL_S = 0.25
 STATUS_TIMEOUT_S = 4.0
 RECHECK_TIMEOUT_S = 1.0
+RETIRE_AFTER_S = 6.0  # for the last streams of a node that is no longer listed to wind down
 
-# Readies a node, given its stub and its status. Returns why it cannot be used, or "".
-Prepare = Callable[[Node, Any, pb.GetStatusResponse], Awaitable[str]]
+
+class Links(Protocol):
+    async def prepare(self, node: Node, stub: Any, status: pb.GetStatusResponse) -> str:
+        """Readies a node that has answered. Returns why it cannot be used, or ""."""
+
+    def forget(self, node: Node) -> None: ...
 
 
 class Monitor:
     """Watches one node."""
 
-    def __init__(self, node: Node, prepare: Prepare) -> None:
-        self.node = node
-        self._prepare, self._clock = prepare, asyncio.get_running_loop().time
+    def __init__(self, node: Node, links: Links, dialer: Dialer) -> None:
+        self.node, self.listed = node, True
+        self._links, self._dialer, self._clock = links, dialer, asyncio.get_running_loop().time
         self._connect()
         self._hurry = asyncio.Event()
         self._waiters: list[asyncio.Future[None]] = []
@@ -54,15 +59,19 @@ class Monitor:
         await self._channel.close()
 
     def _connect(self) -> None:
-        self._channel = open_channel(self.node.address)
-        self._stub = DecodeServiceStub(self._channel)
+        self._channel, self._stub = self._dialer.open(self.node.address, DecodeServiceStub)
 
     async def _watch(self) -> None:
         while True:
             waiters, self._waiters = self._waiters, []
             self._hurry.clear()
             self._checking_since = self._clock()
-            self.node.why_unusable = why = await self._check()
+            try:
+                why = await self._check()
+            except Exception:  # Or the node would keep its last state for ever.
+                log.exception("decode node %s: its check failed", self.node.address)
+                why = "its check met a bug: see the log"
+            self.node.why_unusable = why
             self._last_check_s, self._checking_since = self._clock() - self._checking_since, 0.0
             if (state := why or "usable") != self._reported:
                 self._reported = state
@@ -88,10 +97,12 @@ class Monitor:
             if self._boot_id:
                 log.info("decode node %s: has restarted", self.node.address)
             self._boot_id, self.node.why_suspect = status.boot_id, ""
-        self.node.draining, self.node.stalled = status.draining, status.stalled
+        self.node.draining, self.node.stalled = status.draining or not self.listed, status.stalled
+        if not self.listed:
+            return "it is no longer listed"
         if status.draining or status.stalled:
             return "it is draining" if status.draining else "its engine makes no progress"
-        if why := await self._prepare(self.node, self._stub, status):
+        if why := await self._links.prepare(self.node, self._stub, status):
             return why
         others = max(0, status.requests - self.node.own_requests)
         self.node.load = Load(others, status.free_blocks, status.total_blocks)
@@ -102,17 +113,57 @@ class Monitor:
 
 
 class Fleet:
-    def __init__(self, addresses: Sequence[Address], prepare: Prepare) -> None:
-        self.nodes = [Node(address) for address in dict.fromkeys(addresses)]
-        self._monitors = {node: Monitor(node, prepare) for node in self.nodes}
+    def __init__(self, source: Source, links: Links, dialer: Dialer) -> None:
+        self.nodes: list[Node] = []  # changed in place
+        self._links, self._dialer = links, dialer
+        self._monitors: dict[Address, Monitor] = {}
+        self._retiring: dict[Address, asyncio.Task[None]] = {}
+        self._following = asyncio.create_task(self._follow(source))
 
     async def recheck(self, slow_too: bool) -> None:
         """Asks the unusable nodes now, so that none is given up on for a stale reason."""
-        unusable = (monitor for node, monitor in self._monitors.items() if node.why_unusable)
+        unusable = (it for it in self._monitors.values() if it.listed and it.node.why_unusable)
         checks = [monitor.recheck() for monitor in unusable if slow_too or not monitor.slow]
         if checks:
             await asyncio.wait(checks, timeout=RECHECK_TIMEOUT_S)
 
     async def close(self) -> None:
-        for monitor in self._monitors.values():
+        for task in (self._following, *self._retiring.values()):
+            task.cancel()
+        for monitor in list(self._monitors.values()):
             await monitor.close()
+
+    async def _follow(self, source: Source) -> None:
+        async for addresses in follow(source):
+            for address in addresses:
+                self._list(address)
+            for address in self._monitors.keys() - addresses - self._retiring.keys():
+                self._retiring[address] = asyncio.create_task(self._retire(self._monitors[address]))
+
+    def _list(self, address: Address) -> None:
+        if retiring := self._retiring.pop(address, None):
+            retiring.cancel()
+            self._monitors[address].listed = True
+        elif address not in self._monitors:
+            self.nodes.append(Node(address))
+            self._monitors[address] = Monitor(self.nodes[-1], self._links, self._dialer)
+
+    def _has_successor(self) -> bool:
+        return any(not (it.why_unusable or it.address in self._retiring) for it in self.nodes)
+
+    async def _retire(self, monitor: Monitor) -> None:
+        """Its streams move as from a draining node, and it is kept for any that cannot."""
+        node = monitor.node
+        while not (node.why_unusable or self._has_successor()):  # noqa: ASYNC110
+            await asyncio.sleep(REFRESH_INTERVAL_S)
+        monitor.listed = False
+        await asyncio.shield(monitor.recheck())
+        while node.own_requests:  # noqa: ASYNC110
+            await asyncio.sleep(REFRESH_INTERVAL_S)
+        await asyncio.sleep(RETIRE_AFTER_S)
+        del self._retiring[node.address], self._monitors[node.address]
+        self.nodes.remove(node)
+        node.why_suspect = ""  # which ends its probes
+        self._links.forget(node)
+        log.info("decode node %s: forgotten", node.address)
+        await monitor.close()

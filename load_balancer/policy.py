@@ -61,9 +61,13 @@ class Rotation:
 
 class Balancer:
     def __init__(self, nodes: Sequence[Node], weighted: bool) -> None:
-        self.takes_hints = weighted and len(nodes) > 1
+        self._nodes, self._weighted = nodes, weighted
         self._rotation = Rotation(nodes, idleness if weighted else lambda _: 1.0)
         self._last_node: OrderedDict[Hashable, Node] = OrderedDict()  # least recent first
+
+    @property
+    def takes_hints(self) -> bool:
+        return self._weighted and len(self._nodes) > 1
 
     def pick(self, accept: Callable[[Node], bool], hints: Hints) -> tuple[Node, Why] | None:
         if (due := self._rotation.next(accept)) is None:

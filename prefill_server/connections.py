@@ -8,6 +8,7 @@ from typing import Any
 from common.addresses import Address
 from common.protocol import mismatch
 from kv_transfer.interface import Link, Sender, TransferError
+from kv_transfer.lanes import has_lane
 from kvrelay.v1 import decode_pb2 as pb
 from load_balancer.node import Node
 from prefill_server.feed import Feed
@@ -24,16 +25,22 @@ class Connection:
 
 
 class Connections:
-    def __init__(self, senders: Mapping[str, Sender], fingerprint: Mapping[str, str]) -> None:
-        self._senders, self._fingerprint = senders, fingerprint
+    def __init__(
+        self, senders: Mapping[str, Sender], fingerprint: Mapping[str, str], lane: str | None
+    ) -> None:
+        self._senders, self._fingerprint, self._required_lane = senders, fingerprint, lane
         self._connections: dict[Node, Connection] = {}
 
     def of(self, node: Node) -> Connection:
         """Every usable node has one."""
         return self._connections[node]
 
+    def forget(self, node: Node) -> None:
+        if old := self._connections.pop(node, None):
+            old.link.close("the node is no longer used")
+            old.feed.close()
+
     async def prepare(self, node: Node, stub: Any, status: pb.GetStatusResponse) -> str:
-        """Connects to a node that has answered. Returns why it cannot be used, or ""."""
         old = self._connections.get(node)
         if old and not ((old.boot_id, old.stub) == (status.boot_id, stub) and old.feed.open):
             old.link.close("the node has restarted, or was cut off")
@@ -53,6 +60,7 @@ class Connections:
                 feed.close()
             return str(error)
         self._connections[node] = Connection(status.boot_id, stub, link, feed)
+        node.lanes = f"{link.transport} {link.lanes}"
         log.info("KV goes to %s over %s, on lanes %s", node.address, link.transport, link.lanes)
         return ""
 
@@ -63,8 +71,12 @@ class Connections:
                 " or ".join(n) for n in ([o.name for o in status.transports], self._senders)
             )
             raise TransferError(f"it takes KV by {theirs}, but this server sends by {ours}")
-        address = Address(node.address.host, offer.port or node.address.port)
+        address = Address(offer.host or node.address.host, offer.port or node.address.port)
         try:
-            return await self._senders[offer.name].connect(address)
+            link = await self._senders[offer.name].connect(address)
         except TransferError as error:
             raise TransferError(f"its data port {address} cannot be reached ({error})") from None
+        if (lane := self._required_lane) and not has_lane(link.lanes.split(", "), lane):
+            link.close("it lacks the required lane")
+            raise TransferError(f"UCX reaches it by {link.lanes}, not {lane} (--require-lane)")
+        return link

@@ -23,7 +23,7 @@ NOTHING = Sampling(max_tokens=0)
 
 
 async def embed(
-    message: pb.EmbedRequest, inputs: Inputs, registry: Registry, router: Router
+    message: pb.EmbedRequest, inputs: Inputs, registry: Registry, router: Router, traceparent: str
 ) -> pb.EmbedResponse:
     checks.enforce(
         [
@@ -34,7 +34,9 @@ async def embed(
         ]
     )
     response = pb.EmbedResponse(embeddings=[pb.Embedding()] * len(message.inputs))
-    async with registry.hold(message.request_id or uuid.uuid4().hex, math.inf) as entry:
+    async with registry.hold(
+        message.request_id or uuid.uuid4().hex, math.inf, traceparent
+    ) as entry:
         prompts = await inputs.without_stalling(
             message.ByteSize(), lambda: [_prompt(inputs, *it) for it in enumerate(message.inputs)]
         )

@@ -1,6 +1,7 @@
 """One `GenerateRequest`, from its arrival to its last message, whichever call brought it."""
 
 import contextlib
+import logging
 import math
 import time
 import uuid
@@ -16,6 +17,8 @@ from prefill_server.request import Emit, Request
 from prefill_server.router import Router
 from prefill_server.sessions import Sessions
 
+log = logging.getLogger(__name__)
+
 MOST_UPSTREAM_S = 3600
 
 
@@ -25,11 +28,13 @@ class Generation:
     sessions: Sessions
     admission: Admission
     router: Router
+    log_prompts: bool
 
     async def run(
         self,
         message: pb.GenerateRequest,
         deadline_s: float | None,
+        traceparent: str,
         write: Write,
         live: Callable[[Request, Router, Emit], Awaitable[None]] = life.live,
     ) -> None:
@@ -41,13 +46,14 @@ class Generation:
             upstream_s = min(max(0, time.time() - message.arrival_unix_ms / 1000), MOST_UPSTREAM_S)
         session_id = message.session_id
         async with (
-            self.registry.hold(request_id, timeout_s) as entry,
+            self.registry.hold(request_id, timeout_s, traceparent) as entry,
             self.sessions.turn(session_id) if session_id else contextlib.nullcontext() as session,
         ):
             history = session.history_for(request_id) if session else None
             request = await self.admission.admit(message, request_id, entry.timeline, history)
             request.deadline, entry.request = entry.timeline.arrived_at + timeout_s, request
-            replies = Replies(request, message, write, self.admission.inputs.vocab_size, upstream_s)
+            request.upstream_s, request.traceparent = upstream_s, entry.span.traceparent
+            replies = Replies(request, message, write, self.admission.inputs.vocab_size)
 
             async def emit_turn() -> None:
                 # Before the last message, since a client may hang up as soon as it has that.
@@ -57,4 +63,15 @@ class Generation:
 
             if session:
                 session.join(request, session_id)
-            await live(request, self.router, emit_turn if session else replies.emit)
+            try:
+                await live(request, self.router, emit_turn if session else replies.emit)
+            finally:
+                if self.log_prompts:
+                    self._log_texts(request)
+
+    def _log_texts(self, request: Request) -> None:
+        decode = self.admission.inputs.tokenizer.decode
+        answers = [decode(choice.output, True) for choice in request.answer.choices]
+        log.info(
+            "request %s: prompt %r, answers %r", request.id, decode(request.prompt, True), answers
+        )

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from common.errors import RequestFailure, invalid_field
-from common.rpc import failures_as_status
+from common.rpc import failures_as_status, traceparent_of
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import info_pb2 as info
@@ -28,7 +28,9 @@ class Inference:
 
     async def Generate(self, message: pb.GenerateRequest, context: Any) -> None:
         async with failures_as_status(context):
-            await self.generation.run(message, context.time_remaining(), context.write)
+            await self.generation.run(
+                message, context.time_remaining(), traceparent_of(context), context.write
+            )
 
     async def Abort(self, message: pb.AbortRequest, context: Any) -> pb.AbortResponse:
         failure = RequestFailure(errors.ERROR_REASON_ABORTED, "the request was aborted")
@@ -53,7 +55,13 @@ class Inference:
     async def Embed(self, message: pb.EmbedRequest, context: Any) -> pb.EmbedResponse:
         async with failures_as_status(context):
             generation = self.generation
-            return await embed(message, self.inputs, generation.registry, generation.router)
+            return await embed(
+                message,
+                self.inputs,
+                generation.registry,
+                generation.router,
+                traceparent_of(context),
+            )
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         special = message.add_special_tokens or not message.HasField("add_special_tokens")

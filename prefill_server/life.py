@@ -17,10 +17,9 @@ async def live(request: Request, router: Router, emit: Emit) -> None:
         try:
             successor = await _run(request, placement, router, emit)
         except Displaced:
-            request.route.evictions += 1
+            router.note_eviction(request)
         except NodeFault as fault:
-            request.route.failovers += 1
-            router.note_fault(request, placement, fault)
+            router.note_failover(request, placement, fault)
         finally:
             placement.close()
         if not answer.finished:

@@ -5,7 +5,7 @@ import secrets
 from typing import Any
 
 from common.errors import RequestFailure
-from common.rpc import failures_as_status
+from common.rpc import failures_as_status, traceparent_of
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import phases_pb2 as pb
 from kvrelay.v1.inference_pb2 import GenerateResponse
@@ -21,13 +21,15 @@ USUAL_TTL_MS, MOST_TTL_MS = 30_000, 600_000
 class Handle:
     """Its request runs in a task of its own, which outlives the call that began it."""
 
-    def __init__(self, generation: Generation, message: pb.PrefillRequest) -> None:
+    def __init__(
+        self, generation: Generation, message: pb.PrefillRequest, traceparent: str
+    ) -> None:
         self.held: asyncio.Future[Request] = asyncio.get_running_loop().create_future()
         self._wanted_node = message.decode_node
         self._context: Any = None
         self._claimed = asyncio.Event()
         self.task = asyncio.create_task(
-            generation.run(message.request, None, self._write, self._live)
+            generation.run(message.request, None, traceparent, self._write, self._live)
         )
         self.task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
@@ -44,6 +46,7 @@ class Handle:
             request.timeline.enter("held")
             self.held.set_result(request)
             await self._claimed.wait()
+            request.last_token_s = request.timeline.elapsed_s  # The wait was no gap of ours.
             request.timeline.enter(stage if request.answer.finished else "decode")
             await emit()
 
@@ -66,7 +69,7 @@ class Phases:
         async with failures_as_status(context):
             self._check_enabled()
             checks.enforce([checks.within("ttl_ms", message.ttl_ms, 0, MOST_TTL_MS)])
-            handle = Handle(self._generation, message)
+            handle = Handle(self._generation, message, traceparent_of(context))
             try:
                 either: list[asyncio.Future[Any]] = [handle.held, handle.task]
                 await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)

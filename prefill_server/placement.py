@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 from common.errors import RequestFailure
+from common.telemetry import Telemetry
 from engine import messages
 from engine.loop import Engine
 from engine.messages import Branched, Destination, Event, Evicted, Reserved, Token
@@ -45,6 +46,7 @@ class Site:
     block_size: int
     vocab_size: int
     fingerprint: Mapping[str, str]
+    telemetry: Telemetry
     checksum: Callable[[list[int]], Awaitable[int]] | None = None
     deliveries: int = 0  # of tokens to requests, which show that the server is serving
     sent_bytes: Counter[str] = field(default_factory=Counter)
@@ -125,6 +127,9 @@ class Placement:
         request, answer, destination = self._request, self._request.answer, self._destination
         if request.cached_tokens is None:
             request.cached_tokens = self.cached_tokens
+            if not request.probe:
+                self._site.telemetry.prompt_tokens.inc(len(request.prompt))
+                self._site.telemetry.cached_tokens.inc(self.cached_tokens)
         request.route.decode_node = str(self.node.address) if self.node else ""
         request.route.transport = destination.push.transport if destination else ""
         run = messages.Run(
@@ -143,6 +148,7 @@ class Placement:
         self._site.spawn(self._report_flush())
         await self._expect(Flushed)
         self._count_bytes()
+        self._measure_transfer()
         if self._site.checksum and self._destination:
             held, tables = self._reserved.blocks, self._destination.tables.values()
             sent = [block for it in tables for block in held[it.choice][it.cached_blocks :]]
@@ -171,7 +177,7 @@ class Placement:
                 self.starting, self._request.faults.fatal_starts = False, 0
             self._site.deliveries += not self._request.probe
             if self._inbox.empty() or answer.finished:
-                return
+                return self._measure_tokens()
 
     def displace(self) -> None:
         """Lets go of everything, from outside. The request learns of it at its next wait."""
@@ -216,6 +222,21 @@ class Placement:
             return await self._expect(Leased)
         finally:
             node.overdue -= 1
+
+    def _measure_tokens(self) -> None:
+        request, telemetry = self._request, self._site.telemetry
+        if self._draws and not request.probe:
+            last_s, request.last_token_s = request.last_token_s, request.timeline.elapsed_s
+            if last_s is None:
+                telemetry.first_token_s.observe(request.last_token_s + (request.upstream_s or 0))
+            else:
+                telemetry.token_gap_s.observe(request.last_token_s - last_s)
+
+    def _measure_transfer(self) -> None:
+        assert self._destination
+        if (push := self._destination.push).in_flight_s and not self._request.probe:
+            self._site.telemetry.transfer_bytes.observe(push.size_bytes)
+            self._site.telemetry.transfer_rate.observe(push.size_bytes / push.in_flight_s)
 
     def _count_bytes(self) -> None:
         assert self._destination

@@ -31,7 +31,7 @@ class Probes:
     def suspect(self, node: Node, why: str) -> None:
         """Keeps requests from a node until a probe has gone through it."""
         node.why_suspect = node.why_unusable = why
-        if node not in self._trials or self._trials[node].done():
+        if node not in self._trials:
             self._trials[node] = asyncio.create_task(self._try_until_cleared(node))
 
     async def check(self, nodes: Sequence[Node], local_too: bool) -> tuple[bool, str]:
@@ -66,6 +66,7 @@ class Probes:
                     log.info("decode node %s: passed a probe", node.address)
                     node.why_suspect = ""
                 pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+        del self._trials[node]
 
     async def _probe(self, node: Node | None) -> str:
         """Returns what went wrong, or ""."""

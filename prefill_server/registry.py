@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import math
 from collections import deque
 from collections.abc import AsyncIterator
@@ -10,10 +9,11 @@ from dataclasses import dataclass
 
 from common.errors import RequestFailure
 from common.report import MOST_REQUESTS
+from common.rpc import CALLER_GONE
+from common.telemetry import Telemetry
+from common.tracing import Span
 from kvrelay.v1 import errors_pb2 as errors
 from prefill_server.request import Request, Timeline
-
-log = logging.getLogger(__name__)
 
 MOST_ID_CHARACTERS = 256
 WAITING_STAGES = ("tokenize", "queue", "allocate", "held")
@@ -27,6 +27,7 @@ class Entry:
     id: str
     timeline: Timeline
     scope: asyncio.Timeout
+    span: Span
     request: Request | None = None  # once it has been checked and tokenized
     failure: RequestFailure | None = None
 
@@ -45,8 +46,10 @@ class Entry:
 
 
 class Registry:
-    def __init__(self, most_requests: int, slow_reader_timeout_s: float) -> None:
-        self.draining = False
+    def __init__(
+        self, most_requests: int, slow_reader_timeout_s: float, telemetry: Telemetry
+    ) -> None:
+        self.draining, self._telemetry = False, telemetry
         self._most_requests, self._slow_reader_timeout_s = most_requests, slow_reader_timeout_s
         self._entries: dict[str, Entry] = {}
         self._ended: deque[dict[str, str]] = deque(maxlen=MOST_REQUESTS)
@@ -55,13 +58,21 @@ class Registry:
         self._watch_readers()
 
     @contextlib.asynccontextmanager
-    async def hold(self, request_id: str, timeout_s: float) -> AsyncIterator[Entry]:
+    async def hold(
+        self, request_id: str, timeout_s: float, traceparent: str
+    ) -> AsyncIterator[Entry]:
         """Interrupts its body with a `RequestFailure` at the timeout, or when `end` is called."""
-        self._check_room(request_id)
+        span = self._telemetry.tracer.begin("kvrelay.request", traceparent)
+        try:
+            self._check_room(request_id)
+        except RequestFailure as refusal:
+            facts = {"request_id": request_id[:MOST_ID_CHARACTERS], "ending": "refused"}
+            self._telemetry.note_end(facts, refusal.reason, span)
+            raise
         timeline = Timeline(request_id, asyncio.get_running_loop().time)
         scope = asyncio.timeout(None if math.isinf(timeout_s) else timeout_s)
-        entry = self._entries[request_id] = Entry(request_id, timeline, scope)
-        ending = "cancelled"
+        entry = self._entries[request_id] = Entry(request_id, timeline, scope, span)
+        ending, reason = "cancelled", 0
         try:
             async with scope:
                 yield entry
@@ -75,11 +86,17 @@ class Registry:
             if failure.reason == errors.ERROR_REASON_WAITED_TOO_LONG:
                 failure.retry_after_s = self._retry_hint_s()
             failure.details = entry.facts() | failure.details
-            ending = errors.ErrorReason.Name(failure.reason)
+            ending, reason = errors.ErrorReason.Name(failure.reason), failure.reason
             raise failure from None
+        except CALLER_GONE:
+            raise
+        except Exception:
+            ending, reason = "ERROR_REASON_INTERNAL", errors.ERROR_REASON_INTERNAL
+            raise
         finally:
-            log.debug("request %s: %s, at stage %s", request_id, ending, timeline.current)
-            self._ended.append(entry.facts() | {"ending": ending})
+            self._ended.append(facts := entry.facts() | {"ending": ending})
+            timeline.enter("done")
+            self._telemetry.note_end(facts, reason, span, timeline.stages)
             del self._entries[request_id]
             if self.draining and not self._entries:
                 self._empty.set()

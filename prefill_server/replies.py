@@ -23,9 +23,8 @@ class Replies:
         asked: pb.GenerateRequest,
         write: Write,
         vocabulary: int,
-        upstream_s: float | None,
     ) -> None:
-        self._request, self._write, self._upstream_s = request, write, upstream_s
+        self._request, self._write = request, write
         self._whole, self._omit_text = asked.whole, asked.omit_text
         self._running_usage = asked.running_usage
         self._begun = False
@@ -102,8 +101,8 @@ class Replies:
                 "reason": f"ROUTE_REASON_{route.reason.upper()}"
             }
             response.route.CopyFrom(pb.Route(disaggregated=bool(route.decode_node), **fields))
-            before_ms = 1e3 * (self._upstream_s or 0)
-            if self._upstream_s is not None:
+            before_ms = 1e3 * (request.upstream_s or 0)
+            if request.upstream_s is not None:
                 response.stages.add(name="upstream", duration_ms=before_ms)
             for stage in request.timeline.stages:
                 start_ms, duration_ms = before_ms + 1e3 * stage.start_s, 1e3 * stage.duration_s

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from common.protocol import head_start_s
 from engine.messages import Retention
@@ -14,8 +15,7 @@ from prefill_server.faults import Faults
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Stage:
+class Stage(NamedTuple):
     name: str
     start_s: float  # since the request arrived
     duration_s: float
@@ -80,6 +80,9 @@ class Request:
     priority: int = 0
     retention: Sequence[Retention] = ()
     keeper: int | None = None  # holds its session's blocks
+    traceparent: str = ""
+    upstream_s: float | None = None  # between the client's arrival time and this server's
+    last_token_s: float | None = None  # since it arrived
     wanted_node: str = ""
     gate: Callable[[], Awaitable[None]] | None = None  # holds it between its two phases
     routing_key: str = ""

@@ -87,7 +87,7 @@ class Router:
                 except NoNode:
                     if not (self._settings.fallback and request.route.decode_node):
                         raise
-                    placement, request.route.reason = await self._reserve(request), "fallback"
+                    placement = await self._fall_back(request)
         except (TimeoutError, AllFull, NoNode):
             request.route.reason, request.stay_until = reason, self._clock() + MOVE_TIMEOUT_S
             request.timeline.enter("decode")
@@ -98,7 +98,16 @@ class Router:
         request.route.moves += 1
         return placement
 
-    def note_fault(self, request: Request, placement: Placement, fault: NodeFault) -> None:
+    def note_eviction(self, request: Request) -> None:
+        request.route.evictions += 1
+        self._site.telemetry.evictions.inc()
+
+    def note_failover(self, request: Request, placement: Placement, fault: NodeFault) -> None:
+        request.route.failovers += 1
+        self._site.telemetry.failovers.inc()
+        self._note_fault(request, placement, fault)
+
+    def _note_fault(self, request: Request, placement: Placement, fault: NodeFault) -> None:
         node = placement.node
         assert node
         log.warning("request %s: decode node %s failed: %s", request.id, node.address, fault)
@@ -122,8 +131,13 @@ class Router:
                 if not self._settings.fallback:
                     raise self._unplaced(request, str(failure)) from None
                 log.debug("request %s: falls back: %s", request.id, failure)
-                request.route.reason = "fallback"
+                return await self._fall_back(request)
         return await self._reserve(request)
+
+    async def _fall_back(self, request: Request) -> Placement:
+        placement, request.route.reason = await self._reserve(request), "fallback"
+        self._site.telemetry.fallbacks.inc()
+        return placement
 
     async def _place_split(self, request: Request) -> Placement:
         line = self._site.line
@@ -166,7 +180,8 @@ class Router:
             except NodeFull:
                 full.add(node)
             except NodeFault as fault:
-                self.note_fault(request, placement, fault)
+                self._site.telemetry.retries.inc()
+                self._note_fault(request, placement, fault)
                 spent_s += clock() - began_at
             request.timeline.resume_queue()
             if spent_s > self._settings.retry_budget:
@@ -256,7 +271,7 @@ class Router:
             return node.why_suspect or "--max-attempts or --retry-budget ran out"
 
         reasons = "; ".join(f"{node.address}: {why(node)}" for node in self._fleet.nodes)
-        return f"no decode node took the request. {reasons}"
+        return f"no decode node took the request. {reasons or 'None has been discovered'}"
 
 
 @contextlib.contextmanager

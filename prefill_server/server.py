@@ -3,15 +3,17 @@
 import asyncio
 import secrets
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 
 import grpc
 
-from common.addresses import Address
+from common.access import Dialer
 from common.metrics import Readings
 from common.protocol import with_protocol
 from common.settings import PrefillSettings
+from common.telemetry import Telemetry
 from engine.grammar import Grammars
 from engine.loading import LoadedModel
 from engine.loop import Engine
@@ -20,6 +22,7 @@ from kv_transfer.interface import Sender
 from kvrelay.v1 import info_pb2 as info
 from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from kvrelay.v1.phases_pb2_grpc import add_PhaseServiceServicer_to_server
+from load_balancer.discovery import Source
 from load_balancer.fleet import Fleet
 from load_balancer.node import Node
 from prefill_server.admission import Admission
@@ -40,6 +43,16 @@ VERSION = version("kvrelay")
 UNREADY_AFTER_S = 10  # of a stall. Prompts make steps less even here than on a decode node.
 
 
+@dataclass(frozen=True)
+class Peers:
+    """How decode nodes are found and reached."""
+
+    source: Source
+    dialer: Dialer
+    senders: Mapping[str, Sender]
+    required_lane: str | None = None
+
+
 class PrefillServer:
     def __init__(
         self,
@@ -48,18 +61,21 @@ class PrefillServer:
         engine: Engine,
         tokenizer: Tokenizer,
         grammars: Grammars,
-        senders: Mapping[str, Sender],
-        decode_nodes: Sequence[Address],
+        peers: Peers,
+        telemetry: Telemetry,
     ) -> None:
         self._model, self._name = model, f"{socket.gethostname()}/{secrets.token_hex(4)}"
+        self._splits = not settings.local_only
         self._needs_node = not (settings.local_only or settings.fallback)
-        self._registry = Registry(settings.max_requests, settings.slow_reader_timeout)
+        self._registry = Registry(settings.max_requests, settings.slow_reader_timeout, telemetry)
         fingerprint = with_protocol(model.fingerprint)
         pool = model.worker.pool
         checksum = pool.checksum if settings.transfer_checksum else None
-        self._site = Site(engine, pool.shape.block_size, model.vocab_size, fingerprint, checksum)
-        connections = Connections(senders, fingerprint)
-        self._fleet = Fleet(decode_nodes, connections.prepare)
+        self._site = Site(
+            engine, pool.shape.block_size, model.vocab_size, fingerprint, telemetry, checksum
+        )
+        connections = Connections(peers.senders, fingerprint, peers.required_lane)
+        self._fleet = Fleet(peers.source, connections, peers.dialer)
         self._probes = Probes(self._site, connections)
         self._sessions = Sessions(engine, settings.max_sessions)
         limit = min(
@@ -79,7 +95,9 @@ class PrefillServer:
             fallback=settings.fallback,
         )
         router = Router(settings, self._site, self._fleet, connections, self._probes)
-        generation = Generation(self._registry, self._sessions, self._admission, router)
+        generation = Generation(
+            self._registry, self._sessions, self._admission, router, settings.log_prompts
+        )
         self.inference = Inference(generation, inputs, self._name, self._model_info, self._info)
         self.phases = Phases(generation, self._name, settings.phases)
 
@@ -96,11 +114,13 @@ class PrefillServer:
         nodes = self._fleet.nodes
         if self._needs_node and all(node.why_unusable for node in nodes):
             reasons = "; ".join(f"{node.address}: {node.why_unusable}" for node in nodes)
-            return f"no usable decode node. {reasons}"
+            return f"no usable decode node. {reasons or 'None has been discovered'}"
         return ""
 
     def readings(self) -> Readings:
-        return self._site.engine.readings(*self._registry.counts(), self._site.sent_bytes)
+        readings = self._site.engine.readings(*self._registry.counts(), self._site.sent_bytes)
+        usable = sum(not (node.why_unusable or node.why_suspect) for node in self._fleet.nodes)
+        return replace(readings, usable_nodes=usable if self._splits else None)
 
     def recent_requests(self) -> list[dict[str, str]]:
         return self._registry.recent()
@@ -167,4 +187,5 @@ def _node_info(node: Node) -> info.DecodeNodeInfo:
         max_request_tokens=node.max_request_tokens,
         paused=node.paused,
         draining=node.draining,
+        lanes=node.lanes,
     )

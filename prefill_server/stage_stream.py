@@ -76,6 +76,7 @@ class StageStream:
             age_ms=round(1000 * (self._loop.time() - request.timeline.arrived_at)),
             probe=request.probe,
             linger=True,
+            traceparent=request.traceparent,
             transport=self._link.transport,
             epochs=[self._link.epoch],
             timeout_ms=max(1, math.ceil(1000 * left_s)) if left_s < 2**31 / 1000 else 0,

@@ -1,25 +1,31 @@
 """`AdminService`, over the engine of either role."""
 
+import asyncio
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grpc
 
+from common.errors import invalid_field
 from common.rpc import failures_as_status
 from engine.journal import CacheEvent
 from engine.loop import Engine
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
+from serving import profile
 
 log = logging.getLogger(__name__)
 
 KEYS_A_MESSAGE = 16_384
+USUAL_PROFILE_MS, MOST_PROFILE_MS = 5000, 60_000
 
 
 class Admin:
     def __init__(self, engine: Engine, drain: Callable[[], None]) -> None:
         self._engine, self._drain = engine, drain
+        self._profiler = ThreadPoolExecutor(1, thread_name_prefix="profile")
 
     def register(self, server: grpc.aio.Server) -> list[str]:
         add_AdminServiceServicer_to_server(self, server)
@@ -46,6 +52,15 @@ class Admin:
         log.info("draining, at the request of %s", context.peer())
         self._drain()
         return pb.DrainResponse()
+
+    async def Profile(self, request: pb.ProfileRequest, context: Any) -> pb.ProfileResponse:
+        async with failures_as_status(context):
+            if request.duration_ms > MOST_PROFILE_MS:
+                raise invalid_field(f"duration_ms must be at most {MOST_PROFILE_MS}")
+        duration_s = (request.duration_ms or USUAL_PROFILE_MS) / 1000
+        seen = await asyncio.wrap_future(self._profiler.submit(profile.record, duration_s))
+        lines = (f"{stack} {count}\n" for stack, count in seen.most_common())
+        return pb.ProfileResponse(folded_stacks="".join(lines))
 
     async def WatchSteps(self, request: pb.WatchStepsRequest, context: Any) -> None:
         steps = self._engine.journal.steps

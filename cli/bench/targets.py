@@ -15,6 +15,7 @@ import grpc
 
 from common.addresses import Address
 from common.rpc import open_channel
+from kvrelay._stubs import with_key
 from kvrelay.v1.inference_pb2 import GenerateRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 
@@ -49,7 +50,10 @@ async def connect(
     """A URL is an OpenAI-style server, and `host:port` is a prefill server's gRPC port."""
     if "://" not in target:
         async with open_channel(Address.parse(target)) as channel:
-            yield partial(_ask_grpc, InferenceServiceStub(channel), timeout_s)
+            stub = InferenceServiceStub(channel)
+            yield partial(
+                _ask_grpc, with_key(stub, lambda: api_key) if api_key else stub, timeout_s
+            )
         return
     base = target.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1"
     async with aiohttp.ClientSession(

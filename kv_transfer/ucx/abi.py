@@ -91,6 +91,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # result, then arguments
     "ucp_config_modify": (_STATUS, _P, c_char_p, c_char_p),
     "ucp_config_release": (None, _P),
     "ucp_init_version": (_STATUS, c_uint, c_uint, _P, _P, _P),
+    "ucp_cleanup": (None, _P),
+    "ucp_context_print_info": (None, _P, _P),
     "ucp_context_query": (_STATUS, _P, _P),
     "ucp_mem_map": (_STATUS, _P, _P, _P),
     "ucp_rkey_pack": (_STATUS, _P, _P, _P, _P),

@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+import re
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
 
@@ -23,8 +24,8 @@ ENVIRONMENT = {
 }
 
 
-def has_rdma_card() -> bool:
-    return any(Path("/sys/class/infiniband").glob("*"))
+def rdma_cards() -> list[str]:
+    return sorted(card.name for card in Path("/sys/class/infiniband").glob("*"))
 
 
 class Ucx:
@@ -46,6 +47,20 @@ class Ucx:
                 self.version: str = self.call.ucp_get_version_string().decode()
                 return
         raise TransferError(f"UCX does not load: {'; '.join(failures)}")
+
+    def lanes(self) -> list[str]:
+        """Those that it can use on this machine. UCX tells them only in print."""
+        libc, handle = ctypes.CDLL(None), c_void_p()
+        params = abi.context_params(features=abi.FEATURE_RMA)
+        status = self.call.ucp_init_version(*abi.API_VERSION, byref(params), None, byref(handle))
+        self.check(status, "start")
+        text = ctypes.create_string_buffer(1 << 20)
+        libc.fmemopen.restype = c_void_p
+        stream = c_void_p(libc.fmemopen(text, c_size_t(len(text) - 1), b"w"))
+        self.call.ucp_context_print_info(handle, stream)
+        libc.fclose(stream)
+        self.call.ucp_cleanup(handle)
+        return re.findall(r"resource +\d+ *:.* (\S+/\S+)$", text.value.decode(), re.MULTILINE)
 
     def describe(self, status: int) -> str:
         return str(self.call.ucs_status_string(status).decode().lower())
@@ -95,4 +110,4 @@ def _candidates() -> list[str]:
     """The wheel's build has no RDMA, so beside an RDMA card the system's build comes first."""
     wheel = importlib.util.find_spec("libucx")
     bundled = [str(Path(wheel.origin).parent / "lib" / SONAME)] if wheel and wheel.origin else []
-    return [SONAME, *bundled] if has_rdma_card() else [*bundled, SONAME]
+    return [SONAME, *bundled] if rdma_cards() else [*bundled, SONAME]

@@ -17,15 +17,15 @@ from kv_transfer.interface import (
     Pool,
     TransferError,
 )
+from kv_transfer.lanes import has_lane
 from kv_transfer.ucx import abi
-from kv_transfer.ucx.library import Context, Ucx, has_rdma_card
+from kv_transfer.ucx.library import Context, Ucx, rdma_cards
 from kv_transfer.ucx.worker import Endpoint, Worker, is_loopback, resolve, socket_address
 
 log = logging.getLogger(__name__)
 
 FLUSH_BYTES = 8 << 20  # A flush costs a round trip, but is also the only sign of progress.
 MOST_FLUSHES = 4
-RDMA_LANES = ("rc", "dc", "ud", "srd")
 
 
 class UcxSender:
@@ -116,9 +116,9 @@ class UcxLink:
             if time.monotonic() > deadline:
                 raise TransferError(f"UCX did not connect within {CONNECT_TIMEOUT_S:g} s")
             worker.turn(0.1)
-        lanes = endpoint.lanes()
-        self.lanes = ", ".join("/".join(lane) for lane in lanes)
-        if has_rdma_card() and not (loopback or any(n.startswith(RDMA_LANES) for n, _ in lanes)):
+        lanes = ["/".join(lane) for lane in endpoint.lanes()]
+        self.lanes = ", ".join(lanes)
+        if rdma_cards() and not (loopback or has_lane(lanes, "rdma")):
             log.warning(
                 "this machine has an RDMA card, but %s chose only %s: see --ucx-library",
                 worker.ucx.path,

@@ -94,3 +94,15 @@ class WatchCacheResponse(_message.Message):
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     caught_up: bool
     def __init__(self, sequence: _Optional[int] = ..., dropped: _Optional[int] = ..., change: _Optional[_Union[CacheChange, str]] = ..., keys: _Optional[_Iterable[bytes]] = ..., caught_up: bool = ...) -> None: ...
+
+class ProfileRequest(_message.Message):
+    __slots__ = ("duration_ms",)
+    DURATION_MS_FIELD_NUMBER: _ClassVar[int]
+    duration_ms: int
+    def __init__(self, duration_ms: _Optional[int] = ...) -> None: ...
+
+class ProfileResponse(_message.Message):
+    __slots__ = ("folded_stacks",)
+    FOLDED_STACKS_FIELD_NUMBER: _ClassVar[int]
+    folded_stacks: str
+    def __init__(self, folded_stacks: _Optional[str] = ...) -> None: ...

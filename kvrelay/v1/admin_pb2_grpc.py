@@ -27,7 +27,8 @@ if _version_not_supported:
 
 class AdminServiceStub(object):
     """Controls and watches the engine of the one server that is called. Both roles offer it on their
-    gRPC port, if they listen on a loopback address or run with `--admin on`.
+    gRPC port, if they have an administration key, listen on a loopback address, or run with
+    `--admin on`.
     """
 
     def __init__(self, channel):
@@ -66,11 +67,17 @@ class AdminServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_admin__pb2.WatchCacheRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_admin__pb2.WatchCacheResponse.FromString,
                 _registered_method=True)
+        self.Profile = channel.unary_unary(
+                '/kvrelay.v1.AdminService/Profile',
+                request_serializer=kvrelay_dot_v1_dot_admin__pb2.ProfileRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_admin__pb2.ProfileResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer(object):
     """Controls and watches the engine of the one server that is called. Both roles offer it on their
-    gRPC port, if they listen on a loopback address or run with `--admin on`.
+    gRPC port, if they have an administration key, listen on a loopback address, or run with
+    `--admin on`.
     """
 
     def Pause(self, request, context):
@@ -117,6 +124,13 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Profile(self, request, context):
+        """Samples the Python stack of every thread a hundred times a second, for a while.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -150,6 +164,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_admin__pb2.WatchCacheRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_admin__pb2.WatchCacheResponse.SerializeToString,
             ),
+            'Profile': grpc.unary_unary_rpc_method_handler(
+                    servicer.Profile,
+                    request_deserializer=kvrelay_dot_v1_dot_admin__pb2.ProfileRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_admin__pb2.ProfileResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'kvrelay.v1.AdminService', rpc_method_handlers)
@@ -160,7 +179,8 @@ def add_AdminServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class AdminService(object):
     """Controls and watches the engine of the one server that is called. Both roles offer it on their
-    gRPC port, if they listen on a loopback address or run with `--admin on`.
+    gRPC port, if they have an administration key, listen on a loopback address, or run with
+    `--admin on`.
     """
 
     @staticmethod
@@ -315,6 +335,33 @@ class AdminService(object):
             '/kvrelay.v1.AdminService/WatchCache',
             kvrelay_dot_v1_dot_admin__pb2.WatchCacheRequest.SerializeToString,
             kvrelay_dot_v1_dot_admin__pb2.WatchCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Profile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.AdminService/Profile',
+            kvrelay_dot_v1_dot_admin__pb2.ProfileRequest.SerializeToString,
+            kvrelay_dot_v1_dot_admin__pb2.ProfileResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,7 +38,7 @@ class RelayResponse(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., evicted: _Optional[_Union[Evicted, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ...) -> None: ...
 
 class Allocate(_message.Message):
-    __slots__ = ("request_id", "fingerprint", "prompt", "choices", "sampling", "cache_salt", "transport", "epochs", "timeout_ms", "age_ms", "probe", "linger", "priority", "cache_retention")
+    __slots__ = ("request_id", "fingerprint", "prompt", "choices", "sampling", "cache_salt", "transport", "epochs", "timeout_ms", "age_ms", "probe", "linger", "priority", "cache_retention", "traceparent")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +53,7 @@ class Allocate(_message.Message):
     LINGER_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_RETENTION_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     fingerprint: Fingerprint
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -67,7 +68,8 @@ class Allocate(_message.Message):
     linger: bool
     priority: int
     cache_retention: _containers.RepeatedCompositeFieldContainer[_inference_pb2.CacheRetention]
-    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., prompt: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[ChoiceTokens, _Mapping]]] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., transport: _Optional[str] = ..., epochs: _Optional[_Iterable[int]] = ..., timeout_ms: _Optional[int] = ..., age_ms: _Optional[int] = ..., probe: bool = ..., linger: bool = ..., priority: _Optional[int] = ..., cache_retention: _Optional[_Iterable[_Union[_inference_pb2.CacheRetention, _Mapping]]] = ...) -> None: ...
+    traceparent: str
+    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., prompt: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[ChoiceTokens, _Mapping]]] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., transport: _Optional[str] = ..., epochs: _Optional[_Iterable[int]] = ..., timeout_ms: _Optional[int] = ..., age_ms: _Optional[int] = ..., probe: bool = ..., linger: bool = ..., priority: _Optional[int] = ..., cache_retention: _Optional[_Iterable[_Union[_inference_pb2.CacheRetention, _Mapping]]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
     __slots__ = ("parts",)
@@ -294,9 +296,11 @@ class GetStatusResponse(_message.Message):
     def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., draining: bool = ..., stalled: bool = ..., max_choices: _Optional[int] = ..., logits_processors: _Optional[_Iterable[str]] = ..., paused: bool = ...) -> None: ...
 
 class TransportOffer(_message.Message):
-    __slots__ = ("name", "port")
+    __slots__ = ("name", "port", "host")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
     name: str
     port: int
-    def __init__(self, name: _Optional[str] = ..., port: _Optional[int] = ...) -> None: ...
+    host: str
+    def __init__(self, name: _Optional[str] = ..., port: _Optional[int] = ..., host: _Optional[str] = ...) -> None: ...

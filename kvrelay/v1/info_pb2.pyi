@@ -90,7 +90,7 @@ class GetServerInfoResponse(_message.Message):
     def __init__(self, server: _Optional[str] = ..., version: _Optional[str] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., requests_loading: _Optional[int] = ..., sessions: _Optional[int] = ..., paused: bool = ..., why_not_ready: _Optional[str] = ..., since_last_step_ms: _Optional[float] = ..., blocks_used: _Optional[int] = ..., blocks_capacity: _Optional[int] = ..., decode_nodes: _Optional[_Iterable[_Union[DecodeNodeInfo, _Mapping]]] = ...) -> None: ...
 
 class DecodeNodeInfo(_message.Message):
-    __slots__ = ("address", "why_unusable", "requests", "free_blocks", "total_blocks", "max_request_tokens", "paused", "draining")
+    __slots__ = ("address", "why_unusable", "requests", "free_blocks", "total_blocks", "max_request_tokens", "paused", "draining", "lanes")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     WHY_UNUSABLE_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,7 @@ class DecodeNodeInfo(_message.Message):
     MAX_REQUEST_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    LANES_FIELD_NUMBER: _ClassVar[int]
     address: str
     why_unusable: str
     requests: int
@@ -107,4 +108,5 @@ class DecodeNodeInfo(_message.Message):
     max_request_tokens: int
     paused: bool
     draining: bool
-    def __init__(self, address: _Optional[str] = ..., why_unusable: _Optional[str] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., paused: bool = ..., draining: bool = ...) -> None: ...
+    lanes: str
+    def __init__(self, address: _Optional[str] = ..., why_unusable: _Optional[str] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., paused: bool = ..., draining: bool = ..., lanes: _Optional[str] = ...) -> None: ...

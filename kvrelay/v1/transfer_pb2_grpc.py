@@ -48,7 +48,8 @@ class TransferServiceServicer(object):
 
     def Put(self, request_iterator, context):
         """One data connection. The node answers every message once its bytes are in the pool. The
-        first message has no ranges and only opens the epoch.
+        first message has no ranges and only opens the epoch. A range that is not in a lease of that
+        epoch ends the stream with OUT_OF_RANGE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -40,7 +40,7 @@ def free_port():
 
 
 class Server:
-    def __init__(self, log, role, model, *flags, fault=None, within=()):
+    def __init__(self, log, role, model, *flags, fault=None, within=(), environment=None):
         program = [sys.executable, "-m", "tests.e2e.faulty", fault] if fault else [KVRELAY]
         defaults = [f"--model={model}", "--port=0", "--http-port=0", "--threads=1", "--device=cpu"]
         self.log = log
@@ -48,7 +48,9 @@ class Server:
         with log.open("w") as output:
             self.process = subprocess.Popen(
                 [*within, *program, role, *defaults, *flags],
-                env=os.environ | {"FAULT_SWITCH": str(log.with_suffix(".fault"))},
+                env=os.environ
+                | {"FAULT_SWITCH": str(log.with_suffix(".fault"))}
+                | (environment or {}),
                 stdout=subprocess.PIPE,
                 stderr=output,
                 text=True,

@@ -8,6 +8,8 @@ from common.rpc import open_channel
 from common.settings import EngineSettings, ServerSettings
 from engine.loading import load_model
 from kv_transfer import transports
+from kv_transfer.interface import Region, TransferError
+from kv_transfer.push import Push
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1 import errors_pb2
 from kvrelay.v1.decode_pb2_grpc import DecodeServiceStub
@@ -49,8 +51,9 @@ async def peer(request, node, model):
             }
             call = stub.Relay()
             await call.write(pb.RelayRequest(allocate=fields | changes))
-            while not changes.get("linger") and not (await call.read()).HasField("lease"):
-                pass
+            while not changes.get("linger") and not hasattr(call, "lease"):
+                if (reply := await call.read()).HasField("lease"):
+                    call.lease = reply.lease
             return call
 
         yield allocate, link
@@ -96,6 +99,22 @@ async def test_writes_that_cross_a_refusal_do_not_lose_its_reason(peer):
     assert (await call.read()).ended.reason == errors_pb2.ERROR_REASON_TOO_LONG
     await call.done_writing()
     assert await rest_of(call) == []
+
+
+async def test_the_grpc_transport_writes_only_within_a_lease(peer, model):
+    allocate, link = peer
+    if link.transport != "grpc":
+        pytest.skip("a one-sided put is not seen by the node")
+    call = await allocate()
+    push, pool = Push(link, Region()), model.worker.pool
+    leased = call.lease.tables[0].blocks
+    push.put(pool.ranges(1, [(0, block, 1) for block in leased], 8), lambda: True)
+    await push.finish()
+    push = Push(link, Region())
+    push.put([(0, (max(leased) + 1) * pool.shape.block_layer_bytes - 1, 2)], lambda: True)
+    with pytest.raises(TransferError):
+        await push.finish()
+    call.cancel()
 
 
 async def test_bad_streams_are_refused(peer, model):

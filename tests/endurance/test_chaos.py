@@ -4,8 +4,6 @@ import itertools
 import os
 import random
 import signal
-import socket
-import subprocess
 import threading
 import time
 from collections import Counter
@@ -15,6 +13,7 @@ import pytest
 
 from kvrelay import Client
 from tests.e2e.servers import all_ready, assert_pools_empty, launcher
+from tests.endurance.network import add_host, ip, make_switch
 from tests.engine.steps import random_prompts
 
 FAULTS = int(os.environ.get("FAULTS", 100))
@@ -26,32 +25,10 @@ PORT = 50051
 pytestmark = [pytest.mark.endurance, pytest.mark.timeout(300 + 20 * FAULTS)]
 
 
-def ip(command):
-    subprocess.check_call(["ip", *command.split()])
-
-
-def make_switch():
-    if {name for _, name in socket.if_nameindex()} & {"eth0", "switch"} or _routes():
-        pytest.skip("it needs an empty network namespace: run `make chaos`")
-    subprocess.check_call(["mount", "-t", "tmpfs", "tmpfs", "/run"])  # for the namespaces' names
-    ip("link add switch type bridge")
-    ip("address add 10.77.0.254/24 dev switch")
-    ip("link set switch up")
-
-
-def _routes():
-    return subprocess.check_output(["ip", "route", "show", "table", "all"])
-
-
 class Machine:
     def __init__(self, number, start, role, *arguments):
-        self.name, self.role, host = f"m{number}", role, f"10.77.0.{number}"
+        self.role, (self.name, host) = role, add_host(number)
         self.address = f"{host}:{PORT}"
-        ip(f"netns add {self.name}")
-        ip(f"link add {self.name} type veth peer name eth0 netns {self.name}")
-        ip(f"link set {self.name} master switch up")
-        ip(f"-n {self.name} address add {host}/24 dev eth0")
-        ip(f"-n {self.name} link set eth0 up")
         arguments += (f"--host={host}", f"--port={PORT}", "--kv-blocks=512", "--grace-period=1")
         within, fault = ("ip", "netns", "exec", self.name), "slow" if role == "decode" else None
         self._start = lambda: start(role, *arguments, fault=fault, within=within)

@@ -10,14 +10,16 @@ from unittest import mock
 
 import grpc
 
+from common import access
 from common.addresses import Address
-from common.settings import DecodeSettings, PrefillSettings
+from common.settings import DecodeSettings, PrefillSettings, ServerSettings
+from common.telemetry import Telemetry
 from decode_server.server import DecodeServer
 from kvrelay import error_reason
 from kvrelay.v1 import errors_pb2
 from kvrelay.v1 import inference_pb2 as pb
-from load_balancer import fleet
-from prefill_server.server import PrefillServer
+from load_balancer.discovery import Static
+from prefill_server.server import Peers, PrefillServer
 from tests.simulation import transport
 from tests.simulation.clock import FakeClockLoop, Process
 from tests.simulation.machine import BLOCK, VOCABULARY, Machine, draw, true_kv
@@ -27,6 +29,7 @@ EOS = 0
 MOST_TOKENS = 48
 TOKENIZER = SimpleNamespace(decode=lambda tokens, **_: "".join(f"{token} " for token in tokens))
 GRAMMARS = SimpleNamespace(compile=None)
+TELEMETRY = Telemetry(ServerSettings(), "prefill")
 # All that may end a request while its prefill server and one decode node come to no harm.
 OWN_ENDINGS = {"finished", "cancelled", "ABORTED", "TIMED_OUT", "QUEUE_FULL", "READER_TOO_SLOW"}
 
@@ -36,7 +39,7 @@ def simulate(seed):
     world, loop = World(seed), FakeClockLoop()
     loop.set_exception_handler(lambda _, what: world.bugs.append(what.get("exception") or what))
     with (
-        mock.patch.object(fleet, "open_channel", lambda address: Channel(world, address)),
+        mock.patch.object(access, "open_channel", lambda address, *_: Channel(world, address)),
         mock.patch.object(logging.Logger, "handle", lambda _, record: world.hear(record)),
     ):
         try:
@@ -82,18 +85,13 @@ class Host(Process):
         if self.address in world.nodes:
             self.receiver = transport.Receiver(world, can_fence=chance.random() < 0.7)
             settings = DecodeSettings(lease_timeout=4)
-            self.server = DecodeServer(
-                settings, model, self.engine, GRAMMARS, {"ucx": self.receiver}
-            )
+            parts = (model, self.engine, GRAMMARS, {"ucx": self.receiver}, TELEMETRY)
+            self.server = DecodeServer(settings, *parts)
         else:
-            parts = (
-                model,
-                self.engine,
-                TOKENIZER,
-                GRAMMARS,
-                {"ucx": transport.Sender(world, self)},
-            )
-            self.server = PrefillServer(world.settings, *parts, world.nodes)
+            senders = {"ucx": transport.Sender(world, self)}
+            peers = Peers(Static(world.nodes), access.Dialer(ServerSettings()), senders)
+            parts = (model, self.engine, TOKENIZER, GRAMMARS, peers, TELEMETRY)
+            self.server = PrefillServer(world.settings, *parts)
         self.engine.died.add_done_callback(lambda _: self.stop.set())
         self._life = asyncio.create_task(self._exit_when_stopped(chance.choice([0.1, 30])))
 
@@ -117,6 +115,9 @@ class Reader:
 
     def __init__(self, messages, stall_s):
         self.endings, self._messages, self._stall_s = [], messages, stall_s
+
+    def invocation_metadata(self):
+        return ()
 
     def time_remaining(self):
         return None

@@ -1,0 +1,54 @@
+"""The `doctor` command."""
+
+import asyncio
+import dataclasses
+import os
+import sys
+from typing import Any
+
+import click
+
+from cli.doctor.finding import Finding
+from cli.flags import flag, parse, settings_flags
+from common import logs
+from common.settings import EngineSettings, ServerSettings
+
+ENGINE_FLAGS = ("model", "revision", "dtype", "device", "kernels", "block_size")
+SERVER_FLAGS = ("transport", "ucx_library", "require_lane", "node_secret_file")
+TLS_FLAGS = ("tls_ca", "tls_cert", "tls_key", "tls_server_name")
+
+
+def _all_but(kind: type[Any], *kept: str) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind) if field.name not in kept]
+
+
+@click.command()
+@flag("decode", help="Decode nodes to check, as for `kvrelay prefill`. This loads the model.")
+@settings_flags(EngineSettings, without=_all_but(EngineSettings, *ENGINE_FLAGS))
+@settings_flags(ServerSettings, without=_all_but(ServerSettings, *SERVER_FLAGS, *TLS_FLAGS))
+def doctor(decode: str | None, **values: Any) -> None:
+    """Check this machine and, with --decode, the way to each node. Exits 1 if a check fails.
+
+    Give it the flags that the prefill server has.
+    """
+    from cli.doctor import machine, nodes
+    from load_balancer.targets import parse_targets
+
+    logs.configure("doctor", "error")
+    engine, server = parse(EngineSettings, values), parse(ServerSettings, values)
+    try:
+        source = parse_targets(decode) if decode else None
+    except ValueError as error:
+        raise click.UsageError(f"--decode: {error}.") from None
+    levels = set()
+
+    def report(finding: Finding) -> None:
+        levels.add(finding.level)
+        click.echo(finding)
+
+    for finding in machine.examine(engine, server):
+        report(finding)
+    if source:
+        asyncio.run(nodes.examine(source, engine, server, report))
+    sys.stdout.flush()
+    os._exit("FAIL" in levels)  # Teardown would unmap the pool under UCX's threads.

@@ -1,0 +1,7 @@
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources: [scalers.yaml]
+patches:
+  - target: {kind: Deployment}  # or each apply would undo the scaling
+    patch: |
+      - {op: remove, path: /spec/replicas}

@@ -1,0 +1,20 @@
+"""Reads `--decode`."""
+
+from pathlib import Path
+
+from common.addresses import Address
+from load_balancer.discovery import Dns, File, Source, Static
+from load_balancer.kubernetes import EndpointSlices
+
+
+def parse_targets(targets: str) -> Source:
+    """Raises `ValueError`."""
+    kind, _, rest = targets.strip().partition(":")
+    if not rest.partition(",")[0].isdecimal():  # or it is a host of that name
+        if kind == "dns":
+            return Dns(Address.parse(rest))
+        if kind == "file":
+            return File(Path(rest).expanduser())
+        if kind == "k8s":
+            return EndpointSlices.in_this_cluster(rest)
+    return Static([Address.parse(target) for target in targets.strip(", ").split(",")])

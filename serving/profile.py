@@ -1,0 +1,25 @@
+"""Samples every thread's Python stack."""
+
+import sys
+import threading
+import time
+import traceback
+from collections import Counter
+
+INTERVAL_S = 0.01
+
+
+def record(duration_s: float) -> Counter[str]:
+    """How often each stack was seen, as its thread and its functions joined by semicolons."""
+    seen, deadline = Counter[str](), time.monotonic() + duration_s
+    while time.monotonic() < deadline:
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        for thread, innermost in sys._current_frames().items():
+            if thread != threading.get_ident():
+                calls = [
+                    f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
+                    for frame, _ in traceback.walk_stack(innermost)
+                ]
+                seen[";".join([names.get(thread, "native"), *reversed(calls)])] += 1
+        time.sleep(INTERVAL_S)
+    return seen
