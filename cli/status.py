@@ -1,6 +1,7 @@
 """`kvrelay status`: a prefill server and its decode nodes, as a table."""
 
 import json
+import sys
 import time
 from typing import Any
 
@@ -51,7 +52,10 @@ def _print_table(info: GetServerInfoResponse, address: Address) -> None:
     from rich.table import Column, Table
 
     names = ("role", "address", "requests", "KV blocks", "KV by", "state")
-    table = Table(*(Column(name, overflow="fold") for name in names), box=box.SIMPLE_HEAD)
+    table = Table(
+        *(Column(name, overflow="fold", no_wrap=name != "state") for name in names),
+        box=box.SIMPLE_HEAD,
+    )
     running = info.requests_running + info.requests_loading
     table.add_row(
         *("prefill", str(address), f"{running} (+{info.requests_waiting} waiting)"),
@@ -64,5 +68,4 @@ def _print_table(info: GetServerInfoResponse, address: Address) -> None:
             *(f"{node.total_blocks - node.free_blocks}/{node.total_blocks}", node.lanes),
             node.why_unusable or ("paused" if node.paused else "ready"),
         )
-    console = Console(markup=False)
-    console.print(table, width=console.width if console.is_terminal else 200, crop=False)
+    Console(markup=False, width=None if sys.stdout.isatty() else 200).print(table)

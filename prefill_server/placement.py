@@ -2,15 +2,12 @@
 
 import asyncio
 import contextlib
-from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar, cast
 
 from common.errors import RequestFailure
-from common.telemetry import Telemetry
 from engine import messages
-from engine.loop import Engine
 from engine.messages import Branched, Destination, Event, Evicted, Reserved, Token
 from kv_transfer.interface import TransferError
 from kv_transfer.push import Push
@@ -19,8 +16,8 @@ from load_balancer.node import Node
 from prefill_server.answer import MOST_HELD_SCORE_BYTES
 from prefill_server.connections import Connection
 from prefill_server.faults import NodeFault
-from prefill_server.line import Line
 from prefill_server.request import Request
+from prefill_server.site import Site
 from prefill_server.stage_stream import Leased, Loaded, Reply, StageStream, Stalled
 
 T = TypeVar("T")
@@ -36,32 +33,6 @@ class Displaced(Exception):
 @dataclass(frozen=True)
 class Flushed:
     pass
-
-
-@dataclass
-class Site:
-    """What all of a server's placements share."""
-
-    engine: Engine
-    block_size: int
-    vocab_size: int
-    fingerprint: Mapping[str, str]
-    telemetry: Telemetry
-    checksum: Callable[[list[int]], Awaitable[int]] | None = None
-    deliveries: int = 0  # of tokens to requests, which show that the server is serving
-    sent_bytes: Counter[str] = field(default_factory=Counter)
-    line: Line = field(default_factory=Line)
-    _tasks: set[asyncio.Task[None]] = field(default_factory=set)
-
-    def spawn(self, work: Any) -> None:
-        """Runs what must finish even if its request is cancelled."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-    async def settle(self, timeout_s: float) -> None:
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=timeout_s)
 
 
 class Placement:

@@ -11,8 +11,9 @@ from load_balancer.node import Node
 from prefill_server.answer import Answer, Choice
 from prefill_server.connections import Connections
 from prefill_server.faults import NodeFault, NodeFull
-from prefill_server.placement import Displaced, Placement, Site
+from prefill_server.placement import Displaced, Placement
 from prefill_server.request import Request, Timeline
+from prefill_server.site import Site
 
 log = logging.getLogger(__name__)
 

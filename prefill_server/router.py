@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 from common.errors import RequestFailure
@@ -13,12 +13,13 @@ from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.fleet import REFRESH_INTERVAL_S, Fleet
 from load_balancer.node import Node
 from load_balancer.policy import Balancer, Hints
+from prefill_server.candidates import Candidates
 from prefill_server.connections import Connections
 from prefill_server.faults import NodeFault, NodeFull
-from prefill_server.fitting import why_unfit
-from prefill_server.placement import Placement, Site
+from prefill_server.placement import Placement
 from prefill_server.probes import Probes
 from prefill_server.request import Request
+from prefill_server.site import Site
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Router:
         self._settings, self._site, self._fleet = settings, site, fleet
         self._connections, self._probes = connections, probes
         self._balancer = Balancer(fleet.nodes, weighted=settings.balancer == "weighted")
+        self._candidates = Candidates(settings, fleet.nodes, site.block_size)
         self._clock = asyncio.get_running_loop().time
         self._moving = 0
         self._trial = asyncio.Lock()
@@ -73,7 +75,7 @@ class Router:
             return False
         if placement.node and self._settings.fallback:
             return True
-        return not self._site.line and self._acceptable(request, set()) is not None
+        return not self._site.line and self._candidates.acceptable(request, set()) is not None
 
     async def move(self, request: Request) -> Placement | None:
         """A new place, taken before the old one is given up. None if there is none just now."""
@@ -129,7 +131,7 @@ class Router:
                 return await self._place_split(request)
             except NoNode as failure:
                 if not self._settings.fallback:
-                    raise self._unplaced(request, str(failure)) from None
+                    raise self._candidates.unplaced(request, str(failure)) from None
                 log.debug("request %s: falls back: %s", request.id, failure)
                 return await self._fall_back(request)
         return await self._reserve(request)
@@ -157,15 +159,15 @@ class Router:
         full: set[Node] = set()
         clock, spent_s = self._clock, 0.0
         while request.faults.count < self._settings.max_attempts:
-            if not (full or self._acceptable(request, full)):
+            if not (full or self._candidates.acceptable(request, full)):
                 # With somewhere else to run, no request waits for a node that has gone silent.
                 await self._fleet.recheck(slow_too=not self._settings.fallback)
-            if not self._acceptable(request, full):
+            if not self._candidates.acceptable(request, full):
                 break
             placement = await self._reserve(request)
             if self._stays(request, placement):
                 return placement
-            accept, hints = self._acceptable(request, full), self._hints(request)
+            accept, hints = self._candidates.acceptable(request, full), self._hints(request)
             if not (picked := accept and self._balancer.pick(accept, hints)):
                 placement.close()  # The nodes went while it waited for its turn.
                 continue
@@ -174,7 +176,7 @@ class Router:
             request.timeline.enter("allocate")
             try:
                 with _closed_on_error(placement):
-                    can_leave = partial(self._can_leave, request, node)
+                    can_leave = partial(self._candidates.can_leave, request, node)
                     await placement.allocate(node, self._connections.of(node), can_leave)
                 return placement
             except NodeFull:
@@ -189,7 +191,7 @@ class Router:
         may_pass = full or any(node.stalled and not node.draining for node in self._fleet.nodes)
         if may_pass and not self._settings.fallback:
             raise AllFull
-        raise NoNode(self._explain(request, full))
+        raise NoNode(self._candidates.explain(request, full))
 
     async def _reserve(self, request: Request) -> Placement:
         placement = Placement(self._site, request)
@@ -217,61 +219,6 @@ class Router:
             return Hints()
         keys = BlockKeys(request.salt, self._site.block_size).of(request.prompt)
         return Hints(request.routing_key, keys)
-
-    def _acceptable(self, request: Request, passed: set[Node]) -> Callable[[Node], bool] | None:
-        """Says which nodes may be asked, or is None if none may.
-
-        A suspect or a paused node is asked only if the request would otherwise fail. Among the
-        rest, those that keep others waiting, and then those that have failed it, come last.
-        """
-
-        def usable(node: Node) -> bool:
-            return not (node.why_unusable or why_unfit(node, request, self._site.block_size))
-
-        nodes = self._fleet.nodes
-
-        def standing(node: Node) -> tuple[bool, bool]:
-            return bool(node.why_suspect), node.paused
-
-        best = min(map(standing, filter(usable, nodes)), default=None)
-        best = (False, False) if self._settings.fallback else best
-
-        def able(node: Node) -> bool:
-            return usable(node) and node not in passed and standing(node) == best
-
-        def untried(node: Node) -> bool:
-            return able(node) and node.address not in request.faults.by_node
-
-        def prompt(node: Node) -> bool:
-            return untried(node) and not node.overdue
-
-        def wanted(node: Node) -> bool:
-            return untried(node) and str(node.address) == request.wanted_node
-
-        tests = [wanted] * bool(request.wanted_node) + [prompt, untried, able]
-        return next((test for test in tests if any(map(test, nodes))), None)
-
-    def _can_leave(self, request: Request, node: Node) -> bool:
-        return self._settings.fallback or self._acceptable(request, {node}) is not None
-
-    def _unplaced(self, request: Request, message: str) -> RequestFailure:
-        """Its last fault is the reason, unless that was only how it learnt that no node is up."""
-        faulted = request.route.failovers or request.faults.count >= self._settings.max_attempts
-        reason = request.faults.reason if faulted else errors.ERROR_REASON_NO_DECODE_NODE
-        return request.faults.failure(reason, message)
-
-    def _explain(self, request: Request, full: set[Node]) -> str:
-        def why(node: Node) -> str:
-            if fault := request.faults.by_node.get(node.address):
-                return fault
-            if node.why_unusable or node in full:
-                return node.why_unusable or "it is full"
-            if unfit := why_unfit(node, request, self._site.block_size):
-                return unfit
-            return node.why_suspect or "--max-attempts or --retry-budget ran out"
-
-        reasons = "; ".join(f"{node.address}: {why(node)}" for node in self._fleet.nodes)
-        return f"no decode node took the request. {reasons or 'None has been discovered'}"
 
 
 @contextlib.contextmanager

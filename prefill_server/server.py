@@ -33,11 +33,11 @@ from prefill_server.generation import Generation
 from prefill_server.inference import Inference
 from prefill_server.inputs import Inputs, Limit
 from prefill_server.phases import Phases
-from prefill_server.placement import Site
 from prefill_server.probes import Probes
 from prefill_server.registry import LOADING_STAGES, Registry
 from prefill_server.router import Router
 from prefill_server.sessions import Sessions
+from prefill_server.site import Site
 
 VERSION = version("kvrelay")
 UNREADY_AFTER_S = 10  # of a stall. Prompts make steps less even here than on a decode node.

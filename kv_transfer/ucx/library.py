@@ -2,11 +2,14 @@
 
 import ctypes
 import importlib.util
+import ipaddress
 import os
 import re
 from ctypes import byref, c_size_t, c_void_p
 from pathlib import Path
+from typing import NamedTuple
 
+from common.addresses import Address
 from kv_transfer.interface import Pool, Region, TransferError
 from kv_transfer.ucx import abi
 
@@ -70,18 +73,32 @@ class Ucx:
             raise TransferError(f"UCX could not {doing}: {self.describe(status)}")
 
 
+class Reach(NamedTuple):
+    """The kind of address that a context's connections have."""
+
+    loopback: bool
+    ipv6: bool
+
+    @classmethod
+    def of(cls, resolved: Address) -> "Reach":
+        host = ipaddress.ip_address(resolved.host)
+        return cls(host.is_loopback, host.version == 6)
+
+
 class Context:
     """A pool, registered once for every worker that will send from it or receive into it."""
 
-    def __init__(self, ucx: Ucx, pool: Pool, loopback_only: bool) -> None:
+    def __init__(self, ucx: Ucx, pool: Pool, reach: Reach) -> None:
         self.ucx, self.pool = ucx, pool
         self.handle, self.memory, config = c_void_p(), c_void_p(), c_void_p()
         call = ucx.call
         pool.bind_thread()
         ucx.check(call.ucp_config_read(None, None, byref(config)), "read its settings")
-        if loopback_only and "UCX_NET_DEVICES" not in os.environ:
+        if reach.loopback and "UCX_NET_DEVICES" not in os.environ:
             # Otherwise each worker listens on every interface, and takes puts from any of them.
             call.ucp_config_modify(config, b"NET_DEVICES", b"lo")
+        if reach.ipv6:  # Otherwise UCX pairs it with an IPv4 interface, and corrupts its heap.
+            call.ucp_config_modify(config, b"TCP_AF_PRIO", b"inet6")
         params = abi.context_params(
             features=abi.FEATURE_RMA | abi.FEATURE_WAKEUP, shared_by_threads=1
         )

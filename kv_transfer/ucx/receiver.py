@@ -11,8 +11,8 @@ from functools import partial
 from common.addresses import Address
 from kv_transfer.interface import Pool, TransferError
 from kv_transfer.ucx import abi
-from kv_transfer.ucx.library import Context, Ucx
-from kv_transfer.ucx.worker import Endpoint, Worker, is_loopback, resolve, socket_address
+from kv_transfer.ucx.library import Context, Reach, Ucx
+from kv_transfer.ucx.worker import Endpoint, Worker, resolve, socket_address
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Writer:
 class UcxReceiver:
     def __init__(self, ucx: Ucx, pool: Pool, address: Address) -> None:
         resolved = resolve(address)
-        self._context = Context(ucx, pool, is_loopback(resolved))
+        self._context = Context(ucx, pool, Reach.of(resolved))
         self.region = self._context.region()
         self._worker = Worker(self._context)
         self._writers: dict[int, Writer] = {}

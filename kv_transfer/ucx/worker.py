@@ -33,10 +33,6 @@ def resolve(address: Address) -> Address:
     )
 
 
-def is_loopback(resolved: Address) -> bool:
-    return ipaddress.ip_address(resolved.host).is_loopback
-
-
 def socket_address(resolved: Address) -> Any:
     host, port = ipaddress.ip_address(resolved.host), resolved.port.to_bytes(2)
     if host.version == 4:

@@ -18,17 +18,17 @@ _POOLS = []  # UCX keeps them registered for as long as the process lives.
 
 
 @contextlib.asynccontextmanager
-async def connected(transport, source, target):
+async def connected(transport, source, target, host="127.0.0.1"):
     _POOLS.extend([source, target])
-    settings = ServerSettings(transport=transport)
+    settings = ServerSettings(host, transport=transport)
     ucx, server = transports.load_ucx(settings), grpc.aio.server(options=SERVER_OPTIONS)
     receiver = transports.open_receivers(settings, ucx, target, data_port=0)[transport]
     if transport == "grpc":
         add_TransferServiceServicer_to_server(receiver, server)
-    port = server.add_insecure_port("127.0.0.1:0")
+    port = server.add_insecure_port(str(Address(host, 0)))
     await server.start()
     sender = transports.open_senders(settings, ucx, source)[transport]
-    link = await sender.connect(Address("127.0.0.1", receiver.port or port))
+    link = await sender.connect(Address(host, receiver.port or port))
     try:
         yield link, receiver
     finally:

@@ -30,6 +30,19 @@ def ready():
     return True
 
 
+async def test_kv_crosses_ipv6(transport):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("this machine has no IPv6")
+    (source, sent), (target, got) = pool(1), pool(1)
+    sent[:] = 7
+    async with connected(transport, source, target, host="::1") as (link, receiver):
+        (push := Push(link, receiver.region)).put([(0, 0, MB)], ready)
+        await push.finish()
+    assert (got == 7).all()
+
+
 async def test_scattered_ranges_land_exactly(transport):
     (source, sent), (target, got), chance = pool(8), pool(8), random.Random(0)
     sent[:] = np.frombuffer(chance.randbytes(8 * MB), np.uint8)

@@ -1,0 +1,35 @@
+"""What all of a server's placements share."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from common.telemetry import Telemetry
+from engine.loop import Engine
+from prefill_server.line import Line
+
+
+@dataclass
+class Site:
+    engine: Engine
+    block_size: int
+    vocab_size: int
+    fingerprint: Mapping[str, str]
+    telemetry: Telemetry
+    checksum: Callable[[list[int]], Awaitable[int]] | None = None
+    deliveries: int = 0  # of tokens to requests, which show that the server is serving
+    sent_bytes: Counter[str] = field(default_factory=Counter)
+    line: Line = field(default_factory=Line)
+    _tasks: set[asyncio.Task[None]] = field(default_factory=set)
+
+    def spawn(self, work: Any) -> None:
+        """Runs what must finish even if its request is cancelled."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def settle(self, timeout_s: float) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=timeout_s)
