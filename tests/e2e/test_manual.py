@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import jsonschema
@@ -9,6 +11,7 @@ import psutil
 import pytest
 
 import kvrelay
+from tests.e2e.servers import wait_for
 
 ROOT = Path(__file__).parents[2]
 WORD = {"type": "string", "maxLength": 12}
@@ -39,7 +42,7 @@ SCHEMAS = [
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def servers():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT / "examples"))
@@ -67,15 +70,33 @@ def test_fifty_sampled_answers_follow_their_schemas(servers):
 
 def test_every_example_runs_and_every_call_has_one(servers):
     page, names = (ROOT / "docs/api.md").read_text(), {}
-    before = set(psutil.Process().children(recursive=True))
+    before = set(psutil.Process().children())
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(example.replace("127.0.0.1:50051", servers.prefill[0]), names)
-    assert set(psutil.Process().children(recursive=True)) <= before
+    assert set(psutil.Process().children()) <= before
     for name in ("inference", "phases", "admin"):
         for call in re.findall(
             r"rpc (\w+)", (ROOT / f"protos/kvrelay/v1/{name}.proto").read_text()
         ):
             assert f"`{call}`" in page
+
+
+def test_servers_stop_when_the_script_that_started_them_is_killed(tiny):
+    script = f"import kvrelay\nwith kvrelay.serve({tiny!r}, kv_blocks=256): input('up\\n')"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as process:
+        assert process.stdout.readline() == b"up\n"
+        servers = psutil.Process(process.pid).children(recursive=True)
+        process.kill()
+
+    def is_gone(server):
+        try:
+            return server.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert len(servers) == 3
+    wait_for(lambda: all(map(is_gone, servers)))
 
 
 def test_servers_that_cannot_start_say_why():

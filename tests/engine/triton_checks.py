@@ -21,8 +21,8 @@ from engine.kernels.gpu import GpuKernels
 from engine.kernels.interface import Attention
 from engine.kernels.reference import Matrix, ReferenceKernels
 from engine.kv_pool import KvPool, KvShape
-from engine.plan import Chunk, Draw
-from engine.sampling import Sampling
+from engine.plan import Chunk, Draw, Read
+from engine.sampling import Sampling, Scoring
 from tests.engine.steps import (
     GREEDY,
     compare_with_reference_sampler,
@@ -68,6 +68,22 @@ def compare_steps_launched_ahead(folder, device, capture):
     assert [wait() for wait in waits] == [first, second]
 
 
+def compare_scores_and_states(folder, device, capture):
+    """One step with a copied block, scored and pooled prompts, and shaped draws from one row."""
+    on, found = torch.device(device), []
+    sampling = Sampling(9, repetition_penalty=1.5, logit_bias=((4, 2.0),), scoring=Scoring(top=2))
+    for kernels in (ReferenceKernels(on, torch.float32), GpuKernels(on, torch.float32, capture)):
+        worker = make_worker(folder, kernels, torch.float32, device=device)
+        draws = [Draw(sampling, choice, 0, [1, 2, 3]) for choice in range(2)]
+        scored, pooled = Read(range(2), sampling.scoring, [2, 3]), Read(range(2), None, [])
+        chunks = [Chunk(0, [1, 2, 3], 0, array("i", [0]), draws, copy=(3, 4), read=scored)]
+        tokens = worker.execute([*chunks, Chunk(1, [5, 6], 0, array("i", [1]), read=pooled)])
+        scores = [*scored.result.scores, *(draw.scores for draw in draws)]
+        numbers = [*tokens, *pooled.result.total, *(it.logprob for it in scores)]
+        found.append(torch.tensor(numbers + [logprob for it in scores for _, logprob in it.top]))
+    assert torch.allclose(*found, atol=1e-3)
+
+
 def compare_samplers(device, vocabulary, repeats):
     def on_device(logits, draws):
         out = torch.zeros(len(draws), dtype=torch.int32, device=device)
@@ -80,6 +96,7 @@ def interpret_sampling(folder):
     gpu_ops.PROGRAMS_WANTED, gpu_sampler.TILE = 1, 128
     compare_samplers("cpu", vocabulary=301, repeats=2)
     compare_steps_launched_ahead(folder, "cpu", None)
+    compare_scores_and_states(folder, "cpu", None)
 
 
 def round_like_a_gpu():

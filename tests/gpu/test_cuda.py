@@ -44,6 +44,13 @@ def test_a_step_launched_ahead_gets_the_last_one_s_tokens(tiny, graphs):
     compare_steps_launched_ahead(tiny, "cuda", CudaGraphs if graphs else None)
 
 
+def test_scores_states_and_shaping_match_the_reference(tiny):
+    from engine.kernels.gpu import CudaGraphs
+    from tests.engine.triton_checks import compare_scores_and_states
+
+    compare_scores_and_states(tiny, "cuda", CudaGraphs)
+
+
 def test_pool_bytes_can_be_read_and_written(tiny):
     pool = load_model(EngineSettings(tiny, device="cuda", kv_blocks=4)).worker.pool
     pool.write(100, memoryview(b"kvrelay"))
