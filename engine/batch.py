@@ -23,7 +23,8 @@ class Batch:
         self.needs_states = any(chunk.read and not chunk.read.scoring for chunk in chunks)
         for chunk in chunks:
             blocks, positions = chunk.blocks, range(chunk.start, chunk.start + len(chunk.tokens))
-            self.sampled_rows.extend([len(self.tokens) + row for row in chunk.sampled_rows])
+            for row in chunk.sampled_rows:
+                self.sampled_rows.append(len(self.tokens) + row)
             self.tokens.extend(chunk.tokens)
             self.positions.extend(positions)
             self.slots.extend(

@@ -110,8 +110,12 @@ class Scheduler:
         """Takes the result of the oldest plan: a token for each of its draws."""
         tokens = iter(sampled)
         for chunk in chunks:
+            sequence = self._sequence(chunk.job_id, chunk.choice)
+            if sequence and sequence in self._decoding and chunk.draws[0].sampling.plain:
+                self._decode(sequence, chunk.draws[0], next(tokens))
+                continue
             drawn = list(zip(chunk.draws, tokens, strict=False))
-            if sequence := self._sequence(chunk.job_id, chunk.choice):
+            if sequence:
                 self.holdings.advance(sequence, chunk.start + len(chunk.tokens))
                 if sequence in sequence.job.prompts:
                     self._note_prompt(sequence, chunk)
@@ -214,6 +218,16 @@ class Scheduler:
             if not chunk.draws:
                 self._events.append((job.id, messages.Computed()))
                 self._drop(job.id)
+
+    def _decode(self, sequence: Sequence, draw: Draw, token: int) -> None:
+        """`_take_tokens` for the usual case, which is most of what a step costs the host."""
+        self.holdings.advance(sequence, sequence.computed + 1)
+        self._events.append((sequence.job.id, Token(token, draw.choice)))
+        self.tokens_generated += not sequence.job.started.probe
+        if token in draw.sampling.stop_token_ids or draw.position + 1 >= draw.sampling.max_tokens:
+            self._end(sequence)
+        else:
+            sequence.tokens.append(token)
 
     def _take_tokens(self, sequence: Sequence, drawn: list[tuple[Draw, int]]) -> None:
         job, run = sequence.job, sequence.job.started
