@@ -20,6 +20,7 @@ from common import metrics, tls
 from common.access import Guard
 from common.addresses import Address
 from common.errors import StartupError
+from common.keys import VARIABLES
 from common.report import log_report
 from common.rpc import SERVER_OPTIONS
 from common.settings import ServerSettings
@@ -77,9 +78,7 @@ class Host:
             settings.tls_cert, settings.tls_key, settings.tls_client_ca
         )
         options = list(SERVER_OPTIONS)
-        if (
-            age_s := settings.max_connection_age
-        ):  # Calls that have begun go on for as long as need be.
+        if age_s := settings.max_connection_age:  # It cuts no call that has begun.
             options.append(("grpc.max_connection_age_ms", min(round(1000 * age_s), 2**31 - 1)))
         guards = [guard] if guard.keys or guard.admin_keys else []
         self._grpc = grpc.aio.server(options=options, interceptors=guards)
@@ -155,7 +154,7 @@ class Host:
         if settings.on_loopback or guard.keys:
             return
         if not settings.tls_client_ca:
-            secret = "KVRELAY_NODE_SECRET" if self._info["role"] == "decode" else "KVRELAY_API_KEY"
+            secret = VARIABLES["node-secret" if self._info["role"] == "decode" else "api-key"]
             log.warning("listening on %s without authentication: set %s", settings.host, secret)
         if settings.admin == "on" and not guard.admin_keys:
             log.warning("any caller can stop this server: set KVRELAY_ADMIN_KEY")

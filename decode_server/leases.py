@@ -37,7 +37,7 @@ class Lease:
 
 class LeaseTable:
     def __init__(self, release_blocks: Callable[[int], None], timeout_s: float) -> None:
-        self.leases: dict[int, Lease] = {}  # by sequence
+        self.leases: dict[int, Lease] = {}  # by job
         self._filling: dict[int, Lease] = {}  # by block
         self._ended: deque[dict[str, str]] = deque(maxlen=MOST_REQUESTS)
         self._release_blocks, self._timeout_s = release_blocks, timeout_s

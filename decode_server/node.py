@@ -54,7 +54,8 @@ class NodeState:
 
     def _check_sampling(self, request: pb.Allocate) -> None:
         given = request.sampling
-        if not (0 <= given.temperature < math.inf and 0 < given.top_p <= 1 >= given.min_p >= 0):
+        shares_in_range = 0 < given.top_p <= 1 and 0 <= given.min_p <= 1
+        if not (0 <= given.temperature < math.inf and shares_in_range):
             raise invalid_field("allocate.sampling has a temperature, top_p or min_p out of range")
         if any(len(choice.token_ids) >= given.max_tokens for choice in request.choices):
             raise invalid_field("allocate.choices has already reached max_tokens")
@@ -67,9 +68,8 @@ class NodeState:
 
     def _check_size(self, request: pb.Allocate) -> None:
         scheduler, prompt = self.engine.scheduler, len(request.prompt)
-        if (seats := max(len(request.choices), request.sampling.beam_width)) > (
-            scheduler.max_sequences
-        ):
+        seats = max(len(request.choices), request.sampling.beam_width)
+        if seats > scheduler.max_sequences:
             message = f"it takes {scheduler.max_sequences} choices, not {seats}"
             raise RequestFailure(errors.ERROR_REASON_TOO_LONG, message)
         room = room_for_each(scheduler.pool.capacity, scheduler.block_size, prompt, seats)

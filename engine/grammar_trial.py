@@ -32,7 +32,7 @@ class Trial:
     """The server's end. The process starts at the first grammar, and ends with the server."""
 
     def __init__(self, *tokenizer_arguments: object) -> None:
-        self._first_line = json.dumps(tokenizer_arguments).encode() + b"\n"
+        self._tokenizer_arguments = tokenizer_arguments
         self._process: Process | None = None
         self._turn = asyncio.Lock()
 
@@ -40,11 +40,11 @@ class Trial:
         """The grammar in llguidance's own format, and what is wrong with it, if anything."""
         async with self._turn:
             if not self._process or self._process.returncode is not None:
-                self._process = await _start(self._first_line)
+                self._process = await _start(self._tokenizer_arguments)
             process = self._process
             assert process.stdin and process.stdout
             try:
-                process.stdin.write(json.dumps([kind, text]).encode() + b"\n")
+                process.stdin.write(_line([kind, text]))
                 if line := await process.stdout.readline():
                     grammar, error = json.loads(line)
                     return grammar, error
@@ -59,7 +59,7 @@ class Trial:
             return "", "it crashes the compiler; its rules may nest too deeply"
 
 
-async def _start(first_line: bytes) -> Process:
+async def _start(tokenizer_arguments: object) -> Process:
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "engine.grammar_trial"),
         stdin=PIPE,
@@ -69,8 +69,12 @@ async def _start(first_line: bytes) -> Process:
         start_new_session=True,  # A signal to the server's group means a drain, not its end.
     )
     assert process.stdin
-    process.stdin.write(first_line)
+    process.stdin.write(_line(tokenizer_arguments))
     return process
+
+
+def _line(value: object) -> bytes:
+    return json.dumps(value).encode() + b"\n"
 
 
 def _try(tokenizer: LLTokenizer, kind: Kind, text: str) -> tuple[str, str]:

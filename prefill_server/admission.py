@@ -189,9 +189,10 @@ class Admission:
         local = room_for_each(self.scheduler.pool.capacity, block_size, prompt_tokens, seats)
         limit = min(self.inputs.limit, Limit(local, f"the prefill server's KV pool{each}"))
         nodes = () if message.local_only or asked in (0, 1) else self.nodes
-        able = [node for node in nodes if not why_lacking(node, seats, _processor_names(given))]
+        processors = [call.name for call in given.processors]
+        able = [node for node in nodes if not why_lacking(node, seats, processors)]
         if nodes and not (able or self.fallback) and all(node.max_choices for node in nodes):
-            why = why_lacking(nodes[0], seats, _processor_names(given))
+            why = why_lacking(nodes[0], seats, processors)
             raise invalid_field(f"no decode node can run this request. {nodes[0].address}: {why}")
         rooms = {node: room_on(node, block_size, prompt_tokens, seats) for node in able}
         if 0 < (largest := max(rooms.values(), default=0)) < limit.tokens and not self.fallback:
@@ -211,7 +212,3 @@ class Admission:
 
 def _grammar_kind(given: pb.Sampling) -> Kind | None:
     return "one_of" if given.one_of else next(filter(given.HasField, GRAMMAR_FIELDS), None)
-
-
-def _processor_names(given: pb.Sampling) -> list[str]:
-    return [call.name for call in given.processors]

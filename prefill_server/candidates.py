@@ -29,8 +29,9 @@ class Candidates:
         def standing(node: Node) -> tuple[bool, bool]:
             return bool(node.why_suspect), node.paused
 
-        best = min(map(standing, filter(usable, nodes)), default=None)
-        best = (False, False) if self._settings.fallback else best
+        best = (False, False)
+        if not self._settings.fallback:
+            best = min(map(standing, filter(usable, nodes)), default=best)
 
         def able(node: Node) -> bool:
             return usable(node) and node not in passed and standing(node) == best
