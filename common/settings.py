@@ -21,7 +21,7 @@ class EngineSettings:
     model: str = setting("HuggingFaceTB/SmolLM2-135M-Instruct", "Hub name or folder.")
     revision: str | None = setting(None, "Branch, tag or commit of a hub model.")
     served_model_name: str | None = setting(
-        None, "The model's name in logs and metrics. Default: --model."
+        None, "The model's name in the OpenAI routes, logs and metrics. Default: --model."
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "Type of the weights and the KV cache. auto is the checkpoint's."
@@ -70,7 +70,7 @@ PREFILL_ONLY = ("api_key_file", "tls_ca", "tls_server_name", "max_connection_age
 class ServerSettings:
     host: str = setting("127.0.0.1", "Address to listen on.")
     port: int = port_setting(50051, "gRPC port.")
-    http_port: int = port_setting(8000, "Port for probes and metrics.")
+    http_port: int = port_setting(8000, "Port for probes, metrics and the OpenAI routes.")
     transport: Literal["auto", "ucx", "grpc"] = setting(
         "auto", "How KV moves. auto is UCX where both servers load it, else gRPC."
     )
@@ -81,7 +81,7 @@ class ServerSettings:
     max_connection_age: float | None = setting(
         None, "Seconds after which a client reconnects for its next call, so load spreads.", min=1
     )
-    tls_cert: str | None = setting(None, "Serve gRPC over TLS, with this PEM certificate chain.")
+    tls_cert: str | None = setting(None, "Serve over TLS, with this PEM certificate chain.")
     tls_key: str | None = setting(None, "That certificate's key.")
     tls_client_ca: str | None = setting(
         None, "Require callers' certificates from these authorities."
@@ -98,6 +98,7 @@ class ServerSettings:
     otlp_endpoint: str | None = setting(
         None, "Send traces to this OTLP gRPC collector, such as http://collector:4317."
     )
+    vllm_metrics: bool = setting(False, "Also export the vllm: gauges that gateways read.")
     log_format: Literal["text", "json"] = setting("text", "json writes an object a line.")
     log_requests: bool = setting(False, "Log a line for each request as it ends.")
     summary_interval: float = setting(
@@ -153,6 +154,9 @@ class PrefillSettings:
     )
     log_prompts: bool = setting(False, "Log each request's prompt and answer.")
     chat_template: str | None = setting(None, "A Jinja chat template, or a file that holds one.")
+    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = setting(
+        "auto", "How the model writes tool calls. auto goes by the chat template."
+    )
 
 
 @dataclass(frozen=True)

@@ -25,13 +25,14 @@ _sym_db = _symbol_database.Default()
 from kvrelay.v1 import inference_pb2 as kvrelay_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/phases.proto\x12\nkvrelay.v1\x1a\x1akvrelay/v1/inference.proto\"c\n\x0ePrefillRequest\x12,\n\x07request\x18\x01 \x01(\x0b\x32\x1b.kvrelay.v1.GenerateRequest\x12\x0e\n\x06ttl_ms\x18\x02 \x01(\r\x12\x13\n\x0b\x64\x65\x63ode_node\x18\x03 \x01(\t\"h\n\x0fPrefillResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x0e\n\x06server\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65\x63ode_node\x18\x03 \x01(\t\x12 \n\x05usage\x18\x04 \x01(\x0b\x32\x11.kvrelay.v1.Usage\"\x1f\n\rDecodeRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\"@\n\x0e\x44\x65\x63odeResponse\x12.\n\x08response\x18\x01 \x01(\x0b\x32\x1c.kvrelay.v1.GenerateResponse\"\x1f\n\rFinishRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\"\x1f\n\x0e\x46inishResponse\x12\r\n\x05\x66ound\x18\x01 \x01(\x08\x32\xd6\x01\n\x0cPhaseService\x12\x42\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse\x12\x41\n\x06\x44\x65\x63ode\x12\x19.kvrelay.v1.DecodeRequest\x1a\x1a.kvrelay.v1.DecodeResponse0\x01\x12?\n\x06\x46inish\x12\x19.kvrelay.v1.FinishRequest\x1a\x1a.kvrelay.v1.FinishResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvrelay/v1/phases.proto\x12\nkvrelay.v1\x1a\x1akvrelay/v1/inference.proto\"c\n\x0ePrefillRequest\x12,\n\x07request\x18\x01 \x01(\x0b\x32\x1b.kvrelay.v1.GenerateRequest\x12\x0e\n\x06ttl_ms\x18\x02 \x01(\r\x12\x13\n\x0b\x64\x65\x63ode_node\x18\x03 \x01(\t\"h\n\x0fPrefillResponse\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12\x0e\n\x06server\x18\x02 \x01(\t\x12\x13\n\x0b\x64\x65\x63ode_node\x18\x03 \x01(\t\x12 \n\x05usage\x18\x04 \x01(\x0b\x32\x11.kvrelay.v1.Usage\"\x1f\n\rDecodeRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\"@\n\x0e\x44\x65\x63odeResponse\x12.\n\x08response\x18\x01 \x01(\x0b\x32\x1c.kvrelay.v1.GenerateResponse\"\x1f\n\rFinishRequest\x12\x0e\n\x06handle\x18\x01 \x01(\t\"\x1f\n\x0e\x46inishResponse\x12\r\n\x05\x66ound\x18\x01 \x01(\x08\x32\xd6\x01\n\x0cPhaseService\x12\x42\n\x07Prefill\x12\x1a.kvrelay.v1.PrefillRequest\x1a\x1b.kvrelay.v1.PrefillResponse\x12\x41\n\x06\x44\x65\x63ode\x12\x19.kvrelay.v1.DecodeRequest\x1a\x1a.kvrelay.v1.DecodeResponse0\x01\x12?\n\x06\x46inish\x12\x19.kvrelay.v1.FinishRequest\x1a\x1a.kvrelay.v1.FinishResponseB/\n\nkvrelay.v1Z\x14kvrelay/v1;kvrelayv1\xaa\x02\nKvrelay.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.phases_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\nkvrelay.v1Z\024kvrelay/v1;kvrelayv1\252\002\nKvrelay.V1'
   _globals['_PREFILLREQUEST']._serialized_start=67
   _globals['_PREFILLREQUEST']._serialized_end=166
   _globals['_PREFILLRESPONSE']._serialized_start=168

@@ -24,13 +24,14 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrelay/v1/transfer.proto\x12\nkvrelay.v1\"O\n\nPutRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12$\n\x06ranges\x18\x02 \x03(\x0b\x32\x14.kvrelay.v1.PutRange\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"(\n\x08PutRange\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\"\r\n\x0bPutResponse2M\n\x0fTransferService\x12:\n\x03Put\x12\x16.kvrelay.v1.PutRequest\x1a\x17.kvrelay.v1.PutResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrelay/v1/transfer.proto\x12\nkvrelay.v1\"O\n\nPutRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12$\n\x06ranges\x18\x02 \x03(\x0b\x32\x14.kvrelay.v1.PutRange\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"(\n\x08PutRange\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\"\r\n\x0bPutResponse2M\n\x0fTransferService\x12:\n\x03Put\x12\x16.kvrelay.v1.PutRequest\x1a\x17.kvrelay.v1.PutResponse(\x01\x30\x01\x42/\n\nkvrelay.v1Z\x14kvrelay/v1;kvrelayv1\xaa\x02\nKvrelay.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.transfer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
-  DESCRIPTOR._loaded_options = None
+  _globals['DESCRIPTOR']._loaded_options = None
+  _globals['DESCRIPTOR']._serialized_options = b'\n\nkvrelay.v1Z\024kvrelay/v1;kvrelayv1\252\002\nKvrelay.V1'
   _globals['_PUTREQUEST']._serialized_start=41
   _globals['_PUTREQUEST']._serialized_end=120
   _globals['_PUTRANGE']._serialized_start=122
