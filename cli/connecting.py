@@ -1,44 +1,40 @@
 """How a command reaches a prefill server that has TLS or API keys."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
-import grpc
 
-from cli.flags import Command, flag
-from common import tls
+from cli.flags import flags_under
 from common.addresses import Address
-from common.errors import StartupError
-from common.keys import Keys
 from common.settings import ServerSettings
-from kvrelay import Client, error_reason
+
+if TYPE_CHECKING:
+    from kvrelay import Client
 
 FLAGS = ("host", "port", "api_key_file", "tls_ca", "tls_cert", "tls_key")
 
-
-def connection_flags(command: Command) -> Command:
-    for option in (
-        flag("tls_key", help="That certificate's key."),
-        flag("tls_cert", help="A client certificate, for mutual TLS."),
-        flag("tls_ca", help="Use TLS, and trust these authorities."),
-        flag(
-            "api_key_file", help="A file whose first line is the API key. Or set KVRELAY_API_KEY."
-        ),
-        flag(
-            "port",
-            type=click.IntRange(1, 65535),
-            default=ServerSettings.port,
-            help="Its gRPC port.",
-        ),
-        flag("host", default=ServerSettings.host, help="The prefill server's host."),
-    ):
-        command = option(command)
-    return command
+connection_flags = flags_under(
+    "Connection",
+    host={"default": ServerSettings.host, "help": "The prefill server's host."},
+    port={
+        "type": click.IntRange(1, 65535),
+        "default": ServerSettings.port,
+        "help": "Its gRPC port.",
+    },
+    api_key_file={"help": "A file whose first line is the API key. Or set KVRELAY_API_KEY."},
+    tls_ca={"help": "Use TLS, and trust these authorities."},
+    tls_cert={"help": "A client certificate, for mutual TLS."},
+    tls_key={"help": "That certificate's key."},
+)
 
 
-def connect(values: dict[str, Any]) -> tuple[Client, Address]:
-    """Takes its flags out of `values`."""
-    host, port, key_file, *files = map(values.pop, FLAGS)
+def connect(values: dict[str, Any]) -> tuple["Client", Address]:
+    from common import tls
+    from common.errors import StartupError
+    from common.keys import Keys
+    from kvrelay import Client
+
+    host, port, key_file, *files = (values[name] for name in FLAGS)
     if any(files) and not files[0]:
         raise click.UsageError("--tls-cert and --tls-key need --tls-ca.")
     try:
@@ -50,7 +46,9 @@ def connect(values: dict[str, Any]) -> tuple[Client, Address]:
 
 
 def explain(error: Any, address: Address) -> click.ClickException:
-    if error.code() == grpc.StatusCode.UNAVAILABLE and not error_reason(error):
+    from kvrelay import error_reason
+
+    if error.code().name == "UNAVAILABLE" and not error_reason(error):
         return click.ClickException(
             f"no server answers at {address}: start one with `kvrelay up` and let it load, or "
             f"set --host and --port ({error.details()})"

@@ -9,8 +9,14 @@ from typing import Any, Literal, TypeVar
 
 import click
 
+from cli import config
+from cli.help import GENERAL, Flag
+from common.settings import TOPICS
+
 T = TypeVar("T")
 Command = Callable[..., Any]
+
+TOPIC_OF = {name: topic for topic, names in TOPICS.items() for name in names.split()}
 
 
 class FiniteFloat(click.FloatRange):
@@ -22,9 +28,29 @@ class FiniteFloat(click.FloatRange):
 
 
 def flag(name: str, **details: Any) -> Callable[[Command], Command]:
-    """An option that can also be set as KVRELAY_<NAME>."""
+    """An option that can also be set as KVRELAY_<NAME>, or in the settings file."""
+    spelling = _spelling(name)
+    if details.get("is_flag"):
+        spelling += f"/{_spelling(f'no_{name}')}"
+    details.setdefault("topic", TOPIC_OF.get(name, GENERAL))
     variable = f"KVRELAY_{name.upper()}"
-    return click.option(_spelling(name), envvar=variable, show_default=True, **details)
+    return click.option(spelling, cls=Flag, envvar=variable, show_default=True, **details)
+
+
+def flags_under(topic: str, **flags: dict[str, Any]) -> Callable[[Command], Command]:
+    """Flags that share a heading of the help."""
+
+    def decorate(command: Command) -> Command:
+        for name, details in reversed(flags.items()):
+            command = flag(name, topic=topic, **details)(command)
+        return command
+
+    return decorate
+
+
+def source_of(name: str) -> str:
+    """How an error names a setting of the running command: as its flag, or its key and file."""
+    return config.origin(click.get_current_context(), name) or _spelling(name)
 
 
 def settings_flags(

@@ -3,26 +3,32 @@
 import json
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
-import grpc
 
 from cli.connecting import connect, connection_flags, explain
+from cli.flags import flag
+from cli.help import Subcommand
 from common.addresses import Address
-from kvrelay.v1.info_pb2 import GetServerInfoResponse
+
+if TYPE_CHECKING:
+    from kvrelay.v1.info_pb2 import GetServerInfoResponse
 
 FORMAT_VERSION = 1
 WATCH_INTERVAL_S = 1.0
 
 
-@click.command()
+@click.command(cls=Subcommand)
 @connection_flags
-@click.option("--watch", is_flag=True, help="Show it again every second.")
-@click.option("--json", "as_json", is_flag=True, help="Print a line of JSON.")
-def status(watch: bool, as_json: bool, **values: Any) -> None:
+@flag("watch", topic="Output", is_flag=True, help="Show it again every second.")
+@flag("json", topic="Output", is_flag=True, help="Print a line of JSON.")
+def status(watch: bool, **values: Any) -> None:
     """Show a prefill server and its decode nodes. Exits 1 unless the server is ready."""
+    import grpc
+
     client, address = connect(values)
+    as_json = values["json"]
     while True:
         try:
             info = client.server_info()
@@ -39,14 +45,14 @@ def status(watch: bool, as_json: bool, **values: Any) -> None:
         time.sleep(WATCH_INTERVAL_S)
 
 
-def _print_json(info: GetServerInfoResponse, address: Address) -> None:
+def _print_json(info: "GetServerInfoResponse", address: Address) -> None:
     from google.protobuf.json_format import MessageToDict
 
     fields = MessageToDict(info, True, preserving_proto_field_name=True)
     click.echo(json.dumps({"version": FORMAT_VERSION, "address": str(address), "info": fields}))
 
 
-def _print_table(info: GetServerInfoResponse, address: Address) -> None:
+def _print_table(info: "GetServerInfoResponse", address: Address) -> None:
     from rich import box
     from rich.console import Console
     from rich.table import Column, Table

@@ -1,6 +1,5 @@
 """The `bench` command."""
 
-import asyncio
 import json
 from dataclasses import asdict
 from functools import partial
@@ -11,41 +10,80 @@ import click
 
 from cli.bench.flags import POSITIVE, Counts, Several, parse_workload, workload_flags
 from cli.bench.workload import Job, Limits, Prompts, read_trace
+from cli.config import keep_strongest
 from cli.flags import flag
+from cli.help import Subcommand
 from common.addresses import Address
 
 FORMAT_VERSION = 1
 OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
-@click.command()
+@click.command(cls=Subcommand)
 @click.argument("target", default="127.0.0.1:50051")
 @flag(
     "concurrency",
+    topic="Load",
     type=Several(click.IntRange(min=1), "N,..."),
     help="Requests at once: a run each.",
 )
-@flag("rate", type=Several(POSITIVE, "R,..."), help="Poisson arrivals a second: a run each.")
+@flag(
+    "rate",
+    topic="Load",
+    type=Several(POSITIVE, "R,..."),
+    help="Poisson arrivals a second: a run each.",
+)
 @flag(
     "trace",
+    topic="Load",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="Replay all of this Mooncake JSONL file.",
 )
-@flag("speed", type=Several(POSITIVE, "X,..."), default="1", help="The trace's speeds: a run each.")
+@flag(
+    "speed",
+    topic="Load",
+    type=Several(POSITIVE, "X,..."),
+    default="1",
+    help="The trace's speeds: a run each.",
+)
 @workload_flags(requests=32)
-@flag("token_ids", type=Counts(least=0), default="1000-29999", help="What prompts are made of.")
-@flag("served_model_name", help="For a URL: the model to ask for. Default: the first it lists.")
-@flag("api_key", help="A bearer token, which is sent to whichever server is named.")
-@flag("timeout", type=POSITIVE, default=600.0, help="Seconds after which a request fails.")
-@flag("json", type=OUTPUT, help="Write the figures to this file.")
-@flag("plot", type=OUTPUT, help="Plot latency against load in this .png, .svg or .pdf file.")
+@flag(
+    "token_ids",
+    topic="Workload",
+    type=Counts(least=0),
+    default="1000-29999",
+    help="What prompts are made of.",
+)
+@flag(
+    "served_model_name",
+    topic="Server",
+    help="For a URL: the model to ask for. Default: the first it lists.",
+)
+@flag("api_key", topic="Server", help="A bearer token, which is sent to whichever server is named.")
+@flag(
+    "timeout",
+    topic="Server",
+    type=POSITIVE,
+    default=600.0,
+    help="Seconds after which a request fails.",
+)
+@flag("json", topic="Output", type=OUTPUT, help="Write the figures to this file.")
+@flag(
+    "plot",
+    topic="Output",
+    type=OUTPUT,
+    help="Plot latency against load in this .png, .svg or .pdf file.",
+)
 def bench(target: str, **values: Any) -> None:
     """Measure a server under load.
 
     TARGET is a prefill server's host:port, or the URL of any OpenAI-style server. Without
     --concurrency, --rate or --trace, 8 requests run at once.
     """
+    import asyncio
+
     workload, limits = parse_workload(values)
+    keep_strongest(values, "concurrency", "rate", "trace")
     _check(target, values)
     try:
         if "://" not in target:

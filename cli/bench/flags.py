@@ -1,6 +1,7 @@
 """The flags that describe a workload and its limits, for `bench` and `plan` alike."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import click
@@ -13,6 +14,8 @@ POSITIVE = FiniteFloat(min=0, min_open=True)
 
 class Several(click.ParamType):  # type: ignore[type-arg]
     """Values with commas between them."""
+
+    takes_commas = True  # So the settings file may give a list.
 
     def __init__(self, each: Any, name: str) -> None:
         self._each, self.name = each, name
@@ -38,21 +41,29 @@ class Counts(Several):
 
 def workload_flags(requests: int) -> Callable[[Command], Command]:
     count, lengths = click.IntRange(min=1), Counts()
+    shape = partial(flag, topic="Workload")
     flags = [
-        flag("requests", type=count, default=requests, help="Requests in one run."),
-        flag("prompt_tokens", type=lengths, default="256", help="Prompt lengths to draw from."),
-        flag("output_tokens", type=lengths, default="64", help="Answer lengths to draw from."),
-        flag(
+        shape("requests", type=count, default=requests, help="Requests in one run."),
+        shape("prompt_tokens", type=lengths, default="256", help="Prompt lengths to draw from."),
+        shape("output_tokens", type=lengths, default="64", help="Answer lengths to draw from."),
+        shape(
             "shared_prefix_tokens",
             type=click.IntRange(min=0),
             default=0,
             help="How much of each prompt is a prefix that others share.",
         ),
-        flag("prefixes", type=count, default=1, help="How many different prefixes there are."),
-        flag("seed", type=int, default=0, help="Fixes the lengths and the arrival times."),
-        flag("first_token_limit", type=POSITIVE, default=8.0, help="Seconds to the first token."),
+        shape("prefixes", type=count, default=1, help="How many different prefixes there are."),
+        shape("seed", type=int, default=0, help="Fixes the lengths and the arrival times."),
+        flag(
+            "first_token_limit",
+            topic="Latency limits",
+            type=POSITIVE,
+            default=8.0,
+            help="Seconds to the first token.",
+        ),
         flag(
             "gap_limit",
+            topic="Latency limits",
             type=POSITIVE,
             default=0.25,
             help="Seconds between tokens, averaged over an answer's longest tenth.",

@@ -1,11 +1,13 @@
 """What is asked, and when: made-up requests, or those of a trace."""
 
-import json
 import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from cli.lines import json_object, numbered_lines
 
 TRACE_BLOCK_TOKENS = 512  # what one of Mooncake's hash ids stands for
 MOST_TOKENS = 10_000_000
@@ -73,15 +75,13 @@ class Prompts:
 
 def read_trace(path: Path, speed: float = 1.0) -> list[Job]:
     """Mooncake's JSONL: timestamp (ms), input_length, output_length and, if wanted, hash_ids."""
-    data = path.read_bytes()
     rows = []
-    for number, line in enumerate(data.decode(json.detect_encoding(data)).splitlines(), 1):
-        if line.strip():
+    with path.open("rb") as file:
+        for number, line in numbered_lines(file):
             try:
-                rows.append(_trace_row(json.loads(line)))
+                rows.append(_trace_row(json_object(line)))
             except ValueError as error:
-                cause = "it is not JSON" if isinstance(error, json.JSONDecodeError) else error
-                raise ValueError(f"{path}, line {number}: {cause}") from None
+                raise ValueError(f"{path}, line {number}: {error}") from None
     if not rows:
         raise ValueError(f"{path} has no requests")
     first_ms = min(row[0] for row in rows)
@@ -89,9 +89,7 @@ def read_trace(path: Path, speed: float = 1.0) -> list[Job]:
     return sorted(jobs, key=lambda job: job.at_s)
 
 
-def _trace_row(row: object) -> tuple[float, int, int, tuple[tuple[int, int], ...]]:
-    if not isinstance(row, dict):
-        raise ValueError("it is not a JSON object")
+def _trace_row(row: dict[str, Any]) -> tuple[float, int, int, tuple[tuple[int, int], ...]]:
     at_ms, ids = row.get("timestamp"), row.get("hash_ids") or []
     if type(at_ms) not in (int, float) or at_ms is None or not math.isfinite(at_ms):
         raise ValueError(f"timestamp must be a number of milliseconds, not {at_ms!r}")

@@ -1,6 +1,5 @@
 """The `doctor` command."""
 
-import asyncio
 import dataclasses
 import os
 import sys
@@ -10,6 +9,8 @@ import click
 
 from cli.doctor.finding import Finding
 from cli.flags import flag, parse, settings_flags
+from cli.help import Subcommand
+from cli.targets import decode_source
 from common import logs
 from common.settings import EngineSettings, ServerSettings
 
@@ -22,7 +23,7 @@ def _all_but(kind: type[Any], *kept: str) -> list[str]:
     return [field.name for field in dataclasses.fields(kind) if field.name not in kept]
 
 
-@click.command()
+@click.command(cls=Subcommand)
 @flag("decode", help="Decode nodes to check, as for `kvrelay prefill`. This loads the model.")
 @settings_flags(EngineSettings, without=_all_but(EngineSettings, *ENGINE_FLAGS))
 @settings_flags(ServerSettings, without=_all_but(ServerSettings, *SERVER_FLAGS, *TLS_FLAGS))
@@ -31,15 +32,13 @@ def doctor(decode: str | None, **values: Any) -> None:
 
     Give it the flags that the prefill server has.
     """
+    source = decode_source(decode) if decode else None
+    import asyncio
+
     from cli.doctor import machine, nodes
-    from load_balancer.targets import parse_targets
 
     logs.configure("doctor", "error")
     engine, server = parse(EngineSettings, values), parse(ServerSettings, values)
-    try:
-        source = parse_targets(decode) if decode else None
-    except ValueError as error:
-        raise click.UsageError(f"--decode: {error}.") from None
     levels = set()
 
     def report(finding: Finding) -> None:

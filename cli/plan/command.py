@@ -10,9 +10,9 @@ import click
 from cli.bench.flags import POSITIVE, parse_workload, workload_flags
 from cli.bench.workload import Limits, Workload
 from cli.flags import flag, parse, settings_flags
+from cli.help import Subcommand
 from cli.plan import layouts
 from common import logs
-from common.errors import StartupError
 from common.machine import usable_cores
 from common.settings import EngineSettings
 
@@ -21,18 +21,25 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
-@click.command()
+@click.command(cls=Subcommand)
 @workload_flags(requests=200)
-@flag("rate", type=POSITIVE, help="Requests a second to size for. Default: fill this machine.")
+@flag(
+    "rate",
+    topic="Workload",
+    type=POSITIVE,
+    help="Requests a second to size for. Default: fill this machine.",
+)
 @flag("threads", type=click.IntRange(min=1), help="Cores of one node. Default: half of them.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@flag("json", is_flag=True, help="Print JSON.")
 @settings_flags(EngineSettings, without=("threads", "served_model_name", "lora", "tensor_parallel"))
-def plan(rate: float | None, as_json: bool, **values: Any) -> None:
+def plan(rate: float | None, **values: Any) -> None:
     """Say how many prefill and decode nodes a workload needs, or that one server is better.
 
     Times the model on this machine, which should be idle, then simulates the workload. Goodput is
     the highest Poisson rate at which 90% of the requests meet both limits.
     """
+    from common.errors import StartupError
+
     logs.configure("plan", "info")
     settings = parse(EngineSettings, values)
     threads = settings.threads or max(1, usable_cores() // 2)
@@ -46,7 +53,7 @@ def plan(rate: float | None, as_json: bool, **values: Any) -> None:
             "even one request at a time misses the limits here: "
             "raise --first-token-limit, --gap-limit or --threads"
         )
-    if as_json:
+    if values["json"]:
         figures = {"capacities": asdict(each), "layouts": [asdict(layout) for layout in choices]}
         click.echo(json.dumps({"version": FORMAT_VERSION, "threads": threads, **figures}, indent=2))
         return
@@ -74,6 +81,7 @@ def _capacities(
 
     from cli.plan.costs import busy, measure
     from cli.plan.simulation import Simulation
+    from common.errors import StartupError
     from engine.kernels.choose import choose_device
     from engine.loading import load_model
 

@@ -1,30 +1,41 @@
-"""`kvrelay generate`: streams one answer, and draws where its time went."""
+"""Streams one answer, and draws where its time went."""
 
+from contextlib import closing
 from typing import Any
 
 import click
-import grpc
 
 from cli.connecting import explain
 from common.addresses import Address
 from kvrelay.client import Client
+from kvrelay.errors import Error
 from kvrelay.v1.inference_pb2 import GenerateResponse, RouteReason
 
 BAR_WIDTH = 48
 
 
-def stream_answer(client: Client, address: Address, timeline: bool, **fields: Any) -> None:
+class Refused(click.ClickException):
+    def __init__(self, error: Error, address: Address) -> None:
+        super().__init__(explain(error, address).message)
+        self.reason = error.reason
+
+
+def stream_answer(
+    client: Client, address: Address, timeline: bool, shown: list[str], **fields: Any
+) -> None:
+    """Adds each piece to `shown`, where the caller finds it even after an interruption."""
     last = GenerateResponse()
     try:
-        with client:
-            for last in client.generate(**fields):
+        with closing(client.generate(**fields)) as stream:
+            for last in stream:
+                shown.append(last.text)
                 click.echo(last.text, nl=False)
     except UnicodeError:
         raise click.ClickException("the prompt is not valid UTF-8") from None
-    except grpc.RpcError as error:
-        raise explain(error, address) from None
+    except Error as error:
+        raise Refused(error, address) from None
     finally:
-        if last.token_ids:
+        if shown:
             click.echo()
     if timeline:
         click.echo(draw_timeline(last), err=True)

@@ -1,0 +1,106 @@
+"""The commands that serve: `prefill`, `decode` and `up`."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from cli.flags import flags_under, parse, settings_flags, source_of
+from cli.help import Subcommand
+from cli.targets import decode_source
+from common import logs
+from common.settings import (
+    PREFILL_ONLY,
+    DecodeSettings,
+    EngineSettings,
+    PrefillSettings,
+    ServerSettings,
+)
+
+NODES = click.IntRange(1, 64)
+
+supervised = click.option("--supervised", is_flag=True, hidden=True)
+
+
+@click.command(cls=Subcommand)
+@settings_flags(EngineSettings)
+@settings_flags(ServerSettings)
+@settings_flags(PrefillSettings)
+@supervised
+def prefill(supervised: bool, **values: Any) -> None:
+    """Run a prefill server: the front door, which routes to decode nodes."""
+    engine, server = _shared_settings("prefill", values)
+    settings = parse(PrefillSettings, values)
+    from load_balancer.discovery import Nowhere
+
+    source = Nowhere() if settings.local_only else decode_source(settings.decode)
+    from cli import serve
+
+    _exit_with(lambda: serve.prefill(engine, server, settings, source, supervised))
+
+
+@click.command(cls=Subcommand)
+@settings_flags(EngineSettings)
+@settings_flags(ServerSettings, without=PREFILL_ONLY, port=50052, http_port=8001)
+@settings_flags(DecodeSettings)
+@supervised
+def decode(supervised: bool, **values: Any) -> None:
+    """Run a decode node."""
+    engine, server = _shared_settings("decode", values)
+    from cli import serve
+
+    _exit_with(lambda: serve.decode(engine, server, parse(DecodeSettings, values), supervised))
+
+
+@click.command(cls=Subcommand)
+@settings_flags(EngineSettings)
+@settings_flags(ServerSettings)
+@settings_flags(PrefillSettings, without=("decode", "local_only"))
+@settings_flags(DecodeSettings)
+@flags_under(
+    "Layout",
+    prefill_nodes={"type": NODES, "default": 1, "help": "Prefill servers to start."},
+    decode_nodes={"type": NODES, "default": 1, "help": "Decode nodes to start."},
+)
+@supervised
+def up(prefill_nodes: int, decode_nodes: int, supervised: bool, **values: Any) -> None:
+    """Run both roles on this machine, as child processes that share its cores and memory.
+
+    The ports given go to the first server of their role. The other servers take free ones.
+    """
+    engine, server = _shared_settings("up", values)
+    from cli.lifetime import exit_with_parent
+    from cli.up import Cluster
+
+    if supervised:
+        exit_with_parent()
+    cluster = Cluster(engine, server, parse(PrefillSettings, values), parse(DecodeSettings, values))
+    _exit_with(lambda: cluster.run(prefill_nodes, decode_nodes))
+
+
+def _shared_settings(role: str, values: dict[str, Any]) -> tuple[EngineSettings, ServerSettings]:
+    engine, server = parse(EngineSettings, values), parse(ServerSettings, values)
+    if engine.tensor_parallel != 1:
+        raise click.UsageError(
+            f"{source_of('tensor_parallel')} above 1 is not supported in this release."
+        )
+    if engine.lora:
+        raise click.UsageError(f"{source_of('lora')} is not supported in this release.")
+    logs.configure(role, server.log_level, server.log_format)
+    return engine, server
+
+
+def _exit_with(run: Callable[[], int]) -> None:
+    from common.errors import StartupError
+
+    try:
+        code = run()
+    except StartupError as error:
+        click.echo(f"Error: {error}", err=True)
+        code = 1
+    # No interpreter teardown: it would unmap the pool under the engine's and UCX's threads.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

@@ -1,0 +1,1 @@
+"""`kvrelay generate` and `kvrelay chat`: asking a running server."""

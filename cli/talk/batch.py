@@ -1,0 +1,148 @@
+"""`kvrelay generate --input`: answers many lines at once, and writes the results in their order."""
+
+import contextlib
+import os
+import stat
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import IO
+
+import click
+
+from cli.connecting import explain
+from cli.lines import json_object, numbered_lines
+from cli.talk import records
+from cli.talk.progress import Progress
+from cli.talk.records import Record
+from cli.talk.requests import Defaults, echoed, parse_request
+from cli.talk.sending import Sender
+from common.addresses import Address
+from kvrelay.client import Client
+from kvrelay.errors import Error
+
+# Lines read but not yet written, for each request that may run. It bounds the memory, and lets
+# others go on while the oldest has a long answer.
+WINDOW = 16
+
+
+def answer_file(
+    client: Client,
+    address: Address,
+    input_name: str,
+    output_name: str,
+    defaults: Defaults,
+    concurrency: int,
+    with_stages: bool,
+) -> int:
+    """The exit status."""
+    try:
+        with click.open_file(input_name, "rb") as source:
+            _refuse_to_overwrite(source, output_name)
+            client.model_info()  # Without a server, the results of an earlier run are spared.
+            total = _count(source)
+            with (
+                click.open_file(output_name, "wb") as sink,
+                Progress(total, bar=not (sink.isatty() or source.isatty())) as progress,
+            ):
+                batch = Batch(Sender(client), defaults, with_stages, sink, progress)
+                batch.run(numbered_lines(source), concurrency)
+    except Error as error:
+        raise explain(error, address) from None
+    except BrokenPipeError:
+        raise  # click leaves quietly, as `| head` expects.
+    except OSError as error:
+        raise click.ClickException(f"{error.filename or output_name}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise click.ClickException(f"cannot read {input_name}: {error}") from None
+    return int(bool(progress.failed))
+
+
+class Batch:
+    def __init__(
+        self,
+        sender: Sender,
+        defaults: Defaults,
+        with_stages: bool,
+        sink: IO[bytes],
+        progress: Progress,
+    ) -> None:
+        self._sender, self._defaults, self._with_stages = sender, defaults, with_stages
+        self._sink, self._progress = sink, progress
+        self._stopped = False
+        self._crash: Exception | None = None
+
+    def run(self, lines: Iterable[tuple[int, str]], concurrency: int) -> None:
+        """This thread reads, and another writes, so a slow input holds back no result."""
+        room = threading.Semaphore(WINDOW * concurrency)
+        with ThreadPoolExecutor(concurrency) as askers, ThreadPoolExecutor(1) as writer:
+            try:
+                for number, line in lines:
+                    room.acquire()
+                    if self._stopped:
+                        break
+                    if self._sender.gave_up:
+                        note = f"gave up on the server: the lines from {number} on were not sent"
+                        writer.submit(self._progress.say, note)
+                        break
+                    result = askers.submit(self._answer, line)
+                    writer.submit(self._write, number, result).add_done_callback(
+                        lambda _: room.release()
+                    )
+                writer.shutdown()
+            except KeyboardInterrupt:
+                self._stop()
+                raise
+        if self._crash:
+            raise self._crash
+
+    def _answer(self, line: str) -> Record:
+        if self._stopped:
+            return {}
+        record: Record = {}
+        try:
+            record |= echoed(fields := json_object(line))
+            request = parse_request(fields, self._defaults)
+            record |= records.answer(self._sender.send(request), self._with_stages)
+        except (ValueError, RecursionError) as error:
+            record |= records.failure(str(error))
+        except Error as error:
+            record |= records.failure(error.details(), error.code().name, error.reason)
+        if not self._stopped:
+            tokens = record.get("usage", {}).get("completion_tokens", 0)
+            self._progress.count("error" in record, tokens)
+        return record
+
+    def _write(self, number: int, result: Future[Record]) -> None:
+        try:
+            record = result.result()
+            if self._stopped:
+                return
+            if error := record.get("error"):
+                self._progress.say(f"line {number}: {error['message']}")
+            self._sink.write(records.encode(number, record))
+            self._sink.flush()
+        except Exception as error:  # `run` raises it.
+            self._crash = self._crash or error
+            self._stop()
+
+    def _stop(self) -> None:
+        self._stopped = True
+        self._sender.stop()
+
+
+def _refuse_to_overwrite(source: IO[bytes], output_name: str) -> None:
+    with contextlib.suppress(OSError):  # The output does not exist yet, or a stream is no file.
+        read = os.fstat(source.fileno())
+        written = os.fstat(1) if output_name == "-" else os.stat(output_name)
+        if stat.S_ISREG(read.st_mode) and os.path.samestat(read, written):
+            raise click.UsageError("The output is the input file; give --output another name.")
+
+
+def _count(source: IO[bytes]) -> int | None:
+    if not source.seekable() or source.isatty():
+        return None
+    start = source.tell()
+    total = sum(1 for _ in numbered_lines(source))
+    source.seek(start)
+    return total

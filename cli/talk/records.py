@@ -1,0 +1,65 @@
+"""The lines that `kvrelay generate --input` writes."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+
+from kvrelay.completion import Completion
+from kvrelay.v1.errors_pb2 import ERROR_REASON_INVALID_FIELD, ErrorReason
+
+FORMAT_VERSION = 1
+# JSON allows these in a string, but many readers would end the line at them.
+ESCAPES = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+Record = dict[str, Any]
+
+
+def answer(completion: Completion, with_stages: bool) -> Record:
+    record = {
+        "choices": [_choice(vars(choice)) for choice in completion.choices],
+        "usage": _plain(completion.usage),
+        # Proto JSON would quote a count of 64 bits.
+        "route": _plain(completion.route)
+        | {"transferred_bytes": completion.route.transferred_bytes},
+        "request_id": completion.request_id,
+        "seed": completion.seed,
+    }
+    if completion.prompt_logprobs:
+        record["prompt_logprobs"] = _plain(completion.prompt_logprobs)
+    if with_stages:
+        record["stages"] = _plain(completion.stages)
+    return record
+
+
+def failure(
+    message: str, code: str = "INVALID_ARGUMENT", reason: int = ERROR_REASON_INVALID_FIELD
+) -> Record:
+    return {"error": {"code": code, "reason": ErrorReason.Name(reason), "message": message}}
+
+
+def encode(line: int, record: Record) -> bytes:
+    text = json.dumps({"version": FORMAT_VERSION, "line": line} | record, ensure_ascii=False)
+    # Half a surrogate pair, in an id, goes back as the escape that it came as.
+    return f"{text.translate(ESCAPES)}\n".encode(errors="backslashreplace")
+
+
+def _choice(fields: dict[str, Any]) -> Record:
+    return {
+        name: _plain(value)
+        for name, value in fields.items()
+        if name in ("text", "token_ids") or value not in (None, "", [])
+    }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Message):
+        return MessageToDict(value, True, preserving_proto_field_name=True)
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if dataclasses.is_dataclass(value):
+        return vars(value)
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,173 @@
+"""Turns a line of a requests file into a `GenerateRequest`.
+
+A line is that message in proto JSON, or one of the flatter forms that OpenAI's API has made usual.
+"""
+
+import json
+from collections.abc import Iterator, MutableSequence
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf import json_format
+from google.protobuf.descriptor import FieldDescriptor
+
+from cli.spelling import suggestion
+from kvrelay.fields import generate_request
+from kvrelay.v1 import inference_pb2 as pb
+
+ECHOED = ("id", "custom_id")
+IGNORED = ("model", "stream", "stream_options", "user", "metadata", "method", "url")
+ALIASES = {
+    "max_completion_tokens": "max_tokens",
+    "max_new_tokens": "max_tokens",
+    "prompt_token_ids": "token_ids",
+    "sampling_params": "sampling",
+    "chat_template_kwargs": "template_kwargs",
+    "reasoning_content": "reasoning",
+}
+HOLD_JSON = ("json_schema", "parameters", "arguments", "template_kwargs")
+INPUTS = "prompt, messages, chat or token_ids"
+KINDS = {
+    FieldDescriptor.CPPTYPE_BOOL: "true or false",
+    FieldDescriptor.CPPTYPE_STRING: "valid text",
+    FieldDescriptor.CPPTYPE_DOUBLE: "a number",
+    FieldDescriptor.CPPTYPE_FLOAT: "a number",
+    FieldDescriptor.CPPTYPE_INT32: "a whole number of 32 bits",
+    FieldDescriptor.CPPTYPE_INT64: "a whole number of 64 bits",
+    FieldDescriptor.CPPTYPE_UINT32: "a whole number of 32 bits, from 0",
+    FieldDescriptor.CPPTYPE_MESSAGE: "an object from token ids to numbers",
+}
+
+
+@dataclass(frozen=True)
+class Defaults:
+    fields: dict[str, Any]
+    system: str | None = None  # for a conversation that has no system message
+
+
+def echoed(line: dict[str, Any]) -> dict[str, Any]:
+    return {name: line[name] for name in ECHOED if line.get(name) is not None}
+
+
+def parse_request(line: dict[str, Any], defaults: Defaults) -> pb.GenerateRequest:
+    """Raises `ValueError`."""
+    request = generate_request(defaults.fields)
+    seen: dict[str, str] = {}
+    for key, value in _entries(line):
+        owner, field = _locate(request, key)
+        if field.name == "prompt" and isinstance(value, list) and _are_ids(value):
+            field = _field(request, "token_ids")
+        gives_input = owner is request.chat or (owner is request and field.containing_oneof)
+        kind = "chat" if owner is request.chat else field.name
+        if gives_input and (first := request.WhichOneof("input")) not in (None, kind):
+            raise ValueError(f"{key} cannot go with {first}: give one of {INPUTS}")
+        if (earlier := seen.setdefault(field.full_name, key)) != key:
+            raise ValueError(f"{earlier} and {key} are the same field; keep one")
+        _set(owner, field, value, key)
+    if not request.WhichOneof("input"):
+        raise ValueError(f"it needs one of {INPUTS}")
+    messages = request.chat.messages
+    if defaults.system and messages and all(it.role != "system" for it in messages):
+        messages.insert(0, pb.ChatMessage(role="system", content=defaults.system))
+    return request
+
+
+def _entries(line: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The line's fields, flat: those within `sampling` and `chat` have a dot in their keys."""
+    line = {key: value for key, value in line.items() if value is not None}
+    if isinstance(line.get("logprobs"), bool):
+        line["logprobs"] = line.pop("top_logprobs", 0) if line["logprobs"] else None
+    for key, value in line.items():
+        if key == "body" and isinstance(value, dict):  # a line of an OpenAI batch
+            yield from _entries(value)
+        elif ALIASES.get(key, key) in ("sampling", "chat") and isinstance(value, dict):
+            yield from ((f"{key}.{name}", it) for name, it in value.items() if it is not None)
+        elif value is not None and key not in ECHOED + IGNORED:
+            yield key, value
+
+
+def _locate(request: pb.GenerateRequest, key: str) -> tuple[Any, Any]:
+    """The message that a key of the line belongs in, and its field there."""
+    parts: dict[str, Any] = {"sampling": request.sampling, "chat": request.chat}
+    outer, _, name = key.partition(".")
+    if name and (part := parts.get(ALIASES.get(outer, outer))) is not None:
+        owners, others = [part], []
+    else:
+        owners, others, name = [request, *parts.values()], list(ECHOED), key
+    for owner in owners:
+        if field := _field(owner, name):
+            return owner, field
+    names = [name for owner in owners for name in owner.DESCRIPTOR.fields_by_name]
+    raise ValueError(f"unknown field {key}{suggestion(name, [*names, *others])}")
+
+
+def _field(message: Any, name: str) -> Any:
+    name, descriptor = ALIASES.get(name, name), message.DESCRIPTOR
+    return descriptor.fields_by_name.get(name) or descriptor.fields_by_camelcase_name.get(name)
+
+
+def _set(message: Any, field: Any, value: Any, path: str) -> None:
+    held = getattr(message, field.name)
+    repeated = isinstance(held, MutableSequence)
+    parts = value if isinstance(value, list) else [value]
+    if not field.message_type or field.message_type.GetOptions().map_entry:
+        _set_plain(message, field, parts if repeated else _as_text(field.name, value), path)
+    elif repeated:
+        for index, part in enumerate(parts):
+            _fill(held.add(), part, f"{path}[{index}]")
+    elif isinstance(held, pb.TokenIds) and isinstance(value, list):
+        _set_plain(held, _field(held, "ids"), value, path)
+    else:
+        _fill(held, {"messages": value} if field.name == "chat" and parts is value else value, path)
+
+
+def _fill(message: Any, given: Any, path: str) -> None:
+    if not isinstance(given, dict):
+        raise ValueError(f"{path} must be an object, not {_shown(given)}")
+    if isinstance(message, pb.Tool | pb.ToolCall) and isinstance(given.get("function"), dict):
+        given = given | given["function"] | dict.fromkeys(("function", "type", "strict"))
+    message.SetInParent()
+    for key, value in given.items():
+        if value is None:
+            continue
+        if not (field := _field(message, key)):
+            hint = suggestion(key, message.DESCRIPTOR.fields_by_name)
+            raise ValueError(f"unknown field {path}.{key}{hint}")
+        _set(message, field, value, f"{path}.{key}")
+
+
+def _set_plain(message: Any, field: Any, value: Any, path: str) -> None:
+    wanted = KINDS.get(field.cpp_type, "a number")
+    if field.enum_type:
+        wanted = "one of " + ", ".join(field.enum_type.values_by_name)
+        if field.name == "tool_choice" and value in ("auto", "none", "required"):
+            value = f"TOOL_CHOICE_{value.upper()}".replace("AUTO", "UNSPECIFIED")
+    if isinstance(getattr(message, field.name), MutableSequence):
+        wanted = f"a list, with each item {wanted}"
+    refusal = ValueError(f"{path} must be {wanted}, not {_shown(value)}")
+    if isinstance(value, bool) and field.cpp_type != FieldDescriptor.CPPTYPE_BOOL:
+        raise refusal  # json_format would take true for 1.0.
+    try:
+        json_format.ParseDict({field.name: value}, message)
+    except (json_format.ParseError, OverflowError):
+        raise refusal from None
+
+
+def _as_text(name: str, value: Any) -> Any:
+    """Some string fields are more naturally written as the JSON or the parts that they hold."""
+    if name in HOLD_JSON and isinstance(value, dict):
+        return json.dumps(value, ensure_ascii=False)
+    if name == "content" and isinstance(value, list):
+        texts = [part.get("text") if isinstance(part, dict) else part for part in value]
+        if all(isinstance(text, str) for text in texts):
+            return "\n".join(map(str, texts))
+    return value
+
+
+def _are_ids(values: list[Any]) -> bool:
+    return all(type(value) is int for value in values)
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
