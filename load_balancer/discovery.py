@@ -1,7 +1,9 @@
 """Where the list of decode nodes comes from."""
 
 import asyncio
+import json
 import logging
+import re
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
@@ -53,7 +55,8 @@ class File:
 
     def _read(self) -> list[Address]:
         try:
-            lines = self.path.read_text(encoding="utf-8-sig").splitlines()
+            data = self.path.read_bytes()
+            lines = re.split(r"\r\n?|\n", data.decode(json.detect_encoding(data)))
         except (OSError, ValueError) as error:
             raise DiscoveryError(f"cannot read {self.path}: {error}") from None
         addresses: list[Address] = []

@@ -12,6 +12,7 @@ from load_balancer import discovery
 from load_balancer.discovery import Dns, File, Static, follow
 from load_balancer.kubernetes import EndpointSlices
 from load_balancer.targets import parse_targets
+from tests.cli.saving import SAVED
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +53,12 @@ async def test_a_file_is_followed_and_its_last_good_list_stands(tmp_path, caplog
         await logged(caplog, words)
     path.write_text("d:5")
     assert await coming == ["d:5"]
+
+
+@pytest.mark.parametrize("saved", SAVED.values(), ids=SAVED)
+async def test_a_file_gives_the_same_nodes_however_it_was_saved(tmp_path, saved):
+    (path := tmp_path / "nodes").write_bytes(saved("a:1, b:2\n# gone:\u2028c:3\n[::1]:4\n"))
+    assert await names(File(path).watch()) == ["[::1]:4", "a:1", "b:2"]
 
 
 async def test_a_name_is_resolved_again(monkeypatch):
