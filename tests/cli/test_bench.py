@@ -9,6 +9,7 @@ from cli.bench import load, targets
 from cli.bench.targets import Reply
 from cli.bench.workload import Job, Limits, Prompts, Workload, read_trace
 from cli.main import main
+from tests.cli.saving import SAVED
 
 TRACE = [
     {"timestamp": 3000, "input_length": 600, "output_length": 4, "hash_ids": [0, 2]},
@@ -26,6 +27,16 @@ def test_a_trace_keeps_its_times_and_its_shared_blocks(tmp_path, encoding):
     assert first[:512] == second[:512]
     assert first[512:520] != second[512:520]
     assert Prompts(range(10**6)).of(jobs[0])[:8] != first[:8]
+
+
+@pytest.mark.parametrize("saved", SAVED.values(), ids=SAVED)
+def test_a_trace_gives_the_same_jobs_however_it_was_saved(tmp_path, saved):
+    lines = [json.dumps(row | {"note": "a\u2028b\x85c"}, ensure_ascii=False) for row in TRACE]
+    (path := tmp_path / "trace").write_bytes(saved("\n".join([*lines, ""])))
+    assert read_trace(path) == [
+        Job(0, 700, 9, ((0, 512), (1, 512))),
+        Job(2, 600, 4, ((0, 512), (2, 512))),
+    ]
 
 
 @pytest.mark.parametrize(
