@@ -5,10 +5,12 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
+from aiohttp import web
 
 from common import tls
 from common.addresses import Address
 from common.errors import RequestFailure, StartupError
+from common.http_errors import HttpError
 from common.keys import Keys
 from common.rpc import failures_as_status, open_channel
 from common.settings import ServerSettings
@@ -21,7 +23,7 @@ class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     """Every service but health needs a key, so a new one is closed from the start."""
 
     def __init__(self, settings: ServerSettings, role: str, telemetry: Telemetry) -> None:
-        self._telemetry = telemetry
+        self._telemetry, self._needs_tls = telemetry, bool(settings.tls_cert)
         self.admin_keys = Keys("admin-key", settings.admin_key_file)
         if role == "decode":
             self.keys, self._name = (
@@ -46,6 +48,14 @@ class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
                 raise RequestFailure(errors.ERROR_REASON_UNAUTHENTICATED, message)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
+
+    def check_http(self, request: web.Request) -> None:
+        if self._needs_tls and not request.secure:
+            raise HttpError(403, "tls_required", "this server has a certificate: use https")
+        if self.keys and not self.keys.opens(request.headers.get("Authorization", "")):
+            self._telemetry.count_error(errors.ERROR_REASON_UNAUTHENTICATED)
+            message = "this route needs an API key, as the header 'Authorization: Bearer KEY'"
+            raise HttpError(401, "invalid_api_key", message)
 
     def _lacking(self, service: str, authorization: str) -> str:
         if service == "grpc.health.v1.Health":

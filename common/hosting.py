@@ -7,7 +7,8 @@ import io
 import logging
 import os
 import socket
-from collections.abc import Iterator
+import uuid
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Protocol
 
 import grpc
@@ -20,16 +21,19 @@ from common import metrics, tls
 from common.access import Guard
 from common.addresses import Address
 from common.errors import StartupError
+from common.http_errors import HttpError
+from common.http_port import HttpPort
 from common.keys import VARIABLES
 from common.report import log_report
-from common.rpc import SERVER_OPTIONS
+from common.rpc import MESSAGE_LIMIT_BYTES, SERVER_OPTIONS
 from common.settings import ServerSettings
 from common.telemetry import Telemetry
 
 log = logging.getLogger(__name__)
 
 WATCH_INTERVAL_S = 0.1
-# All are open to anyone, so a route that does more than health or metrics needs a guard first.
+REQUEST_ID = web.RequestKey("request_id", str)
+# These are open to anyone. Every other path passes the guard first.
 ROUTES = {
     "/live": "_live",
     "/ready": "_ready",
@@ -46,6 +50,10 @@ class Services(Protocol):
 
 class Role(Services, Protocol):
     """A prefill or decode server whose model has loaded."""
+
+    @property
+    def answer_http(self) -> Callable[[web.Request], Awaitable[web.StreamResponse]] | None:
+        """For the paths that are not in `ROUTES`."""
 
     @property
     def live(self) -> bool: ...
@@ -74,9 +82,10 @@ class Host:
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.telemetry = Telemetry(settings, info["role"])
         self._guard = guard = Guard(settings, info["role"], self.telemetry)
-        self._credentials = tls.server_credentials(
-            settings.tls_cert, settings.tls_key, settings.tls_client_ca
-        )
+        files = (settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+        server_tls = tls.ServerTls(*files) if any(files) else None
+        self._credentials = server_tls and server_tls.grpc_credentials()
+        self._http = HttpPort(self._application(), server_tls.http_context if server_tls else None)
         options = list(SERVER_OPTIONS)
         if age_s := settings.max_connection_age:  # It cuts no call that has begun.
             options.append(("grpc.max_connection_age_ms", min(round(1000 * age_s), 2**31 - 1)))
@@ -98,12 +107,8 @@ class Host:
         host = self._settings.host
         self._warn_if_open()
         grpc_port = self.add_grpc_port(self._settings.port, "--port")
-        app = web.Application()
-        app.add_routes(web.get(path, getattr(self, method)) for path, method in ROUTES.items())
-        runner = web.AppRunner(app, access_log=None)
-        await runner.setup()
         http = _bind(Address(host, self._settings.http_port), "--http-port")
-        await web.SockSite(runner, http).start()
+        await self._http.start(http)
         return Address(host, grpc_port), Address(host, http.getsockname()[1])
 
     def add_grpc_port(self, port: int, flag: str) -> int:
@@ -139,7 +144,7 @@ class Host:
         # Now and then grpcio both logs and prints a traceback for a stream that it has to cut.
         logging.getLogger("grpc._cython.cygrpc").disabled = True
         with contextlib.redirect_stderr(io.StringIO()):
-            await self._grpc.stop(grace=0.5)
+            await asyncio.gather(self._grpc.stop(grace=0.5), self._http.stop())
             await asyncio.sleep(0.05)
 
     def report(self, cause: str) -> None:
@@ -147,7 +152,28 @@ class Host:
 
     def collect(self) -> Iterator[prometheus_client.Metric]:
         readings = self._role.readings() if self._role else metrics.Readings()
-        return metrics.families(readings, self._info)
+        yield from metrics.families(readings, self._info)
+        if self._settings.vllm_metrics:
+            yield from metrics.vllm_families(readings, self._info["model"])
+
+    def _application(self) -> web.Application:
+        application = web.Application(client_max_size=MESSAGE_LIMIT_BYTES)
+        application.add_routes(web.get(path, getattr(self, it)) for path, it in ROUTES.items())
+        if self._info["role"] == "prefill":
+            application.router.add_route("*", "/{path:.*}", self._guarded)
+            application.on_response_prepare.append(_name_the_request)
+        return application
+
+    async def _guarded(self, request: web.Request) -> web.StreamResponse:
+        given = request.headers.get("X-Request-Id", "").encode(errors="replace").decode()
+        request[REQUEST_ID] = given or uuid.uuid4().hex
+        try:
+            self._guard.check_http(request)
+            if not (self._role and self._role.answer_http):
+                raise HttpError(503, "loading", "the model is loading", retry_s=1)
+            return await self._role.answer_http(request)
+        except Exception as error:
+            return HttpError.of(error).response()
 
     def _warn_if_open(self) -> None:
         settings, guard = self._settings, self._guard
@@ -192,6 +218,11 @@ class Host:
             body=prometheus_client.generate_latest(self._registry),
             headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"},
         )
+
+
+async def _name_the_request(request: web.Request, response: web.StreamResponse) -> None:
+    if (name := request.get(REQUEST_ID, "")) and name.isprintable():
+        response.headers["X-Request-Id"] = name[:1024]
 
 
 def _bind(address: Address, flag: str) -> socket.socket:

@@ -39,7 +39,8 @@ class Keys:
 
     def opens(self, authorization: str) -> bool:
         scheme, _, given = authorization.partition(" ")
-        matches = [hmac.compare_digest(given.encode(), key.encode()) for key in self._current()]
+        raw = given.encode(errors="replace")
+        matches = [hmac.compare_digest(raw, key.encode()) for key in self._current()]
         return scheme.lower() == "bearer" and any(matches)
 
     def _current(self) -> list[str]:

@@ -24,6 +24,8 @@ class Readings:
     tokens_generated: int = 0
     transferred_bytes: Counter[str] = field(default_factory=Counter)
     usable_nodes: int | None = None  # on a prefill server that splits
+    nodes_cache_use: float = 0.0  # of those nodes' blocks
+    block_size: int = 0
 
 
 def summary(before: Readings, now: Readings, seconds: float) -> str:
@@ -63,3 +65,20 @@ def families(now: Readings, info: dict[str, str]) -> Iterator[Metric]:
     for transport in TRANSPORTS:
         moved.add_metric([transport], now.transferred_bytes[transport])
     yield moved
+
+
+def vllm_families(now: Readings, model: str) -> Iterator[Metric]:
+    """What inference gateways and autoscalers read from vLLM."""
+    # A prefill server's own pool is nearly empty even while its nodes are full.
+    use = max(now.blocks_used / max(1, now.blocks_capacity), now.nodes_cache_use)
+    pool = {"block_size": str(now.block_size), "num_gpu_blocks": str(now.blocks_capacity)}
+    for name, text, value, labels in (
+        ("num_requests_waiting", "As kvrelay_requests_waiting.", now.requests_waiting, {}),
+        ("num_requests_running", "As kvrelay_requests_running.", now.requests_running, {}),
+        ("kv_cache_usage_perc", "Share of KV in use, here or on the decode nodes.", use, {}),
+        ("gpu_cache_usage_perc", "The older name of vllm:kv_cache_usage_perc.", use, {}),
+        ("cache_config_info", "The size of this server's KV pool.", 1, pool),
+    ):
+        gauge = GaugeMetricFamily(f"vllm:{name}", text, labels=["model_name", *labels])
+        gauge.add_metric([model, *labels.values()], value)
+        yield gauge

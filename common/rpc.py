@@ -71,6 +71,10 @@ _CODES = {
 }  # Any other is UNAVAILABLE.
 
 
+def code_of(failure: RequestFailure) -> Any:
+    return _CODES.get(failure.reason, grpc.StatusCode.UNAVAILABLE)
+
+
 def open_channel(address: Address, credentials: Any = None, server_name: str | None = None) -> Any:
     if not credentials:
         return grpc.aio.insecure_channel(str(address), _CHANNEL_OPTIONS)
@@ -98,7 +102,7 @@ async def failures_as_status(context: Any) -> AsyncIterator[None]:
 
 
 async def _abort(context: Any, failure: RequestFailure) -> None:
-    code, message = _CODES.get(failure.reason, grpc.StatusCode.UNAVAILABLE), _clip(str(failure))
+    code, message = code_of(failure), _clip(str(failure))
     status = status_pb2.Status(code=code.value[0], message=message)
     info = error_details_pb2.ErrorInfo(
         reason=pb.ErrorReason.Name(failure.reason),

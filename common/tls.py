@@ -1,7 +1,8 @@
-"""gRPC credentials from PEM files, which are read again for each new connection."""
+"""Credentials from PEM files. A renewed file serves the next connection."""
 
 import logging
 import ssl
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,54 +19,74 @@ def read_identity(certificate: str | None, key: str | None) -> tuple[bytes, byte
         return None
     if not (certificate and key):
         raise ValueError("--tls-cert and --tls-key go together")
-    try:
-        pair = Path(key).read_bytes(), Path(certificate).read_bytes()
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
-    except OSError as error:
-        raise ValueError(
-            f"cannot use --tls-cert {certificate} with --tls-key {key}: {error}"
-        ) from None
-    return pair
+    _server_context(certificate, key)
+    return _read(key), _read(certificate)
 
 
 def read_authorities(path: str, flag: str) -> bytes:
     try:
         ssl.create_default_context(cafile=path)
-        return Path(path).read_bytes()
     except OSError as error:
         raise ValueError(f"cannot use {flag} {path}: {error}") from None
+    return _read(path)
 
 
-def server_credentials(certificate: str | None, key: str | None, client_ca: str | None) -> Any:
-    """None for no TLS."""
+@dataclass(frozen=True)
+class _Loaded:
+    files: list[bytes]
+    for_grpc: Any
+    for_http: ssl.SSLContext
 
-    def read() -> tuple[Any, bytes | None]:
-        clients = read_authorities(client_ca, "--tls-client-ca") if client_ca else None
-        return read_identity(certificate, key), clients
 
-    try:
-        current = read()
-    except ValueError as error:
-        raise StartupError(str(error)) from None
-    if not current[0]:
-        if client_ca:
-            raise StartupError("--tls-client-ca needs --tls-cert and --tls-key")
-        return None
+class ServerTls:
+    """What both of a server's ports show and demand."""
 
-    def fetch() -> Any:
-        nonlocal current
+    def __init__(self, certificate: str | None, key: str | None, client_ca: str | None) -> None:
+        if not (certificate and key):
+            alone = "--tls-client-ca needs --tls-cert and --tls-key"
+            raise StartupError(
+                "--tls-cert and --tls-key go together" if certificate or key else alone
+            )
+        self._certificate, self._key, self._client_ca = certificate, key, client_ca
         try:
-            if (files := read()) == current:
-                return None
+            self._loaded = self._load()
+        except ValueError as error:
+            raise StartupError(str(error)) from None
+
+    def grpc_credentials(self) -> Any:
+        served = self._loaded
+
+        def fetch() -> Any:
+            nonlocal served
+            before, served = served, self._current()
+            return None if served is before else served.for_grpc
+
+        return grpc.dynamic_ssl_server_credentials(served.for_grpc, fetch, bool(self._client_ca))
+
+    def http_context(self) -> ssl.SSLContext:
+        return self._current().for_http
+
+    def _current(self) -> _Loaded:
+        try:
+            if self._files() != self._loaded.files:
+                self._loaded = self._load()
+                log.info("loaded a new certificate")
         except ValueError as error:  # as between the writes of a certificate and its key
             log.warning("keeping the last certificate: %s", error)
-            return None
-        current = files
-        log.info("loaded a new certificate")
-        return grpc.ssl_server_certificate_configuration([files[0]], files[1])
+        return self._loaded
 
-    first = grpc.ssl_server_certificate_configuration([current[0]], current[1])
-    return grpc.dynamic_ssl_server_credentials(first, fetch, bool(client_ca))
+    def _files(self) -> list[bytes]:
+        return [_read(path) for path in (self._key, self._certificate, self._client_ca) if path]
+
+    def _load(self) -> _Loaded:
+        context, clients = _server_context(self._certificate, self._key), None
+        if self._client_ca:
+            clients = read_authorities(self._client_ca, "--tls-client-ca")
+            context.load_verify_locations(self._client_ca)
+            context.verify_mode = ssl.CERT_REQUIRED
+        files = self._files()
+        for_grpc = grpc.ssl_server_certificate_configuration([(files[0], files[1])], clients)
+        return _Loaded(files, for_grpc, context)
 
 
 def client_credentials(ca: str | None, certificate: str | None, key: str | None) -> Any:
@@ -74,3 +95,21 @@ def client_credentials(ca: str | None, certificate: str | None, key: str | None)
         return None
     identity = read_identity(certificate, key) or (None, None)
     return grpc.ssl_channel_credentials(read_authorities(ca, "--tls-ca"), *identity)
+
+
+def _server_context(certificate: str, key: str) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise ValueError(
+            f"cannot use --tls-cert {certificate} with --tls-key {key}: {error}"
+        ) from None
+    return context
+
+
+def _read(path: str) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error}") from None

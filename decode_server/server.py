@@ -29,6 +29,8 @@ from kvrelay.v1.transfer_pb2_grpc import add_TransferServiceServicer_to_server
 
 
 class DecodeServer:
+    answer_http = None
+
     def __init__(
         self,
         settings: DecodeSettings,

@@ -116,6 +116,7 @@ class Engine:
             prompt_tokens_computed=self.scheduler.prompt_tokens_computed,
             tokens_generated=self.scheduler.tokens_generated,
             transferred_bytes=transferred_bytes.copy(),
+            block_size=self.scheduler.block_size,
         )
 
     def _serve(self) -> None:

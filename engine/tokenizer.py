@@ -1,12 +1,20 @@
 """Text and conversations to token ids, as transformers does it."""
 
+import functools
+import inspect
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from common.errors import StartupError
+
+BYTE_OF_MARK = {mark: byte for byte, mark in bytes_to_unicode().items()}
+_PARAMETERS = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+NOT_VARIABLES = {*_PARAMETERS, "messages", "conversations"} - {"documents"}
 
 
 class ChatError(Exception):
@@ -25,12 +33,17 @@ class Tokenizer:
             raise StartupError(f"cannot load the tokenizer in {folder}: {cause}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
+        added = self._backend.get_added_tokens_decoder()
+        self.added: dict[str, int] = {token.content: number for number, token in added.items()}
+        self.special = frozenset(number for number, token in added.items() if token.special)
+        self.bytes_of = functools.cache(self._bytes_of)
         if chat_template:
             self._library.chat_template = _read_template(chat_template)
             try:
-                self.encode_chat([{"role": "user", "content": "Hello"}])
+                self.render_chat([{"role": "user", "content": "Hello"}])
             except ChatError as error:
                 raise StartupError(f"--chat-template: {error}") from None
+        self.chat_template = str(self._library.chat_template or "")  # all, if it has several
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # The batch call is the one that lets go of the GIL.
@@ -38,31 +51,63 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
-    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+    def render_chat(
+        self,
+        messages: list[dict[str, Any]],
+        tools: Sequence[dict[str, Any]] = (),
+        variables: Mapping[str, Any] | None = None,
+        new_turn: bool = True,
+        continued: bool = False,
+    ) -> str:
+        """The text has its own BOS, so encode it without special tokens."""
         if not self._library.chat_template:
             raise ChatError(
                 "this model has no chat template: send a prompt, or set --chat-template"
             )
+        if taken := NOT_VARIABLES & set(variables or ()):  # One would run a caller's own template.
+            raise ChatError(f"{min(taken)} cannot be set as a variable of the template")
         try:
-            text = self._library.apply_chat_template(
-                messages, add_generation_prompt=True, tokenize=False
+            text: str = self._library.apply_chat_template(
+                messages,
+                tools=list(tools) or None,
+                add_generation_prompt=new_turn,
+                continue_final_message=continued,
+                tokenize=False,
+                **variables or {},
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # A template is a program, and fails as any other does.
             raise ChatError(f"the chat template failed: {error}") from None
-        return self.encode(text, add_special_tokens=False)  # The template writes its own BOS.
+        return text
 
     def decode(self, tokens: list[int], keep_special: bool = False) -> str:
         text: str = self._backend.decode(tokens, not keep_special)
         return text
+
+    def decoder_showing(self, markers: Iterable[str]) -> Callable[[list[int]], str]:
+        """Leaves out the special tokens, but for these."""
+        hidden = self.special - {self.added.get(marker) for marker in markers}
+        return lambda tokens: self.decode([it for it in tokens if it not in hidden], True)
 
     def decode_long(self, tokens: list[int], keep_special: bool) -> str:
         """Lets go of the GIL."""
         text: str = self._backend.decode_batch([tokens], not keep_special)[0]
         return text
 
-    @property
-    def has_chat_template(self) -> bool:
-        return bool(self._library.chat_template)
+    def names(self, tokens: list[int]) -> list[str]:
+        """As the vocabulary spells them."""
+        return [self._backend.id_to_token(token) or "" for token in tokens]
+
+    def _bytes_of(self, token: int) -> bytes:
+        """What it adds within a text, which may be part of a character."""
+        before = self.encode("a", add_special_tokens=False)
+        text = self.decode([*before, token], True)[len(self.decode(before, True)) :]
+        if "\ufffd" in text:
+            (piece,) = self.names([token])
+            if byte := re.fullmatch("<0x(..)>", piece):
+                return bytes.fromhex(byte[1])
+            if set(piece) <= BYTE_OF_MARK.keys():
+                return bytes(BYTE_OF_MARK[mark] for mark in piece)
+        return text.encode()
 
     def to_json(self) -> str:
         return str(self._backend.to_str())

@@ -13,8 +13,10 @@ class Choice:
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[pb.TokenLogprobs] = field(default_factory=list)
-    finish_reason: str = ""  # "stop" or "length"
+    finish_reason: str = ""  # "stop", "length" or "tool_calls"
     beam_score: float | None = None
+    reasoning: str = ""
+    tool_calls: list[pb.ToolCall] = field(default_factory=list)
 
 
 @dataclass
@@ -47,6 +49,13 @@ class Completion:
             choice.text += message.text
             choice.token_ids += message.token_ids
             choice.logprobs += message.logprobs
+            choice.reasoning += message.reasoning
+            for part in message.tool_calls:
+                if part.index == len(choice.tool_calls):
+                    choice.tool_calls.append(
+                        pb.ToolCall(index=part.index, id=part.id, name=part.name)
+                    )
+                choice.tool_calls[part.index].arguments += part.arguments
             if message.finish_reason:
                 name = pb.FinishReason.Name(message.finish_reason)
                 choice.finish_reason = name.removeprefix("FINISH_REASON_").lower()

@@ -21,7 +21,9 @@ from kvrelay.v1 import inference_pb2 as pb
 from load_balancer.node import Node
 from prefill_server.answer import MOST_HELD_SCORE_BYTES, Answer, Choice, Text
 from prefill_server.beam_search import BeamSearch
-from prefill_server.checks import GRAMMAR_FIELDS, check_request
+from prefill_server.chat.expectation import expect
+from prefill_server.chat.splitter import Markup
+from prefill_server.checks import GRAMMAR_FIELDS, MOST_GRAMMAR_BYTES, check_request, enforce
 from prefill_server.fitting import room_on, why_lacking
 from prefill_server.inputs import History, Inputs, Limit
 from prefill_server.request import Request, Timeline
@@ -50,35 +52,44 @@ class Admission:
         self, message: pb.GenerateRequest, request_id: str, line: Timeline, history: History | None
     ) -> Request:
         size = math.inf if message.resume or history else message.ByteSize()
-        request = await self.inputs.without_stalling(
+        request, lark = await self.inputs.without_stalling(
             size, partial(self._request, message, request_id, line, history)
         )
-        if kind := _grammar_kind(message.sampling):
-            await self._add_grammar(request, kind, getattr(message.sampling, kind))
+        if lark:
+            field = "chat.tools" if message.chat.tools else "sampling.json_schema"
+            enforce([(field, len(lark) > MOST_GRAMMAR_BYTES, f"under {MOST_GRAMMAR_BYTES} bytes")])
+            await self._add_grammar(request, field, "grammar", lark)
+        elif kind := _grammar_kind(message.sampling):
+            given = getattr(message.sampling, kind)
+            await self._add_grammar(request, f"sampling.{kind}", kind, given)
         return request
 
-    async def _add_grammar(self, request: Request, kind: Kind, given: str | Sequence[str]) -> None:
+    async def _add_grammar(
+        self, request: Request, field: str, kind: Kind, given: str | Sequence[str]
+    ) -> None:
         if why_not := self.grammars.why_unsupported:
-            raise RequestFailure(
-                errors.ERROR_REASON_UNSUPPORTED_FIELD, f"sampling.{kind}: {why_not}"
-            )
+            raise RequestFailure(errors.ERROR_REASON_UNSUPPORTED_FIELD, f"{field}: {why_not}")
         try:
             text = given if isinstance(given, str) else json.dumps(list(given))
             grammar = await self.grammars.translate(kind, text)
             request.guide = await self.grammars.compile(grammar)
         except SamplingError as error:
-            raise invalid_field(f"sampling.{kind}: {error}") from None
+            raise invalid_field(f"{field}: {error}") from None
         request.sampling = replace(request.sampling, grammar=grammar)
 
     def _request(
         self, message: pb.GenerateRequest, request_id: str, line: Timeline, history: History | None
-    ) -> Request:
+    ) -> tuple[Request, str]:
+        """And the grammar that its conversation calls for, if any."""
         check_request(message, self.most_choices)
         self._check_names(message.sampling)
         given, prompt = message.sampling, self.inputs.prompt(message, history)
-        sampling = self._sampling(given, self._max_tokens(len(prompt), message))
+        markup, lark = expect(message, prompt, self.inputs.tokenizer, self.inputs.tool_format)
+        guided = bool(lark or _grammar_kind(given))
+        sampling = self._sampling(given, self._max_tokens(len(prompt), message), guided)
         choices = [
-            Choice(index, sampling, self._text(message, prompt)) for index in range(given.n or 1)
+            Choice(index, sampling, self._text(message, prompt, markup))
+            for index in range(given.n or 1)
         ]
         for received in message.resume:
             self._replay(received.token_ids, choices[received.index], sampling)
@@ -96,7 +107,8 @@ class Admission:
             priority=message.priority,
             retention=wire.parse_retention(message.cache_retention, len(prompt)),
             routing_key=message.routing_key,
-        )
+            markup=markup,
+        ), lark
 
     def _check_names(self, given: pb.Sampling) -> None:
         for name in ("stop_token_ids", "logprob_token_ids", "logit_bias"):
@@ -109,7 +121,7 @@ class Admission:
                     f"sampling.processors: {call.name[:100]!r} is unknown. Loaded: {known}"
                 )
 
-    def _sampling(self, given: pb.Sampling, max_tokens: int) -> Sampling:
+    def _sampling(self, given: pb.Sampling, max_tokens: int, guided: bool) -> Sampling:
         has: Any = given.HasField
         values = {
             name: getattr(given, name) if has(name) else default
@@ -120,7 +132,7 @@ class Admission:
             scoring = Scoring(given.logprobs, tuple(given.logprob_token_ids), given.raw_logits)
         if given.beam_width:
             values |= {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
-        ends = frozenset() if given.ignore_eos and not _grammar_kind(given) else self.eos_token_ids
+        ends = frozenset() if given.ignore_eos and not guided else self.eos_token_ids
         return Sampling(
             **values,
             max_tokens=max_tokens,
@@ -135,11 +147,15 @@ class Admission:
             beam_width=given.beam_width,
         )
 
-    def _text(self, message: pb.GenerateRequest, prompt: list[int]) -> Text | None:
+    def _text(
+        self, message: pb.GenerateRequest, prompt: list[int], markup: Markup | None
+    ) -> Text | None:
         given = message.sampling
         if message.omit_text and not (given.stop or message.session_id):
             return None
-        decode = partial(self.inputs.tokenizer.decode, keep_special=given.keep_special_tokens)
+        decode: Any = partial(self.inputs.tokenizer.decode, keep_special=given.keep_special_tokens)
+        if markup and not given.keep_special_tokens:
+            decode = self.inputs.tokenizer.decoder_showing(markup.markers)
         stops = StopStrings(tuple(given.stop), given.keep_stop)
         return Text(Detokenizer(decode, prompt), stops, given.keep_stop)
 

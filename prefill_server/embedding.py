@@ -12,13 +12,13 @@ from engine.sampling import Sampling
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server import checks, life
 from prefill_server.answer import Answer, Choice
+from prefill_server.fan_out import fan_out
 from prefill_server.inputs import Inputs
 from prefill_server.registry import MOST_ID_CHARACTERS, Registry
 from prefill_server.request import Request, Timeline
 from prefill_server.router import Router
 
 MOST_INPUTS = 2048
-AT_ONCE = 32  # of one call's inputs, so that other requests get their turns between them
 NOTHING = Sampling(max_tokens=0)
 
 
@@ -41,25 +41,18 @@ async def embed(
             message.ByteSize(), lambda: [_prompt(inputs, *it) for it in enumerate(message.inputs)]
         )
         entry.timeline.enter("prefill")
-        left = zip(prompts, response.embeddings, strict=True)
 
-        async def work() -> None:
-            for prompt, embedding in left:
-                request = _request(entry.id, prompt, message)
-                await life.live(request, router, lambda: asyncio.sleep(0))
-                vector = request.answer.state_total / request.answer.states
-                if message.normalize or not message.HasField("normalize"):
-                    vector /= max(float(np.linalg.norm(vector)), 1e-12)
-                embedding.values.extend(vector.tolist())
-                response.usage.prompt_tokens += len(prompt)
-                response.usage.cached_tokens += request.cached_tokens or 0
+        async def embed_one(index: int) -> None:
+            request = _request(entry.id, prompts[index], message)
+            await life.live(request, router, lambda: asyncio.sleep(0))
+            vector = request.answer.state_total / request.answer.states
+            if message.normalize or not message.HasField("normalize"):
+                vector /= max(float(np.linalg.norm(vector)), 1e-12)
+            response.embeddings[index].values.extend(vector.tolist())
+            response.usage.prompt_tokens += len(request.prompt)
+            response.usage.cached_tokens += request.cached_tokens or 0
 
-        try:
-            async with asyncio.TaskGroup() as group:
-                for _ in prompts[:AT_ONCE]:
-                    group.create_task(work())
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from None
+        await fan_out(embed_one, len(prompts))
     return response
 
 

@@ -37,6 +37,7 @@ class Generation:
         traceparent: str,
         write: Write,
         live: Callable[[Request, Router, Emit], Awaitable[None]] = life.live,
+        singly: bool = False,
     ) -> None:
         request_id, upstream_s = message.request_id or uuid.uuid4().hex, None
         timeout_s = message.timeout_ms / 1000 or math.inf
@@ -53,7 +54,7 @@ class Generation:
             request = await self.admission.admit(message, request_id, entry.timeline, history)
             request.deadline, entry.request = entry.timeline.arrived_at + timeout_s, request
             request.upstream_s, request.traceparent = upstream_s, entry.span.traceparent
-            replies = Replies(request, message, write, self.admission.inputs.vocab_size)
+            replies = Replies(request, message, write, self.admission.inputs.vocab_size, singly)
 
             async def emit_turn() -> None:
                 # Before the last message, since a client may hang up as soon as it has that.

@@ -54,38 +54,17 @@ class Inference:
 
     async def Embed(self, message: pb.EmbedRequest, context: Any) -> pb.EmbedResponse:
         async with failures_as_status(context):
-            generation = self.generation
-            return await embed(
-                message,
-                self.inputs,
-                generation.registry,
-                generation.router,
-                traceparent_of(context),
-            )
+            return await self.embed(message, traceparent_of(context))
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
-        special = message.add_special_tokens or not message.HasField("add_special_tokens")
-
-        def tokenize() -> pb.TokenizeResponse:
-            if not message.WhichOneof("input"):
-                raise invalid_field("one of prompt and chat is required")
-            return pb.TokenizeResponse(token_ids=self.inputs.encode(message, (), special))
-
         async with failures_as_status(context):
-            return await self.inputs.without_stalling(message.ByteSize(), tokenize)
+            return await self.tokenize(message)
 
     async def Detokenize(
         self, message: pb.DetokenizeRequest, context: Any
     ) -> pb.DetokenizeResponse:
-        def detokenize() -> pb.DetokenizeResponse:
-            count = checks.within("the number of ids", len(message.token_ids), 0, MOST_DETOKENIZED)
-            checks.enforce([count])
-            self.inputs.check_ids("token_ids", tokens := list(message.token_ids))
-            text = self.inputs.tokenizer.decode_long(tokens, message.keep_special_tokens)
-            return pb.DetokenizeResponse(text=text)
-
         async with failures_as_status(context):
-            return await self.inputs.without_stalling(len(message.token_ids), detokenize)
+            return await self.detokenize(message)
 
     async def GetModelInfo(
         self, message: info.GetModelInfoRequest, context: Any
@@ -96,3 +75,31 @@ class Inference:
         self, message: info.GetServerInfoRequest, context: Any
     ) -> info.GetServerInfoResponse:
         return self.server_info()
+
+    # The rest serve the OpenAI routes too.
+
+    async def embed(self, message: pb.EmbedRequest, traceparent: str) -> pb.EmbedResponse:
+        generation = self.generation
+        return await embed(
+            message, self.inputs, generation.registry, generation.router, traceparent
+        )
+
+    async def tokenize(self, message: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        special = message.add_special_tokens or not message.HasField("add_special_tokens")
+
+        def work() -> pb.TokenizeResponse:
+            if not message.WhichOneof("input"):
+                raise invalid_field("one of prompt and chat is required")
+            return pb.TokenizeResponse(token_ids=self.inputs.encode(message, (), special))
+
+        return await self.inputs.without_stalling(message.ByteSize(), work)
+
+    async def detokenize(self, message: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+        def work() -> pb.DetokenizeResponse:
+            count = checks.within("the number of ids", len(message.token_ids), 0, MOST_DETOKENIZED)
+            checks.enforce([count])
+            self.inputs.check_ids("token_ids", tokens := list(message.token_ids))
+            text = self.inputs.tokenizer.decode_long(tokens, message.keep_special_tokens)
+            return pb.DetokenizeResponse(text=text)
+
+        return await self.inputs.without_stalling(len(message.token_ids), work)

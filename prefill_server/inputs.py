@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from common.errors import RequestFailure, invalid_field
-from engine.tokenizer import ChatError, Tokenizer
+from engine.tokenizer import Tokenizer
 from kvrelay.v1 import errors_pb2 as errors
-from kvrelay.v1 import inference_pb2 as pb
+from prefill_server.chat.formats import ToolFormat
+from prefill_server.chat.turns import Turn, render
 
 T = TypeVar("T")
-Turn = dict[str, str]
 
 MOST_BYTES_A_TOKEN = 128  # longer text cannot fit, so it is refused without being tokenized
 INLINE_BYTES = 2048  # a longer request is tokenized off the event loop
@@ -41,6 +41,7 @@ class Inputs:
     tokenizer: Tokenizer
     vocab_size: int
     limit: Limit
+    tool_format: ToolFormat
     # Its own, so that no stream's work queues behind huge prompts.
     _threads: ThreadPoolExecutor = field(
         default_factory=lambda: ThreadPoolExecutor(thread_name_prefix="tokenize")
@@ -51,7 +52,9 @@ class Inputs:
             return work()
         return await asyncio.wrap_future(self._threads.submit(work))
 
-    def prompt(self, message: Any, history: History | None = None) -> list[int]:
+    def prompt(
+        self, message: Any, history: History | None = None, special: bool = True
+    ) -> list[int]:
         """Of any message with an `input`."""
         name, history = message.WhichOneof("input"), history or History()
         if name is None:
@@ -63,7 +66,9 @@ class Inputs:
                 raise self.limit.refusal(f"the prompt has {count} tokens")
             new = list(message.token_ids.ids)
         else:
-            new = self.encode(message, history.turns, add_special_tokens=not history.tokens)
+            new = self.encode(
+                message, history.turns, add_special_tokens=special and not history.tokens
+            )
         if not (prompt := [*history.tokens, *new]) or (name == "prompt" and not message.prompt):
             raise invalid_field(f"{name} is empty")
         self.check_ids(name, new)
@@ -76,12 +81,8 @@ class Inputs:
             raise self.limit.refusal(f"{name} has {size} bytes")
         if name != "chat":
             return self.tokenizer.encode(message.prompt, add_special_tokens)
-        if not message.chat.messages or not all(turn.role for turn in message.chat.messages):
-            raise invalid_field("chat.messages needs at least one message, each with a role")
-        try:
-            return self.tokenizer.encode_chat([*earlier, *turns_of(message.chat)])
-        except ChatError as error:
-            raise invalid_field(f"chat: {error}") from None
+        text = render(message.chat, earlier, self.tokenizer, self.tool_format)
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def check_ids(self, name: str, ids: Iterable[int]) -> None:
         for extreme in (min(ids, default=0), max(ids, default=0)):
@@ -89,7 +90,3 @@ class Inputs:
                 raise invalid_field(
                     f"{name} has the token {extreme}; ids run from 0 to {self.vocab_size - 1}"
                 )
-
-
-def turns_of(chat: pb.Chat) -> list[Turn]:
-    return [{"role": turn.role, "content": turn.content} for turn in chat.messages]

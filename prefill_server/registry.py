@@ -108,6 +108,10 @@ class Registry:
             entry.scope.reschedule(0)
         return entry is not None
 
+    @property
+    def room(self) -> int:
+        return self._most_requests - len(self._entries)
+
     def counts(self) -> tuple[int, int]:
         """Requests running, and requests waiting."""
         waiting = self.count_in(WAITING_STAGES)

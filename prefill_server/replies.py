@@ -7,6 +7,7 @@ from typing import Any
 from engine.sampling import Scoring
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.answer import Choice
+from prefill_server.chat.splitter import Splitter
 from prefill_server.request import Request
 from serving import wire
 
@@ -23,6 +24,7 @@ class Replies:
         asked: pb.GenerateRequest,
         write: Write,
         vocabulary: int,
+        singly: bool = False,  # one token a message
     ) -> None:
         self._request, self._write = request, write
         self._whole, self._omit_text = asked.whole, asked.omit_text
@@ -31,7 +33,13 @@ class Replies:
         self._open = list(request.answer.choices)  # whose finish reason has not been sent
         reading = request.answer.reading
         self._most_prompt_scores = _most_scores(reading.scoring if reading else None, vocabulary)
-        self._most_tokens = _most_scores(request.sampling.scoring, vocabulary)
+        self._most_tokens = 1 if singly else _most_scores(request.sampling.scoring, vocabulary)
+        self._splitters: dict[int, Splitter] = {}
+        if request.markup and not asked.omit_text:
+            for choice in self._open:  # A resumed choice's splitter catches up first.
+                splitter = self._splitters[choice.index] = Splitter(request.markup)
+                received = pb.GenerateResponse(text="".join(choice.pieces[: choice.sent]))
+                splitter.split(received, last=bool(choice.finish_reason))
 
     async def emit(self) -> None:
         request = self._request
@@ -61,8 +69,13 @@ class Replies:
             while choice.sent < len(choice.output) or choice.finish_reason:
                 response = self._new_response(choice)
                 self._add_tokens(response, choice)
-                if choice.finish_reason and choice.sent == len(choice.output):
-                    yield self._finish(response, choice, FINISH_REASONS[choice.finish_reason])
+                last = choice.finish_reason if choice.sent == len(choice.output) else None
+                if splitter := self._splitters.get(choice.index):
+                    splitter.split(response, bool(last))
+                if last:
+                    called = last == "stop" and splitter and splitter.calls
+                    reason = pb.FINISH_REASON_TOOL_CALLS if called else FINISH_REASONS[last]
+                    yield self._finish(response, choice, reason)
                     break
                 yield response
 

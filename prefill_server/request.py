@@ -10,6 +10,7 @@ from common.protocol import head_start_s
 from engine.messages import Retention
 from engine.sampling import Guide, Sampling
 from prefill_server.answer import Answer
+from prefill_server.chat.splitter import Markup
 from prefill_server.faults import Faults
 
 log = logging.getLogger(__name__)
@@ -77,6 +78,7 @@ class Request:
     local_only: bool
     timeline: Timeline
     guide: Guide | None = None
+    markup: Markup | None = None
     priority: int = 0
     retention: Sequence[Retention] = ()
     keeper: int | None = None  # holds its session's blocks

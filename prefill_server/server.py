@@ -26,12 +26,14 @@ from load_balancer.discovery import Source
 from load_balancer.fleet import Fleet
 from load_balancer.node import Node
 from prefill_server.admission import Admission
+from prefill_server.chat.formats import choose_format
 from prefill_server.checks import MOST_LOGPROBS
 from prefill_server.connections import Connections
 from prefill_server.defaults import sampling_defaults
 from prefill_server.generation import Generation
 from prefill_server.inference import Inference
 from prefill_server.inputs import Inputs, Limit
+from prefill_server.openai_api.routes import OpenAiRoutes
 from prefill_server.phases import Phases
 from prefill_server.probes import Probes
 from prefill_server.registry import LOADING_STAGES, Registry
@@ -82,7 +84,8 @@ class PrefillServer:
             Limit(model.context_length, "the context"),
             Limit(model.pool_tokens, "the prefill server's KV pool"),
         )
-        inputs = Inputs(tokenizer, model.vocab_size, limit)
+        tool_format = choose_format(settings.tool_call_parser, tokenizer.chat_template)
+        inputs = Inputs(tokenizer, model.vocab_size, limit, tool_format)
         from_model = settings.generation_config == "model"
         self._admission = Admission(
             inputs=inputs,
@@ -100,6 +103,7 @@ class PrefillServer:
         )
         self.inference = Inference(generation, inputs, self._name, self._model_info, self._info)
         self.phases = Phases(generation, self._name, settings.phases)
+        self.answer_http = OpenAiRoutes(self.inference).answer
 
     @property
     def live(self) -> bool:
@@ -119,8 +123,12 @@ class PrefillServer:
 
     def readings(self) -> Readings:
         readings = self._site.engine.readings(*self._registry.counts(), self._site.sent_bytes)
-        usable = sum(not (node.why_unusable or node.why_suspect) for node in self._fleet.nodes)
-        return replace(readings, usable_nodes=usable if self._splits else None)
+        if not self._splits:
+            return readings
+        usable = [it.load for it in self._fleet.nodes if not (it.why_unusable or it.why_suspect)]
+        free, total = sum(it.free_blocks for it in usable), sum(it.total_blocks for it in usable)
+        use = 1 - free / total if total else 0.0
+        return replace(readings, usable_nodes=len(usable), nodes_cache_use=use)
 
     def recent_requests(self) -> list[dict[str, str]]:
         return self._registry.recent()
@@ -146,7 +154,7 @@ class PrefillServer:
             vocab_size=model.vocab_size,
             hidden_size=model.hidden_size,
             eos_token_ids=sorted(model.eos_token_ids),
-            has_chat_template=admission.inputs.tokenizer.has_chat_template,
+            has_chat_template=bool(admission.inputs.tokenizer.chat_template),
             context_length=model.context_length,
             max_request_tokens=model.max_request_tokens,
             max_choices=admission.most_choices,

@@ -11,7 +11,8 @@ from engine.loop import Engine
 from engine.messages import Release
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.inputs import History, turns_of
+from prefill_server.chat.turns import turns_of
+from prefill_server.inputs import History
 from prefill_server.request import Request
 
 

@@ -1,9 +1,12 @@
 """Servers with all that operators turn on: mutual TLS, keys, a file of nodes, traces, JSON logs."""
 
+import contextlib
+import http.client
 import json
 import os
 import re
 import shutil
+import ssl
 import subprocess
 import urllib.parse
 from concurrent.futures import ThreadPoolExecutor
@@ -137,7 +140,27 @@ def test_every_method_and_route_is_closed_without_its_credential(site, role):
         )
     assert closed == {"prefill": 20, "decode": 12}[role]
     assert set(ROUTES) == {"/live", "/ready", "/health", "/health/deep", "/metrics"}
-    assert [server.get(path)[0] for path in (*ROUTES, "/")] == [200] * len(ROUTES) + [404]
+    assert [server.get(path)[0] for path in ROUTES] == [200] * len(ROUTES)
+    for path in ("/", "/v1/models", "/tokenize"):
+        assert server.get(path)[0] == {"prefill": 403, "decode": 404}[role]
+
+
+def test_the_openai_routes_need_tls_a_certificate_and_a_key(site):
+    def models(key, certified=True):
+        context = ssl.create_default_context(cafile=site.folder / "ca")
+        if certified:
+            context.load_cert_chain(site.folder / "cert", site.folder / "key")
+        connection = http.client.HTTPSConnection(site.prefill.http, context=context, timeout=30)
+        with contextlib.closing(connection):
+            connection.request("GET", "/v1/models", headers={"Authorization": f"Bearer {key}"})
+            return (response := connection.getresponse()).status, json.load(response)
+
+    assert models(KEYS["API_KEY"])[1]["data"][0]["id"] == site.tiny
+    for key in ("", "wr\xf6ng", KEYS["ADMIN_KEY"], KEYS["NODE_SECRET"]):
+        status, body = models(key)
+        assert (status, body["error"]["code"]) == (401, "invalid_api_key")
+    with pytest.raises(OSError):
+        models(KEYS["API_KEY"], certified=False)
 
 
 def test_a_caller_needs_tls_and_a_certificate_and_a_new_one_is_served_at_once(site):

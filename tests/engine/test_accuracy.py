@@ -20,7 +20,8 @@ QUESTIONS = [
 def test_no_greedy_token_is_a_quarter_nat_below_the_float32_best(name):
     model = load_model(EngineSettings(name, kv_blocks=64, device="cpu"))
     scheduler, tokenizer = model.scheduler, Tokenizer(model.folder)
-    prompts = [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in QUESTIONS]
+    chats = [tokenizer.render_chat([{"role": "user", "content": text}]) for text in QUESTIONS]
+    prompts = [tokenizer.encode(chat, add_special_tokens=False) for chat in chats]
     outputs = [[] for _ in prompts]
     for index, prompt in enumerate(prompts):
         scheduler.handle(Reserve(index, Work(prompt, arrived_at=index)))

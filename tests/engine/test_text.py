@@ -10,6 +10,9 @@ from tokenizers import decoders, normalizers
 from common.errors import StartupError
 from engine.text_stream import MOST_WINDOW_TOKENS, Detokenizer, StopStrings
 from engine.tokenizer import Tokenizer
+from kvrelay.v1.inference_pb2 import GenerateRequest
+from prefill_server.chat.formats import FORMATS
+from prefill_server.inputs import Inputs, Limit
 from tests.models import BOS, byte_tokenizer
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -86,8 +89,10 @@ def test_text_ends_before_the_first_stop_string_wherever_it_is_cut(pieces, stops
 
 def test_a_chat_has_one_bos_though_template_and_tokenizer_both_add_it(tiny):
     tokenizer, chat = Tokenizer(Path(tiny)), [{"role": "user", "content": "hi"}]
-    assert tokenizer.encode("hi").count(BOS) == tokenizer.encode_chat(chat).count(BOS) == 1
-    assert tokenizer.encode_chat(chat) == byte_tokenizer().apply_chat_template(
+    inputs = Inputs(tokenizer, 258, Limit(99, ""), FORMATS["hermes"])
+    tokens = inputs.prompt(GenerateRequest(chat={"messages": chat}))
+    assert tokenizer.encode("hi").count(BOS) == tokens.count(BOS) == 1
+    assert tokens == byte_tokenizer().apply_chat_template(
         chat, add_generation_prompt=True, return_dict=False
     )
 
@@ -98,7 +103,7 @@ def test_a_chat_template_comes_from_a_file_or_the_flag(tiny, tmp_path, encoding)
     (file := tmp_path / "chat.jinja").write_bytes(template.encode(encoding))
     for source in (str(file), template):
         tokenizer = Tokenizer(Path(tiny), source)
-        assert tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "é"}])) == "Q\né"
+        assert tokenizer.render_chat([{"role": "user", "content": "é"}]) == "Q\né"
 
 
 @pytest.mark.parametrize("template", ["no/such/file", "{% for %}"])

@@ -1,0 +1,71 @@
+"""The HTTP port's listener. With a certificate it speaks TLS too, so that probes need not."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+TLS_HANDSHAKE = b"\x16"
+FIRST_BYTE_TIMEOUT_S = 60
+BACKLOG = 4096
+LAST_WRITES_S = 1.0
+
+
+class HttpPort:
+    def __init__(
+        self, application: web.Application, tls: Callable[[], ssl.SSLContext] | None
+    ) -> None:
+        self._runner = web.AppRunner(
+            application,
+            access_log=None,
+            handler_cancellation=True,  # A closed connection cancels its request.
+            shutdown_timeout=LAST_WRITES_S,
+        )
+        self._tls = tls
+        self._tasks: set[asyncio.Future[None]] = set()
+
+    async def start(self, listener: socket.socket) -> None:
+        await self._runner.setup()
+        if self._tls:
+            listener.setblocking(False)
+            listener.listen(BACKLOG)
+            self._spawn(self._accept(listener))
+        else:
+            await web.SockSite(self._runner, listener, backlog=BACKLOG).start()
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self._runner.cleanup()
+
+    def _spawn(self, work: Awaitable[None]) -> None:
+        self._tasks.add(task := asyncio.ensure_future(work))
+        task.add_done_callback(self._tasks.discard)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:  # such as too many open files, which passes
+                await asyncio.sleep(0.1)
+            else:
+                self._spawn(self._greet(connection))
+
+    async def _greet(self, connection: socket.socket) -> None:
+        assert self._tls and self._runner.server
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        with contextlib.suppress(OSError), contextlib.ExitStack() as unless_served:
+            unless_served.callback(connection.close)
+            loop.add_reader(connection, readable.set)
+            try:
+                await asyncio.wait_for(readable.wait(), FIRST_BYTE_TIMEOUT_S)
+            finally:
+                loop.remove_reader(connection)
+            secure = connection.recv(1, socket.MSG_PEEK) == TLS_HANDSHAKE
+            unless_served.pop_all()
+            await loop.connect_accepted_socket(
+                self._runner.server, connection, ssl=self._tls() if secure else None
+            )

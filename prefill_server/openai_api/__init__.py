@@ -1,0 +1,1 @@
+"""The OpenAI routes: JSON in and out, around the calls that gRPC makes."""

@@ -1,0 +1,232 @@
+"""Each route, from its body to its response."""
+
+import base64
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+from aiohttp import web
+from pydantic_core import to_json
+
+from common.errors import RequestFailure, invalid_field
+from common.hosting import REQUEST_ID
+from common.http_errors import HttpError
+from common.rpc import MESSAGE_LIMIT_BYTES, MOST_TRACEPARENT
+from kvrelay.completion import Completion
+from kvrelay.v1 import inference_pb2 as pb
+from prefill_server.inference import Inference
+from prefill_server.openai_api import bodies, translation
+from prefill_server.openai_api.answering import Answering
+from prefill_server.openai_api.choices import (
+    ChatWording,
+    CompletionWording,
+    Json,
+    Spelling,
+    Wording,
+)
+from prefill_server.openai_api.events import Events
+from prefill_server.registry import MOST_ID_CHARACTERS
+
+B = TypeVar("B", bound=bodies.Body)
+
+MODELS = "/v1/models"
+
+
+class OpenAiRoutes:
+    def __init__(self, inference: Inference) -> None:
+        self._inference, self._inputs = inference, inference.inputs
+        self._created = int(time.time())
+        self._posts = {
+            "/v1/chat/completions": self._chat,
+            "/v1/completions": self._complete,
+            "/v1/embeddings": self._embed,
+            "/tokenize": self._tokenize,
+            "/detokenize": self._detokenize,
+        }
+
+    async def answer(self, request: web.Request) -> web.StreamResponse:
+        path = request.path.removesuffix("/")
+        lists = f"{path}/".startswith(f"{MODELS}/")
+        if not (lists or path in self._posts):
+            known = ", ".join([*self._posts, MODELS])
+            raise HttpError(404, "unknown_url", f"there is no such route. There are: {known}")
+        if request.method != (method := "GET" if lists else "POST"):
+            raise HttpError(405, "method_not_allowed", f"this route takes {method}")
+        if lists:
+            return self._models(path.removeprefix(MODELS).removeprefix("/"))
+        return await self._posts[path](request)
+
+    def _models(self, wanted: str) -> web.Response:
+        model = self._inference.model_info()
+        cards = {
+            name: {
+                "id": name,
+                "object": "model",
+                "created": self._created,
+                "owned_by": "kvrelay",
+                "parent": None if name == model.model else model.model,
+                "max_model_len": model.max_request_tokens,
+            }
+            for name in (model.model, *model.adapters)
+        }
+        self._adapter(wanted)
+        return _json(cards[wanted] if wanted else {"object": "list", "data": [*cards.values()]})
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        body = await self._read(request, bodies.ChatBody)
+        message = translation.chat_request(body, _request_id(request, body))
+        if body.stream and body.prompt_logprobs is not None:
+            raise invalid_field("a chat that streams cannot have prompt_logprobs")
+
+        def extras(answer: Completion) -> Json:
+            fields: Json = {}
+            if body.return_token_ids:
+                fields["prompt_token_ids"] = self._inputs.prompt(message)
+            if body.prompt_logprobs is not None:
+                spelling = Spelling(self._inputs.tokenizer, body)
+                fields["prompt_logprobs"] = spelling.by_token_id(answer.prompt_logprobs)
+            return fields
+
+        wording = ChatWording(body, self._inputs.tokenizer)
+        return await self._generate(request, body, wording, [message], extras)
+
+    async def _complete(self, request: web.Request) -> web.StreamResponse:
+        body = await self._read(request, bodies.CompletionBody)
+        request_id, batch = _request_id(request, body), len(body.prompt) > 1
+
+        def prepare() -> tuple[list[pb.GenerateRequest], Wording]:
+            # Tokenizing a batch now refuses its bad prompt before another's stream has begun.
+            early = batch or body.echo or body.return_token_ids or not body.add_special_tokens
+            known = [self._prompt(body, at) for at in range(len(body.prompt))] if early else []
+            stem = request_id[: MOST_ID_CHARACTERS - 5]
+            messages = [
+                translation.completion_request(
+                    body, f"{stem}-{at}" if batch else request_id, known[at][1] if early else prompt
+                )
+                for at, prompt in enumerate(body.prompt)
+            ]
+            return messages, CompletionWording(body, self._inputs.tokenizer, known)
+
+        messages, wording = await self._inputs.without_stalling(len(await request.read()), prepare)
+        return await self._generate(request, body, wording, messages, lambda _: {})
+
+    def _prompt(self, body: bodies.CompletionBody, at: int) -> tuple[str, list[int]]:
+        given, inputs = body.prompt[at], self._inputs
+        try:
+            fields = translation.input_fields(given)
+            tokens = inputs.prompt(pb.EmbedInput(**fields), special=body.add_special_tokens)
+            if len(tokens) + (more := max(0, body.max_tokens or 0)) > inputs.limit.tokens:
+                raise inputs.limit.refusal(f"it has {len(tokens)} tokens and max_tokens is {more}")
+        except RequestFailure as failure:
+            raise RequestFailure(failure.reason, f"prompt[{at}]: {failure}") from None
+        if isinstance(given, str):
+            return given, tokens
+        return inputs.tokenizer.decode_long(tokens, True) if body.echo else "", tokens
+
+    async def _generate(
+        self,
+        request: web.Request,
+        body: bodies.Generating,
+        wording: Wording,
+        messages: list[pb.GenerateRequest],
+        extras: Callable[[Completion], Json],
+    ) -> web.StreamResponse:
+        adapter = self._adapter(body.model)
+        for message in messages:
+            message.adapter = adapter
+        answering = Answering(
+            *(self._inference.generation, body, wording, messages),
+            *(request[REQUEST_ID], body.model, _traceparent(request)),
+        )
+        return await (
+            answering.streamed(Events(request)) if body.stream else answering.whole(extras)
+        )
+
+    async def _embed(self, request: web.Request) -> web.Response:
+        body = await self._read(request, bodies.EmbeddingBody)
+        if body.dimensions not in (None, size := self._inference.model_info().hidden_size):
+            raise invalid_field(f"dimensions must be {size}, this model's own")
+        message = pb.EmbedRequest(
+            inputs=map(translation.input_fields, body.input),
+            pooling=f"POOLING_{body.pooling.upper()}",
+            normalize=body.normalize,
+            request_id=request[REQUEST_ID],
+            cache_salt=body.cache_salt,
+        )
+        result = await self._inference.embed(message, _traceparent(request))
+
+        def word() -> web.Response:
+            data = []
+            for index, embedding in enumerate(result.embeddings):
+                values: object = list(embedding.values)
+                if body.encoding_format == "base64":
+                    values = base64.b64encode(np.array(values, "<f4").tobytes()).decode()
+                data.append({"object": "embedding", "index": index, "embedding": values})
+            usage = dict.fromkeys(("prompt_tokens", "total_tokens"), result.usage.prompt_tokens)
+            return _json({"object": "list", "model": body.model, "data": data, "usage": usage})
+
+        return await self._inputs.without_stalling(result.ByteSize(), word)
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        body = await self._read(request, bodies.TokenizeBody)
+        if (body.prompt is None) != bool(body.messages):
+            raise invalid_field("exactly one of prompt and messages is required")
+        message = pb.TokenizeRequest(
+            prompt=body.prompt,
+            chat=translation.chat(body) if body.messages else None,
+            add_special_tokens=body.add_special_tokens,
+        )
+        tokens = list((await self._inference.tokenize(message)).token_ids)
+        names = self._inputs.tokenizer.names(tokens) if body.return_token_strs else None
+        limit = self._inputs.limit.tokens
+        return _json(
+            {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names}
+        )
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        body = await self._read(request, bodies.DetokenizeBody)
+        message = pb.DetokenizeRequest(token_ids=body.tokens, keep_special_tokens=True)
+        return _json({"prompt": (await self._inference.detokenize(message)).text})
+
+    async def _read(self, request: web.Request, shape: type[B]) -> B:
+        try:
+            if (request.content_length or 0) > MESSAGE_LIMIT_BYTES:
+                raise web.HTTPRequestEntityTooLarge(MESSAGE_LIMIT_BYTES, 0)
+            data = await request.read()
+        except web.HTTPRequestEntityTooLarge:
+            message = f"the body is over the limit of {MESSAGE_LIMIT_BYTES:,} bytes"
+            raise HttpError(413, "body_too_large", message) from None
+        except (web.RequestPayloadError, ConnectionError):
+            raise HttpError(
+                400, "invalid_body", "the body is cut short or wrongly encoded"
+            ) from None
+        body = await self._inputs.without_stalling(len(data), lambda: shape.parse(data))
+        self._adapter(body.model)
+        body.model = body.model or self._inference.model_info().model
+        return body
+
+    def _adapter(self, name: str) -> str:
+        """The one that a model's name stands for, if any."""
+        model = self._inference.model_info()
+        if name in ("", model.model):
+            return ""
+        if name in model.adapters:
+            return name
+        known = ", ".join([model.model, *model.adapters])
+        message = f"the model {name[: bodies.MOST_SHOWN]!r} is not served here. There is: {known}"
+        raise HttpError(404, "model_not_found", message, "model")
+
+
+def _request_id(request: web.Request, body: bodies.Generating) -> str:
+    if body.request_id and "X-Request-Id" not in request.headers:
+        request[REQUEST_ID] = body.request_id
+    return request[REQUEST_ID]
+
+
+def _traceparent(request: web.Request) -> str:
+    return request.headers.get("traceparent", "")[:MOST_TRACEPARENT]
+
+
+def _json(content: object) -> web.Response:
+    return web.Response(body=to_json(content), content_type="application/json")

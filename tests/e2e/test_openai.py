@@ -1,0 +1,287 @@
+"""The `openai` package, and bare HTTP, against real split servers."""
+
+import contextlib
+import http.client
+import json
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import openai
+import pytest
+import torch
+from openai.types import Completion, CreateEmbeddingResponse, Model
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+
+import kvrelay
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+from tests.e2e.servers import all_ready, assert_pools_empty, wait_for
+from tests.models import BOS, true_logits
+
+ASK = [{"role": "user", "content": "Is the light on in the hall, or not?"}]
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+LONG = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
+SWITCH = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
+TOOLS = [{"type": "function", "function": {"name": it, "parameters": SWITCH}} for it in "ab"]
+
+
+@pytest.fixture(scope="module")
+def site(start_shared, tiny):
+    flags = ["--kv-blocks=2048", "--served-model-name=org/tiny", "--vllm-metrics"]
+    decode = start_shared("decode", tiny, *flags)
+    prefill = start_shared(
+        "prefill", tiny, *flags, f"--decode={decode.address}", "--max-requests=4"
+    )
+    while_loading = prefill.get("/v1/models")
+    all_ready(prefill, decode)
+    api = openai.OpenAI(
+        base_url=f"http://{prefill.http}/v1",
+        api_key="unused",
+        max_retries=0,
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+    )
+
+    @contextlib.contextmanager
+    def send(path, body, method="POST", **headers):
+        with contextlib.closing(http.client.HTTPConnection(prefill.http, timeout=60)) as link:
+            data = body if isinstance(body, bytes) else json.dumps(body)
+            link.request(method, path, data, {k.replace("_", "-"): v for k, v in headers.items()})
+            yield link
+
+    def post(path, body, **options):
+        with send(path, body, **options) as link:
+            response = link.getresponse()
+            text = response.read().decode()
+        if response.status != 200 or not body.get("stream"):
+            return response, json.loads(text)
+        *events, done, rest = text.split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        return response, [json.loads(event.removeprefix("data: ")) for event in events]
+
+    with api, kvrelay.Client(prefill.address) as grpc:
+        yield SimpleNamespace(**locals())
+    assert_pools_empty(prefill)
+
+
+def test_a_chat_gives_grpc_s_tokens_whole_and_streamed(site):
+    sampling = {"max_tokens": 24, "temperature": 1, "seed": 5, "n": 2, "top_k": 40, "min_tokens": 9}
+    truth = site.grpc.complete(chat={"messages": ASK}, sampling=sampling | {"logprobs": 2})
+    assert truth.route.disaggregated
+    body = sampling | {
+        "messages": ASK,
+        "logprobs": True,
+        "top_logprobs": 2,
+        "return_token_ids": True,
+    }
+    whole = ChatCompletion.model_validate(site.post(CHAT, body)[1], strict=True)
+    events = site.post(CHAT, body | {"stream": True, "stream_options": {"include_usage": True}})[1]
+    *chunks, last = (ChatCompletionChunk.model_validate(it, strict=True) for it in events)
+    for index, wanted in enumerate(truth.choices):
+        choice = whole.choices[index]
+        parts = [it.choices[0] for it in chunks if it.choices[0].index == index]
+        assert choice.token_ids == [it.token_ids[0] for it in parts[1:]] == wanted.token_ids
+        assert choice.message.content == "".join(it.delta.content for it in parts) == wanted.text
+        assert [it.finish_reason for it in parts if it.finish_reason] == [wanted.finish_reason]
+        assert parts[0].delta.role == "assistant"
+        scores = choice.logprobs.content
+        assert scores == [it.logprobs.content[0] for it in parts[1:]]
+        assert [it.logprob for it in scores] == [it.logprob for it in wanted.logprobs]
+        raw = b"".join(bytes(it.bytes) for it in scores if it.token not in ("<s>", "</s>"))
+        assert raw.decode(errors="replace").startswith(wanted.text)
+    assert last.usage == whole.usage and not last.choices and not any(it.usage for it in chunks)
+    assert whole.usage.completion_tokens == truth.usage.completion_tokens
+    assert whole.usage.prompt_tokens_details.cached_tokens == 48
+
+
+def test_the_package_s_own_forms_and_nulls_are_taken(site):
+    asking = {"model": "org/tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
+    plain = site.api.chat.completions.create(messages=ASK, max_tokens=30, **asking)
+    text = plain.choices[0].message.content
+    stop = next(mark for mark in text[3:] if mark != "\ufffd")
+    parts = [{"role": "user", "content": [{"type": "text", "text": ASK[0]["content"]}]}]
+    idle = dict.fromkeys(("tools", "tool_choice", "n", "seed", "logit_bias", "max_tokens"))
+    other = site.api.chat.completions.create(
+        messages=parts, max_completion_tokens=30, stop=stop, user="u", store=False, **idle, **asking
+    )
+    assert other.choices[0].message.content == text.partition(stop)[0]
+    assert (plain.choices[0].finish_reason, other.choices[0].finish_reason) == ("length", "stop")
+
+
+def test_a_batch_echoes_its_prompts_with_transformers_logprobs(site, tiny):
+    prompts = [[BOS, 5, 6, 7], [BOS, *range(40, 70)], *([BOS, it] for it in range(6))]
+    body = {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 2, "n": 2, "seed": 1}
+    body |= {"return_token_ids": True, "ignore_eos": True}
+    whole, events = site.post(TEXT, body)[1], site.post(TEXT, body | {"stream": True})[1]
+    assert [choice["index"] for choice in whole["choices"]] == list(range(16))
+    for index, choice in enumerate(whole["choices"]):
+        tokens, scores = prompts[index // 2] + choice["token_ids"], choice["logprobs"]
+        truth = true_logits(tiny, tokens).log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
+        assert scores["token_logprobs"][0] is scores["top_logprobs"][0] is None
+        assert scores["token_logprobs"][1:] == pytest.approx(truth.tolist(), abs=1e-3)
+        assert {len(column) for column in scores.values()} == {len(tokens)}
+        parts = [it["choices"][0] for it in events if it["choices"][0]["index"] == index]
+        assert "".join(part["text"] for part in parts) == choice["text"]
+        assert [it for part in parts for it in part["logprobs"]["tokens"]] == scores["tokens"]
+    assert whole["usage"]["prompt_tokens"] == sum(map(len, prompts))
+    scored = site.api.completions.create(
+        model="", prompt="héy", echo=True, logprobs=0, max_tokens=0
+    )
+    assert scored.choices[0].text == "héy"
+    assert scored.choices[0].logprobs.tokens == ["<s>", "h", r"bytes:\xc3", r"bytes:\xa9", "y"]
+    assert scored.choices[0].logprobs.text_offset == [0, 0, 1, 2, 2]
+
+
+def test_a_completion_has_16_tokens_unless_told_otherwise(site):
+    body = {"prompt": "a", "ignore_eos": True, "temperature": 0, "logprobs": 2}
+    answer = Completion.model_validate(site.post(TEXT, body)[1], strict=True)
+    truth = site.grpc.complete(
+        prompt="a", sampling={"max_tokens": 16, "ignore_eos": True, "top_k": 1}
+    )
+    assert (answer.choices[0].text, answer.usage.completion_tokens) == (truth.text, 16)
+
+
+def test_a_response_format_is_enforced(site):
+    form = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"enum": [{"a": 1}]}}}
+    answer = site.api.chat.completions.create(model="org/tiny", messages=ASK, response_format=form)
+    assert json.loads(answer.choices[0].message.content) == {"a": 1}
+    body = {"prompt": "a", "structured_outputs": {"choice": ["yes"]}}
+    assert site.post(TEXT, body)[1]["choices"][0]["text"] == "yes"
+
+
+@pytest.mark.parametrize("wish", ["required", {"type": "function", "function": {"name": "b"}}])
+def test_a_required_call_comes_whole_and_streamed_and_can_be_answered(site, wish):
+    asking = {"model": "org/tiny", "messages": ASK, "tools": TOOLS, "tool_choice": wish, "seed": 3}
+    whole = ChatCompletion.model_validate(site.post(CHAT, asking)[1], strict=True).choices[0]
+    with site.api.chat.completions.stream(**asking) as stream:
+        streamed = stream.get_final_completion().choices[0]
+    calls = [
+        [(it.function.name, json.loads(it.function.arguments)) for it in choice.message.tool_calls]
+        for choice in (whole, streamed)
+    ]
+    assert calls[0] == calls[1] and all(list(given) == ["on"] for _, given in calls[0])
+    assert wish == "required" or [name for name, _ in calls[0]] == ["b"]
+    assert {whole.finish_reason, streamed.finish_reason} == {"tool_calls"}
+    assert whole.message.content is None
+    result = {"role": "tool", "tool_call_id": whole.message.tool_calls[0].id, "content": "done"}
+    asking |= {"messages": [*ASK, whole.message, result], "tool_choice": "auto", "max_tokens": 1}
+    assert site.api.chat.completions.create(**asking).usage.completion_tokens == 1
+
+
+def test_a_call_that_is_resumed_half_way_joins_up(site):
+    tools = [{"name": "a", "parameters": json.dumps(SWITCH)}]
+    asking = {
+        "chat": {"messages": ASK, "tools": tools, "required_tool": "a"},
+        "sampling": {"seed": 1},
+    }
+    truth = site.grpc.complete(**asking)
+    resume = [{"token_ids": truth.token_ids[: len('<tool_call>\n{"name": "a", "arguments": {"o')]}]
+    rest = [
+        it for message in site.grpc.generate(**asking, resume=resume) for it in message.tool_calls
+    ]
+    assert '{"o' + "".join(it.arguments for it in rest) == truth.choices[0].tool_calls[0].arguments
+    assert not any(it.id or it.index for it in rest)
+
+
+def test_thinking_that_the_prompt_leaves_open_comes_as_reasoning(site):
+    body = {"messages": [*ASK, {"role": "assistant", "content": "<think>"}], "max_tokens": 9}
+    body |= {"continue_final_message": True, "logit_bias": {"64": 100}}
+    message = site.post(CHAT, body)[1]["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("a" * 9, "")
+    deltas = [it["choices"][0]["delta"] for it in site.post(CHAT, body | {"stream": True})[1]]
+    assert "".join(it.get("reasoning_content", "") for it in deltas) == "a" * 9
+
+
+def test_embeddings_models_and_tokens(site):
+    truth = torch.tensor([list(it) for it in site.grpc.embed(["one", "two"])])
+    packed = site.api.embeddings.create(model="org/tiny", input=["one", "two"])
+    plain = site.post("/v1/embeddings", {"input": ["one", "two"]})[1]
+    for answer in (packed, CreateEmbeddingResponse.model_validate(plain, strict=True)):
+        assert torch.equal(torch.tensor([it.embedding for it in answer.data]), truth)
+        assert answer.usage.total_tokens == 8
+    (model,) = site.api.models.list()
+    assert Model.model_validate(model.to_dict()) == site.api.models.retrieve("org/tiny")
+    counted = site.post("/tokenize", {"messages": ASK})[1]
+    assert (counted["count"], counted["max_model_len"]) == (len(counted["tokens"]), 4096)
+    text = site.post("/detokenize", {"tokens": counted["tokens"]})[1]["prompt"]
+    assert text == f"<s>[user]{ASK[0]['content']}[assistant]"
+    assert site.post("/tokenize", {"prompt": "a", "add_special_tokens": False})[1]["tokens"] == [64]
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "status", "words"),
+    [
+        (CHAT, b"{", 400, "not JSON"),
+        (CHAT, b"[]", 400, "a JSON object"),
+        (CHAT, b'{"messages": [{"role": "user", "content": "\\ud800"}]}', 400, "not JSON"),
+        (CHAT, {}, 400, "messages: Field required"),
+        (CHAT, {"messages": []}, 400, "at least one message"),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [{"type": "file"}]}]},
+            400,
+            "content.0.type",
+        ),
+        (CHAT, {"messages": ASK, "temperature": -1, "stream": True}, 400, "temperature must be"),
+        (CHAT, {"messages": ASK, "max_tokens": 2**40}, 400, "max_tokens"),
+        (CHAT, {"messages": ASK, "max_tokens": 5000, "stream": True}, 400, "4096 tokens"),
+        (CHAT, {"messages": ASK, "tool_choice": "required"}, 400, "tools is empty"),
+        (CHAT, {"messages": ASK, "guided_regex": "("}, 400, "regex"),
+        (CHAT, {"messages": ASK, "model": "gpt"}, 404, "org/tiny"),
+        (TEXT, {"prompt": ["a", [1, 999]], "stream": True}, 400, "prompt[1]: token_ids has"),
+        (TEXT, {"prompt": [[1, "2"]]}, 400, "prompt.0.1"),
+        (TEXT, {"prompt": "a", "suffix": "b"}, 400, "suffix is not supported"),
+        pytest.param(TEXT, b" " * (17 << 20), 413, "16,777,216", id="huge"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 3}, 400, "64"),
+        ("/v1/models", {}, 405, "GET"),
+        ("/v1/other", {}, 404, CHAT),
+    ],
+)
+def test_an_error_has_its_status_and_openai_s_shape(site, path, body, status, words):
+    response, answer = site.post(path, body)
+    assert (response.status, set(answer["error"])) == (status, {"message", "type", "param", "code"})
+    assert words in answer["error"]["message"]
+
+
+def test_a_loading_server_says_so(site):
+    status, text = site.while_loading
+    assert (status, json.loads(text)["error"]["code"]) == (503, "loading")
+
+
+def test_a_full_server_refuses_and_a_closed_connection_cancels(site):
+    def gauge(name):
+        line = f'vllm:{name}{{model_name="org/tiny"}} '
+        return float(site.prefill.get("/metrics")[1].partition(f"\n{line}")[2].split()[0])
+
+    with contextlib.ExitStack() as links:
+        for number in range(4):
+            body = LONG | {"stream": number > 1}
+            links.enter_context(site.send(TEXT, body, X_Request_Id=f"id{number}"))
+        wait_for(lambda: site.decode.metric("requests_running") == 4)
+        site.decode.admin("Pause")
+        before = site.decode.metric("generated_tokens_total")
+        wait_for(lambda: gauge("kv_cache_usage_perc") > 0)
+        assert (gauge("num_requests_running"), gauge("num_requests_waiting")) == (4, 0)
+        response, _ = site.post(TEXT, LONG | {"stream": True})
+        assert response.status == 429 and int(response.headers["Retry-After"]) >= 1
+        assert site.post(TEXT, LONG, X_Request_Id="id0")[0].status == 409
+    assert_pools_empty(site.prefill, site.decode)
+    site.decode.admin("Resume")
+    assert site.decode.metric("generated_tokens_total") <= before + 4
+
+
+def test_a_request_keeps_its_id_and_a_late_failure_is_an_event(site):
+    with ThreadPoolExecutor(1) as thread:
+        answer = thread.submit(site.post, TEXT, LONG | {"stream": True}, X_Request_Id="mine")
+        wait_for(lambda: site.decode.metric("requests_running"))
+        site.prefill.call(InferenceServiceStub, "Abort", pb.AbortRequest(request_id="mine"))
+        response, events = answer.result()
+    assert (response.headers["X-Request-Id"], events[0]["id"]) == ("mine", "cmpl-mine")
+    assert events[-1]["error"]["code"] == "aborted"
+
+
+def test_without_a_decode_node_the_status_is_503(site):
+    site.decode.admin("Drain")
+    wait_for(lambda: not site.prefill.ready())
+    with pytest.raises(openai.InternalServerError) as caught:
+        site.api.chat.completions.create(model="org/tiny", messages=ASK, stream=True)
+    assert caught.value.status_code == 503 and site.decode.address in caught.value.message
