@@ -4,6 +4,9 @@ CPU_TORCH := torch==2.13.0+cpu
 # Stubs from an old generator load on old and new gRPC alike. It pins an old protobuf, so it has
 # an environment of its own.
 STUB_GENERATOR := grpcio-tools==1.66.2
+TOOLS := guidellm==0.8.1 'lm-eval[api,hf]==0.4.13'
+SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
+BASELINE := protos/released.binpb
 PROTOS := $(wildcard protos/kvrelay/v1/*.proto)
 PROTOC = .venv/stubs/bin/python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
@@ -13,7 +16,8 @@ define ISOLATED
 	unshare --net --mount $$([ "$$(id -u)" = 0 ] || echo --map-root-user) $(BIN)/pytest -s $(1)
 endef
 
-.PHONY: install demo test test-slow test-kubernetes chaos soak lint stubs bench gpu-check
+.PHONY: install demo test test-slow test-languages test-tools test-kubernetes chaos soak lint stubs \
+	baseline bench gpu-check
 
 install: .venv/installed
 
@@ -36,14 +40,27 @@ install: .venv/installed
 	.venv/stubs/bin/pip install -q '$(STUB_GENERATOR)' 'setuptools<80'
 	touch $@
 
+# The tools find torch and transformers in the main environment, and change nothing there.
+.venv/tools/installed: | .venv/installed
+	$(PYTHON) -m venv .venv/tools
+	$(BIN)/python -c '$(SITE_PACKAGES)' >"$$(.venv/tools/bin/python -c '$(SITE_PACKAGES)')/main.pth"
+	.venv/tools/bin/pip install -q $(TOOLS) "$$($(BIN)/pip list --format=freeze | grep '^torch==')"
+	touch $@
+
 demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not (gpu or slow or endurance)'
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not (gpu or slow or endurance or languages or tools)'
 
 test-slow: install
 	$(BIN)/pytest -n 2 -m slow
+
+test-languages: install
+	$(BIN)/pytest tests/e2e/test_languages.py
+
+test-tools: install .venv/tools/installed
+	$(BIN)/pytest -s tests/e2e/test_tools.py
 
 chaos: install
 	$(call ISOLATED,tests/endurance/test_chaos.py)
@@ -62,6 +79,7 @@ lint: install .venv/stubs/installed
 	$(BIN)/hadolint deploy/Dockerfile.*
 	$(BIN)/buf lint protos
 	$(BIN)/buf format --diff --exit-code protos
+	$(BIN)/buf breaking protos --against $(BASELINE)
 	rm -rf build/stubs && mkdir -p build/stubs
 	$(call PROTOC,build/stubs)
 	diff -r -x __init__.py -x __pycache__ build/stubs/kvrelay/v1 kvrelay/v1 || \
@@ -69,6 +87,10 @@ lint: install .venv/stubs/installed
 
 stubs: .venv/stubs/installed
 	$(call PROTOC,.)
+
+# Run at a release: `make lint` then refuses any change that would break that release's clients.
+baseline: install
+	$(BIN)/buf build protos --exclude-source-info -o $(BASELINE)
 
 # make bench LLAMA_SERVER=path/to/llama-server GGUF='f16.gguf bf16.gguf' FLAGS='--scale 0.5'
 bench: install
