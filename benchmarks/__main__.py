@@ -1,6 +1,7 @@
 import click
 
 from benchmarks.decisions import decisions
+from benchmarks.doors import doors
 from benchmarks.features import features
 from benchmarks.kernels import kernels
 from benchmarks.overload import overload
@@ -9,5 +10,5 @@ from benchmarks.serving import serving
 from benchmarks.transfer import transfer
 
 if __name__ == "__main__":
-    commands = [decisions, features, kernels, overload, relay, serving, transfer]
+    commands = [decisions, doors, features, kernels, overload, relay, serving, transfer]
     click.Group(commands=commands, help="Run these on an idle machine.")()

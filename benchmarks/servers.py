@@ -17,6 +17,7 @@ START_TIMEOUT_S = 300
 class Server:
     target: str
     pid: int
+    url: str
 
 
 def free_port() -> int:
@@ -61,6 +62,6 @@ def _running(command: list[str], target: str, http_port: int) -> Iterator[Server
                     log.seek(0)
                     raise SystemExit(f"{' '.join(command)} did not start:\n{log.read()[-2000:]}")
                 time.sleep(0.2)
-            yield Server(target, process.pid)
+            yield Server(target, process.pid, f"http://127.0.0.1:{http_port}")
         finally:
             process.terminate()

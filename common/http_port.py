@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+log = logging.getLogger(__name__)
 
 TLS_HANDSHAKE = b"\x16"
 FIRST_BYTE_TIMEOUT_S = 60
@@ -18,8 +22,10 @@ class HttpPort:
     def __init__(
         self, application: web.Application, tls: Callable[[], ssl.SSLContext] | None
     ) -> None:
+        log.addFilter(_is_our_fault)
         self._runner = web.AppRunner(
             application,
+            logger=log,
             access_log=None,
             handler_cancellation=True,  # A closed connection cancels its request.
             shutdown_timeout=LAST_WRITES_S,
@@ -69,3 +75,9 @@ class HttpPort:
             await loop.connect_accepted_socket(
                 self._runner.server, connection, ssl=self._tls() if secure else None
             )
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a traceback for every client that sends it garbage."""
+    error = record.exc_info and record.exc_info[1]
+    return not isinstance(error, (HttpProcessingError, web.RequestPayloadError))

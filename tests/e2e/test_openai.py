@@ -242,6 +242,13 @@ def test_an_error_has_its_status_and_openai_s_shape(site, path, body, status, wo
     assert words in answer["error"]["message"]
 
 
+def test_garbage_is_refused_without_a_traceback(site):
+    assert site.post(TEXT, b"{}", Content_Encoding="gzip")[0].status == 400
+    with site.send(TEXT, b"{}", Content_Length="many") as link:
+        assert link.getresponse().status == 400
+    assert "Traceback" not in site.prefill.log.read_text()
+
+
 def test_a_loading_server_says_so(site):
     status, text = site.while_loading
     assert (status, json.loads(text)["error"]["code"]) == (503, "loading")
