@@ -1,5 +1,7 @@
 """Commands and flags whose help is grouped by topic."""
 
+import importlib
+from collections import UserDict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -45,15 +47,25 @@ class Subcommand(click.Command):
                 formatter.write_dl(topics[topic])
 
 
+class _ImportedOnUse(UserDict[str, Any]):
+    """Holds the name of each command's module, and gives the command."""
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(importlib.import_module(self.data[name]), name)
+
+
 class Program(click.Group):
-    def __init__(self, topics: Mapping[str, Sequence[click.Command]], **details: Any) -> None:
-        super().__init__(commands=[it for group in topics.values() for it in group], **details)
+    """`topics` has the name, module and summary of each command. Listing them imports none."""
+
+    def __init__(
+        self, topics: Mapping[str, Sequence[tuple[str, str, str]]], **details: Any
+    ) -> None:
+        modules = {name: module for rows in topics.values() for name, module, _ in rows}
+        super().__init__(commands=_ImportedOnUse(modules), **details)
         self._topics = topics
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         width = max(map(len, self.commands))
-        for topic, commands in self._topics.items():
+        for topic, rows in self._topics.items():
             with formatter.section(topic):
-                formatter.write_dl(
-                    [(f"{it.name:<{width}}", it.get_short_help_str(100)) for it in commands]
-                )
+                formatter.write_dl([(name.ljust(width), summary) for name, _, summary in rows])

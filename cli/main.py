@@ -1,25 +1,33 @@
-"""The entry point. Commands import heavy modules only as they run, so that help is quick."""
+"""Entry point. A command loads when named, and its heavy modules as it runs, so help is quick."""
 
 import os
 
 import click
 
-from cli.bench.command import bench
-from cli.doctor.command import doctor
 from cli.help import Program
-from cli.plan.command import plan
-from cli.roles import decode, prefill, up
-from cli.status import status
-from cli.talk.commands import chat, generate
+
+COMMANDS = {
+    "Serve a model": [
+        ("up", "cli.roles", "Run both roles on this machine."),
+        ("prefill", "cli.roles", "Run a prefill server, the front door."),
+        ("decode", "cli.roles", "Run a decode node."),
+    ],
+    "Ask it": [
+        ("generate", "cli.talk.commands", "Answer a prompt, or a file of requests."),
+        ("chat", "cli.talk.commands", "Hold a conversation."),
+    ],
+    "Check and measure": [
+        ("status", "cli.status", "Show a prefill server and its decode nodes."),
+        ("doctor", "cli.doctor.command", "Check this machine and the way to each node."),
+        ("bench", "cli.bench.command", "Measure a server under load."),
+        ("plan", "cli.plan.command", "Say how many nodes of each role a workload needs."),
+    ],
+}
 
 
 @click.group(
     cls=Program,
-    topics={
-        "Serve a model": [up, prefill, decode],
-        "Ask it": [generate, chat],
-        "Check and measure": [status, doctor, bench, plan],
-    },
+    topics=COMMANDS,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="kvrelay")
