@@ -38,5 +38,5 @@ def json_object(line: str) -> dict[str, Any]:
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     if not isinstance(value, dict):
-        raise ValueError("it is not a JSON object")
+        raise ValueError("it is not a JSON object; write one object a line")
     return value

@@ -46,7 +46,13 @@ class Defaults:
 
 
 def echoed(line: dict[str, Any]) -> dict[str, Any]:
-    return {name: line[name] for name in ECHOED if line.get(name) is not None}
+    """Raises `ValueError`."""
+    ids = {name: line[name] for name in ECHOED if line.get(name) is not None}
+    try:
+        json.dumps(ids, allow_nan=False)
+    except ValueError:
+        raise ValueError("an id cannot be NaN or infinite, which JSON lacks") from None
+    return ids
 
 
 def parse_request(line: dict[str, Any], defaults: Defaults) -> pb.GenerateRequest:
@@ -63,6 +69,7 @@ def parse_request(line: dict[str, Any], defaults: Defaults) -> pb.GenerateReques
             raise ValueError(f"{key} cannot go with {first}: give one of {INPUTS}")
         if (earlier := seen.setdefault(field.full_name, key)) != key:
             raise ValueError(f"{earlier} and {key} are the same field; keep one")
+        owner.SetInParent()
         _set(owner, field, value, key)
     if not request.WhichOneof("input"):
         raise ValueError(f"it needs one of {INPUTS}")

@@ -55,7 +55,7 @@ def test_a_bad_line_is_reported_by_its_number_and_loses_no_other(client):
         b'{"promt": "a", "custom_id": "\\ud800"}',
         b'{"prompt": "long"}',
         b"[" * 100_000,
-        b"[]",
+        b'{"prompt": "a", "id": NaN}',
         b'\xef\xbb\xbf{"prompt": "b"}',
     ]
     result, records = run(b"\n".join(lines))

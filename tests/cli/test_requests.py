@@ -28,6 +28,7 @@ def test_proto_json_is_read_as_it_is(snake_case):
         ({"token_ids": [1, 2]}, {"token_ids": {"ids": [1, 2]}}),
         ({"token_ids": {"ids": [1]}}, {"token_ids": {"ids": [1]}}),
         ({"prompt": [1, 2]}, {"token_ids": {"ids": [1, 2]}}),
+        ({"messages": []}, {"chat": {}}),
         ({"chat": HI}, {"chat": {"messages": HI}}),
         ({"messages": HI, "prompt": None, "sampling": {"n": None}}, {"chat": {"messages": HI}}),
         (
