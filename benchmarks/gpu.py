@@ -20,7 +20,7 @@ from engine.kernels.gpu_ops import Counts, GpuOps, Tiling
 from engine.kernels.interface import Attention
 from engine.kv_pool import KvPool, KvShape
 from engine.models.config import reduce_config
-from engine.models.llama import Llama
+from engine.models.decoder import Decoder
 from engine.plan import Chunk, Draw
 from engine.sampling import Sampling
 from engine.worker import Worker
@@ -123,7 +123,7 @@ def main(device: torch.device, shapes: dict[str, Any], context: int, graphs: Any
     with device:
         peer = AutoModelForCausalLM.from_config(theirs, dtype=DTYPE).eval()
     kernels = GpuKernels(device, DTYPE, graphs)
-    model = Llama(config, Weights(peer), kernels, 2 * context)  # type: ignore[arg-type]
+    model = Decoder(config, Weights(peer), kernels, 2 * context)  # type: ignore[arg-type]
     shape = KvShape(config.layers, config.kv_heads, config.head_dim, 16, DTYPE)
     short, streams = context // 8, max(1, context // 16)
     pool = KvPool(shape, max(context // 16, streams * (short // 16 + 1)), device)

@@ -8,8 +8,8 @@ import click
 
 from common.settings import EngineSettings
 from engine.batch import Batch
-from engine.kernels.cpu import Program
-from engine.kernels.native import Kind
+from engine.kernels.cpu import Program, describe_step
+from engine.kernels.native import Kind, Step
 from engine.loading import load_model
 from engine.plan import Chunk, Draw
 from engine.sampling import Sampling
@@ -37,9 +37,10 @@ def kernels(model: str, threads: int | None) -> None:
         blocks = -(-(context + length) // 16)
         tables = [array("i", range(i * blocks, (i + 1) * blocks)) for i in range(sequences)]
         program(batch := Batch([Chunk(0, [7] * length, context, t, [draw]) for t in tables], 16))
-        rounds = [[_seconds(program, i) for i in range(len(program._ops))] for _ in range(ROUNDS)]
+        ops, step = program._plain.ops, describe_step(program._model.attention, worker.pool, batch)
+        rounds = [[_seconds(program, step, i) for i in range(len(ops))] for _ in range(ROUNDS)]
         seconds, flops, weight_bytes = Counter[str](), Counter[str](), 0
-        for op, times in zip(program._ops, zip(*rounds, strict=True), strict=True):
+        for op, times in zip(ops, zip(*rounds, strict=True), strict=True):
             rows, kind = sequences if op.sampled_only else len(batch.tokens), "other"
             if op.kind in (Kind.LINEAR, Kind.LINEAR_ADD, Kind.GATED):
                 kind, weights = "matmul", op.in_width * op.out_width * (1 + (op.kind == Kind.GATED))
@@ -58,7 +59,9 @@ def kernels(model: str, threads: int | None) -> None:
         click.echo(f"  {name:<22}{', '.join(parts)}; weights at {reading:.1f} GB/s")
 
 
-def _seconds(program: Program, index: int) -> float:
+def _seconds(program: Program, step: Step, index: int) -> float:
     began_at = time.perf_counter()
-    program._library.run(program._ops, index, index + 1, program._step, program._threads)
+    program._kernels.library.run(
+        program._plain.ops, index, index + 1, step, program._kernels.threads
+    )
     return time.perf_counter() - began_at

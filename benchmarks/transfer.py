@@ -15,6 +15,7 @@ import torch
 from benchmarks.servers import free_port
 from common.addresses import Address
 from engine.kv_pool import KvPool, KvShape
+from engine.sharding import strands
 from kv_transfer.interface import Link, Range, Region
 from kv_transfer.push import Push
 from kv_transfer.ucx.library import Ucx
@@ -79,7 +80,7 @@ async def _measure(port: int, region: Region) -> None:
         )
     # As the engine sends it: four chunks of 32 blocks, each a layer at a time.
     prompt = [
-        pool.ranges(layer, [(first, first, 32)], POOL_BLOCKS)
+        pool.ranges(layer, [(first, first, 32)], POOL_BLOCKS, *strands(1, 1, SHAPE.kv_heads))
         for first in range(0, 128, 32)
         for layer in range(SHAPE.layers)
     ]

@@ -82,12 +82,8 @@ def up(prefill_nodes: int, decode_nodes: int, supervised: bool, **values: Any) -
 
 def _shared_settings(role: str, values: dict[str, Any]) -> tuple[EngineSettings, ServerSettings]:
     engine, server = parse(EngineSettings, values), parse(ServerSettings, values)
-    if engine.tensor_parallel != 1:
-        raise click.UsageError(
-            f"{source_of('tensor_parallel')} above 1 is not supported in this release."
-        )
-    if engine.lora:
-        raise click.UsageError(f"{source_of('lora')} is not supported in this release.")
+    if bad := [given for given in engine.lora if not all(given.partition("="))]:
+        raise click.UsageError(f"{source_of('lora')}: {bad[0]!r} is not NAME=PATH.")
     logs.configure(role, server.log_level, server.log_format)
     return engine, server
 

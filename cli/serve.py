@@ -1,122 +1,198 @@
 """Wires one server together, and runs it from its first port to its exit status."""
 
 import asyncio
+import contextlib
 import faulthandler
 import gc
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
+from cli import ranks
+from cli.flags import to_arguments
 from cli.lifetime import StopSignals, exit_with_parent, first_of, in_thread, on_sigquit
 from common.access import Dialer
+from common.errors import RequestFailure, StartupError
 from common.hosting import Host, Role
 from common.settings import DecodeSettings, EngineSettings, PrefillSettings, ServerSettings
 from engine.loop import Engine
+from engine.sharding import Seat
 from kv_transfer import transports
 from load_balancer.discovery import Source
-from serving.admin import Admin
 
 if TYPE_CHECKING:
+    from engine.adapters import AdapterFiles
+    from engine.grammar import Grammars
     from engine.loading import LoadedModel
+    from engine.tokenizer import Tokenizer
+    from kv_transfer.ucx.library import Ucx
+    from serving.admin import Spreading
+    from serving.core import Core
+    from serving.ranks.channel import Joined
 
 log = logging.getLogger(__name__)
 
-# Does the slow part on a thread, torch's import included, while probes are answered. What it
-# returns finishes the job on the event loop.
-Load = Callable[[], tuple["LoadedModel", Callable[[Host, Engine], Role]]]
+
+@dataclass(frozen=True)
+class Loaded:
+    ucx: "Ucx | None"
+    model: "LoadedModel"
+    tokenizer: "Tokenizer"
+    grammars: "Grammars"
+    others: "list[Joined]"
+    adapters: "list[tuple[str, AdapterFiles]]"
+
+
+Build = Callable[[Host, Loaded, "Core"], "tuple[Role, Spreading | None]"]
 
 
 def prefill(
-    engine_settings: EngineSettings,
+    engine: EngineSettings,
     server: ServerSettings,
     settings: PrefillSettings,
     source: Source,
     supervised: bool,
 ) -> int:
-    def load() -> tuple["LoadedModel", Callable[[Host, Engine], Role]]:
-        from engine.grammar import Grammars
-        from engine.loading import load_model
-        from engine.tokenizer import Tokenizer
+    def build(host: Host, loaded: Loaded, core: "Core") -> "tuple[Role, Spreading]":
         from prefill_server.server import Peers, PrefillServer
 
-        ucx, dialer = None if settings.local_only else transports.load_ucx(server), Dialer(server)
-        model = load_model(engine_settings)
-        tokenizer = Tokenizer(model.folder, settings.chat_template)
-        grammars = Grammars(tokenizer.to_json(), model.vocab_size, model.eos_token_ids)
-        senders = transports.open_senders(server, ucx, model.worker.pool, dialer)
+        dialer = Dialer(server)
+        senders = transports.open_senders(server, loaded.ucx, core.model.worker.pool, dialer)
         peers = Peers(source, dialer, senders, server.require_lane)
-        return model, lambda host, engine: PrefillServer(
-            settings, model, engine, tokenizer, grammars, peers, host.telemetry
-        )
+        return (role := PrefillServer(settings, core, loaded.tokenizer, peers)), role.spreader
 
-    return asyncio.run(_run("prefill", engine_settings, server, load, supervised))
+    return asyncio.run(_run("prefill", engine, server, settings, build, supervised))
 
 
 def decode(
-    engine_settings: EngineSettings,
-    server: ServerSettings,
-    settings: DecodeSettings,
-    supervised: bool,
+    engine: EngineSettings, server: ServerSettings, settings: DecodeSettings, supervised: bool
 ) -> int:
-    def load() -> tuple["LoadedModel", Callable[[Host, Engine], Role]]:
+    def build(host: Host, loaded: Loaded, core: "Core") -> tuple[Role, None]:
         from decode_server.server import DecodeServer
-        from engine.grammar import Grammars
-        from engine.loading import load_model
-        from engine.tokenizer import Tokenizer
 
-        ucx = transports.load_ucx(server)
-        model = load_model(engine_settings)
-        tokenizer = Tokenizer(model.folder)
-        grammars = Grammars(tokenizer.to_json(), model.vocab_size, model.eos_token_ids)
-        receivers = transports.open_receivers(server, ucx, model.worker.pool, settings.data_port)
+        pool, data_port = core.model.worker.pool, settings.data_port
+        receivers = transports.open_receivers(server, loaded.ucx, pool, data_port)
+        if data_port and not loaded.ucx:
+            host.grpc.add(data_port, "--data-port")
+        return DecodeServer(settings, core, receivers), None
 
-        def finish(host: Host, engine: Engine) -> Role:
-            if settings.data_port and not ucx:
-                host.add_grpc_port(settings.data_port, "--data-port")
-            return DecodeServer(settings, model, engine, grammars, receivers, host.telemetry)
-
-        return model, finish
-
-    return asyncio.run(_run("decode", engine_settings, server, load, supervised))
+    return asyncio.run(_run("decode", engine, server, settings, build, supervised))
 
 
 async def _run(
-    name: str, engine_settings: EngineSettings, server: ServerSettings, load: Load, supervised: bool
+    name: str,
+    settings: EngineSettings,
+    server: ServerSettings,
+    own: PrefillSettings | DecodeSettings,
+    build: Build,
+    supervised: bool,
 ) -> int:
-    stop = StopSignals()
     if supervised:
         exit_with_parent()
-    model_name = engine_settings.served_model_name or engine_settings.model
+    faulthandler.enable()  # A crash in C still leaves the stacks.
+    if (seat := ranks.launched_seat(settings.tensor_parallel)) and seat.shard.rank:
+        node = own if isinstance(own, DecodeSettings) else None
+        return await ranks.follow(seat, settings, server, node)
+    stop, model_name = StopSignals(), settings.served_model_name or settings.model
     host = Host(server, {"role": name, "model": model_name, "version": version("kvrelay")})
     on_sigquit(lambda: host.report("SIGQUIT asked for it; the server goes on"))
-    faulthandler.enable()  # A crash in C still leaves the stacks.
     grpc_address, http_address = await host.listen()
     print(f"{name} listening: grpc={grpc_address} http={http_address}", flush=True)
 
-    log.info("loading %s", engine_settings.model)
+    log.info("loading %s", settings.model)
     thresholds = gc.get_threshold()
     gc.set_threshold(500_000)  # Collecting as torch is imported would add seconds to the start.
-    loading = in_thread(load)
-    await first_of(loading, stop.drain)
+    children = ranks.Children(1 if seat else settings.tensor_parallel)
+    with contextlib.nullcontext(seat) if seat else children.meeting() as place:
+        await children.start(place, [name, *to_arguments(settings, server, own)])
+        loading = in_thread(lambda: _load(settings, server, own, place))
+        await children.watch(loading, until=stop.drain)
     if stop.drain.done():
         return 0
-    model, finish = loading.result()
-    engine = Engine(model.scheduler, model.worker.launch, server.step_timeout, host.report)
-    engine.start()
-    role = finish(host, engine)
+    core = await _start(loaded := loading.result(), settings, server, host)
+    role, spreading = build(host, loaded, core)
+    loaded.adapters.clear()
     gc.freeze()  # Or each full collection walks all of torch, and every stream stutters.
     gc.set_threshold(*thresholds)
+    return await _serve(host, core, role, spreading, stop, server.grace_period)
 
-    admin = [Admin(engine, stop.ask_to_drain)] if host.offers_admin else []
+
+def _load(
+    settings: EngineSettings,
+    server: ServerSettings,
+    own: PrefillSettings | DecodeSettings,
+    seat: Seat,
+) -> Loaded:
+    """The slow part, torch's import included, which runs on a thread while probes are answered."""
+    from engine.grammar import Grammars
+    from engine.loading import load_model
+    from engine.tokenizer import Tokenizer
+    from serving.adapters import read_adapter
+    from serving.ranks import channel
+
+    adapters = []
+    for name, _, path in (given.partition("=") for given in settings.lora):
+        try:
+            adapters.append((name, read_adapter(path)))
+        except ValueError as error:
+            raise StartupError(f"--lora {name}: {error}") from None
+    front = own if isinstance(own, PrefillSettings) else None
+    ucx = None if front and front.local_only else transports.load_ucx(server)
+    model = load_model(settings, seat, images=bool(front))
+    usual = model.vision.chat_template if model.vision else None
+    tokenizer = Tokenizer(
+        model.folder, (front.chat_template if front else None) or usual, bool(model.vision)
+    )
+    grammars = Grammars(tokenizer.to_json(), model.vocab_size, model.eos_token_ids)
+    return Loaded(ucx, model, tokenizer, grammars, channel.gather(model.team, seat), adapters)
+
+
+async def _start(
+    loaded: Loaded, settings: EngineSettings, server: ServerSettings, host: Host
+) -> "Core":
+    from serving.adapters import Adapters
+    from serving.core import Core
+    from serving.ranks.leader import Ranks
+
+    model = loaded.model
+    engine = Engine(model.scheduler, model.worker.launch, server.step_timeout, host.report)
+    team = Ranks(model, loaded.others, on_loss=engine.fail)
+    adapters = Adapters(model, engine, team, settings.max_loras)
+    engine.start()
+    for name, files in loaded.adapters:
+        try:
+            await adapters.load(name, files)
+        except RequestFailure as failure:
+            raise StartupError(f"--lora: {failure}") from None
+    return Core(model, engine, team, adapters, loaded.grammars, host.telemetry)
+
+
+async def _serve(
+    host: Host,
+    core: "Core",
+    role: Role,
+    spreading: "Spreading | None",
+    stop: StopSignals,
+    grace_s: float,
+) -> int:
+    from serving.admin import Admin
+
+    engine = core.engine
+    admin = (
+        [Admin(engine, core.adapters, spreading, stop.ask_to_drain)] if host.offers_admin else []
+    )
     serving = asyncio.create_task(host.serve(role, *admin))
     await first_of(serving, stop.drain, engine.died)
     if serving.done():
         serving.result()
     if not engine.died.done():
         engine.resume_for_good()
-        await first_of(asyncio.create_task(role.drain(server.grace_period)), stop.now, engine.died)
+        await first_of(asyncio.create_task(role.drain(grace_s)), stop.now, engine.died)
     await role.drain(0)
     await host.stop()
+    if engine.live:
+        await core.ranks.dismiss()
     await asyncio.wait([in_thread(host.telemetry.tracer.flush)], timeout=2)
-    return 1 if engine.died.done() else 0
+    return 0 if engine.live else 1

@@ -137,7 +137,7 @@ class Cluster:
         cores = shares[len(self._children)]
         engine = replace(
             self._engine,
-            threads=self._engine.threads or len(cores),
+            threads=self._engine.threads or max(1, len(cores) // self._engine.tensor_parallel),
             cpu_memory_utilization=self._engine.cpu_memory_utilization / len(shares),
             gpu_memory_utilization=self._engine.gpu_memory_utilization / len(shares),
         )

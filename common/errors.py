@@ -7,6 +7,10 @@ class StartupError(Exception):
     """A server cannot start. The message is all that the operator sees, so it names the cause."""
 
 
+class RankLost(StartupError):
+    """Another rank of this server has gone, while it was starting or later."""
+
+
 class RequestFailure(Exception):
     """Ends one call. The reason fixes its gRPC status."""
 

@@ -73,6 +73,31 @@ class Role(Services, Protocol):
         """Takes nothing new, and returns once it holds no request, ending any that outstay."""
 
 
+class GrpcPort:
+    """A gRPC server behind the keys and the certificate that the settings name."""
+
+    def __init__(self, settings: ServerSettings, role: str, telemetry: Telemetry) -> None:
+        self._host, self.guard = settings.host, Guard(settings, role, telemetry)
+        files = (settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+        self.tls = tls.ServerTls(*files) if any(files) else None
+        self._credentials = self.tls and self.tls.grpc_credentials()
+        options = list(SERVER_OPTIONS)
+        if age_s := settings.max_connection_age:  # It cuts no call that has begun.
+            options.append(("grpc.max_connection_age_ms", min(round(1000 * age_s), 2**31 - 1)))
+        guards = [self.guard] if self.guard.keys or self.guard.admin_keys else []
+        self.server = grpc.aio.server(options=options, interceptors=guards)
+
+    def add(self, port: int, flag: str) -> int:
+        address = Address(self._host, port)
+        _bind(address, flag).close()  # gRPC's own failure does not say why.
+        try:
+            if self._credentials:
+                return int(self.server.add_secure_port(str(address), self._credentials))
+            return int(self.server.add_insecure_port(str(address)))
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {address} ({flag})") from None
+
+
 class Host:
     """Listens before the model loads: a taken port fails at once, and probes are answered."""
 
@@ -81,16 +106,9 @@ class Host:
         self._role: Role | None = None
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.telemetry = Telemetry(settings, info["role"])
-        self._guard = guard = Guard(settings, info["role"], self.telemetry)
-        files = (settings.tls_cert, settings.tls_key, settings.tls_client_ca)
-        server_tls = tls.ServerTls(*files) if any(files) else None
-        self._credentials = server_tls and server_tls.grpc_credentials()
-        self._http = HttpPort(self._application(), server_tls.http_context if server_tls else None)
-        options = list(SERVER_OPTIONS)
-        if age_s := settings.max_connection_age:  # It cuts no call that has begun.
-            options.append(("grpc.max_connection_age_ms", min(round(1000 * age_s), 2**31 - 1)))
-        guards = [guard] if guard.keys or guard.admin_keys else []
-        self._grpc = grpc.aio.server(options=options, interceptors=guards)
+        self.grpc = port = GrpcPort(settings, info["role"], self.telemetry)
+        self._grpc, self._guard = port.server, port.guard
+        self._http = HttpPort(self._application(), port.tls.http_context if port.tls else None)
         self._health = health.aio.HealthServicer()
         self._services: list[str] = []
         self._registry = self.telemetry.registry
@@ -106,20 +124,10 @@ class Host:
         """Returns the gRPC and HTTP addresses."""
         host = self._settings.host
         self._warn_if_open()
-        grpc_port = self.add_grpc_port(self._settings.port, "--port")
+        grpc_port = self.grpc.add(self._settings.port, "--port")
         http = _bind(Address(host, self._settings.http_port), "--http-port")
         await self._http.start(http)
         return Address(host, grpc_port), Address(host, http.getsockname()[1])
-
-    def add_grpc_port(self, port: int, flag: str) -> int:
-        address = Address(self._settings.host, port)
-        _bind(address, flag).close()  # gRPC's own failure does not say why.
-        try:
-            if self._credentials:
-                return int(self._grpc.add_secure_port(str(address), self._credentials))
-            return int(self._grpc.add_insecure_port(str(address)))
-        except RuntimeError:
-            raise StartupError(f"cannot listen on {address} ({flag})") from None
 
     async def serve(self, role: Role, *others: Services) -> None:
         """Runs until it is cancelled, keeping gRPC health in step with the role."""

@@ -6,6 +6,8 @@ from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 
+MOST_RANKS = 32
+
 
 def setting(default: T, help: str, **limits: Any) -> T:
     """A field that is also a flag. `limits` are the bounds of a number: min, max and min_open."""
@@ -32,10 +34,13 @@ class EngineSettings:
     )
     enforce_eager: bool = setting(False, "On a GPU, do not replay short steps as CUDA graphs.")
     threads: int | None = setting(
-        None, "Compute threads. Default: the cores that this process may use.", min=1, max=1024
+        None, "Compute threads of a rank. Default: its share of the usable cores.", min=1, max=1024
     )
-    tensor_parallel: int = setting(1, "Ranks. This release runs 1.", min=1)
-    lora: tuple[str, ...] = setting((), "A PEFT adapter, NAME=PATH. This release refuses it.")
+    tensor_parallel: int = setting(
+        1, "Ranks that share the model, each a process and a GPU.", min=1, max=MOST_RANKS
+    )
+    lora: tuple[str, ...] = setting((), "A PEFT adapter, NAME=PATH. Repeatable.")
+    max_loras: int = setting(64, "Most adapters loaded at once.", min=0)
     logits_processor: tuple[str, ...] = setting(
         (), "A function that requests may name, NAME=module:function. Repeatable."
     )
@@ -172,7 +177,7 @@ class DecodeSettings:
 
 # The headings of `--help`, in order, and the settings under each.
 TOPICS = {
-    "Model": "model revision served_model_name dtype max_model_len lora logits_processor "
+    "Model": "model revision served_model_name dtype max_model_len lora max_loras logits_processor "
     "generation_config chat_template tool_call_parser",
     "Listening": "host port http_port data_port advertise_host max_connection_age phases",
     "Routing": "decode local_only fallback balancer split split_min_tokens",

@@ -11,7 +11,17 @@ from kvrelay.v1.errors_pb2 import ErrorReason
 
 log = logging.getLogger(__name__)
 
-STAGES = ("tokenize", "queue", "allocate", "prefill", "transfer", "load", "held", "decode")
+STAGES = (
+    "tokenize",
+    "encode",
+    "queue",
+    "allocate",
+    "prefill",
+    "transfer",
+    "load",
+    "held",
+    "decode",
+)
 SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 GAPS = [0.0025, 0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10]
 SIZES = [4.0**power for power in range(7, 18)]

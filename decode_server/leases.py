@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from common.report import MOST_REQUESTS
-from kv_transfer.interface import Receiver
+from decode_server.receiving import Receivers
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +25,8 @@ class Tick:
 @dataclass(eq=False)
 class Lease:
     job_id: int
-    receiver: Receiver
-    epoch: int
+    receivers: Receivers
+    epochs: tuple[int, ...]
     notify: Callable[[Revoked | Tick], None]
     renewed_at: float
     facts: dict[str, str]  # for a crash report
@@ -47,9 +47,9 @@ class LeaseTable:
         lease.blocks, lease.writable = blocks, bool(blocks)
         self._filling |= dict.fromkeys(blocks, lease)
 
-    def may_write(self, epoch: int, block: int) -> bool:
-        lease = self._filling.get(block)
-        return lease is not None and lease.writable and lease.epoch == epoch
+    def may_write(self, epoch: int, blocks: list[int]) -> bool:
+        owners = map(self._filling.get, blocks)
+        return all(lease and lease.writable and epoch in lease.epochs for lease in owners)
 
     def tick(self, now: float) -> None:
         for lease in self.leases.values():
@@ -73,13 +73,16 @@ class LeaseTable:
             self._release_blocks(lease.job_id)
             return
         for other in self.leases.values():
-            if other.writable and (other.receiver, other.epoch) == (lease.receiver, lease.epoch):
+            if other.writable and (other.receivers, other.epochs) == (
+                lease.receivers,
+                lease.epochs,
+            ):
                 other.notify(Revoked("its data connection was fenced"))
         task = asyncio.create_task(self._release_when_fenced(lease))
         self._fencing.add(task)
         task.add_done_callback(self._fencing.discard)
 
     async def _release_when_fenced(self, lease: Lease) -> None:
-        log.info("fencing data connection %016x: its writer left a lease open", lease.epoch)
-        await lease.receiver.fence(lease.epoch)
+        log.info("fencing data connection %016x: its writer left a lease open", lease.epochs[0])
+        await lease.receivers.fence(lease.epochs)
         self._release_blocks(lease.job_id)

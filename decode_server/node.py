@@ -8,27 +8,32 @@ from dataclasses import dataclass, field
 
 from common.errors import RequestFailure, invalid_field
 from common.protocol import mismatch
+from common.settings import MOST_RANKS
 from common.telemetry import Telemetry
 from decode_server.feed import Feed
 from decode_server.leases import LeaseTable
+from decode_server.receiving import Receivers
 from engine.block_pool import room_for_each
 from engine.loop import Engine
 from engine.sampling import Guide
-from kv_transfer.interface import Receiver
+from engine.sharding import Strand
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1 import errors_pb2 as errors
+from serving.adapters import Adapters
+from serving.ranks.leader import Ranks
 
 
 @dataclass
 class NodeState:
     engine: Engine
     leases: LeaseTable
-    receivers: Mapping[str, Receiver]
+    receivers: Mapping[str, Receivers]
     fingerprint: Mapping[str, str]
     vocab_size: int
     max_request_tokens: int
     block_bytes: int
-    checksum: Callable[[list[int]], Awaitable[int]]
+    ranks: Ranks
+    adapters: Adapters
     processors: Collection[str]
     compile: Callable[[str], Awaitable[Guide]]
     telemetry: Telemetry
@@ -45,12 +50,22 @@ class NodeState:
         if request.transport not in self.receivers:
             raise invalid_field(f"allocate.transport must be one of {', '.join(self.receivers)}")
         numbers = {choice.index for choice in request.choices}
-        if not (request.prompt and numbers) or len(request.epochs) != 1:
-            raise invalid_field("allocate needs a prompt, a choice and one epoch")
+        if request.ranks > MOST_RANKS or len(request.images) > len(request.prompt):
+            raise invalid_field("allocate has too many ranks or images")
+        links = len(self._strands(request))
+        if not (request.prompt and numbers) or len(request.epochs) != links:
+            raise invalid_field(f"allocate needs a prompt, a choice and {links} epochs")
         if len(numbers) < len(request.choices):
             raise invalid_field("allocate.choices has an index twice")
         self._check_sampling(request)
         self._check_size(request)
+
+    async def checksum(self, request: pb.Allocate, blocks: list[int]) -> int:
+        parts = [(it.target, it.target_heads) for it in self._strands(request)]
+        return await self.ranks.checksum(blocks, parts)
+
+    def _strands(self, request: pb.Allocate) -> list[Strand]:
+        return self.ranks.strands(request.ranks or 1, self.ranks.count)
 
     def _check_sampling(self, request: pb.Allocate) -> None:
         given = request.sampling

@@ -13,35 +13,34 @@ from common.metrics import Readings
 from common.protocol import HEARTBEAT_INTERVAL_S, with_protocol
 from common.rpc import failures_as_status
 from common.settings import DecodeSettings
-from common.telemetry import Telemetry
 from decode_server.feed import Feed
 from decode_server.leases import LeaseTable, Revoked
 from decode_server.node import NodeState
+from decode_server.receiving import Receivers
 from decode_server.session import HungUp, Mail, Session
-from engine.grammar import Grammars
-from engine.loading import LoadedModel
-from engine.loop import Engine
+from engine.adapters import MOST_BYTES, AdapterFiles
 from kv_transfer.grpc_transport import GrpcReceiver
 from kv_transfer.interface import Receiver
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1.decode_pb2_grpc import add_DecodeServiceServicer_to_server
 from kvrelay.v1.transfer_pb2_grpc import add_TransferServiceServicer_to_server
+from serving.core import Core
 
 
 class DecodeServer:
     answer_http = None
 
-    def __init__(
-        self,
-        settings: DecodeSettings,
-        model: LoadedModel,
-        engine: Engine,
-        grammars: Grammars,
-        receivers: Mapping[str, Receiver],
-        telemetry: Telemetry,
-    ) -> None:
-        self._settings = settings
+    def __init__(self, settings: DecodeSettings, core: Core, own: Mapping[str, Receiver]) -> None:
+        model, engine, ranks = core.model, core.engine, core.ranks
+        self._settings, self._pool = settings, model.worker.pool
         self._boot_id = uuid.uuid4().hex
+        receivers = {
+            name: Receivers(name, receiver, ranks, settings.advertise_host)
+            for name, receiver in own.items()
+            if all(name in other.doors for other in ranks.others)
+        }
+        shape = self._pool.shape
+        heads = sum(len(strand.target_heads) for strand in ranks.strands(1, ranks.count))
         self._node = NodeState(
             engine=engine,
             leases=LeaseTable(engine.release, settings.lease_timeout),
@@ -49,14 +48,15 @@ class DecodeServer:
             fingerprint=with_protocol(model.fingerprint),
             vocab_size=model.vocab_size,
             max_request_tokens=model.max_request_tokens,
-            block_bytes=model.worker.pool.shape.block_bytes,
-            checksum=model.worker.pool.checksum,
+            block_bytes=shape.block_bytes // shape.kv_heads * heads,
+            ranks=ranks,
+            adapters=core.adapters,
             processors=model.worker.processors,
-            compile=grammars.compile,
-            telemetry=telemetry,
+            compile=core.grammars.compile,
+            telemetry=core.telemetry,
         )
-        self._shape = model.worker.pool.shape
-        if isinstance(receiver := receivers.get("grpc"), GrpcReceiver):
+        ranks.may_write = self._node.leases.may_write
+        if isinstance(receiver := own.get("grpc"), GrpcReceiver):
             receiver.may_write = self._may_write
         self._ticker = asyncio.create_task(self._tick())
 
@@ -67,7 +67,8 @@ class DecodeServer:
             async with failures_as_status(context):
                 allocate = await self._first(inbox)
                 try:
-                    await Session(self._node, allocate, inbox, context.write).run()
+                    with self._node.adapters.holding(allocate.adapter):
+                        await Session(self._node, allocate, inbox, context.write).run()
                 except RequestFailure as failure:
                     if not allocate.linger:
                         raise
@@ -96,6 +97,7 @@ class DecodeServer:
         node, pool = self._node, self._node.engine.scheduler.pool
         if not node.engine.live:
             await context.abort(grpc.StatusCode.INTERNAL, "the engine has died or is stuck")
+        offers = [offer for receivers in node.receivers.values() for offer in receivers.offers]
         return pb.GetStatusResponse(
             boot_id=self._boot_id,
             fingerprint=pb.Fingerprint(parts=node.fingerprint),
@@ -103,16 +105,35 @@ class DecodeServer:
             free_blocks=pool.free,
             total_blocks=pool.capacity,
             max_request_tokens=node.max_request_tokens,
-            transports=[
-                pb.TransportOffer(name=name, port=it.port, host=self._settings.advertise_host)
-                for name, it in node.receivers.items()
-            ],
+            transports=offers if node.ranks.count == 1 else [],
+            rank_transports=offers,
+            adapters=node.adapters.digests,
             draining=node.draining,
             stalled=bool(node.engine.stalled_s),
             max_choices=node.engine.scheduler.max_sequences,
             logits_processors=node.processors,
             paused=node.engine.paused,
         )
+
+    async def PutAdapter(
+        self, pieces: AsyncIterator[pb.PutAdapterRequest], context: Any
+    ) -> pb.PutAdapterResponse:
+        async with failures_as_status(context):
+            name, config, weights = "", b"", bytearray()
+            async for piece in pieces:
+                name, config = name or piece.name, config or piece.config
+                weights += piece.weights
+                if len(weights) > MOST_BYTES:
+                    raise invalid_field(f"weights must be at most {MOST_BYTES:,} bytes")
+            await self._node.adapters.load(name, AdapterFiles(config, bytes(weights)))
+        return pb.PutAdapterResponse()
+
+    async def DropAdapter(
+        self, request: pb.DropAdapterRequest, context: Any
+    ) -> pb.DropAdapterResponse:
+        async with failures_as_status(context):
+            await self._node.adapters.unload(request.name)
+        return pb.DropAdapterResponse()
 
     @property
     def live(self) -> bool:
@@ -138,8 +159,8 @@ class DecodeServer:
     def register(self, server: grpc.aio.Server) -> list[str]:
         add_DecodeServiceServicer_to_server(self, server)
         names = ["kvrelay.v1.DecodeService"]
-        if receiver := self._node.receivers.get("grpc"):
-            add_TransferServiceServicer_to_server(receiver, server)
+        if receivers := self._node.receivers.get("grpc"):
+            add_TransferServiceServicer_to_server(receivers.own, server)
             names.append("kvrelay.v1.TransferService")
         return names
 
@@ -152,10 +173,8 @@ class DecodeServer:
         for lease in leases.values():
             lease.notify(Revoked("it is shutting down"))
 
-    def _may_write(self, epoch: int, offset: int, size: int) -> bool:
-        unit, blocks = self._shape.block_layer_bytes, self._node.engine.scheduler.pool.capacity
-        touched = range(offset // unit, -(-(offset + size) // unit))
-        return all(self._node.leases.may_write(epoch, index % blocks) for index in touched)
+    async def _may_write(self, epoch: int, ranges: list[tuple[int, int]]) -> bool:
+        return self._node.leases.may_write(epoch, self._pool.blocks_at(ranges))
 
     async def _first(self, inbox: asyncio.Queue[Mail]) -> pb.Allocate:
         with contextlib.suppress(TimeoutError):

@@ -64,10 +64,10 @@ class Session:
 
     async def run(self) -> None:
         node, request, post = self._node, self._request, self._inbox.put_nowait
-        receiver, epoch = node.receivers[request.transport], request.epochs[0]
+        receivers, epochs = node.receivers[request.transport], tuple(request.epochs)
         facts = {"request_id": request.request_id, "stage": "allocate"}
         facts["prompt_tokens"] = str(len(request.prompt))
-        lease = Lease(node.engine.open(self._hear), receiver, epoch, post, self._clock(), facts)
+        lease = Lease(node.engine.open(self._hear), receivers, epochs, post, self._clock(), facts)
         node.leases.leases[lease.job_id] = lease
         tracer, reason = node.telemetry.tracer, 0
         span = Span() if request.probe else tracer.begin("kvrelay.lease", request.traceparent)
@@ -97,9 +97,10 @@ class Session:
 
     def _receive(self, lease: Lease) -> None:
         request = self._request
+        images = [(image.start, image.digest) for image in request.images]
         work = messages.Work(
             prompt=list(request.prompt),
-            salt=request.cache_salt,
+            origin=messages.Origin(request.cache_salt, request.adapter, images),
             outputs={choice.index: list(choice.token_ids) for choice in request.choices},
             arrived_at=self._arrived_at - head_start_s(request.priority),
             beam_width=self._sampling.beam_width,
@@ -171,7 +172,8 @@ class Session:
         return True
 
     async def _check(self, lease: Lease, expected: int) -> None:
-        self._inbox.put_nowait(Checked(await self._node.checksum(lease.blocks) == expected))
+        found = await self._node.checksum(self._request, lease.blocks)
+        self._inbox.put_nowait(Checked(found == expected))
 
     async def _load(self, lease: Lease, intact: bool) -> None:
         node, request = self._node, self._request
@@ -185,13 +187,12 @@ class Session:
 
     async def _grant(self, lease: Lease, reserved: messages.Reserved) -> None:
         request, scheduler = self._request, self._node.engine.scheduler
-        if not lease.receiver.is_open(lease.epoch):
+        if not lease.receivers.is_open(lease.epochs):
             raise RequestFailure(errors.ERROR_REASON_LEASE_LOST, "the data connection is closed")
         tables = [
             pb.BlockTable(index=it.choice, cached_blocks=it.cached_blocks, blocks=it.blocks)
             for it in reserved.tables
         ]
-        region = pb.Region(address=lease.receiver.region.address, key=lease.receiver.region.key)
         self._node.leases.grant(lease, [block for it in reserved.tables for block in it.blocks])
         self._expected = "load_cache"
         if not request.probe:
@@ -204,7 +205,9 @@ class Session:
             tables[0].cached_blocks,
             len(lease.blocks),
         )
-        granted = pb.Lease(tables=tables, regions=[region], pool_blocks=scheduler.pool.capacity)
+        granted = pb.Lease(
+            tables=tables, regions=lease.receivers.regions, pool_blocks=scheduler.pool.capacity
+        )
         await self._send(pb.RelayResponse(lease=granted))
 
     def _generate(self, lease: Lease, message: pb.Generate) -> None:

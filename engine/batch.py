@@ -1,9 +1,14 @@
 """A plan, flattened into the index arrays that kernels read."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
+import numpy as np
+import torch
+
+from engine.messages import Given
 from engine.plan import Chunk
 
 ARRAYS = ("tokens", "positions", "slots", "row_starts", "table_starts", "tables", "sampled_rows")
@@ -12,7 +17,12 @@ ARRAYS = ("tokens", "positions", "slots", "row_starts", "table_starts", "tables"
 class Batch:
     """One row for each token of each chunk. Every array is int32."""
 
-    def __init__(self, chunks: Sequence[Chunk], block_size: int) -> None:
+    def __init__(
+        self,
+        chunks: Sequence[Chunk],
+        block_size: int,
+        adapter_slots: Mapping[str, int] | None = None,
+    ) -> None:
         self.tokens = array("i")
         self.positions = array("i")
         self.slots = array("i")  # block * block_size + offset: where a row's KV goes
@@ -21,7 +31,15 @@ class Batch:
         self.row_starts = array("i", accumulate((len(c.tokens) for c in chunks), initial=0))
         self.sampled_rows = array("i")
         self.needs_states = any(chunk.read and not chunk.read.scoring for chunk in chunks)
+        self.copies = [chunk.copy for chunk in chunks if chunk.copy]
+        self.adapters = array("i")  # each row's slot, or -1. Empty if no row has one.
+        if adapter_slots and any(chunk.adapter in adapter_slots for chunk in chunks):
+            for chunk in chunks:
+                self.adapters.extend([adapter_slots.get(chunk.adapter, -1)] * len(chunk.tokens))
+        self.given: list[Given] = []
         for chunk in chunks:
+            for given in chunk.given:
+                self.given.append(Given(len(self.tokens) + given.start, given.rows))
             blocks, positions = chunk.blocks, range(chunk.start, chunk.start + len(chunk.tokens))
             for row in chunk.sampled_rows:
                 self.sampled_rows.append(len(self.tokens) + row)
@@ -35,3 +53,26 @@ class Batch:
     @property
     def sequences(self) -> int:
         return len(self.row_starts) - 1
+
+    def give_rows(self, embedded: torch.Tensor) -> None:
+        for given in self.given:
+            embedded[given.start : given.start + len(given.rows)] = torch.from_numpy(given.rows)
+
+    def pack(self) -> tuple[dict[str, Any], list[bytes]]:
+        """For another rank: JSON, and the bytes that go with it."""
+        given = [(it.start, len(it.rows)) for it in self.given]
+        arrays = [getattr(self, name) for name in (*ARRAYS, "adapters")]
+        facts = {"needs_states": self.needs_states, "copies": self.copies, "given": given}
+        return facts, [it.tobytes() for it in (*arrays, *(it.rows for it in self.given))]
+
+    @classmethod
+    def unpack(cls, facts: dict[str, Any], parts: Sequence[bytes]) -> "Batch":
+        batch, left = cls([], 1), iter(parts)
+        for name in (*ARRAYS, "adapters"):
+            setattr(batch, name, array("i", next(left)))
+        batch.needs_states, batch.copies = facts["needs_states"], facts["copies"]
+        for (start, rows), data in zip(facts["given"], left, strict=True):
+            batch.given.append(
+                Given(start, np.frombuffer(data, np.float32).reshape(rows, -1).copy())
+            )
+        return batch

@@ -9,6 +9,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
+from engine.messages import Origin
+
 ORDINARY_PRIORITY = 50
 EXPIRY_GRAIN_S = 0.25  # Retention is looked over no more often than this.
 
@@ -27,11 +29,13 @@ def room_for_each(pool_blocks: int, block_size: int, prompt_tokens: int, choices
 
 
 class BlockKeys:
-    """The keys of a sequence's whole blocks. Each covers the salt and every token up to its end."""
+    """The keys of a sequence's whole blocks. Each covers its origin and tokens, up to its end."""
 
-    def __init__(self, salt: str, block_size: int) -> None:
-        self._block_size = block_size
-        self._last = hashlib.sha256(b"salt:" + salt.encode()).digest()
+    def __init__(self, origin: Origin, block_size: int) -> None:
+        self._block_size, self._images = block_size, origin.images
+        self._last = hashlib.sha256(b"salt:" + origin.salt.encode()).digest()
+        if origin.adapter:
+            self._last = hashlib.sha256(b"adapter:" + self._last + origin.adapter.encode()).digest()
         self._keys: list[bytes] = []
 
     def of(self, tokens: list[int]) -> list[bytes]:
@@ -39,6 +43,8 @@ class BlockKeys:
         size = self._block_size
         for start in range(len(self._keys) * size, len(tokens) - size + 1, size):
             block = array("i", tokens[start : start + size]).tobytes()
+            for first, digest in self._images:
+                block += digest if start <= first < start + size else b""
             self._last = hashlib.sha256(b"block:" + self._last + block).digest()
             self._keys.append(self._last)
         return self._keys

@@ -19,7 +19,7 @@ class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = self._json("config.json")
-        self.parameters = 0
+        self._sizes: dict[str, int] = {}
         self._files: dict[str, Path] = {}
         self._digests: dict[str, bytes] = {}
         if "quantization_config" in self.config:
@@ -32,11 +32,12 @@ class Checkpoint:
             try:
                 with safe_open(folder / name, "pt") as file:
                     self._files |= dict.fromkeys(keys := file.keys(), folder / name)
-                    self.parameters += sum(math.prod(file.get_slice(k).get_shape()) for k in keys)
+                    self._sizes |= {k: math.prod(file.get_slice(k).get_shape()) for k in keys}
             except FileNotFoundError:
                 raise self.error(f"{name} is missing") from None
             except (SafetensorError, OSError) as error:
                 raise self.error(f"{name} is damaged or cut short ({error})") from None
+        self.parameters = sum(self._sizes.values())
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -55,8 +56,20 @@ class Checkpoint:
             tensor: torch.Tensor = file.get_tensor(name)
         if tensor.shape != shape:
             raise self.error(f"{name} has shape {tuple(tensor.shape)}; config.json implies {shape}")
-        self._digests[name] = hashlib.sha256(tensor.view(torch.uint8).numpy().data).digest()
+        self._note(name, tensor)
         return tensor
+
+    def read_all(self) -> None:
+        """For the digest of weights that transformers has loaded."""
+        for name in self._files:
+            with self._open(name) as file:
+                self._note(name, file.get_tensor(name))
+
+    def usual_dtype(self) -> torch.dtype:
+        """That of its largest tensor."""
+        if not self._sizes:
+            raise self.error("it has no weights")
+        return self.dtype_of(max(self._sizes, key=self._sizes.__getitem__))
 
     def weights_digest(self) -> str:
         """Covers every byte of the tensors that were read, however they are sharded."""
@@ -80,11 +93,15 @@ class Checkpoint:
     def eos_token_ids(self) -> frozenset[int]:
         ids = self.generation_config().get("eos_token_id")
         if ids is None:
-            ids = self.config.get("eos_token_id")
+            ids = (self.config.get("text_config", {}) | self.config).get("eos_token_id")
         return frozenset([ids] if isinstance(ids, int) else ids or [])
 
     def error(self, cause: str) -> StartupError:
         return StartupError(f"cannot load the model in {self.folder}: {cause}")
+
+    def _note(self, name: str, tensor: torch.Tensor) -> None:
+        data = tensor.flatten().view(torch.uint8).numpy().data
+        self._digests[name] = hashlib.sha256(data).digest()
 
     def _open(self, name: str) -> Any:
         if name not in self._files:
@@ -103,5 +120,5 @@ class Checkpoint:
         return content
 
 
-def digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
+def digest(content: object, characters: int = 16) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:characters]

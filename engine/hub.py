@@ -1,18 +1,26 @@
 """Finds a model's folder, and downloads it if it is named by its hub name."""
 
+import os
 from pathlib import Path
 
 from huggingface_hub import errors, snapshot_download
 
 from common.errors import StartupError
 
-WANTED = ["*.json", "model*.safetensors", "*.jinja", "tokenizer.model", "merges.txt"]
+WANTED = [
+    "*.json",
+    "model*.safetensors",
+    "adapter_model.safetensors",
+    "*.jinja",
+    "tokenizer.model",
+    "merges.txt",
+]
 
 
-def locate(model: str, revision: str | None = None) -> Path:
+def locate(model: str, revision: str | None = None, flag: str = "--model") -> Path:
     """Honours HF_TOKEN, HF_HOME and HF_HUB_OFFLINE, and uses the cache when the hub is away."""
-    folder = Path(model).expanduser()
-    if model and folder.is_dir():
+    folder = Path(os.path.expanduser(model))
+    if model and os.path.isdir(folder):
         return folder
     try:
         return Path(
@@ -31,4 +39,4 @@ def locate(model: str, revision: str | None = None) -> Path:
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         cause = f"it is not a folder, is not cached, and could not be downloaded: {first_line}"
-    raise StartupError(f"cannot load --model {model!r}: {cause}")
+    raise StartupError(f"cannot load {flag} {model!r}: {cause}")

@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from engine.block_pool import BlockKeys
-from engine.messages import Pick, Reading, Run, Work
+from engine.messages import Given, Pick, Reading, Run, Work
 from engine.plan import Chunk, Draw, Read, Shipment, block_runs
 from engine.sampling import Guide
 
@@ -33,7 +33,8 @@ class Sequence:
         job, choice, copy = self.job, self.choices[0], self.copy
         self.copy = None
         draw = Draw(job.started.sampling, choice, self.generated + ahead, self.tokens, self.guide)
-        return Chunk(job.id, [token], self.computed + ahead, self.blocks, [draw], choice, copy)
+        start, adapter = self.computed + ahead, job.work.origin.adapter
+        return Chunk(job.id, [token], start, self.blocks, [draw], choice, copy, adapter=adapter)
 
     def prompt_chunk(self, most_tokens: int, most_sampled: int, block_size: int) -> Chunk:
         job, start, sampling = self.job, self.computed, self.job.started.sampling
@@ -41,6 +42,12 @@ class Sequence:
             most_tokens = min(most_tokens, max(0, reading.first - start) + most_sampled)
         tokens = self.tokens[start : start + most_tokens]
         chunk = Chunk(job.id, tokens, start, self.blocks, choice=self.choices[0])
+        chunk.adapter = job.work.origin.adapter
+        chunk.given = [
+            Given(max(0, at), it.rows[max(0, -at) : len(tokens) - at])
+            for it in job.work.given
+            if -len(it.rows) < (at := it.start - start) < len(tokens)
+        ]
         is_last = start + len(tokens) == len(self.tokens)
         if is_last and sampling.max_tokens:
             chunk.draws = [
@@ -71,7 +78,7 @@ class Sequence:
         if last <= first:
             return None
         self.shipped, targets = last, table.blocks[first - skipped : last - skipped]
-        return Shipment(destination, block_runs(self.blocks[first:last], targets))
+        return Shipment(destination.shipping, block_runs(self.blocks[first:last], targets))
 
 
 @dataclass(slots=True, eq=False)
@@ -108,7 +115,7 @@ class Job:
         by_output: dict[tuple[int, ...], list[int]] = {}
         for choice, output in self.work.outputs.items():
             by_output.setdefault(tuple(output), []).append(choice)
-        (keys := BlockKeys(self.work.salt, block_size)).of(self.work.prompt)
+        (keys := BlockKeys(self.work.origin, block_size)).of(self.work.prompt)
         for tokens, choices in by_output.items():
             sequence = Sequence(self, choices, [*self.work.prompt, *tokens], keys.fork())
             self.sequences[choices[0]] = sequence

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from engine import host_memory
+from engine.sharding import Strand
 
 LAYOUT = "layer/block/head/(K:dim,token|V:token,dim)"
 
@@ -53,25 +54,43 @@ class KvPool:
         self.values = self.tensor[:, :, :, 1].view(*heads, shape.block_size, shape.head_dim)
 
     def ranges(
-        self, layer: int, runs: list[tuple[int, int, int]], target_pool_blocks: int
+        self, layer: int, runs: list[tuple[int, int, int]], target_pool_blocks: int, strand: Strand
     ) -> list[tuple[int, int, int]]:
         """One layer of runs of blocks, as (source offset, target offset, size) in bytes."""
         size = self.shape.block_layer_bytes
         here, there = layer * self.blocks, layer * target_pool_blocks
-        return [((here + a) * size, (there + b) * size, count * size) for a, b, count in runs]
+        if len(strand.source_heads) == self.shape.kv_heads == strand.target_pool_heads:
+            return [((here + a) * size, (there + b) * size, count * size) for a, b, count in runs]
+        head = size // self.shape.kv_heads
+        return [
+            (
+                (here + a + n) * size + strand.source_heads.start * head,
+                ((there + b + n) * strand.target_pool_heads + strand.target_heads.start) * head,
+                len(strand.source_heads) * head,
+            )
+            for a, b, count in runs
+            for n in range(count)
+        ]
+
+    def blocks_at(self, ranges: list[tuple[int, int]]) -> list[int]:
+        """Those that these offsets and sizes touch, in any layer."""
+        unit = self.shape.block_layer_bytes
+        touched = (range(offset // unit, -(-(offset + size) // unit)) for offset, size in ranges)
+        return list({index % self.blocks for some in touched for index in some})
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
         """Each pair is a source and a target."""
         sources, targets = map(list, zip(*pairs, strict=True))
         self.tensor[:, targets] = self.tensor[:, sources]
 
-    async def checksum(self, blocks: list[int]) -> int:
-        """The CRC-32 of these blocks, layer by layer."""
+    async def checksum(self, blocks: list[int], heads: range) -> int:
+        """The CRC-32 of these heads of these blocks, layer by layer."""
 
         def compute() -> int:
             self.bind_thread()
             crc = 0
-            for layer in self._bytes.view(self.shape.layers, self.blocks, -1):
+            by_head = self._bytes.view(self.shape.layers, self.blocks, self.shape.kv_heads, -1)
+            for layer in by_head[:, :, heads.start : heads.stop]:
                 if self._copies:
                     with torch.cuda.stream(self._copies):
                         data = layer[blocks].cpu().numpy()

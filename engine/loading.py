@@ -1,13 +1,13 @@
 """From settings to a loaded model with its pool, ready to run."""
 
-import dataclasses
 import errno
 import logging
 import time
 from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -18,13 +18,19 @@ from engine import hub
 from engine.checkpoint import Checkpoint, digest
 from engine.kernels.choose import choose_device, choose_kernels
 from engine.kv_pool import LAYOUT, KvPool, KvShape
-from engine.models.config import ModelConfig, read_config
-from engine.models.llama import EMBEDDING, Llama
+from engine.models.families import TEXT_PREFIXES
+from engine.models.opening import Opened, open_model
+from engine.models.projections import Site
 from engine.plan import Chunk, Draw
 from engine.processors import load_processors
 from engine.sampling import Sampling
 from engine.scheduler import Scheduler
+from engine.sharding import ALONE, Seat
+from engine.team import Team
 from engine.worker import Worker
+
+if TYPE_CHECKING:
+    from engine.vision import Vision
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +50,10 @@ class LoadedModel:
     fingerprint: dict[str, str]
     scheduler: Scheduler
     worker: Worker
+    kv_heads: int  # of all ranks
+    sites: Mapping[str, Site]
+    team: Team
+    vision: "Vision | None"
 
     @property
     def pool_tokens(self) -> int:
@@ -54,42 +64,47 @@ class LoadedModel:
         return min(self.context_length, self.pool_tokens)
 
 
-def load_model(settings: EngineSettings) -> LoadedModel:
+def load_model(settings: EngineSettings, seat: Seat = ALONE, images: bool = False) -> LoadedModel:
+    """Every rank of a server calls it. `images` loads the vision tower too, if there is one."""
     began_at = time.monotonic()
-    device = choose_device(settings.device)
+    device = choose_device(settings.device, seat.local.rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    threads = settings.threads or usable_cores()
+    threads = settings.threads or max(1, usable_cores() // seat.local.ranks)
     torch.set_num_threads(threads)
     processors = load_processors(settings.logits_processor)
     checkpoint = Checkpoint(hub.locate(settings.model, settings.revision))
-    config = read_config(checkpoint)
     tokenizer_digest = checkpoint.tokenizer_digest()
-    context_length = settings.max_model_len or config.context_length
-    if context_length > config.context_length:
-        raise StartupError(
-            f"--max-model-len {context_length} is beyond the model's {config.context_length} tokens"
-        )
-    auto = settings.dtype == "auto"
-    dtype = checkpoint.dtype_of(EMBEDDING) if auto else getattr(torch, settings.dtype)
-    kernels = choose_kernels(settings, device, dtype, threads)
-    shape = KvShape(config.layers, config.kv_heads, config.head_dim, settings.block_size, dtype)
+    dtype = checkpoint.usual_dtype() if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if device.type == "cpu":
-        _check_weights_fit(checkpoint.parameters * dtype.itemsize)
+        _check_weights_fit(
+            checkpoint.parameters * dtype.itemsize * seat.local.ranks // seat.shard.ranks
+        )
+    team = Team(seat.shard, seat.rendezvous, cuda=device.type == "cuda")
+    kernels = choose_kernels(settings, device, dtype, threads)
     step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[device.type]
     stall_tokens = settings.max_stall_tokens or STALL_TOKENS[device.type]
     sequences = min(settings.max_num_seqs, step_tokens)
 
     def new_worker(blocks: int) -> Worker:
         pool = KvPool(shape, blocks, device)
-        return Worker(kernels.runner(model, pool, step_tokens, sequences), pool, processors)
+        return Worker(kernels.runner(model.model, pool, step_tokens, sequences), pool, processors)
 
     try:
-        model = Llama(config, checkpoint, kernels, context_length)
+        model = open_model(checkpoint, kernels, device, dtype, settings.max_model_len, team)
+        vision = _load_vision(checkpoint, device, dtype) if images else None
+        context_length, heads = model.context_length, len(seat.shard.kv_heads(model.kv_heads))
+        shape = KvShape(model.layers, heads, model.head_dim, settings.block_size, dtype)
+        fingerprint = _fingerprint(model, shape, checkpoint.weights_digest(), tokenizer_digest)
+        sizes = f"{context_length} {step_tokens} {sequences} {kernels.name == 'triton'}"
+        _check_ranks_agree(team, fingerprint | {"limits or devices": sizes})
         if device.type == "cuda":
             _rehearse(new_worker(1), sequences, min(context_length, step_tokens // sequences))
-        blocks = _pool_blocks(settings, shape, device, sequences, context_length)
-        worker = new_worker(blocks)
+        blocks = _pool_blocks(settings, shape, device, seat.local.ranks)
+        blocks = settings.kv_blocks or min(
+            blocks, sequences * -(-context_length // shape.block_size)
+        )
+        worker = new_worker(blocks := min(team.exchange(blocks)))
         worker.warm_up()
         _rehearse(worker, sequences=1, length=1)
     except torch.OutOfMemoryError as error:
@@ -107,14 +122,18 @@ def load_model(settings: EngineSettings) -> LoadedModel:
     loaded = LoadedModel(
         name=settings.served_model_name or settings.model,
         folder=checkpoint.folder,
-        vocab_size=config.vocab_size,
-        hidden_size=config.hidden_size,
+        vocab_size=model.vocab_size,
+        hidden_size=model.hidden_size,
         generation_config=checkpoint.generation_config(),
         eos_token_ids=checkpoint.eos_token_ids(),
         context_length=context_length,
-        fingerprint=_fingerprint(config, shape, checkpoint.weights_digest(), tokenizer_digest),
+        fingerprint=fingerprint,
         scheduler=Scheduler(blocks, settings.block_size, sequences, step_tokens, stall_tokens),
         worker=worker,
+        kv_heads=model.kv_heads,
+        sites=model.sites,
+        team=team,
+        vision=vision,
     )
     log.info(
         "loaded %s in %.1f s: %s on %s, %s kernels, %d threads, %d KV blocks (%d tokens, %.0f MB)",
@@ -128,13 +147,30 @@ def load_model(settings: EngineSettings) -> LoadedModel:
         loaded.pool_tokens,
         worker.pool.size_bytes / 1e6,
     )
-    if loaded.pool_tokens < context_length:
+    if loaded.pool_tokens < context_length and not seat.shard.rank:
         log.warning(
             "the KV pool is smaller than the context of %d tokens, so a request may have only %d",
             context_length,
             loaded.pool_tokens,
         )
     return loaded
+
+
+def _load_vision(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
+) -> "Vision | None":
+    if checkpoint.config["model_type"] not in TEXT_PREFIXES:
+        return None
+    from engine.vision import Vision
+
+    return Vision(checkpoint.folder, device, dtype)
+
+
+def _check_ranks_agree(team: Team, facts: dict[str, str]) -> None:
+    first, *others = team.exchange(facts)
+    for rank, theirs in enumerate(others, 1):
+        if parts := [name for name in first if first[name] != theirs[name]]:
+            raise StartupError(f"ranks 0 and {rank} differ in {', '.join(parts)}")
 
 
 def _check_weights_fit(size_bytes: int) -> None:
@@ -154,7 +190,7 @@ def _rehearse(worker: Worker, sequences: int, length: int) -> None:
 
 
 def _pool_blocks(
-    settings: EngineSettings, shape: KvShape, device: torch.device, sequences: int, context: int
+    settings: EngineSettings, shape: KvShape, device: torch.device, neighbours: int
 ) -> int:
     if device.type == "cuda":
         # torch keeps what the rehearsal used, so the largest step is already taken off `free`.
@@ -162,7 +198,7 @@ def _pool_blocks(
         share = settings.gpu_memory_utilization * total - torch.cuda.memory_reserved(device)
         budget = min(share, 0.95 * free)
     else:
-        free = free_memory_bytes()
+        free = free_memory_bytes() // neighbours
         budget = settings.cpu_memory_utilization * free
     if settings.kv_blocks:
         if (needed := settings.kv_blocks * shape.block_bytes) > free:
@@ -174,17 +210,13 @@ def _pool_blocks(
     if budget < shape.block_bytes:
         flag = f"--{'gpu' if device.type == 'cuda' else 'cpu'}-memory-utilization"
         raise StartupError(f"no memory is left on {device} for a KV pool: raise {flag}")
-    return min(int(budget // shape.block_bytes), sequences * -(-context // shape.block_size))
+    return int(budget // shape.block_bytes)
 
 
-def _fingerprint(
-    config: ModelConfig, shape: KvShape, weights: str, tokenizer: str
-) -> dict[str, str]:
-    architecture = dataclasses.asdict(config)
-    del architecture["rope_frequencies"], architecture["rope_scale"]
+def _fingerprint(model: Opened, shape: KvShape, weights: str, tokenizer: str) -> dict[str, str]:
     return {
         "weights": weights,
-        "architecture": digest(architecture),
+        "architecture": digest(model.architecture),
         "tokenizer": tokenizer,
         "dtype": str(shape.dtype).removeprefix("torch."),
         "block size": str(shape.block_size),

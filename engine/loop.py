@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from common.errors import RankLost
 from common.metrics import Readings
 from engine.journal import Journal
 from engine.messages import Command, Event, Failed, Keep, Receive, Release
@@ -126,8 +127,9 @@ class Engine:
                 while self._turn():
                     pass
         except BaseException as error:
-            log.exception("the engine failed")
-            self._post(self._fail, f"{type(error).__name__}: {error}")
+            if not isinstance(error, RankLost):
+                log.exception("the engine failed")
+            self._post(self.fail, f"{type(error).__name__}: {error}")
 
     def _turn(self) -> bool:
         """Takes the commands that wait, and makes a step. False if there was nothing to compute."""
@@ -193,11 +195,11 @@ class Engine:
 
     def _watch(self) -> None:
         if self._pace.look() >= self._step_timeout_s:
-            self._fail(f"one step has taken over {self._step_timeout_s:g} s (--step-timeout)")
+            self.fail(f"one step has taken over {self._step_timeout_s:g} s (--step-timeout)")
         else:
             self._loop.call_later(LOOK_INTERVAL_S, self._watch)
 
-    def _fail(self, cause: str) -> None:
+    def fail(self, cause: str) -> None:
         if self.died.done():
             return
         self._report(f"the engine has died: {cause}")

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine.sampling import Guide, Sampling, Scores, Scoring
-from kv_transfer.push import Push
+from engine.shipping import Shipping
 
 Outputs = Mapping[int, list[int]]  # by choice, or by beam
 
@@ -31,15 +31,33 @@ class Reading:
 
 
 @dataclass(frozen=True, slots=True)
+class Given:
+    """Embeddings that stand in for the prompt's tokens from `start` on."""
+
+    start: int
+    rows: NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """All that a prompt's KV depends on besides its tokens, and so the rest of its cache keys."""
+
+    salt: str = ""
+    adapter: str = ""  # its digest
+    images: Sequence[tuple[int, bytes]] = ()  # each one's first token and its digest
+
+
+@dataclass(frozen=True, slots=True)
 class Work:
     """The tokens whose KV a job needs: a prompt, and each choice's output so far."""
 
     prompt: list[int]
-    salt: str = ""
+    origin: Origin = Origin()
     outputs: Outputs = field(default_factory=lambda: {0: []})
     arrived_at: float = 0.0  # less any head start. A full pool evicts the job that arrived last.
     beam_width: int = 0
     retention: Sequence[Retention] = ()
+    given: Sequence[Given] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,8 +73,7 @@ class Table:
 class Destination:
     """Another pool, which gets a job's KV as it is computed."""
 
-    push: Push
-    pool_blocks: int
+    shipping: Shipping
     tables: Mapping[int, Table]  # by choice
 
 

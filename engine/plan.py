@@ -4,8 +4,9 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from engine.messages import Destination, Pooled, Scored
+from engine.messages import Given, Pooled, Scored
 from engine.sampling import Guide, Sampling, Scores, Scoring
+from engine.shipping import Runs, Shipping
 
 # A token for each draw. A step that is still running gives a wait for them.
 Sampled = list[int] | Callable[[], list[int]]
@@ -43,10 +44,10 @@ class Read:
 
 @dataclass(slots=True)
 class Shipment:
-    """Blocks to push as each layer finishes: runs of (source block, target block, count)."""
+    """Blocks to push as each layer finishes."""
 
-    destination: Destination
-    runs: list[tuple[int, int, int]]
+    shipping: Shipping
+    runs: Runs
 
 
 @dataclass(slots=True)
@@ -62,6 +63,8 @@ class Chunk:
     copy: tuple[int, int] | None = None  # a block to copy to another before the step
     read: Read | None = None
     shipment: Shipment | None = None
+    adapter: str = ""
+    given: Sequence[Given] = ()  # counted from the chunk's start
 
     @property
     def sampled_rows(self) -> list[int]:
@@ -70,9 +73,9 @@ class Chunk:
         return [*self.read.rows, *last] if self.read else last
 
 
-def block_runs(sources: "array[int]", targets: list[int]) -> list[tuple[int, int, int]]:
+def block_runs(sources: "array[int]", targets: list[int]) -> Runs:
     """Joins blocks that are neighbours in both pools."""
-    runs: list[tuple[int, int, int]] = []
+    runs: Runs = []
     for source, target in zip(sources, targets, strict=True):
         if runs:
             first_source, first_target, count = runs[-1]

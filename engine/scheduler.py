@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import operator
 from collections.abc import Iterable, Iterator
 
 from engine import beams, messages
@@ -15,6 +16,7 @@ from engine.plan import Chunk, Draw
 # ahead of it. Any sooner it would only hold memory, and miss a prefix that is about to be cached.
 LOOKAHEAD_STEPS = 2
 STEPS_A_PRIORITY = 2  # the head start that one level of priority gives a prompt
+BY_ADAPTER = operator.attrgetter("adapter")  # Neighbouring rows read its weights together.
 DUE_AT_ONCE = -(2**62)
 
 
@@ -74,6 +76,7 @@ class Scheduler:
         self._grow_or_evict()
         self._admit_waiting()
         chunks = [sequence.decode_chunk(sequence.tokens[-1]) for sequence in self._decoding]
+        chunks.sort(key=BY_ADAPTER)
         budget, sampled = self.step_tokens - len(chunks), self.max_sequences - len(chunks)
         if chunks:  # Streams wait for this step, so it stays short.
             budget = min(budget, self._stall_tokens)
@@ -125,6 +128,10 @@ class Scheduler:
     def take_events(self) -> list[tuple[int, Event]]:
         events, self._events = self._events, []
         return events
+
+    def uses(self, adapter: str) -> bool:
+        jobs = (*self.waiting.values(), *self.holding.values())
+        return any(job.work.origin.adapter == adapter for job in jobs)
 
     def empty_copy(self) -> "Scheduler":
         return Scheduler(

@@ -24,7 +24,10 @@ class ChatError(Exception):
 class Tokenizer:
     """Safe to call from several threads."""
 
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
+    def __init__(
+        self, folder: Path, chat_template: str | None = None, wants_parts: bool = False
+    ) -> None:
+        self.wants_parts = wants_parts  # The template reads each message as a list of parts.
         try:
             self._library: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._backend = self._library.backend_tokenizer
@@ -40,7 +43,8 @@ class Tokenizer:
         if chat_template:
             self._library.chat_template = _read_template(chat_template)
             try:
-                self.render_chat([{"role": "user", "content": "Hello"}])
+                hello = [{"type": "text", "text": "Hello"}] if wants_parts else "Hello"
+                self.render_chat([{"role": "user", "content": hello}])
             except ChatError as error:
                 raise StartupError(f"--chat-template: {error}") from None
         self.chat_template = str(self._library.chat_template or "")  # all, if it has several

@@ -1,13 +1,14 @@
 """Carries out a step's plan on one rank: the model, the pushes and the sampler."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
 
 from engine import picking
 from engine.batch import Batch
-from engine.kernels.interface import Runner
+from engine.kernels.interface import LowRank, Matrix, Runner
 from engine.kv_pool import KvPool
 from engine.plan import Chunk, Sampled, Shipment
 from kvrelay.logits import LogitsProcessor
@@ -18,16 +19,24 @@ class Worker:
         self, runner: Runner, pool: KvPool, processors: Mapping[str, LogitsProcessor] | None = None
     ) -> None:
         self.pool, self.processors = pool, processors or {}
+        # Has the other ranks make the same step.
+        self.announce: Callable[[Batch, list[Shipment]], None] | None = None
         self._runner = runner
+        self._slots: dict[str, int] = {}  # by the adapter's digest
 
-    @torch.inference_mode()
     def logits(self, chunks: list[Chunk]) -> torch.Tensor:
         """Of each chunk's `sampled_rows`."""
-        self.pool.bind_thread()
-        if copies := [chunk.copy for chunk in chunks if chunk.copy]:
-            self.pool.copy_blocks(copies)
+        batch = Batch(chunks, self.pool.shape.block_size, self._slots)
         shipments = [chunk.shipment for chunk in chunks if chunk.shipment]
-        batch = Batch(chunks, self.pool.shape.block_size)
+        if self.announce:
+            self.announce(batch, shipments)
+        return self.run(batch, shipments)
+
+    @torch.inference_mode()
+    def run(self, batch: Batch, shipments: list[Shipment]) -> torch.Tensor:
+        self.pool.bind_thread()
+        if batch.copies:
+            self.pool.copy_blocks(batch.copies)
         return self._runner(batch, partial(self._ship, shipments) if shipments else None)
 
     @torch.inference_mode()
@@ -43,13 +52,27 @@ class Worker:
         if rows != list(range(len(logits))):
             logits = logits[rows]
         draws = [draw for chunk in chunks for draw in chunk.draws]
-        if all(draw.sampling.plain for draw in draws):
-            return self._runner.sample(logits, draws)
-        return picking.pick(logits, draws, self._runner.sample, self.processors)
+        if not all(draw.sampling.plain for draw in draws):
+            return picking.pick(logits, draws, self._runner.sample, self.processors)
+        sampled = self._runner.sample(logits, draws)
+        # Only this rank has the tokens, so with others no step can be launched ahead of them.
+        return sampled() if self.announce and callable(sampled) else sampled
 
     def execute(self, chunks: list[Chunk]) -> list[int]:
         sampled = self.launch(chunks)
         return sampled() if callable(sampled) else sampled
+
+    @torch.inference_mode()
+    def set_adapter(self, digest: str, changes: Mapping[Matrix, LowRank]) -> None:
+        """No changes remove it. Ranks that get the same calls give out the same slots."""
+        self.pool.bind_thread()
+        if changes and digest not in self._slots:
+            slot = next(slot for slot in itertools.count() if slot not in self._slots.values())
+            self._runner.set_adapter(slot, changes)
+            self._slots[digest] = slot
+        elif not changes and digest in self._slots:
+            self._runner.set_adapter(self._slots[digest], {})
+            del self._slots[digest]
 
     @torch.inference_mode()
     def warm_up(self) -> None:
@@ -59,6 +82,4 @@ class Worker:
         """Queues one layer's puts and returns, so that they overlap the next layer."""
         written = self.pool.when_written()
         for shipment in shipments:
-            destination = shipment.destination
-            ranges = self.pool.ranges(layer, shipment.runs, destination.pool_blocks)
-            destination.push.put(ranges, written)
+            shipment.shipping.put(self.pool, layer, shipment.runs, written)

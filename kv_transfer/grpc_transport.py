@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import Any
 
 import grpc
@@ -140,8 +140,8 @@ class GrpcReceiver:
     def __init__(self, pool: Pool, port: int = 0) -> None:
         self.port = port
         self._pool = pool
-        # Whether an epoch may write the bytes at this offset and of this size.
-        self.may_write: Callable[[int, int, int], bool] = lambda epoch, offset, size: True
+        # Whether an epoch may write at these offsets and sizes.
+        self.may_write: Callable[[int, list[tuple[int, int]]], Awaitable[bool]] | None = None
         self._epochs: dict[int, asyncio.Timeout] = {}  # each with the means to end its stream
 
     def is_open(self, epoch: int) -> bool:
@@ -161,19 +161,20 @@ class GrpcReceiver:
                             self._epochs[epoch := request.epoch] = stream
                         if epoch not in self._epochs:
                             return
-                        if not self._write(epoch, request):
+                        if not await self._write(epoch, request):
                             await context.abort(grpc.StatusCode.OUT_OF_RANGE, "not in a lease")
                         await context.write(pb.PutResponse())
                 finally:
                     if epoch is not None:
                         self._epochs.pop(epoch, None)
 
-    def _write(self, epoch: int, request: pb.PutRequest) -> bool:
+    async def _write(self, epoch: int, request: pb.PutRequest) -> bool:
         data, ranges = memoryview(request.data), [(r.offset, r.size) for r in request.ranges]
         inside = all(offset + size <= self._pool.size_bytes for offset, size in ranges)
         if not inside or sum(size for _, size in ranges) != len(data):
             return False
-        if not all(self.may_write(epoch, offset, size) for offset, size in ranges):
+        allowed = not self.may_write or await self.may_write(epoch, ranges)
+        if not (allowed and self.is_open(epoch)):  # It may have been fenced meanwhile.
             return False
         for offset, size in ranges:
             self._pool.write(offset, data[:size])

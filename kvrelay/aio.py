@@ -111,9 +111,10 @@ class AsyncClient:
         pooling: Pooling = "mean",
         normalize: bool = True,
         cache_salt: str = "",
+        adapter: str = "",
         timeout: float | None = None,
     ) -> list[list[float]]:
-        request = embed_request(inputs, pooling, normalize, cache_salt)
+        request = embed_request(inputs, pooling, normalize, cache_salt, adapter)
         response, _ = await self._call("Embed", request, timeout)
         return [list(it.values) for it in response.embeddings]
 

@@ -125,9 +125,10 @@ class Client:
         pooling: Pooling = "mean",
         normalize: bool = True,
         cache_salt: str = "",
+        adapter: str = "",
         timeout: float | None = None,
     ) -> list[list[float]]:
-        request = embed_request(inputs, pooling, normalize, cache_salt)
+        request = embed_request(inputs, pooling, normalize, cache_salt, adapter)
         return [list(it.values) for it in self._call("Embed", request, timeout)[0].embeddings]
 
     def tokenize(

@@ -8,7 +8,7 @@ from kvrelay.v1 import inference_pb2 as pb
 __all__ = ["Input", "RequestFields", "SamplingFields"]
 
 Fields = Mapping[str, Any]
-Input = str | Sequence[int] | Sequence[Mapping[str, str]]  # text, token ids or chat messages
+Input = str | Sequence[int] | Sequence[Fields]  # text, token ids or chat messages
 Pooling = Literal["mean", "last"]
 
 
@@ -86,7 +86,7 @@ def input_fields(given: Input) -> dict[str, Any]:
 
 
 def embed_request(
-    inputs: Sequence[Input], pooling: Pooling, normalize: bool, cache_salt: str
+    inputs: Sequence[Input], pooling: Pooling, normalize: bool, cache_salt: str, adapter: str = ""
 ) -> pb.EmbedRequest:
     if isinstance(inputs, str):
         raise TypeError("embed takes a list of inputs; for one text, pass [text]")
@@ -95,4 +95,5 @@ def embed_request(
         pooling=f"POOLING_{pooling.upper()}",
         normalize=normalize,
         cache_salt=cache_salt,
+        adapter=adapter,
     )

@@ -108,6 +108,7 @@ class Monitor:
         self.node.load = Load(others, status.free_blocks, status.total_blocks)
         self.node.max_request_tokens = status.max_request_tokens
         self.node.max_choices, self.node.paused = status.max_choices, status.paused
+        self.node.adapters = frozenset(status.adapters)
         self.node.processors = frozenset(status.logits_processors)
         return ""
 
@@ -126,6 +127,10 @@ class Fleet:
         checks = [monitor.recheck() for monitor in unusable if slow_too or not monitor.slow]
         if checks:
             await asyncio.wait(checks, timeout=RECHECK_TIMEOUT_S)
+
+    async def refresh(self, node: Node) -> None:
+        if monitor := self._monitors.get(node.address):
+            await asyncio.wait([monitor.recheck()], timeout=STATUS_TIMEOUT_S)
 
     async def close(self) -> None:
         for task in (self._following, *self._retiring.values()):

@@ -21,6 +21,7 @@ class Node:
     max_request_tokens: int = 0  # 0 until it has been usable once
     max_choices: int = 0  # 0 from a node that takes only plain requests of one choice
     processors: frozenset[str] = frozenset()
+    adapters: frozenset[str] = frozenset()  # their digests
     lanes: str = ""  # how KV reaches it
     why_suspect: str = ""  # it failed a request, and has not passed a probe or restarted since
     stalled: bool = False

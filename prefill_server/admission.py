@@ -25,9 +25,10 @@ from prefill_server.chat.expectation import expect
 from prefill_server.chat.splitter import Markup
 from prefill_server.checks import GRAMMAR_FIELDS, MOST_GRAMMAR_BYTES, check_request, enforce
 from prefill_server.fitting import room_on, why_lacking
-from prefill_server.inputs import History, Inputs, Limit
+from prefill_server.inputs import History, Inputs, Limit, Prompt, effort
 from prefill_server.request import Request, Timeline
 from serving import wire
+from serving.adapters import Loaded
 
 MOST_CHOICES = 128
 MOST_SCORE_BYTES_A_STEP = 1 << 20  # unless one choice alone takes more
@@ -49,12 +50,28 @@ class Admission:
         return min(MOST_CHOICES, self.scheduler.max_sequences)
 
     async def admit(
-        self, message: pb.GenerateRequest, request_id: str, line: Timeline, history: History | None
+        self,
+        message: pb.GenerateRequest,
+        request_id: str,
+        line: Timeline,
+        history: History | None,
+        adapter: Loaded | None,
     ) -> Request:
-        size = math.inf if message.resume or history else message.ByteSize()
-        request, lark = await self.inputs.without_stalling(
-            size, partial(self._request, message, request_id, line, history)
-        )
+        def read() -> tuple[Prompt, Request, str]:
+            check_request(message, self.most_choices)
+            self._check_names(message.sampling)
+            prompt = self.inputs.prompt(message, history, adapter)
+            markup, lark = expect(
+                message, prompt.own, self.inputs.tokenizer, self.inputs.tool_format
+            )
+            return (
+                prompt,
+                self._request(message, request_id, line, prompt, markup, bool(lark)),
+                lark,
+            )
+
+        size = math.inf if message.resume or history else effort(message)
+        prompt, request, lark = await self.inputs.without_stalling(size, read)
         if lark:
             field = "chat.tools" if message.chat.tools else "sampling.json_schema"
             enforce([(field, len(lark) > MOST_GRAMMAR_BYTES, f"under {MOST_GRAMMAR_BYTES} bytes")])
@@ -62,6 +79,9 @@ class Admission:
         elif kind := _grammar_kind(message.sampling):
             given = getattr(message.sampling, kind)
             await self._add_grammar(request, f"sampling.{kind}", kind, given)
+        if prompt.pictures:
+            line.enter("encode")
+        request.given = await self.inputs.embeddings(prompt)
         return request
 
     async def _add_grammar(
@@ -78,15 +98,17 @@ class Admission:
         request.sampling = replace(request.sampling, grammar=grammar)
 
     def _request(
-        self, message: pb.GenerateRequest, request_id: str, line: Timeline, history: History | None
-    ) -> tuple[Request, str]:
-        """And the grammar that its conversation calls for, if any."""
-        check_request(message, self.most_choices)
-        self._check_names(message.sampling)
-        given, prompt = message.sampling, self.inputs.prompt(message, history)
-        markup, lark = expect(message, prompt, self.inputs.tokenizer, self.inputs.tool_format)
-        guided = bool(lark or _grammar_kind(given))
-        sampling = self._sampling(given, self._max_tokens(len(prompt), message), guided)
+        self,
+        message: pb.GenerateRequest,
+        request_id: str,
+        line: Timeline,
+        whole: Prompt,
+        markup: Markup | None,
+        guided: bool,
+    ) -> Request:
+        given, prompt, origin = message.sampling, whole.tokens(), whole.origin(message.cache_salt)
+        max_tokens = self._max_tokens(len(prompt), message, origin.adapter)
+        sampling = self._sampling(given, max_tokens, guided or bool(_grammar_kind(given)))
         choices = [
             Choice(index, sampling, self._text(message, prompt, markup))
             for index in range(given.n or 1)
@@ -99,16 +121,19 @@ class Admission:
             search = BeamSearch(given.beam_width, penalty)
         answer = Answer(choices, search)
         if given.HasField("prompt_logprobs") and not answer.output_tokens:
-            answer.reading = self._reading(given.prompt_logprobs, len(prompt))
+            answer.reading = self._reading(given.prompt_logprobs, whole)
         if sampling.scoring:
             self._check_scores(sampling, max(len(choices), given.beam_width), message.whole)
         return Request(
-            *(request_id, prompt, message.cache_salt, sampling, answer, message.local_only, line),
+            *(request_id, prompt, origin, sampling, answer, message.local_only, line),
             priority=message.priority,
-            retention=wire.parse_retention(message.cache_retention, len(prompt)),
+            retention=wire.parse_retention(
+                message.cache_retention, len(prompt), whole.virtual_tokens
+            ),
+            virtual_tokens=whole.virtual_tokens,
             routing_key=message.routing_key,
             markup=markup,
-        ), lark
+        )
 
     def _check_names(self, given: pb.Sampling) -> None:
         for name in ("stop_token_ids", "logprob_token_ids", "logit_bias"):
@@ -171,14 +196,14 @@ class Admission:
             choice.add(token)
         choice.sent = len(choice.output)
 
-    def _reading(self, asked: pb.PromptScoring, prompt_tokens: int) -> Reading:
-        if asked.offset > prompt_tokens:
+    def _reading(self, asked: pb.PromptScoring, prompt: Prompt) -> Reading:
+        if asked.offset > (prompt_tokens := len(prompt.own)):
             raise invalid_field(
                 f"sampling.prompt_logprobs.offset is past the prompt's {prompt_tokens} tokens"
             )
         first, scoring = max(1, asked.offset), wire.parse_scoring(asked)
         self._check_held("the scored part of the prompt", prompt_tokens - first, scoring)
-        return Reading(first - 1, scoring)
+        return Reading(prompt.virtual_tokens + first - 1, scoring)
 
     def _check_scores(self, sampling: Sampling, seats: int, whole: bool) -> None:
         assert sampling.scoring
@@ -197,7 +222,7 @@ class Admission:
                 f"{MOST_HELD_SCORE_BYTES:,}: ask for less at each position, or reduce {remedy}"
             )
 
-    def _max_tokens(self, prompt_tokens: int, message: pb.GenerateRequest) -> int:
+    def _max_tokens(self, prompt_tokens: int, message: pb.GenerateRequest, adapter: str) -> int:
         given, block_size = message.sampling, self.scheduler.block_size
         asked = given.max_tokens if given.HasField("max_tokens") else None
         seats = max(1, given.n, given.beam_width) if asked != 0 else 1
@@ -210,7 +235,11 @@ class Admission:
         if nodes and not (able or self.fallback) and all(node.max_choices for node in nodes):
             why = why_lacking(nodes[0], seats, processors)
             raise invalid_field(f"no decode node can run this request. {nodes[0].address}: {why}")
-        rooms = {node: room_on(node, block_size, prompt_tokens, seats) for node in able}
+        rooms = {
+            node: room_on(node, block_size, prompt_tokens, seats)
+            for node in able
+            if not adapter or adapter in node.adapters
+        }
         if 0 < (largest := max(rooms.values(), default=0)) < limit.tokens and not self.fallback:
             limit = Limit(largest, f"the largest decode node{each}")
         least = max(1, given.min_tokens) if asked is None else asked

@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Final
 
-from common.errors import RequestFailure, invalid_field
-from kvrelay.v1 import errors_pb2 as errors
+from common.errors import invalid_field
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.registry import MOST_ID_CHARACTERS
 
@@ -43,11 +42,6 @@ def within(field: str, value: float, low: float, high: float) -> Rule:
 def check_request(message: pb.GenerateRequest, most_choices: int) -> None:
     enforce(_request_rules(message))
     enforce(sampling_rules(message.sampling, most_choices), "sampling.")
-    if message.adapter:
-        raise RequestFailure(
-            errors.ERROR_REASON_UNKNOWN_ADAPTER,
-            f"adapter {message.adapter[:100]!r} is not loaded: this release supports no adapters",
-        )
 
 
 def _request_rules(message: pb.GenerateRequest) -> Iterator[Rule]:

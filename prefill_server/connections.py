@@ -7,11 +7,13 @@ from typing import Any
 
 from common.addresses import Address
 from common.protocol import mismatch
-from kv_transfer.interface import Link, Sender, TransferError
+from engine.shipping import Bundle
+from kv_transfer.interface import Sender, TransferError
 from kv_transfer.lanes import has_lane
 from kvrelay.v1 import decode_pb2 as pb
 from load_balancer.node import Node
 from prefill_server.feed import Feed
+from serving.ranks.leader import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -20,15 +22,20 @@ log = logging.getLogger(__name__)
 class Connection:
     boot_id: str
     stub: Any
-    link: Link
+    link: Bundle
     feed: Feed
 
 
 class Connections:
     def __init__(
-        self, senders: Mapping[str, Sender], fingerprint: Mapping[str, str], lane: str | None
+        self,
+        senders: Mapping[str, Sender],
+        ranks: Ranks,
+        fingerprint: Mapping[str, str],
+        lane: str | None,
     ) -> None:
         self._senders, self._fingerprint, self._required_lane = senders, fingerprint, lane
+        self._ranks = ranks
         self._connections: dict[Node, Connection] = {}
 
     def of(self, node: Node) -> Connection:
@@ -60,23 +67,27 @@ class Connections:
                 feed.close()
             return str(error)
         self._connections[node] = Connection(status.boot_id, stub, link, feed)
-        node.lanes = f"{link.transport} {link.lanes}"
-        log.info("KV goes to %s over %s, on lanes %s", node.address, link.transport, link.lanes)
+        lanes = ", ".join(dict.fromkeys(it for some in link.lanes for it in some.split(", ")))
+        node.lanes = f"{link.transport} {lanes}"
+        log.info("KV goes to %s over %s, on lanes %s", node.address, link.transport, lanes)
         return ""
 
-    async def _connect(self, node: Node, status: pb.GetStatusResponse) -> Link:
-        offer = next((offer for offer in status.transports if offer.name in self._senders), None)
-        if offer is None:
-            theirs, ours = (
-                " or ".join(n) for n in ([o.name for o in status.transports], self._senders)
-            )
+    async def _connect(self, node: Node, status: pb.GetStatusResponse) -> Bundle:
+        if self._ranks.count > 1 and not status.rank_transports:
+            raise TransferError("it runs an older release, which takes KV from only one rank")
+        offers = status.rank_transports or status.transports
+        offered = dict.fromkeys(offer.name for offer in offers)
+        if not (name := next(filter(self._senders.__contains__, offered), None)):
+            theirs, ours = " or ".join(offered), " or ".join(self._senders)
             raise TransferError(f"it takes KV by {theirs}, but this server sends by {ours}")
-        address = Address(offer.host or node.address.host, offer.port or node.address.port)
-        try:
-            link = await self._senders[offer.name].connect(address)
-        except TransferError as error:
-            raise TransferError(f"its data port {address} cannot be reached ({error})") from None
-        if (lane := self._required_lane) and not has_lane(link.lanes.split(", "), lane):
-            link.close("it lacks the required lane")
-            raise TransferError(f"UCX reaches it by {link.lanes}, not {lane} (--require-lane)")
+        targets = [
+            Address(offer.host or node.address.host, offer.port or node.address.port)
+            for offer in offers
+            if offer.name == name
+        ]
+        link = await self._ranks.connect(self._senders[name], name, targets)
+        for lanes in link.lanes:
+            if (lane := self._required_lane) and not has_lane(lanes.split(", "), lane):
+                link.close("it lacks the required lane")
+                raise TransferError(f"UCX reaches it by {lanes}, not {lane} (--require-lane)")
         return link

@@ -1,6 +1,7 @@
 """`Embed`: each input is a local request that reads its prompt's states and generates nothing."""
 
 import asyncio
+import contextlib
 import math
 import uuid
 
@@ -13,17 +14,19 @@ from kvrelay.v1 import inference_pb2 as pb
 from prefill_server import checks, life
 from prefill_server.answer import Answer, Choice
 from prefill_server.fan_out import fan_out
-from prefill_server.inputs import Inputs
-from prefill_server.registry import MOST_ID_CHARACTERS, Registry
+from prefill_server.generation import Generation
+from prefill_server.inputs import Inputs, Prompt, effort
+from prefill_server.registry import MOST_ID_CHARACTERS
+from prefill_server.replies import write_usage
 from prefill_server.request import Request, Timeline
-from prefill_server.router import Router
+from serving.adapters import Loaded
 
 MOST_INPUTS = 2048
 NOTHING = Sampling(max_tokens=0)
 
 
 async def embed(
-    message: pb.EmbedRequest, inputs: Inputs, registry: Registry, router: Router, traceparent: str
+    message: pb.EmbedRequest, generation: Generation, traceparent: str
 ) -> pb.EmbedResponse:
     checks.enforce(
         [
@@ -34,39 +37,51 @@ async def embed(
         ]
     )
     response = pb.EmbedResponse(embeddings=[pb.Embedding()] * len(message.inputs))
-    async with registry.hold(
-        message.request_id or uuid.uuid4().hex, math.inf, traceparent
-    ) as entry:
+    inputs, request_id = generation.admission.inputs, message.request_id or uuid.uuid4().hex
+    async with (
+        generation.registry.hold(request_id, math.inf, traceparent) as entry,
+        contextlib.AsyncExitStack() as held,
+    ):
+        adapter = held.enter_context(generation.adapters.using(message.adapter))
         prompts = await inputs.without_stalling(
-            message.ByteSize(), lambda: [_prompt(inputs, *it) for it in enumerate(message.inputs)]
+            effort(*message.inputs),
+            lambda: [_prompt(inputs, adapter, *it) for it in enumerate(message.inputs)],
         )
         entry.timeline.enter("prefill")
 
         async def embed_one(index: int) -> None:
             request = _request(entry.id, prompts[index], message)
-            await life.live(request, router, lambda: asyncio.sleep(0))
+            request.given = await inputs.embeddings(prompts[index])
+            await life.live(request, generation.router, lambda: asyncio.sleep(0))
             vector = request.answer.state_total / request.answer.states
             if message.normalize or not message.HasField("normalize"):
                 vector /= max(float(np.linalg.norm(vector)), 1e-12)
             response.embeddings[index].values.extend(vector.tolist())
-            response.usage.prompt_tokens += len(request.prompt)
-            response.usage.cached_tokens += request.cached_tokens or 0
+            write_usage(request, usage := pb.Usage())
+            response.usage.prompt_tokens += usage.prompt_tokens
+            response.usage.cached_tokens += usage.cached_tokens
 
         await fan_out(embed_one, len(prompts))
     return response
 
 
-def _prompt(inputs: Inputs, index: int, given: pb.EmbedInput) -> list[int]:
+def _prompt(inputs: Inputs, adapter: Loaded | None, index: int, given: pb.EmbedInput) -> Prompt:
     try:
-        if len(prompt := inputs.prompt(given)) > inputs.limit.tokens:
-            raise inputs.limit.refusal(f"it has {len(prompt)} tokens")
+        prompt = inputs.prompt(given, adapter=adapter)
+        if (length := len(prompt.tokens())) > inputs.limit.tokens:
+            raise inputs.limit.refusal(f"it has {length} tokens")
     except RequestFailure as failure:
         raise RequestFailure(failure.reason, f"inputs[{index}]: {failure}") from None
     return prompt
 
 
-def _request(name: str, prompt: list[int], message: pb.EmbedRequest) -> Request:
-    first = len(prompt) - 1 if message.pooling == pb.POOLING_LAST else 0
+def _request(name: str, prompt: Prompt, message: pb.EmbedRequest) -> Request:
+    tokens, origin, virtual = (
+        prompt.tokens(),
+        prompt.origin(message.cache_salt),
+        prompt.virtual_tokens,
+    )
+    first = len(tokens) - 1 if message.pooling == pb.POOLING_LAST else virtual
     answer = Answer([Choice(0, NOTHING)], reading=Reading(first, scoring=None))
     timeline = Timeline(name, asyncio.get_running_loop().time)
-    return Request(name, prompt, message.cache_salt, NOTHING, answer, True, timeline)
+    return Request(name, tokens, origin, NOTHING, answer, True, timeline, virtual_tokens=virtual)

@@ -23,6 +23,8 @@ def why_unfit(node: Node, request: Request, block_size: int) -> str:
         return "it runs an older release, which lacks what this request uses"
     if why := why_lacking(node, request.seats, [name for name, _ in request.sampling.processors]):
         return why
+    if request.origin.adapter and request.origin.adapter not in node.adapters:
+        return "it lacks the adapter, or has other weights under its name"
     room = room_on(node, block_size, len(request.prompt), request.seats)
     return (
         f"it holds {room} tokens, not {request.most_tokens}" if room < request.most_tokens else ""

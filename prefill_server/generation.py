@@ -16,6 +16,7 @@ from prefill_server.replies import Replies, Write
 from prefill_server.request import Emit, Request
 from prefill_server.router import Router
 from prefill_server.sessions import Sessions
+from serving.adapters import Adapters
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,7 @@ class Generation:
     sessions: Sessions
     admission: Admission
     router: Router
+    adapters: Adapters
     log_prompts: bool
 
     async def run(
@@ -49,9 +51,13 @@ class Generation:
         async with (
             self.registry.hold(request_id, timeout_s, traceparent) as entry,
             self.sessions.turn(session_id) if session_id else contextlib.nullcontext() as session,
+            contextlib.AsyncExitStack() as held,
         ):
+            adapter = held.enter_context(self.adapters.using(message.adapter))
             history = session.history_for(request_id) if session else None
-            request = await self.admission.admit(message, request_id, entry.timeline, history)
+            request = await self.admission.admit(
+                message, request_id, entry.timeline, history, adapter
+            )
             request.deadline, entry.request = entry.timeline.arrived_at + timeout_s, request
             request.upstream_s, request.traceparent = upstream_s, entry.span.traceparent
             replies = Replies(request, message, write, self.admission.inputs.vocab_size, singly)

@@ -12,7 +12,7 @@ from kvrelay.v1 import info_pb2 as info
 from prefill_server import checks
 from prefill_server.embedding import embed
 from prefill_server.generation import Generation
-from prefill_server.inputs import Inputs
+from prefill_server.inputs import Inputs, effort
 
 USUAL_SESSION_TTL_MS = 300_000
 MOST_DETOKENIZED = 1 << 20
@@ -54,7 +54,7 @@ class Inference:
 
     async def Embed(self, message: pb.EmbedRequest, context: Any) -> pb.EmbedResponse:
         async with failures_as_status(context):
-            return await self.embed(message, traceparent_of(context))
+            return await embed(message, self.generation, traceparent_of(context))
 
     async def Tokenize(self, message: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         async with failures_as_status(context):
@@ -78,21 +78,15 @@ class Inference:
 
     # The rest serve the OpenAI routes too.
 
-    async def embed(self, message: pb.EmbedRequest, traceparent: str) -> pb.EmbedResponse:
-        generation = self.generation
-        return await embed(
-            message, self.inputs, generation.registry, generation.router, traceparent
-        )
-
     async def tokenize(self, message: pb.TokenizeRequest) -> pb.TokenizeResponse:
         special = message.add_special_tokens or not message.HasField("add_special_tokens")
 
         def work() -> pb.TokenizeResponse:
             if not message.WhichOneof("input"):
                 raise invalid_field("one of prompt and chat is required")
-            return pb.TokenizeResponse(token_ids=self.inputs.encode(message, (), special))
+            return pb.TokenizeResponse(token_ids=self.inputs.encode(message, (), special).own)
 
-        return await self.inputs.without_stalling(message.ByteSize(), work)
+        return await self.inputs.without_stalling(effort(message), work)
 
     async def detokenize(self, message: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         def work() -> pb.DetokenizeResponse:

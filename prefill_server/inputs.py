@@ -1,16 +1,20 @@
-"""Turns a request's text, conversation or ids into checked tokens."""
+"""Turns a request's text, conversation or ids into a checked prompt."""
 
 import asyncio
+import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from common.errors import RequestFailure, invalid_field
+from engine.messages import Given, Origin
 from engine.tokenizer import Tokenizer
 from kvrelay.v1 import errors_pb2 as errors
 from prefill_server.chat.formats import ToolFormat
-from prefill_server.chat.turns import Turn, render
+from prefill_server.chat.turns import Turn, images_in, render, turns_of
+from prefill_server.images import Images, Picture
+from serving.adapters import Loaded
 
 T = TypeVar("T")
 
@@ -37,11 +41,31 @@ class History:
 
 
 @dataclass(frozen=True)
+class Prompt:
+    own: list[int]  # the tokens that its client knows of
+    pictures: Sequence[Picture] = ()
+    adapter: Loaded | None = None
+
+    @property
+    def virtual_tokens(self) -> int:
+        return len(self.adapter.virtual_tokens) if self.adapter else 0
+
+    def tokens(self) -> list[int]:
+        """Virtual tokens repeat the first, so that penalties see no token that is not there."""
+        return self.own[:1] * self.virtual_tokens + self.own
+
+    def origin(self, salt: str) -> Origin:
+        images = [(self.virtual_tokens + it.places[0], it.digest) for it in self.pictures]
+        return Origin(salt, self.adapter.digest if self.adapter else "", images)
+
+
+@dataclass(frozen=True)
 class Inputs:
     tokenizer: Tokenizer
     vocab_size: int
     limit: Limit
     tool_format: ToolFormat
+    images: Images
     # Its own, so that no stream's work queues behind huge prompts.
     _threads: ThreadPoolExecutor = field(
         default_factory=lambda: ThreadPoolExecutor(thread_name_prefix="tokenize")
@@ -53,8 +77,12 @@ class Inputs:
         return await asyncio.wrap_future(self._threads.submit(work))
 
     def prompt(
-        self, message: Any, history: History | None = None, special: bool = True
-    ) -> list[int]:
+        self,
+        message: Any,
+        history: History | None = None,
+        adapter: Loaded | None = None,
+        special: bool = True,
+    ) -> Prompt:
         """Of any message with an `input`."""
         name, history = message.WhichOneof("input"), history or History()
         if name is None:
@@ -64,25 +92,31 @@ class Inputs:
         if name == "token_ids":
             if (count := len(message.token_ids.ids)) > self.limit.tokens:
                 raise self.limit.refusal(f"the prompt has {count} tokens")
-            new = list(message.token_ids.ids)
+            new = Prompt(list(message.token_ids.ids))
         else:
-            new = self.encode(
-                message, history.turns, add_special_tokens=special and not history.tokens
-            )
-        if not (prompt := [*history.tokens, *new]) or (name == "prompt" and not message.prompt):
+            new = self.encode(message, history.turns, special and not history.tokens)
+        if not (tokens := [*history.tokens, *new.own]) or (name == "prompt" and not message.prompt):
             raise invalid_field(f"{name} is empty")
-        self.check_ids(name, new)
-        return prompt
+        self.check_ids(name, new.own)
+        return Prompt(tokens, new.pictures, adapter)
 
-    def encode(self, message: Any, earlier: Sequence[Turn], add_special_tokens: bool) -> list[int]:
-        name = message.WhichOneof("input")
-        size = message.chat.ByteSize() if name == "chat" else len(message.prompt.encode())
-        if size > MOST_BYTES_A_TOKEN * self.limit.tokens + (1 << 19):
+    def encode(self, message: Any, earlier: Sequence[Turn], add_special_tokens: bool) -> Prompt:
+        name, text, images = message.WhichOneof("input"), message.prompt, []
+        if name == "chat":
+            turns = [*earlier, *turns_of(message.chat)]
+            self.images.check_count(len(images := images_in(turns)))
+            text = render(message.chat, turns, self.tokenizer, self.tool_format)
+        if (size := len(text.encode())) > MOST_BYTES_A_TOKEN * self.limit.tokens + (1 << 19):
             raise self.limit.refusal(f"{name} has {size} bytes")
-        if name != "chat":
-            return self.tokenizer.encode(message.prompt, add_special_tokens)
-        text = render(message.chat, earlier, self.tokenizer, self.tool_format)
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        tokens = self.tokenizer.encode(text, add_special_tokens and name != "chat")
+        return Prompt(*self.images.expand(tokens, images)) if images else Prompt(tokens)
+
+    async def embeddings(self, prompt: Prompt) -> list[Given]:
+        """Those that do not come from its tokens."""
+        given = await self.images.embed(prompt.pictures, prompt.virtual_tokens)
+        if prompt.adapter and prompt.virtual_tokens:
+            given.append(Given(0, prompt.adapter.virtual_tokens))
+        return given
 
     def check_ids(self, name: str, ids: Iterable[int]) -> None:
         for extreme in (min(ids, default=0), max(ids, default=0)):
@@ -90,3 +124,10 @@ class Inputs:
                 raise invalid_field(
                     f"{name} has the token {extreme}; ids run from 0 to {self.vocab_size - 1}"
                 )
+
+
+def effort(*messages: Any) -> float:
+    """What reading their inputs takes, as bytes of text. Even a tiny image takes long."""
+    turns = (turn for message in messages for turn in message.chat.messages)
+    pictured = any(part.HasField("image") for turn in turns for part in turn.parts)
+    return math.inf if pictured else sum(message.ByteSize() for message in messages)

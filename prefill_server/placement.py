@@ -9,8 +9,8 @@ from typing import TypeVar, cast
 from common.errors import RequestFailure
 from engine import messages
 from engine.messages import Branched, Destination, Event, Evicted, Reserved, Token
+from engine.shipping import Shipping
 from kv_transfer.interface import TransferError
-from kv_transfer.push import Push
 from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.node import Node
 from prefill_server.answer import MOST_HELD_SCORE_BYTES
@@ -59,9 +59,10 @@ class Placement:
     async def reserve(self) -> None:
         request, answer = self._request, self._request.answer
         work = messages.Work(
-            *(request.prompt, request.salt, answer.outputs(), request.rank),
+            *(request.prompt, request.origin, answer.outputs(), request.rank),
             beam_width=request.sampling.beam_width,
             retention=request.retention,
+            given=request.given,
         )
         reserve = messages.Reserve(
             *(self._job_id, work, answer.begun or request.probe, request.priority),
@@ -86,12 +87,12 @@ class Placement:
                 self._post(NodeFault(errors.ERROR_REASON_NODE_STALLED, why))
 
         self._stream = StageStream(connection, hear, lambda: self._site.engine.steps)
-        self._stream.allocate(self._request, self._site.fingerprint)
+        self._stream.allocate(self._request, self._site.fingerprint, self._site.ranks.count)
         self.node = node
         node.own_requests += 1
         lease = await self._await_lease(node)
-        push = Push(connection.link, lease.region)
-        self._destination = Destination(push, lease.pool_blocks, lease.tables)
+        shipping = Shipping(connection.link, lease.regions, lease.pool_blocks)
+        self._destination = Destination(shipping, lease.tables)
 
     async def prefill(self) -> None:
         """Computes each choice's next token, pushing each layer to the node if there is one."""
@@ -102,7 +103,7 @@ class Placement:
                 self._site.telemetry.prompt_tokens.inc(len(request.prompt))
                 self._site.telemetry.cached_tokens.inc(self.cached_tokens)
         request.route.decode_node = str(self.node.address) if self.node else ""
-        request.route.transport = destination.push.transport if destination else ""
+        request.route.transport = destination.shipping.bundle.transport if destination else ""
         run = messages.Run(
             *(self._job_id, request.sampling),
             destination=destination,
@@ -120,10 +121,13 @@ class Placement:
         await self._expect(Flushed)
         self._count_bytes()
         self._measure_transfer()
-        if self._site.checksum and self._destination:
+        if self._site.checksums and self._destination:
             held, tables = self._reserved.blocks, self._destination.tables.values()
             sent = [block for it in tables for block in held[it.choice][it.cached_blocks :]]
-            self._checksum = await self._site.checksum(sent)
+            parts = [
+                (it.source, it.source_heads) for it in self._destination.shipping.bundle.strands
+            ]
+            self._checksum = await self._site.ranks.checksum(sent, parts)
         self._site.engine.release(self._job_id)  # The blocks stay as prefix cache.
 
     async def load_cache(self) -> None:
@@ -161,7 +165,7 @@ class Placement:
             return
         self._closed = True
         if self._destination:
-            self._destination.push.stop()
+            self._destination.shipping.stop()
             self._count_bytes()
         else:
             self._site.engine.release(self._job_id)
@@ -205,22 +209,25 @@ class Placement:
 
     def _measure_transfer(self) -> None:
         assert self._destination
-        if (push := self._destination.push).in_flight_s and not self._request.probe:
-            self._site.telemetry.transfer_bytes.observe(push.size_bytes)
-            self._site.telemetry.transfer_rate.observe(push.size_bytes / push.in_flight_s)
+        if (shipping := self._destination.shipping).in_flight_s and not self._request.probe:
+            self._site.telemetry.transfer_bytes.observe(shipping.size_bytes)
+            self._site.telemetry.transfer_rate.observe(shipping.size_bytes / shipping.in_flight_s)
 
     def _count_bytes(self) -> None:
         assert self._destination
-        push = self._destination.push
-        new_bytes, self._counted_bytes = push.size_bytes - self._counted_bytes, push.size_bytes
+        shipping = self._destination.shipping
+        new_bytes, self._counted_bytes = (
+            shipping.size_bytes - self._counted_bytes,
+            shipping.size_bytes,
+        )
         self._request.route.transferred_bytes += new_bytes
         if not self._request.probe:
-            self._site.sent_bytes[push.transport] += new_bytes
+            self._site.sent_bytes[shipping.bundle.transport] += new_bytes
 
     async def _report_flush(self) -> bool:
         assert self._destination
         try:
-            await self._destination.push.finish()
+            await self._destination.shipping.finish()
         except TransferError as error:
             message = f"the KV transfer failed: {error}"
             self._post(NodeFault(errors.ERROR_REASON_TRANSFER_FAILED, message))

@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Sequence
 
 from common.errors import RequestFailure
+from engine.messages import Origin
 from engine.sampling import Sampling
 from load_balancer.node import Node
 from prefill_server.answer import Answer, Choice
@@ -104,4 +105,4 @@ def _request() -> Request:
     name, salt = "probe", secrets.token_hex(8)  # A new salt, so that KV has to move.
     answer = Answer([Choice(0, SAMPLING)])
     timeline = Timeline(name, asyncio.get_running_loop().time)
-    return Request(name, [0], salt, SAMPLING, answer, False, timeline, probe=True)
+    return Request(name, [0], Origin(salt), SAMPLING, answer, False, timeline, probe=True)

@@ -16,7 +16,7 @@ from kvrelay.v1 import errors_pb2 as errors
 from prefill_server.request import Request, Timeline
 
 MOST_ID_CHARACTERS = 256
-WAITING_STAGES = ("tokenize", "queue", "allocate", "held")
+WAITING_STAGES = ("tokenize", "encode", "queue", "allocate", "held")
 LOADING_STAGES = ("transfer", "load")
 PAUSE_READER_AFTER_S = 5
 RETRY_HINT_RANGE_S = (0.1, 10.0)

@@ -124,7 +124,8 @@ class Replies:
 
 
 def write_usage(request: Request, usage: pb.Usage) -> None:
-    usage.prompt_tokens, usage.cached_tokens = len(request.prompt), request.cached_tokens or 0
+    usage.prompt_tokens = len(request.prompt) - request.virtual_tokens
+    usage.cached_tokens = max(0, (request.cached_tokens or 0) - request.virtual_tokens)
     usage.completion_tokens = request.answer.output_tokens
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from common.protocol import head_start_s
-from engine.messages import Retention
+from engine.messages import Given, Origin, Retention
 from engine.sampling import Guide, Sampling
 from prefill_server.answer import Answer
 from prefill_server.chat.splitter import Markup
@@ -72,11 +72,13 @@ class Route:
 class Request:
     id: str
     prompt: list[int]
-    salt: str
+    origin: Origin
     sampling: Sampling
     answer: Answer
     local_only: bool
     timeline: Timeline
+    given: Sequence[Given] = ()
+    virtual_tokens: int = 0  # of an adapter, which lead the prompt unseen by the client
     guide: Guide | None = None
     markup: Markup | None = None
     priority: int = 0

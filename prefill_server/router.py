@@ -217,7 +217,7 @@ class Router:
     def _hints(self, request: Request) -> Hints:
         if not self._balancer.takes_hints:
             return Hints()
-        keys = BlockKeys(request.salt, self._site.block_size).of(request.prompt)
+        keys = BlockKeys(request.origin, self._site.block_size).of(request.prompt)
         return Hints(request.routing_key, keys)
 
 

@@ -13,10 +13,6 @@ from common.access import Dialer
 from common.metrics import Readings
 from common.protocol import with_protocol
 from common.settings import PrefillSettings
-from common.telemetry import Telemetry
-from engine.grammar import Grammars
-from engine.loading import LoadedModel
-from engine.loop import Engine
 from engine.tokenizer import Tokenizer
 from kv_transfer.interface import Sender
 from kvrelay.v1 import info_pb2 as info
@@ -31,6 +27,7 @@ from prefill_server.checks import MOST_LOGPROBS
 from prefill_server.connections import Connections
 from prefill_server.defaults import sampling_defaults
 from prefill_server.generation import Generation
+from prefill_server.images import Images
 from prefill_server.inference import Inference
 from prefill_server.inputs import Inputs, Limit
 from prefill_server.openai_api.routes import OpenAiRoutes
@@ -40,6 +37,9 @@ from prefill_server.registry import LOADING_STAGES, Registry
 from prefill_server.router import Router
 from prefill_server.sessions import Sessions
 from prefill_server.site import Site
+from prefill_server.spreading import Spreader
+from serving.adapters import Adapters
+from serving.core import Core
 
 VERSION = version("kvrelay")
 UNREADY_AFTER_S = 10  # of a stall. Prompts make steps less even here than on a decode node.
@@ -57,27 +57,20 @@ class Peers:
 
 class PrefillServer:
     def __init__(
-        self,
-        settings: PrefillSettings,
-        model: LoadedModel,
-        engine: Engine,
-        tokenizer: Tokenizer,
-        grammars: Grammars,
-        peers: Peers,
-        telemetry: Telemetry,
+        self, settings: PrefillSettings, core: Core, tokenizer: Tokenizer, peers: Peers
     ) -> None:
+        model, engine, telemetry, ranks = core.model, core.engine, core.telemetry, core.ranks
+        self._adapters = core.adapters
         self._model, self._name = model, f"{socket.gethostname()}/{secrets.token_hex(4)}"
         self._splits = not settings.local_only
         self._needs_node = not (settings.local_only or settings.fallback)
         self._registry = Registry(settings.max_requests, settings.slow_reader_timeout, telemetry)
         fingerprint = with_protocol(model.fingerprint)
-        pool = model.worker.pool
-        checksum = pool.checksum if settings.transfer_checksum else None
-        self._site = Site(
-            engine, pool.shape.block_size, model.vocab_size, fingerprint, telemetry, checksum
-        )
-        connections = Connections(peers.senders, fingerprint, peers.required_lane)
+        sizes = (engine.scheduler.block_size, model.vocab_size)
+        self._site = Site(engine, *sizes, fingerprint, telemetry, ranks, settings.transfer_checksum)
+        connections = Connections(peers.senders, ranks, fingerprint, peers.required_lane)
         self._fleet = Fleet(peers.source, connections, peers.dialer)
+        self.spreader = Spreader(self._fleet, connections)
         self._probes = Probes(self._site, connections)
         self._sessions = Sessions(engine, settings.max_sessions)
         limit = min(
@@ -85,11 +78,13 @@ class PrefillServer:
             Limit(model.pool_tokens, "the prefill server's KV pool"),
         )
         tool_format = choose_format(settings.tool_call_parser, tokenizer.chat_template)
-        inputs = Inputs(tokenizer, model.vocab_size, limit, tool_format)
+        inputs = Inputs(
+            tokenizer, model.vocab_size, limit, tool_format, Images(model.vision, settings.max_wait)
+        )
         from_model = settings.generation_config == "model"
         self._admission = Admission(
             inputs=inputs,
-            grammars=grammars,
+            grammars=core.grammars,
             defaults=sampling_defaults(model.generation_config if from_model else {}),
             eos_token_ids=model.eos_token_ids,
             processors=model.worker.processors,
@@ -99,7 +94,12 @@ class PrefillServer:
         )
         router = Router(settings, self._site, self._fleet, connections, self._probes)
         generation = Generation(
-            self._registry, self._sessions, self._admission, router, settings.log_prompts
+            self._registry,
+            self._sessions,
+            self._admission,
+            router,
+            core.adapters,
+            settings.log_prompts,
         )
         self.inference = Inference(generation, inputs, self._name, self._model_info, self._info)
         self.phases = Phases(generation, self._name, settings.phases)
@@ -162,7 +162,9 @@ class PrefillServer:
             block_size=self._site.block_size,
             sampling_defaults=info.SamplingDefaults(**admission.defaults),
             logits_processors=admission.processors,
-            tensor_parallel=1,
+            adapters=self._adapters.by_name,
+            tensor_parallel=self._site.ranks.count,
+            takes_images=bool(model.vision),
         )
 
     def _info(self) -> info.GetServerInfoResponse:
@@ -181,11 +183,11 @@ class PrefillServer:
             * (asyncio.get_running_loop().time() - engine.journal.last_step_at),
             blocks_used=engine.scheduler.pool.used,
             blocks_capacity=engine.scheduler.pool.capacity,
-            decode_nodes=map(_node_info, self._fleet.nodes),
+            decode_nodes=[_node_info(node, self._adapters) for node in self._fleet.nodes],
         )
 
 
-def _node_info(node: Node) -> info.DecodeNodeInfo:
+def _node_info(node: Node, adapters: Adapters) -> info.DecodeNodeInfo:
     return info.DecodeNodeInfo(
         address=str(node.address),
         why_unusable=node.why_unusable or node.why_suspect,
@@ -196,4 +198,5 @@ def _node_info(node: Node) -> info.DecodeNodeInfo:
         paused=node.paused,
         draining=node.draining,
         lanes=node.lanes,
+        adapters=[name for name, it in adapters.by_name.items() if it.digest in node.adapters],
     )

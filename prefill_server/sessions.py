@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from common.errors import RequestFailure, invalid_field
 from engine.loop import Engine
@@ -32,16 +32,16 @@ class Session:
         return self.last_turn[1] if request_id == self.last_turn[0] else self.history
 
     def join(self, request: Request, session_id: str) -> None:
-        if request.salt not in ("", self.salt):
+        if request.origin.salt not in ("", self.salt):
             raise invalid_field("cache_salt must be empty in a session, or the session's own")
-        request.salt, request.keeper = self.salt, self.keeper
+        request.origin, request.keeper = replace(request.origin, salt=self.salt), self.keeper
         request.routing_key = request.routing_key or session_id
 
     def record(self, message: pb.GenerateRequest, request: Request) -> None:
         before, (choice,) = self.history_for(request.id), request.answer.choices
         self.last_turn = (request.id, before)
         if not message.HasField("chat"):
-            self.history = History(tokens=request.prompt + choice.output)
+            self.history = History(tokens=request.prompt[request.virtual_tokens :] + choice.output)
             return
         said = [{"role": "assistant", "content": "".join(choice.pieces)}] if choice.output else []
         self.history = History(turns=[*before.turns, *turns_of(message.chat), *said])

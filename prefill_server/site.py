@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from common.telemetry import Telemetry
 from engine.loop import Engine
 from prefill_server.line import Line
+from serving.ranks.leader import Ranks
 
 
 @dataclass
@@ -18,7 +19,8 @@ class Site:
     vocab_size: int
     fingerprint: Mapping[str, str]
     telemetry: Telemetry
-    checksum: Callable[[list[int]], Awaitable[int]] | None = None
+    ranks: Ranks
+    checksums: bool
     deliveries: int = 0  # of tokens to requests, which show that the server is serving
     sent_bytes: Counter[str] = field(default_factory=Counter)
     line: Line = field(default_factory=Line)

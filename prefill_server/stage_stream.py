@@ -26,7 +26,7 @@ CLOSE_TIMEOUT_S = 5.0
 
 @dataclass(frozen=True)
 class Leased:
-    region: Region
+    regions: list[Region]
     pool_blocks: int
     tables: dict[int, Table]
 
@@ -62,7 +62,7 @@ class StageStream:
         self._timer = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._beat)
         self._reader = asyncio.create_task(self._read())
 
-    def allocate(self, request: Request, fingerprint: Mapping[str, str]) -> None:
+    def allocate(self, request: Request, fingerprint: Mapping[str, str], ranks: int) -> None:
         left_s = request.deadline - self._loop.time()
         allocate = pb.Allocate(
             request_id=request.id,
@@ -72,13 +72,16 @@ class StageStream:
             sampling=wire.sampling_message(request.sampling),
             priority=request.priority,
             cache_retention=[wire.retention_message(wish) for wish in request.retention],
-            cache_salt=request.salt,
+            cache_salt=request.origin.salt,
+            adapter=request.origin.adapter,
+            images=[pb.ImageMark(start=at, digest=it) for at, it in request.origin.images],
             age_ms=round(1000 * (self._loop.time() - request.timeline.arrived_at)),
             probe=request.probe,
             linger=True,
             traceparent=request.traceparent,
             transport=self._link.transport,
-            epochs=[self._link.epoch],
+            epochs=self._link.epochs,
+            ranks=ranks,
             timeout_ms=max(1, math.ceil(1000 * left_s)) if left_s < 2**31 / 1000 else 0,
         )
         self._outbox.put_nowait(pb.RelayRequest(allocate=allocate))
@@ -160,7 +163,8 @@ class StageStream:
     def _ending(self, told: int, message: str) -> Ending:
         if told not in (errors.ERROR_REASON_UNSPECIFIED, errors.ERROR_REASON_LEASE_LOST):
             self._lease_at_risk = False
-        if told == errors.ERROR_REASON_NODE_FULL:
+        # An adapter that has just gone is no fault either, and the next status will show it.
+        if told in (errors.ERROR_REASON_NODE_FULL, errors.ERROR_REASON_UNKNOWN_ADAPTER):
             return NodeFull(message)
         if told == errors.ERROR_REASON_SAMPLING_FAILED:
             return Rejected(message)
@@ -182,11 +186,12 @@ class StageStream:
         match message.WhichOneof("kind"):
             case "lease":
                 self._leased = True
-                (region,), lease = message.lease.regions, message.lease
+                lease = message.lease
+                regions = [Region(it.address, it.key) for it in lease.regions]
                 tables = {
                     t.index: Table(t.index, t.cached_blocks, [*t.blocks]) for t in lease.tables
                 }
-                self._post(Leased(Region(region.address, region.key), lease.pool_blocks, tables))
+                self._post(Leased(regions, lease.pool_blocks, tables))
             case "loaded":
                 self._lease_at_risk = False
                 self._post(Loaded())

@@ -4,17 +4,19 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 
 from common.errors import invalid_field
 from common.rpc import failures_as_status
+from engine.adapters import AdapterFiles
 from engine.journal import CacheEvent
 from engine.loop import Engine
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from serving import profile
+from serving.adapters import Adapters, read_adapter
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +24,19 @@ KEYS_A_MESSAGE = 16_384
 USUAL_PROFILE_MS, MOST_PROFILE_MS = 5000, 60_000
 
 
+class Spreading(Protocol):
+    """Has a prefill server's decode nodes do likewise."""
+
+    async def load(self, name: str, digest: str, files: AdapterFiles) -> list[pb.NodeOutcome]: ...
+
+    async def unload(self, name: str) -> list[pb.NodeOutcome]: ...
+
+
 class Admin:
-    def __init__(self, engine: Engine, drain: Callable[[], None]) -> None:
-        self._engine, self._drain = engine, drain
+    def __init__(
+        self, engine: Engine, adapters: Adapters, nodes: Spreading | None, drain: Callable[[], None]
+    ) -> None:
+        self._engine, self._adapters, self._nodes, self._drain = engine, adapters, nodes, drain
         self._profiler = ThreadPoolExecutor(1, thread_name_prefix="profile")
 
     def register(self, server: grpc.aio.Server) -> list[str]:
@@ -52,6 +64,33 @@ class Admin:
         log.info("draining, at the request of %s", context.peer())
         self._drain()
         return pb.DrainResponse()
+
+    async def LoadAdapter(
+        self, request: pb.LoadAdapterRequest, context: Any
+    ) -> pb.LoadAdapterResponse:
+        async def load(name: str, files: AdapterFiles) -> pb.LoadAdapterResponse:
+            digest = (await self._adapters.load(name, files)).digest
+            nodes = await self._nodes.load(name, digest, files) if self._nodes else []
+            return pb.LoadAdapterResponse(digest=digest, nodes=nodes)
+
+        async with failures_as_status(context):
+            try:
+                files = await asyncio.to_thread(read_adapter, request.path)
+            except ValueError as error:
+                raise invalid_field(f"path: {error}") from None
+            return await asyncio.shield(load(request.name, files))
+
+    async def UnloadAdapter(
+        self, request: pb.UnloadAdapterRequest, context: Any
+    ) -> pb.UnloadAdapterResponse:
+        async def unload(name: str) -> pb.UnloadAdapterResponse:
+            await self._adapters.unload(name)
+            return pb.UnloadAdapterResponse(
+                nodes=await self._nodes.unload(name) if self._nodes else []
+            )
+
+        async with failures_as_status(context):
+            return await asyncio.shield(unload(request.name))
 
     async def Profile(self, request: pb.ProfileRequest, context: Any) -> pb.ProfileResponse:
         async with failures_as_status(context):

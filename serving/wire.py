@@ -52,11 +52,14 @@ def retention_message(wish: Retention) -> pb.CacheRetention:
     )
 
 
-def parse_retention(wishes: Iterable[pb.CacheRetention], prompt_tokens: int) -> list[Retention]:
+def parse_retention(
+    wishes: Iterable[pb.CacheRetention], prompt_tokens: int, virtual: int = 0
+) -> list[Retention]:
+    """The wishes do not count the prompt's leading virtual tokens."""
     return [
         Retention(
-            start=wish.start,
-            end=min(wish.end, prompt_tokens) if wish.HasField("end") else prompt_tokens,
+            start=wish.start and wish.start + virtual,
+            end=min(wish.end + virtual, prompt_tokens) if wish.HasField("end") else prompt_tokens,
             priority=wish.priority,
             duration_s=wish.duration_ms / 1000,
         )

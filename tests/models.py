@@ -5,9 +5,9 @@ import functools
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
-    LlamaConfig,
-    LlamaForCausalLM,
+    AutoModelForImageTextToText,
     PreTrainedTokenizerFast,
 )
 
@@ -37,16 +37,98 @@ RAGGED = {
 }
 TEMPLATE = "<s>{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
 
+PARTS_TEMPLATE = TEMPLATE.replace(
+    "{{ m.content }}", "{% for p in m.content %}{{ p.text or '<image>' }}{% endfor %}"
+)
+FEW_HEADS = RAGGED | {"num_attention_heads": 6, "num_key_value_heads": 2, "num_hidden_layers": 3}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 35}
+YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}}
+FAMILIES = {
+    "mistral": {"sliding_window": 21, "head_dim": 64},
+    "mixtral": {"num_local_experts": 5, "sliding_window": 130},
+    "qwen2": WINDOWS | YARN | {"tie_word_embeddings": True},
+    "qwen3": WINDOWS,
+    "qwen3_moe": EXPERTS
+    | {"mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 9},
+}
 
-def save_model(folder, seed=0, shard_size="5GB", **changes):
-    torch.manual_seed(seed)
-    config = LlamaConfig(**TINY | changes, bos_token_id=BOS, eos_token_id=EOS)
-    model = LlamaForCausalLM(config)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            weight.normal_(1 if "norm" in name else 0, 0.2)
+
+def save_model(folder, seed=0, shard_size="5GB", kind="llama", base=TINY, **changes):
+    config = AutoConfig.for_model(kind, **base | changes, bos_token_id=BOS, eos_token_id=EOS)
+    model = randomized(AutoModelForCausalLM.from_config(config), seed)
     model.save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def save_family(folder, kind, **changes):
+    """Every key for a bias is set, though only some families obey it."""
+    return save_model(folder, kind=kind, **FEW_HEADS | FAMILIES[kind] | changes)
+
+
+def save_adapted(folder, kind):
+    """A model of two layers, two adapters for it, and the name of none."""
+    if kind in FAMILIES:
+        model = save_family(folder / kind, kind, num_hidden_layers=2, num_key_value_heads=1)
+        targets = ["q_proj", "o_proj", r"layers\.1\.mlp\.up_proj"]
+    else:
+        model, targets = save_model(folder / kind, kind=kind), ["c_attn", "c_proj"]
+    options = {"target_modules": f".*({'|'.join(targets)})", "fan_in_fan_out": kind == "gpt2"}
+    return model, [*(save_lora(folder / str(r), model, r, r=r, **options) for r in (3, 20)), ""]
+
+
+def save_vision_model(folder):
+    """SmolVLM's kind, with tiles of 32 pixels and 4 tokens."""
+    from transformers import Idefics3ImageProcessorPil, Idefics3Processor
+
+    tokenizer, sizes = byte_tokenizer(), {"num_hidden_layers": 1, "num_attention_heads": 2}
+    tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+    tokenizer.add_tokens(["<image>", "<fake_token_around_image>", "<global-img>", *tiles], True)
+    pictures = Idefics3ImageProcessorPil(
+        size={"longest_edge": 64}, max_image_size={"longest_edge": 32}
+    )
+    Idefics3Processor(pictures, tokenizer, 4, PARTS_TEMPLATE).save_pretrained(folder)
+    config = AutoConfig.for_model(
+        "idefics3",
+        text_config=TINY | {"vocab_size": 301, "eos_token_id": EOS, "pad_token_id": 0},
+        vision_config=sizes
+        | {"hidden_size": 12, "intermediate_size": 9, "image_size": 32, "patch_size": 8},
+        image_token_id=EOS + 1,
+        pad_token_id=0,
+    )
+    randomized(AutoModelForImageTextToText.from_config(config), seed=0).save_pretrained(folder)
+    return str(folder)
+
+
+@torch.no_grad()
+def randomized(model, seed, spread=0.2):
+    torch.manual_seed(seed)
+    for name, weight in model.named_parameters():
+        if weight.requires_grad:
+            weight.normal_(1 if "norm" in name or "ln_" in name else 0, spread)
+    return model
+
+
+def save_lora(folder, model, seed=0, **options):
+    import peft
+
+    config = peft.LoraConfig(**{"r": 5, "lora_alpha": 7, "target_modules": "all-linear"} | options)
+    return _save_adapter(folder, model, config, seed)
+
+
+def save_prompt_tuning(folder, model, tokens=19):
+    import peft
+
+    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=tokens)
+    return _save_adapter(folder, model, config, seed=0)
+
+
+def _save_adapter(folder, model, config, seed):
+    import peft
+
+    base = AutoModelForCausalLM.from_pretrained(model)
+    randomized(peft.get_peft_model(base, config), seed, spread=0.1).save_pretrained(folder)
     return str(folder)
 
 
@@ -64,19 +146,26 @@ def byte_tokenizer():
 
 
 @functools.lru_cache(maxsize=2)
-def truth(model):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+def truth(model, adapter=""):
+    base = AutoModelForCausalLM.from_pretrained(
+        model, dtype=torch.float32, experts_implementation="eager"
+    ).eval()
+    if not adapter:
+        return base
+    import peft
+
+    return peft.PeftModel.from_pretrained(base, adapter)
 
 
 @torch.inference_mode()
-def true_logits(model, tokens):
-    return truth(model)(torch.tensor([tokens])).logits[0]
+def true_logits(model, tokens, adapter=""):
+    return truth(model, adapter)(input_ids=torch.tensor([tokens])).logits[0, -len(tokens) :]
 
 
 @functools.cache
 def _true_greedy(model, prompt, count):
     ids = torch.tensor([prompt])
-    output = truth(model).generate(
+    output = truth(model, "").generate(
         ids,
         attention_mask=torch.ones_like(ids),
         max_new_tokens=count,

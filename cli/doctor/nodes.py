@@ -19,14 +19,15 @@ from common.settings import EngineSettings, ServerSettings
 from engine.kv_pool import KvPool
 from engine.loading import load_model
 from engine.plan import block_runs
+from engine.shipping import Shipping
 from kv_transfer import transports
 from kv_transfer.interface import Region, TransferError
-from kv_transfer.push import Push
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1.decode_pb2_grpc import DecodeServiceStub
 from load_balancer.discovery import DiscoveryError, Source
 from load_balancer.node import Node
 from prefill_server.connections import Connection, Connections
+from serving.ranks.leader import Ranks
 
 BLOCKS = 128
 TIMEOUT_S = 8.0
@@ -50,7 +51,9 @@ async def examine(
             Finding("FAIL", "decode nodes", str(error), "correct that, and run this again")
         )
     fingerprint = with_protocol(model.fingerprint)
-    connections = Connections(senders, fingerprint, server.require_lane)
+    connections = Connections(
+        senders, Ranks(model, [], on_loss=print), fingerprint, server.require_lane
+    )
     for address in addresses:
         channel, stub = dialer.open(address, DecodeServiceStub)
         async with channel:
@@ -108,7 +111,7 @@ async def _transfer(
         sampling=pb.ResolvedSampling(max_tokens=2, top_p=1),
         cache_salt=secrets.token_hex(8),
         transport=connection.link.transport,
-        epochs=[connection.link.epoch],
+        epochs=connection.link.epochs,
         probe=True,
     )
     call = connection.stub.Relay()
@@ -116,11 +119,17 @@ async def _transfer(
     while (reply := await call.read()) is grpc.aio.EOF or not reply.HasField("lease"):
         if reply is grpc.aio.EOF:
             raise TransferError("the node ended the stream")
-    (table,), (region,) = reply.lease.tables, reply.lease.regions
+    (table,), regions = (
+        reply.lease.tables,
+        [Region(it.address, it.key) for it in reply.lease.regions],
+    )
     runs = block_runs(array("i", range(len(table.blocks))), list(table.blocks))
-    push, began_at = Push(connection.link, Region(region.address, region.key)), time.perf_counter()
+    push, began_at = (
+        Shipping(connection.link, regions, reply.lease.pool_blocks),
+        time.perf_counter(),
+    )
     for layer in range(pool.shape.layers):
-        push.put(pool.ranges(layer, runs, reply.lease.pool_blocks), lambda: True)
+        push.put(pool, layer, runs, lambda: True)
     await push.finish()
     seconds = time.perf_counter() - began_at
     await call.write(pb.RelayRequest(release=pb.Release()))

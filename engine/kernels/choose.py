@@ -15,16 +15,18 @@ from engine.kernels.reference import ReferenceKernels
 log = logging.getLogger(__name__)
 
 
-def choose_device(name: str) -> torch.device:
+def choose_device(name: str, local_rank: int = 0) -> torch.device:
+    """A machine's ranks take neighbouring GPUs, from the named one on."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return torch.device("cpu")
     if not (cuda := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
         raise StartupError(f"--device {name!r} is not auto, cpu, cuda or cuda:N")
-    index, count = int(cuda[1] or 0), torch.cuda.device_count()
+    index, count = int(cuda[1] or 0) + local_rank, torch.cuda.device_count()
     if index >= count:
-        raise StartupError(f"--device {name}: torch {torch.__version__} finds {count} CUDA GPUs")
+        found = f"torch {torch.__version__} finds {count} CUDA GPUs"
+        raise StartupError(f"--device {name}: {found}, and this needs {index + 1}")
     return torch.device("cuda", index)
 
 

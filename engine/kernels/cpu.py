@@ -1,186 +1,130 @@
-"""The tuned path without a GPU: packs weights, and runs a whole step in one call into C."""
+"""The tuned path without a GPU: runs a whole step in one call into C."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from engine.batch import ARRAYS, Batch
 from engine.host_memory import Arena
-from engine.kernels.interface import Model, Runner
-from engine.kernels.native import DTYPE_CODES, ITEM_PANELS, Kind, Library, Op, Step
+from engine.kernels.cpu_packing import Matrix, Packer, Stack
+from engine.kernels.cpu_tape import Adapters, Buffers, Tape
+from engine.kernels.interface import Attention, LowRank, Model, Runner
+from engine.kernels.native import DTYPE_CODES, Kind, Library, Op, Step
+from engine.kernels.reference import ReferenceOps, ReferenceRunner
 from engine.kv_pool import KvPool
 from engine.plan import Draw
 
 
-@dataclass(frozen=True)
-class Matrix:
-    panels: Tensor  # as csrc/matmul.h describes
-    bias: Tensor | None
-    inputs: int
-    outputs: int
-
-
-@dataclass(frozen=True)
-class Rows:
-    buffer: Tensor
-    sampled_only: bool
-
-    @property
-    def width(self) -> int:
-        return self.buffer.shape[1]
-
-
 class CpuKernels:
     def __init__(self, library: Library, dtype: torch.dtype, threads: int) -> None:
-        self.name = library.name
-        self._library, self._dtype, self._threads = library, dtype, threads
-        self._arena = Arena()
+        self.name, self.library, self.threads = library.name, library, threads
+        self._packer = Packer(library.lanes, dtype, Arena().copy)
 
     def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self._pack(weight, bias, parts=1)
+        return self._packer.pack(weight, bias)
 
     def gated_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
-        return self._pack(weight, bias, parts=2)
+        return self._packer.pack(weight, bias, gated=True)
+
+    def stack(self, weights: Iterable[Tensor], count: int, gated: bool) -> Stack:
+        return Stack([self._packer.pack(weight, gated=gated) for weight in weights])
 
     def scale(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
 
     def runner(self, model: Model, pool: KvPool, most_rows: int, most_sampled: int) -> Runner:
-        return Program(self._library, self._threads, model, pool, most_rows, most_sampled)
+        if model.replayable:
+            return Program(self, model, pool, Buffers(most_rows, most_sampled))
+        return AttendingRunner(self, model, pool)
 
-    def _pack(self, weight: Tensor, bias: Tensor | None, parts: int) -> Matrix:
-        lanes, outputs = self._library.lanes, len(weight) // parts
-        columns = 2 * lanes // parts  # that each part gives to a panel
-
-        def panels(matrix: Tensor) -> Tensor:
-            """[panel, vector, lane, input]"""
-            halves: Tensor = matrix.view(parts, outputs, -1)
-            if padding := -outputs % (ITEM_PANELS * columns):
-                halves = functional.pad(halves, (0, 0, 0, padding))
-            return (
-                torch.unflatten(halves, 1, (-1, columns))
-                .transpose(0, 1)
-                .reshape(-1, 2, lanes, halves.shape[-1])
-            )
-
-        order = (0, 3, 2, 1) if self._dtype == torch.bfloat16 else (0, 3, 1, 2)
-        packed = self._arena.copy(panels(weight.to(self._dtype)).permute(order))
-        if bias is not None:
-            bias = self._arena.copy(panels(bias.to(self._dtype).float()))
-        return Matrix(packed, bias, weight.shape[1], outputs)
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return self.library.sample(logits, draws, self.threads)
 
 
 class Program:
-    """A model's operations, recorded once over fixed buffers and replayed for every batch.
+    """Replays a model's operations for every batch.
 
     Between two calls into C the engine must win the GIL back from the network thread. Replaying
     makes that once a step instead of several times a layer.
     """
 
-    def __init__(
-        self,
-        library: Library,
-        threads: int,
-        model: Model,
-        pool: KvPool,
-        most_rows: int,
-        most_sampled: int,
-    ) -> None:
+    def __init__(self, kernels: CpuKernels, model: Model, pool: KvPool, buffers: Buffers) -> None:
         # The operations hold bare addresses of the model's weights and of the pool.
-        self._library, self._threads, self._model, self._pool = library, threads, model, pool
-        self._capacity = {False: most_rows, True: most_sampled}
-        self._buffers: dict[tuple[Kind, int, bool], Rows] = {}
-        self._selected: list[Rows] = []
-        self._recorded: list[Op] = []
-        self._stores: list[tuple[int, int]] = []  # (layer, operations up to its KV write)
-        states, logits = model.forward(self)
-        self.states: Tensor = states.buffer
-        self._logits: Tensor = logits.buffer
-        self._ops = (Op * len(self._recorded))(*self._recorded)
-        shape, attention = pool.shape, model.attention
-        self._step = Step(
-            DTYPE_CODES[shape.dtype],
-            attention.heads,
-            shape.kv_heads,
-            shape.head_dim,
-            shape.block_size,
-            attention.rotary.data_ptr(),
-        )
+        self._kernels, self._model, self._pool, self._buffers = kernels, model, pool, buffers
+        self.sample = kernels.sample
+        self._adapters: Adapters = {}
+        self._plain = self._adapted = Tape(model, pool, buffers, {})
+        self.states = self._plain.states
 
     def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> Tensor:
-        step, sampled = self._step, len(batch.sampled_rows)
-        if len(batch.tokens) > self._capacity[False] or sampled > self._capacity[True]:
+        counts = {False: len(batch.tokens), True: len(batch.sampled_rows)}
+        if any(counts[kind] > most for kind, most in self._buffers.capacity.items()):
             raise ValueError("the batch is larger than the buffers that were set aside for it")
-        step.rows, step.sequences, step.sampled = len(batch.tokens), batch.sequences, sampled
-        for name in ARRAYS:
-            setattr(step, name, getattr(batch, name).buffer_info()[0])
-        done = 0
-        if stored:
-            for layer, end in self._stores:
-                self._library.run(self._ops, done, end, step, self._threads)
-                stored(layer)
-                done = end
-        self._library.run(self._ops, done, len(self._ops), step, self._threads)
-        return self._logits[:sampled]
+        tape, step = self._plain, describe_step(self._model.attention, self._pool, batch)
+        if batch.adapters:
+            tape, slots = self._adapted, np.asarray(batch.adapters)
+            self._buffers.slots[False][: counts[False]] = slots
+            self._buffers.slots[True][: counts[True]] = slots[batch.sampled_rows]
+        library, threads, done = self._kernels.library, self._kernels.threads, 0
+        for end, act in tape.pauses(batch, counts, stored):
+            library.run(tape.ops, done, end, step, threads)
+            act()
+            done = end
+        library.run(tape.ops, done, len(tape.ops), step, threads)
+        self.states = tape.states
+        return tape.logits[: counts[True]]
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return self._library.sample(logits, draws, self._threads)
+    def set_adapter(self, slot: int, changes: Mapping[Matrix, LowRank]) -> None:
+        # Not in the arena, which never gives memory back.
+        pack = Packer(self._kernels.library.lanes, self._pool.shape.dtype, Tensor.contiguous).pack
+        self._adapters[slot] = {
+            matrix: (pack(change.down), pack(change.up, gated=matrix.gated))
+            for matrix, change in changes.items()
+        }
+        self._adapted = Tape(self._model, self._pool, self._buffers, self._adapters)
 
     def warm_up(self) -> None:
         pass
 
-    def embed(self, table: Matrix) -> Rows:
-        out = self._rows(Kind.EMBED, table.inputs, sampled_only=False)
-        return self._record(Kind.EMBED, out, out, table.panels)
 
-    def norm(self, x: Rows, scale: Tensor, eps: float) -> Rows:
-        out = self._rows(Kind.NORM, x.width, x.sampled_only)
-        return self._record(Kind.NORM, x, out, scale, eps=eps)
+class AttendingRunner(ReferenceRunner):
+    """For a model that torch runs: only attention and sampling are in C."""
 
-    def linear(self, x: Rows, matrix: Matrix) -> Rows:
-        out = self._rows(Kind.LINEAR, matrix.outputs, x.sampled_only)
-        return self._record(Kind.LINEAR, x, out, matrix.panels, matrix.bias)
+    def __init__(self, kernels: CpuKernels, model: Model, pool: KvPool) -> None:
+        super().__init__(model, pool)
+        self._kernels = kernels
 
-    def add_linear(self, total: Rows, x: Rows, matrix: Matrix) -> None:
-        self._record(Kind.LINEAR_ADD, x, total, matrix.panels, matrix.bias)
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return self._kernels.sample(logits, draws)
 
-    def gated(self, x: Rows, matrix: Matrix) -> Rows:
-        out = self._rows(Kind.GATED, matrix.outputs, x.sampled_only)
-        return self._record(Kind.GATED, x, out, matrix.panels, matrix.bias)
+    def ops(self, batch: Batch, stored: Callable[[int], None] | None) -> ReferenceOps:
+        ops = AttendingOps(self.attention, self.pool, batch, stored, self.adapters)
+        ops.kernels, ops.step = self._kernels, describe_step(self.attention, self.pool, batch)
+        return ops
 
-    def attend(self, qkv: Rows, layer: int) -> Rows:
-        width = self._model.attention.heads * self._pool.shape.head_dim
-        self._record(Kind.STORE_KV, qkv, qkv, self._pool.tensor[layer])
-        self._stores.append((layer, len(self._recorded)))
-        out = self._rows(Kind.ATTEND, width, sampled_only=False)
-        return self._record(Kind.ATTEND, qkv, out, self._pool.tensor[layer])
 
-    def select(self, x: Rows) -> Rows:
-        self._selected.append(Rows(torch.empty(self._capacity[True], x.width), sampled_only=True))
-        return self._record(Kind.SELECT, x, self._selected[-1])
+class AttendingOps(ReferenceOps):
+    kernels: CpuKernels
+    step: Step
 
-    def _rows(self, kind: Kind, width: int, sampled_only: bool) -> Rows:
-        """Every layer uses the same few buffers, so that they stay in the cache."""
-        key = (kind, width, sampled_only)
-        if key not in self._buffers:
-            self._buffers[key] = Rows(
-                torch.empty(self._capacity[sampled_only], width), sampled_only
-            )
-        return self._buffers[key]
-
-    def _record(
-        self,
-        kind: Kind,
-        x: Rows,
-        out: Rows,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        eps: float = 0.0,
-    ) -> Rows:
-        tensors = (x.buffer, out.buffer, weight, bias)
-        addresses = (None if tensor is None else tensor.data_ptr() for tensor in tensors)
-        self._recorded.append(Op(kind, out.sampled_only, x.width, out.width, eps, *addresses))
+    def attend(self, qkv: Tensor, layer: int, window: int = 0) -> Tensor:
+        qkv = qkv.float().contiguous()
+        out = qkv.new_empty(len(qkv), self.attention.heads * self.pool.shape.head_dim)
+        cache, kinds = self.pool.tensor[layer], (Kind.STORE_KV, Kind.ATTEND)
+        ops = (Op * 2)(*(Op.of(kind, qkv, out, weight=cache, count=window) for kind in kinds))
+        self.kernels.library.run(ops, 0, 2, self.step, self.kernels.threads)
+        if self.stored:
+            self.stored(layer)
         return out
+
+
+def describe_step(attention: Attention, pool: KvPool, batch: Batch) -> Step:
+    shape = pool.shape
+    return Step(
+        *(DTYPE_CODES[shape.dtype], attention.heads, shape.kv_heads, shape.head_dim),
+        *(shape.block_size, attention.rotary.data_ptr()),
+        *(len(batch.tokens), batch.sequences, len(batch.sampled_rows)),
+        *(getattr(batch, name).buffer_info()[0] for name in ARRAYS),
+    )

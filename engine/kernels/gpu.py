@@ -2,16 +2,18 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from engine.batch import ARRAYS, Batch
 from engine.kernels import gpu_sampler
+from engine.kernels.gpu_groups import AdapterStacks
 from engine.kernels.gpu_ops import Counts, GpuOps, Tiling
-from engine.kernels.interface import Attention, Model, Runner
+from engine.kernels.interface import Attention, LowRank, Model, Runner
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_pool import KvPool
 from engine.plan import Draw, Sampled
@@ -21,6 +23,8 @@ from engine.plan import Draw, Sampled
 DECODE_ROWS = (1, 2, 4, 8, *range(16, 257, 16))
 MIXED_ROWS = (*range(32, 256, 32), *range(256, 1025, 64))
 MOST_GRAPH_PROMPTS = 16
+# A padding row attends nothing, stores no KV and has no adapter.
+PADDING = {"tokens": 0, "positions": 0, "sampled_rows": 0, "slots": -1, "adapters": -1}
 
 # Records what a function launches, and returns a function that launches it again.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
@@ -36,7 +40,7 @@ class GpuKernels(ReferenceKernels):
         self._graphs = graphs
 
     def runner(self, model: Model, pool: KvPool, most_rows: int, most_sampled: int) -> Runner:
-        capture = self._graphs() if self._graphs else None
+        capture = self._graphs() if self._graphs and model.paddable else None
         return GpuRunner(model, pool, most_rows, most_sampled, capture)
 
 
@@ -59,7 +63,7 @@ class Staging:
 
     def __init__(self, pool: KvPool, most_rows: int, most_table_entries: int) -> None:
         section = (most_rows + 4) // 4 * 4  # keeps every array aligned to 16 bytes
-        sizes = {name: section for name in ARRAYS if name != "tables"}
+        sizes = {name: section for name in (*ARRAYS, "adapters") if name != "tables"}
         sizes |= {"counts": 4, "tiles": 2 * section, "tables": most_table_entries}
         self._pool = pool
         self._host = torch.zeros(sum(sizes.values()), dtype=torch.int32, pin_memory=pool.on_gpu)
@@ -76,9 +80,8 @@ class Staging:
         for name, start in self._starts.items():
             values = more[name] if name in more else getattr(batch, name)
             host[start : start + len(values)] = values
-            if name in ("tokens", "positions", "slots", "sampled_rows"):
-                # A padding row attends nothing, and stores no KV.
-                host[start + len(values) : start + padded_rows] = -1 if name == "slots" else 0
+            if name in PADDING:
+                host[start + len(values) : start + padded_rows] = PADDING[name]
         used = self._starts["tables"] + len(batch.tables)
         self._device[:used].copy_(self._host[:used], non_blocking=True)
         self._copied = self._pool.when_written()
@@ -105,7 +108,8 @@ class GpuRunner:
         most_rows = max(most_rows, self._decode_shapes[-1].rows, self._mixed_shapes[-1].rows)
         table_entries = most_sampled * -(-len(rotary) // pool.shape.block_size)
         self._staging = Staging(pool, most_rows, table_entries)
-        self._graphs: dict[Counts, Callable[[], None]] = {}
+        self._adapters = AdapterStacks(pool.tensor)
+        self._graphs: dict[tuple[Counts, bool], Callable[[], None]] = {}  # with adapters or without
         self.states = self._graph_logits = torch.empty(0)
 
     def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> Tensor:
@@ -120,12 +124,16 @@ class GpuRunner:
         counts = Counts(rows, len(batch.sampled_rows), decoding, len(tiles) // 2)
         shapes = self._mixed_shapes if tiles else self._decode_shapes
         shape = next((shape for shape in shapes if shape.covers(counts)), None)
-        if batch.needs_states or not (shape and self._capture):
+        adapted = bool(batch.adapters)
+        if batch.needs_states or batch.given or not (shape and self._capture):
             self._staging.fill(batch, decoding, tiles, rows)
-            self.states, logits = self._forward(counts, stored)
-            return logits.float()
+            self.states, logits = self._model.forward(
+                self._ops(counts, adapted, stored=stored, give_rows=batch.give_rows)
+            )
+            floats: Tensor = logits.float()
+            return floats
         self._staging.fill(batch, decoding, tiles, shape.rows)
-        self._graph(shape, self._capture)()
+        self._graph(shape, adapted, self._capture)()
         if stored:  # A graph's puts wait for its end.
             for layer in range(self._pool.shape.layers):
                 stored(layer)
@@ -137,31 +145,34 @@ class GpuRunner:
         # The largest first, so that the others fit in its memory.
         for shape in reversed(self._decode_shapes + self._mixed_shapes):
             self._staging.fill(Batch([], 1), 0, [], shape.rows)
-            self._graph(shape, self._capture)
+            self._graph(shape, False, self._capture)
 
     def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Sampled:
         return gpu_sampler.sample(logits, draws, self._staging.arrays["sampled_tokens"])
 
-    def _forward(
-        self, counts: Counts, stored: Callable[[int], None] | None = None
-    ) -> tuple[Tensor, Tensor]:
-        arrays = self._staging.arrays
-        ops = GpuOps(self._attention, self._pool, self._tiling, arrays, counts, stored)
-        return self._model.forward(ops)
+    def set_adapter(self, slot: int, changes: Mapping[Any, LowRank]) -> None:
+        """The graphs that read the old stacks go, and each is captured anew when it is needed."""
+        self._adapters.set(slot, changes)
+        self._graphs = {key: graph for key, graph in self._graphs.items() if not key[1]}
 
-    def _graph(self, counts: Counts, capture: Capture) -> Callable[[], None]:
-        if counts not in self._graphs:
+    def _ops(self, counts: Counts, adapted: bool, **more: Any) -> GpuOps:
+        shared = (self._attention, self._pool, self._tiling, self._staging.arrays)
+        return GpuOps(*shared, counts, adapters=self._adapters if adapted else None, **more)
+
+    def _graph(self, counts: Counts, adapted: bool, capture: Capture) -> Callable[[], None]:
+        if (counts, adapted) not in self._graphs:
             # Compiles what the capture will launch. Running a step twice writes the same KV twice.
-            _, logits = self._forward(counts)
+            _, logits = self._model.forward(self._ops(counts, adapted))
             if not len(self._graph_logits):
                 shape = (self._decode_shapes[-1].rows, logits.shape[1])
                 self._graph_logits = logits.new_empty(shape, dtype=torch.float32)
 
             def launch() -> None:
-                self._graph_logits[: counts.sampled].copy_(self._forward(counts)[1])
+                _, logits = self._model.forward(self._ops(counts, adapted))
+                self._graph_logits[: counts.sampled].copy_(logits)
 
-            self._graphs[counts] = capture(launch)
-        return self._graphs[counts]
+            self._graphs[counts, adapted] = capture(launch)
+        return self._graphs[counts, adapted]
 
 
 def _sizes(sizes: Sequence[int], most: int) -> Sequence[int]:

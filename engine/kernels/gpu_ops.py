@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import triton
@@ -11,8 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.kernels import triton_attention, triton_matmul, triton_rows
-from engine.kernels.interface import Attention
-from engine.kernels.reference import Matrix
+from engine.kernels.gpu_groups import AdapterStacks, Grouping
+from engine.kernels.interface import Attention, Experts
+from engine.kernels.reference import Matrix, route
 from engine.kv_pool import KvPool
 
 MOST_SHARES = 32
@@ -53,6 +55,7 @@ class Tiling:
         dot_type = getattr(tl, str(shape.dtype).removeprefix("torch."))
         if triton.knobs.runtime.interpret and shape.dtype == torch.bfloat16:
             dot_type = tl.float32  # The interpreter multiplies bfloat16 as integers.
+        self.dot_type = dot_type
         self.thin = {"ROW_TILE": THIN_ROWS, "DOT_TYPE": dot_type}
         self.thin |= {"num_stages": 5 if is_hopper(pool) else 3}
         # The fastest of a sweep on an H200 at Llama-8B's shapes. Older cards get prompt tiles that
@@ -71,6 +74,13 @@ def _is_thin(x: Tensor) -> bool:
     return 0 < len(x) <= THIN_ROWS
 
 
+def _gate(gate_up: Tensor) -> Tensor:
+    rows, width = len(gate_up), gate_up.shape[1] // 2
+    out, grid = gate_up.new_empty(rows, width), (rows, triton.cdiv(width, GATE_COLUMNS))
+    triton_rows.silu_gate[grid](gate_up, out, width, GATE_COLUMNS)
+    return out
+
+
 def is_hopper(pool: KvPool) -> bool:
     return pool.on_gpu and torch.cuda.get_device_capability(pool.tensor.device)[0] == 9
 
@@ -85,6 +95,19 @@ class GpuOps:
     arrays: Mapping[str, Tensor]
     counts: Counts
     stored: Callable[[int], None] | None = None
+    adapters: AdapterStacks | None = None  # if a row may name one
+    give_rows: Callable[[Tensor], None] = lambda embedded: None
+    _selected: bool = False
+    _by_adapter: Grouping | None = None
+
+    @property
+    def tokens(self) -> Tensor:
+        tokens = self.arrays["tokens"][: self.counts.rows]
+        return torch.where(tokens < 0, self.arrays["sampled_tokens"][(-1 - tokens).relu()], tokens)
+
+    @property
+    def positions(self) -> Tensor:
+        return self.arrays["positions"][: self.counts.rows]
 
     def embed(self, table: Matrix) -> Tensor:
         rows, width = self.counts.rows, table.weight.shape[1]
@@ -92,6 +115,7 @@ class GpuOps:
         tokens = (self.arrays["tokens"], self.arrays["sampled_tokens"])
         block = triton.next_power_of_2(width)
         triton_rows.embed[(rows,)](*tokens, table.weight, out, width, block, num_warps=8)
+        self.give_rows(out)
         return out
 
     def norm(self, x: Tensor, scale: Tensor, eps: float) -> Tensor:
@@ -100,24 +124,46 @@ class GpuOps:
         triton_rows.rms_norm[(len(x),)](x, scale, out, eps, width, block, num_warps=16)
         return out
 
+    def norm_heads(self, qkv: Tensor, scales: Tensor, eps: float) -> None:
+        sizes = (qkv.shape[1], scales.shape[1], self.tiling.dim_tile)
+        triton_rows.norm_heads[(len(qkv), len(scales))](qkv, scales, eps, *sizes, num_warps=1)
+
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         if _is_thin(x):
-            return self._thin(x, matrix, x.new_empty(len(x), len(matrix.weight)))
-        return functional.linear(x, matrix.weight, matrix.bias)
+            out = self._thin(x, matrix, x.new_empty(len(x), len(matrix.weight)))
+        else:
+            out = functional.linear(x, matrix.weight, matrix.bias)
+        self.add_low_rank(out, x, matrix)
+        return out
 
     def add_linear(self, total: Tensor, x: Tensor, matrix: Matrix) -> None:
         if _is_thin(x):
-            self._thin(x, matrix, total, add=True)
+            self.add_low_rank(self._thin(x, matrix, total, add=True), x, matrix)
         else:
             total.add_(self.linear(x, matrix))
 
     def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
-        width = len(matrix.weight) // 2
-        out, grid = x.new_empty(len(x), width), (len(x), triton.cdiv(width, GATE_COLUMNS))
-        if _is_thin(x):
-            return self._thin(x, matrix, out, gated=True)
-        triton_rows.silu_gate[grid](self.linear(x, matrix), out, width, GATE_COLUMNS)
-        return out
+        if _is_thin(x) and not (self.adapters and matrix in self.adapters.by_matrix):
+            return self._thin(x, matrix, x.new_empty(len(x), len(matrix.weight) // 2), gated=True)
+        return _gate(self.linear(x, matrix))
+
+    def add_low_rank(self, out: Tensor, x: Tensor, matrix: object) -> None:
+        if self.adapters and (change := self.adapters.by_matrix.get(matrix)):
+            if not self._by_adapter:
+                slots = self.arrays["adapters"][: self.counts.rows]
+                slots = self.select(slots) if self._selected else slots
+                self._by_adapter = Grouping(slots, self.adapters.slots, self.tiling.dot_type)
+            reduced = self._by_adapter.multiply(x, change.down)
+            self._by_adapter.multiply(reduced, change.up, out)
+
+    def add_experts(self, total: Tensor, x: Tensor, experts: Experts) -> None:
+        weights, chosen = route(self.linear(x, experts.router), experts)
+        by_expert = Grouping(chosen, len(experts.down), self.tiling.dot_type)
+        out = by_expert.multiply(_gate(by_expert.multiply(x, experts.gate_up)), experts.down)
+        total.add_((out.unflatten(0, weights.shape) * weights.unsqueeze(2)).sum(1))
+
+    def call(self, function: Callable[[Tensor], Any], x: Tensor, width: int = 0) -> Any:
+        return function(x)
 
     def _thin(
         self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False, gated: bool = False
@@ -132,9 +178,10 @@ class GpuOps:
         return out
 
     def select(self, x: Tensor) -> Tensor:
+        self._selected, self._by_adapter = True, None
         return x.index_select(0, self.arrays["sampled_rows"][: self.counts.sampled])
 
-    def attend(self, qkv: Tensor, layer: int) -> Tensor:
+    def attend(self, qkv: Tensor, layer: int, window: int = 0) -> Tensor:
         shape, arrays, pool = self.pool.shape, self.arrays, self.pool.tensor[layer]
         triton_rows.rotate_and_store[(len(qkv), shape.kv_heads)](
             *(qkv, pool, self.attention.rotary, arrays["positions"], arrays["slots"]),
@@ -146,15 +193,20 @@ class GpuOps:
             self.stored(layer)
         out = qkv.new_empty(len(qkv), self.attention.heads * shape.head_dim)
         if self.counts.decoding:
-            self.attend_decoding(qkv, pool, out)
+            self.attend_decoding(qkv, pool, out, window)
         if self.counts.tiles:
             names = ("positions", "row_starts", "table_starts", "tables", "tiles", "counts")
             triton_attention.attend_prompts[(self.counts.tiles * shape.kv_heads,)](
-                qkv, pool, out, *(arrays[name] for name in names), **self.tiling.prompts
+                qkv,
+                pool,
+                out,
+                *(arrays[name] for name in names),
+                **self.tiling.prompts,
+                WINDOW=window,
             )
         return out
 
-    def attend_decoding(self, qkv: Tensor, pool: Tensor, out: Tensor) -> None:
+    def attend_decoding(self, qkv: Tensor, pool: Tensor, out: Tensor, window: int = 0) -> None:
         shape, rows, heads = self.pool.shape, self.counts.decoding, self.attention.heads
         sharing = {"PROGRAMS": PROGRAMS_WANTED, "MOST_SHARES": MOST_SHARES}
         pieces = min(PROGRAMS_WANTED // shape.kv_heads, rows * MOST_SHARES)  # rows times shares
@@ -162,7 +214,7 @@ class GpuOps:
         weights = qkv.new_empty(max(1, pieces), heads, dtype=torch.float32)
         arrays = [self.arrays[name] for name in ("positions", "table_starts", "tables", "counts")]
         triton_attention.attend_split[(max(rows, pieces) * shape.kv_heads,)](
-            qkv, pool, out, outputs, weights, *arrays, **self.tiling.split | sharing
+            qkv, pool, out, outputs, weights, *arrays, **self.tiling.split | sharing, WINDOW=window
         )
         triton_attention.join_shares[(max(1, min(rows, pieces // 2)) * heads,)](
             *(outputs, weights, out, self.arrays["counts"]),

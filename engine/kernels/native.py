@@ -5,6 +5,7 @@ import enum
 import importlib.util
 from collections.abc import Sequence
 from ctypes import c_char_p, c_float, c_int, c_int32, c_void_p
+from typing import Any
 
 import numpy as np
 import torch  # First, so that the library finds torch's OpenMP loaded and shares its threads.
@@ -17,15 +18,29 @@ INSTRUCTION_SETS = ("avx512", "avx2")  # fastest first
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ITEM_PANELS = 4
 
-Kind = enum.IntEnum("Kind", "EMBED NORM LINEAR LINEAR_ADD GATED STORE_KV ATTEND SELECT", start=0)
+Kind = enum.IntEnum(
+    "Kind",
+    "EMBED NORM NORM_HEADS LINEAR LINEAR_ADD GATED STORE_KV ATTEND SELECT "
+    "REDUCE ROUTE SORT GATHER COMBINE",
+    start=0,
+)
 
 
 class Op(ctypes.Structure):
     _fields_ = (
         *((name, c_int32) for name in ("kind", "sampled_only", "in_width", "out_width")),
+        *((name, c_int32) for name in ("count", "experts", "normalized")),
         ("eps", c_float),
         *((name, c_void_p) for name in ("input", "output", "weight", "bias")),
+        *((name, c_void_p) for name in ("adapters", "slots", "reduced", "routes", "starts")),
     )
+
+    @classmethod
+    def of(cls, kind: Kind, x: torch.Tensor, out: torch.Tensor, **more: Any) -> "Op":
+        """It keeps no tensor alive."""
+        fields = {"input": x, "output": out, **more}
+        plain = {k: it.data_ptr() if torch.is_tensor(it) else it for k, it in fields.items()}
+        return cls(kind, in_width=x.shape[1], out_width=out.shape[1], **plain)
 
 
 class Step(ctypes.Structure):

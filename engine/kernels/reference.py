@@ -1,44 +1,70 @@
 """Plain torch: the truth for the other kernels, and the path that runs anywhere."""
 
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from engine.batch import Batch
-from engine.kernels.interface import Attention, Model, Runner
+from engine.kernels.interface import Attention, Experts, LowRank, Model, Runner
 from engine.kv_pool import KvPool
+from engine.plan import Draw
 from engine.sampler import sample
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Matrix:
     weight: Tensor
     bias: Tensor | None
+
+
+Adapters = Mapping[int, Mapping[Any, LowRank]]  # by slot
 
 
 class ReferenceOps:
     """Activations are float32, and are rounded to the weights' type only to enter a matmul."""
 
     def __init__(
-        self, attention: Attention, pool: KvPool, batch: Batch, stored: Callable[[int], None] | None
+        self,
+        attention: Attention,
+        pool: KvPool,
+        batch: Batch,
+        stored: Callable[[int], None] | None,
+        adapters: Adapters,
     ) -> None:
         self.attention, self.pool, self.batch, self.stored = attention, pool, batch, stored
+        self._adapters, self._row_slots = adapters, batch.adapters
+        self.give_rows = batch.give_rows
         arrays = (batch.tokens, batch.positions, batch.slots, batch.tables, batch.sampled_rows)
         joined = torch.frombuffer(sum(arrays[1:], arrays[0]), dtype=torch.int32)
         parts = joined.to(pool.tensor.device).split([len(part) for part in arrays])
         self.tokens, self.positions, self.slots, self.tables, self.sampled_rows = parts
 
     def embed(self, table: Matrix) -> Tensor:
-        return functional.embedding(self.tokens, table.weight).float()
+        self.give_rows(embedded := functional.embedding(self.tokens, table.weight).float())
+        return embedded
 
     def norm(self, x: Tensor, scale: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x, scale.shape, scale, eps)
 
+    def norm_heads(self, qkv: Tensor, scales: Tensor, eps: float) -> None:
+        heads = qkv[:, : scales.numel()].unflatten(1, scales.shape)
+        heads.copy_(functional.rms_norm(heads, scales.shape[1:], None, eps) * scales)
+
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return functional.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias).float()
+        out = functional.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias).float()
+        self.add_low_rank(out, x, matrix)
+        return out
+
+    def add_low_rank(self, out: Tensor, x: Tensor, matrix: object) -> None:
+        for slot in set(self._row_slots) - {-1}:
+            if change := self._adapters[slot].get(matrix):
+                rows = [row for row, named in enumerate(self._row_slots) if named == slot]
+                out[rows] += (x[rows].to(change.up.dtype) @ change.down.T @ change.up.T).to(out)
 
     def add_linear(self, total: Tensor, x: Tensor, matrix: Matrix) -> None:
         total.add_(self.linear(x, matrix))
@@ -47,14 +73,27 @@ class ReferenceOps:
         gate, up = self.linear(x, matrix).chunk(2, dim=-1)
         return functional.silu(gate) * up
 
+    def add_experts(self, total: Tensor, x: Tensor, experts: Experts) -> None:
+        weights, chosen = route(self.linear(x, experts.router), experts)
+        for expert in chosen.unique().tolist():
+            rows, places = torch.where(chosen == expert)
+            hidden = self.gated(x[rows], Matrix(experts.gate_up[expert], None))
+            out = self.linear(hidden, Matrix(experts.down[expert], None))
+            total[rows] += weights[rows, places, None] * out
+
     def select(self, x: Tensor) -> Tensor:
+        if slots := self.batch.adapters:
+            self._row_slots = array("i", (slots[row] for row in self.batch.sampled_rows))
         return x.index_select(0, self.sampled_rows)
 
-    def attend(self, qkv: Tensor, layer: int) -> Tensor:
-        queries = self.store_kv(qkv, layer)
+    def call(self, function: Callable[[Tensor], Any], x: Tensor, width: int = 0) -> Any:
+        return function(x)
+
+    def attend(self, qkv: Tensor, layer: int, window: int = 0) -> Tensor:
+        queries = self.store_kv(qkv.float(), layer)
         if self.stored:
             self.stored(layer)
-        return self.attend_stored(queries, layer).flatten(1)
+        return self.attend_stored(queries, layer, window).flatten(1)
 
     def store_kv(self, qkv: Tensor, layer: int) -> Tensor:
         """Returns the rotated queries."""
@@ -72,7 +111,7 @@ class ReferenceOps:
         self.pool.values[layer].transpose(1, 2).index_put_(where, values.to(shape.dtype))
         return rotate(queries)
 
-    def attend_stored(self, queries: Tensor, layer: int) -> Tensor:
+    def attend_stored(self, queries: Tensor, layer: int, window: int) -> Tensor:
         batch, outputs = self.batch, []
         for i in range(batch.sequences):
             rows = slice(batch.row_starts[i], batch.row_starts[i + 1])
@@ -81,32 +120,48 @@ class ReferenceOps:
             table = self.tables.narrow(0, batch.table_starts[i], blocks)
             keys = self.pool.keys[layer].index_select(0, table).permute(1, 0, 3, 2)
             values = self.pool.values[layer].index_select(0, table).transpose(0, 1)
-            visible = torch.arange(length, device=queries.device) <= self.positions[rows, None]
+            age = self.positions[rows, None] - torch.arange(length, device=queries.device)
             output = functional.scaled_dot_product_attention(
                 queries[None, rows].transpose(1, 2),
                 keys.flatten(1, 2)[None, :, :length].float(),
                 values.flatten(1, 2)[None, :, :length].float(),
-                attn_mask=visible,
+                attn_mask=(age >= 0) & (age < (window or length)),
                 enable_gqa=True,
             )
             outputs.append(output[0].transpose(0, 1))
         return torch.cat(outputs)
 
 
-class ReferenceRunner:
-    sample = staticmethod(sample)
+def route(scores: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    """Each row's weights, and the experts that they are for."""
+    weights, chosen = scores.softmax(-1, dtype=torch.float32).topk(experts.chosen)
+    return weights / weights.sum(-1, keepdim=True) if experts.normalized else weights, chosen
 
+
+class ReferenceRunner:
     def __init__(self, model: Model, pool: KvPool) -> None:
         self.states = torch.empty(0)
-        self._model, self._pool = model, pool
+        self._model, self.pool = model, pool
         rotary = model.attention.rotary.to(pool.tensor.device)
-        self._attention = Attention(model.attention.heads, rotary)
+        self.attention = Attention(model.attention.heads, rotary)
+        self.adapters: dict[int, Mapping[Any, LowRank]] = {}
 
     def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> Tensor:
-        ops = ReferenceOps(self._attention, self._pool, batch, stored)
-        results: tuple[Tensor, Tensor] = self._model.forward(ops)
+        results: tuple[Tensor, Tensor] = self._model.forward(self.ops(batch, stored))
         self.states, logits = results
-        return logits
+        return logits.float()
+
+    def ops(self, batch: Batch, stored: Callable[[int], None] | None) -> ReferenceOps:
+        return ReferenceOps(self.attention, self.pool, batch, stored, self.adapters)
+
+    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
+        return sample(logits, draws)
+
+    def set_adapter(self, slot: int, changes: Mapping[Any, LowRank]) -> None:
+        like = self.pool.tensor
+        self.adapters[slot] = {
+            matrix: LowRank(it.down.to(like), it.up.to(like)) for matrix, it in changes.items()
+        }
 
     def warm_up(self) -> None:
         pass
@@ -125,6 +180,13 @@ class ReferenceKernels:
         return Matrix(place(weight), None if bias is None else place(bias))
 
     gated_matrix = matrix
+
+    def stack(self, weights: Iterable[Tensor], count: int, gated: bool) -> Tensor:
+        for index, weight in enumerate(weights):
+            if not index:
+                stacked = torch.empty(count, *weight.shape, dtype=self._dtype, device=self._device)
+            stacked[index] = weight
+        return stacked
 
     def scale(self, weight: Tensor) -> Tensor:
         return weight.to(self._device, torch.float32, copy=True)

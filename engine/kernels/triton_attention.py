@@ -18,11 +18,12 @@ def _attend_keys(
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KEY_TILE: tl.constexpr,
+    WINDOW: tl.constexpr,
 ):
     """A running softmax over keys `first` to `end`, in base 2. `pool` points at one KV head.
 
-    Every query sees the keys before `shared_end`, so their tiles need no mask. Returns the
-    unnormalised outputs, and each query's peak score and total weight.
+    Every query sees the keys before `shared_end`, so without a window their tiles need no mask.
+    Returns the unnormalised outputs, and each query's peak score and total weight.
     """
     SCALE: tl.constexpr = 1.4426950409 / HEAD_DIM**0.5
     d = tl.arange(0, queries.shape[1])
@@ -30,7 +31,7 @@ def _attend_keys(
     outputs = tl.zeros(queries.shape, tl.float32)
     peaks = tl.full([queries.shape[0]], -1e30, tl.float32)
     totals = tl.zeros([queries.shape[0]], tl.float32)
-    for masked in tl.static_range(1 if shared_end is None else 0, 2):
+    for masked in tl.static_range(1 if shared_end is None or WINDOW > 0 else 0, 2):
         stop = end if masked else shared_end // KEY_TILE * KEY_TILE
         for start in range(first, stop, KEY_TILE):
             key = tl.multiple_of(start, KEY_TILE) + tl.arange(0, KEY_TILE)
@@ -46,6 +47,8 @@ def _attend_keys(
             scores = tl.dot(queries, keys, input_precision="ieee")
             if masked:
                 seen = (key[None, :] <= positions[:, None]) & used[None, :]
+                if WINDOW > 0:
+                    seen &= key[None, :] > positions[:, None] - WINDOW
                 scores = tl.where(seen, scores, float("-inf"))
             new_peaks = tl.maximum(peaks, tl.max(scores, 1) * SCALE)
             rescale = tl.exp2(peaks - new_peaks)
@@ -57,6 +60,12 @@ def _attend_keys(
             peaks, totals = new_peaks, totals * rescale + tl.sum(weights, 1)
         first = stop
     return outputs, peaks, totals
+
+
+@triton.jit
+def _first_key(position, KEY_TILE: tl.constexpr, WINDOW: tl.constexpr):
+    """Where the tile starts that holds the oldest key in a query's window."""
+    return tl.maximum(0, position + 1 - WINDOW) // KEY_TILE * KEY_TILE
 
 
 @triton.jit
@@ -78,6 +87,7 @@ def attend_prompts(
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
     DOT_TYPE: tl.constexpr,
+    WINDOW: tl.constexpr,
 ):
     """`tiles` has a sequence and a first row for each tile of queries. Grid: tiles times KV heads.
 
@@ -102,13 +112,14 @@ def attend_prompts(
         position + query // GROUP,
         pool + kv_head * (2 * BLOCK_SIZE * HEAD_DIM),
         tables + tl.load(table_starts + sequence),
-        0,
+        _first_key(position, KEY_TILE, WINDOW) if WINDOW > 0 else 0,
         position + 1,
         position + tokens,
         KV_HEADS,
         HEAD_DIM,
         BLOCK_SIZE,
         KEY_TILE,
+        WINDOW,
     )
     tl.store(out + row * (HEADS * HEAD_DIM) + column, outputs / totals[:, None], real)
 
@@ -141,6 +152,7 @@ def attend_split(
     QUERY_TILE: tl.constexpr,
     KEY_TILE: tl.constexpr,
     DOT_TYPE: tl.constexpr,
+    WINDOW: tl.constexpr,
     PROGRAMS: tl.constexpr,
     MOST_SHARES: tl.constexpr,
 ):
@@ -156,7 +168,8 @@ def attend_split(
     if row >= rows:
         return
     length = tl.load(positions + row) + 1
-    span = tl.cdiv(length, shares * KEY_TILE) * KEY_TILE
+    first = _first_key(length - 1, KEY_TILE, WINDOW) if WINDOW > 0 else 0
+    span = tl.cdiv(length - first, shares * KEY_TILE) * KEY_TILE
     member, d = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
     head = kv_head * GROUP + member
     real = (member < GROUP)[:, None] & (d < HEAD_DIM)
@@ -164,16 +177,17 @@ def attend_split(
     queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_DIM + d, real, 0)
     outputs, peaks, totals = _attend_keys(
         queries.to(DOT_TYPE),
-        length + 0 * member,
+        length - 1 + 0 * member,
         pool + kv_head * (2 * BLOCK_SIZE * HEAD_DIM),
         table,
-        share * span,
+        first + share * span,
         None,
-        tl.minimum(length, (share + 1) * span),
+        tl.minimum(length, first + (share + 1) * span),
         KV_HEADS,
         HEAD_DIM,
         BLOCK_SIZE,
         KEY_TILE,
+        WINDOW,
     )
     totals = tl.maximum(totals, 1e-30)  # A share with no keys gets an output and a weight of 0.
     outputs /= totals[:, None]

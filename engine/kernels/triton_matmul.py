@@ -1,4 +1,4 @@
-"""A Triton matmul for a few rows, where the time is that of reading the weights."""
+"""Triton matmuls for what cuBLAS does badly: a few rows, and rows that differ in their matrix."""
 
 import triton
 import triton.language as tl
@@ -45,3 +45,53 @@ def thin_matmul(
     if ADD:
         sums += tl.load(out + row * WIDTH + place, real, 0)
     tl.store(out + row * WIDTH + place, sums, real)
+
+
+@triton.jit
+def grouped_matmul(
+    x,
+    stack,
+    out,
+    order,
+    starts,
+    GROUPS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    REPEATS: tl.constexpr,
+    ADD: tl.constexpr,
+    GROUP_TILE: tl.constexpr,
+    ROW_TILE: tl.constexpr,
+    COLUMN_TILE: tl.constexpr,
+    INPUT_TILE: tl.constexpr,
+    DOT_TYPE: tl.constexpr,
+):
+    """Row r of `out` is row r // REPEATS of `x` times the matrix of r's group.
+
+    `order` lists the rows group by group, and `starts` says where each group begins in it. Grid: at
+    least the tiles of rows, of which each group has its own; tiles of columns.
+    """
+    groups = tl.arange(0, GROUP_TILE)
+    firsts = tl.load(starts + groups, groups < GROUPS, 0).to(tl.int32)
+    ends = tl.load(starts + groups + 1, groups < GROUPS, 0).to(tl.int32)
+    tiles = tl.cdiv(ends - firsts, ROW_TILE)
+    before = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    group = tl.sum(before.to(tl.int32))
+    if group >= GROUPS:
+        return
+    tile = tl.program_id(0) - tl.sum(tl.where(before, tiles, 0))
+    place = tl.load(starts + group) + tile * ROW_TILE + tl.arange(0, ROW_TILE)
+    real = place < tl.load(starts + group + 1)
+    row, k = tl.load(order + place, real, 0).to(tl.int64)[:, None], tl.arange(0, INPUT_TILE)
+    column = (tl.program_id(1) * COLUMN_TILE + tl.arange(0, COLUMN_TILE))[None, :]
+    weight = stack + (group.to(tl.int64) * OUTPUTS + tl.minimum(column, OUTPUTS - 1)) * INPUTS
+    x += row // REPEATS * INPUTS + k[None, :]
+    sums = tl.zeros([ROW_TILE, COLUMN_TILE], tl.float32)
+    for start in range(0, INPUTS, INPUT_TILE):
+        inside = (k < INPUTS - start) | (INPUTS % INPUT_TILE == 0)
+        values = tl.load(x + start, inside[None, :], 0).to(DOT_TYPE)
+        weights = tl.load(weight + start + k[:, None], inside[:, None], 0).to(DOT_TYPE)
+        sums = tl.dot(values, weights, sums, input_precision="ieee")
+    written = real[:, None] & (column < OUTPUTS)
+    if ADD:
+        sums += tl.load(out + row * OUTPUTS + column, written, 0).to(tl.float32)
+    tl.store(out + row * OUTPUTS + column, sums, written)

@@ -26,6 +26,17 @@ def rms_norm(x, scale, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
+def norm_heads(qkv, scales, eps, WIDTH: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr):
+    """In place. Grid: rows, heads."""
+    d = tl.arange(0, BLOCK)
+    inside, column = d < HEAD_DIM, tl.program_id(1) * HEAD_DIM + d
+    head = qkv + tl.program_id(0).to(tl.int64) * WIDTH + column
+    values = tl.load(head, inside, 0).to(tl.float32)
+    inverse = tl.rsqrt(tl.sum(values * values) / HEAD_DIM + eps)
+    tl.store(head, values * inverse * tl.load(scales + column, inside, 0), inside)
+
+
+@triton.jit
 def silu_gate(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """Grid: rows, blocks of columns."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

@@ -1,16 +1,28 @@
 """A checkpoint's config.json, read as transformers reads it and reduced to what the model uses."""
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import LlamaConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from engine.checkpoint import Checkpoint
+from engine.models.families import FAMILIES, TEXT_PREFIXES, Family
 
 # The others change their frequencies as a sequence grows, which would void its cached keys.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True)
+class Mixture:
+    experts: int
+    chosen: int
+    normalized: bool
+    inner_size: int
+    layers: tuple[int, ...]  # that have experts
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,10 @@ class ModelConfig:
     rope: dict[str, Any]  # as configured: the frequencies' last bits may differ between machines
     rope_frequencies: tuple[float, ...]
     rope_scale: float
+    family: Family = FAMILIES["llama"]
+    prefix: str = "model"
+    windows: tuple[int, ...] = ()  # by layer, if any has one
+    mixture: Mixture | None = None
 
     def rotary_table(self, positions: int) -> torch.Tensor:
         angles = torch.outer(torch.arange(positions).float(), torch.tensor(self.rope_frequencies))
@@ -37,25 +53,54 @@ class ModelConfig:
         waves = torch.cat([angles.double().cos(), angles.double().sin()], dim=1)
         return (waves * self.rope_scale).float()
 
+    def architecture(self) -> dict[str, Any]:
+        """For the fingerprint. Defaults are left out, so that a new field changes no old one."""
+        plain = dataclasses.asdict(self)
+        return {
+            field.name: plain[field.name]
+            for field in dataclasses.fields(self)
+            if not field.name.startswith("rope_") and getattr(self, field.name) != field.default
+        }
 
-def read_config(checkpoint: Checkpoint) -> ModelConfig:
-    if (model_type := checkpoint.config.get("model_type")) != "llama":
-        raise checkpoint.error(f"its model_type is {model_type!r}; this release runs 'llama'")
+
+def read_config(checkpoint: Checkpoint) -> Any:
+    """Transformers' own form, of a causal model whose code transformers has."""
+    given, kind = checkpoint.config, str(checkpoint.config.get("model_type"))
+    own_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+    remote = (given.get("auto_map") or {}).get("AutoModelForCausalLM", "")
+    if (remote and remote.rpartition(".")[2] != own_class) or (
+        kind not in CONFIG_MAPPING and given.get("auto_map")
+    ):
+        raise checkpoint.error("it needs remote code (auto_map), which kvrelay never runs")
+    if not (own_class or kind in TEXT_PREFIXES):
+        raise checkpoint.error(f"its model_type {kind!r} is no causal language model known here")
     try:
-        config = reduce_config(LlamaConfig.from_dict(dict(checkpoint.config)))
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        ropes = getattr(config.get_text_config(), "rope_parameters", None) or {}
+        for rope in [ropes] if "rope_type" in ropes else filter(None, ropes.values()):
+            if (name := rope["rope_type"]) not in ROPE_TYPES:
+                raise ValueError(f"rope_type {name!r} is not one of {', '.join(ROPE_TYPES)}")
     except Exception as error:
         raise checkpoint.error(f"config.json: {' '.join(str(error).split())}") from None
     return config
 
 
-def reduce_config(config: Any) -> ModelConfig:
-    rope, head_dim = dict(config.rope_parameters), config.head_dim
+def why_not_tuned(whole: Any) -> str:
+    config = whole.get_text_config() if whole.model_type in TEXT_PREFIXES else whole
+    if config.model_type not in FAMILIES:
+        return f"its model_type is {config.model_type!r}"
     if config.hidden_act != "silu":
-        raise ValueError(f"hidden_act is {config.hidden_act!r}; only 'silu' is supported")
-    if rope["rope_type"] not in ROPE_TYPES:
-        raise ValueError(f"rope_type {rope['rope_type']!r} is not one of {', '.join(ROPE_TYPES)}")
-    if head_dim % 2 or rope.get("partial_rotary_factor", 1) != 1:
-        raise ValueError("rotary embeddings must cover a whole head of even size")
+        return f"its hidden_act is {config.hidden_act!r}"
+    if _head_dim(config) % 2 or config.rope_parameters.get("partial_rotary_factor", 1) != 1:
+        return "its rotary embeddings cover part of a head"
+    return ""
+
+
+def reduce_config(whole: Any) -> ModelConfig:
+    """Raises `ValueError`."""
+    config = whole.get_text_config()
+    family, rope = FAMILIES[config.model_type], dict(config.rope_parameters)
+    head_dim, layers = _head_dim(config), config.num_hidden_layers
     if config.num_attention_heads % config.num_key_value_heads:
         raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")
     if rope["rope_type"] == "default":
@@ -63,20 +108,48 @@ def reduce_config(config: Any) -> ModelConfig:
         frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
     else:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+    windows = layer_windows(config, layers) if family.windows else ()
     return ModelConfig(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         intermediate_size=config.intermediate_size,
-        layers=config.num_hidden_layers,
+        layers=layers,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
         head_dim=head_dim,
         norm_eps=config.rms_norm_eps,
-        attention_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-        tied_head=config.tie_word_embeddings,
+        attention_bias="attention_bias" in family.biases and config.attention_bias,
+        mlp_bias="mlp_bias" in family.biases and config.mlp_bias,
+        tied_head=whole.tie_word_embeddings,
         context_length=config.max_position_embeddings,
         rope={k: float(v) if isinstance(v, int) else v for k, v in rope.items() if k != "type"},
         rope_frequencies=tuple(frequencies.tolist()),
         rope_scale=scale,
+        family=family,
+        prefix=TEXT_PREFIXES.get(whole.model_type, "model"),
+        windows=windows if any(windows) else (),
+        mixture=_mixture(config, family.experts.size_key) if family.experts else None,
     )
+
+
+def layer_windows(config: Any, layers: int) -> tuple[int, ...]:
+    """0 for a layer that sees every key. Raises `ValueError`."""
+    window = getattr(config, "sliding_window", None) or 0
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
+    if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"its layers of type {min(unknown)!r} need another kind of cache")
+    return tuple(window if kind == "sliding_attention" else 0 for kind in kinds)
+
+
+def _head_dim(config: Any) -> int:
+    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+
+
+def _mixture(config: Any, size_key: str) -> Mixture:
+    every, dense = getattr(config, "decoder_sparse_step", 1), getattr(config, "mlp_only_layers", ())
+    experts, chosen = config.num_local_experts, config.num_experts_per_tok
+    if not 0 < chosen <= experts:
+        raise ValueError(f"num_experts_per_tok is {chosen}, but there are {experts} experts")
+    layers = [n for n in range(config.num_hidden_layers) if n not in dense and (n + 1) % every == 0]
+    normalized = getattr(config, "norm_topk_prob", True)
+    return Mixture(experts, chosen, normalized, getattr(config, size_key), tuple(layers))

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class AdminServiceStub(object):
-    """Controls and watches the engine of the one server that is called. Both roles offer it on their
+    """Controls and watches the engine of the server that is called. Both roles offer it on their
     gRPC port, if they have an administration key, listen on a loopback address, or run with
     `--admin on`.
     """
@@ -72,10 +72,20 @@ class AdminServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_admin__pb2.ProfileRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_admin__pb2.ProfileResponse.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/kvrelay.v1.AdminService/LoadAdapter',
+                request_serializer=kvrelay_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_admin__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/kvrelay.v1.AdminService/UnloadAdapter',
+                request_serializer=kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer(object):
-    """Controls and watches the engine of the one server that is called. Both roles offer it on their
+    """Controls and watches the engine of the server that is called. Both roles offer it on their
     gRPC port, if they have an administration key, listen on a loopback address, or run with
     `--admin on`.
     """
@@ -131,6 +141,21 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request, context):
+        """Loads a PEFT adapter. A prefill server also sends it to its decode nodes, and to any that comes
+        later or restarts. Loading the same name and weights again is no error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Unloads an adapter, unless a request is using it. A prefill server asks its nodes to as well.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -169,6 +194,16 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_admin__pb2.ProfileRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_admin__pb2.ProfileResponse.SerializeToString,
             ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=kvrelay_dot_v1_dot_admin__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_admin__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'kvrelay.v1.AdminService', rpc_method_handlers)
@@ -178,7 +213,7 @@ def add_AdminServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdminService(object):
-    """Controls and watches the engine of the one server that is called. Both roles offer it on their
+    """Controls and watches the engine of the server that is called. Both roles offer it on their
     gRPC port, if they have an administration key, listen on a loopback address, or run with
     `--admin on`.
     """
@@ -362,6 +397,60 @@ class AdminService(object):
             '/kvrelay.v1.AdminService/Profile',
             kvrelay_dot_v1_dot_admin__pb2.ProfileRequest.SerializeToString,
             kvrelay_dot_v1_dot_admin__pb2.ProfileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.AdminService/LoadAdapter',
+            kvrelay_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+            kvrelay_dot_v1_dot_admin__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.AdminService/UnloadAdapter',
+            kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+            kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,7 +38,7 @@ class RelayResponse(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., evicted: _Optional[_Union[Evicted, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ...) -> None: ...
 
 class Allocate(_message.Message):
-    __slots__ = ("request_id", "fingerprint", "prompt", "choices", "sampling", "cache_salt", "transport", "epochs", "timeout_ms", "age_ms", "probe", "linger", "priority", "cache_retention", "traceparent")
+    __slots__ = ("request_id", "fingerprint", "prompt", "choices", "sampling", "cache_salt", "transport", "epochs", "timeout_ms", "age_ms", "probe", "linger", "priority", "cache_retention", "traceparent", "adapter", "images", "ranks")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -54,6 +54,9 @@ class Allocate(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_RETENTION_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     fingerprint: Fingerprint
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -69,7 +72,18 @@ class Allocate(_message.Message):
     priority: int
     cache_retention: _containers.RepeatedCompositeFieldContainer[_inference_pb2.CacheRetention]
     traceparent: str
-    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., prompt: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[ChoiceTokens, _Mapping]]] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., transport: _Optional[str] = ..., epochs: _Optional[_Iterable[int]] = ..., timeout_ms: _Optional[int] = ..., age_ms: _Optional[int] = ..., probe: bool = ..., linger: bool = ..., priority: _Optional[int] = ..., cache_retention: _Optional[_Iterable[_Union[_inference_pb2.CacheRetention, _Mapping]]] = ..., traceparent: _Optional[str] = ...) -> None: ...
+    adapter: str
+    images: _containers.RepeatedCompositeFieldContainer[ImageMark]
+    ranks: int
+    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., prompt: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[ChoiceTokens, _Mapping]]] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., transport: _Optional[str] = ..., epochs: _Optional[_Iterable[int]] = ..., timeout_ms: _Optional[int] = ..., age_ms: _Optional[int] = ..., probe: bool = ..., linger: bool = ..., priority: _Optional[int] = ..., cache_retention: _Optional[_Iterable[_Union[_inference_pb2.CacheRetention, _Mapping]]] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., images: _Optional[_Iterable[_Union[ImageMark, _Mapping]]] = ..., ranks: _Optional[int] = ...) -> None: ...
+
+class ImageMark(_message.Message):
+    __slots__ = ("start", "digest")
+    START_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    digest: bytes
+    def __init__(self, start: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class Fingerprint(_message.Message):
     __slots__ = ("parts",)
@@ -268,7 +282,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("boot_id", "fingerprint", "requests", "free_blocks", "total_blocks", "max_request_tokens", "transports", "draining", "stalled", "max_choices", "logits_processors", "paused")
+    __slots__ = ("boot_id", "fingerprint", "requests", "free_blocks", "total_blocks", "max_request_tokens", "transports", "draining", "stalled", "max_choices", "logits_processors", "paused", "adapters", "rank_transports")
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -281,6 +295,8 @@ class GetStatusResponse(_message.Message):
     MAX_CHOICES_FIELD_NUMBER: _ClassVar[int]
     LOGITS_PROCESSORS_FIELD_NUMBER: _ClassVar[int]
     PAUSED_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    RANK_TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
     boot_id: str
     fingerprint: Fingerprint
     requests: int
@@ -293,7 +309,9 @@ class GetStatusResponse(_message.Message):
     max_choices: int
     logits_processors: _containers.RepeatedScalarFieldContainer[str]
     paused: bool
-    def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., draining: bool = ..., stalled: bool = ..., max_choices: _Optional[int] = ..., logits_processors: _Optional[_Iterable[str]] = ..., paused: bool = ...) -> None: ...
+    adapters: _containers.RepeatedScalarFieldContainer[str]
+    rank_transports: _containers.RepeatedCompositeFieldContainer[TransportOffer]
+    def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., draining: bool = ..., stalled: bool = ..., max_choices: _Optional[int] = ..., logits_processors: _Optional[_Iterable[str]] = ..., paused: bool = ..., adapters: _Optional[_Iterable[str]] = ..., rank_transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ...) -> None: ...
 
 class TransportOffer(_message.Message):
     __slots__ = ("name", "port", "host")
@@ -304,3 +322,27 @@ class TransportOffer(_message.Message):
     port: int
     host: str
     def __init__(self, name: _Optional[str] = ..., port: _Optional[int] = ..., host: _Optional[str] = ...) -> None: ...
+
+class PutAdapterRequest(_message.Message):
+    __slots__ = ("name", "config", "weights")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    config: bytes
+    weights: bytes
+    def __init__(self, name: _Optional[str] = ..., config: _Optional[bytes] = ..., weights: _Optional[bytes] = ...) -> None: ...
+
+class PutAdapterResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DropAdapterRequest(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class DropAdapterResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...

@@ -50,6 +50,16 @@ class DecodeServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_decode__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_decode__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.PutAdapter = channel.stream_unary(
+                '/kvrelay.v1.DecodeService/PutAdapter',
+                request_serializer=kvrelay_dot_v1_dot_decode__pb2.PutAdapterRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_decode__pb2.PutAdapterResponse.FromString,
+                _registered_method=True)
+        self.DropAdapter = channel.unary_unary(
+                '/kvrelay.v1.DecodeService/DropAdapter',
+                request_serializer=kvrelay_dot_v1_dot_decode__pb2.DropAdapterRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_decode__pb2.DropAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class DecodeServiceServicer(object):
@@ -81,6 +91,20 @@ class DecodeServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PutAdapter(self, request_iterator, context):
+        """Loads an adapter whose files come in pieces, as `AdminService.LoadAdapter` would.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DropAdapter(self, request, context):
+        """Unloads an adapter, as `AdminService.UnloadAdapter` would.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DecodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -98,6 +122,16 @@ def add_DecodeServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=kvrelay_dot_v1_dot_decode__pb2.GetStatusRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_decode__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'PutAdapter': grpc.stream_unary_rpc_method_handler(
+                    servicer.PutAdapter,
+                    request_deserializer=kvrelay_dot_v1_dot_decode__pb2.PutAdapterRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_decode__pb2.PutAdapterResponse.SerializeToString,
+            ),
+            'DropAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.DropAdapter,
+                    request_deserializer=kvrelay_dot_v1_dot_decode__pb2.DropAdapterRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_decode__pb2.DropAdapterResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -182,6 +216,60 @@ class DecodeService(object):
             '/kvrelay.v1.DecodeService/GetStatus',
             kvrelay_dot_v1_dot_decode__pb2.GetStatusRequest.SerializeToString,
             kvrelay_dot_v1_dot_decode__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PutAdapter(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/kvrelay.v1.DecodeService/PutAdapter',
+            kvrelay_dot_v1_dot_decode__pb2.PutAdapterRequest.SerializeToString,
+            kvrelay_dot_v1_dot_decode__pb2.PutAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DropAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.DecodeService/DropAdapter',
+            kvrelay_dot_v1_dot_decode__pb2.DropAdapterRequest.SerializeToString,
+            kvrelay_dot_v1_dot_decode__pb2.DropAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvrelay/v1/info.proto\x12\nkvrelay.v1\"\x15\n\x13GetModelInfoRequest\"\x81\x03\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x13\n\x0bhidden_size\x18\x04 \x01(\r\x12\x15\n\reos_token_ids\x18\x05 \x03(\x05\x12\x19\n\x11has_chat_template\x18\x06 \x01(\x08\x12\x16\n\x0e\x63ontext_length\x18\x07 \x01(\r\x12\x1a\n\x12max_request_tokens\x18\x08 \x01(\r\x12\x13\n\x0bmax_choices\x18\t \x01(\r\x12\x14\n\x0cmax_logprobs\x18\n \x01(\r\x12\x12\n\nblock_size\x18\x0b \x01(\r\x12\x37\n\x11sampling_defaults\x18\x0c \x01(\x0b\x32\x1c.kvrelay.v1.SamplingDefaults\x12\x10\n\x08\x61\x64\x61pters\x18\r \x03(\t\x12\x19\n\x11logits_processors\x18\x0e \x03(\t\x12\x17\n\x0ftensor_parallel\x18\x0f \x01(\r\"p\n\x10SamplingDefaults\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x05 \x01(\x01\"\x16\n\x14GetServerInfoRequest\"\xbb\x02\n\x15GetServerInfoResponse\x12\x0e\n\x06server\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x18\n\x10requests_running\x18\x03 \x01(\r\x12\x18\n\x10requests_waiting\x18\x04 \x01(\r\x12\x18\n\x10requests_loading\x18\x05 \x01(\r\x12\x10\n\x08sessions\x18\x06 \x01(\r\x12\x0e\n\x06paused\x18\x07 \x01(\x08\x12\x15\n\rwhy_not_ready\x18\x08 \x01(\t\x12\x1a\n\x12since_last_step_ms\x18\t \x01(\x01\x12\x13\n\x0b\x62locks_used\x18\n \x01(\r\x12\x17\n\x0f\x62locks_capacity\x18\x0b \x01(\r\x12\x30\n\x0c\x64\x65\x63ode_nodes\x18\x0c \x03(\x0b\x32\x1a.kvrelay.v1.DecodeNodeInfo\"\xc1\x01\n\x0e\x44\x65\x63odeNodeInfo\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x14\n\x0cwhy_unusable\x18\x02 \x01(\t\x12\x10\n\x08requests\x18\x03 \x01(\r\x12\x13\n\x0b\x66ree_blocks\x18\x04 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x05 \x01(\r\x12\x1a\n\x12max_request_tokens\x18\x06 \x01(\r\x12\x0e\n\x06paused\x18\x07 \x01(\x08\x12\x10\n\x08\x64raining\x18\x08 \x01(\x08\x12\r\n\x05lanes\x18\t \x01(\tB/\n\nkvrelay.v1Z\x14kvrelay/v1;kvrelayv1\xaa\x02\nKvrelay.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvrelay/v1/info.proto\x12\nkvrelay.v1\"\x15\n\x13GetModelInfoRequest\"\x97\x03\n\x14GetModelInfoResponse\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\x12\n\nvocab_size\x18\x03 \x01(\r\x12\x13\n\x0bhidden_size\x18\x04 \x01(\r\x12\x15\n\reos_token_ids\x18\x05 \x03(\x05\x12\x19\n\x11has_chat_template\x18\x06 \x01(\x08\x12\x16\n\x0e\x63ontext_length\x18\x07 \x01(\r\x12\x1a\n\x12max_request_tokens\x18\x08 \x01(\r\x12\x13\n\x0bmax_choices\x18\t \x01(\r\x12\x14\n\x0cmax_logprobs\x18\n \x01(\r\x12\x12\n\nblock_size\x18\x0b \x01(\r\x12\x37\n\x11sampling_defaults\x18\x0c \x01(\x0b\x32\x1c.kvrelay.v1.SamplingDefaults\x12\x10\n\x08\x61\x64\x61pters\x18\r \x03(\t\x12\x19\n\x11logits_processors\x18\x0e \x03(\t\x12\x17\n\x0ftensor_parallel\x18\x0f \x01(\r\x12\x14\n\x0ctakes_images\x18\x10 \x01(\x08\"p\n\x10SamplingDefaults\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_p\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x1a\n\x12repetition_penalty\x18\x05 \x01(\x01\"\x16\n\x14GetServerInfoRequest\"\xbb\x02\n\x15GetServerInfoResponse\x12\x0e\n\x06server\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\x18\n\x10requests_running\x18\x03 \x01(\r\x12\x18\n\x10requests_waiting\x18\x04 \x01(\r\x12\x18\n\x10requests_loading\x18\x05 \x01(\r\x12\x10\n\x08sessions\x18\x06 \x01(\r\x12\x0e\n\x06paused\x18\x07 \x01(\x08\x12\x15\n\rwhy_not_ready\x18\x08 \x01(\t\x12\x1a\n\x12since_last_step_ms\x18\t \x01(\x01\x12\x13\n\x0b\x62locks_used\x18\n \x01(\r\x12\x17\n\x0f\x62locks_capacity\x18\x0b \x01(\r\x12\x30\n\x0c\x64\x65\x63ode_nodes\x18\x0c \x03(\x0b\x32\x1a.kvrelay.v1.DecodeNodeInfo\"\xd3\x01\n\x0e\x44\x65\x63odeNodeInfo\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x14\n\x0cwhy_unusable\x18\x02 \x01(\t\x12\x10\n\x08requests\x18\x03 \x01(\r\x12\x13\n\x0b\x66ree_blocks\x18\x04 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x05 \x01(\r\x12\x1a\n\x12max_request_tokens\x18\x06 \x01(\r\x12\x0e\n\x06paused\x18\x07 \x01(\x08\x12\x10\n\x08\x64raining\x18\x08 \x01(\x08\x12\r\n\x05lanes\x18\t \x01(\t\x12\x10\n\x08\x61\x64\x61pters\x18\n \x03(\tB/\n\nkvrelay.v1Z\x14kvrelay/v1;kvrelayv1\xaa\x02\nKvrelay.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,13 +35,13 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETMODELINFOREQUEST']._serialized_start=37
   _globals['_GETMODELINFOREQUEST']._serialized_end=58
   _globals['_GETMODELINFORESPONSE']._serialized_start=61
-  _globals['_GETMODELINFORESPONSE']._serialized_end=446
-  _globals['_SAMPLINGDEFAULTS']._serialized_start=448
-  _globals['_SAMPLINGDEFAULTS']._serialized_end=560
-  _globals['_GETSERVERINFOREQUEST']._serialized_start=562
-  _globals['_GETSERVERINFOREQUEST']._serialized_end=584
-  _globals['_GETSERVERINFORESPONSE']._serialized_start=587
-  _globals['_GETSERVERINFORESPONSE']._serialized_end=902
-  _globals['_DECODENODEINFO']._serialized_start=905
-  _globals['_DECODENODEINFO']._serialized_end=1098
+  _globals['_GETMODELINFORESPONSE']._serialized_end=468
+  _globals['_SAMPLINGDEFAULTS']._serialized_start=470
+  _globals['_SAMPLINGDEFAULTS']._serialized_end=582
+  _globals['_GETSERVERINFOREQUEST']._serialized_start=584
+  _globals['_GETSERVERINFOREQUEST']._serialized_end=606
+  _globals['_GETSERVERINFORESPONSE']._serialized_start=609
+  _globals['_GETSERVERINFORESPONSE']._serialized_end=924
+  _globals['_DECODENODEINFO']._serialized_start=927
+  _globals['_DECODENODEINFO']._serialized_end=1138
 # @@protoc_insertion_point(module_scope)

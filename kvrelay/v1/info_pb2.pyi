@@ -10,7 +10,7 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetModelInfoResponse(_message.Message):
-    __slots__ = ("model", "dtype", "vocab_size", "hidden_size", "eos_token_ids", "has_chat_template", "context_length", "max_request_tokens", "max_choices", "max_logprobs", "block_size", "sampling_defaults", "adapters", "logits_processors", "tensor_parallel")
+    __slots__ = ("model", "dtype", "vocab_size", "hidden_size", "eos_token_ids", "has_chat_template", "context_length", "max_request_tokens", "max_choices", "max_logprobs", "block_size", "sampling_defaults", "adapters", "logits_processors", "tensor_parallel", "takes_images")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +26,7 @@ class GetModelInfoResponse(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     LOGITS_PROCESSORS_FIELD_NUMBER: _ClassVar[int]
     TENSOR_PARALLEL_FIELD_NUMBER: _ClassVar[int]
+    TAKES_IMAGES_FIELD_NUMBER: _ClassVar[int]
     model: str
     dtype: str
     vocab_size: int
@@ -41,7 +42,8 @@ class GetModelInfoResponse(_message.Message):
     adapters: _containers.RepeatedScalarFieldContainer[str]
     logits_processors: _containers.RepeatedScalarFieldContainer[str]
     tensor_parallel: int
-    def __init__(self, model: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., has_chat_template: bool = ..., context_length: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., max_choices: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., block_size: _Optional[int] = ..., sampling_defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ..., logits_processors: _Optional[_Iterable[str]] = ..., tensor_parallel: _Optional[int] = ...) -> None: ...
+    takes_images: bool
+    def __init__(self, model: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., has_chat_template: bool = ..., context_length: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., max_choices: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., block_size: _Optional[int] = ..., sampling_defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ..., logits_processors: _Optional[_Iterable[str]] = ..., tensor_parallel: _Optional[int] = ..., takes_images: bool = ...) -> None: ...
 
 class SamplingDefaults(_message.Message):
     __slots__ = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
@@ -90,7 +92,7 @@ class GetServerInfoResponse(_message.Message):
     def __init__(self, server: _Optional[str] = ..., version: _Optional[str] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., requests_loading: _Optional[int] = ..., sessions: _Optional[int] = ..., paused: bool = ..., why_not_ready: _Optional[str] = ..., since_last_step_ms: _Optional[float] = ..., blocks_used: _Optional[int] = ..., blocks_capacity: _Optional[int] = ..., decode_nodes: _Optional[_Iterable[_Union[DecodeNodeInfo, _Mapping]]] = ...) -> None: ...
 
 class DecodeNodeInfo(_message.Message):
-    __slots__ = ("address", "why_unusable", "requests", "free_blocks", "total_blocks", "max_request_tokens", "paused", "draining", "lanes")
+    __slots__ = ("address", "why_unusable", "requests", "free_blocks", "total_blocks", "max_request_tokens", "paused", "draining", "lanes", "adapters")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     WHY_UNUSABLE_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -100,6 +102,7 @@ class DecodeNodeInfo(_message.Message):
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     address: str
     why_unusable: str
     requests: int
@@ -109,4 +112,5 @@ class DecodeNodeInfo(_message.Message):
     paused: bool
     draining: bool
     lanes: str
-    def __init__(self, address: _Optional[str] = ..., why_unusable: _Optional[str] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., paused: bool = ..., draining: bool = ..., lanes: _Optional[str] = ...) -> None: ...
+    adapters: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, address: _Optional[str] = ..., why_unusable: _Optional[str] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., paused: bool = ..., draining: bool = ..., lanes: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ...) -> None: ...

@@ -16,16 +16,19 @@ Turn = dict[str, Any]
 MOST_TOOLS = 512
 
 
-def render(chat: pb.Chat, earlier: Sequence[Turn], tokenizer: Tokenizer, form: ToolFormat) -> str:
+def render(chat: pb.Chat, turns: list[Turn], tokenizer: Tokenizer, form: ToolFormat) -> str:
+    """`turns` are the chat's own, after any of its session's."""
     if not chat.messages or not all(turn.role for turn in chat.messages):
         raise invalid_field("chat.messages needs at least one message, each with a role")
-    turns, tools, template = [*earlier, *turns_of(chat)], _tools(chat), tokenizer.chat_template
+    tools, template = _tools(chat), tokenizer.chat_template
     if "developer" not in template:
         turns = [it | {"role": "system"} if it["role"] == "developer" else it for it in turns]
     if "tool_calls" not in template:
         turns = [_calls_as_text(turn, form) for turn in turns]
     if tools and "tools" not in template:
         turns, tools = _with_tools_described(turns, tools, form), []
+    if tokenizer.wants_parts:
+        turns = [turn | {"content": _parts(turn["content"])} for turn in turns]
     variables = json_object("chat.template_kwargs", chat.template_kwargs)
     try:
         return tokenizer.render_chat(
@@ -49,8 +52,12 @@ def turns_of(chat: pb.Chat) -> list[Turn]:
             "reasoning_content": message.reasoning,
         }
         given = {name: value for name, value in optional.items() if value}
-        turns.append({"role": message.role, "content": message.content, **given})
+        turns.append({"role": message.role, "content": _content(message), **given})
     return turns
+
+
+def images_in(turns: Sequence[Turn]) -> list[bytes]:
+    return [part["image"] for turn in turns for part in _parts(turn["content"]) if "image" in part]
 
 
 def json_object(field: str, text: str) -> dict[str, Any]:
@@ -86,6 +93,27 @@ def _tools(chat: pb.Chat) -> list[dict[str, Any]]:
     return tools
 
 
+def _content(message: pb.ChatMessage) -> str | list[dict[str, Any]]:
+    """Plain text unless it has an image, since most templates take nothing else."""
+    parts = [pb.ContentPart(text=message.content)] * bool(message.content) + list(message.parts)
+    if not any(part.HasField("image") for part in parts):
+        return "\n".join(part.text for part in parts)
+    kinds = [part.WhichOneof("kind") or "text" for part in parts]
+    return [
+        {"type": kind, kind: getattr(part, kind)} for kind, part in zip(kinds, parts, strict=True)
+    ]
+
+
+def _parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+def _followed_by(content: str | list[dict[str, Any]], text: str, gap: str) -> Any:
+    if isinstance(content, str):
+        return gap.join(filter(None, [content, text]))
+    return content + _parts(gap + text)
+
+
 def _call(call: pb.ToolCall) -> dict[str, Any]:
     try:
         arguments = from_json(call.arguments or "{}")
@@ -98,8 +126,8 @@ def _call(call: pb.ToolCall) -> dict[str, Any]:
 def _calls_as_text(turn: Turn, form: ToolFormat) -> Turn:
     if not (calls := [call["function"] for call in turn.get("tool_calls", ())]):
         return turn
-    lines = [turn["content"], *(_written(it["name"], it["arguments"], form) for it in calls)]
-    return {"role": turn["role"], "content": "\n".join(filter(None, lines))}
+    lines = "\n".join(_written(call["name"], call["arguments"], form) for call in calls)
+    return {"role": turn["role"], "content": _followed_by(turn["content"], lines, "\n")}
 
 
 def _with_tools_described(turns: list[Turn], tools: list[Any], form: ToolFormat) -> list[Turn]:
@@ -109,9 +137,9 @@ def _with_tools_described(turns: list[Turn], tools: list[Any], form: ToolFormat)
         "To call one, answer in this form:",
         _written("its name", {"a parameter": "its value"}, form),
     ]
-    if turns[0]["role"] == "system":
-        lines, turns = [turns[0]["content"], "", *lines], turns[1:]
-    return [{"role": "system", "content": "\n".join(lines)}, *turns]
+    before, *rest = turns if turns[0]["role"] == "system" else [{"content": ""}, *turns]
+    content = _followed_by(before["content"], "\n".join(lines), "\n\n")
+    return [{"role": "system", "content": content}, *rest]
 
 
 def _written(name: str, arguments: object, form: ToolFormat) -> str:

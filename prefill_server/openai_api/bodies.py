@@ -150,8 +150,13 @@ class CompletionBody(Generating):
     add_special_tokens: bool = True
 
 
+class ImageUrl(Shape):
+    url: str
+
+
 class Part(Shape):
-    type: Literal["text", "refusal"]
+    type: Literal["text", "refusal", "image_url"]
+    image_url: ImageUrl | str = ""
     text: str = ""
     refusal: str = ""
 

@@ -3,6 +3,7 @@
 import base64
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -15,7 +16,9 @@ from common.http_errors import HttpError
 from common.rpc import MESSAGE_LIMIT_BYTES, MOST_TRACEPARENT
 from kvrelay.completion import Completion
 from kvrelay.v1 import inference_pb2 as pb
+from prefill_server.embedding import embed
 from prefill_server.inference import Inference
+from prefill_server.inputs import effort
 from prefill_server.openai_api import bodies, translation
 from prefill_server.openai_api.answering import Answering
 from prefill_server.openai_api.choices import (
@@ -79,10 +82,15 @@ class OpenAiRoutes:
         if body.stream and body.prompt_logprobs is not None:
             raise invalid_field("a chat that streams cannot have prompt_logprobs")
 
+        known: Json = {}
+        if body.return_token_ids and not body.stream:
+            read = partial(self._inputs.prompt, message)
+            known["prompt_token_ids"] = (
+                await self._inputs.without_stalling(effort(message), read)
+            ).own
+
         def extras(answer: Completion) -> Json:
-            fields: Json = {}
-            if body.return_token_ids:
-                fields["prompt_token_ids"] = self._inputs.prompt(message)
+            fields = known.copy()
             if body.prompt_logprobs is not None:
                 spelling = Spelling(self._inputs.tokenizer, body)
                 fields["prompt_logprobs"] = spelling.by_token_id(answer.prompt_logprobs)
@@ -115,7 +123,7 @@ class OpenAiRoutes:
         given, inputs = body.prompt[at], self._inputs
         try:
             fields = translation.input_fields(given)
-            tokens = inputs.prompt(pb.EmbedInput(**fields), special=body.add_special_tokens)
+            tokens = inputs.prompt(pb.EmbedInput(**fields), special=body.add_special_tokens).own
             if len(tokens) + (more := max(0, body.max_tokens or 0)) > inputs.limit.tokens:
                 raise inputs.limit.refusal(f"it has {len(tokens)} tokens and max_tokens is {more}")
         except RequestFailure as failure:
@@ -153,8 +161,9 @@ class OpenAiRoutes:
             normalize=body.normalize,
             request_id=request[REQUEST_ID],
             cache_salt=body.cache_salt,
+            adapter=self._adapter(body.model),
         )
-        result = await self._inference.embed(message, _traceparent(request))
+        result = await embed(message, self._inference.generation, _traceparent(request))
 
         def word() -> web.Response:
             data = []

@@ -1,5 +1,6 @@
 """A request's body, as the protocol's messages."""
 
+import base64
 import json
 from typing import Any
 
@@ -68,7 +69,7 @@ def chat(body: bodies.Conversation) -> pb.Chat:
 def _message(given: bodies.Message) -> pb.ChatMessage:
     return pb.ChatMessage(
         role=given.role,
-        content="\n".join(part.text or part.refusal for part in given.content),
+        parts=map(_part, given.content),
         name=given.name,
         tool_call_id=given.tool_call_id,
         reasoning=given.reasoning_content or given.reasoning,
@@ -77,6 +78,19 @@ def _message(given: bodies.Message) -> pb.ChatMessage:
             for it in given.tool_calls
         ],
     )
+
+
+def _part(given: bodies.Part) -> pb.ContentPart:
+    if given.type != "image_url":
+        return pb.ContentPart(text=given.text or given.refusal)
+    url = given.image_url if isinstance(given.image_url, str) else given.image_url.url
+    head, _, data = url.partition(",")
+    if not (head.lower().startswith("data:") and head.lower().endswith(";base64")):
+        raise invalid_field("image_url must be a base64 data URL: the server fetches nothing")
+    try:
+        return pb.ContentPart(image=base64.b64decode(data))
+    except ValueError as error:
+        raise invalid_field(f"image_url is not base64: {error}") from None
 
 
 def _request(body: bodies.Generating, request_id: str, **prompt: Any) -> pb.GenerateRequest:

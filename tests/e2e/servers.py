@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import json
 import os
 import re
 import socket
@@ -88,9 +89,16 @@ class Server:
         with grpc.insecure_channel(self.address, [("grpc.enable_http_proxy", 0)]) as channel:
             return getattr(stub(channel), method)(request, timeout=60)
 
-    def admin(self, method):
-        request = getattr(admin_pb2, f"{method}Request")()
+    def admin(self, method, **fields):
+        request = getattr(admin_pb2, f"{method}Request")(**fields)
         return self.call(admin_pb2_grpc.AdminServiceStub, method, request)
+
+    def post(self, path, body):
+        try:
+            with HTTP.open(f"http://{self.http}{path}", json.dumps(body).encode(), 600) as response:
+                return response.status, json.load(response)
+        except urllib.error.HTTPError as error:
+            return error.code, json.load(error)
 
     def kill(self):
         self.process.kill()
@@ -185,6 +193,16 @@ async def ask(*arguments, **fields):
     assert [bool(m.finish_reason) for m in answer.messages].index(True) == len(answer.messages) - 1
     resumed = sum(len(choice["token_ids"]) for choice in fields.get("resume", []))
     assert answer.usage.completion_tokens == resumed + len(answer.tokens)
+    return answer
+
+
+async def ask_across(harm, *arguments, **fields):
+    """Does the harm once a decode node has given tokens."""
+    async with stream(*arguments, **fields) as call:
+        early = [await call.read() for _ in range(3)]
+        harm()
+        answer = Answer([*early, *await rest_of(call)])
+    assert answer.route.failovers == 1
     return answer
 
 

@@ -7,6 +7,7 @@ from common.protocol import with_protocol
 from common.rpc import open_channel
 from common.settings import EngineSettings, ServerSettings
 from engine.loading import load_model
+from engine.sharding import strands
 from kv_transfer import transports
 from kv_transfer.interface import Region, TransferError
 from kv_transfer.push import Push
@@ -108,7 +109,9 @@ async def test_the_grpc_transport_writes_only_within_a_lease(peer, model):
     call = await allocate()
     push, pool = Push(link, Region()), model.worker.pool
     leased = call.lease.tables[0].blocks
-    push.put(pool.ranges(1, [(0, block, 1) for block in leased], 8), lambda: True)
+    push.put(
+        pool.ranges(1, [(0, block, 1) for block in leased], 8, *strands(1, 1, 2)), lambda: True
+    )
     await push.finish()
     push = Push(link, Region())
     push.put([(0, (max(leased) + 1) * pool.shape.block_layer_bytes - 1, 2)], lambda: True)

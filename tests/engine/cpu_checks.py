@@ -1,5 +1,6 @@
 """The CPU kernels' checks, as functions, so that they can also run under AddressSanitizer."""
 
+import itertools
 import sys
 from functools import partial
 
@@ -12,6 +13,7 @@ from tests.engine.steps import (
     compare_with_reference_sampler,
     make_worker,
     random_prompts,
+    relative_error,
     run_shuffled,
 )
 
@@ -19,25 +21,28 @@ from tests.engine.steps import (
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 0.01, torch.bfloat16: 0.05}
 
 
-def matches_reference(library, folder, dtype, block_size):
+def matches_reference(library, folder, dtype, block_size, adapters=()):
     prompts, results = random_prompts(1, [300, 65, 64, 17, 1]), []
     for kernels in (ReferenceKernels(torch.device("cpu"), dtype), CpuKernels(library, dtype, 2)):
-        logits = run_shuffled(make_worker(folder, kernels, dtype, block_size), prompts, seed=3)
+        worker = make_worker(folder, kernels, dtype, block_size, adapters=adapters)
+        logits = run_shuffled(worker, prompts, seed=3, adapters=adapters)
         results.append(torch.stack(list(logits.values())))
-    expected, got = results
-    assert ((got - expected).norm(dim=1) / expected.norm(dim=1)).max() < TOLERANCE[dtype]
+    assert relative_error(*results, folder, dtype) < TOLERANCE[dtype]
 
 
-def is_bit_identical(library, folder, dtype, seed):
+def is_bit_identical(library, folder, dtype, seed, adapters=("",)):
     """Against one thread decoding every token alone: any batch, chunking, blocks and threads."""
     prompts = random_prompts(seed, [210, 129, 64, 33, 16, 9, 1])
 
     def worker(threads, block_size):
-        return make_worker(folder, CpuKernels(library, dtype, threads), dtype, block_size)
+        kernels = CpuKernels(library, dtype, threads)
+        return make_worker(folder, kernels, dtype, block_size, adapters=adapters)
 
-    alone = [run_shuffled(worker(1, 16), [prompt], seed, sizes=[1]) for prompt in prompts]
+    single, own = worker(1, 16), itertools.cycle(adapters)
+    alone = [run_shuffled(single, [it], seed, sizes=[1], adapters=[next(own)]) for it in prompts]
     for threads, block_size in ((1, 16), (2, 32), (3, 7)):
-        for (i, position), row in run_shuffled(worker(threads, block_size), prompts, seed).items():
+        mixed = run_shuffled(worker(threads, block_size), prompts, seed, adapters=adapters)
+        for (i, position), row in mixed.items():
             assert torch.equal(row, alone[i][0, position]), (threads, block_size, i, position)
 
 
@@ -47,11 +52,12 @@ def samples_like_the_reference(library):
 
 
 if __name__ == "__main__":
-    path, tiny, ragged = sys.argv[1:]
+    path, tiny, ragged, experts, adapter = sys.argv[1:]
     for name in ("avx2", "avx512"):
         for dtype in TOLERANCE:
             for folder, block_size in ((tiny, 16), (ragged, 5)):
                 matches_reference(Library(name, path), folder, dtype, block_size)
         is_bit_identical(Library(name, path), tiny, torch.bfloat16, seed=0)
         is_bit_identical(Library(name, path), ragged, torch.float32, seed=0)
+        matches_reference(Library(name, path), experts, torch.float32, 5, [adapter, ""])
         samples_like_the_reference(Library(name, path))

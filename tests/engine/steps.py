@@ -6,27 +6,31 @@ from pathlib import Path
 
 import torch
 
+from engine.adapters import AdapterFiles, parse_adapter
 from engine.checkpoint import Checkpoint
 from engine.kv_pool import KvPool, KvShape
-from engine.models.config import read_config
-from engine.models.llama import Llama
+from engine.models.opening import open_model
 from engine.plan import Chunk, Draw
 from engine.sampler import sample
 from engine.sampling import Sampling
+from engine.team import Team
 from engine.worker import Worker
 
 GREEDY = Draw(Sampling(max_tokens=1), choice=0, position=0)
 
 
-def make_worker(folder, kernels, dtype, block_size=16, device="cpu", tokens=1024):
+def make_worker(folder, kernels, dtype, block_size=16, device="cpu", tokens=1024, adapters=()):
     """Its pool is full of NaN, so that reading an unused slot shows."""
-    checkpoint = Checkpoint(Path(folder))
-    config = read_config(checkpoint)
-    shape = KvShape(config.layers, config.kv_heads, config.head_dim, block_size, dtype)
-    pool = KvPool(shape, tokens // block_size + 16, torch.device(device))
+    on = torch.device(device)
+    model = open_model(Checkpoint(Path(folder)), kernels, on, dtype, tokens, Team())
+    shape = KvShape(model.layers, model.kv_heads, model.head_dim, block_size, dtype)
+    pool = KvPool(shape, tokens // block_size + 16, on)
     pool.tensor.fill_(torch.nan)
-    model = Llama(config, checkpoint, kernels, tokens)
-    return Worker(kernels.runner(model, pool, tokens, 16), pool)
+    worker = Worker(kernels.runner(model.model, pool, tokens, 16), pool)
+    for path in filter(None, adapters):
+        adapter = parse_adapter(AdapterFiles.read(Path(path)), model.sites, model.hidden_size)
+        worker.set_adapter(path, adapter.changes)
+    return worker
 
 
 def random_prompts(seed, lengths):
@@ -34,10 +38,10 @@ def random_prompts(seed, lengths):
     return [[source.randrange(256) for _ in range(length)] for length in lengths]
 
 
-def run_shuffled(worker, prompts, seed, sizes=(1, 1, 2, 5, 17, 40, 200), singles=0):
+def run_shuffled(worker, prompts, seed, sizes=(1, 1, 2, 5, 17, 40, 200), singles=0, adapters=()):
     """Logits by (prompt, position), from random batches of random chunks in scattered blocks.
 
-    The last `singles` tokens of each prompt go one at a time.
+    The last `singles` tokens of each prompt go one at a time. Prompts take the adapters in turn.
     """
     source, block_size = random.Random(seed), worker.pool.shape.block_size
     free = source.sample(range(worker.pool.blocks), worker.pool.blocks)
@@ -49,6 +53,7 @@ def run_shuffled(worker, prompts, seed, sizes=(1, 1, 2, 5, 17, 40, 200), singles
             size = min(source.choice(sizes), max(1, len(prompts[i]) - singles - done[i]))
             draws = [GREEDY] if size == 1 or source.random() < 0.8 else []
             chunks.append(Chunk(i, prompts[i][done[i] : done[i] + size], done[i], tables[i], draws))
+            chunks[-1].adapter = adapters[i % len(adapters)] if adapters else ""
             done[i] += size
         sampled = [chunk.job_id for chunk in chunks if chunk.draws]
         for i, row in zip(sampled, worker.logits(chunks), strict=True):
@@ -60,6 +65,13 @@ def worst_error(logits, expected):
     """`expected` has all positions' logits for each prompt. NaN counts as infinite."""
     errors = [(row - expected[i][position]).abs().max() for (i, position), row in logits.items()]
     return float(torch.stack(errors).nan_to_num(torch.inf).max())
+
+
+def relative_error(expected, got, folder, dtype):
+    """The worst row's. 16-bit rounding may give a row another expert, so there the median's."""
+    errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
+    routed = "num_experts_per_tok" in Checkpoint(Path(folder)).config and dtype != torch.float32
+    return errors.median() if routed else errors.max()
 
 
 def compare_with_reference_sampler(other, vocabulary, repeats):

@@ -15,21 +15,13 @@ from engine.kernels.choose import choose_kernels
 from engine.kernels.reference import ReferenceKernels
 from tests.engine import cpu_checks
 from tests.engine.steps import make_worker, random_prompts, run_shuffled, worst_error
-from tests.models import true_logits
+from tests.models import save_family, save_lora, true_logits
 
 CPU = torch.device("cpu")
 SOURCES = Path(native.__file__).with_name("csrc")
 x86_linux = pytest.mark.skipif(
     (platform.machine(), sys.platform) != ("x86_64", "linux"), reason="needs x86-64 Linux"
 )
-
-
-@pytest.fixture(params=native.INSTRUCTION_SETS)
-def library(request):
-    try:
-        return native.Library(request.param)
-    except native.Unsupported as cause:
-        pytest.skip(str(cause))
 
 
 @pytest.mark.parametrize("model", ["tiny", "ragged"])
@@ -67,11 +59,13 @@ def test_both_instruction_sets_pass_under_address_sanitizer(tiny, ragged, tmp_pa
         flags += ["-mavx2", "-mfma", "-mf16c", "-Wno-psabi", "-D__builtin_cpu_supports(x)=1"]
     builds = [subprocess.Popen(["gcc", *flags, "-c", file], cwd=tmp_path) for file in sources]
     assert [build.wait() for build in builds] == [0, 0, 0]
+    experts = save_family(tmp_path / "experts", "qwen3_moe")
+    adapter = save_lora(tmp_path / "adapter", experts, target_modules=["q_proj", "o_proj"])
     built = tmp_path / "kernels.so"
     subprocess.check_call(["gcc", *flags, "-shared", *tmp_path.glob("*.o"), "-o", built, "-lm"])
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     result = subprocess.run(
-        [sys.executable, "-m", "tests.engine.cpu_checks", built, tiny, ragged],
+        [sys.executable, "-m", "tests.engine.cpu_checks", built, tiny, ragged, experts, adapter],
         env=os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"},
         capture_output=True,
         text=True,

@@ -13,6 +13,7 @@ from engine.messages import (
     Keep,
     Load,
     NoRoom,
+    Origin,
     Park,
     Receive,
     Release,
@@ -71,7 +72,7 @@ class Rig:
         return sampled
 
     def start(self, job_id, tokens, max_tokens=1, salt="", destination=None, keeper=None, **work):
-        work = Work(tokens, salt, arrived_at=job_id, **work)
+        work = Work(tokens, Origin(salt), arrived_at=job_id, **work)
         self.scheduler.handle(Reserve(job_id, work, keeper=keeper))
         self.scheduler.plan()  # A plan changes nothing that a second one would not.
         reserved = dict(self.scheduler.take_events())[job_id]
@@ -166,7 +167,7 @@ def test_received_blocks_are_cached_only_once_loaded():
 
 def test_each_block_that_the_destination_lacks_is_shipped_once_and_kept_until_release():
     rig = Rig(step_tokens=6)
-    destination = Destination(None, 99, {0: Table(0, cached_blocks=1, blocks=[50, 51, 52, 70])})
+    destination = Destination(None, {0: Table(0, cached_blocks=1, blocks=[50, 51, 52, 70])})
     rig.start(0, list(range(18)), max_tokens=5, destination=destination)
     shipments = [chunk.shipment for _ in range(4) for chunk in rig.step()]
     assert [s and s.runs for s in shipments] == [None, [(1, 50, 2)], [(3, 52, 1), (4, 70, 1)]]

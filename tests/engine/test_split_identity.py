@@ -1,6 +1,7 @@
 """Two engines joined by a real transport give the logits of one, bit for bit."""
 
 import random
+import sys
 
 import pytest
 import torch
@@ -8,10 +9,13 @@ import torch
 from common.settings import EngineSettings
 from engine.kernels import native
 from engine.loading import load_model
-from engine.messages import Destination, Load, Receive, Release, Reserve, Run, Work
+from engine.messages import Destination, Load, Origin, Receive, Release, Reserve, Run, Work
 from engine.sampling import Sampling
-from kv_transfer.push import Push
+from engine.sharding import strands
+from engine.shipping import Bundle, Shipping
+from tests.engine.steps import random_prompts
 from tests.kv_transfer.pairs import TRANSPORTS, connected
+from tests.models import FAMILIES, save_family, save_model, true_logits
 
 SAMPLING = Sampling(max_tokens=6)
 
@@ -36,8 +40,9 @@ def run(model, message):
 async def split_logits(prefill, decode, link, receiver, prompt):
     (here,) = command(prefill, Reserve(0, Work(prompt))).tables
     (there,) = command(decode, Receive(0, Work(prompt))).tables
-    push = Push(link, receiver.region)
-    destination = Destination(push, decode.worker.pool.blocks, {0: there})
+    bundle = Bundle({strands(1, 1, prefill.kv_heads)[0]: link})
+    push = Shipping(bundle, [receiver.region], decode.worker.pool.blocks)
+    destination = Destination(push, {0: there})
     (first,) = run(prefill, Run(0, SAMPLING, destination=destination))
     await push.finish()
     command(prefill, Release(0))
@@ -67,7 +72,20 @@ async def test_split_and_cached_logits_equal_cold_local_ones(tiny, transport):
             length = source.choice([1, 15, 16, 17, 31, 32, 33, 64, 65, 130])
             prompt = source.choice(stems)[:length]
             got, hit = await split_logits(prefill, decode, *pair, prompt)
-            command(local, Reserve(0, Work(prompt, salt=str(trial))))
+            command(local, Reserve(0, Work(prompt, Origin(str(trial)))))
             assert torch.equal(got, torch.stack(run(local, Run(0, SAMPLING))))
             hits.add(hit)
     assert hits >= {(False, False), (False, True), (True, True)}
+
+
+@pytest.mark.parametrize("kind", [*FAMILIES, "gpt2"])
+async def test_each_family_gives_transformers_logits_when_split(tmp_path, kind):
+    folder = save_family(tmp_path, kind) if kind in FAMILIES else save_model(tmp_path, kind=kind)
+    prefill, decode = (load_model(EngineSettings(folder, device="cpu", kv_blocks=12)) for _ in "ab")
+    (prompt,) = random_prompts(0, [150])
+    async with connected(
+        "ucx" if sys.platform == "linux" else "grpc", prefill.worker.pool, decode.worker.pool
+    ) as pair:
+        got, _ = await split_logits(prefill, decode, *pair, prompt)
+    expected = true_logits(folder, prompt + got.argmax(1).tolist())[len(prompt) - 1 : -1]
+    assert (got - expected).abs().max() < 1e-4

@@ -12,6 +12,7 @@ from engine.text_stream import MOST_WINDOW_TOKENS, Detokenizer, StopStrings
 from engine.tokenizer import Tokenizer
 from kvrelay.v1.inference_pb2 import GenerateRequest
 from prefill_server.chat.formats import FORMATS
+from prefill_server.images import Images
 from prefill_server.inputs import Inputs, Limit
 from tests.models import BOS, byte_tokenizer
 
@@ -89,8 +90,8 @@ def test_text_ends_before_the_first_stop_string_wherever_it_is_cut(pieces, stops
 
 def test_a_chat_has_one_bos_though_template_and_tokenizer_both_add_it(tiny):
     tokenizer, chat = Tokenizer(Path(tiny)), [{"role": "user", "content": "hi"}]
-    inputs = Inputs(tokenizer, 258, Limit(99, ""), FORMATS["hermes"])
-    tokens = inputs.prompt(GenerateRequest(chat={"messages": chat}))
+    inputs = Inputs(tokenizer, 258, Limit(99, ""), FORMATS["hermes"], Images(None, 1))
+    tokens = inputs.prompt(GenerateRequest(chat={"messages": chat})).own
     assert tokenizer.encode("hi").count(BOS) == tokens.count(BOS) == 1
     assert tokens == byte_tokenizer().apply_chat_template(
         chat, add_generation_prompt=True, return_dict=False

@@ -15,10 +15,11 @@ from engine.checkpoint import Checkpoint
 from engine.kernels.interface import Attention
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_pool import KvPool, KvShape
-from engine.models.config import read_config
-from engine.models.llama import Llama
+from engine.models.config import read_config, reduce_config
+from engine.models.decoder import Decoder
 from engine.plan import Chunk
 from tests.engine.steps import GREEDY
+from tests.models import save_adapted
 
 triton = pytest.importorskip("triton")
 
@@ -37,6 +38,13 @@ def check(*arguments, interpret):
 )
 def test_interpreted_kernels_match_the_reference(request, model, dtype, block_size):
     check("interpret", request.getfixturevalue(model), dtype, block_size, interpret=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt2"])
+def test_interpreted_kernels_run_windows_norms_experts_adapters_and_other_models(tmp_path, kind):
+    folder, adapters = save_adapted(tmp_path, kind)
+    check("interpret", folder, "float32", 16, *adapters, interpret=True)
 
 
 def test_the_interpreted_sampler_matches_the_reference_and_feeds_the_next_step(tiny):
@@ -63,13 +71,13 @@ def test_every_tensor_of_a_step_is_on_the_device(tiny, monkeypatch):
 
     monkeypatch.setattr(triton.JITFunction, "run", launch)
     checkpoint = Checkpoint(Path(tiny))
-    config = read_config(checkpoint)
+    config = reduce_config(read_config(checkpoint))
     monkeypatch.setattr(checkpoint, "tensor", lambda _, *shape: torch.empty(shape))
     monkeypatch.setattr(torch, "equal", lambda *_: False)
     batch = Batch([Chunk(0, [1, 2, 3], 0, array("i", [0]), [GREEDY])], 16)
     with FakeTensorMode(allow_non_fake_inputs=True):
         kernels = ReferenceKernels(device, dtype)
-        model = Llama(config, checkpoint, kernels, 64)
+        model = Decoder(config, checkpoint, kernels, 64)
         pool = KvPool(KvShape(config.layers, config.kv_heads, 64, 16, dtype), 4, device)
         assert kernels.runner(model, pool, 16, 4)(batch).device == device
 

@@ -18,9 +18,11 @@ from benchmarks import gpu as benchmark
 from engine.batch import ARRAYS
 from engine.kernels import gpu, gpu_ops, gpu_sampler
 from engine.kernels.gpu import GpuKernels
+from engine.kernels.gpu_groups import Grouping
 from engine.kernels.interface import Attention
 from engine.kernels.reference import Matrix, ReferenceKernels
 from engine.kv_pool import KvPool, KvShape
+from engine.messages import Given
 from engine.plan import Chunk, Draw, Read
 from engine.sampling import Sampling, Scoring
 from tests.engine.steps import (
@@ -28,27 +30,28 @@ from tests.engine.steps import (
     compare_with_reference_sampler,
     make_worker,
     random_prompts,
+    relative_error,
     run_shuffled,
 )
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 0.01, torch.bfloat16: 0.04}
 POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
+POINTERS[torch.int64] = "*i64"
 
 
-def compare_with_reference(folder, dtype, block_size, device, capture):
+def compare_with_reference(folder, dtype, block_size, device, capture, adapters=()):
     """Error relative to the logits' size, through prefill, mixed steps and padded decode steps."""
     prompts, results = random_prompts(0, [90, 20, 5]), []
     on = torch.device(device)
     for kernels in (ReferenceKernels(on, dtype), GpuKernels(on, dtype, capture)):
-        worker = make_worker(folder, kernels, dtype, block_size, device)
-        logits = run_shuffled(worker, prompts, seed=4, sizes=(1, 17, 80), singles=3)
+        worker = make_worker(folder, kernels, dtype, block_size, device, adapters=adapters)
+        logits = run_shuffled(worker, prompts, 4, (1, 17, 80), singles=3, adapters=adapters)
         rows = list(logits.values())
         for position, count in enumerate([3, 3, 2, 1]):
             step = [Chunk(i, [9 + i], position, array("i", [i]), [GREEDY]) for i in range(count)]
             rows += worker.logits(step).cpu().clone()
         results.append(torch.stack(rows))
-    expected, got = results
-    error = ((got - expected).norm(dim=1) / expected.norm(dim=1)).max()
+    error = relative_error(*results, folder, dtype)
     print(f"{dtype}, blocks of {block_size}: error {error}")
     assert error < TOLERANCE[dtype]
 
@@ -77,7 +80,9 @@ def compare_scores_and_states(folder, device, capture):
         draws = [Draw(sampling, choice, 0, [1, 2, 3]) for choice in range(2)]
         scored, pooled = Read(range(2), sampling.scoring, [2, 3]), Read(range(2), None, [])
         chunks = [Chunk(0, [1, 2, 3], 0, array("i", [0]), draws, copy=(3, 4), read=scored)]
-        tokens = worker.execute([*chunks, Chunk(1, [5, 6], 0, array("i", [1]), read=pooled)])
+        given = [Given(1, torch.linspace(-1, 1, 64)[None].numpy())]
+        chunks.append(Chunk(1, [5, 6], 0, array("i", [1]), read=pooled, given=given))
+        tokens = worker.execute(chunks)
         scores = [*scored.result.scores, *(draw.scores for draw in draws)]
         numbers = [*tokens, *pooled.result.total, *(it.logprob for it in scores)]
         found.append(torch.tensor(numbers + [logprob for it in scores for _, logprob in it.top]))
@@ -111,7 +116,7 @@ def round_like_a_gpu():
     interpreter._convert_float = rounding
 
 
-def interpret(folder, dtype, block_size):
+def interpret(folder, dtype, block_size, *adapters):
     round_like_a_gpu()
     gpu_ops.PROGRAMS_WANTED = 8  # The interpreter runs programs one by one.
     gpu.MIXED_ROWS, gpu.MOST_GRAPH_PROMPTS, sizes = (24,), 3, set()
@@ -120,8 +125,12 @@ def interpret(folder, dtype, block_size):
         sizes.add(launch)
         return launch
 
-    compare_with_reference(folder, getattr(torch, dtype), int(block_size), "cpu", lambda: capture)
-    assert len(sizes) >= 4, "decode steps of 1, 2 and 3 (padded to 4) rows, and a mixed one"
+    compare_with_reference(
+        folder, getattr(torch, dtype), int(block_size), "cpu", lambda: capture, adapters
+    )
+    assert "gpt2" in folder or len(sizes) >= 4, (
+        "decode steps of 1, 2 and 3 (padded to 4) rows, and a mixed one"
+    )
 
 
 def rehearse_benchmark():
@@ -133,7 +142,7 @@ def rehearse_benchmark():
 
 
 def launches(dtype):
-    """What one Llama-8B layer launches, as (kernel, arguments, constants and options)."""
+    """What a layer of Llama-8B's size may launch, as (kernel, arguments, constants and options)."""
     seen = []
     triton.JITFunction.run = lambda kernel, *args, grid, warmup, **named: seen.append(
         (kernel, args, named)
@@ -150,13 +159,19 @@ def launches(dtype):
     ops.norm(torch.zeros(2, 4096), torch.zeros(4096), 1e-5)
     ops.gated(torch.zeros(99, 8, dtype=dtype), Matrix(torch.zeros(28672, 8, dtype=dtype), None))
     ops.attend(torch.zeros(2, 48 * 128, dtype=dtype), 0)
+    ops.attend(torch.zeros(2, 48 * 128, dtype=dtype), 0, window=4096)
+    ops.norm_heads(torch.zeros(2, 48 * 128, dtype=dtype), torch.zeros(40, 128), 1e-5)
+    for rows, total in ((2, None), (999, torch.zeros(999, 768))):
+        grouping = Grouping(torch.zeros(rows), 8, ops.tiling.dot_type)
+        stack = matrix.weight[:768].expand(8, -1, -1)
+        grouping.multiply(torch.zeros(rows, 4096, dtype=dtype), stack, total)
     return seen
 
 
 def compile_for(capability, dtype):
     gpu_ops.is_hopper = lambda _: capability == "90"
     seen = launches(getattr(torch, dtype))
-    assert len(seen) == 9
+    assert len(seen) == 16
     for kernel, args, named in seen:
         options = {name: named.pop(name) for name in list(named) if name not in kernel.arg_names}
         given = dict(zip(kernel.arg_names, args, strict=False)) | named

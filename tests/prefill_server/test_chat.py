@@ -15,7 +15,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.chat.expectation import expect
 from prefill_server.chat.formats import FORMATS, choose_format
 from prefill_server.chat.splitter import Splitter
-from prefill_server.chat.turns import render
+from prefill_server.chat.turns import render, turns_of
 from tests.models import EOS, byte_tokenizer
 
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
@@ -88,7 +88,9 @@ async def test_a_schema_binds_only_what_follows_the_thinking(folder):
 
 
 def rendered(tiny, template, **chat):
-    return render(pb.Chat(**chat), (), Tokenizer(tiny, template), FORMATS["hermes"])
+    return render(
+        message := pb.Chat(**chat), turns_of(message), Tokenizer(tiny, template), FORMATS["hermes"]
+    )
 
 
 def test_a_template_gets_tools_calls_and_variables_as_data(tiny):

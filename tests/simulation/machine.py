@@ -26,18 +26,18 @@ def draw(kv, seed, choice, position):
 class Pool:
     """Its offsets and sizes count blocks."""
 
-    shape = SimpleNamespace(block_size=BLOCK, block_bytes=1)
+    shape = SimpleNamespace(block_size=BLOCK, block_bytes=1, kv_heads=1)
 
     def __init__(self, blocks):
         self.blocks = [[0] * BLOCK for _ in range(blocks)]
 
-    def ranges(self, layer, runs, target_pool_blocks):
+    def ranges(self, layer, runs, target_pool_blocks, strand):
         return runs
 
     def when_written(self):
         return lambda: True
 
-    async def checksum(self, blocks):
+    async def checksum(self, blocks, heads):
         await asyncio.sleep(0.01)
         return hash(tuple(tuple(self.blocks[block]) for block in blocks)) % 2**32
 

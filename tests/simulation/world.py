@@ -20,6 +20,9 @@ from kvrelay.v1 import errors_pb2
 from kvrelay.v1 import inference_pb2 as pb
 from load_balancer.discovery import Static
 from prefill_server.server import Peers, PrefillServer
+from serving.adapters import Adapters
+from serving.core import Core
+from serving.ranks.leader import Ranks
 from tests.simulation import transport
 from tests.simulation.clock import FakeClockLoop, Process
 from tests.simulation.machine import BLOCK, VOCABULARY, Machine, draw, true_kv
@@ -27,7 +30,9 @@ from tests.simulation.network import Channel, rpc_error
 
 EOS = 0
 MOST_TOKENS = 48
-TOKENIZER = SimpleNamespace(decode=lambda tokens, **_: "".join(f"{token} " for token in tokens))
+TOKENIZER = SimpleNamespace(
+    chat_template="", decode=lambda tokens, **_: "".join(f"{token} " for token in tokens)
+)
 GRAMMARS = SimpleNamespace(compile=None)
 TELEMETRY = Telemetry(ServerSettings(), "prefill")
 # All that may end a request while its prefill server and one decode node come to no harm.
@@ -78,20 +83,24 @@ class Host(Process):
             fingerprint={},
             worker=SimpleNamespace(pool=self.engine.pool, processors={}),
             generation_config={},
+            kv_heads=1,
+            vision=None,
             vocab_size=VOCABULARY,
             eos_token_ids=frozenset([EOS]),
             **dict.fromkeys(["context_length", "pool_tokens", "max_request_tokens"], tokens),
         )
+        ranks = Ranks(model, [], self.engine.fail)
+        adapters = Adapters(model, self.engine, ranks, most=0)
+        core = Core(model, self.engine, ranks, adapters, GRAMMARS, TELEMETRY)
         if self.address in world.nodes:
             self.receiver = transport.Receiver(world, can_fence=chance.random() < 0.7)
-            settings = DecodeSettings(lease_timeout=4)
-            parts = (model, self.engine, GRAMMARS, {"ucx": self.receiver}, TELEMETRY)
-            self.server = DecodeServer(settings, *parts)
+            self.server = DecodeServer(
+                DecodeSettings(lease_timeout=4), core, {"ucx": self.receiver}
+            )
         else:
             senders = {"ucx": transport.Sender(world, self)}
             peers = Peers(Static(world.nodes), access.Dialer(ServerSettings()), senders)
-            parts = (model, self.engine, TOKENIZER, GRAMMARS, peers, TELEMETRY)
-            self.server = PrefillServer(world.settings, *parts)
+            self.server = PrefillServer(world.settings, core, TOKENIZER, peers)
         self.engine.died.add_done_callback(lambda _: self.stop.set())
         self._life = asyncio.create_task(self._exit_when_stopped(chance.choice([0.1, 30])))
 

@@ -23,6 +23,7 @@ typedef struct {
  * rows are interleaved: [tile][dimension][row]. */
 typedef struct {
     int count, group, head_dim, width; /* width: head_dim padded to whole tiles */
+    int window;                        /* the most keys that a query sees, or 0 */
     float *queries, *weights, *outputs, *totals, *peaks, *rescales, *keys, *values;
 } state_t;
 
@@ -40,8 +41,8 @@ static size_t scratch_floats(const step_t *s) {
     return most_queries(s) * (2 * padded_width(s) + KEY_TILE + LANES + 2) + 2 * KEY_TILE * padded_width(s);
 }
 
-static state_t carve_state(const step_t *s, int count, float *scratch) {
-    state_t t = {.count = count, .group = s->heads / s->kv_heads, .head_dim = s->head_dim, .width = padded_width(s)};
+static state_t carve_state(const step_t *s, int count, int window, float *scratch) {
+    state_t t = {count, s->heads / s->kv_heads, s->head_dim, padded_width(s), window};
     size_t most = most_queries(s);
     t.queries = scratch;
     t.weights = t.queries + most * t.width;
@@ -93,6 +94,11 @@ static void weigh(const state_t *t, int visible) {
             float seen = visible + r / group;
             UNROLLED for (int v = 0; v < KEY_VECTORS; v++)
                 scores[v] = choose((bits)(LANE_INDEX + (float)(v * LANES) < seen), scores[v], splat(-INFINITY));
+        }
+        if (t->window && visible + r / group > t->window) {
+            float passed = visible + r / group - t->window;
+            UNROLLED for (int v = 0; v < KEY_VECTORS; v++)
+                scores[v] = choose((bits)(LANE_INDEX + (float)(v * LANES) < passed), splat(-INFINITY), scores[v]);
         }
         vec top = splat(peaks[r]);
         UNROLLED for (int v = 0; v < KEY_VECTORS; v++) top = maximum(top, scores[v]);
@@ -203,19 +209,20 @@ static void attend_rows(const step_t *s, const op_t *op, const int32_t *table, i
                         int kv_head, float *scratch) {
     const int group = s->heads / s->kv_heads, head_dim = s->head_dim;
     const int position = s->positions[row], keys = position + tokens;
-    const state_t t = carve_state(s, tokens * group, scratch);
+    const state_t t = carve_state(s, tokens * group, op->count, scratch);
     const float scale = LOG2_E / sqrtf(head_dim);
     for (int r = 0; r < t.count; r++) {
         const float *query = op->in + (size_t)(row + r / group) * op->in_width + (kv_head * group + r % group) * head_dim;
         float *place = t.queries + r / TILE_ROWS * TILE_ROWS * head_dim + r % TILE_ROWS;
         for (int d = 0; d < head_dim; d++) place[d * TILE_ROWS] = query[d] * scale;
-        t.peaks[r] = -INFINITY;
+        t.peaks[r] = -1e30f; /* finite, since its window may leave out all of the first tile */
     }
     memset(t.outputs, 0, sizeof(float) * t.count * t.width);
     memset(t.totals, 0, sizeof(float) * t.count * LANES);
 
     int in_pool = t.count <= 2 * TILE_ROWS && s->block_size % KEY_GROUP == 0 && head_dim == t.width;
-    for (int first = 0; first < keys; first += KEY_TILE) {
+    const int oldest = t.window ? MAX(0, position + 1 - t.window) : 0;
+    for (int first = oldest / KEY_TILE * KEY_TILE; first < keys; first += KEY_TILE) {
         int count = MIN(KEY_TILE, keys - first), visible = position + 1 - first;
         view_t view;
         if (in_pool) {

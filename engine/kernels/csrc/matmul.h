@@ -6,16 +6,10 @@
  *
  * Every output is one chain of multiply-adds along the input, whatever tile computes it. */
 #pragma once
-#include "simd.h"
+#include "low_rank.h"
 
 #define ITEM_PANELS 4            /* cpu.py pads matrices to a multiple of this */
 #define ROW_BLOCK_BYTES 196608   /* the input rows of an item stay in the L2 cache */
-
-/* The first or second vector of a panel's weights for one input. */
-INLINE vec load_weights(const char *p, int second, int dtype) {
-    if (dtype != BFLOAT16) return load(p + second * LANES * size_of(dtype), dtype);
-    return (vec)(second ? (bits)AT(p) & 0xffff0000u : (bits)AT(p) << 16);
-}
 
 /* Writes, or adds, one vector of outputs. The last one of a row may be partial. */
 INLINE void put_columns(const op_t *op, float *row, int column, vec value) {
@@ -68,6 +62,7 @@ INLINE void multiply_tile(const op_t *op, int row, int rows, int panel, int pane
         MULTIPLY_ADD(sums, rows, in + k, depth, vectors, WEIGHTS)
     }
     EACH_SUM(rows, vectors) result[r * vectors + v] = sums[r][v];
+    if (op->adapters) add_adapters(op, result, row, rows, panel, panels, dtype);
     finish_tile(op, result, row, rows, panel, panels);
 }
 

@@ -1,20 +1,18 @@
 /* The operations that work a row at a time, and the table of one instruction set's kernels. */
 #include "attention.h"
-#include "matmul.h"
+#include "experts.h"
 #include "sampler.h"
 
 #define ITEM_ROWS 16
 
-static void norm_row(const op_t *op, const float *in, float *out) {
-    const float *scale = op->weight;
-    const int width = op->in_width;
+static void normalize(const float *in, float *out, const float *scale, int width, float eps) {
     vec squares = splat(0);
     int i = 0;
     for (; i + LANES <= width; i += LANES)
         squares = fmadd(AT(in + i), AT(in + i), squares);
     float sum = sum_lanes(squares);
     for (; i < width; i++) sum += in[i] * in[i];
-    float inverse = 1 / sqrtf(sum / width + op->eps);
+    float inverse = 1 / sqrtf(sum / width + eps);
     for (i = 0; i < width; i++) out[i] = in[i] * inverse * scale[i];
 }
 
@@ -46,8 +44,17 @@ static void run_row(const op_t *op, const step_t *s, size_t row) {
         unpack_row(op, s->tokens[row], op->out + row * op->out_width, s->dtype);
         break;
     case NORM:
-        norm_row(op, op->in + row * op->in_width, op->out + row * op->out_width);
+        normalize(op->in + row * op->in_width, op->out + row * op->out_width, op->weight, op->in_width, op->eps);
         break;
+    case NORM_HEADS:
+        for (int at = 0; at < op->count * s->head_dim; at += s->head_dim) {
+            float *head = op->in + row * op->in_width + at;
+            normalize(head, head, (const float *)op->weight + at, s->head_dim, op->eps);
+        }
+        break;
+    case ROUTE: route_row(op, row); break;
+    case GATHER: gather_row(op, row); break;
+    case COMBINE: combine_row(op, row); break;
     case SELECT:
         memcpy(op->out + row * op->out_width, op->in + (size_t)s->sampled_rows[row] * op->in_width,
                sizeof(float) * op->in_width);
@@ -66,12 +73,17 @@ static int rows_of(const op_t *op, const step_t *s) { return op->sampled_only ? 
 
 static int count_items(const op_t *op, const step_t *s) {
     if (op->kind == ATTEND) return attention_items(s);
-    return is_matmul(op) ? matmul_items(op, rows_of(op, s)) : CEIL_DIV(rows_of(op, s), ITEM_ROWS);
+    if (op->kind == SORT) return 1;
+    if (is_matmul(op)) return op->starts ? grouped_items(op) : matmul_items(op, rows_of(op, s));
+    return CEIL_DIV(rows_of(op, s), op->kind == REDUCE ? TILE_ROWS : ITEM_ROWS);
 }
 
 static void run_item(const op_t *op, const step_t *s, int item, float *scratch) {
     int rows = rows_of(op, s);
     if (op->kind == ATTEND) attention_item(op, s, item, scratch);
+    else if (op->kind == SORT) sort_routes(op, rows);
+    else if (op->kind == REDUCE) reduce_rows(op, item * TILE_ROWS, MIN(rows, (item + 1) * TILE_ROWS), s->dtype);
+    else if (op->starts) grouped_item(op, item, s->dtype);
     else if (is_matmul(op)) matmul_item(op, rows, item, s->dtype);
     else
         for (int row = item * ITEM_ROWS; row < MIN(rows, (item + 1) * ITEM_ROWS); row++) run_row(op, s, row);

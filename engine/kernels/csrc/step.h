@@ -4,17 +4,39 @@
 #include <stdint.h>
 
 enum dtype { FLOAT32, BFLOAT16, FLOAT16 };
-enum op_kind { EMBED, NORM, LINEAR, LINEAR_ADD, GATED, STORE_KV, ATTEND, SELECT };
+enum op_kind {
+    EMBED, NORM, NORM_HEADS, LINEAR, LINEAR_ADD, GATED, STORE_KV, ATTEND, SELECT,
+    REDUCE, ROUTE, SORT, GATHER, COMBINE
+};
+
+/* One adapter's change to a matrix, as two packed matrices. A rank of 0 is no change. */
+typedef struct {
+    const void *down, *up;
+    int64_t rank;
+} low_rank_t;
+
+/* One of a row's experts. */
+typedef struct {
+    int32_t expert, place;
+    float weight;
+} route_t;
 
 /* One operation of a model, over float32 rows. */
 typedef struct {
     int32_t kind;
     int32_t sampled_only; /* works on the rows that sample, not on all of the step's rows */
     int32_t in_width, out_width;
+    int32_t count; /* a window's keys, heads to normalise, a row's routes, or a reduced row's width */
+    int32_t experts, normalized;
     float eps;
     float *in, *out;
-    void *weight; /* a packed matrix, a norm's scale, or one layer of the KV pool */
+    void *weight; /* a packed matrix, one for each expert, a norm's scale, or a layer of the pool */
     const float *bias;
+    const low_rank_t *adapters; /* by slot */
+    const int32_t *slots;       /* each row's, or -1 */
+    float *reduced;
+    route_t *routes;
+    int32_t *starts; /* each expert's first grouped row, and then their number */
 } op_t;
 
 /* The model's shape, and one step's batch as batch.py describes it. */

@@ -1,0 +1,1 @@
+"""Tensor parallelism: rank 0 is the server, and the other ranks do as it says."""

@@ -1,0 +1,170 @@
+import base64
+import functools
+import io
+import struct
+import zlib
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from tests.e2e.servers import (
+    all_ready,
+    ask,
+    ask_across,
+    assert_pools_empty,
+    fails,
+    seen_usable,
+    wait_for,
+)
+from tests.models import save_vision_model
+
+SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def encoded(image, form="PNG"):
+    image.save(data := io.BytesIO(), form)
+    return data.getvalue()
+
+
+def noise(seed, width=50, height=40, form="PNG"):
+    pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    return encoded(Image.fromarray(pixels), form)
+
+
+def claiming(width, height):
+    """A PNG whose header says so."""
+    header = b"IHDR" + struct.pack(">II", width, height) + (data := noise(0))[24:29]
+    return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
+
+
+def chat(*parts):
+    parts = [{"text": it} if isinstance(it, str) else {"image": it} for it in parts]
+    return {"messages": [{"role": "user", "parts": parts}]}
+
+
+@functools.lru_cache(1)
+def truth(model):
+    loaded = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
+    return AutoProcessor.from_pretrained(model), loaded
+
+
+def true_answer(model, count, *parts):
+    processor, loaded = truth(model)
+    content = [
+        {"type": "text", "text": it} if isinstance(it, str) else {"type": "image"} for it in parts
+    ]
+    text = processor.apply_chat_template(
+        [{"role": "user", "content": content}], add_generation_prompt=True
+    )
+    images = [Image.open(io.BytesIO(it)) for it in parts if isinstance(it, bytes)] or None
+    inputs = processor(text=text, images=images, add_special_tokens=False, return_tensors="pt")
+    output = loaded.generate(**inputs, max_new_tokens=count, do_sample=False, eos_token_id=None)
+    return output[0, -count:].tolist()
+
+
+@pytest.fixture(scope="module")
+def site(start_shared, tmp_path_factory):
+    model = save_vision_model(tmp_path_factory.mktemp("vision"))
+    nodes = [start_shared("decode", model, "--kv-blocks=256", fault="slow") for _ in range(2)]
+    flags = ["--kv-blocks=256", "--max-num-batched-tokens=7"]  # Steps end within an image.
+    prefill = start_shared(
+        "prefill", model, *flags, f"--decode={nodes[0].address},{nodes[1].address}"
+    )
+    all_ready(prefill, *nodes)
+    wait_for(seen_usable(prefill, *nodes))
+    return SimpleNamespace(**locals())
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ["No image."],
+        [noise(1), "What?"],
+        ["This", noise(2, 90, 9, "JPEG"), "or", noise(3, 1, 3), "?"],
+    ],
+    ids=["none", "one", "two"],
+)
+async def test_an_answer_is_transformers(site, parts):
+    answer = await ask(site.prefill, None, 12, chat=chat(*parts))
+    assert answer.tokens == true_answer(site.model, 12, *parts) and answer.route.disaggregated
+    assert ("encode" in [stage.name for stage in answer.stages]) == (len(parts) > 1)
+
+
+async def test_two_images_under_the_same_words_share_only_what_comes_before_them(site):
+    async def tell(seed):
+        parts = [
+            "Thirty-two tokens or more lead.",
+            noise(seed),
+            "Say what it shows, in a few words.",
+        ]
+        answer = await ask(site.prefill, None, chat=chat(*parts), routing_key="same node")
+        assert answer.tokens == true_answer(site.model, 8, *parts)
+        return answer
+
+    first, other, again = await tell(4), await tell(5), await tell(4)
+    assert first.tokens != other.tokens
+    assert [it.usage.cached_tokens for it in (first, other)] == [0, 32]
+    assert again.usage.cached_tokens > 80
+    assert again.route.transferred_bytes < other.route.transferred_bytes
+
+
+async def test_a_data_url_is_an_image_and_no_other_url_is_fetched(site):
+    def post(url):
+        content = [
+            {"type": "image_url", "image_url": {"url": url}},
+            {"type": "text", "text": "What?"},
+        ]
+        body = {"messages": [{"role": "user", "content": content}], "return_token_ids": True}
+        return site.prefill.post("/v1/chat/completions", body | {"temperature": 0, "max_tokens": 5})
+
+    _, answer = post(f"data:image/png;base64,{base64.b64encode(noise(1)).decode()}")
+    assert answer["choices"][0]["token_ids"] == true_answer(site.model, 5, noise(1), "What?")
+    assert len(answer["prompt_token_ids"]) == answer["usage"]["prompt_tokens"]
+    for url, words in (
+        (f"http://{site.prefill.http}/live", "fetches nothing"),
+        ("data:;base64,a", "base64"),
+    ):
+        status, refusal = post(url)
+        assert status == 400 and words in refusal["error"]["message"]
+
+
+async def test_a_bad_image_is_refused_with_its_cause(site):
+    for parts, words in [
+        ([b"no image"], "none of JPEG"),
+        ([b""], "none of JPEG"),
+        ([noise(0), noise(0)[:-999]], "image 2 cannot be used"),
+        ([noise(0, form="TIFF")], "none of JPEG"),
+        ([claiming(50_000, 50_000)], "50000 x 50000"),
+        ([noise(0)] * 17, "the limit is 16"),
+        ([noise(0), "<image>"], "image token 2 times"),
+    ]:
+        with fails("INVALID_ARGUMENT", "INVALID_FIELD", words):
+            await ask(site.prefill, None, chat=chat(*parts))
+
+
+async def test_an_answer_about_an_image_outlives_its_node(site):
+    def kill():
+        next(node for node in site.nodes if node.metric("requests_running")).kill()
+
+    assert_pools_empty(*site.nodes)
+    answer = await ask_across(kill, site.prefill, None, 90, chat=chat(noise(6), "Go on."))
+    assert answer.tokens == true_answer(site.model, 90, noise(6), "Go on.")
+
+
+@pytest.mark.weights
+async def test_smolvlm_gives_transformers_answer(start):
+    picture = Image.new("RGB", (400, 100), "white")
+    ImageDraw.Draw(picture).ellipse((160, 10, 240, 90), "red")
+    flags, parts = (
+        ["--dtype=float32", "--kv-blocks=128"],
+        [encoded(picture), "What is in this image?"],
+    )
+    node = start("decode", SMOL_VLM, *flags)
+    all_ready(node, prefill := start("prefill", SMOL_VLM, *flags, f"--decode={node.address}"))
+    answer = await ask(prefill, None, 12, chat=chat(*parts))
+    print(answer.text, answer.stages)
+    assert answer.tokens == true_answer(SMOL_VLM, 12, *parts) and "red" in answer.text.lower()

@@ -1,0 +1,11 @@
+import pytest
+
+from engine.kernels import native
+
+
+@pytest.fixture(params=native.INSTRUCTION_SETS)
+def library(request):
+    try:
+        return native.Library(request.param)
+    except native.Unsupported as cause:
+        pytest.skip(str(cause))
