@@ -71,10 +71,10 @@ def save_adapted(folder, kind):
     """A model of two layers, two adapters for it, and the name of none."""
     if kind in FAMILIES:
         model = save_family(folder / kind, kind, num_hidden_layers=2, num_key_value_heads=1)
-        targets = ["q_proj", "o_proj", r"layers\.1\.mlp\.up_proj"]
     else:
-        model, targets = save_model(folder / kind, kind=kind), ["c_attn", "c_proj"]
-    options = {"target_modules": f".*({'|'.join(targets)})", "fan_in_fan_out": kind == "gpt2"}
+        model = save_model(folder / kind, kind=kind)
+    targets = ["q_proj", "o_proj"] if kind == "qwen3_moe" else "all-linear"
+    options = {"target_modules": targets, "fan_in_fan_out": kind == "gpt2"}
     return model, [*(save_lora(folder / str(r), model, r, r=r, **options) for r in (3, 20)), ""]
 
 

@@ -23,7 +23,14 @@ from tests.e2e.servers import (
     wait_for,
 )
 from tests.engine.steps import random_prompts
-from tests.models import save_family, save_lora, save_prompt_tuning, true_logits
+from tests.models import (
+    FEW_HEADS,
+    save_family,
+    save_lora,
+    save_model,
+    save_prompt_tuning,
+    true_logits,
+)
 
 pytestmark = pytest.mark.weights
 PROMPTS = random_prompts(0, [1, 16, 33, 150])
@@ -33,7 +40,7 @@ PROMPTS = random_prompts(0, [1, 16, 33, 150])
 def site(start_shared, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     model = save_family(folder / "model", "qwen3_moe", sliding_window=70)
-    targets = r".*(self_attn\.._proj|layers\.1\.mlp\..*_proj)"
+    targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
     adapters = {"": "", "lora": save_lora(folder / "lora", model, target_modules=targets)}
     adapters["soft"] = save_prompt_tuning(folder / "soft", model)
     shared = ["--kv-blocks=512", "--max-num-batched-tokens=64", f"--lora=soft={adapters['soft']}"]
@@ -160,3 +167,29 @@ def test_sigterm_drains_a_server_and_ends_its_ranks(site):
     node.process.send_signal(signal.SIGTERM)
     assert node.process.wait(20) == 0
     wait_for(lambda: not rank.is_running() or rank.status() == "zombie", timeout_s=5)
+
+
+async def test_three_ranks_share_two_kv_heads_and_an_adapter_of_every_projection(start, tmp_path):
+    model = save_model(tmp_path / "model", **FEW_HEADS)
+    adapter = save_lora(tmp_path / "lora", model)
+    flags = ["--local-only", "--tensor-parallel=3", "--kv-blocks=64", f"--lora=a={adapter}"]
+    all_ready(server := start("prefill", model, *flags))
+    answer = await ask(server, PROMPTS[3], sampling={"logprobs": 0}, adapter="a")
+    truth = true_logits(model, PROMPTS[3] + answer.tokens, adapter).log_softmax(-1)[-9:-1]
+    scores = [it.logprob for message in answer.messages for it in message.logprobs]
+    assert scores == pytest.approx(truth.amax(1).tolist(), abs=1e-4)
+
+
+def test_ranks_that_cannot_start_give_one_message(tiny):
+    flags = [
+        f"--model={tiny}",
+        "--port=0",
+        "--http-port=0",
+        "--tensor-parallel=2",
+        "--kv-blocks=999999999",
+    ]
+    result = subprocess.run(
+        [KVRELAY, "decode", *flags], capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert result.stderr.count("--kv-blocks") == 1

@@ -41,7 +41,7 @@ def test_interpreted_kernels_match_the_reference(request, model, dtype, block_si
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt2"])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "llama", "gpt2"])
 def test_interpreted_kernels_run_windows_norms_experts_adapters_and_other_models(tmp_path, kind):
     folder, adapters = save_adapted(tmp_path, kind)
     check("interpret", folder, "float32", 16, *adapters, interpret=True)
