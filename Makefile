@@ -16,8 +16,8 @@ define ISOLATED
 	unshare --net --mount $$([ "$$(id -u)" = 0 ] || echo --map-root-user) $(BIN)/pytest -s $(1)
 endef
 
-.PHONY: install demo test test-slow test-languages test-tools test-kubernetes chaos soak lint stubs \
-	baseline bench gpu-check
+.PHONY: install demo test test-slow test-models test-languages test-tools test-kubernetes chaos soak \
+	lint stubs baseline bench gpu-check
 
 install: .venv/installed
 
@@ -51,10 +51,13 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not (gpu or slow or endurance or languages or tools)'
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not (gpu or slow or weights or endurance or languages or tools)'
 
 test-slow: install
 	$(BIN)/pytest -n 2 -m slow
+
+test-models: install
+	$(BIN)/pytest -m weights
 
 test-languages: install
 	$(BIN)/pytest tests/e2e/test_languages.py
@@ -94,7 +97,9 @@ baseline: install
 
 # make bench LLAMA_SERVER=path/to/llama-server GGUF='f16.gguf bf16.gguf' FLAGS='--scale 0.5'
 bench: install
-	for name in decisions kernels transfer relay overload features; do $(BIN)/python -m benchmarks $$name || exit; done
+	for name in decisions kernels transfer relay overload features doors adapters; do \
+		$(BIN)/python -m benchmarks $$name || exit; \
+	done
 	$(BIN)/python -m benchmarks serving $(addprefix --llama-server=,$(LLAMA_SERVER)) \
 		$(addprefix --gguf=,$(GGUF)) $(FLAGS)
 

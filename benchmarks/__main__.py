@@ -1,5 +1,6 @@
 import click
 
+from benchmarks.adapters import adapters
 from benchmarks.decisions import decisions
 from benchmarks.doors import doors
 from benchmarks.features import features
@@ -10,5 +11,5 @@ from benchmarks.serving import serving
 from benchmarks.transfer import transfer
 
 if __name__ == "__main__":
-    commands = [decisions, doors, features, kernels, overload, relay, serving, transfer]
+    commands = [adapters, decisions, doors, features, kernels, overload, relay, serving, transfer]
     click.Group(commands=commands, help="Run these on an idle machine.")()

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from statistics import median
 
 import click
@@ -13,6 +13,7 @@ from common.settings import EngineSettings
 from kvrelay import AsyncClient
 from kvrelay.fields import SamplingFields
 
+LAYOUTS = {"local": ("prefill", "--local-only"), "split": ("up",)}
 REQUESTS, AT_ONCE, PROMPT_TOKENS, OUTPUT_TOKENS = 32, 16, 256, 64
 PLAIN: SamplingFields = {"max_tokens": OUTPUT_TOKENS, "ignore_eos": True, "temperature": 0}
 RICH: SamplingFields = {
@@ -26,11 +27,16 @@ RICH: SamplingFields = {
 }
 
 
-async def _tokens_per_s(client: AsyncClient, sampling: SamplingFields) -> float:
+async def batch_tokens_per_s(
+    client: AsyncClient, sampling: SamplingFields, adapters: Sequence[str] = ("",)
+) -> float:
+    """The requests take the adapters in turn."""
+
     async def keep_asking(left: Iterator[int]) -> None:
-        for _ in left:
+        for number in left:
             prompt = random.choices(range(1000, 30000), k=PROMPT_TOKENS)
-            await client.complete(token_ids={"ids": prompt}, sampling=sampling)
+            adapter = adapters[number % len(adapters)]
+            await client.complete(token_ids={"ids": prompt}, sampling=sampling, adapter=adapter)
 
     began_at, left = time.monotonic(), iter(range(REQUESTS))
     await asyncio.gather(*(keep_asking(left) for _ in range(AT_ONCE)))
@@ -41,7 +47,7 @@ async def _measure(name: str, target: str, rounds: int) -> None:
     async with AsyncClient(target) as client:
         ratios = []
         for _ in range(rounds):
-            plain, rich = await _tokens_per_s(client, PLAIN), await _tokens_per_s(client, RICH)
+            plain, rich = [await batch_tokens_per_s(client, it) for it in (PLAIN, RICH)]
             click.echo(f"  {name}: {plain:.3g} tokens/s greedy, {rich:.3g} with the features")
             ratios.append(rich / plain)
     click.echo(f"  {name}: they cost {1 - median(ratios):.1%}")
@@ -52,6 +58,6 @@ async def _measure(name: str, target: str, rounds: int) -> None:
 @click.option("--rounds", default=3, show_default=True)
 def features(model: str, rounds: int) -> None:
     """`batch` with top-p, three penalties and 5 logprobs, beside `batch` with none."""
-    for name, flags in {"local": ("prefill", "--local-only"), "split": ("up",)}.items():
+    for name, flags in LAYOUTS.items():
         with servers.kvrelay(*flags, f"--model={model}") as server:
             asyncio.run(_measure(name, server.target, rounds))
