@@ -6,7 +6,7 @@ import torch
 from common.settings import EngineSettings
 from engine.loading import load_model
 from tests.engine.steps import random_prompts, run_shuffled, worst_error
-from tests.models import true_logits
+from tests.models import FAMILIES, save_adapted, true_logits
 
 pytestmark = pytest.mark.gpu
 
@@ -20,6 +20,17 @@ def test_triton_matches_the_reference(request, model, block_size, dtype, graphs)
 
     capture = CudaGraphs if graphs else None
     compare_with_reference(request.getfixturevalue(model), dtype, block_size, "cuda", capture)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["llama", *FAMILIES, "gpt2"])
+def test_each_family_matches_the_reference_under_adapters(tmp_path, kind, dtype):
+    from engine.kernels.gpu import CudaGraphs
+    from tests.engine.triton_checks import compare_with_reference
+
+    pytest.importorskip("peft")
+    folder, adapters = save_adapted(tmp_path, kind)
+    compare_with_reference(folder, dtype, 16, "cuda", CudaGraphs, adapters)
 
 
 def test_a_model_loaded_with_device_cuda_matches_transformers(tiny):
