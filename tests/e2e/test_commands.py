@@ -85,7 +85,7 @@ def test_up_stops_when_one_child_cannot_start(tiny):
         (["up", "--model=example/not-cached"], "could not be downloaded"),
         (["decode", "--model=.", "--port=0", "--http-port=0"], "config.json is missing"),
         (["decode", "--kv-blocks=0"], "--kv-blocks"),
-        (["decode", "--tensor-parallel=2"], "--tensor-parallel"),
+        (["decode", "--tensor-parallel=0"], "--tensor-parallel"),
         (["decode", "--lora=a=b"], "--lora"),
         (["prefill", "--decode=nowhere"], "not host:port"),
         (["prefill", "--decode=k8s:decode"], "k8s:namespace/service"),

@@ -220,7 +220,7 @@ def test_a_full_pool_evicts_the_request_that_arrived_last():
 
 
 def test_the_pool_prefers_neighbours_and_evicts_a_prompt_from_its_tail():
-    pool, keys = BlockPool(4), BlockKeys("", SIZE).of(list(range(12)))
+    pool, keys = BlockPool(4), BlockKeys(Origin(), SIZE).of(list(range(12)))
     blocks = pool.take((), 3)
     assert blocks == [0, 1, 2]
     for block, key in zip(blocks, keys, strict=True):
@@ -268,7 +268,7 @@ def test_retention_decides_which_cached_blocks_go_first(wish, left):
         rig.start(job_id, prompts[job_id], retention=[] if job_id else [wish])
         rig.step()
     rig.start(2, [3] * 12)
-    keys = [BlockKeys("", SIZE).of(prompt) for prompt in prompts]
+    keys = [BlockKeys(Origin(), SIZE).of(prompt) for prompt in prompts]
     assert [len(rig.scheduler.pool.match(each)) for each in keys] == left
 
 
