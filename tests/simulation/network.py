@@ -137,6 +137,8 @@ class Channel:
     def stream_stream(self, path, **_):
         return lambda requests=None: Call(self, path.rpartition("/")[2], requests)
 
+    stream_unary = stream_stream
+
     def unary_unary(self, path, **_):
         async def call(request, timeout):  # noqa: ASYNC109
             stream = self.stream_stream(path)()

@@ -230,7 +230,7 @@ class World:
             host.engine.hung = True
             host.run(host.engine._turn_soon)
         else:
-            crash = lambda: host.engine._fail("a planted fault")  # noqa: E731
+            crash = lambda: host.engine.fail("a planted fault")  # noqa: E731
             host.run({"kill": host.kill, "drain": host.stop.set, "crash": crash}[kind])
         while not host.dead:  # noqa: ASYNC110
             await asyncio.sleep(0.25)
