@@ -170,7 +170,7 @@ def test_sigterm_drains_a_server_and_ends_its_ranks(site):
 
 
 async def test_three_ranks_share_two_kv_heads_and_an_adapter_of_every_projection(start, tmp_path):
-    model = save_model(tmp_path / "model", **FEW_HEADS)
+    model = save_model(tmp_path / "model", **FEW_HEADS | {"hidden_size": 54})
     adapter = save_lora(tmp_path / "lora", model)
     flags = ["--local-only", "--tensor-parallel=3", "--kv-blocks=64", f"--lora=a={adapter}"]
     all_ready(server := start("prefill", model, *flags))
