@@ -57,7 +57,7 @@ test-slow: install
 	$(BIN)/pytest -n 2 -m slow
 
 test-models: install
-	$(BIN)/pytest -m weights
+	$(BIN)/pytest -n 2 --dist loadfile -m weights
 
 test-languages: install
 	$(BIN)/pytest tests/e2e/test_languages.py

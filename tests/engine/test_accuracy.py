@@ -16,7 +16,7 @@ QUESTIONS = [
 ]
 
 
-@pytest.mark.parametrize("name", [SMOL_135M, SMOL_360M])
+@pytest.mark.parametrize("name", [SMOL_135M, pytest.param(SMOL_360M, marks=pytest.mark.weights)])
 def test_no_greedy_token_is_a_quarter_nat_below_the_float32_best(name):
     model = load_model(EngineSettings(name, kv_blocks=64, device="cpu"))
     scheduler, tokenizer = model.scheduler, Tokenizer(model.folder)
