@@ -9,12 +9,12 @@ from statistics import median
 import click
 
 from benchmarks import servers
+from benchmarks.workloads import AT_ONCE, OUTPUT_TOKENS, PROMPT_TOKENS, REQUESTS
 from common.settings import EngineSettings
 from kvrelay import AsyncClient
 from kvrelay.fields import SamplingFields
 
 LAYOUTS = {"local": ("prefill", "--local-only"), "split": ("up",)}
-REQUESTS, AT_ONCE, PROMPT_TOKENS, OUTPUT_TOKENS = 32, 16, 256, 64
 PLAIN: SamplingFields = {"max_tokens": OUTPUT_TOKENS, "ignore_eos": True, "temperature": 0}
 RICH: SamplingFields = {
     **PLAIN,

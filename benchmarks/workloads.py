@@ -1,4 +1,4 @@
-"""The five workloads in which the speed goals are stated. They work on any server."""
+"""The workloads in which the speed goals are stated. They work on any server."""
 
 import asyncio
 import sys
@@ -10,6 +10,7 @@ from cli.bench import load
 from cli.bench.targets import Ask, Reply
 from cli.bench.workload import Job, Limits, Prompts, Workload, stutter
 
+REQUESTS, AT_ONCE, PROMPT_TOKENS, OUTPUT_TOKENS = 32, 16, 256, 64  # of `batch`
 GOODPUT_WINDOW_S = 50
 GOODPUT_STEP = 1.25
 GOODPUT_MOST_RUNS = 6
@@ -36,7 +37,7 @@ class Workloads:
         return {"prefill tokens/s": median(r.prompt_tokens / r.first_token_s for r in replies)}
 
     async def batch(self) -> dict[str, float]:
-        replies = await self._many(32, 256, 64, concurrency=16)
+        replies = await self._many(REQUESTS, PROMPT_TOKENS, OUTPUT_TOKENS, concurrency=AT_ONCE)
         return {"batch tokens/s": load.summarise(replies, self.limits)["output_tokens_per_s"]}
 
     async def stall(self) -> dict[str, float]:

@@ -10,8 +10,7 @@ from typing import Any, Literal, TypeVar
 import click
 
 from cli import config
-from cli.help import GENERAL, Flag
-from common.settings import TOPICS
+from cli.help import GENERAL, TOPICS, Flag
 
 T = TypeVar("T")
 Command = Callable[..., Any]
@@ -77,8 +76,10 @@ def to_arguments(*settings: Any) -> list[str]:
     arguments = []
     for name, value in (item for group in settings for item in vars(group).items()):
         for part in value if isinstance(value, tuple) else [value]:
-            if part is not None and part is not False:
-                arguments.append(_spelling(name) + ("" if part is True else f"={part}"))
+            if isinstance(part, bool):  # Or the child's environment could turn a switch on.
+                arguments.append(_spelling(name if part else f"no_{name}"))
+            elif part is not None:
+                arguments.append(f"{_spelling(name)}={part}")
     return arguments
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from cli import ranks
 from cli.flags import to_arguments
+from cli.follow import follow
 from cli.lifetime import StopSignals, exit_with_parent, first_of, in_thread, on_sigquit
 from common.access import Dialer
 from common.errors import RequestFailure, StartupError
@@ -94,7 +95,7 @@ async def _run(
     faulthandler.enable()  # A crash in C still leaves the stacks.
     if (seat := ranks.launched_seat(settings.tensor_parallel)) and seat.shard.rank:
         node = own if isinstance(own, DecodeSettings) else None
-        return await ranks.follow(seat, settings, server, node)
+        return await follow(seat, settings, server, node)
     stop, model_name = StopSignals(), settings.served_model_name or settings.model
     host = Host(server, {"role": name, "model": model_name, "version": version("kvrelay")})
     on_sigquit(lambda: host.report("SIGQUIT asked for it; the server goes on"))

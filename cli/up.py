@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import os
 import re
@@ -47,14 +46,6 @@ class Child:
     def signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
             self.process.send_signal(number)
-
-
-def share_cores(cores: list[int], children: int) -> list[list[int]]:
-    """Neighbouring cores for each child. With too few to go round, children take turns."""
-    if len(cores) < children:
-        return [[cores[index % len(cores)]] for index in range(children)]
-    cuts = [len(cores) * index // children for index in range(children + 1)]
-    return [cores[start:end] for start, end in itertools.pairwise(cuts)]
 
 
 class Cluster:
@@ -105,15 +96,15 @@ class Cluster:
     async def _serve(self, prefill_nodes: int, decode_nodes: int) -> None:
         """Returns only by raising, when the servers can no longer serve."""
         await in_thread(lambda: hub.locate(self._engine.model, self._engine.revision))
-        shares = share_cores(list(range(usable_cores())), prefill_nodes + decode_nodes)
+        servers = prefill_nodes + decode_nodes
         for index in range(decode_nodes):
             settings = replace(self._decode, data_port=0) if index else self._decode
-            await self._start("decode", shares, self._node_settings(), settings)
+            await self._start("decode", servers, self._node_settings(), settings)
         await asyncio.gather(*map(self._learn_ports, self._children))
         prefill = replace(self._prefill, decode=",".join(str(c.grpc) for c in self._children))
         for index in range(prefill_nodes):
             server = replace(self._server, port=0, http_port=0) if index else self._server
-            await self._learn_ports(await self._start("prefill", shares, server, prefill))
+            await self._learn_ports(await self._start("prefill", servers, server, prefill))
         await self._wait_until_ready()
         for child in self._children:
             print(f"{child.role} ready: grpc={child.grpc} http={child.http}", flush=True)
@@ -132,14 +123,14 @@ class Cluster:
         return replace(self._server, port=0, http_port=0, **changes)
 
     async def _start(
-        self, role: str, shares: list[list[int]], server: ServerSettings, settings: object
+        self, role: str, servers: int, server: ServerSettings, settings: object
     ) -> Child:
-        cores = shares[len(self._children)]
+        cores = (usable_cores() + len(self._children)) // servers  # The last get those left over.
         engine = replace(
             self._engine,
-            threads=self._engine.threads or max(1, len(cores) // self._engine.tensor_parallel),
-            cpu_memory_utilization=self._engine.cpu_memory_utilization / len(shares),
-            gpu_memory_utilization=self._engine.gpu_memory_utilization / len(shares),
+            threads=self._engine.threads or max(1, cores // self._engine.tensor_parallel),
+            cpu_memory_utilization=self._engine.cpu_memory_utilization / servers,
+            gpu_memory_utilization=self._engine.gpu_memory_utilization / servers,
         )
         process = await asyncio.create_subprocess_exec(
             # -P: or a `common/` in the user's folder would shadow ours.

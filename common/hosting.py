@@ -2,11 +2,8 @@
 
 import asyncio
 import contextlib
-import errno
 import io
 import logging
-import os
-import socket
 import uuid
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Protocol
@@ -17,15 +14,14 @@ from aiohttp import web
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from common import metrics, tls
-from common.access import Guard
+from common import metrics
 from common.addresses import Address
-from common.errors import StartupError
+from common.grpc_port import GrpcPort, bind
 from common.http_errors import HttpError
 from common.http_port import HttpPort
 from common.keys import VARIABLES
 from common.report import log_report
-from common.rpc import MESSAGE_LIMIT_BYTES, SERVER_OPTIONS
+from common.rpc import MESSAGE_LIMIT_BYTES
 from common.settings import ServerSettings
 from common.telemetry import Telemetry
 
@@ -73,31 +69,6 @@ class Role(Services, Protocol):
         """Takes nothing new, and returns once it holds no request, ending any that outstay."""
 
 
-class GrpcPort:
-    """A gRPC server behind the keys and the certificate that the settings name."""
-
-    def __init__(self, settings: ServerSettings, role: str, telemetry: Telemetry) -> None:
-        self._host, self.guard = settings.host, Guard(settings, role, telemetry)
-        files = (settings.tls_cert, settings.tls_key, settings.tls_client_ca)
-        self.tls = tls.ServerTls(*files) if any(files) else None
-        self._credentials = self.tls and self.tls.grpc_credentials()
-        options = list(SERVER_OPTIONS)
-        if age_s := settings.max_connection_age:  # It cuts no call that has begun.
-            options.append(("grpc.max_connection_age_ms", min(round(1000 * age_s), 2**31 - 1)))
-        guards = [self.guard] if self.guard.keys or self.guard.admin_keys else []
-        self.server = grpc.aio.server(options=options, interceptors=guards)
-
-    def add(self, port: int, flag: str) -> int:
-        address = Address(self._host, port)
-        _bind(address, flag).close()  # gRPC's own failure does not say why.
-        try:
-            if self._credentials:
-                return int(self.server.add_secure_port(str(address), self._credentials))
-            return int(self.server.add_insecure_port(str(address)))
-        except RuntimeError:
-            raise StartupError(f"cannot listen on {address} ({flag})") from None
-
-
 class Host:
     """Listens before the model loads: a taken port fails at once, and probes are answered."""
 
@@ -125,7 +96,7 @@ class Host:
         host = self._settings.host
         self._warn_if_open()
         grpc_port = self.grpc.add(self._settings.port, "--port")
-        http = _bind(Address(host, self._settings.http_port), "--http-port")
+        http = bind(Address(host, self._settings.http_port), "--http-port")
         await self._http.start(http)
         return Address(host, grpc_port), Address(host, http.getsockname()[1])
 
@@ -231,15 +202,3 @@ class Host:
 async def _name_the_request(request: web.Request, response: web.StreamResponse) -> None:
     if (name := request.get(REQUEST_ID, "")) and name.isprintable():
         response.headers["X-Request-Id"] = name[:1024]
-
-
-def _bind(address: Address, flag: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-    try:
-        return socket.create_server(
-            (address.host, address.port), family=family, dualstack_ipv6=address.host == "::"
-        )
-    except OSError as error:
-        known = error.errno in errno.errorcode
-        cause = os.strerror(error.errno or 0).lower() if known else "--host is not a known name"
-        raise StartupError(f"cannot listen on {address} ({flag}): {cause}") from None

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from typing import Any
 
 import grpc
@@ -25,6 +26,8 @@ STATUSES = {
     grpc.StatusCode.DEADLINE_EXCEEDED: 504,
 }
 TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+# HTTP bodies are flat, so a field loses its prefix. The caller's own words are quoted, and stay.
+NESTING = re.compile(r"""(?<![\w'"`./-])(sampling|chat)\.(?=[a-z])""")
 
 
 class HttpError(Exception):
@@ -46,7 +49,7 @@ class HttpError(Exception):
         return cls(
             STATUSES.get(code_of(error), 500),
             "context_length_exceeded" if error.reason == ERROR_REASON_TOO_LONG else code,
-            str(error).replace("sampling.", "").replace("chat.", ""),  # These bodies are flat.
+            NESTING.sub("", str(error)),
             retry_s=error.retry_after_s,
         )
 

@@ -173,22 +173,3 @@ class DecodeSettings:
     lease_timeout: float = setting(
         10.0, "Seconds of a prefill server's silence that end its lease.", min=2
     )
-
-
-# The headings of `--help`, in order, and the settings under each.
-TOPICS = {
-    "Model": "model revision served_model_name dtype max_model_len lora max_loras logits_processor "
-    "generation_config chat_template tool_call_parser",
-    "Listening": "host port http_port data_port advertise_host max_connection_age phases",
-    "Routing": "decode local_only fallback balancer split split_min_tokens",
-    "Compute": "device kernels enforce_eager threads tensor_parallel max_num_seqs "
-    "max_num_batched_tokens max_stall_tokens",
-    "Memory": "kv_blocks block_size gpu_memory_utilization cpu_memory_utilization",
-    "KV transfer": "transport ucx_library require_lane transfer_checksum",
-    "Limits and timeouts": "max_requests max_sessions max_wait max_attempts retry_budget "
-    "slow_reader_timeout lease_timeout step_timeout grace_period",
-    "Security": "api_key_file admin admin_key_file node_secret_file tls_cert tls_key "
-    "tls_client_ca tls_ca tls_server_name",
-    "Logs, metrics and traces": "log_level log_format log_requests log_prompts summary_interval "
-    "vllm_metrics otlp_endpoint",
-}

@@ -68,7 +68,7 @@ class LeaseTable:
         for block in lease.blocks:
             if self._filling.get(block) is lease:  # A job that has ended has let its blocks go.
                 del self._filling[block]
-        self._ended.append(lease.facts | {"ending": "released"})
+        self._ended.append(lease.facts)
         if not lease.writable:
             self._release_blocks(lease.job_id)
             return

@@ -84,10 +84,10 @@ class Session:
         finally:
             if self._aside:
                 self._aside.cancel()
+            facts["ending"] = errors.ErrorReason.Name(reason) if reason else "released"
             node.leases.end(lease)
             if not request.probe:
-                ending = errors.ErrorReason.Name(reason) if reason else "released"
-                node.telemetry.note_end(facts | {"ending": ending}, reason, span)
+                node.telemetry.note_end(facts, reason, span)
 
     async def _compile(self) -> None:
         try:

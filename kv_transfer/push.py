@@ -16,7 +16,6 @@ class Push:
     def __init__(self, link: Link, region: Region) -> None:
         self.size_bytes = 0
         self.in_flight_s = self._settled_at = 0.0  # without the waits for the next layer
-        self.transport = link.transport
         self._link, self._region = link, region
         self._lock = threading.Lock()
         self._stopped = False

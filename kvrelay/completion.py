@@ -51,11 +51,10 @@ class Completion:
             choice.logprobs += message.logprobs
             choice.reasoning += message.reasoning
             for part in message.tool_calls:
-                if part.index == len(choice.tool_calls):
-                    choice.tool_calls.append(
-                        pb.ToolCall(index=part.index, id=part.id, name=part.name)
-                    )
-                choice.tool_calls[part.index].arguments += part.arguments
+                calls = choice.tool_calls  # A resumed answer's need not begin at 0.
+                if not calls or calls[-1].index != part.index:
+                    calls.append(pb.ToolCall(index=part.index, id=part.id, name=part.name))
+                calls[-1].arguments += part.arguments
             if message.finish_reason:
                 name = pb.FinishReason.Name(message.finish_reason)
                 choice.finish_reason = name.removeprefix("FINISH_REASON_").lower()

@@ -40,8 +40,9 @@ def serve(
 ) -> Iterator[Deployment]:
     """Runs `kvrelay up` on free ports, and gives its addresses once it is ready.
 
-    Keywords are its flags: `decode_nodes=2`, `fallback=True`, or a list for one that repeats. The
-    servers' log is copied to `log`. They stop when the block ends, or this process is killed.
+    Keywords are its flags: `decode_nodes=2`, `fallback=True`, or a list for one that repeats.
+    `None` or `False` leaves a flag out. The servers' log is copied to `log`. They stop when the
+    block ends, or this process is killed.
     """
     given = {"model": model, "port": 0, "http_port": 0} | flags
     command = [sys.executable, "-P", "-m", "cli.main", "up", "--supervised", *_arguments(given)]

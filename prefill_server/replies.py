@@ -1,6 +1,7 @@
 """Writes what is new in a request to its client."""
 
 import asyncio
+import sys
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -130,4 +131,6 @@ def write_usage(request: Request, usage: pb.Usage) -> None:
 
 
 def _most_scores(scoring: Scoring | None, vocabulary: int) -> int:
-    return max(1, SCORE_BYTES_A_MESSAGE // (scoring or Scoring()).size_bytes(vocabulary))
+    if not scoring:
+        return sys.maxsize
+    return max(1, SCORE_BYTES_A_MESSAGE // scoring.size_bytes(vocabulary))

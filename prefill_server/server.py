@@ -1,11 +1,9 @@
 """The prefill role: its services, over one engine and a fleet of decode nodes."""
 
-import asyncio
 import secrets
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from importlib.metadata import version
 
 import grpc
 
@@ -15,15 +13,13 @@ from common.protocol import with_protocol
 from common.settings import PrefillSettings
 from engine.tokenizer import Tokenizer
 from kv_transfer.interface import Sender
-from kvrelay.v1 import info_pb2 as info
 from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from kvrelay.v1.phases_pb2_grpc import add_PhaseServiceServicer_to_server
 from load_balancer.discovery import Source
 from load_balancer.fleet import Fleet
-from load_balancer.node import Node
+from prefill_server.about import About
 from prefill_server.admission import Admission
 from prefill_server.chat.formats import choose_format
-from prefill_server.checks import MOST_LOGPROBS
 from prefill_server.connections import Connections
 from prefill_server.defaults import sampling_defaults
 from prefill_server.generation import Generation
@@ -33,15 +29,13 @@ from prefill_server.inputs import Inputs, Limit
 from prefill_server.openai_api.routes import OpenAiRoutes
 from prefill_server.phases import Phases
 from prefill_server.probes import Probes
-from prefill_server.registry import LOADING_STAGES, Registry
+from prefill_server.registry import Registry
 from prefill_server.router import Router
 from prefill_server.sessions import Sessions
 from prefill_server.site import Site
 from prefill_server.spreading import Spreader
-from serving.adapters import Adapters
 from serving.core import Core
 
-VERSION = version("kvrelay")
 UNREADY_AFTER_S = 10  # of a stall. Prompts make steps less even here than on a decode node.
 
 
@@ -60,8 +54,6 @@ class PrefillServer:
         self, settings: PrefillSettings, core: Core, tokenizer: Tokenizer, peers: Peers
     ) -> None:
         model, engine, telemetry, ranks = core.model, core.engine, core.telemetry, core.ranks
-        self._adapters = core.adapters
-        self._model, self._name = model, f"{socket.gethostname()}/{secrets.token_hex(4)}"
         self._splits = not settings.local_only
         self._needs_node = not (settings.local_only or settings.fallback)
         self._registry = Registry(settings.max_requests, settings.slow_reader_timeout, telemetry)
@@ -72,7 +64,7 @@ class PrefillServer:
         self._fleet = Fleet(peers.source, connections, peers.dialer)
         self.spreader = Spreader(self._fleet, connections)
         self._probes = Probes(self._site, connections)
-        self._sessions = Sessions(engine, settings.max_sessions)
+        sessions = Sessions(engine, settings.max_sessions)
         limit = min(
             Limit(model.context_length, "the context"),
             Limit(model.pool_tokens, "the prefill server's KV pool"),
@@ -82,7 +74,7 @@ class PrefillServer:
             tokenizer, model.vocab_size, limit, tool_format, Images(model.vision, settings.max_wait)
         )
         from_model = settings.generation_config == "model"
-        self._admission = Admission(
+        admission = Admission(
             inputs=inputs,
             grammars=core.grammars,
             defaults=sampling_defaults(model.generation_config if from_model else {}),
@@ -95,14 +87,25 @@ class PrefillServer:
         router = Router(settings, self._site, self._fleet, connections, self._probes)
         generation = Generation(
             self._registry,
-            self._sessions,
-            self._admission,
+            sessions,
+            admission,
             router,
             core.adapters,
             settings.log_prompts,
         )
-        self.inference = Inference(generation, inputs, self._name, self._model_info, self._info)
-        self.phases = Phases(generation, self._name, settings.phases)
+        name = f"{socket.gethostname()}/{secrets.token_hex(4)}"
+        about = About(
+            name=name,
+            model=model,
+            adapters=core.adapters,
+            admission=admission,
+            site=self._site,
+            registry=self._registry,
+            sessions=sessions,
+            why_not_ready=lambda: self.why_not_ready,
+        )
+        self.inference = Inference(generation, inputs, name, about.of_model, about.of_server)
+        self.phases = Phases(generation, name, settings.phases)
         self.answer_http = OpenAiRoutes(self.inference).answer
 
     @property
@@ -145,58 +148,3 @@ class PrefillServer:
         await self._registry.drain(grace_s)
         await self._site.settle(timeout_s=1.0)
         await self._fleet.close()
-
-    def _model_info(self) -> info.GetModelInfoResponse:
-        model, admission = self._model, self._admission
-        return info.GetModelInfoResponse(
-            model=model.name,
-            dtype=model.fingerprint["dtype"],
-            vocab_size=model.vocab_size,
-            hidden_size=model.hidden_size,
-            eos_token_ids=sorted(model.eos_token_ids),
-            has_chat_template=bool(admission.inputs.tokenizer.chat_template),
-            context_length=model.context_length,
-            max_request_tokens=model.max_request_tokens,
-            max_choices=admission.most_choices,
-            max_logprobs=MOST_LOGPROBS,
-            block_size=self._site.block_size,
-            sampling_defaults=info.SamplingDefaults(**admission.defaults),
-            logits_processors=admission.processors,
-            adapters=self._adapters.by_name,
-            tensor_parallel=self._site.ranks.count,
-            takes_images=bool(model.vision),
-        )
-
-    def _info(self) -> info.GetServerInfoResponse:
-        engine, (running, waiting) = self._site.engine, self._registry.counts()
-        loading = self._registry.count_in(LOADING_STAGES)
-        return info.GetServerInfoResponse(
-            server=self._name,
-            version=VERSION,
-            requests_running=running - loading,
-            requests_waiting=waiting,
-            requests_loading=loading,
-            sessions=len(self._sessions),
-            paused=engine.paused,
-            why_not_ready=self.why_not_ready,
-            since_last_step_ms=1e3
-            * (asyncio.get_running_loop().time() - engine.journal.last_step_at),
-            blocks_used=engine.scheduler.pool.used,
-            blocks_capacity=engine.scheduler.pool.capacity,
-            decode_nodes=[_node_info(node, self._adapters) for node in self._fleet.nodes],
-        )
-
-
-def _node_info(node: Node, adapters: Adapters) -> info.DecodeNodeInfo:
-    return info.DecodeNodeInfo(
-        address=str(node.address),
-        why_unusable=node.why_unusable or node.why_suspect,
-        requests=node.requests,
-        free_blocks=node.load.free_blocks,
-        total_blocks=node.load.total_blocks if node.max_request_tokens else 0,
-        max_request_tokens=node.max_request_tokens,
-        paused=node.paused,
-        draining=node.draining,
-        lanes=node.lanes,
-        adapters=[name for name, it in adapters.by_name.items() if it.digest in node.adapters],
-    )

@@ -8,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from cli.bench.load import IN_TIME_SHARE
 from cli.bench.workload import Limits
 
 Run = Mapping[str, Any]
@@ -45,7 +46,7 @@ def plot(series: Mapping[str, Sequence[Run]], limits: Limits, path: Path) -> Non
     panels = (
         ("first token, p90 (s)", lambda r: r["first_token_ms"]["p90"] / 1e3, limits.first_token_s),
         ("gap between tokens, p99 (s)", lambda r: r["gap_ms"].get("p99", 0) / 1e3, limits.gap_s),
-        ("share within both limits", lambda r: r["share_in_time"], 0.9),
+        ("share within both limits", lambda r: r["share_in_time"], IN_TIME_SHARE),
     )  # fmt: skip
     for axes, (title, value, limit) in zip(figure.subplots(1, 3), panels, strict=True):
         for name, runs in series.items():

@@ -14,7 +14,7 @@ from cli.targets import decode_source
 from common import logs
 from common.settings import EngineSettings, ServerSettings
 
-ENGINE_FLAGS = ("model", "revision", "dtype", "device", "kernels", "block_size")
+ENGINE_FLAGS = ("model", "revision", "dtype", "device", "kernels", "block_size", "max_model_len")
 SERVER_FLAGS = ("transport", "ucx_library", "require_lane", "node_secret_file")
 TLS_FLAGS = ("tls_ca", "tls_cert", "tls_key", "tls_server_name")
 

@@ -44,7 +44,8 @@ def plan(rate: float | None, **values: Any) -> None:
     settings = parse(EngineSettings, values)
     threads = settings.threads or max(1, usable_cores() // 2)
     try:
-        each, nodes = _capacities(replace(settings, threads=threads), *parse_workload(values))
+        settings = replace(settings, threads=threads)
+        each, nodes, on_gpus = _capacities(settings, *parse_workload(values))
     except StartupError as error:
         raise click.ClickException(str(error)) from None
     choices = layouts.for_rate(each, rate) if rate else layouts.for_machine(each, nodes)
@@ -67,16 +68,18 @@ def plan(rate: float | None, **values: Any) -> None:
     command = f"up --prefill-nodes {best.prefill_nodes} --decode-nodes {best.decode_nodes}"
     if best.local_servers:
         click.echo(f"\nDo not split. Run {best}: kvrelay prefill --local-only")
-    elif best.prefill_nodes + best.decode_nodes <= nodes:
-        click.echo(f"\nSplit. Run {best}: kvrelay {command}")
-    else:
+    elif best.prefill_nodes + best.decode_nodes > nodes:
         click.echo(f"\nSplit. Run {best}, which takes more than this machine.")
+    elif on_gpus:  # `up` would put them all on one.
+        click.echo(f"\nSplit. Run {best}: kvrelay prefill and decode, each with a --device cuda:N")
+    else:
+        click.echo(f"\nSplit. Run {best}: kvrelay {command}")
 
 
 def _capacities(
     settings: EngineSettings, workload: Workload, limits: Limits
-) -> tuple[layouts.Capacities, int]:
-    """Also returns how many nodes this machine holds."""
+) -> tuple[layouts.Capacities, int, bool]:
+    """Also returns how many nodes this machine holds, and whether they are GPUs."""
     import torch
 
     from cli.plan.costs import busy, measure
@@ -95,7 +98,7 @@ def _capacities(
         return Simulation(workload, limits, model.scheduler.empty_copy, measure(model).of)
 
     cores, threads = usable_cores(), settings.threads or 1
-    if choose_device(settings.device).type == "cuda":
+    if on_gpus := choose_device(settings.device).type == "cuda":
         nodes, local_size = torch.cuda.device_count(), 1
     else:
         nodes = local_size = max(1, cores // threads)
@@ -107,4 +110,4 @@ def _capacities(
         local = simulation(replace(settings, threads=cores))
     log.info("simulating")
     rates = node.capacity("prefill"), node.capacity("decode"), local.capacity("local")
-    return layouts.Capacities(*rates, local_size), nodes
+    return layouts.Capacities(*rates, local_size), nodes, on_gpus

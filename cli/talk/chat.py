@@ -40,9 +40,8 @@ class Chat:
     ) -> None:
         self._client, self._address, self._timeline = client, address, timeline
         self._system = system
-        self._fields = fields | {
-            "routing_key": uuid.uuid4().hex
-        }  # One node keeps the history's KV.
+        # One node keeps the history's KV.
+        self._fields = fields | {"routing_key": uuid.uuid4().hex}
         self._turns: list[dict[str, str]] = []  # questions and answers, in pairs
 
     def run(self) -> int:

@@ -24,7 +24,7 @@ request_flags = flags_under(
 sampling_flags = flags_under(
     "Sampling",
     max_tokens={"type": click.IntRange(1, 2**31 - 1), "help": "Default: as many as fit."},
-    temperature={"type": FiniteFloat(min=0), "help": "0 is greedy. Default: 1."},
+    temperature={"type": FiniteFloat(min=0), "help": "0 is greedy. Default: the model's."},
     top_p={"type": FiniteFloat(0, 1, min_open=True), "help": "Keep this much probability."},
     top_k={"type": click.IntRange(0, 2**31 - 1), "help": "Keep this many tokens."},
     seed={"type": click.IntRange(-(2**63), 2**63 - 1), "help": "Makes sampling repeatable."},

@@ -1,6 +1,5 @@
 """The lines that `kvrelay generate --input` writes."""
 
-import dataclasses
 import json
 import math
 from typing import Any
@@ -60,6 +59,4 @@ def _plain(value: Any) -> Any:
         return MessageToDict(value, True, preserving_proto_field_name=True)
     if isinstance(value, list):
         return list(map(_plain, value))
-    if dataclasses.is_dataclass(value):
-        return vars(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -83,7 +83,14 @@ def _entries(line: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """The line's fields, flat: those within `sampling` and `chat` have a dot in their keys."""
     line = {key: value for key, value in line.items() if value is not None}
     if isinstance(line.get("logprobs"), bool):
-        line["logprobs"] = line.pop("top_logprobs", 0) if line["logprobs"] else None
+        top = line.pop("top_logprobs", 0)
+        if top and not line["logprobs"]:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        line["logprobs"] = top if line["logprobs"] else None
+    if isinstance(line.get("tool_choice"), dict):
+        line |= _named_tool(line["tool_choice"])
+    if "response_format" in line:
+        line |= _schema_of(line.pop("response_format"), "json_schema" in line)
     for key, value in line.items():
         if key == "body" and isinstance(value, dict):  # a line of an OpenAI batch
             yield from _entries(value)
@@ -91,6 +98,29 @@ def _entries(line: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield from ((f"{key}.{name}", it) for name, it in value.items() if it is not None)
         elif value is not None and key not in ECHOED + IGNORED:
             yield key, value
+
+
+def _named_tool(choice: dict[str, Any]) -> dict[str, Any]:
+    match choice:
+        case {"function": {"name": name}}:
+            return {"tool_choice": "required", "required_tool": name}
+    raise ValueError(f"tool_choice must name a function, not {_shown(choice)}")
+
+
+def _schema_of(form: Any, has_one: bool) -> dict[str, Any]:
+    match form:
+        case {"type": "text"}:
+            return {}
+        case _ if has_one:
+            raise ValueError("json_schema and response_format are the same field; keep one")
+        case {"type": "json_object"}:
+            return {"json_schema": {"type": "object"}}
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            return {"json_schema": schema}
+    raise ValueError(
+        f"response_format must be text, json_object or a json_schema with a schema, "
+        f"not {_shown(form)}"
+    )
 
 
 def _locate(request: pb.GenerateRequest, key: str) -> tuple[Any, Any]:

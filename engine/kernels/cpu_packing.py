@@ -33,10 +33,8 @@ class Packer:
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
         parts = 1 + gated
-        outputs, columns = (
-            len(weight) // parts,
-            2 * self.lanes // parts,
-        )  # that a part gives a panel
+        outputs = len(weight) // parts
+        columns = 2 * self.lanes // parts  # that a part gives a panel
 
         def panels(matrix: Tensor) -> Tensor:
             """[panel, vector, lane, input]"""

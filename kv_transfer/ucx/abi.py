@@ -9,7 +9,7 @@ from ctypes import c_char, c_char_p, c_int, c_int8, c_size_t, c_uint, c_uint32, 
 from typing import Any
 
 API_VERSION = (1, 14)
-OK, IN_PROGRESS, BUSY = 0, 1, -15
+IN_PROGRESS, BUSY = 1, -15
 FEATURE_RMA, FEATURE_WAKEUP = 1 << 1, 1 << 4
 EP_CLIENT_SERVER, EP_SEND_CLIENT_ID = 1 << 0, 1 << 2
 ERR_HANDLING_PEER = 1

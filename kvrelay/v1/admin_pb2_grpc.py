@@ -28,7 +28,7 @@ if _version_not_supported:
 class AdminServiceStub(object):
     """Controls and watches the engine of the server that is called. Both roles offer it on their
     gRPC port, if they have an administration key, listen on a loopback address, or run with
-    `--admin on`.
+    `--admin on`. A server with any other key refuses every call that lacks an administration key.
     """
 
     def __init__(self, channel):
@@ -87,7 +87,7 @@ class AdminServiceStub(object):
 class AdminServiceServicer(object):
     """Controls and watches the engine of the server that is called. Both roles offer it on their
     gRPC port, if they have an administration key, listen on a loopback address, or run with
-    `--admin on`.
+    `--admin on`. A server with any other key refuses every call that lacks an administration key.
     """
 
     def Pause(self, request, context):
@@ -215,7 +215,7 @@ def add_AdminServiceServicer_to_server(servicer, server):
 class AdminService(object):
     """Controls and watches the engine of the server that is called. Both roles offer it on their
     gRPC port, if they have an administration key, listen on a loopback address, or run with
-    `--admin on`.
+    `--admin on`. A server with any other key refuses every call that lacks an administration key.
     """
 
     @staticmethod

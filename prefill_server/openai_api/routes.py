@@ -15,6 +15,7 @@ from common.hosting import REQUEST_ID
 from common.http_errors import HttpError
 from common.rpc import MESSAGE_LIMIT_BYTES, MOST_TRACEPARENT
 from kvrelay.completion import Completion
+from kvrelay.fields import input_fields
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.embedding import embed
 from prefill_server.inference import Inference
@@ -122,7 +123,7 @@ class OpenAiRoutes:
     def _prompt(self, body: bodies.CompletionBody, at: int) -> tuple[str, list[int]]:
         given, inputs = body.prompt[at], self._inputs
         try:
-            fields = translation.input_fields(given)
+            fields = input_fields(given)
             tokens = inputs.prompt(pb.EmbedInput(**fields), special=body.add_special_tokens).own
             if len(tokens) + (more := max(0, body.max_tokens or 0)) > inputs.limit.tokens:
                 raise inputs.limit.refusal(f"it has {len(tokens)} tokens and max_tokens is {more}")
@@ -156,7 +157,7 @@ class OpenAiRoutes:
         if body.dimensions not in (None, size := self._inference.model_info().hidden_size):
             raise invalid_field(f"dimensions must be {size}, this model's own")
         message = pb.EmbedRequest(
-            inputs=map(translation.input_fields, body.input),
+            inputs=map(input_fields, body.input),
             pooling=f"POOLING_{body.pooling.upper()}",
             normalize=body.normalize,
             request_id=request[REQUEST_ID],

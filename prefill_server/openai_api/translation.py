@@ -5,6 +5,7 @@ import json
 from typing import Any
 
 from common.errors import invalid_field
+from kvrelay.fields import input_fields
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.openai_api import bodies
 from prefill_server.registry import MOST_ID_CHARACTERS
@@ -38,10 +39,6 @@ def completion_request(
         if body.echo:
             request.sampling.prompt_logprobs.top = max(body.logprobs, body.prompt_logprobs or 0)
     return request
-
-
-def input_fields(prompt: str | list[int]) -> dict[str, Any]:
-    return {"prompt": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}
 
 
 def chat(body: bodies.Conversation) -> pb.Chat:
@@ -108,7 +105,9 @@ def _request(body: bodies.Generating, request_id: str, **prompt: Any) -> pb.Gene
     if body.prompt_logprobs is not None:
         sampling.prompt_logprobs.top = body.prompt_logprobs
     if body.use_beam_search:
-        sampling.beam_width = max(0, body.best_of or body.n)
+        if (width := body.best_of or body.n) < 2:
+            raise invalid_field("use_beam_search needs n or best_of to be 2 or more")
+        sampling.beam_width = width
     elif body.best_of not in (None, body.n):
         raise invalid_field("best_of must equal n, unless use_beam_search is true")
     return pb.GenerateRequest(

@@ -73,7 +73,7 @@ def test_the_flags_that_up_gives_a_child_carry_the_resolved_settings(run):
     kinds = EngineSettings, ServerSettings, PrefillSettings
     values = run(BOTH_ROLES + "[up]\nphases = true", "up", FALLBACK="0")
     settings = [parse(kind, values) for kind in kinds]
-    child = run("", "prefill", *to_arguments(*settings))
+    child = run("", "prefill", *to_arguments(*settings), FALLBACK="1")
     assert [parse(kind, child) for kind in kinds] == settings
     assert (child["kv_blocks"], child["phases"], child["fallback"]) == (64, True, False)
 

@@ -51,6 +51,22 @@ def test_proto_json_is_read_as_it_is(snake_case):
             },
             {"chat": {"messages": HI, "tools": [{"name": "f", "parameters": "{}"}]}},
         ),
+        (
+            {"messages": HI, "tool_choice": {"type": "function", "function": {"name": "f"}}},
+            {"chat": {"messages": HI, "tool_choice": "TOOL_CHOICE_REQUIRED", "required_tool": "f"}},
+        ),
+        (
+            {"prompt": "a", "response_format": {"type": "json_object"}},
+            {"prompt": "a", "sampling": {"json_schema": '{"type": "object"}'}},
+        ),
+        (
+            {
+                "prompt": "a",
+                "response_format": {"type": "json_schema", "json_schema": {"schema": {}}},
+            },
+            {"prompt": "a", "sampling": {"json_schema": "{}"}},
+        ),
+        ({"prompt": "a", "logprobs": False, "top_logprobs": 0}, {"prompt": "a"}),
     ],
 )
 def test_the_usual_flat_forms_are_taken(line, fields):
@@ -89,7 +105,11 @@ def test_a_line_wins_over_the_defaults_field_by_field():
         ({"messages": "Hi"}, "messages[0] must be an object"),
         ({"sampling": 3}, "sampling must be an object"),
         ({"logit_bias": {"word": 1}}, "from token ids to numbers"),
-        ({"tool_choice": {}}, "one of TOOL_CHOICE_"),
+        ({"tool_choice": {}}, "must name a function"),
+        ({"tool_choice": "any"}, "one of TOOL_CHOICE_"),
+        ({"logprobs": False, "top_logprobs": 2}, "top_logprobs needs logprobs"),
+        ({"response_format": {"type": "json_schema"}}, "a json_schema with a schema"),
+        ({"response_format": {"type": "json_object"}, "json_schema": {}}, "keep one"),
     ],
 )
 def test_a_mistake_names_its_field(line, message):

@@ -8,7 +8,7 @@
 #pragma once
 #include "low_rank.h"
 
-#define ITEM_PANELS 4            /* cpu.py pads matrices to a multiple of this */
+#define ITEM_PANELS 4            /* cpu_packing.py pads matrices to a multiple of this */
 #define ROW_BLOCK_BYTES 196608   /* the input rows of an item stay in the L2 cache */
 
 /* Writes, or adds, one vector of outputs. The last one of a row may be partial. */

@@ -1,4 +1,4 @@
-/* The plain data that cpu.py hands over. Its ctypes structures mirror these, field for field. */
+/* The plain data that Python hands over. The structures in native.py mirror these, field for field. */
 #pragma once
 #include <stddef.h>
 #include <stdint.h>
