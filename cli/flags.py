@@ -32,8 +32,8 @@ def flag(name: str, **details: Any) -> Callable[[Command], Command]:
     if details.get("is_flag"):
         spelling += f"/{_spelling(f'no_{name}')}"
     details.setdefault("topic", TOPIC_OF.get(name, GENERAL))
-    variable = f"KVRELAY_{name.upper()}"
-    return click.option(spelling, cls=Flag, envvar=variable, show_default=True, **details)
+    details.setdefault("envvar", f"KVRELAY_{name.upper()}")
+    return click.option(spelling, cls=Flag, show_default=True, **details)
 
 
 def flags_under(topic: str, **flags: dict[str, Any]) -> Callable[[Command], Command]:

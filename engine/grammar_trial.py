@@ -18,14 +18,14 @@ from typing import Literal
 import llguidance
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from engine.json_schemas import JSON_STYLE, without_notes
+
 Kind = Literal["json_schema", "regex", "grammar", "one_of"]
 
 LIMITS = LLParserLimits(verbose_errors=False)
 MOST_CPU_S = 3
 STACK_BYTES = 3 << 19  # less than any thread of a server has
 LINE_BYTES = 64 << 20
-# With free white space, a model may write nothing else. A schema can ask for it back.
-JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Trial:
@@ -83,6 +83,8 @@ def _try(tokenizer: LLTokenizer, kind: Kind, text: str) -> tuple[str, str]:
             options = (json.dumps(option, ensure_ascii=False) for option in json.loads(text))
             grammar = LLMatcher.grammar_from_lark(f"start: OPTION\nOPTION: {' | '.join(options)}")
         elif kind == "json_schema":
+            with contextlib.suppress(ValueError, RecursionError):  # The compiler says it better.
+                text = json.dumps(without_notes(json.loads(text)))
             grammar = LLMatcher.grammar_from_json_schema(text, JSON_STYLE)  # type: ignore[arg-type]
         else:
             grammar = llguidance.grammar_from(kind, text)

@@ -21,7 +21,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from load_balancer.node import Node
 from prefill_server.answer import MOST_HELD_SCORE_BYTES, Answer, Choice, Text
 from prefill_server.beam_search import BeamSearch
-from prefill_server.chat.expectation import expect
+from prefill_server.chat.expectation import expect, schemas_in
 from prefill_server.chat.splitter import Markup
 from prefill_server.checks import GRAMMAR_FIELDS, MOST_GRAMMAR_BYTES, check_request, enforce
 from prefill_server.fitting import room_on, why_lacking
@@ -75,7 +75,12 @@ class Admission:
         if lark:
             field = "chat.tools" if message.chat.tools else "sampling.json_schema"
             enforce([(field, len(lark) > MOST_GRAMMAR_BYTES, f"under {MOST_GRAMMAR_BYTES} bytes")])
-            await self._add_grammar(request, field, "grammar", lark)
+            try:
+                await self._add_grammar(request, field, "grammar", lark)
+            except RequestFailure:  # Alone, the schema at fault gets an error that names it.
+                for name, schema in schemas_in(message):
+                    await self._add_grammar(request, name, "json_schema", schema)
+                raise
         elif kind := _grammar_kind(message.sampling):
             given = getattr(message.sampling, kind)
             await self._add_grammar(request, f"sampling.{kind}", kind, given)
@@ -181,7 +186,9 @@ class Admission:
         decode: Any = partial(self.inputs.tokenizer.decode, keep_special=given.keep_special_tokens)
         if markup and not given.keep_special_tokens:
             decode = self.inputs.tokenizer.decoder_showing(markup.markers)
-        stops = StopStrings(tuple(given.stop), given.keep_stop)
+        stops = StopStrings(
+            () if markup and markup.required else tuple(given.stop), given.keep_stop
+        )
         return Text(Detokenizer(decode, prompt), stops, given.keep_stop)
 
     def _replay(self, received: Sequence[int], choice: Choice, sampling: Sampling) -> None:

@@ -6,6 +6,7 @@ import stat
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import IO
 
 import click
@@ -15,11 +16,12 @@ from cli.lines import json_object, numbered_lines
 from cli.talk import records
 from cli.talk.progress import Progress
 from cli.talk.records import Record
-from cli.talk.requests import Defaults, echoed, parse_request
+from cli.talk.requests import Defaults, echoed, model_of, parse_request
 from cli.talk.sending import Sender
 from common.addresses import Address
 from kvrelay.client import Client
 from kvrelay.errors import Error
+from kvrelay.v1.errors_pb2 import ERROR_REASON_INTERNAL
 
 # Lines read but not yet written, for each request that may run. It bounds the memory, and lets
 # others go on while the oldest has a long answer.
@@ -39,13 +41,14 @@ def answer_file(
     try:
         with click.open_file(input_name, "rb") as source:
             _refuse_to_overwrite(source, output_name)
-            client.model_info()  # Without a server, the results of an earlier run are spared.
+            served = client.model_info()  # Without a server, earlier results are spared.
+            defaults = replace(defaults, adapters=served.adapters)
             total = _count(source)
             with (
                 click.open_file(output_name, "wb") as sink,
                 Progress(total, bar=not (sink.isatty() or source.isatty())) as progress,
             ):
-                batch = Batch(Sender(client), defaults, with_stages, sink, progress)
+                batch = Batch(Sender(client), defaults, with_stages, sink, progress, served.model)
                 batch.run(numbered_lines(source), concurrency)
     except Error as error:
         raise explain(error, address) from None
@@ -66,7 +69,9 @@ class Batch:
         with_stages: bool,
         sink: IO[bytes],
         progress: Progress,
+        model: str,
     ) -> None:
+        self._model, self._told_of_model = model, threading.Lock()
         self._sender, self._defaults, self._with_stages = sender, defaults, with_stages
         self._sink, self._progress = sink, progress
         self._stopped = False
@@ -103,15 +108,26 @@ class Batch:
         try:
             record |= echoed(fields := json_object(line))
             request = parse_request(fields, self._defaults)
+            self._check_model(model_of(fields))
             record |= records.answer(self._sender.send(request), self._with_stages)
         except (ValueError, RecursionError) as error:
             record |= records.failure(str(error))
         except Error as error:
             record |= records.failure(error.details(), error.code().name, error.reason)
+        except Exception as error:  # Not even a bug may lose the other lines.
+            record |= records.failure(repr(error), "INTERNAL", ERROR_REASON_INTERNAL)
         if not self._stopped:
             tokens = record.get("usage", {}).get("completion_tokens", 0)
             self._progress.count("error" in record, tokens)
         return record
+
+    def _check_model(self, name: str) -> None:
+        """A file made for another service runs all the same, but not in silence."""
+        known = name in ("", self._model, *self._defaults.adapters)
+        if not known and self._told_of_model.acquire(blocking=False):
+            self._progress.say(
+                f"there is no model or adapter {name[:100]!r}, so `model` is ignored"
+            )
 
     def _write(self, number: int, result: Future[Record]) -> None:
         try:

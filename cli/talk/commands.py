@@ -8,7 +8,7 @@ from click.core import ParameterSource
 
 from cli.config import keep_strongest
 from cli.connecting import connect, connection_flags
-from cli.flags import FiniteFloat, flag, flags_under
+from cli.flags import FiniteFloat, flag, flags_under, source_of
 from cli.help import Subcommand
 
 SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed", "stop")
@@ -34,7 +34,12 @@ file_flags = flags_under(
     "A file of requests",
     input={"type": FILE, "help": "JSONL, a request a line, in place of PROMPT. - is stdin."},
     output={"type": FILE, "default": "-", "help": "Where the results go, as JSONL. - is stdout."},
-    concurrency={"type": click.IntRange(1, 1024), "default": 32, "help": "Requests at once."},
+    concurrency={
+        "type": click.IntRange(1, 1024),
+        "default": 32,
+        "help": "Requests at once.",
+        "envvar": None,  # KVRELAY_CONCURRENCY is bench's list.
+    },
 )
 
 
@@ -59,7 +64,8 @@ def generate(**values: Any) -> None:
     keep_strongest(values, "prompt", "input")
     keep_strongest(values, "raw", "system")
     if values["raw"] and values["system"]:
-        raise click.UsageError("--system needs the chat template, so it cannot go with --raw.")
+        system, raw = source_of("system"), source_of("raw")
+        raise click.UsageError(f"{system} needs the chat template, so it cannot go with {raw}.")
     if values["input"] is None:
         _answer_prompt(values)
     elif values["prompt"] is None:

@@ -4,7 +4,7 @@ A line is that message in proto JSON, or one of the flatter forms that OpenAI's 
 """
 
 import json
-from collections.abc import Iterator, MutableSequence
+from collections.abc import Collection, Iterator, MutableSequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,6 +43,12 @@ KINDS = {
 class Defaults:
     fields: dict[str, Any]
     system: str | None = None  # for a conversation that has no system message
+    adapters: Collection[str] = ()  # that `model` may name
+
+
+def model_of(line: dict[str, Any]) -> str:
+    body = line.get("body")
+    return str((body if isinstance(body, dict) else line).get("model") or "")
 
 
 def echoed(line: dict[str, Any]) -> dict[str, Any]:
@@ -58,6 +64,8 @@ def echoed(line: dict[str, Any]) -> dict[str, Any]:
 def parse_request(line: dict[str, Any], defaults: Defaults) -> pb.GenerateRequest:
     """Raises `ValueError`."""
     request = generate_request(defaults.fields)
+    if (model := model_of(line)) in defaults.adapters:
+        request.adapter = model
     seen: dict[str, str] = {}
     for key, value in _entries(line):
         owner, field = _locate(request, key)
@@ -89,6 +97,8 @@ def _entries(line: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         line["logprobs"] = top if line["logprobs"] else None
     if isinstance(line.get("tool_choice"), dict):
         line |= _named_tool(line["tool_choice"])
+    if isinstance(line.get("parallel_tool_calls"), bool):
+        line["single_tool_call"] = not line.pop("parallel_tool_calls")
     if "response_format" in line:
         line |= _schema_of(line.pop("response_format"), "json_schema" in line)
     for key, value in line.items():
@@ -139,6 +149,8 @@ def _locate(request: pb.GenerateRequest, key: str) -> tuple[Any, Any]:
 
 
 def _field(message: Any, name: str) -> Any:
+    if not name.isascii():  # Protobuf cannot look up half a surrogate pair.
+        return None
     name, descriptor = ALIASES.get(name, name), message.DESCRIPTOR
     return descriptor.fields_by_name.get(name) or descriptor.fields_by_camelcase_name.get(name)
 
@@ -165,7 +177,7 @@ def _fill(message: Any, given: Any, path: str) -> None:
         given = given | given["function"] | dict.fromkeys(("function", "type", "strict"))
     message.SetInParent()
     for key, value in given.items():
-        if value is None:
+        if value is None or key == "annotations":  # OpenAI adds those to its answers.
             continue
         if not (field := _field(message, key)):
             hint = suggestion(key, message.DESCRIPTOR.fields_by_name)
@@ -184,6 +196,8 @@ def _set_plain(message: Any, field: Any, value: Any, path: str) -> None:
     refusal = ValueError(f"{path} must be {wanted}, not {_shown(value)}")
     if isinstance(value, bool) and field.cpp_type != FieldDescriptor.CPPTYPE_BOOL:
         raise refusal  # json_format would take true for 1.0.
+    if field.enum_type and not str(value).isascii():
+        raise refusal
     try:
         json_format.ParseDict({field.name: value}, message)
     except (json_format.ParseError, OverflowError):

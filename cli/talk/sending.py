@@ -1,5 +1,6 @@
 """Gets the answer to one request of many, waiting out a busy server and a short absence."""
 
+import math
 import random
 import threading
 import time
@@ -8,16 +9,14 @@ from kvrelay.client import Client
 from kvrelay.completion import Completion
 from kvrelay.errors import BusyError, Error, retry_delay
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay.v1.errors_pb2 import ERROR_REASON_DRAINING
+from kvrelay.v1.errors_pb2 import ERROR_REASON_DRAINING, ERROR_REASON_NO_DECODE_NODE
 
 BUSY_LIMIT_S = 600.0
 ABSENT_LIMIT_S = 10.0
+NODELESS_LIMIT_S = 120.0  # for a decode node to start again
+MOST_NODE_FAULTS = 2  # A request may itself be their cause.
 PAUSE_S = 0.25
 LONGEST_PAUSE_S = 5.0
-
-
-def is_absence(error: Error) -> bool:
-    return error.code().name == "UNAVAILABLE" and error.reason in (0, ERROR_REASON_DRAINING)
 
 
 class Sender:
@@ -32,11 +31,14 @@ class Sender:
     def send(self, request: pb.GenerateRequest) -> Completion:
         """Raises `kvrelay.Error`."""
         fields = {field.name: value for field, value in request.ListFields()} | {"whole": True}
+        faults = 0
         while True:
             try:
                 completion = self._client.complete(**fields)  # type: ignore[arg-type]
             except Error as error:
-                if not self._wait_after(error):
+                trouble = self._trouble(error)
+                faults += trouble == "fault"
+                if faults > MOST_NODE_FAULTS or not self._wait_after(error, trouble):
                     raise
             else:
                 self._since.clear()
@@ -47,17 +49,26 @@ class Sender:
         self._stopped.set()
         self._client.close()
 
-    def _wait_after(self, error: Error) -> bool:
+    def _trouble(self, error: Error) -> str:
+        if error.code().name != "UNAVAILABLE":
+            return "busy" if isinstance(error, BusyError) else ""
+        if error.reason in (0, ERROR_REASON_DRAINING):
+            return "absent"
+        try:  # A ready server has nodes, though none for this request.
+            unready = self._client.server_info().why_not_ready
+        except Error:
+            return "absent"
+        return "nodeless" if unready and error.reason == ERROR_REASON_NO_DECODE_NODE else "fault"
+
+    def _wait_after(self, error: Error, trouble: str) -> bool:
         """False if the request should not be sent again."""
-        if is_absence(error):
-            trouble, limit_s = "absent", ABSENT_LIMIT_S
-        else:
+        if trouble != "absent":
             self._since.pop("absent", None)
-            if not isinstance(error, BusyError):
-                return False
-            trouble, limit_s = "busy", BUSY_LIMIT_S
+        if not trouble:
+            return False
+        limits_s = {"absent": ABSENT_LIMIT_S, "nodeless": NODELESS_LIMIT_S, "busy": BUSY_LIMIT_S}
         now = time.monotonic()
-        if now - self._since.setdefault(trouble, now) >= limit_s:
+        if now - self._since.setdefault(trouble, now) >= limits_s.get(trouble, math.inf):
             self.gave_up = True
             return False
         pause_s = min(retry_delay(error) or PAUSE_S, LONGEST_PAUSE_S)

@@ -1,11 +1,11 @@
 """What the answer to a conversation may hold, and the grammar that holds the model to it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from common.errors import invalid_field
-from engine.grammar_trial import JSON_STYLE
+from engine.json_schemas import JSON_STYLE, without_notes
 from engine.tokenizer import Tokenizer
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.chat.formats import ARGS, END_THINK, THINK, ToolFormat
@@ -29,11 +29,13 @@ def expect(
             raise invalid_field("a required tool call cannot go with a regex, grammar or one_of")
         return None, ""
     tail = tokenizer.decode(prompt[-LAST_TOKENS:], keep_special=True).rstrip()
+    begun = tail.endswith(THINK) or _continues_thinking(chat)
     markup = Markup(
-        "no" if not chat.separate_reasoning else "begun" if tail.endswith(THINK) else "may",
+        "no" if not chat.separate_reasoning else "begun" if begun else "may",
         form if tools else None,
         {tool.name for tool in tools},
         chat.single_tool_call or bool(chat.required_tool),
+        required,
     )
     thinks = markup.thinking == "begun" or (
         markup.thinking == "may" and THINK in tokenizer.added and not tail.endswith(END_THINK)
@@ -50,6 +52,23 @@ def expect(
     return markup, "\n".join([f"start: {before} ({' | '.join(bodies)})", *lark.rules])
 
 
+def schemas_in(message: pb.GenerateRequest) -> Iterator[tuple[str, str]]:
+    """Those that `expect` puts in its grammar, each with its name for an error."""
+    for tool in offered_tools(chat := message.chat):
+        if chat.required_tool in ("", tool.name):
+            yield f"chat.tools: the parameters of {tool.name[:100]!r}", tool.parameters or "{}"
+    if message.sampling.json_schema:
+        yield "sampling.json_schema", message.sampling.json_schema
+
+
+def _continues_thinking(chat: pb.Chat) -> bool:
+    if chat.ending != pb.CHAT_ENDING_CONTINUE or not chat.messages:
+        return False
+    last = chat.messages[-1]
+    said = last.content + "".join(part.text for part in last.parts)
+    return said.lstrip().startswith(THINK) and END_THINK not in said
+
+
 class _Lark:
     """Each method returns an expression, and keeps the rules that it needs."""
 
@@ -58,7 +77,7 @@ class _Lark:
         self._added = added_tokens
 
     def json(self, schema: dict[str, Any]) -> str:
-        text = json.dumps({"x-guidance": JSON_STYLE} | schema)
+        text = json.dumps({"x-guidance": JSON_STYLE} | without_notes(schema))
         return self._rule(f"%json {text}")
 
     def thinking(self, begun: bool) -> str:

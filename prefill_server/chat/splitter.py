@@ -32,6 +32,7 @@ class Markup:
     calls: ToolFormat | None = None
     tools: Collection[str] = ()
     single_call: bool = False
+    required: bool = False  # Then stop strings do not apply: one could cut the call short.
 
     @property
     def markers(self) -> list[str]:
@@ -45,6 +46,7 @@ class Splitter:
         self.calls = 0
         self._markup, self._steps = markup, self._answer()
         self._held, self._at, self._ended = "", 0, False
+        self._spoke = False
         self._doubtful: list[str] = []  # read, and text after all unless it turns out a call
         self._thought: list[str] = []
         self._said: list[str] = []
@@ -91,8 +93,15 @@ class Splitter:
                 self._doubtful.clear()
         self._said += self._doubtful
         if self.calls > before:
+            yield from self._skip("}")  # Small models often write one too many.
             yield from self._skip("]" if in_list else form.closer)
             yield from self._skip("")
+            if (
+                self._spoke
+                and (yield from self._more())
+                and not (yield from self._peek(form.opener))
+            ):
+                self._said.append("\n")  # The white space on both sides has gone.
 
     def _named_call(self, form: ToolFormat) -> Steps:
         yield from self._skip("")
@@ -124,6 +133,8 @@ class Splitter:
             return False
         if not self._is_tool(form, name := call.get("name")):
             return False
+        if not ({"arguments", "parameters"} & call.keys() or call.keys() <= {"name", "id", "type"}):
+            return False  # As a call, it would lose what it holds.
         arguments = call.get("arguments", call.get("parameters")) or {}
         self._begin(form, name)
         text = (
@@ -178,6 +189,7 @@ class Splitter:
 
     def _pass(self, text: str, into: list[str]) -> None:
         into.append(text)
+        self._spoke |= bool(text) and into is self._said
         self._at += len(text)
 
     def _peek(self, literal: str) -> Asking:

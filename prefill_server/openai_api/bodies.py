@@ -1,5 +1,6 @@
 """The shapes of request bodies. The limits on their values are checked where gRPC's are."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError, model_validator
@@ -66,8 +67,9 @@ class Shape(BaseModel):
             rivals = [it for it in all_errors if it["loc"][:1] == all_errors[0]["loc"][:1]]
             worst = max(rivals, key=lambda it: len(it["loc"]))
             steps = [str(step)[:MOST_SHOWN] for step in worst["loc"]]
-            path = ".".join(it for it in steps if it != "str" and "[" not in it)
-            raise HttpError(400, "invalid_field", f"{path}: {worst['msg']}", path) from None
+            path = ".".join(it for it in steps if it not in ("str", "Tool") and "[" not in it)
+            why = re.sub(r"^Value error, | or instance of \w+$", "", worst["msg"])
+            raise HttpError(400, "invalid_field", f"{path}: {why}", path) from None
 
 
 class Body(Shape):
@@ -86,6 +88,7 @@ class JsonSchema(Shape):
 class ResponseFormat(Shape):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+    given: Schema = Field({"type": "object"}, alias="schema")  # llama.cpp's, for a json_object
 
 
 class StructuredOutputs(Shape):
@@ -160,6 +163,12 @@ class Part(Shape):
     text: str = ""
     refusal: str = ""
 
+    @model_validator(mode="after")
+    def _holds_its_type(self) -> Self:
+        if self.type not in self.model_fields_set:
+            raise ValueError(f"a part of type {self.type} needs the field {self.type}")
+        return self
+
 
 class Called(Shape):
     name: str
@@ -180,6 +189,12 @@ class Message(Shape):
     tool_call_id: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
+
+    @model_validator(mode="after")
+    def _asks_something(self) -> Self:
+        if self.role == "user" and "content" not in self.model_fields_set:
+            raise ValueError("a user's message needs content")
+        return self
 
 
 class Function(Shape):

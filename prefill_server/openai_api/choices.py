@@ -104,9 +104,9 @@ class CompletionWording:
         scored: Sequence[pb.TokenLogprobs],
     ) -> Json:
         body, index = self._body, prompt * self._body.n + index
-        first, offset = index not in self._characters, self._characters[index]
+        first = index not in self._characters
         echoed, tokens = self._prompts[prompt] if first and body.echo else ("", [])
-        self._characters[index] += len(echoed) + len(said.text)
+        self._characters[index] += len(echoed)
         choice: Json = {"index": index, "text": echoed + said.text, "finish_reason": ending}
         choice["logprobs"] = None
         if body.logprobs is not None:
@@ -116,8 +116,8 @@ class CompletionWording:
                 "token_logprobs": [it and _logprob(it) for it in scores],
                 "top_logprobs": [it and self._alternatives(it) for it in scores],
                 "text_offset": [
-                    *self._spelling.offsets(tokens, echoed, 0),
-                    *self._spelling.offsets(said.token_ids, said.text, offset + len(echoed)),
+                    *self._spelling.offsets(tokens, echoed),
+                    *self._advance(index, said.token_ids),
                 ],
             }
         if body.return_token_ids:
@@ -126,6 +126,14 @@ class CompletionWording:
         if first and body.prompt_logprobs is not None:
             choice["prompt_logprobs"] = self._spelling.by_token_id(scored)
         return choice
+
+    def _advance(self, index: int, tokens: Sequence[int]) -> Iterator[int]:
+        """Where each begins. A stream's text cannot tell, since some of it may be held back."""
+        tokenizer = self._spelling.tokenizer
+        for token in tokens:
+            yield self._characters[index]
+            if not (self._body.skip_special_tokens and token in tokenizer.special):
+                self._characters[index] += _characters_begun(tokenizer.bytes_of(token))
 
     def _alternatives(self, score: pb.TokenLogprobs) -> dict[str, float]:
         """The chosen token is always among them."""
@@ -147,16 +155,16 @@ class Spelling:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
-    def offsets(self, tokens: Sequence[int], text: str, start: int) -> Iterator[int]:
+    def offsets(self, tokens: Sequence[int], text: str) -> Iterator[int]:
         """Where each begins in `text`, which may lack special tokens and a leading space."""
-        raw, at = text.encode(), 0
+        raw, at, start = text.encode(), 0, 0
         for token in tokens:
             yield start
             whole = self.tokenizer.bytes_of(token)
             for piece in (whole, whole.removeprefix(b" ")):
                 if raw.startswith(piece, at):
                     at += len(piece)
-                    start += sum(byte & 0xC0 != 0x80 for byte in piece)
+                    start += _characters_begun(piece)
                     break
 
     def by_token_id(self, scored: Sequence[pb.TokenLogprobs]) -> list[Json | None]:
@@ -169,6 +177,10 @@ class Spelling:
 
     def _ranked(self, rank: int | None, score: Score) -> Json:
         return {"logprob": _logprob(score), "rank": rank, "decoded_token": self.of(score.token_id)}
+
+
+def _characters_begun(raw: bytes) -> int:
+    return sum(byte & 0xC0 != 0x80 for byte in raw)
 
 
 def _logprob(score: Score) -> float:

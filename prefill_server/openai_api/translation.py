@@ -128,7 +128,9 @@ def _grammar(body: bodies.Generating) -> dict[str, Any]:
         if not form.json_schema:
             raise invalid_field("response_format.json_schema is required for that type")
         schemas.append(form.json_schema.given)
-    if structured.json_object or (form and form.type == "json_object"):
+    if form and form.type == "json_object":
+        schemas.append(form.given)
+    elif structured.json_object:
         schemas.append({"type": "object"})
     offers: dict[str, list[Any]] = {
         "json_schema": [_json(schema) for schema in schemas if schema is not None],

@@ -14,7 +14,7 @@ from kvrelay.completion import Completion
 from kvrelay.errors import DETAILS_KEY, ERROR_DOMAIN, typed
 from kvrelay.fields import generate_request
 from kvrelay.v1 import inference_pb2 as pb
-from kvrelay.v1.info_pb2 import GetModelInfoResponse
+from kvrelay.v1.info_pb2 import GetModelInfoResponse, GetServerInfoResponse
 
 
 @dataclass
@@ -39,7 +39,7 @@ class FakeClient:
     """Answers with the input in capitals. `before` and `midway` get that input, and may raise."""
 
     def __init__(self):
-        self.requests = []
+        self.requests, self.why_not_ready = [], ""
         self.before = self.midway = lambda text: None
 
     @staticmethod
@@ -47,7 +47,10 @@ class FakeClient:
         return typed(Status(code, reason))
 
     def model_info(self):
-        return GetModelInfoResponse(model="fake", has_chat_template=True)
+        return GetModelInfoResponse(model="fake", has_chat_template=True, adapters=["lora"])
+
+    def server_info(self):
+        return GetServerInfoResponse(why_not_ready=self.why_not_ready)
 
     def generate(self, **fields):
         self.requests.append(request := generate_request(fields))

@@ -94,12 +94,17 @@ def test_reading_stays_within_a_window_of_writing(client):
     window_full = threading.Event()
     client.before = lambda text: text != "1" or window_full.wait()
     sender = sending.Sender(client)
-    batch.Batch(sender, Defaults({}), False, sink, Progress(None, bar=False)).run(lines(), 2)
+    batch.Batch(sender, Defaults({}), False, sink, Progress(None, bar=False), "").run(lines(), 2)
     assert (max(ahead), sink.getvalue().count(b"\n")) == (2 * batch.WINDOW + 1, 200)
 
 
-@pytest.mark.parametrize("status", [("RESOURCE_EXHAUSTED", "QUEUE_FULL"), ("UNAVAILABLE",)])
+@pytest.mark.parametrize(
+    "status",
+    [("RESOURCE_EXHAUSTED", "QUEUE_FULL"), ("UNAVAILABLE",), ("UNAVAILABLE", "NO_DECODE_NODE")],
+)
 def test_a_busy_or_briefly_absent_server_fails_no_line(client, status):
+    client.why_not_ready = "no usable decode node"
+
     def refuse(text):
         if len(client.requests) < 20:
             raise client.error(*status)
@@ -107,6 +112,37 @@ def test_a_busy_or_briefly_absent_server_fails_no_line(client, status):
     client.before = refuse
     result, records = run(prompts(*"abc"))
     assert (result.exit_code, texts(records)) == (0, list("ABC"))
+
+
+@pytest.mark.parametrize("reason", ["NO_DECODE_NODE", "CONNECTION_RESET"])
+def test_a_line_that_the_nodes_of_a_ready_server_fail_gets_three_tries(client, reason):
+    def refuse(text):
+        if text == "b":
+            raise client.error("UNAVAILABLE", reason)
+
+    client.before = refuse
+    _, records = run(prompts(*"abc"))
+    assert (texts(records), len(client.requests)) == (["A", None, "C"], 5)
+
+
+def test_no_line_can_crash_the_run(client):
+    client.before = lambda text: text != "bug" or 1 / 0
+    odd = '{"prompt":"a","\\ud83d":1}\n{"messages":[],"ending":"\\ud83d"}\n'
+    _, records = run(odd + prompts("bug", "a"))
+    codes = [it.get("error", {}).get("code") for it in records]
+    assert codes == ["INVALID_ARGUMENT", "INVALID_ARGUMENT", "INTERNAL", None]
+
+
+def test_a_model_names_an_adapter_and_an_unknown_one_is_mentioned_once(client):
+    lines = [{"model": it, "prompt": "a"} for it in ("lora", "fake", "other", "other")]
+    result, _ = run("\n".join(map(json.dumps, [*lines, {"body": lines[0]}])), "--concurrency=1")
+    assert [it.adapter for it in client.requests] == ["lora", "", "", "", "lora"]
+    assert result.stderr.count("is ignored") == 1
+
+
+def test_benchs_list_of_concurrencies_does_not_reach_generate(client, monkeypatch):
+    monkeypatch.setenv("KVRELAY_CONCURRENCY", "1,4")
+    assert texts(run(prompts("a"))[1]) == ["A"]
 
 
 def test_a_server_that_stays_away_ends_the_run(client, monkeypatch):

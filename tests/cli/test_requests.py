@@ -67,6 +67,10 @@ def test_proto_json_is_read_as_it_is(snake_case):
             {"prompt": "a", "sampling": {"json_schema": "{}"}},
         ),
         ({"prompt": "a", "logprobs": False, "top_logprobs": 0}, {"prompt": "a"}),
+        (
+            {"messages": [HI[0] | {"annotations": []}], "parallel_tool_calls": False},
+            {"chat": {"messages": HI, "single_tool_call": True}},
+        ),
     ],
 )
 def test_the_usual_flat_forms_are_taken(line, fields):

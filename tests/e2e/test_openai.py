@@ -23,6 +23,7 @@ CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 LONG = {"prompt": "a", "max_tokens": 4000, "ignore_eos": True}
 SWITCH = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
 TOOLS = [{"type": "function", "function": {"name": it, "parameters": SWITCH}} for it in "ab"]
+UNENFORCEABLE = {"function": {"name": "c", "parameters": {"not": {"required": ["a"]}}}}
 
 
 @pytest.fixture(scope="module")
@@ -131,6 +132,13 @@ def test_a_batch_echoes_its_prompts_with_transformers_logprobs(site, tiny):
     assert scored.choices[0].logprobs.text_offset == [0, 0, 1, 2, 2]
 
 
+def test_a_stream_that_holds_text_back_has_the_whole_answers_offsets(site):
+    body = {"prompt": "a", "guided_choice": ["abéd"], "stop": "bézz", "logprobs": 0}
+    whole = site.post(TEXT, body)[1]["choices"][0]["logprobs"]["text_offset"]
+    chunks = [it["choices"][0]["logprobs"] for it in site.post(TEXT, body | {"stream": True})[1]]
+    assert [at for it in chunks for at in it["text_offset"]] == whole == [0, 1, 2, 3, 3, 4]
+
+
 def test_a_completion_has_16_tokens_unless_told_otherwise(site):
     body = {"prompt": "a", "ignore_eos": True, "temperature": 0, "logprobs": 2}
     answer = Completion.model_validate(site.post(TEXT, body)[1], strict=True)
@@ -146,11 +154,16 @@ def test_a_response_format_is_enforced(site):
     assert json.loads(answer.choices[0].message.content) == {"a": 1}
     body = {"prompt": "a", "structured_outputs": {"choice": ["yes"]}}
     assert site.post(TEXT, body)[1]["choices"][0]["text"] == "yes"
+    form = {"type": "json_object", "schema": {"type": "string", "const": "a", "format": "path"}}
+    assert (
+        site.post(TEXT, {"prompt": "a", "response_format": form})[1]["choices"][0]["text"] == '"a"'
+    )
 
 
 @pytest.mark.parametrize("wish", ["required", {"type": "function", "function": {"name": "b"}}])
 def test_a_required_call_comes_whole_and_streamed_and_can_be_answered(site, wish):
     asking = {"model": "org/tiny", "messages": ASK, "tools": TOOLS, "tool_choice": wish, "seed": 3}
+    asking["stop"] = "\n"  # which the call's own markup has
     whole = ChatCompletion.model_validate(site.post(CHAT, asking)[1], strict=True).choices[0]
     with site.api.chat.completions.stream(**asking) as stream:
         streamed = stream.get_final_completion().choices[0]
@@ -226,6 +239,20 @@ def test_embeddings_models_and_tokens(site):
         (CHAT, {"messages": ASK, "max_tokens": 5000, "stream": True}, 400, "4096 tokens"),
         (CHAT, {"messages": ASK, "tool_choice": "required"}, 400, "tools is empty"),
         (CHAT, {"messages": ASK, "guided_regex": "("}, 400, "regex"),
+        (CHAT, {"messages": [{"role": "user"}]}, 400, "messages.0: a user's message needs content"),
+        (
+            CHAT,
+            {"messages": [{"role": "user", "content": [{"type": "text", "content": "a"}]}]},
+            400,
+            "needs the field text",
+        ),
+        (CHAT, {"messages": ASK, "use_beam_search": True}, 400, "needs n or best_of"),
+        (
+            CHAT,
+            {"messages": ASK, "tools": [*TOOLS, UNENFORCEABLE], "tool_choice": "required"},
+            400,
+            "tools: the parameters of 'c': ",
+        ),
         (CHAT, {"messages": ASK, "model": "gpt"}, 404, "org/tiny"),
         (TEXT, {"prompt": ["a", [1, 999]], "stream": True}, 400, "prompt[1]: token_ids has"),
         (TEXT, {"prompt": [[1, "2"]]}, 400, "prompt.0.1"),

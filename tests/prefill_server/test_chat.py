@@ -87,6 +87,14 @@ async def test_a_schema_binds_only_what_follows_the_thinking(folder):
     assert (choice.reasoning, choice.text) == ("Hm.", "17")
 
 
+@pytest.mark.parametrize(("said", "thinking"), [("<think>So", "begun"), ("<think></think>", "may")])
+def test_a_continued_message_goes_on_thinking_if_it_had_not_finished(tiny, said, thinking):
+    messages = [*ASK, {"role": "assistant", "content": said}]
+    chat = {"messages": messages, "ending": "CHAT_ENDING_CONTINUE", "separate_reasoning": True}
+    markup, _ = expect(pb.GenerateRequest(chat=chat), [], Tokenizer(tiny), FORMATS["hermes"])
+    assert markup.thinking == thinking
+
+
 def rendered(tiny, template, **chat):
     return render(
         message := pb.Chat(**chat), turns_of(message), Tokenizer(tiny, template), FORMATS["hermes"]

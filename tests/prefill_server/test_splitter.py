@@ -16,7 +16,7 @@ BOTH = [("f", AWKWARD), ("g", "{}")]
 CASES = [
     ("hermes", "  Only text. <tool", "", "  Only text. <tool", []),
     ("hermes", f"<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>\n", "", "", BOTH),
-    ("hermes", f"<think>\na\n</think>\n\nb\n<tool_call>{G}</tool_call> c", "a", "bc", BOTH[1:]),
+    ("hermes", f"<think>\na\n</think>\n\nb\n<tool_call>{G}</tool_call> c", "a", "b\nc", BOTH[1:]),
     ("hermes", f"<think>{G}<tool_call> never", f"{G}<tool_call> never", "", []),
     ("hermes", "1 <think>a</think>", "", "1 <think>a</think>", []),
     ("hermes", '<tool_call>{"arguments":{"a":1},"name":"f"}', "", "", [("f", '{"a": 1}')]),
@@ -25,6 +25,9 @@ CASES = [
     ("hermes", '<tool_call>{"name": "f", "arguments": {"a": "b', "", "", [("f", '{"a": "b')]),
     ("hermes", '<tool_call>{"name": "g", "arguments": {}</tool_call>!', "", "!", BOTH[1:]),
     ("hermes", "a <tool_call> {no} </tool_call> b", "", "a <tool_call> {no} </tool_call> b", []),
+    ("hermes", f"<tool_call>{G}}}</tool_call>", "", "", BOTH[1:]),
+    ("hermes", '<tool_call>{"name":"f","args":1}', "", '<tool_call>{"name":"f","args":1}', []),
+    ("llama3_json", '{"name":"f","about":"it"}', "", '{"name":"f","about":"it"}', []),
     ("llama3_json", F.replace("arguments", "parameters"), "", "", BOTH[:1]),
     ("llama3_json", f"<|python_tag|>{F}; {G}", "", "", BOTH),
     ("llama3_json", '{"type": "function", "name": "g", "parameters": {}}', "", "", BOTH[1:]),
@@ -76,6 +79,12 @@ def test_arguments_are_sent_before_their_call_has_ended():
 
 def test_thinking_that_the_prompt_began_needs_no_opener():
     assert split("hermes", ["a\n</think>\nb"], "begun") == ("a", "b", [])
+
+
+def test_a_resumed_answer_may_begin_with_a_later_call():
+    parts = [{"index": 1, "id": "c", "name": "f", "arguments": "{"}, {"index": 1, "arguments": "}"}]
+    (choice,) = Completion.of(GenerateResponse(tool_calls=[it]) for it in parts).choices
+    assert [(it.index, it.name, it.arguments) for it in choice.tool_calls] == [(1, "f", "{}")]
 
 
 def test_a_single_call_is_the_first():
