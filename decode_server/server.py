@@ -132,7 +132,9 @@ class DecodeServer:
         self, request: pb.DropAdapterRequest, context: Any
     ) -> pb.DropAdapterResponse:
         async with failures_as_status(context):
-            await self._node.adapters.unload(request.name)
+            held = self._node.adapters.by_name.get(request.name)
+            if held and held.digest == request.digest:
+                await self._node.adapters.unload(request.name)
         return pb.DropAdapterResponse()
 
     @property

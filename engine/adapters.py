@@ -59,19 +59,21 @@ def parse_adapter(files: AdapterFiles, sites: Mapping[str, Site], hidden_size: i
     except (ValueError, TypeError, KeyError, safetensors.SafetensorError) as error:
         raise ValueError(f"{CONFIG} or {WEIGHTS} is damaged ({error})") from None
     tensors = {name: tensor.float() for name, tensor in sorted(tensors.items())}
-    if not tensors or not all(tensor.isfinite().all() for tensor in tensors.values()):
-        raise ValueError("it has no weights, or some that are not finite")
     changes, virtual = {}, torch.empty(0, hidden_size)
     match kind := config.get("peft_type"):
         case "LORA":
             _scale(config, tensors)
             changes = _changes(tensors, sites)
         case "PROMPT_TUNING":
+            if others := tensors.keys() - {"prompt_embeddings"}:
+                raise ValueError(f"its {min(others)} is not supported in prompt tuning")
             virtual = tensors.get("prompt_embeddings", virtual)
             if virtual.shape != (config.get("num_virtual_tokens"), hidden_size):
                 raise ValueError(f"its prompt_embeddings are not virtual tokens of {hidden_size}")
         case _:
             raise ValueError(f"its peft_type is {kind!r}, not LORA or PROMPT_TUNING")
+    if not tensors or not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise ValueError("it has no weights, or some that are not finite once scaled")
     hashes = {name: hashlib.sha256(it.numpy().data).hexdigest() for name, it in tensors.items()}
     return Adapter(digest(hashes, characters=64), changes, virtual.numpy())
 

@@ -22,7 +22,7 @@ class Checkpoint:
         self._sizes: dict[str, int] = {}
         self._files: dict[str, Path] = {}
         self._digests: dict[str, bytes] = {}
-        if "quantization_config" in self.config:
+        if self.config.get("quantization_config") is not None:
             raise self.error("it is quantised; kvrelay runs float32, bfloat16 and float16 weights")
         index = "model.safetensors.index.json"
         names = ["model.safetensors"]

@@ -52,6 +52,7 @@ class LoadedModel:
     worker: Worker
     kv_heads: int  # of all ranks
     sites: Mapping[str, Site]
+    takes_virtual_tokens: bool
     team: Team
     vision: "Vision | None"
 
@@ -132,6 +133,7 @@ def load_model(settings: EngineSettings, seat: Seat = ALONE, images: bool = Fals
         worker=worker,
         kv_heads=model.kv_heads,
         sites=model.sites,
+        takes_virtual_tokens=model.takes_virtual_tokens,
         team=team,
         vision=vision,
     )

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,10 @@ from engine.checkpoint import Checkpoint
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 MOST_PIXELS = 6000 * 6000
-Image.MAX_IMAGE_PIXELS = None  # Its check only warns. Ours comes before any pixel is decoded.
+# Pillow warns at this, and refuses twice it. A check of ours would come too late for a GIF, whose
+# frame is allocated as it is opened.
+Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 class Vision:
@@ -62,9 +66,6 @@ class Vision:
     def _process(self, data: bytes) -> Any:
         try:
             with Image.open(io.BytesIO(data), formats=FORMATS) as image:
-                if image.width * image.height > MOST_PIXELS:
-                    size = f"{image.width} x {image.height}"
-                    raise ValueError(f"it has {size} pixels, and the limit is {MOST_PIXELS:,}")
                 upright = ImageOps.exif_transpose(image)
             return self._processor(
                 text=self._processor.image_token,
@@ -72,6 +73,8 @@ class Vision:
                 add_special_tokens=False,
                 return_tensors="pt",
             )
+        except Image.DecompressionBombError:
+            raise ValueError(f"it is over the limit of {MOST_PIXELS:,} pixels") from None
         except UnidentifiedImageError:
             raise ValueError(f"it is none of {', '.join(FORMATS)}") from None
         except Exception as error:  # Each decoder has errors of its own.

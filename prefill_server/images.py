@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 MOST_IMAGES = 16
 REMEMBERED_BYTES = 256 << 20  # of embeddings, since each turn of a chat sends its images again
+REMEMBERED_TOKEN_LISTS = 256
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Images:
         self._vision, self._most_wait_s = vision, most_wait_s
         self._turn, self._thread = asyncio.Lock(), ThreadPoolExecutor(1, "vision")
         self._encoded: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
+        self._tokens: dict[bytes, list[int]] = {}  # Counting them means resizing the image.
 
     def check_count(self, count: int) -> None:
         if count and not self._vision:
@@ -57,12 +59,16 @@ class Images:
             if token != vision.image_token:
                 expanded.append(token)
                 continue
+            digest = vision.digest(data := images[len(pictures)])
             try:
-                own = vision.tokens(data := images[len(pictures)])
+                own = self._tokens.get(digest) or vision.tokens(data)
             except ValueError as error:
                 raise invalid_field(f"image {len(pictures) + 1} cannot be used: {error}") from None
+            if len(self._tokens) >= REMEMBERED_TOKEN_LISTS:
+                self._tokens.clear()
+            self._tokens[digest] = own
             places = [at for at, it in enumerate(own, len(expanded)) if it == token]
-            pictures.append(Picture(data, vision.digest(data), places))
+            pictures.append(Picture(data, digest, places))
             expanded += own
         return expanded, pictures
 

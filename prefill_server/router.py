@@ -20,6 +20,7 @@ from prefill_server.placement import Placement
 from prefill_server.probes import Probes
 from prefill_server.request import Request
 from prefill_server.site import Site
+from prefill_server.spreading import Spreader
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ MOVE_TIMEOUT_S = 2.0
 
 
 class AllFull(Exception):
-    """Every node that could take the request is full or stalled for now."""
+    """Every node that could take the request is full, stalled or awaiting its adapter."""
 
 
 class NoNode(Exception):
@@ -44,9 +45,10 @@ class Router:
         fleet: Fleet,
         connections: Connections,
         probes: Probes,
+        spreader: Spreader,
     ) -> None:
         self._settings, self._site, self._fleet = settings, site, fleet
-        self._connections, self._probes = connections, probes
+        self._connections, self._probes, self._spreader = connections, probes, spreader
         self._balancer = Balancer(fleet.nodes, weighted=settings.balancer == "weighted")
         self._candidates = Candidates(settings, fleet.nodes, site.block_size)
         self._clock = asyncio.get_running_loop().time
@@ -188,7 +190,11 @@ class Router:
             request.timeline.resume_queue()
             if spent_s > self._settings.retry_budget:
                 break
-        may_pass = full or any(node.stalled and not node.draining for node in self._fleet.nodes)
+        may_pass = full or any(
+            (node.stalled and not node.draining)
+            or self._spreader.is_due(node, request.origin.adapter)
+            for node in self._fleet.nodes
+        )
         if may_pass and not self._settings.fallback:
             raise AllFull
         raise NoNode(self._candidates.explain(request, full))

@@ -84,7 +84,7 @@ class PrefillServer:
             nodes=self._fleet.nodes,
             fallback=settings.fallback,
         )
-        router = Router(settings, self._site, self._fleet, connections, self._probes)
+        router = Router(settings, self._site, self._fleet, connections, self._probes, self.spreader)
         generation = Generation(
             self._registry,
             sessions,

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterator
-from functools import partial
 from typing import Any
 
 import grpc
@@ -12,8 +11,8 @@ from engine.adapters import AdapterFiles
 from kvrelay.errors import error_reason
 from kvrelay.v1 import admin_pb2 as admin
 from kvrelay.v1 import decode_pb2 as pb
-from kvrelay.v1.errors_pb2 import ERROR_REASON_UNKNOWN_ADAPTER
-from load_balancer.fleet import Fleet
+from kvrelay.v1.errors_pb2 import ERROR_REASON_ADAPTER_NAME_IN_USE
+from load_balancer.fleet import REFRESH_INTERVAL_S, Fleet
 from load_balancer.node import Node
 from prefill_server.connections import Connections
 
@@ -21,7 +20,6 @@ log = logging.getLogger(__name__)
 
 PIECE_BYTES = 1 << 20
 TIMEOUT_S = 120
-LOOK_INTERVAL_S = 1.0
 PAUSE_AFTER_REFUSAL_S = 30.0
 
 
@@ -29,56 +27,85 @@ class Spreader:
     def __init__(self, fleet: Fleet, connections: Connections) -> None:
         self._fleet, self._connections = fleet, connections
         self._adapters: dict[str, tuple[str, AdapterFiles]] = {}  # with their digests, by name
+        self._paused: dict[tuple[Node, str], float] = {}  # until when, by node and digest
+        self._undropped: set[tuple[Node, str, str]] = set()  # nodes, names and digests
         self._turn = asyncio.Lock()  # or a late copy could undo an unloading
         self._catching_up: asyncio.Task[None] | None = None
 
     async def load(self, name: str, digest: str, files: AdapterFiles) -> list[admin.NodeOutcome]:
-        self._catching_up = self._catching_up or asyncio.create_task(self._catch_up())
-        async with self._turn:
+        async with self._taking_turn():
             self._adapters[name] = digest, files
-            return await self._on(self._fleet.nodes, lambda stub: _send(stub, name, files))
+            self._undropped = {it for it in self._undropped if it[1:] != (name, digest)}
+            await self._drop_missed()
+            return await asyncio.gather(*(self._put(node, name) for node in self._fleet.nodes))
 
-    async def unload(self, name: str) -> list[admin.NodeOutcome]:
-        async with self._turn:
+    async def unload(self, name: str, digest: str) -> list[admin.NodeOutcome]:
+        async with self._taking_turn():
             self._adapters.pop(name, None)
-            request = pb.DropAdapterRequest(name=name)
-            return await self._on(
-                self._fleet.nodes, lambda stub: stub.DropAdapter(request, timeout=TIMEOUT_S)
-            )
+            return await asyncio.gather(*(self._drop(it, name, digest) for it in self._fleet.nodes))
 
-    async def _on(
-        self, nodes: list[Node], call: Callable[[Any], Awaitable[object]]
-    ) -> list[admin.NodeOutcome]:
-        async def outcome(node: Node) -> admin.NodeOutcome:
-            why_not = node.why_unusable
-            try:
-                if not why_not:
-                    await call(self._connections.of(node).stub)
-                    await self._fleet.refresh(node)
-            except grpc.aio.AioRpcError as error:
-                if error_reason(error) != ERROR_REASON_UNKNOWN_ADAPTER:
-                    why_not = error.details()
-            return admin.NodeOutcome(address=str(node.address), error=why_not)
+    def is_due(self, node: Node, digest: str) -> bool:
+        """Whether the node is about to get that adapter."""
+        if node.why_unusable or digest in node.adapters or (node, digest) in self._paused:
+            return False
+        return any(digest == own for own, _ in self._adapters.values())
 
-        return await asyncio.gather(*map(outcome, nodes))
+    def _taking_turn(self) -> asyncio.Lock:
+        self._catching_up = self._catching_up or asyncio.create_task(self._catch_up())
+        return self._turn
 
     async def _catch_up(self) -> None:
-        clock, paused = asyncio.get_running_loop().time, dict[tuple[str, str], float]()
         while True:
-            await asyncio.sleep(LOOK_INTERVAL_S)
-            paused = {pair: until for pair, until in paused.items() if until > clock()}
+            await asyncio.sleep(REFRESH_INTERVAL_S)
+            now = asyncio.get_running_loop().time()
+            self._paused = {  # A node that has been away may have restarted.
+                pair: until
+                for pair, until in self._paused.items()
+                if until > now and not pair[0].why_unusable
+            }
             async with self._turn:
-                for name, (digest, files) in self._adapters.items():
-                    usable = (node for node in self._fleet.nodes if not node.why_unusable)
-                    lacking = [
-                        node
-                        for node in usable
-                        if digest not in node.adapters and (str(node.address), name) not in paused
-                    ]
-                    for it in await self._on(lacking, partial(_send, name=name, files=files)):
-                        if it.error:
-                            log.warning("%s did not load %s: %s", it.address, name, it.error)
-                            paused[it.address, name] = clock() + PAUSE_AFTER_REFUSAL_S
+                await self._drop_missed()
+                for name, (digest, _) in self._adapters.items():
+                    due = (node for node in self._fleet.nodes if self.is_due(node, digest))
+                    await asyncio.gather(*(self._put(node, name) for node in due))
+
+    async def _drop_missed(self) -> None:
+        self._undropped = {it for it in self._undropped if it[0] in self._fleet.nodes}
+        await asyncio.gather(*(self._drop(*it) for it in self._undropped))
+
+    async def _put(self, node: Node, name: str) -> admin.NodeOutcome:
+        digest, files = self._adapters[name]
+        reason, why_not = await self._call(node, lambda stub: _send(stub, name, files))
+        if reason == ERROR_REASON_ADAPTER_NAME_IN_USE:
+            why_not += ", on that node"
+        if why_not and not node.why_unusable:
+            log.warning("%s did not load %s: %s", node.address, name, why_not)
+            self._paused[node, digest] = asyncio.get_running_loop().time() + PAUSE_AFTER_REFUSAL_S
+        return admin.NodeOutcome(address=str(node.address), error=why_not)
+
+    async def _drop(self, node: Node, name: str, digest: str) -> admin.NodeOutcome:
+        request = pb.DropAdapterRequest(name=name, digest=digest)
+        _, why_not = await self._call(node, lambda it: it.DropAdapter(request, timeout=TIMEOUT_S))
+        self._undropped.discard((node, name, digest))
+        if why_not and node.why_unusable:
+            self._undropped.add((node, name, digest))
+        return admin.NodeOutcome(address=str(node.address), error=why_not)
+
+    async def _call(self, node: Node, call: Callable[[Any], Awaitable[object]]) -> tuple[int, str]:
+        """The reason and the words of its failure, if it fails."""
+        if node.why_unusable:
+            return 0, node.why_unusable
+        failure = 0, ""
+        try:
+            await call(self._connections.of(node).stub)
+        except grpc.aio.AioRpcError as error:
+            failure = error_reason(error), error.details() or error.code().name
+        except asyncio.CancelledError:  # Closing a silent node's channel cancels its calls.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            failure = 0, "it stopped answering"
+        await self._fleet.refresh(node)
+        return failure
 
 
 async def _send(stub: Any, name: str, files: AdapterFiles) -> None:

@@ -100,6 +100,8 @@ class Adapters:
                 adapter = await asyncio.to_thread(
                     parse_adapter, files, model.sites, model.hidden_size
                 )
+                if len(adapter.virtual_tokens) and not model.takes_virtual_tokens:
+                    raise ValueError("this model cannot be prompt-tuned: its layers read token ids")
             except ValueError as error:
                 raise invalid_field(f"adapter {name!r}: {error}") from None
             loaded = Loaded(name, adapter.digest, adapter.virtual_tokens)

@@ -29,7 +29,7 @@ class Spreading(Protocol):
 
     async def load(self, name: str, digest: str, files: AdapterFiles) -> list[pb.NodeOutcome]: ...
 
-    async def unload(self, name: str) -> list[pb.NodeOutcome]: ...
+    async def unload(self, name: str, digest: str) -> list[pb.NodeOutcome]: ...
 
 
 class Admin:
@@ -84,10 +84,10 @@ class Admin:
         self, request: pb.UnloadAdapterRequest, context: Any
     ) -> pb.UnloadAdapterResponse:
         async def unload(name: str) -> pb.UnloadAdapterResponse:
+            digest = self._adapters.find(name).digest
             await self._adapters.unload(name)
-            return pb.UnloadAdapterResponse(
-                nodes=await self._nodes.unload(name) if self._nodes else []
-            )
+            nodes = await self._nodes.unload(name, digest) if self._nodes else []
+            return pb.UnloadAdapterResponse(nodes=nodes)
 
         async with failures_as_status(context):
             return await asyncio.shield(unload(request.name))

@@ -76,6 +76,8 @@ def read_config(checkpoint: Checkpoint) -> Any:
         raise checkpoint.error(f"its model_type {kind!r} is no causal language model known here")
     try:
         config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        if getattr(config.get_text_config(), "is_causal", True) is False:
+            raise ValueError("the model is not causal (is_causal)")
         ropes = getattr(config.get_text_config(), "rope_parameters", None) or {}
         for rope in [ropes] if "rope_type" in ropes else filter(None, ropes.values()):
             if (name := rope["rope_type"]) not in ROPE_TYPES:

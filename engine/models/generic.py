@@ -24,6 +24,7 @@ class _Pass:
 
     ops: TensorOps | None
     layers: int = 0
+    windowed: bool = False
     shapes: set[tuple[int, ...]] = field(default_factory=set)
     states: Tensor = field(default_factory=lambda: torch.empty(0))
 
@@ -52,6 +53,8 @@ class Generic:
         self.trial_tokens = [(7 + 13 * n) % self.vocab_size for n in range(TRIAL_TOKENS)]
         trial = torch.tensor([self.trial_tokens], device=device)
         self.trial_logits = self._model(trial, use_cache=False).logits[0].float().cpu()
+        masks_windows = any(self._windows) and self._masks_windows(trial)
+        self.takes_virtual_tokens = not getattr(self._config, "hidden_size_per_layer_input", 0)
         self._pass = _Pass(None)
         self.sites: dict[str, Site] = {}
         self._plug_in()
@@ -60,6 +63,8 @@ class Generic:
             raise ValueError("its layers are not all the same attention, and need another cache")
         self._heads, self.kv_heads, self.head_dim = self._pass.shapes.pop()
         self.layers = len(self._windows)
+        if not (masks_windows or self._pass.windowed):  # The key is a leftover.
+            self._windows = (0,) * self.layers
         self.attention = Attention(self._heads, torch.empty(0))
 
     def set_context(self, length: int) -> None:
@@ -73,6 +78,14 @@ class Generic:
         logits = self._model(input_ids=ids, position_ids=positions, use_cache=False).logits[0]
         return self._pass.states, logits
 
+    def _masks_windows(self, trial: Tensor) -> bool:
+        """Whether `sliding_window` matters. The trial is too short to show it at its own size."""
+        window = self._config.sliding_window
+        self._config.sliding_window = 3 if window == 2 else 2
+        logits = self._model(trial, use_cache=False).logits[0].float().cpu()
+        self._config.sliding_window = window
+        return not torch.equal(logits, self.trial_logits)
+
     def _plug_in(self) -> None:
         AttentionInterface.register(PAGED, _attend)
         self._model.set_attn_implementation(PAGED)
@@ -81,7 +94,8 @@ class Generic:
         self._model.get_input_embeddings().register_forward_hook(self._give_rows)
         for name, module in self._model.named_modules():
             module.paged_attention = self._attend
-            if isinstance(module, (nn.Linear, Conv1D)) and module is not head:
+            # A subclass with a forward of its own, such as a router, is more than a projection.
+            if type(module).forward in (nn.Linear.forward, Conv1D.forward) and module is not head:
                 outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
                 self.sites[name] = Site(module, Span.whole(inputs), Span.whole(outputs), 0, outputs)
                 module.register_forward_hook(self._adapt)
@@ -96,6 +110,7 @@ class Generic:
                     raise ValueError(f"its attention has {BEYOND_US[name]} ({name})")
             if size % 2 or value.shape != key.shape:
                 raise ValueError("its keys and values differ in size, or are of odd size")
+            now.windowed |= bool(asked.get("sliding_window"))
             now.shapes.add((heads, key.shape[1], size))
             return query.transpose(1, 2).contiguous()
         if (scaling := asked.get("scaling")) not in (None, size**-0.5):

@@ -37,6 +37,7 @@ class Opened:
     head_dim: int
     context_length: int
     architecture: dict[str, Any]
+    takes_virtual_tokens: bool = True
 
 
 def open_model(
@@ -69,7 +70,11 @@ def open_model(
 
 
 def _context_length(config: Any, asked: int | None) -> int:
-    most = getattr(config.get_text_config(), "max_position_embeddings", None)
+    most = getattr(text := config.get_text_config(), "max_position_embeddings", None)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if most and rope.get("rope_type") == "yarn":  # Its users often leave that number as it was.
+        original = rope.get("original_max_position_embeddings") or most
+        most = max(most, int(original * (rope.get("factor") or 1)))
     if not (length := asked or most):
         raise StartupError("the model names no context length: set --max-model-len")
     if length > (most or length):
@@ -90,7 +95,7 @@ def _open_generic(
     sizes = (model.vocab_size, model.hidden_size, model.layers, model.kv_heads, model.head_dim)
     ignored = ("transformers_version", "_name_or_path", "dtype", "torch_dtype")
     architecture = {name: it for name, it in checkpoint.config.items() if name not in ignored}
-    return Opened(model, model.sites, *sizes, context, architecture)
+    return Opened(model, model.sites, *sizes, context, architecture, model.takes_virtual_tokens)
 
 
 @torch.inference_mode()

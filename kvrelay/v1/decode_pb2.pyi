@@ -338,10 +338,12 @@ class PutAdapterResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class DropAdapterRequest(_message.Message):
-    __slots__ = ("name",)
+    __slots__ = ("name", "digest")
     NAME_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     name: str
-    def __init__(self, name: _Optional[str] = ...) -> None: ...
+    digest: str
+    def __init__(self, name: _Optional[str] = ..., digest: _Optional[str] = ...) -> None: ...
 
 class DropAdapterResponse(_message.Message):
     __slots__ = ()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -116,10 +117,26 @@ async def test_a_loaded_adapter_reaches_the_nodes_and_stays_while_it_is_used(sit
         for server in (site.prefill, site.full):
             with fails("FAILED_PRECONDITION", "ADAPTER_IN_USE", "'b'"):
                 await asyncio.to_thread(server.admin, "UnloadAdapter", name="b")
-    assert not site.prefill.admin("UnloadAdapter", name="b").nodes[0].error
+    assert not any(it.error for it in site.prefill.admin("UnloadAdapter", name="b").nodes)
+    site.partial.admin("UnloadAdapter", name="b")  # Its `b` is other weights, so it has kept them.
     with fails("NOT_FOUND", "UNKNOWN_ADAPTER"):
         site.full.admin("UnloadAdapter", name="b")
     assert_agrees_with_peft(site, await ask(site.prefill, PROMPT, adapter="new"), "new")
+
+
+async def test_a_node_that_was_away_catches_up_and_requests_wait_for_that(start, site):
+    decode = start("decode", site.tiny, "--kv-blocks=64")
+    prefill = start("prefill", site.tiny, "--kv-blocks=64", f"--decode={decode.address}")
+    all_ready(prefill, decode)
+    prefill.admin("LoadAdapter", name="x", path=site.paths["a"])
+    decode.process.send_signal(signal.SIGSTOP)
+    assert prefill.admin("LoadAdapter", name="y", path=site.paths["new"]).nodes[0].error
+    assert prefill.admin("UnloadAdapter", name="x").nodes[0].error
+    prefill.admin("LoadAdapter", name="x", path=site.paths["b"])
+    decode.process.send_signal(signal.SIGCONT)
+    await until(prefill.ready)
+    for name, weights in (("x", "b"), ("y", "new")):
+        assert_agrees_with_peft(site, await ask(prefill, PROMPT, adapter=name), weights)
 
 
 async def test_a_node_that_lacks_an_adapter_gets_it_and_takes_over_its_streams(site):

@@ -24,6 +24,9 @@ from tests.models import save_vision_model
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
+# 30,000 pixels square, with a frame that is cleared to the background as the file is opened.
+VAST_GIF = b"GIF89a0u0u\x80\0\0\0\0\0\xff\0\xff!\xf9\4\x08\0\0\0\0,\0\0\0\x000u0u\0\2\2D\1\0;"
+
 
 def encoded(image, form="PNG"):
     image.save(data := io.BytesIO(), form)
@@ -138,7 +141,8 @@ async def test_a_bad_image_is_refused_with_its_cause(site):
         ([b""], "none of JPEG"),
         ([noise(0), noise(0)[:-999]], "image 2 cannot be used"),
         ([noise(0, form="TIFF")], "none of JPEG"),
-        ([claiming(50_000, 50_000)], "50000 x 50000"),
+        ([claiming(6001, 6000)], "limit of 36,000,000 pixels"),
+        ([VAST_GIF], "limit of 36,000,000 pixels"),
         ([noise(0)] * 17, "the limit is 16"),
         ([noise(0), "<image>"], "image token 2 times"),
     ]:

@@ -27,7 +27,8 @@ OTHERS = {
     "gpt_neox": {"intermediate_size": 40, "rotary_pct": 0.5},
     "gemma3_text": GROUPED
     | {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]},
-    "llama": GROUPED | {"hidden_act": "gelu"},
+    "llama": GROUPED | {"hidden_act": "gelu", "sliding_window": 20},  # which Llama ignores
+    "phimoe": GROUPED | {"num_local_experts": 4, "sliding_window": 20},
 }
 LINEAR_LAYERS = {"layer_types": ["conv", "full_attention"]}
 
@@ -80,6 +81,14 @@ def test_the_chosen_experts_weights_are_scaled_only_if_the_model_says_so(tmp_pat
     assert error_beside_transformers(load(folder).worker, folder) < 1e-4
 
 
+def test_yarn_lengthens_the_context_by_its_factor(tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    folder = save_model(tmp_path, base=SMALL, **GROUPED, rope_parameters=rope)
+    assert load(folder).context_length == 4096
+    with pytest.raises(StartupError, match="beyond the model's 4096"):
+        load(folder, max_model_len=4097)
+
+
 @pytest.mark.parametrize("kind", OTHERS)
 def test_another_model_runs_through_transformers_over_our_attention(tmp_path, kind):
     folder = save_model(tmp_path, kind=kind, base=SMALL, **OTHERS[kind])
@@ -93,6 +102,7 @@ def test_another_model_runs_through_transformers_over_our_attention(tmp_path, ki
         ("bloom", {}, "BloomForCausalLM has no attention that ours can replace"),
         ("gemma2", GROUPED, "capped scores"),
         ("lfm2", GROUPED | LINEAR_LAYERS, "'conv' need another kind of cache"),
+        ("qwen3", GROUPED | {"is_causal": False}, "not causal"),
         ("bert", {"intermediate_size": 40}, "not causal"),
     ],
 )
@@ -140,6 +150,8 @@ def test_an_adapter_is_named_by_what_it_does_and_refused_if_that_is_not_plain(
         ({"init_lora_weights": "pissa"}, "init_lora_weights"),
         ({"peft_type": "IA3"}, "'IA3'"),
         ({"lora_alpha": "8"}, "lora_alpha"),
+        ({"lora_alpha": float("nan")}, "not finite"),
+        ({"peft_type": "PROMPT_TUNING"}, "not supported in prompt tuning"),
         ({"weights": files.weights[:-9]}, "damaged"),
         ({"into": load(tiny)}, "another model's"),
     ]:
