@@ -5,10 +5,12 @@ import contextlib
 import logging
 import socket
 import ssl
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+
+from common.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
@@ -31,14 +33,14 @@ class HttpPort:
             shutdown_timeout=LAST_WRITES_S,
         )
         self._tls = tls
-        self._tasks: set[asyncio.Future[None]] = set()
+        self._tasks = Tasks()
 
     async def start(self, listener: socket.socket) -> None:
         await self._runner.setup()
         if self._tls:
             listener.setblocking(False)
             listener.listen(BACKLOG)
-            self._spawn(self._accept(listener))
+            self._tasks.spawn(self._accept(listener))
         else:
             await web.SockSite(self._runner, listener, backlog=BACKLOG).start()
 
@@ -47,10 +49,6 @@ class HttpPort:
             task.cancel()
         await self._runner.cleanup()
 
-    def _spawn(self, work: Awaitable[None]) -> None:
-        self._tasks.add(task := asyncio.ensure_future(work))
-        task.add_done_callback(self._tasks.discard)
-
     async def _accept(self, listener: socket.socket) -> None:
         while True:
             try:
@@ -58,7 +56,7 @@ class HttpPort:
             except OSError:  # such as too many open files, which passes
                 await asyncio.sleep(0.1)
             else:
-                self._spawn(self._greet(connection))
+                self._tasks.spawn(self._greet(connection))
 
     async def _greet(self, connection: socket.socket) -> None:
         assert self._tls and self._runner.server

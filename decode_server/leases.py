@@ -1,12 +1,12 @@
 """The table of leases: who owns blocks that another server writes, and when they may be reused."""
 
-import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from common.report import MOST_REQUESTS
+from common.tasks import Tasks
 from decode_server.receiving import Receivers
 
 log = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ class LeaseTable:
         self._filling: dict[int, Lease] = {}  # by block
         self._ended: deque[dict[str, str]] = deque(maxlen=MOST_REQUESTS)
         self._release_blocks, self._timeout_s = release_blocks, timeout_s
-        self._fencing: set[asyncio.Task[None]] = set()
+        self._fencing = Tasks()
 
     def grant(self, lease: Lease, blocks: list[int]) -> None:
         lease.blocks, lease.writable = blocks, bool(blocks)
@@ -78,9 +78,7 @@ class LeaseTable:
                 lease.epochs,
             ):
                 other.notify(Revoked("its data connection was fenced"))
-        task = asyncio.create_task(self._release_when_fenced(lease))
-        self._fencing.add(task)
-        task.add_done_callback(self._fencing.discard)
+        self._fencing.spawn(self._release_when_fenced(lease))
 
     async def _release_when_fenced(self, lease: Lease) -> None:
         log.info("fencing data connection %016x: its writer left a lease open", lease.epochs[0])

@@ -13,9 +13,6 @@ from torch import Tensor
 
 from engine.plan import Draw
 
-GREEDY_BELOW = 1e-5  # a lower temperature would overflow float32, and means the same
-FLAT_ABOVE = 1e30  # and likewise a higher one
-
 Row = NDArray[np.float32]
 
 
@@ -32,9 +29,9 @@ def uniform(draw: Draw) -> float:
 def _draw(logits: Row, draw: Draw) -> int:
     """Ties with the last token that top-k or top-p keeps are kept too."""
     sampling, best = draw.sampling, int(logits.argmax())
-    if sampling.temperature < GREEDY_BELOW or not np.isfinite(peak := logits[best]):
+    if not sampling.safe_temperature or not np.isfinite(peak := logits[best]):
         return best
-    ranked, temperature = np.sort(logits)[::-1], min(sampling.temperature, FLAT_ABOVE)
+    ranked, temperature = np.sort(logits)[::-1], sampling.safe_temperature
 
     def totals(values: Row, floor: float) -> NDArray[np.float64]:
         weights = np.exp((values.astype(np.float64) - peak) / temperature)

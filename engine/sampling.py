@@ -8,6 +8,9 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+GREEDY_BELOW = 1e-5  # a lower temperature would overflow float32, and means the same
+FLAT_ABOVE = 1e30  # and likewise a higher one
+
 
 @dataclass(frozen=True, slots=True)
 class Scoring:
@@ -51,6 +54,11 @@ class Sampling:
     grammar: str = ""  # in llguidance's own format
     scoring: Scoring | None = None
     beam_width: int = 0
+
+    @property
+    def safe_temperature(self) -> float:
+        """0 for greedy."""
+        return 0.0 if self.temperature < GREEDY_BELOW else min(self.temperature, FLAT_ABOVE)
 
     @cached_property
     def plain(self) -> bool:

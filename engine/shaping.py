@@ -10,7 +10,6 @@ from torch import Tensor
 
 from engine.plan import Draw
 from engine.processors import apply_processors
-from engine.sampler import FLAT_ABOVE, GREEDY_BELOW
 from engine.sampling import SamplingError
 from kvrelay.logits import LogitsProcessor
 
@@ -33,8 +32,7 @@ def shape(logits: Tensor, draws: list[Draw], processors: Mapping[str, LogitsProc
     for row, draw in zip(logits, draws, strict=True):
         if draw.guide:
             _follow_grammar(row, draw)
-        if draw.sampling.min_p and draw.sampling.temperature >= GREEDY_BELOW:
-            temperature = min(draw.sampling.temperature, FLAT_ABOVE)
+        if draw.sampling.min_p and (temperature := draw.sampling.safe_temperature):
             floor = row.max() + temperature * math.log(draw.sampling.min_p)
             row.masked_fill_(row < floor, -math.inf)
 

@@ -66,7 +66,7 @@ class About:
             * (asyncio.get_running_loop().time() - engine.journal.last_step_at),
             blocks_used=engine.scheduler.pool.used,
             blocks_capacity=engine.scheduler.pool.capacity,
-            decode_nodes=[_node_info(node, self.adapters) for node in self.admission.nodes],
+            decode_nodes=[_node_info(node, self.adapters) for node in self.admission.sizes.nodes],
         )
 
 

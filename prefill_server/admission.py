@@ -9,23 +9,20 @@ from functools import partial
 from typing import Any
 
 from common.errors import RequestFailure, invalid_field
-from engine.block_pool import room_for_each
 from engine.grammar import Grammars
 from engine.grammar_trial import Kind
 from engine.messages import Reading
 from engine.sampling import Sampling, SamplingError, Scoring
-from engine.scheduler import Scheduler
 from engine.text_stream import Detokenizer, StopStrings
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
-from load_balancer.node import Node
 from prefill_server.answer import MOST_HELD_SCORE_BYTES, Answer, Choice, Text
 from prefill_server.beam_search import BeamSearch
 from prefill_server.chat.expectation import expect, schemas_in
 from prefill_server.chat.splitter import Markup
 from prefill_server.checks import GRAMMAR_FIELDS, MOST_GRAMMAR_BYTES, check_request, enforce
-from prefill_server.fitting import room_on, why_lacking
-from prefill_server.inputs import History, Inputs, Limit, Prompt, effort
+from prefill_server.fitting import Sizes
+from prefill_server.inputs import History, Inputs, Prompt, effort
 from prefill_server.request import Request, Timeline
 from serving import wire
 from serving.adapters import Loaded
@@ -41,13 +38,11 @@ class Admission:
     defaults: Mapping[str, Any]
     eos_token_ids: frozenset[int]
     processors: Collection[str]
-    scheduler: Scheduler  # for its sizes alone
-    nodes: Sequence[Node]
-    fallback: bool
+    sizes: Sizes
 
     @property
     def most_choices(self) -> int:
-        return min(MOST_CHOICES, self.scheduler.max_sequences)
+        return min(MOST_CHOICES, self.sizes.scheduler.max_sequences)
 
     async def admit(
         self,
@@ -112,7 +107,7 @@ class Admission:
         guided: bool,
     ) -> Request:
         given, prompt, origin = message.sampling, whole.tokens(), whole.origin(message.cache_salt)
-        max_tokens = self._max_tokens(len(prompt), message, origin.adapter)
+        max_tokens = self.sizes.max_tokens(len(prompt), message, origin.adapter)
         sampling = self._sampling(given, max_tokens, guided or bool(_grammar_kind(given)))
         choices = [
             Choice(index, sampling, self._text(message, prompt, markup))
@@ -228,38 +223,6 @@ class Admission:
                 f"the scores that would be held for sending take {size:,} bytes, and the limit is "
                 f"{MOST_HELD_SCORE_BYTES:,}: ask for less at each position, or reduce {remedy}"
             )
-
-    def _max_tokens(self, prompt_tokens: int, message: pb.GenerateRequest, adapter: str) -> int:
-        given, block_size = message.sampling, self.scheduler.block_size
-        asked = given.max_tokens if given.HasField("max_tokens") else None
-        seats = max(1, given.n, given.beam_width) if asked != 0 else 1
-        each = f", for each of {seats} choices," if seats > 1 else ""
-        local = room_for_each(self.scheduler.pool.capacity, block_size, prompt_tokens, seats)
-        limit = min(self.inputs.limit, Limit(local, f"the prefill server's KV pool{each}"))
-        nodes = () if message.local_only or asked in (0, 1) else self.nodes
-        processors = [call.name for call in given.processors]
-        able = [node for node in nodes if not why_lacking(node, seats, processors)]
-        if nodes and not (able or self.fallback) and all(node.max_choices for node in nodes):
-            why = why_lacking(nodes[0], seats, processors)
-            raise invalid_field(f"no decode node can run this request. {nodes[0].address}: {why}")
-        rooms = {
-            node: room_on(node, block_size, prompt_tokens, seats)
-            for node in able
-            if not adapter or adapter in node.adapters
-        }
-        if 0 < (largest := max(rooms.values(), default=0)) < limit.tokens and not self.fallback:
-            limit = Limit(largest, f"the largest decode node{each}")
-        least = max(1, given.min_tokens) if asked is None else asked
-        if prompt_tokens + least > limit.tokens:
-            wanted = f"sampling.max_tokens is {asked}"
-            wanted = f"an answer needs {least} more" if asked is None else wanted
-            raise limit.refusal(f"the prompt has {prompt_tokens} tokens and {wanted}")
-        if asked is not None:
-            return asked
-        # A refusal is for what can never fit, but the default must fit a node that is up now.
-        usable = max((room for node, room in rooms.items() if not node.why_unusable), default=0)
-        most = min(limit.tokens, usable) if usable >= prompt_tokens + least else limit.tokens
-        return most - prompt_tokens
 
 
 def _grammar_kind(given: pb.Sampling) -> Kind | None:

@@ -22,6 +22,7 @@ from prefill_server.admission import Admission
 from prefill_server.chat.formats import choose_format
 from prefill_server.connections import Connections
 from prefill_server.defaults import sampling_defaults
+from prefill_server.fitting import Sizes
 from prefill_server.generation import Generation
 from prefill_server.images import Images
 from prefill_server.inference import Inference
@@ -80,9 +81,7 @@ class PrefillServer:
             defaults=sampling_defaults(model.generation_config if from_model else {}),
             eos_token_ids=model.eos_token_ids,
             processors=model.worker.processors,
-            scheduler=engine.scheduler,
-            nodes=self._fleet.nodes,
-            fallback=settings.fallback,
+            sizes=Sizes(limit, engine.scheduler, self._fleet.nodes, settings.fallback),
         )
         router = Router(settings, self._site, self._fleet, connections, self._probes, self.spreader)
         generation = Generation(

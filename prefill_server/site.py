@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from common.tasks import Tasks
 from common.telemetry import Telemetry
 from engine.loop import Engine
 from prefill_server.line import Line
@@ -24,13 +25,11 @@ class Site:
     deliveries: int = 0  # of tokens to requests, which show that the server is serving
     sent_bytes: Counter[str] = field(default_factory=Counter)
     line: Line = field(default_factory=Line)
-    _tasks: set[asyncio.Task[None]] = field(default_factory=set)
+    _tasks: Tasks = field(default_factory=Tasks)
 
     def spawn(self, work: Any) -> None:
         """Runs what must finish even if its request is cancelled."""
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.spawn(work)
 
     async def settle(self, timeout_s: float) -> None:
         if self._tasks:

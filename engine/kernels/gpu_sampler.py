@@ -8,7 +8,7 @@ from torch import Tensor
 
 from engine.kernels import triton_sampler
 from engine.plan import Draw, Sampled
-from engine.sampler import FLAT_ABOVE, GREEDY_BELOW, uniform
+from engine.sampler import uniform
 
 TILE = 8192
 WARPS = 32
@@ -36,6 +36,6 @@ def sample(logits: Tensor, draws: Sequence[Draw], out: Tensor) -> Sampled:
 
 def _settings(draw: Draw) -> tuple[float, float, float, float]:
     sampling = draw.sampling
-    if sampling.temperature < GREEDY_BELOW:
+    if not sampling.safe_temperature:
         return 0.0, 0.0, 1.0, 0.0
-    return min(sampling.temperature, FLAT_ABOVE), sampling.top_k, sampling.top_p, uniform(draw)
+    return sampling.safe_temperature, sampling.top_k, sampling.top_p, uniform(draw)

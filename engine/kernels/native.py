@@ -12,7 +12,7 @@ import torch  # First, so that the library finds torch's OpenMP loaded and share
 
 from engine.batch import ARRAYS
 from engine.plan import Draw
-from engine.sampler import FLAT_ABOVE, GREEDY_BELOW, uniform
+from engine.sampler import uniform
 
 INSTRUCTION_SETS = ("avx512", "avx2")  # fastest first
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -90,8 +90,7 @@ class Library:
         tokens, rows, wanted = values.argmax(-1), [], []
         for row, draw in enumerate(draws):
             given, peak = draw.sampling, values[row, tokens[row]]
-            if given.temperature >= GREEDY_BELOW and np.isfinite(peak):
-                temperature = min(given.temperature, FLAT_ABOVE)
+            if (temperature := given.safe_temperature) and np.isfinite(peak):
                 rows.append(row)
                 wanted.append((row, peak, temperature, given.top_k, given.top_p, uniform(draw)))
         if rows:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from common.errors import RankLost
+from common.tasks import Tasks
 from engine.sharding import Seat
 from engine.team import Team
 from kv_transfer.interface import TransferError
@@ -57,7 +58,7 @@ class Calls:
     def __init__(self, link: socket.socket, handlers: Handlers) -> None:
         self._handlers, self._numbers = handlers, itertools.count()
         self._answers: dict[int, asyncio.Future[dict[str, Any]]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._opening = asyncio.ensure_future(asyncio.open_connection(sock=link, limit=LINE_BYTES))
         self.closed = asyncio.create_task(self._listen())
 
@@ -75,7 +76,7 @@ class Calls:
         return outcome["result"]
 
     def tell(self, name: str, **arguments: Any) -> None:
-        self._spawn(self._send({"call": name, "number": -1, "arguments": arguments}))
+        self._tasks.spawn(self._send({"call": name, "number": -1, "arguments": arguments}))
 
     async def _send(self, message: dict[str, Any]) -> None:
         if not (writer := (await asyncio.shield(self._opening))[1]).is_closing():
@@ -86,7 +87,7 @@ class Calls:
         try:
             while (line := await reader.readline()).endswith(b"\n"):
                 if "call" in (message := json.loads(line)):
-                    self._spawn(self._answer(message))
+                    self._tasks.spawn(self._answer(message))
                 elif answer := self._answers.get(message["number"]):
                     answer.set_result(message)
         except OSError:
@@ -99,10 +100,6 @@ class Calls:
         except Exception as error:
             outcome = {"error": str(error) or type(error).__name__}
         await self._send({"number": message["number"], **outcome})
-
-    def _spawn(self, work: Any) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
 
 
 @dataclass(frozen=True)
