@@ -28,5 +28,5 @@ def without_notes(schema: Any) -> Any:
 
 def _is_note(key: str, value: Any) -> bool:
     if key == "format":
-        return value not in ENFORCED_FORMATS
+        return isinstance(value, str) and value not in ENFORCED_FORMATS
     return key == "propertyNames" and value in ({"type": "string"}, {})

@@ -72,7 +72,10 @@ class Admission:
             enforce([(field, len(lark) > MOST_GRAMMAR_BYTES, f"under {MOST_GRAMMAR_BYTES} bytes")])
             try:
                 await self._add_grammar(request, field, "grammar", lark)
-            except RequestFailure:  # Alone, the schema at fault gets an error that names it.
+            except RequestFailure as failure:
+                if failure.reason != errors.ERROR_REASON_INVALID_FIELD:
+                    raise
+                # Alone, the schema at fault gets an error that names it.
                 for name, schema in schemas_in(message):
                     await self._add_grammar(request, name, "json_schema", schema)
                 raise

@@ -1,6 +1,6 @@
 """Whether a request could ever run here and on a decode node, and how long it may be."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from common.errors import invalid_field
@@ -18,6 +18,7 @@ class Sizes:
     scheduler: Scheduler  # for its sizes alone
     nodes: Sequence[Node]
     fallback: bool
+    is_due: Callable[[Node, str], bool]  # whether a node is about to get an adapter
 
     def max_tokens(self, prompt_tokens: int, message: pb.GenerateRequest, adapter: str) -> int:
         given, block_size = message.sampling, self.scheduler.block_size
@@ -35,7 +36,7 @@ class Sizes:
         rooms = {
             node: room_on(node, block_size, prompt_tokens, seats)
             for node in able
-            if not adapter or adapter in node.adapters
+            if not adapter or adapter in node.adapters or self.is_due(node, adapter)
         }
         if 0 < (largest := max(rooms.values(), default=0)) < limit.tokens and not self.fallback:
             limit = Limit(largest, f"the largest decode node{each}")

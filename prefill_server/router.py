@@ -30,7 +30,11 @@ MOVE_TIMEOUT_S = 2.0
 
 
 class AllFull(Exception):
-    """Every node that could take the request is full, stalled or awaiting its adapter."""
+    """Every node that could take the request is full or stalled for now."""
+
+
+class AdapterDue(Exception):
+    """No node has the request's adapter yet, but it is on its way."""
 
 
 class NoNode(Exception):
@@ -92,7 +96,7 @@ class Router:
                     if not (self._settings.fallback and request.route.decode_node):
                         raise
                     placement = await self._fall_back(request)
-        except (TimeoutError, AllFull, NoNode):
+        except (TimeoutError, AllFull, AdapterDue, NoNode):
             request.route.reason, request.stay_until = reason, self._clock() + MOVE_TIMEOUT_S
             request.timeline.enter("decode")
             return None
@@ -144,6 +148,12 @@ class Router:
         return placement
 
     async def _place_split(self, request: Request) -> Placement:
+        while True:
+            with contextlib.suppress(AdapterDue):
+                return await self._place_in_turn(request)
+            await asyncio.sleep(REFRESH_INTERVAL_S)  # out of the line, where it would block others
+
+    async def _place_in_turn(self, request: Request) -> Placement:
         line = self._site.line
         if not line:
             with contextlib.suppress(AllFull):
@@ -190,13 +200,12 @@ class Router:
             request.timeline.resume_queue()
             if spent_s > self._settings.retry_budget:
                 break
-        may_pass = full or any(
-            (node.stalled and not node.draining)
-            or self._spreader.is_due(node, request.origin.adapter)
-            for node in self._fleet.nodes
-        )
-        if may_pass and not self._settings.fallback:
-            raise AllFull
+        nodes, adapter = self._fleet.nodes, request.origin.adapter
+        if not self._settings.fallback:
+            if full or any(node.stalled and not node.draining for node in nodes):
+                raise AllFull
+            if any(self._spreader.is_due(node, adapter) for node in nodes):
+                raise AdapterDue
         raise NoNode(self._candidates.explain(request, full))
 
     async def _reserve(self, request: Request) -> Placement:

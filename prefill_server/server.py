@@ -81,7 +81,9 @@ class PrefillServer:
             defaults=sampling_defaults(model.generation_config if from_model else {}),
             eos_token_ids=model.eos_token_ids,
             processors=model.worker.processors,
-            sizes=Sizes(limit, engine.scheduler, self._fleet.nodes, settings.fallback),
+            sizes=Sizes(
+                limit, engine.scheduler, self._fleet.nodes, settings.fallback, self.spreader.is_due
+            ),
         )
         router = Router(settings, self._site, self._fleet, connections, self._probes, self.spreader)
         generation = Generation(

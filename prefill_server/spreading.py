@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
+from itertools import starmap
 from typing import Any
 
 import grpc
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 PIECE_BYTES = 1 << 20
 TIMEOUT_S = 120
 PAUSE_AFTER_REFUSAL_S = 30.0
+PAUSE_BETWEEN_DROPS_S = 5.0
 
 
 class Spreader:
@@ -28,14 +31,17 @@ class Spreader:
         self._fleet, self._connections = fleet, connections
         self._adapters: dict[str, tuple[str, AdapterFiles]] = {}  # with their digests, by name
         self._paused: dict[tuple[Node, str], float] = {}  # until when, by node and digest
-        self._undropped: set[tuple[Node, str, str]] = set()  # nodes, names and digests
+        self._losses = Counter[tuple[Node, str]]()  # uploads in a row during which the node went
+        self._undropped: dict[tuple[Node, str, str], float] = {}  # when to try; name and digest
+        self._clock = asyncio.get_running_loop().time
         self._turn = asyncio.Lock()  # or a late copy could undo an unloading
         self._catching_up: asyncio.Task[None] | None = None
 
     async def load(self, name: str, digest: str, files: AdapterFiles) -> list[admin.NodeOutcome]:
         async with self._taking_turn():
             self._adapters[name] = digest, files
-            self._undropped = {it for it in self._undropped if it[1:] != (name, digest)}
+            for node in self._fleet.nodes:
+                self._undropped.pop((node, name, digest), None)
             await self._drop_missed()
             return await asyncio.gather(*(self._put(node, name) for node in self._fleet.nodes))
 
@@ -45,10 +51,10 @@ class Spreader:
             return await asyncio.gather(*(self._drop(it, name, digest) for it in self._fleet.nodes))
 
     def is_due(self, node: Node, digest: str) -> bool:
-        """Whether the node is about to get that adapter."""
+        """Whether the node is about to get that adapter. From any thread."""
         if node.why_unusable or digest in node.adapters or (node, digest) in self._paused:
             return False
-        return any(digest == own for own, _ in self._adapters.values())
+        return any(digest == own for own, _ in list(self._adapters.values()))
 
     def _taking_turn(self) -> asyncio.Lock:
         self._catching_up = self._catching_up or asyncio.create_task(self._catch_up())
@@ -57,12 +63,14 @@ class Spreader:
     async def _catch_up(self) -> None:
         while True:
             await asyncio.sleep(REFRESH_INTERVAL_S)
-            now = asyncio.get_running_loop().time()
-            self._paused = {  # A node that has been away may have restarted.
+            # A node that has been away may have restarted, unless the upload is what ends it.
+            self._paused = {
                 pair: until
                 for pair, until in self._paused.items()
-                if until > now and not pair[0].why_unusable
+                if until > self._clock() and (self._losses[pair] > 1 or not pair[0].why_unusable)
             }
+            for pair in [it for it in self._losses if it[0] not in self._fleet.nodes]:
+                del self._losses[pair]
             async with self._turn:
                 await self._drop_missed()
                 for name, (digest, _) in self._adapters.items():
@@ -70,25 +78,36 @@ class Spreader:
                     await asyncio.gather(*(self._put(node, name) for node in due))
 
     async def _drop_missed(self) -> None:
-        self._undropped = {it for it in self._undropped if it[0] in self._fleet.nodes}
-        await asyncio.gather(*(self._drop(*it) for it in self._undropped))
+        nodes = self._fleet.nodes
+        self._undropped = {it: at for it, at in self._undropped.items() if it[0] in nodes}
+        ready = (it for it, at in self._undropped.items() if at <= self._clock())
+        due = [it for it in ready if not it[0].why_unusable]
+        outcomes = await asyncio.gather(*starmap(self._drop, due))
+        for missed, outcome in zip(due, outcomes, strict=True):
+            if outcome.error:
+                log.warning("%s did not unload %s: %s", outcome.address, missed[1], outcome.error)
+                self._undropped[missed] = self._clock() + PAUSE_BETWEEN_DROPS_S
 
     async def _put(self, node: Node, name: str) -> admin.NodeOutcome:
-        digest, files = self._adapters[name]
+        (digest, files), tried = self._adapters[name], not node.why_unusable
         reason, why_not = await self._call(node, lambda stub: _send(stub, name, files))
         if reason == ERROR_REASON_ADAPTER_NAME_IN_USE:
             why_not += ", on that node"
-        if why_not and not node.why_unusable:
+        if not why_not:
+            del self._losses[node, digest]
+        elif tried:
             log.warning("%s did not load %s: %s", node.address, name, why_not)
-            self._paused[node, digest] = asyncio.get_running_loop().time() + PAUSE_AFTER_REFUSAL_S
+            self._losses[node, digest] += bool(node.why_unusable)
+            if self._losses[node, digest] > 1 or not node.why_unusable:
+                self._paused[node, digest] = self._clock() + PAUSE_AFTER_REFUSAL_S
         return admin.NodeOutcome(address=str(node.address), error=why_not)
 
     async def _drop(self, node: Node, name: str, digest: str) -> admin.NodeOutcome:
         request = pb.DropAdapterRequest(name=name, digest=digest)
         _, why_not = await self._call(node, lambda it: it.DropAdapter(request, timeout=TIMEOUT_S))
-        self._undropped.discard((node, name, digest))
+        self._undropped.pop((node, name, digest), None)
         if why_not and node.why_unusable:
-            self._undropped.add((node, name, digest))
+            self._undropped[node, name, digest] = 0
         return admin.NodeOutcome(address=str(node.address), error=why_not)
 
     async def _call(self, node: Node, call: Callable[[Any], Awaitable[object]]) -> tuple[int, str]:

@@ -42,13 +42,14 @@ def answer_file(
         with click.open_file(input_name, "rb") as source:
             _refuse_to_overwrite(source, output_name)
             served = client.model_info()  # Without a server, earlier results are spared.
-            defaults = replace(defaults, adapters=served.adapters)
+            adapters = {name: name for name in served.adapters} | {served.model: ""}
+            defaults = replace(defaults, adapters=adapters)
             total = _count(source)
             with (
                 click.open_file(output_name, "wb") as sink,
                 Progress(total, bar=not (sink.isatty() or source.isatty())) as progress,
             ):
-                batch = Batch(Sender(client), defaults, with_stages, sink, progress, served.model)
+                batch = Batch(Sender(client), defaults, with_stages, sink, progress)
                 batch.run(numbered_lines(source), concurrency)
     except Error as error:
         raise explain(error, address) from None
@@ -69,9 +70,8 @@ class Batch:
         with_stages: bool,
         sink: IO[bytes],
         progress: Progress,
-        model: str,
     ) -> None:
-        self._model, self._told_of_model = model, threading.Lock()
+        self._told_of_model = threading.Lock()
         self._sender, self._defaults, self._with_stages = sender, defaults, with_stages
         self._sink, self._progress = sink, progress
         self._stopped = False
@@ -123,7 +123,7 @@ class Batch:
 
     def _check_model(self, name: str) -> None:
         """A file made for another service runs all the same, but not in silence."""
-        known = name in ("", self._model, *self._defaults.adapters)
+        known = name in ("", *self._defaults.adapters)
         if not known and self._told_of_model.acquire(blocking=False):
             self._progress.say(
                 f"there is no model or adapter {name[:100]!r}, so `model` is ignored"

@@ -3,9 +3,9 @@
 A line is that message in proto JSON, or one of the flatter forms that OpenAI's API has made usual.
 """
 
+import dataclasses
 import json
-from collections.abc import Collection, Iterator, MutableSequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, MutableSequence
 from typing import Any
 
 from google.protobuf import json_format
@@ -39,11 +39,11 @@ KINDS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Defaults:
     fields: dict[str, Any]
     system: str | None = None  # for a conversation that has no system message
-    adapters: Collection[str] = ()  # that `model` may name
+    adapters: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by what `model` may say
 
 
 def model_of(line: dict[str, Any]) -> str:
@@ -65,7 +65,7 @@ def parse_request(line: dict[str, Any], defaults: Defaults) -> pb.GenerateReques
     """Raises `ValueError`."""
     request = generate_request(defaults.fields)
     if (model := model_of(line)) in defaults.adapters:
-        request.adapter = model
+        request.adapter = defaults.adapters[model]
     seen: dict[str, str] = {}
     for key, value in _entries(line):
         owner, field = _locate(request, key)
@@ -124,7 +124,7 @@ def _schema_of(form: Any, has_one: bool) -> dict[str, Any]:
         case _ if has_one:
             raise ValueError("json_schema and response_format are the same field; keep one")
         case {"type": "json_object"}:
-            return {"json_schema": {"type": "object"}}
+            return {"json_schema": form.get("schema") or {"type": "object"}}
         case {"type": "json_schema", "json_schema": {"schema": schema}}:
             return {"json_schema": schema}
     raise ValueError(

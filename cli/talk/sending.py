@@ -54,11 +54,13 @@ class Sender:
             return "busy" if isinstance(error, BusyError) else ""
         if error.reason in (0, ERROR_REASON_DRAINING):
             return "absent"
-        try:  # A ready server has nodes, though none for this request.
-            unready = self._client.server_info().why_not_ready
+        try:
+            server = self._client.server_info()
         except Error:
             return "absent"
-        return "nodeless" if unready and error.reason == ERROR_REASON_NO_DECODE_NODE else "fault"
+        # If every node is up, waiting will not bring one that suits this request.
+        down = server.why_not_ready or any(node.why_unusable for node in server.decode_nodes)
+        return "nodeless" if down and error.reason == ERROR_REASON_NO_DECODE_NODE else "fault"
 
     def _wait_after(self, error: Error, trouble: str) -> bool:
         """False if the request should not be sent again."""

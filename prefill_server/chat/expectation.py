@@ -36,6 +36,7 @@ def expect(
         {tool.name for tool in tools},
         chat.single_tool_call or bool(chat.required_tool),
         required,
+        mid_thought=begun and not tail.endswith(THINK),
     )
     thinks = markup.thinking == "begun" or (
         markup.thinking == "may" and THINK in tokenizer.added and not tail.endswith(END_THINK)

@@ -33,6 +33,7 @@ class Markup:
     tools: Collection[str] = ()
     single_call: bool = False
     required: bool = False  # Then stop strings do not apply: one could cut the call short.
+    mid_thought: bool = False  # The thinking goes on from the client's words, so a space matters.
 
     @property
     def markers(self) -> list[str]:
@@ -67,7 +68,8 @@ class Splitter:
     def _answer(self) -> Steps:
         thinking, form = self._markup.thinking, self._markup.calls
         if thinking != "no" and ((yield from self._skip(THINK)) or thinking == "begun"):
-            yield from self._skip("")
+            if not self._markup.mid_thought:
+                yield from self._skip("")
             yield from self._until(END_THINK, self._thought)
             yield from self._skip(END_THINK)
             yield from self._skip("")
@@ -89,11 +91,11 @@ class Splitter:
             yield from self._named_call(form)
         else:
             while (yield from self._peek("{")) and (yield from self._object(form)):
+                yield from self._skip("}")  # Small models often write one too many.
                 _ = (yield from self._skip(",")) or (yield from self._skip(";"))
                 self._doubtful.clear()
         self._said += self._doubtful
         if self.calls > before:
-            yield from self._skip("}")  # Small models often write one too many.
             yield from self._skip("]" if in_list else form.closer)
             yield from self._skip("")
             if (

@@ -94,7 +94,7 @@ def test_reading_stays_within_a_window_of_writing(client):
     window_full = threading.Event()
     client.before = lambda text: text != "1" or window_full.wait()
     sender = sending.Sender(client)
-    batch.Batch(sender, Defaults({}), False, sink, Progress(None, bar=False), "").run(lines(), 2)
+    batch.Batch(sender, Defaults({}), False, sink, Progress(None, bar=False)).run(lines(), 2)
     assert (max(ahead), sink.getvalue().count(b"\n")) == (2 * batch.WINDOW + 1, 200)
 
 
@@ -135,8 +135,10 @@ def test_no_line_can_crash_the_run(client):
 
 def test_a_model_names_an_adapter_and_an_unknown_one_is_mentioned_once(client):
     lines = [{"model": it, "prompt": "a"} for it in ("lora", "fake", "other", "other")]
-    result, _ = run("\n".join(map(json.dumps, [*lines, {"body": lines[0]}])), "--concurrency=1")
-    assert [it.adapter for it in client.requests] == ["lora", "", "", "", "lora"]
+    result, _ = run(
+        "\n".join(map(json.dumps, [*lines, {"body": lines[0]}])), "--concurrency=1", "--adapter=x"
+    )
+    assert [it.adapter for it in client.requests] == ["lora", "", "x", "x", "lora"]
     assert result.stderr.count("is ignored") == 1
 
 

@@ -33,6 +33,7 @@ CASES = [
     ("llama3_json", '{"type": "function", "name": "g", "parameters": {}}', "", "", BOTH[1:]),
     ("llama3_json", ' {"name": "Ada", "age": {}} x', "", ' {"name": "Ada", "age": {}} x', []),
     ("mistral", f"[TOOL_CALLS] [{F}, {G}]", "", "", BOTH),
+    ("mistral", f"[TOOL_CALLS][{F}}}, {G}]", "", "", BOTH),
     ("mistral", f"Hm.[TOOL_CALLS]f[ARGS]{AWKWARD}[TOOL_CALLS]g{{}}", "", "Hm.", BOTH),
     ("mistral", "[TOOL_CALLS] no call [1]", "", "[TOOL_CALLS] no call [1]", []),
 ]  # fmt: skip
@@ -79,6 +80,11 @@ def test_arguments_are_sent_before_their_call_has_ended():
 
 def test_thinking_that_the_prompt_began_needs_no_opener():
     assert split("hermes", ["a\n</think>\nb"], "begun") == ("a", "b", [])
+
+
+def test_a_thought_that_the_client_began_keeps_its_first_space():
+    Splitter(Markup("begun", mid_thought=True)).split(rest := GenerateResponse(text=" is"), True)
+    assert rest.reasoning == " is"
 
 
 def test_a_resumed_answer_may_begin_with_a_later_call():
