@@ -169,6 +169,7 @@ def test_sigterm_drains_a_server_and_ends_its_ranks(site):
     wait_for(lambda: not rank.is_running() or rank.status() == "zombie", timeout_s=5)
 
 
+@pytest.mark.slow  # so that CI, which has no time for the others, runs ranks too
 async def test_three_ranks_share_two_kv_heads_and_an_adapter_of_every_projection(start, tmp_path):
     model = save_model(tmp_path / "model", **FEW_HEADS | {"hidden_size": 54})
     adapter = save_lora(tmp_path / "lora", model)
