@@ -1,7 +1,7 @@
 """What a prefill server says of its model and of itself."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 
@@ -25,6 +25,7 @@ class About:
     adapters: Adapters
     admission: Admission
     site: Site
+    nodes: Sequence[Node]
     registry: Registry
     sessions: Sessions
     why_not_ready: Callable[[], str]
@@ -66,7 +67,7 @@ class About:
             * (asyncio.get_running_loop().time() - engine.journal.last_step_at),
             blocks_used=engine.scheduler.pool.used,
             blocks_capacity=engine.scheduler.pool.capacity,
-            decode_nodes=[_node_info(node, self.adapters) for node in self.admission.sizes.nodes],
+            decode_nodes=[_node_info(node, self.adapters) for node in self.nodes],
         )
 
 

@@ -68,17 +68,7 @@ class Admission:
         size = math.inf if message.resume or history else effort(message)
         prompt, request, lark = await self.inputs.without_stalling(size, read)
         if lark:
-            field = "chat.tools" if message.chat.tools else "sampling.json_schema"
-            enforce([(field, len(lark) > MOST_GRAMMAR_BYTES, f"under {MOST_GRAMMAR_BYTES} bytes")])
-            try:
-                await self._add_grammar(request, field, "grammar", lark)
-            except RequestFailure as failure:
-                if failure.reason != errors.ERROR_REASON_INVALID_FIELD:
-                    raise
-                # Alone, the schema at fault gets an error that names it.
-                for name, schema in schemas_in(message):
-                    await self._add_grammar(request, name, "json_schema", schema)
-                raise
+            await self._add_chat_grammar(request, message, lark)
         elif kind := _grammar_kind(message.sampling):
             given = getattr(message.sampling, kind)
             await self._add_grammar(request, f"sampling.{kind}", kind, given)
@@ -86,6 +76,20 @@ class Admission:
             line.enter("encode")
         request.given = await self.inputs.embeddings(prompt)
         return request
+
+    async def _add_chat_grammar(
+        self, request: Request, message: pb.GenerateRequest, lark: str
+    ) -> None:
+        field = "chat.tools" if message.chat.tools else "sampling.json_schema"
+        enforce([(field, len(lark) > MOST_GRAMMAR_BYTES, f"under {MOST_GRAMMAR_BYTES} bytes")])
+        try:
+            await self._add_grammar(request, field, "grammar", lark)
+        except RequestFailure as failure:
+            if failure.reason == errors.ERROR_REASON_INVALID_FIELD:
+                # Alone, the schema at fault gets an error that names it.
+                for name, schema in schemas_in(message):
+                    await self._add_grammar(request, name, "json_schema", schema)
+            raise
 
     async def _add_grammar(
         self, request: Request, field: str, kind: Kind, given: str | Sequence[str]

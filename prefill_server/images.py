@@ -61,12 +61,9 @@ class Images:
                 continue
             digest = vision.digest(data := images[len(pictures)])
             try:
-                own = self._tokens.get(digest) or vision.tokens(data)
+                own = self._tokens.get(digest) or self._remember(digest, vision.tokens(data))
             except ValueError as error:
                 raise invalid_field(f"image {len(pictures) + 1} cannot be used: {error}") from None
-            if len(self._tokens) >= REMEMBERED_TOKEN_LISTS:
-                self._tokens.clear()
-            self._tokens[digest] = own
             places = [at for at, it in enumerate(own, len(expanded)) if it == token]
             pictures.append(Picture(data, digest, places))
             expanded += own
@@ -83,6 +80,12 @@ class Images:
                 (first, place), *rest = run
                 given.append(Given(offset + place, rows[first : first + 1 + len(rest)]))
         return given
+
+    def _remember(self, digest: bytes, tokens: list[int]) -> list[int]:
+        if len(self._tokens) >= REMEMBERED_TOKEN_LISTS:
+            self._tokens.clear()
+        self._tokens[digest] = tokens
+        return tokens
 
     async def _encode(self, picture: Picture) -> NDArray[np.float32]:
         assert self._vision

@@ -101,6 +101,7 @@ class PrefillServer:
             adapters=core.adapters,
             admission=admission,
             site=self._site,
+            nodes=self._fleet.nodes,
             registry=self._registry,
             sessions=sessions,
             why_not_ready=lambda: self.why_not_ready,

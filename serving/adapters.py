@@ -81,8 +81,9 @@ class Adapters:
         """A caller that leaves does not cut it short. Loading the same again is no error."""
         return await asyncio.shield(self._load(name, files))
 
-    async def unload(self, name: str) -> None:
-        await asyncio.shield(self._unload(name))
+    async def unload(self, name: str) -> str:
+        """Returns its digest."""
+        return await asyncio.shield(self._unload(name))
 
     async def _load(self, name: str, files: AdapterFiles) -> Loaded:
         model = self._model
@@ -122,7 +123,7 @@ class Adapters:
         log.info("loaded the adapter %s (%s)", name, loaded.digest[:12])
         return loaded
 
-    async def _unload(self, name: str) -> None:
+    async def _unload(self, name: str) -> str:
         async with self._turn:
             if self._users[digest := self.find(name).digest]:
                 await asyncio.sleep(WIND_DOWN_S)
@@ -136,6 +137,7 @@ class Adapters:
             ):
                 await asyncio.sleep(0.05)
         log.info("unloaded the adapter %s", name)
+        return digest
 
     def _remove_if_idle(self, digest: str) -> bool:
         if idle := not self._engine.scheduler.uses(digest):

@@ -84,8 +84,7 @@ class Admin:
         self, request: pb.UnloadAdapterRequest, context: Any
     ) -> pb.UnloadAdapterResponse:
         async def unload(name: str) -> pb.UnloadAdapterResponse:
-            digest = self._adapters.find(name).digest
-            await self._adapters.unload(name)
+            digest = await self._adapters.unload(name)
             nodes = await self._nodes.unload(name, digest) if self._nodes else []
             return pb.UnloadAdapterResponse(nodes=nodes)
 

@@ -89,6 +89,17 @@ def parse_request(line: dict[str, Any], defaults: Defaults) -> pb.GenerateReques
 
 def _entries(line: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """The line's fields, flat: those within `sampling` and `chat` have a dot in their keys."""
+    for key, value in _in_our_words(line).items():
+        if key == "body" and isinstance(value, dict):  # a line of an OpenAI batch
+            yield from _entries(value)
+        elif ALIASES.get(key, key) in ("sampling", "chat") and isinstance(value, dict):
+            yield from ((f"{key}.{name}", it) for name, it in value.items() if it is not None)
+        elif value is not None and key not in ECHOED + IGNORED:
+            yield key, value
+
+
+def _in_our_words(line: dict[str, Any]) -> dict[str, Any]:
+    """Drops the nulls, and rewrites the OpenAI fields that differ by more than a name."""
     line = {key: value for key, value in line.items() if value is not None}
     if isinstance(line.get("logprobs"), bool):
         top = line.pop("top_logprobs", 0)
@@ -101,13 +112,7 @@ def _entries(line: dict[str, Any]) -> Iterator[tuple[str, Any]]:
         line["single_tool_call"] = not line.pop("parallel_tool_calls")
     if "response_format" in line:
         line |= _schema_of(line.pop("response_format"), "json_schema" in line)
-    for key, value in line.items():
-        if key == "body" and isinstance(value, dict):  # a line of an OpenAI batch
-            yield from _entries(value)
-        elif ALIASES.get(key, key) in ("sampling", "chat") and isinstance(value, dict):
-            yield from ((f"{key}.{name}", it) for name, it in value.items() if it is not None)
-        elif value is not None and key not in ECHOED + IGNORED:
-            yield key, value
+    return line
 
 
 def _named_tool(choice: dict[str, Any]) -> dict[str, Any]:

@@ -52,7 +52,7 @@ class Generic:
         self.vocab_size, self.hidden_size = self._model.get_output_embeddings().weight.shape
         self.trial_tokens = [(7 + 13 * n) % self.vocab_size for n in range(TRIAL_TOKENS)]
         trial = torch.tensor([self.trial_tokens], device=device)
-        self.trial_logits = self._model(trial, use_cache=False).logits[0].float().cpu()
+        self.trial_logits = self._own_logits(trial)
         masks_windows = any(self._windows) and self._masks_windows(trial)
         self.takes_virtual_tokens = not getattr(self._config, "hidden_size_per_layer_input", 0)
         self._pass = _Pass(None)
@@ -78,11 +78,16 @@ class Generic:
         logits = self._model(input_ids=ids, position_ids=positions, use_cache=False).logits[0]
         return self._pass.states, logits
 
+    def _own_logits(self, trial: Tensor) -> Tensor:
+        """Before our attention is plugged in."""
+        logits: Tensor = self._model(trial, use_cache=False).logits[0]
+        return logits.float().cpu()
+
     def _masks_windows(self, trial: Tensor) -> bool:
         """Whether `sliding_window` matters. The trial is too short to show it at its own size."""
         window = self._config.sliding_window
         self._config.sliding_window = 3 if window == 2 else 2
-        logits = self._model(trial, use_cache=False).logits[0].float().cpu()
+        logits = self._own_logits(trial)
         self._config.sliding_window = window
         return not torch.equal(logits, self.trial_logits)
 

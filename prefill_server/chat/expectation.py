@@ -29,14 +29,15 @@ def expect(
             raise invalid_field("a required tool call cannot go with a regex, grammar or one_of")
         return None, ""
     tail = tokenizer.decode(prompt[-LAST_TOKENS:], keep_special=True).rstrip()
-    begun = tail.endswith(THINK) or _continues_thinking(chat)
+    just_opened = tail.endswith(THINK)
+    begun = just_opened or _continues_thinking(chat)
     markup = Markup(
         "no" if not chat.separate_reasoning else "begun" if begun else "may",
         form if tools else None,
         {tool.name for tool in tools},
         chat.single_tool_call or bool(chat.required_tool),
         required,
-        mid_thought=begun and not tail.endswith(THINK),
+        mid_thought=begun and not just_opened,
     )
     thinks = markup.thinking == "begun" or (
         markup.thinking == "may" and THINK in tokenizer.added and not tail.endswith(END_THINK)
@@ -45,8 +46,7 @@ def expect(
         return markup, ""
     lark, bodies = _Lark(tokenizer.added), []
     if tools:
-        wanted = [tool for tool in tools if chat.required_tool in ("", tool.name)]
-        bodies.append(lark.calls(wanted, form, markup.single_call))
+        bodies.append(lark.calls(_callable_tools(chat), form, markup.single_call))
     if not required:
         bodies.append(lark.json(json_object("sampling.json_schema", given.json_schema)))
     before = lark.thinking(begun=markup.thinking == "begun") if thinks else ""
@@ -55,11 +55,14 @@ def expect(
 
 def schemas_in(message: pb.GenerateRequest) -> Iterator[tuple[str, str]]:
     """Those that `expect` puts in its grammar, each with its name for an error."""
-    for tool in offered_tools(chat := message.chat):
-        if chat.required_tool in ("", tool.name):
-            yield f"chat.tools: the parameters of {tool.name[:100]!r}", tool.parameters or "{}"
+    for tool in _callable_tools(message.chat):
+        yield f"chat.tools: the parameters of {tool.name[:100]!r}", tool.parameters or "{}"
     if message.sampling.json_schema:
         yield "sampling.json_schema", message.sampling.json_schema
+
+
+def _callable_tools(chat: pb.Chat) -> list[pb.Tool]:
+    return [tool for tool in offered_tools(chat) if chat.required_tool in ("", tool.name)]
 
 
 def _continues_thinking(chat: pb.Chat) -> bool:

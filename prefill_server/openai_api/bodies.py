@@ -85,10 +85,11 @@ class JsonSchema(Shape):
     given: Schema = Field({"type": "object"}, alias="schema")
 
 
-class ResponseFormat(Shape):
+class ResponseFormat(JsonSchema):
+    """As in llama.cpp, a json_object may have a `schema` of its own."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
-    given: Schema = Field({"type": "object"}, alias="schema")  # llama.cpp's, for a json_object
 
 
 class StructuredOutputs(Shape):
