@@ -30,7 +30,7 @@ install: .venv/installed
 	fi
 	touch $@
 
-.venv/installed: .venv/torch pyproject.toml setup.py $(wildcard engine/kernels/csrc/*)
+.venv/installed: .venv/torch pyproject.toml setup.py $(wildcard engine/kernels/cpu/csrc/*)
 	@echo 'Installing kvrelay and building its kernels; the log is .venv/install.log'
 	@$(BIN)/pip install -e '.[dev]' >.venv/install.log 2>&1 || { tail -40 .venv/install.log; exit 1; }
 	touch $@
@@ -97,7 +97,7 @@ baseline: install
 
 # make bench LLAMA_SERVER=path/to/llama-server GGUF='f16.gguf bf16.gguf' FLAGS='--scale 0.5'
 bench: install
-	for name in decisions kernels transfer relay overload features doors adapters; do \
+	for name in decisions kernels transfer relay overload features http-overhead adapters; do \
 		$(BIN)/python -m benchmarks $$name || exit; \
 	done
 	$(BIN)/python -m benchmarks serving $(addprefix --llama-server=,$(LLAMA_SERVER)) \

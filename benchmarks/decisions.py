@@ -8,10 +8,10 @@ from collections.abc import Callable
 import click
 
 from common.addresses import Address
-from engine.block_pool import BlockPool
+from engine.kv_cache.block_pool import BlockPool
 from engine.messages import Reserve, Reserved, Run, Work
-from engine.sampling import Sampling
-from engine.scheduler import Scheduler
+from engine.sampling.params import Sampling
+from engine.scheduler.scheduler import Scheduler
 from load_balancer.node import Load, Node
 from load_balancer.policy import Balancer, Hints
 

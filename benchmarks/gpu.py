@@ -15,14 +15,14 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from engine.batch import Batch
-from engine.kernels.gpu import CudaGraphs, GpuKernels, Staging
-from engine.kernels.gpu_ops import Counts, GpuOps, Tiling
+from engine.kernels.cuda.ops import Counts, GpuOps, Tiling
+from engine.kernels.cuda.runner import CudaGraphs, GpuKernels, Staging
 from engine.kernels.interface import Attention
-from engine.kv_pool import KvPool, KvShape
+from engine.kv_cache.storage import KvPool, KvShape
 from engine.models.config import reduce_config
-from engine.models.decoder import Decoder
+from engine.models.llama import Decoder
 from engine.plan import Chunk, Draw
-from engine.sampling import Sampling
+from engine.sampling.params import Sampling
 from engine.worker import Worker
 
 LLAMA_8B: dict[str, Any] = {

@@ -8,11 +8,11 @@ import click
 
 from common.settings import EngineSettings
 from engine.batch import Batch
-from engine.kernels.cpu import Program, describe_step
-from engine.kernels.native import Kind, Step
-from engine.loading import load_model
+from engine.kernels.cpu.native import Kind, Step
+from engine.kernels.cpu.runner import Program, describe_step
 from engine.plan import Chunk, Draw
-from engine.sampling import Sampling
+from engine.sampling.params import Sampling
+from engine.startup import load_model
 
 STEPS = {  # sequences, tokens of each, and their context
     "prompt of 256": (1, 256, 0),

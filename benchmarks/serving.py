@@ -17,7 +17,7 @@ from cli.bench import report, targets
 from cli.bench.workload import Limits, Prompts
 from common.machine import usable_cores
 from common.settings import EngineSettings
-from engine import hub
+from engine.models import hub
 
 # llama.cpp has no one best setting: small batches smooth its streams, and slow its prompts.
 PEER_SETTINGS = {

@@ -14,8 +14,8 @@ import torch
 
 from benchmarks.servers import free_port
 from common.addresses import Address
-from engine.kv_pool import KvPool, KvShape
-from engine.sharding import strands
+from engine.distributed.sharding import strands
+from engine.kv_cache.storage import KvPool, KvShape
 from kv_transfer.interface import Link, Range, Region
 from kv_transfer.push import Push
 from kv_transfer.ucx.library import Ucx

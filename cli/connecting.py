@@ -29,9 +29,9 @@ connection_flags = flags_under(
 
 
 def connect(values: dict[str, Any]) -> tuple["Client", Address]:
-    from common import tls
     from common.errors import StartupError
-    from common.keys import Keys
+    from common.security import tls
+    from common.security.keys import Keys
     from kvrelay import Client
 
     host, port, key_file, *files = (values[name] for name in FLAGS)

@@ -13,8 +13,8 @@ COMMANDS = {
         ("decode", "cli.roles", "Run a decode node."),
     ],
     "Ask it": [
-        ("generate", "cli.talk.commands", "Answer a prompt, or a file of requests."),
-        ("chat", "cli.talk.commands", "Hold a conversation."),
+        ("generate", "cli.generate.commands", "Answer a prompt, or a file of requests."),
+        ("chat", "cli.generate.commands", "Hold a conversation."),
     ],
     "Check and measure": [
         ("status", "cli.status", "Show a prefill server and its decode nodes."),

@@ -10,7 +10,7 @@ import click
 from cli.flags import flags_under, parse, settings_flags, source_of
 from cli.help import Subcommand
 from cli.targets import decode_source
-from common import logs
+from common.observability import logs
 from common.settings import (
     PREFILL_ONLY,
     DecodeSettings,
@@ -36,9 +36,9 @@ def prefill(supervised: bool, **values: Any) -> None:
     from load_balancer.discovery import Nowhere
 
     source = Nowhere() if settings.local_only else decode_source(settings.decode)
-    from cli import serve
+    from cli.launch.server import run_prefill
 
-    _exit_with(lambda: serve.prefill(engine, server, settings, source, supervised))
+    _exit_with(lambda: run_prefill(engine, server, settings, source, supervised))
 
 
 @click.command(cls=Subcommand)
@@ -49,9 +49,9 @@ def prefill(supervised: bool, **values: Any) -> None:
 def decode(supervised: bool, **values: Any) -> None:
     """Run a decode node."""
     engine, server = _shared_settings("decode", values)
-    from cli import serve
+    from cli.launch.server import run_decode
 
-    _exit_with(lambda: serve.decode(engine, server, parse(DecodeSettings, values), supervised))
+    _exit_with(lambda: run_decode(engine, server, parse(DecodeSettings, values), supervised))
 
 
 @click.command(cls=Subcommand)
@@ -71,8 +71,8 @@ def up(prefill_nodes: int, decode_nodes: int, supervised: bool, **values: Any) -
     The ports given go to the first server of their role. The other servers take free ones.
     """
     engine, server = _shared_settings("up", values)
-    from cli.lifetime import exit_with_parent
-    from cli.up import Cluster
+    from cli.launch.local_cluster import Cluster
+    from cli.launch.signals import exit_with_parent
 
     if supervised:
         exit_with_parent()

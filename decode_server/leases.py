@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from common.report import MOST_REQUESTS
+from common.observability.crash_report import MOST_REQUESTS
 from common.tasks import Tasks
-from decode_server.receiving import Receivers
+from decode_server.receivers import Receivers
 
 log = logging.getLogger(__name__)
 

@@ -9,16 +9,16 @@ from typing import Any
 import grpc
 
 from common.errors import RequestFailure, invalid_field
-from common.metrics import Readings
+from common.observability.metrics import Readings
 from common.protocol import HEARTBEAT_INTERVAL_S, with_protocol
 from common.rpc import failures_as_status
 from common.settings import DecodeSettings
-from decode_server.feed import Feed
 from decode_server.leases import LeaseTable, Revoked
-from decode_server.node import NodeState
-from decode_server.receiving import Receivers
-from decode_server.session import HungUp, Mail, Session
-from engine.adapters import MOST_BYTES, AdapterFiles
+from decode_server.receivers import Receivers
+from decode_server.stage_stream import HungUp, Mail, Session
+from decode_server.state import NodeState
+from decode_server.token_feed import Feed
+from engine.models.lora import MOST_BYTES, AdapterFiles
 from kv_transfer.grpc_transport import GrpcReceiver
 from kv_transfer.interface import Receiver
 from kvrelay.v1 import decode_pb2 as pb

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.sampling import Guide, Sampling, Scores, Scoring
-from engine.shipping import Shipping
+from engine.kv_cache.push import Shipping
+from engine.sampling.params import Guide, Sampling, Scores, Scoring
 
 Outputs = Mapping[int, list[int]]  # by choice, or by beam
 

@@ -4,9 +4,9 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from engine.kv_cache.push import Runs, Shipping
 from engine.messages import Given, Pooled, Scored
-from engine.sampling import Guide, Sampling, Scores, Scoring
-from engine.shipping import Runs, Shipping
+from engine.sampling.params import Guide, Sampling, Scores, Scoring
 
 # A token for each draw. A step that is still running gives a wait for them.
 Sampled = list[int] | Callable[[], list[int]]

@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
-from engine import picking
 from engine.batch import Batch
 from engine.kernels.interface import LowRank, Matrix, Runner
-from engine.kv_pool import KvPool
+from engine.kv_cache.storage import KvPool
 from engine.plan import Chunk, Sampled, Shipment
+from engine.sampling import logprobs
 from kvrelay.logits import LogitsProcessor
 
 
@@ -46,14 +46,14 @@ class Worker:
             if chunk.read:
                 taken = slice(row, row := row + len(chunk.read.rows))
                 source = logits if chunk.read.scoring else self._runner.states
-                picking.read(chunk.read, source[taken])
+                logprobs.read(chunk.read, source[taken])
             rows += [row] * len(chunk.draws)
             row += bool(chunk.draws)
         if rows != list(range(len(logits))):
             logits = logits[rows]
         draws = [draw for chunk in chunks for draw in chunk.draws]
         if not all(draw.sampling.plain for draw in draws):
-            return picking.pick(logits, draws, self._runner.sample, self.processors)
+            return logprobs.pick(logits, draws, self._runner.sample, self.processors)
         sampled = self._runner.sample(logits, draws)
         # Only this rank has the tokens, so with others no step can be launched ahead of them.
         return sampled() if self.announce and callable(sampled) else sampled

@@ -9,8 +9,8 @@ from typing import Any
 
 import grpc
 
-from common.access import Dialer
 from common.addresses import Address
+from common.security.access import Dialer
 from kv_transfer.interface import (
     CONNECT_TIMEOUT_S,
     STALL_TIMEOUT_S,

@@ -2,9 +2,9 @@
 
 import logging
 
-from common.access import Dialer
 from common.addresses import Address
 from common.errors import StartupError
+from common.security.access import Dialer
 from common.settings import ServerSettings
 from kv_transfer.grpc_transport import GrpcReceiver, GrpcSender
 from kv_transfer.interface import Pool, Receiver, Sender, TransferError

@@ -7,8 +7,8 @@ from typing import Any, Protocol
 
 import grpc
 
-from common.access import Dialer
 from common.addresses import Address
+from common.security.access import Dialer
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1.decode_pb2_grpc import DecodeServiceStub
 from load_balancer.discovery import Source, follow

@@ -9,12 +9,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server import life
-from prefill_server.admission import Admission
+from prefill_server import lifecycle
+from prefill_server.input.admission import Admission
+from prefill_server.output.responses import Replies, Write
 from prefill_server.registry import Registry
-from prefill_server.replies import Replies, Write
 from prefill_server.request import Emit, Request
-from prefill_server.router import Router
+from prefill_server.routing.router import Router
 from prefill_server.sessions import Sessions
 from serving.adapters import Adapters
 
@@ -38,7 +38,7 @@ class Generation:
         deadline_s: float | None,
         traceparent: str,
         write: Write,
-        live: Callable[[Request, Router, Emit], Awaitable[None]] = life.live,
+        live: Callable[[Request, Router, Emit], Awaitable[None]] = lifecycle.live,
         singly: bool = False,
     ) -> None:
         request_id, upstream_s = message.request_id or uuid.uuid4().hex, None

@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from common.errors import RequestFailure
-from common.report import MOST_REQUESTS
+from common.observability.crash_report import MOST_REQUESTS
+from common.observability.telemetry import Telemetry
+from common.observability.tracing import Span
 from common.rpc import CALLER_GONE
-from common.telemetry import Telemetry
-from common.tracing import Span
 from kvrelay.v1 import errors_pb2 as errors
 from prefill_server.request import Request, Timeline
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from common.protocol import head_start_s
 from engine.messages import Given, Origin, Retention
-from engine.sampling import Guide, Sampling
-from prefill_server.answer import Answer
-from prefill_server.chat.splitter import Markup
-from prefill_server.faults import Faults
+from engine.sampling.params import Guide, Sampling
+from prefill_server.chat.output_parser import Markup
+from prefill_server.output.state import Answer
+from prefill_server.routing.faults import Faults
 
 log = logging.getLogger(__name__)
 

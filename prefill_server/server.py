@@ -7,35 +7,35 @@ from dataclasses import dataclass, replace
 
 import grpc
 
-from common.access import Dialer
-from common.metrics import Readings
+from common.observability.metrics import Readings
 from common.protocol import with_protocol
+from common.security.access import Dialer
 from common.settings import PrefillSettings
-from engine.tokenizer import Tokenizer
 from kv_transfer.interface import Sender
 from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from kvrelay.v1.phases_pb2_grpc import add_PhaseServiceServicer_to_server
 from load_balancer.discovery import Source
 from load_balancer.fleet import Fleet
-from prefill_server.about import About
-from prefill_server.admission import Admission
-from prefill_server.chat.formats import choose_format
-from prefill_server.connections import Connections
-from prefill_server.defaults import sampling_defaults
-from prefill_server.fitting import Sizes
+from prefill_server.adapter_sync import Spreader
+from prefill_server.chat.tool_formats import choose_format
 from prefill_server.generation import Generation
-from prefill_server.images import Images
-from prefill_server.inference import Inference
-from prefill_server.inputs import Inputs, Limit
+from prefill_server.grpc_api.inference import Inference
+from prefill_server.grpc_api.info import About
+from prefill_server.grpc_api.phases import Phases
+from prefill_server.input.admission import Admission
+from prefill_server.input.images import Images
+from prefill_server.input.limits import Sizes
+from prefill_server.input.prompt import Inputs, Limit
+from prefill_server.input.sampling_defaults import sampling_defaults
 from prefill_server.openai_api.routes import OpenAiRoutes
-from prefill_server.phases import Phases
-from prefill_server.probes import Probes
 from prefill_server.registry import Registry
-from prefill_server.router import Router
+from prefill_server.routing.connections import Connections
+from prefill_server.routing.context import Site
+from prefill_server.routing.probes import Probes
+from prefill_server.routing.router import Router
 from prefill_server.sessions import Sessions
-from prefill_server.site import Site
-from prefill_server.spreading import Spreader
 from serving.core import Core
+from serving.tokenizer import Tokenizer
 
 UNREADY_AFTER_S = 10  # of a stall. Prompts make steps less even here than on a decode node.
 

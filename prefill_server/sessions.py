@@ -7,12 +7,12 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 
 from common.errors import RequestFailure, invalid_field
-from engine.loop import Engine
+from engine.engine import Engine
 from engine.messages import Release
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.turns import turns_of
-from prefill_server.inputs import History
+from prefill_server.chat.template import turns_of
+from prefill_server.input.prompt import History
 from prefill_server.request import Request
 
 

@@ -13,12 +13,12 @@ import torch
 from numpy.typing import NDArray
 
 from common.errors import RequestFailure, StartupError, invalid_field
-from engine import hub
-from engine.adapters import AdapterFiles, parse_adapter
-from engine.loading import LoadedModel
-from engine.loop import Engine
+from engine.engine import Engine
+from engine.models import hub
+from engine.models.lora import AdapterFiles, parse_adapter
+from engine.startup import LoadedModel
 from kvrelay.v1 import errors_pb2 as errors
-from serving.ranks.leader import Ranks
+from serving.tensor_parallel.leader import Ranks
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ import grpc
 
 from common.errors import invalid_field
 from common.rpc import failures_as_status
-from engine.adapters import AdapterFiles
-from engine.journal import CacheEvent
-from engine.loop import Engine
+from engine.engine import Engine
+from engine.events import CacheEvent
+from engine.models.lora import AdapterFiles
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from serving import profile

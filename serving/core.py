@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from common.telemetry import Telemetry
-from engine.grammar import Grammars
-from engine.loading import LoadedModel
-from engine.loop import Engine
+from common.observability.telemetry import Telemetry
+from engine.engine import Engine
+from engine.startup import LoadedModel
+from engine.structured_output.matcher import Grammars
 from serving.adapters import Adapters
-from serving.ranks.leader import Ranks
+from serving.tensor_parallel.leader import Ranks
 
 
 @dataclass(frozen=True)

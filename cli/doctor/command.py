@@ -11,7 +11,7 @@ from cli.doctor.finding import Finding
 from cli.flags import flag, parse, settings_flags
 from cli.help import Subcommand
 from cli.targets import decode_source
-from common import logs
+from common.observability import logs
 from common.settings import EngineSettings, ServerSettings
 
 ENGINE_FLAGS = ("model", "revision", "dtype", "device", "kernels", "block_size", "max_model_len")

@@ -11,7 +11,7 @@ from cli.doctor.finding import Finding
 from common.errors import StartupError
 from common.machine import free_memory_bytes, usable_cores
 from common.settings import EngineSettings, ServerSettings
-from engine.kernels.choose import choose_device, choose_kernels
+from engine.kernels.selector import choose_device, choose_kernels
 from kv_transfer.interface import TransferError
 from kv_transfer.lanes import has_lane
 from kv_transfer.ucx.library import Ucx, rdma_cards

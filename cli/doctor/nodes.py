@@ -11,23 +11,23 @@ from typing import Any
 import grpc
 
 from cli.doctor.finding import Finding
-from common.access import Dialer
 from common.addresses import Address
 from common.errors import StartupError
 from common.protocol import mismatch, with_protocol
+from common.security.access import Dialer
 from common.settings import EngineSettings, ServerSettings
-from engine.kv_pool import KvPool
-from engine.loading import load_model
+from engine.kv_cache.push import Shipping
+from engine.kv_cache.storage import KvPool
 from engine.plan import block_runs
-from engine.shipping import Shipping
+from engine.startup import load_model
 from kv_transfer import transports
 from kv_transfer.interface import Region, TransferError
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1.decode_pb2_grpc import DecodeServiceStub
 from load_balancer.discovery import DiscoveryError, Source
 from load_balancer.node import Node
-from prefill_server.connections import Connection, Connections
-from serving.ranks.leader import Ranks
+from prefill_server.routing.connections import Connection, Connections
+from serving.tensor_parallel.leader import Ranks
 
 BLOCKS = 128
 TIMEOUT_S = 8.0

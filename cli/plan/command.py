@@ -12,8 +12,8 @@ from cli.bench.workload import Limits, Workload
 from cli.flags import flag, parse, settings_flags
 from cli.help import Subcommand
 from cli.plan import layouts
-from common import logs
 from common.machine import usable_cores
+from common.observability import logs
 from common.settings import EngineSettings
 
 log = logging.getLogger(__name__)
@@ -85,8 +85,8 @@ def _capacities(
     from cli.plan.costs import busy, measure
     from cli.plan.simulation import Simulation
     from common.errors import StartupError
-    from engine.kernels.choose import choose_device
-    from engine.loading import load_model
+    from engine.kernels.selector import choose_device
+    from engine.startup import load_model
 
     def simulation(settings: EngineSettings) -> Simulation:
         model = load_model(settings)

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.loading import LoadedModel
 from engine.plan import Chunk, Draw
-from engine.sampling import Sampling
+from engine.sampling.params import Sampling
+from engine.startup import LoadedModel
 
 ROUNDS = 3
 DECODE_ROWS = (1, 2, 4, 8, 16, 32)

@@ -11,8 +11,8 @@ from cli.bench.load import IN_TIME_SHARE
 from cli.bench.workload import Limits, Prompts, Workload
 from engine.messages import Load, Receive, Reserve, Reserved, Run, Token, Work
 from engine.plan import Chunk
-from engine.sampling import Sampling
-from engine.scheduler import Scheduler
+from engine.sampling.params import Sampling
+from engine.scheduler.scheduler import Scheduler
 
 Role = Literal["prefill", "decode", "local"]
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from engine.batch import Batch
-from engine.kv_pool import KvPool
+from engine.kv_cache.storage import KvPool
 from engine.plan import Draw, Sampled
 
 # Each implementation has its own forms of these. A model only passes them on.

@@ -11,9 +11,9 @@ from torch.nn import functional
 
 from engine.batch import Batch
 from engine.kernels.interface import Attention, Experts, LowRank, Model, Runner
-from engine.kv_pool import KvPool
+from engine.kv_cache.storage import KvPool
 from engine.plan import Draw
-from engine.sampler import sample
+from engine.sampling.reference import sample
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,7 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from engine.checkpoint import Checkpoint
+from engine.models.checkpoint import Checkpoint
 from engine.models.families import FAMILIES, TEXT_PREFIXES, Family
 
 # The others change their frequencies as a sequence grows, which would void its cached keys.

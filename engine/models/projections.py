@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.checkpoint import Checkpoint
 from engine.kernels.interface import Kernels, Matrix
+from engine.models.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -11,28 +11,28 @@ from aiohttp import web
 from pydantic_core import to_json
 
 from common.errors import RequestFailure, invalid_field
-from common.hosting import REQUEST_ID
-from common.http_errors import HttpError
 from common.rpc import MESSAGE_LIMIT_BYTES, MOST_TRACEPARENT
+from common.server.host import REQUEST_ID
+from common.server.http_errors import HttpError
 from kvrelay.completion import Completion
 from kvrelay.fields import input_fields
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.embedding import embed
-from prefill_server.inference import Inference
-from prefill_server.inputs import effort
-from prefill_server.openai_api import bodies, translation
-from prefill_server.openai_api.answering import Answering
-from prefill_server.openai_api.choices import (
+from prefill_server.grpc_api.embed import embed
+from prefill_server.grpc_api.inference import Inference
+from prefill_server.input.prompt import effort
+from prefill_server.openai_api import schemas, to_proto
+from prefill_server.openai_api.handler import Answering
+from prefill_server.openai_api.responses import (
     ChatWording,
     CompletionWording,
     Json,
     Spelling,
     Wording,
 )
-from prefill_server.openai_api.events import Events
+from prefill_server.openai_api.sse import Events
 from prefill_server.registry import MOST_ID_CHARACTERS
 
-B = TypeVar("B", bound=bodies.Body)
+B = TypeVar("B", bound=schemas.Body)
 
 MODELS = "/v1/models"
 
@@ -78,8 +78,8 @@ class OpenAiRoutes:
         return _json(cards[wanted] if wanted else {"object": "list", "data": [*cards.values()]})
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        body = await self._read(request, bodies.ChatBody)
-        message = translation.chat_request(body, _request_id(request, body))
+        body = await self._read(request, schemas.ChatBody)
+        message = to_proto.chat_request(body, _request_id(request, body))
         if body.stream and body.prompt_logprobs is not None:
             raise invalid_field("a chat that streams cannot have prompt_logprobs")
 
@@ -101,7 +101,7 @@ class OpenAiRoutes:
         return await self._generate(request, body, wording, [message], extras)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        body = await self._read(request, bodies.CompletionBody)
+        body = await self._read(request, schemas.CompletionBody)
         request_id, batch = _request_id(request, body), len(body.prompt) > 1
 
         def prepare() -> tuple[list[pb.GenerateRequest], Wording]:
@@ -110,7 +110,7 @@ class OpenAiRoutes:
             known = [self._prompt(body, at) for at in range(len(body.prompt))] if early else []
             stem = request_id[: MOST_ID_CHARACTERS - 5]
             messages = [
-                translation.completion_request(
+                to_proto.completion_request(
                     body, f"{stem}-{at}" if batch else request_id, known[at][1] if early else prompt
                 )
                 for at, prompt in enumerate(body.prompt)
@@ -120,7 +120,7 @@ class OpenAiRoutes:
         messages, wording = await self._inputs.without_stalling(len(await request.read()), prepare)
         return await self._generate(request, body, wording, messages, lambda _: {})
 
-    def _prompt(self, body: bodies.CompletionBody, at: int) -> tuple[str, list[int]]:
+    def _prompt(self, body: schemas.CompletionBody, at: int) -> tuple[str, list[int]]:
         given, inputs = body.prompt[at], self._inputs
         try:
             fields = input_fields(given)
@@ -136,7 +136,7 @@ class OpenAiRoutes:
     async def _generate(
         self,
         request: web.Request,
-        body: bodies.Generating,
+        body: schemas.Generating,
         wording: Wording,
         messages: list[pb.GenerateRequest],
         extras: Callable[[Completion], Json],
@@ -153,7 +153,7 @@ class OpenAiRoutes:
         )
 
     async def _embed(self, request: web.Request) -> web.Response:
-        body = await self._read(request, bodies.EmbeddingBody)
+        body = await self._read(request, schemas.EmbeddingBody)
         if body.dimensions not in (None, size := self._inference.model_info().hidden_size):
             raise invalid_field(f"dimensions must be {size}, this model's own")
         message = pb.EmbedRequest(
@@ -179,12 +179,12 @@ class OpenAiRoutes:
         return await self._inputs.without_stalling(result.ByteSize(), word)
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        body = await self._read(request, bodies.TokenizeBody)
+        body = await self._read(request, schemas.TokenizeBody)
         if (body.prompt is None) != bool(body.messages):
             raise invalid_field("exactly one of prompt and messages is required")
         message = pb.TokenizeRequest(
             prompt=body.prompt,
-            chat=translation.chat(body) if body.messages else None,
+            chat=to_proto.chat(body) if body.messages else None,
             add_special_tokens=body.add_special_tokens,
         )
         tokens = list((await self._inference.tokenize(message)).token_ids)
@@ -195,7 +195,7 @@ class OpenAiRoutes:
         )
 
     async def _detokenize(self, request: web.Request) -> web.Response:
-        body = await self._read(request, bodies.DetokenizeBody)
+        body = await self._read(request, schemas.DetokenizeBody)
         message = pb.DetokenizeRequest(token_ids=body.tokens, keep_special_tokens=True)
         return _json({"prompt": (await self._inference.detokenize(message)).text})
 
@@ -224,11 +224,11 @@ class OpenAiRoutes:
         if name in model.adapters:
             return name
         known = ", ".join([model.model, *model.adapters])
-        message = f"the model {name[: bodies.MOST_SHOWN]!r} is not served here. There is: {known}"
+        message = f"the model {name[: schemas.MOST_SHOWN]!r} is not served here. There is: {known}"
         raise HttpError(404, "model_not_found", message, "model")
 
 
-def _request_id(request: web.Request, body: bodies.Generating) -> str:
+def _request_id(request: web.Request, body: schemas.Generating) -> str:
     if body.request_id and "X-Request-Id" not in request.headers:
         request[REQUEST_ID] = body.request_id
     return request[REQUEST_ID]

@@ -8,7 +8,7 @@ import pytest
 from google.protobuf import any_pb2
 from google.rpc import error_details_pb2, status_pb2
 
-from cli.talk import commands
+from cli.generate import commands
 from common.addresses import Address
 from kvrelay.completion import Completion
 from kvrelay.errors import DETAILS_KEY, ERROR_DOMAIN, typed

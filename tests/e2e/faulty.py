@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from cli.main import main
-from engine.kv_pool import KvPool
+from engine.kv_cache.storage import KvPool
 from engine.worker import Worker
 from kv_transfer.push import Push
 

@@ -119,7 +119,7 @@ def test_an_installed_copy_runs_from_a_users_folder(tiny, users_folder, tmp_path
     subprocess.check_call([*pip, "install", "--no-deps", requirement])
     (packages,) = environment.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(str(Path(psutil.__file__).parents[1]))
-    assert list(packages.glob("engine/kernels/_native*"))
+    assert list(packages.glob("engine/kernels/cpu/_native*"))
     with running_up(environment / "bin" / "kvrelay", users_folder, tiny) as (up, _, answer):
         assert b"to the decode node" in answer.stderr
         up.terminate()

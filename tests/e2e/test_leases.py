@@ -6,8 +6,8 @@ from common.addresses import Address
 from common.protocol import with_protocol
 from common.rpc import open_channel
 from common.settings import EngineSettings, ServerSettings
-from engine.loading import load_model
-from engine.sharding import strands
+from engine.distributed.sharding import strands
+from engine.startup import load_model
 from kv_transfer import transports
 from kv_transfer.interface import Region, TransferError
 from kv_transfer.push import Push

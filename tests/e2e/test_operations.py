@@ -25,7 +25,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 import kvrelay
-from common.hosting import ROUTES
+from common.server.host import ROUTES
 from kvrelay.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 from tests.e2e.servers import HTTP, KVRELAY, all_ready, fails, free_port, wait_for
 

@@ -13,7 +13,7 @@ import torch
 from transformers import MinPLogitsWarper
 
 import kvrelay
-from engine.block_pool import BlockKeys
+from engine.kv_cache.block_pool import BlockKeys
 from engine.messages import Origin
 from kvrelay.v1 import admin_pb2, admin_pb2_grpc, phases_pb2
 from kvrelay.v1 import inference_pb2 as pb

@@ -1,6 +1,6 @@
 import pytest
 
-from engine.kernels import native
+from engine.kernels.cpu import native
 
 
 @pytest.fixture(params=native.INSTRUCTION_SETS)

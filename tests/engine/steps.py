@@ -6,14 +6,14 @@ from pathlib import Path
 
 import torch
 
-from engine.adapters import AdapterFiles, parse_adapter
-from engine.checkpoint import Checkpoint
-from engine.kv_pool import KvPool, KvShape
-from engine.models.opening import open_model
+from engine.distributed.tp_group import Team
+from engine.kv_cache.storage import KvPool, KvShape
+from engine.models.checkpoint import Checkpoint
+from engine.models.lora import AdapterFiles, parse_adapter
+from engine.models.registry import open_model
 from engine.plan import Chunk, Draw
-from engine.sampler import sample
-from engine.sampling import Sampling
-from engine.team import Team
+from engine.sampling.params import Sampling
+from engine.sampling.reference import sample
 from engine.worker import Worker
 
 GREEDY = Draw(Sampling(max_tokens=1), choice=0, position=0)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from common.settings import EngineSettings
-from engine.loading import load_model
+from engine.startup import load_model
 from tests.engine.steps import random_prompts, run_shuffled, worst_error
 from tests.models import FAMILIES, save_adapted, true_logits
 
@@ -15,8 +15,8 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(("model", "block_size"), [("tiny", 16), ("ragged", 5)])
 def test_triton_matches_the_reference(request, model, block_size, dtype, graphs):
-    from engine.kernels.gpu import CudaGraphs
-    from tests.engine.triton_checks import compare_with_reference
+    from engine.kernels.cuda.runner import CudaGraphs
+    from tests.engine.kernels.triton_checks import compare_with_reference
 
     capture = CudaGraphs if graphs else None
     compare_with_reference(request.getfixturevalue(model), dtype, block_size, "cuda", capture)
@@ -25,8 +25,8 @@ def test_triton_matches_the_reference(request, model, block_size, dtype, graphs)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("kind", ["llama", *FAMILIES, "gpt2"])
 def test_each_family_matches_the_reference_under_adapters(tmp_path, kind, dtype):
-    from engine.kernels.gpu import CudaGraphs
-    from tests.engine.triton_checks import compare_with_reference
+    from engine.kernels.cuda.runner import CudaGraphs
+    from tests.engine.kernels.triton_checks import compare_with_reference
 
     pytest.importorskip("peft")
     folder, adapters = save_adapted(tmp_path, kind)
@@ -42,22 +42,22 @@ def test_a_model_loaded_with_device_cuda_matches_transformers(tiny):
 
 @pytest.mark.parametrize("vocabulary", [301, 20_000])
 def test_the_sampler_agrees_with_the_cpu(vocabulary):
-    from tests.engine.triton_checks import compare_samplers
+    from tests.engine.kernels.triton_checks import compare_samplers
 
     compare_samplers("cuda", vocabulary, repeats=8)
 
 
 @pytest.mark.parametrize("graphs", [False, True])
 def test_a_step_launched_ahead_gets_the_last_one_s_tokens(tiny, graphs):
-    from engine.kernels.gpu import CudaGraphs
-    from tests.engine.triton_checks import compare_steps_launched_ahead
+    from engine.kernels.cuda.runner import CudaGraphs
+    from tests.engine.kernels.triton_checks import compare_steps_launched_ahead
 
     compare_steps_launched_ahead(tiny, "cuda", CudaGraphs if graphs else None)
 
 
 def test_scores_states_and_shaping_match_the_reference(tiny):
-    from engine.kernels.gpu import CudaGraphs
-    from tests.engine.triton_checks import compare_scores_and_states
+    from engine.kernels.cuda.runner import CudaGraphs
+    from tests.engine.kernels.triton_checks import compare_scores_and_states
 
     compare_scores_and_states(tiny, "cuda", CudaGraphs)
 

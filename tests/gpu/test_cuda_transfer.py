@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from common.settings import EngineSettings
-from engine.loading import load_model
+from engine.startup import load_model
 
 pytestmark = pytest.mark.gpu
 
@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 def test_kv_crosses_from_one_cuda_pool_to_another(tiny, transport):
     pytest.importorskip("libucx" if transport == "ucx" else "grpc")
     from engine.messages import Reserve, Run, Work
-    from tests.engine.test_split_identity import SAMPLING, command, run, split_logits
+    from tests.engine.kv_cache.test_split_identity import SAMPLING, command, run, split_logits
     from tests.kv_transfer.pairs import connected
 
     settings, prompt = EngineSettings(tiny, device="cuda", kv_blocks=32), list(range(200))

@@ -10,7 +10,7 @@ import torch
 from common.addresses import Address
 from common.errors import StartupError
 from common.settings import ServerSettings
-from engine.kv_pool import KvPool, KvShape
+from engine.kv_cache.storage import KvPool, KvShape
 from kv_transfer import transports
 from kv_transfer.interface import TransferError
 from kv_transfer.push import Push

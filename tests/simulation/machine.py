@@ -4,8 +4,8 @@ import asyncio
 from collections import Counter
 from types import SimpleNamespace
 
-from engine.loop import Engine
-from engine.scheduler import Scheduler
+from engine.engine import Engine
+from engine.scheduler.scheduler import Scheduler
 from engine.worker import Worker
 
 BLOCK = 4

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from decode_server.leases import LeaseTable
-from prefill_server.placement import Placement
+from prefill_server.routing.placement import Placement
 from tests.simulation.world import simulate
 
 SCHEDULES, IN_A_TEST = 2000, 100

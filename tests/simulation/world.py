@@ -10,10 +10,10 @@ from unittest import mock
 
 import grpc
 
-from common import access
 from common.addresses import Address
+from common.observability.telemetry import Telemetry
+from common.security import access
 from common.settings import DecodeSettings, PrefillSettings, ServerSettings
-from common.telemetry import Telemetry
 from decode_server.server import DecodeServer
 from kvrelay import error_reason
 from kvrelay.v1 import errors_pb2
@@ -22,7 +22,7 @@ from load_balancer.discovery import Static
 from prefill_server.server import Peers, PrefillServer
 from serving.adapters import Adapters
 from serving.core import Core
-from serving.ranks.leader import Ranks
+from serving.tensor_parallel.leader import Ranks
 from tests.simulation import transport
 from tests.simulation.clock import FakeClockLoop, Process
 from tests.simulation.machine import BLOCK, VOCABULARY, Machine, draw, true_kv

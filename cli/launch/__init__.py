@@ -1,0 +1,1 @@
+"""Starts and stops server processes."""

@@ -1,0 +1,91 @@
+"""What a server records of each request: histograms, counters, a span and a log line."""
+
+import logging
+from collections.abc import Iterable, Mapping
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from common.observability.tracing import Span, Tracer
+from common.settings import ServerSettings
+from kvrelay.v1.errors_pb2 import ErrorReason
+
+log = logging.getLogger(__name__)
+
+STAGES = (
+    "tokenize",
+    "encode",
+    "queue",
+    "allocate",
+    "prefill",
+    "transfer",
+    "load",
+    "held",
+    "decode",
+)
+SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+GAPS = [0.0025, 0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10]
+SIZES = [4.0**power for power in range(7, 18)]
+RATES = [2.0**power for power in range(24, 39)]
+
+
+class Telemetry:
+    """Every series is there from the start, at zero."""
+
+    def __init__(self, settings: ServerSettings, role: str) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.tracer = Tracer(settings.otlp_endpoint, role)
+        self._level = logging.INFO if settings.log_requests else logging.DEBUG
+
+        def histogram(name: str, text: str, buckets: list[float], *labels: str) -> Histogram:
+            return Histogram(f"kvrelay_{name}", text, labels, registry=registry, buckets=buckets)
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"kvrelay_{name}", text, labels, registry=registry)
+
+        self.first_token_s = histogram("first_token_seconds", "Arrival to first token.", SECONDS)
+        self.token_gap_s = histogram("token_gap_seconds", "Waits for a next token.", GAPS)
+        self.transfer_bytes = histogram("transfer_size_bytes", "KV sent for a placement.", SIZES)
+        self.transfer_rate = histogram(
+            "transfer_rate_bytes_per_second", "KV sent, over the time it was in flight.", RATES
+        )
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of placed requests.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
+        self.retries = counter("retries", "Tries for a lease that a node's fault ended.")
+        self.fallbacks = counter("fallbacks", "Placements made locally under --fallback.")
+        self.failovers = counter("failovers", "Nodes that failed while they held a request.")
+        self.evictions = counter("evictions", "Times that a request gave up its blocks.")
+        self._stage_s = histogram("stage_seconds", "Time in each stage.", SECONDS, "stage")
+        self._ended = counter("requests_ended", "Requests or leases that ended, however.")
+        self._errors = counter("errors", "Requests or leases that ended in an error.", "reason")
+        for stage in STAGES if role == "prefill" else ():
+            self._stage_s.labels(stage)
+        for name in ErrorReason.keys()[1:]:
+            self._errors.labels(_label(name))
+
+    def count_error(self, reason: int) -> str:
+        """Returns its label."""
+        self._errors.labels(label := _label(ErrorReason.Name(reason))).inc()
+        return label
+
+    def note_end(
+        self,
+        facts: Mapping[str, str],
+        reason: int,
+        span: Span,
+        stages: Iterable[tuple[str, float, float]] = (),
+    ) -> None:
+        """`reason` is an `ErrorReason`, or 0."""
+        error = self.count_error(reason) if reason else ""
+        self._ended.inc()
+        for name, _, duration_s in (stages := list(stages)):
+            self._stage_s.labels(name).observe(duration_s)
+        span.end(facts, error, stages)
+        if log.isEnabledFor(self._level):
+            told = " ".join(f"{name}={it}" for name, it in facts.items() if name != "request_id")
+            log.log(
+                self._level, "request %s: %s", facts["request_id"], told, extra={"facts": facts}
+            )
+
+
+def _label(name: str) -> str:
+    return name.removeprefix("ERROR_REASON_").lower()

@@ -1,0 +1,1 @@
+"""API keys, the node secret and TLS."""

@@ -1,0 +1,52 @@
+"""Listening: a guarded gRPC server, and binding with errors that name the flag."""
+
+import errno
+import os
+import socket
+
+import grpc
+
+from common.addresses import Address
+from common.errors import StartupError
+from common.observability.telemetry import Telemetry
+from common.rpc import SERVER_OPTIONS
+from common.security import tls
+from common.security.access import Guard
+from common.settings import ServerSettings
+
+
+class GrpcPort:
+    """A gRPC server behind the keys and the certificate that the settings name."""
+
+    def __init__(self, settings: ServerSettings, role: str, telemetry: Telemetry) -> None:
+        self._host, self.guard = settings.host, Guard(settings, role, telemetry)
+        files = (settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+        self.tls = tls.ServerTls(*files) if any(files) else None
+        self._credentials = self.tls and self.tls.grpc_credentials()
+        options = list(SERVER_OPTIONS)
+        if age_s := settings.max_connection_age:  # It cuts no call that has begun.
+            options.append(("grpc.max_connection_age_ms", min(round(1000 * age_s), 2**31 - 1)))
+        guards = [self.guard] if self.guard.keys or self.guard.admin_keys else []
+        self.server = grpc.aio.server(options=options, interceptors=guards)
+
+    def add(self, port: int, flag: str) -> int:
+        address = Address(self._host, port)
+        bind(address, flag).close()  # gRPC's own failure does not say why.
+        try:
+            if self._credentials:
+                return int(self.server.add_secure_port(str(address), self._credentials))
+            return int(self.server.add_insecure_port(str(address)))
+        except RuntimeError:
+            raise StartupError(f"cannot listen on {address} ({flag})") from None
+
+
+def bind(address: Address, flag: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (address.host, address.port), family=family, dualstack_ipv6=address.host == "::"
+        )
+    except OSError as error:
+        known = error.errno in errno.errorcode
+        cause = os.strerror(error.errno or 0).lower() if known else "--host is not a known name"
+        raise StartupError(f"cannot listen on {address} ({flag}): {cause}") from None

@@ -1,0 +1,30 @@
+"""One transport's receivers, on all of a node's ranks."""
+
+import asyncio
+from collections.abc import Sequence
+
+from kv_transfer.interface import Receiver
+from kvrelay.v1 import decode_pb2 as pb
+from serving.tensor_parallel.leader import Ranks
+
+
+class Receivers:
+    def __init__(self, transport: str, own: Receiver, ranks: Ranks, host: str | None) -> None:
+        self._transport, self.own, self._ranks = transport, own, ranks
+        self.regions = [pb.Region(address=own.region.address, key=own.region.key)]
+        self.offers = [pb.TransportOffer(name=transport, port=own.port, host=host)]
+        for other in ranks.others:
+            door = other.doors[transport]
+            self.regions.append(pb.Region(address=door["address"], key=bytes.fromhex(door["key"])))
+            there = door["host"] or other.host
+            self.offers.append(pb.TransportOffer(name=transport, port=door["port"], host=there))
+
+    def is_open(self, epochs: Sequence[int]) -> bool:
+        """The first is that of a link to rank 0. A put over another that has closed just fails."""
+        return self.own.is_open(epochs[0])
+
+    async def fence(self, epochs: Sequence[int]) -> None:
+        """Returns when no byte of those epochs can land on any rank."""
+        await asyncio.gather(
+            *map(self.own.fence, epochs), self._ranks.fence(self._transport, epochs)
+        )

@@ -1,0 +1,243 @@
+"""One stage stream, from ALLOCATE to its end."""
+
+import asyncio
+import logging
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from common.errors import RequestFailure, invalid_field
+from common.observability.tracing import Span
+from common.protocol import head_start_s
+from decode_server.leases import Lease, Revoked, Tick
+from decode_server.state import NodeState
+from decode_server.token_feed import Feed
+from engine import messages
+from engine.sampling.params import Guide, SamplingError, Scoring
+from kvrelay.v1 import decode_pb2 as pb
+from kvrelay.v1 import errors_pb2 as errors
+from serving import proto_convert
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class HungUp:
+    """The prefill server's side of the stream has ended, or was cancelled."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    """The blocks' checksum has been compared with the writer's."""
+
+    intact: bool
+
+
+@dataclass(frozen=True)
+class Compiled:
+    guide: Guide
+
+
+Mail = pb.RelayRequest | HungUp | Checked | Compiled | messages.Event | Revoked | Tick
+Send = Callable[[pb.RelayResponse], Awaitable[None]]
+
+
+class Session:
+    """All that concerns the stream, tokens aside, comes to one inbox and is handled in order."""
+
+    def __init__(
+        self, node: NodeState, request: pb.Allocate, inbox: asyncio.Queue[Mail], send: Send
+    ) -> None:
+        node.check(request)
+        self._node, self._request, self._inbox, self._send = node, request, inbox, send
+        self._clock = asyncio.get_running_loop().time
+        self._deadline = self._clock() + (request.timeout_ms / 1000 or math.inf)
+        self._arrived_at = self._clock() - request.age_ms / 1000
+        self._expected: str | None = None  # the next stage
+        self._sampling = proto_convert.parse_sampling(request.sampling)
+        self._guide: Guide | None = None
+        self._aside: asyncio.Task[None] | None = None  # slow work, while heartbeats go on
+        self._feed, self._tags = Feed(), dict[int, int]()  # until GENERATE names them
+        token_bytes = (self._sampling.scoring or Scoring()).size_bytes(node.vocab_size)
+        self._event_bytes = token_bytes * max(1, 2 * self._sampling.beam_width)
+        self._quiet = True  # no token came since the last tick
+
+    async def run(self) -> None:
+        node, request, post = self._node, self._request, self._inbox.put_nowait
+        receivers, epochs = node.receivers[request.transport], tuple(request.epochs)
+        facts = {"request_id": request.request_id, "stage": "allocate"}
+        facts["prompt_tokens"] = str(len(request.prompt))
+        lease = Lease(node.engine.open(self._hear), receivers, epochs, post, self._clock(), facts)
+        node.leases.leases[lease.job_id] = lease
+        tracer, reason = node.telemetry.tracer, 0
+        span = Span() if request.probe else tracer.begin("kvrelay.lease", request.traceparent)
+        try:
+            if self._sampling.grammar:
+                self._aside = asyncio.create_task(self._compile())
+            else:
+                self._receive(lease)
+            while await self._handle(lease, await self._inbox.get()):
+                pass
+        except RequestFailure as failure:
+            reason = failure.reason
+            raise
+        finally:
+            if self._aside:
+                self._aside.cancel()
+            facts["ending"] = errors.ErrorReason.Name(reason) if reason else "released"
+            node.leases.end(lease)
+            if not request.probe:
+                node.telemetry.note_end(facts, reason, span)
+
+    async def _compile(self) -> None:
+        try:
+            self._inbox.put_nowait(Compiled(await self._node.compile(self._sampling.grammar)))
+        except SamplingError as error:
+            self._inbox.put_nowait(messages.Rejected(str(error)))
+
+    def _receive(self, lease: Lease) -> None:
+        request = self._request
+        images = [(image.start, image.digest) for image in request.images]
+        work = messages.Work(
+            prompt=list(request.prompt),
+            origin=messages.Origin(request.cache_salt, request.adapter, images),
+            outputs={choice.index: list(choice.token_ids) for choice in request.choices},
+            arrived_at=self._arrived_at - head_start_s(request.priority),
+            beam_width=self._sampling.beam_width,
+            retention=proto_convert.parse_retention(request.cache_retention, len(request.prompt)),
+        )
+        self._node.engine.send(messages.Receive(lease.job_id, work))
+
+    def _hear(self, event: messages.Event) -> None:
+        if isinstance(event, (messages.Token, messages.Branched)):
+            choice = event.choice if isinstance(event, messages.Token) else 0
+            self._feed.add(self._tags[choice], event, self._event_bytes)
+            self._quiet &= self._feed.backed_up  # Then this token may be long on its way.
+        else:
+            self._inbox.put_nowait(event)
+
+    async def _handle(self, lease: Lease, mail: Mail) -> bool:
+        """False when the stream is over."""
+        match mail:
+            case pb.RelayRequest():
+                lease.renewed_at = self._clock()
+                return await self._obey(lease, mail)
+            case Tick():
+                await self._tick(lease)
+            case Compiled():
+                self._guide = mail.guide
+                self._receive(lease)
+            case messages.Reserved():
+                await self._grant(lease, mail)
+            case Checked():
+                await self._load(lease, mail.intact)
+            case messages.Evicted():
+                self._node.telemetry.evictions.inc()
+                await self._send(pb.RelayResponse(evicted=pb.Evicted()))
+                return False
+            case messages.NoRoom():
+                raise RequestFailure(errors.ERROR_REASON_NODE_FULL, "it is full")
+            case messages.Rejected():
+                raise RequestFailure(errors.ERROR_REASON_SAMPLING_FAILED, mail.cause)
+            case messages.Failed():
+                raise RequestFailure(errors.ERROR_REASON_INTERNAL, f"engine failed: {mail.cause}")
+            case Revoked():
+                raise RequestFailure(errors.ERROR_REASON_LEASE_LOST, mail.cause)
+            case HungUp():
+                return False
+        return True
+
+    async def _obey(self, lease: Lease, message: pb.RelayRequest) -> bool:
+        kind = message.WhichOneof("kind")
+        if kind in ("heartbeat", None):  # None: a kind from a later release
+            return True
+        log.debug("request %s: %s", self._request.request_id, kind)
+        if kind == "release":
+            lease.writable = False
+            return False
+        if kind != self._expected:
+            raise invalid_field(f"{kind} came out of order")
+        lease.facts["stage"] = kind
+        if kind == "load_cache":
+            lease.writable, self._expected = False, None
+            if message.load_cache.HasField("checksum"):
+                self._aside = asyncio.create_task(self._check(lease, message.load_cache.checksum))
+            else:
+                await self._load(lease, intact=True)
+        elif kind == "generate":
+            self._generate(lease, message.generate)
+            lease.generating, self._expected = True, "stop_choice"
+        else:
+            self._node.engine.send(messages.Stop(lease.job_id, message.stop_choice.index))
+        return True
+
+    async def _check(self, lease: Lease, expected: int) -> None:
+        found = await self._node.checksum(self._request, lease.blocks)
+        self._inbox.put_nowait(Checked(found == expected))
+
+    async def _load(self, lease: Lease, intact: bool) -> None:
+        node, request = self._node, self._request
+        if not intact:
+            raise RequestFailure(errors.ERROR_REASON_TRANSFER_FAILED, "the KV failed its checksum")
+        self._expected = "generate"
+        node.engine.send(messages.Load(lease.job_id))
+        if not request.probe:
+            node.received_bytes[request.transport] += len(lease.blocks) * node.block_bytes
+        await self._send(pb.RelayResponse(loaded=pb.Loaded()))
+
+    async def _grant(self, lease: Lease, reserved: messages.Reserved) -> None:
+        request, scheduler = self._request, self._node.engine.scheduler
+        if not lease.receivers.is_open(lease.epochs):
+            raise RequestFailure(errors.ERROR_REASON_LEASE_LOST, "the data connection is closed")
+        tables = [
+            pb.BlockTable(index=it.choice, cached_blocks=it.cached_blocks, blocks=it.blocks)
+            for it in reserved.tables
+        ]
+        self._node.leases.grant(lease, [block for it in reserved.tables for block in it.blocks])
+        self._expected = "load_cache"
+        if not request.probe:
+            cached = min(len(request.prompt), tables[0].cached_blocks * scheduler.block_size)
+            self._node.telemetry.prompt_tokens.inc(len(request.prompt))
+            self._node.telemetry.cached_tokens.inc(cached)
+        log.debug(
+            "request %s: allocate: %d blocks cached, %d to fill",
+            request.request_id,
+            tables[0].cached_blocks,
+            len(lease.blocks),
+        )
+        granted = pb.Lease(
+            tables=tables, regions=lease.receivers.regions, pool_blocks=scheduler.pool.capacity
+        )
+        await self._send(pb.RelayResponse(lease=granted))
+
+    def _generate(self, lease: Lease, message: pb.Generate) -> None:
+        earlier, sampling = [list(it.token_ids) for it in self._request.choices], self._sampling
+        outputs = {choice.index: list(choice.token_ids) for choice in message.choices}
+        if not 0 < len(outputs) <= max(len(earlier), sampling.beam_width) or not all(
+            0 < len(output) < sampling.max_tokens and output[:-1] in earlier
+            for output in outputs.values()
+        ):
+            raise invalid_field("generate.choices must add one token, and stay under max_tokens")
+        if not all(0 <= output[-1] < self._node.vocab_size for output in outputs.values()):
+            raise invalid_field("generate.choices has a token outside the vocabulary")
+        if message.feed_id not in self._node.feeds or len(message.tags) != len(outputs):
+            raise invalid_field("generate needs an open feed, and a tag for each choice")
+        self._feed = self._node.feeds[message.feed_id]
+        self._tags = {0: message.tags[0]} | dict(zip(outputs, message.tags, strict=True))
+        run = messages.Run(
+            *(lease.job_id, sampling, outputs),
+            guide=self._guide,
+            beam_totals=[choice.beam_total for choice in message.choices],
+            probe=self._request.probe,
+        )
+        self._node.engine.send(run)
+
+    async def _tick(self, lease: Lease) -> None:
+        # A writer has the same deadline and will release. Ending first would need a fence.
+        if self._clock() > self._deadline and not lease.writable:
+            raise RequestFailure(errors.ERROR_REASON_TIMED_OUT, "the request's deadline passed")
+        if self._quiet:
+            engine = self._node.engine
+            heartbeat = pb.Heartbeat(progress=engine.steps, stalled=bool(engine.stalled_s))
+            await self._send(pb.RelayResponse(heartbeat=heartbeat))
+        self._quiet = True

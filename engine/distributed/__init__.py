@@ -1,0 +1,1 @@
+"""Tensor parallelism: the TP group, and how a model is sharded over its ranks."""

@@ -1,0 +1,1 @@
+"""The CPU back end: C kernels for AVX2 and AVX-512."""

@@ -1,0 +1,103 @@
+"""Loads the C kernels, and mirrors csrc/step.h."""
+
+import ctypes
+import enum
+import importlib.util
+from collections.abc import Sequence
+from ctypes import c_char_p, c_float, c_int, c_int32, c_void_p
+from typing import Any
+
+import numpy as np
+import torch  # First, so that the library finds torch's OpenMP loaded and shares its threads.
+
+from engine.batch import ARRAYS
+from engine.plan import Draw
+from engine.sampling.reference import uniform
+
+INSTRUCTION_SETS = ("avx512", "avx2")  # fastest first
+DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+ITEM_PANELS = 4
+
+Kind = enum.IntEnum(
+    "Kind",
+    "EMBED NORM NORM_HEADS LINEAR LINEAR_ADD GATED STORE_KV ATTEND SELECT "
+    "REDUCE ROUTE SORT GATHER COMBINE",
+    start=0,
+)
+
+
+class Op(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("kind", "sampled_only", "in_width", "out_width")),
+        *((name, c_int32) for name in ("count", "experts", "normalized")),
+        ("eps", c_float),
+        *((name, c_void_p) for name in ("input", "output", "weight", "bias")),
+        *((name, c_void_p) for name in ("adapters", "slots", "reduced", "routes", "starts")),
+    )
+
+    @classmethod
+    def of(cls, kind: Kind, x: torch.Tensor, out: torch.Tensor, **more: Any) -> "Op":
+        """It keeps no tensor alive."""
+        fields = {"input": x, "output": out, **more}
+        plain = {k: it.data_ptr() if torch.is_tensor(it) else it for k, it in fields.items()}
+        return cls(kind, in_width=x.shape[1], out_width=out.shape[1], **plain)
+
+
+class Step(ctypes.Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("dtype", "heads", "kv_heads", "head_dim", "block_size")),
+        ("rotary", c_void_p),
+        *((name, c_int32) for name in ("rows", "sequences", "sampled")),
+        *((name, c_void_p) for name in ARRAYS),
+    )
+
+
+class Unsupported(Exception):
+    """Says why the C kernels cannot run here."""
+
+
+class Library:
+    """The kernels of one instruction set: the named one, or else the best that this CPU has."""
+
+    def __init__(self, instruction_set: str | None = None, path: str | None = None) -> None:
+        spec = importlib.util.find_spec("engine.kernels.cpu._native")
+        path = path or (spec.origin if spec else None)
+        if not path:
+            raise Unsupported("they were not built; reinstall with a C compiler that has OpenMP")
+        try:
+            library = ctypes.CDLL(path)
+        except OSError as error:
+            raise Unsupported(f"they do not load: {error}") from error
+        library.kvrelay_isa.argtypes, library.kvrelay_isa.restype = [c_char_p], c_void_p
+        self._run = library.kvrelay_run
+        self._run.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_int]
+        self._sample = library.kvrelay_sample
+        self._sample.argtypes = [c_void_p, c_void_p, c_int, c_void_p, c_int, c_void_p, c_int]
+        for self.name in [instruction_set] if instruction_set else INSTRUCTION_SETS:
+            if isa := library.kvrelay_isa(self.name.encode()):
+                self._isa, self.lanes = isa, c_int.from_address(isa).value
+                return
+        raise Unsupported(f"this CPU has no {self.name.upper()}")
+
+    def run(self, ops: "ctypes.Array[Op]", first: int, end: int, step: Step, threads: int) -> None:
+        """Runs ops[first:end], without the GIL."""
+        start = ctypes.addressof(ops) + first * ctypes.sizeof(Op)
+        if self._run(self._isa, start, end - first, ctypes.addressof(step), threads):
+            raise MemoryError("the CPU kernels could not allocate their scratch memory")
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw], threads: int) -> list[int]:
+        values = logits.contiguous().numpy()
+        tokens, rows, wanted = values.argmax(-1), [], []
+        for row, draw in enumerate(draws):
+            given, peak = draw.sampling, values[row, tokens[row]]
+            if (temperature := given.safe_temperature) and np.isfinite(peak):
+                rows.append(row)
+                wanted.append((row, peak, temperature, given.top_k, given.top_p, uniform(draw)))
+        if rows:
+            table, drawn = np.array(wanted, np.float64), np.empty(len(rows), np.int32)
+            arguments = (values.ctypes.data, values.shape[1], table.ctypes.data, len(rows))
+            if self._sample(self._isa, *arguments, drawn.ctypes.data, threads):
+                raise MemoryError("the CPU sampler could not allocate its scratch memory")
+            tokens[rows] = drawn
+        chosen: list[int] = tokens.tolist()
+        return chosen

@@ -1,0 +1,41 @@
+"""Samples on a GPU without waiting for it, and leaves the tokens there for the next step."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+from torch import Tensor
+
+from engine.kernels.cuda.triton import sampler as triton_sampler
+from engine.plan import Draw, Sampled
+from engine.sampling.reference import uniform
+
+TILE = 8192
+WARPS = 32
+
+
+def sample(logits: Tensor, draws: Sequence[Draw], out: Tensor) -> Sampled:
+    rows, vocabulary = logits.shape
+    if rows:
+        # torch does not reuse pinned memory until the copies from it and to it have run.
+        settings = torch.empty(rows, 4, pin_memory=logits.is_cuda)
+        settings.numpy()[:] = [_settings(draw) for draw in draws]
+        on_device = settings.to(logits.device, non_blocking=True)
+        tile = min(TILE, triton.next_power_of_2(vocabulary))
+        triton_sampler.sample[(rows,)](logits, on_device, out, vocabulary, tile, num_warps=WARPS)
+    tokens = out[:rows].to("cpu", non_blocking=True, copy=True)
+    copied = torch.cuda.current_stream().record_event() if out.is_cuda else None
+
+    def wait() -> list[int]:
+        if copied:
+            copied.synchronize()
+        return tokens.tolist()
+
+    return wait
+
+
+def _settings(draw: Draw) -> tuple[float, float, float, float]:
+    sampling = draw.sampling
+    if not sampling.safe_temperature:
+        return 0.0, 0.0, 1.0, 0.0
+    return sampling.safe_temperature, sampling.top_k, sampling.top_p, uniform(draw)

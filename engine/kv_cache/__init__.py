@@ -1,0 +1,1 @@
+"""The paged KV cache: block accounting, prefix caching, its memory, and pushes to other servers."""

@@ -1,0 +1,120 @@
+"""Reads a PEFT adapter: LoRA as changes to this rank's matrices, or prompt tuning as embeddings."""
+
+import hashlib
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine.kernels.interface import LowRank, Matrix
+from engine.models.checkpoint import digest
+from engine.models.projections import Site
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+MOST_BYTES = 2 << 30
+LORA_WEIGHT = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+# Options that make an adapter more than `up @ down`. PEFT names its new ones in these ways too.
+BEYOND_LORA = re.compile(
+    r"use_(?!rslora).*|(?!eva|runtime|megatron).*_config|modules_to_save|lora_bias|"
+    r"layer_replication|alora_.*|target_parameters|trainable_token_indices"
+)
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # The others rewrite the base model.
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    config: bytes
+    weights: bytes
+
+    @classmethod
+    def read(cls, folder: Path) -> "AdapterFiles":
+        try:
+            if (folder / WEIGHTS).stat().st_size > MOST_BYTES:
+                raise ValueError(f"{WEIGHTS} is over the limit of {MOST_BYTES:,} bytes")
+            return cls((folder / CONFIG).read_bytes(), (folder / WEIGHTS).read_bytes())
+        except OSError as error:
+            raise ValueError(f"cannot read {error.filename}: {error.strerror}") from None
+
+
+@dataclass(frozen=True)
+class Adapter:
+    digest: str  # of what it does, not of its files
+    changes: Mapping[Matrix, LowRank]
+    virtual_tokens: NDArray[np.float32]  # embeddings that go before the prompt
+
+
+def parse_adapter(files: AdapterFiles, sites: Mapping[str, Site], hidden_size: int) -> Adapter:
+    """Raises `ValueError`."""
+    try:
+        config, tensors = dict(json.loads(files.config)), safetensors.torch.load(files.weights)
+    except (ValueError, TypeError, KeyError, safetensors.SafetensorError) as error:
+        raise ValueError(f"{CONFIG} or {WEIGHTS} is damaged ({error})") from None
+    tensors = {name: tensor.float() for name, tensor in sorted(tensors.items())}
+    changes, virtual = {}, torch.empty(0, hidden_size)
+    match kind := config.get("peft_type"):
+        case "LORA":
+            _scale(config, tensors)
+            changes = _changes(tensors, sites)
+        case "PROMPT_TUNING":
+            if others := tensors.keys() - {"prompt_embeddings"}:
+                raise ValueError(f"its {min(others)} is not supported in prompt tuning")
+            virtual = tensors.get("prompt_embeddings", virtual)
+            if virtual.shape != (config.get("num_virtual_tokens"), hidden_size):
+                raise ValueError(f"its prompt_embeddings are not virtual tokens of {hidden_size}")
+        case _:
+            raise ValueError(f"its peft_type is {kind!r}, not LORA or PROMPT_TUNING")
+    if not tensors or not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise ValueError("it has no weights, or some that are not finite once scaled")
+    hashes = {name: hashlib.sha256(it.numpy().data).hexdigest() for name, it in tensors.items()}
+    return Adapter(digest(hashes, characters=64), changes, virtual.numpy())
+
+
+def _scale(config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Folds each projection's scaling into its `up`."""
+    unsupported = [name for name, value in config.items() if value and BEYOND_LORA.fullmatch(name)]
+    unsupported += ["bias"] * (config.get("bias", "none") != "none")
+    unsupported += ["init_lora_weights"] * (
+        config.get("init_lora_weights", True) not in PLAIN_STARTS
+    )
+    if unsupported:
+        raise ValueError(f"its {unsupported[0]} is not supported")
+    for name, tensor in tensors.items():
+        if not (found := LORA_WEIGHT.fullmatch(name)) or tensor.ndim != 2 or not tensor.numel():
+            raise ValueError(f"its {name} is no LoRA weight of a projection")
+        if found[2] == "B":
+            try:
+                patterns = (config.get("alpha_pattern") or {}).items()
+                own = (it for key, it in patterns if re.fullmatch(rf"(.*\.)?({key})", found[1]))
+                alpha, rank = next(own, config.get("lora_alpha", 8)), tensor.shape[1]
+                tensor *= alpha / (rank**0.5 if config.get("use_rslora") else rank)
+            except (TypeError, AttributeError, re.error):
+                raise ValueError("its lora_alpha or alpha_pattern is not valid") from None
+
+
+def _changes(tensors: dict[str, Tensor], sites: Mapping[str, Site]) -> dict[Matrix, LowRank]:
+    """Projections that share a matrix get one change, in which each has columns of its own."""
+    parts = defaultdict[Matrix, list[LowRank]](list)
+    for module in sorted({LORA_WEIGHT.sub(r"\1", name) for name in tensors}):
+        if not (site := sites.get(module)):
+            raise ValueError(f"it changes {module}, which this model lacks or cannot adapt")
+        down, up = (tensors.get(f"base_model.model.{module}.lora_{it}.weight") for it in "AB")
+        if down is None or up is None:
+            raise ValueError(f"it has only one of lora_A and lora_B for {module}")
+        if (*up.shape, down.shape[1]) != (site.outputs.size, len(down), site.inputs.size):
+            raise ValueError(f"its shapes for {module} are another model's")
+        placed = torch.zeros(site.matrix_rows, len(down))
+        placed[site.first_row :][: len(site.outputs)] = up[site.outputs.held]
+        parts[site.matrix].append(LowRank(down[:, site.inputs.held], placed))
+    return {
+        matrix: LowRank(torch.cat([it.down for it in some]), torch.cat([it.up for it in some], 1))
+        for matrix, some in parts.items()
+    }

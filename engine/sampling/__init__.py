@@ -1,0 +1,1 @@
+"""From logits to tokens: sampling parameters, penalties, logprobs and logits processors."""

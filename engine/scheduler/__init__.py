@@ -1,0 +1,1 @@
+"""Continuous batching: which requests hold KV blocks, and what each step computes."""

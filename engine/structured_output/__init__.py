@@ -1,0 +1,1 @@
+"""Structured output: JSON schemas, regexes and grammars, as token masks from llguidance."""

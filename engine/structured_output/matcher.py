@@ -1,0 +1,86 @@
+"""Structured output, by llguidance."""
+
+import asyncio
+import functools
+from collections.abc import Collection
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from numpy.typing import NDArray
+
+from engine.sampling.params import SamplingError
+from engine.structured_output.sandbox import LIMITS, Kind, Trial
+
+COMPILING_THREADS = 2
+MASK_THREADS = 32  # One is in use, besides those that a grammar has kept.
+MASK_WAITS, MASK_WAIT_S = 10, 0.1  # Counted, so that a pause of the process is not blamed on it.
+REMEMBERED = 32  # grammars, since clients send the same few again and again
+
+
+class Matcher:
+    """A `Guide`. It catches up with the output when asked, so it can take over at any token."""
+
+    def __init__(self, matcher: LLMatcher, size: int, threads: Executor, consumed: int = 0) -> None:
+        self._matcher, self._size, self._threads, self._consumed = matcher, size, threads, consumed
+
+    def fork(self) -> "Matcher":
+        return Matcher(self._matcher.deep_copy(), self._size, self._threads, self._consumed)
+
+    def allowed(self, output: list[int]) -> NDArray[np.bool_]:
+        """llguidance's limits do not bound every step, so the engine waits only so long for one."""
+        new, self._consumed = output[self._consumed :], len(output)
+        mask = self._threads.submit(self._mask_after, new)
+        if not any(wait([mask], MASK_WAIT_S).done for _ in range(MASK_WAITS)):
+            raise SamplingError(f"the grammar took over {MASK_WAITS * MASK_WAIT_S:g} s for a token")
+        bits = np.frombuffer(mask.result(), np.uint8)
+        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+
+    def _mask_after(self, tokens: list[int]) -> bytes:
+        self._matcher.consume_tokens(tokens)
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            raise SamplingError(f"the grammar cannot go on: {self._matcher.get_error()}")
+        return mask
+
+
+class Grammars:
+    """Compiles grammars for one vocabulary. It may take seconds, so it has threads of its own."""
+
+    def __init__(self, tokenizer_json: str, vocabulary: int, eos_tokens: Collection[int]) -> None:
+        self.why_unsupported = ""
+        self._vocabulary = vocabulary
+        self._trial = Trial(tokenizer_json, vocabulary, sorted(eos_tokens))
+        self._translated: dict[tuple[Kind, str], str] = {}
+        self._mask_threads = ThreadPoolExecutor(MASK_THREADS, thread_name_prefix="mask")
+        self._compiled = functools.lru_cache(REMEMBERED)(self._compile)
+        self._threads = ThreadPoolExecutor(COMPILING_THREADS, thread_name_prefix="grammar")
+        try:
+            if not eos_tokens:
+                raise ValueError("it has no end-of-sequence token")
+            self._tokenizer = LLTokenizer(tokenizer_json, vocabulary, sorted(eos_tokens))
+        except ValueError as error:
+            self.why_unsupported = f"this model cannot follow a grammar: {error}"
+
+    async def translate(self, kind: Kind, text: str) -> str:
+        """From what a client sent, with `one_of` as JSON, to what is safe to compile."""
+        if not (grammar := self._translated.pop((kind, text), "")):
+            grammar, error = await self._trial.translate(kind, text)
+            if error:
+                raise SamplingError(error)
+        self._translated[kind, text] = grammar
+        if len(self._translated) > REMEMBERED:
+            del self._translated[next(iter(self._translated))]
+        return grammar
+
+    async def compile(self, grammar: str) -> Matcher:
+        return await asyncio.wrap_future(self._threads.submit(self._compiled, grammar))
+
+    def _compile(self, grammar: str) -> Matcher:
+        if self.why_unsupported:
+            raise SamplingError(self.why_unsupported)
+        compiled = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+        compiled.compute_bitmask()  # The first is the dearest.
+        if compiled.is_error():
+            raise SamplingError(compiled.get_error())
+        return Matcher(compiled, self._vocabulary, self._mask_threads)

@@ -1,0 +1,106 @@
+"""Translates and tries a client's grammar in a process that can be lost.
+
+A grammar can overflow llguidance's stack, or keep its Python parts busy for minutes with the GIL.
+Run as a module, this is that process: it reads the tokenizer, then answers each line of JSON.
+"""
+
+import asyncio
+import contextlib
+import json
+import resource
+import signal
+import sys
+import threading
+from asyncio.subprocess import DEVNULL, PIPE, Process
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+import llguidance
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from engine.structured_output.json_schema import JSON_STYLE, without_notes
+
+Kind = Literal["json_schema", "regex", "grammar", "one_of"]
+
+LIMITS = LLParserLimits(verbose_errors=False)
+MOST_CPU_S = 3
+STACK_BYTES = 3 << 19  # less than any thread of a server has
+LINE_BYTES = 64 << 20
+
+
+class Trial:
+    """The server's end. The process starts at the first grammar, and ends with the server."""
+
+    def __init__(self, *tokenizer_arguments: object) -> None:
+        self._tokenizer_arguments = tokenizer_arguments
+        self._process: Process | None = None
+        self._turn = asyncio.Lock()
+
+    async def translate(self, kind: Kind, text: str) -> tuple[str, str]:
+        """The grammar in llguidance's own format, and what is wrong with it, if anything."""
+        async with self._turn:
+            if not self._process or self._process.returncode is not None:
+                self._process = await _start(self._tokenizer_arguments)
+            process = self._process
+            assert process.stdin and process.stdout
+            try:
+                process.stdin.write(_line([kind, text]))
+                if line := await process.stdout.readline():
+                    grammar, error = json.loads(line)
+                    return grammar, error
+            except asyncio.CancelledError:  # Its answer would go to the next caller.
+                self._process = None
+                with contextlib.suppress(ProcessLookupError):
+                    process.kill()
+                raise
+            self._process = None
+            if await process.wait() == -signal.SIGPROF:
+                return "", f"compiling it takes over {MOST_CPU_S} s"
+            return "", "it crashes the compiler; its rules may nest too deeply"
+
+
+async def _start(tokenizer_arguments: object) -> Process:
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "engine.structured_output.sandbox"),
+        stdin=PIPE,
+        stdout=PIPE,
+        stderr=DEVNULL,
+        limit=LINE_BYTES,
+        start_new_session=True,  # A signal to the server's group means a drain, not its end.
+    )
+    assert process.stdin
+    process.stdin.write(_line(tokenizer_arguments))
+    return process
+
+
+def _line(value: object) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def _try(tokenizer: LLTokenizer, kind: Kind, text: str) -> tuple[str, str]:
+    try:
+        if kind == "one_of":  # As one terminal, there can be any number of them.
+            options = (json.dumps(option, ensure_ascii=False) for option in json.loads(text))
+            grammar = LLMatcher.grammar_from_lark(f"start: OPTION\nOPTION: {' | '.join(options)}")
+        elif kind == "json_schema":
+            with contextlib.suppress(ValueError, RecursionError):  # The compiler says it better.
+                text = json.dumps(without_notes(json.loads(text)))
+            grammar = LLMatcher.grammar_from_json_schema(text, JSON_STYLE)  # type: ignore[arg-type]
+        else:
+            grammar = llguidance.grammar_from(kind, text)
+    except ValueError as error:
+        return "", str(error)
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LIMITS)
+    matcher.compute_bitmask()
+    return grammar, matcher.get_error()
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    threading.stack_size(STACK_BYTES)
+    vocabulary = LLTokenizer(*json.loads(sys.stdin.readline()))
+    with ThreadPoolExecutor(1) as thread:
+        for request in sys.stdin:
+            signal.setitimer(signal.ITIMER_PROF, MOST_CPU_S)
+            answer = thread.submit(_try, vocabulary, *json.loads(request)).result()
+            print(json.dumps(answer), flush=True)

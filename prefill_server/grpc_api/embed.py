@@ -1,0 +1,88 @@
+"""`Embed`: each input is a local request that reads its prompt's states and generates nothing."""
+
+import asyncio
+import contextlib
+import math
+import uuid
+
+import numpy as np
+
+from common.errors import RequestFailure
+from engine.messages import Reading
+from engine.sampling.params import Sampling
+from kvrelay.v1 import inference_pb2 as pb
+from prefill_server import lifecycle
+from prefill_server.fan_out import fan_out
+from prefill_server.generation import Generation
+from prefill_server.input import validation
+from prefill_server.input.prompt import Inputs, Prompt, effort
+from prefill_server.output.responses import write_usage
+from prefill_server.output.state import Answer, Choice
+from prefill_server.registry import MOST_ID_CHARACTERS
+from prefill_server.request import Request, Timeline
+from serving.adapters import Loaded
+
+MOST_INPUTS = 2048
+NOTHING = Sampling(max_tokens=0)
+
+
+async def embed(
+    message: pb.EmbedRequest, generation: Generation, traceparent: str
+) -> pb.EmbedResponse:
+    validation.enforce(
+        [
+            validation.within("the number of inputs", len(message.inputs), 1, MOST_INPUTS),
+            validation.short("request_id", message.request_id, MOST_ID_CHARACTERS),
+            validation.short("cache_salt", message.cache_salt, validation.MOST_SALT_CHARACTERS),
+            ("pooling", message.pooling not in pb.Pooling.values(), "mean or last"),
+        ]
+    )
+    response = pb.EmbedResponse(embeddings=[pb.Embedding()] * len(message.inputs))
+    inputs, request_id = generation.admission.inputs, message.request_id or uuid.uuid4().hex
+    async with (
+        generation.registry.hold(request_id, math.inf, traceparent) as entry,
+        contextlib.AsyncExitStack() as held,
+    ):
+        adapter = held.enter_context(generation.adapters.using(message.adapter))
+        prompts = await inputs.without_stalling(
+            effort(*message.inputs),
+            lambda: [_prompt(inputs, adapter, *it) for it in enumerate(message.inputs)],
+        )
+        entry.timeline.enter("prefill")
+
+        async def embed_one(index: int) -> None:
+            request = _request(entry.id, prompts[index], message)
+            request.given = await inputs.embeddings(prompts[index])
+            await lifecycle.live(request, generation.router, lambda: asyncio.sleep(0))
+            vector = request.answer.state_total / request.answer.states
+            if message.normalize or not message.HasField("normalize"):
+                vector /= max(float(np.linalg.norm(vector)), 1e-12)
+            response.embeddings[index].values.extend(vector.tolist())
+            write_usage(request, usage := pb.Usage())
+            response.usage.prompt_tokens += usage.prompt_tokens
+            response.usage.cached_tokens += usage.cached_tokens
+
+        await fan_out(embed_one, len(prompts))
+    return response
+
+
+def _prompt(inputs: Inputs, adapter: Loaded | None, index: int, given: pb.EmbedInput) -> Prompt:
+    try:
+        prompt = inputs.prompt(given, adapter=adapter)
+        if (length := len(prompt.tokens())) > inputs.limit.tokens:
+            raise inputs.limit.refusal(f"it has {length} tokens")
+    except RequestFailure as failure:
+        raise RequestFailure(failure.reason, f"inputs[{index}]: {failure}") from None
+    return prompt
+
+
+def _request(name: str, prompt: Prompt, message: pb.EmbedRequest) -> Request:
+    tokens, origin, virtual = (
+        prompt.tokens(),
+        prompt.origin(message.cache_salt),
+        prompt.virtual_tokens,
+    )
+    first = len(tokens) - 1 if message.pooling == pb.POOLING_LAST else virtual
+    answer = Answer([Choice(0, NOTHING)], reading=Reading(first, scoring=None))
+    timeline = Timeline(name, asyncio.get_running_loop().time)
+    return Request(name, tokens, origin, NOTHING, answer, True, timeline, virtual_tokens=virtual)

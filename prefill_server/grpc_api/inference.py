@@ -1,0 +1,105 @@
+"""The calls of `InferenceService`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from common.errors import RequestFailure, invalid_field
+from common.rpc import failures_as_status, traceparent_of
+from kvrelay.v1 import errors_pb2 as errors
+from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1 import info_pb2 as info
+from prefill_server.generation import Generation
+from prefill_server.grpc_api.embed import embed
+from prefill_server.input import validation
+from prefill_server.input.prompt import Inputs, effort
+
+USUAL_SESSION_TTL_MS = 300_000
+MOST_DETOKENIZED = 1 << 20
+
+
+@dataclass(frozen=True)
+class Inference:
+    generation: Generation
+    inputs: Inputs
+    server_name: str
+    model_info: Callable[[], info.GetModelInfoResponse]
+    server_info: Callable[[], info.GetServerInfoResponse]
+
+    async def Generate(self, message: pb.GenerateRequest, context: Any) -> None:
+        async with failures_as_status(context):
+            await self.generation.run(
+                message, context.time_remaining(), traceparent_of(context), context.write
+            )
+
+    async def Abort(self, message: pb.AbortRequest, context: Any) -> pb.AbortResponse:
+        failure = RequestFailure(errors.ERROR_REASON_ABORTED, "the request was aborted")
+        return pb.AbortResponse(found=self.generation.registry.end(message.request_id, failure))
+
+    async def OpenSession(
+        self, message: pb.OpenSessionRequest, context: Any
+    ) -> pb.OpenSessionResponse:
+        async with failures_as_status(context):
+            salt = validation.short(
+                "cache_salt", message.cache_salt, validation.MOST_SALT_CHARACTERS
+            )
+            validation.enforce(
+                [salt, validation.within("ttl_ms", message.ttl_ms, 0, validation.DAY_MS)]
+            )
+            self.generation.registry.refuse_if_draining()
+            ttl_s = (message.ttl_ms or USUAL_SESSION_TTL_MS) / 1000
+            session_id = self.generation.sessions.open(message.cache_salt, ttl_s)
+        return pb.OpenSessionResponse(session_id=session_id, server=self.server_name)
+
+    async def CloseSession(
+        self, message: pb.CloseSessionRequest, context: Any
+    ) -> pb.CloseSessionResponse:
+        return pb.CloseSessionResponse(found=self.generation.sessions.close(message.session_id))
+
+    async def Embed(self, message: pb.EmbedRequest, context: Any) -> pb.EmbedResponse:
+        async with failures_as_status(context):
+            return await embed(message, self.generation, traceparent_of(context))
+
+    async def Tokenize(self, message: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
+        async with failures_as_status(context):
+            return await self.tokenize(message)
+
+    async def Detokenize(
+        self, message: pb.DetokenizeRequest, context: Any
+    ) -> pb.DetokenizeResponse:
+        async with failures_as_status(context):
+            return await self.detokenize(message)
+
+    async def GetModelInfo(
+        self, message: info.GetModelInfoRequest, context: Any
+    ) -> info.GetModelInfoResponse:
+        return self.model_info()
+
+    async def GetServerInfo(
+        self, message: info.GetServerInfoRequest, context: Any
+    ) -> info.GetServerInfoResponse:
+        return self.server_info()
+
+    # The rest serve the OpenAI routes too.
+
+    async def tokenize(self, message: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        special = message.add_special_tokens or not message.HasField("add_special_tokens")
+
+        def work() -> pb.TokenizeResponse:
+            if not message.WhichOneof("input"):
+                raise invalid_field("one of prompt and chat is required")
+            return pb.TokenizeResponse(token_ids=self.inputs.encode(message, (), special).own)
+
+        return await self.inputs.without_stalling(effort(message), work)
+
+    async def detokenize(self, message: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
+        def work() -> pb.DetokenizeResponse:
+            count = validation.within(
+                "the number of ids", len(message.token_ids), 0, MOST_DETOKENIZED
+            )
+            validation.enforce([count])
+            self.inputs.check_ids("token_ids", tokens := list(message.token_ids))
+            text = self.inputs.tokenizer.decode_long(tokens, message.keep_special_tokens)
+            return pb.DetokenizeResponse(text=text)
+
+        return await self.inputs.without_stalling(len(message.token_ids), work)

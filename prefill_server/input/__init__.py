@@ -1,0 +1,1 @@
+"""Input processing: validation, defaults, tokenization and limits."""

@@ -1,0 +1,133 @@
+"""Turns a request's text, conversation or ids into a checked prompt."""
+
+import asyncio
+import math
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from common.errors import RequestFailure, invalid_field
+from engine.messages import Given, Origin
+from kvrelay.v1 import errors_pb2 as errors
+from prefill_server.chat.template import Turn, images_in, render, turns_of
+from prefill_server.chat.tool_formats import ToolFormat
+from prefill_server.input.images import Images, Picture
+from serving.adapters import Loaded
+from serving.tokenizer import Tokenizer
+
+T = TypeVar("T")
+
+MOST_BYTES_A_TOKEN = 128  # longer text cannot fit, so it is refused without being tokenized
+INLINE_BYTES = 2048  # a longer request is tokenized off the event loop
+
+
+@dataclass(frozen=True, order=True)
+class Limit:
+    tokens: int
+    name: str
+
+    def refusal(self, size: str) -> RequestFailure:
+        message = f"{size}, but {self.name} holds {self.tokens} tokens"
+        return RequestFailure(errors.ERROR_REASON_TOO_LONG, message)
+
+
+@dataclass(frozen=True)
+class History:
+    """What a session has had: tokens or a conversation, never both."""
+
+    tokens: Sequence[int] = ()
+    turns: Sequence[Turn] = ()
+
+
+@dataclass(frozen=True)
+class Prompt:
+    own: list[int]  # the tokens that its client knows of
+    pictures: Sequence[Picture] = ()
+    adapter: Loaded | None = None
+
+    @property
+    def virtual_tokens(self) -> int:
+        return len(self.adapter.virtual_tokens) if self.adapter else 0
+
+    def tokens(self) -> list[int]:
+        """Virtual tokens repeat the first, so that penalties see no token that is not there."""
+        return self.own[:1] * self.virtual_tokens + self.own
+
+    def origin(self, salt: str) -> Origin:
+        images = [(self.virtual_tokens + it.places[0], it.digest) for it in self.pictures]
+        return Origin(salt, self.adapter.digest if self.adapter else "", images)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    tokenizer: Tokenizer
+    vocab_size: int
+    limit: Limit
+    tool_format: ToolFormat
+    images: Images
+    # Its own, so that no stream's work queues behind huge prompts.
+    _threads: ThreadPoolExecutor = field(
+        default_factory=lambda: ThreadPoolExecutor(thread_name_prefix="tokenize")
+    )
+
+    async def without_stalling(self, size_bytes: float, work: Callable[[], T]) -> T:
+        if size_bytes <= INLINE_BYTES:
+            return work()
+        return await asyncio.wrap_future(self._threads.submit(work))
+
+    def prompt(
+        self,
+        message: Any,
+        history: History | None = None,
+        adapter: Loaded | None = None,
+        special: bool = True,
+    ) -> Prompt:
+        """Of any message with an `input`."""
+        name, history = message.WhichOneof("input"), history or History()
+        if name is None:
+            raise invalid_field("one of prompt, token_ids and chat is required")
+        if history.tokens if name == "chat" else history.turns:
+            raise invalid_field("all of a session's turns must be chat, or none")
+        if name == "token_ids":
+            if (count := len(message.token_ids.ids)) > self.limit.tokens:
+                raise self.limit.refusal(f"the prompt has {count} tokens")
+            new = Prompt(list(message.token_ids.ids))
+        else:
+            new = self.encode(message, history.turns, special and not history.tokens)
+        if not (tokens := [*history.tokens, *new.own]) or (name == "prompt" and not message.prompt):
+            raise invalid_field(f"{name} is empty")
+        self.check_ids(name, new.own)
+        return Prompt(tokens, new.pictures, adapter)
+
+    def encode(self, message: Any, earlier: Sequence[Turn], add_special_tokens: bool) -> Prompt:
+        name, text, images = message.WhichOneof("input"), message.prompt, []
+        if name == "chat":
+            turns = [*earlier, *turns_of(message.chat)]
+            self.images.check_count(len(images := images_in(turns)))
+            text = render(message.chat, turns, self.tokenizer, self.tool_format)
+        if (size := len(text.encode())) > MOST_BYTES_A_TOKEN * self.limit.tokens + (1 << 19):
+            raise self.limit.refusal(f"{name} has {size} bytes")
+        tokens = self.tokenizer.encode(text, add_special_tokens and name != "chat")
+        return Prompt(*self.images.expand(tokens, images)) if images else Prompt(tokens)
+
+    async def embeddings(self, prompt: Prompt) -> list[Given]:
+        """Those that do not come from its tokens."""
+        given = await self.images.embed(prompt.pictures, prompt.virtual_tokens)
+        if prompt.adapter and prompt.virtual_tokens:
+            given.append(Given(0, prompt.adapter.virtual_tokens))
+        return given
+
+    def check_ids(self, name: str, ids: Iterable[int]) -> None:
+        for extreme in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= extreme < self.vocab_size:
+                raise invalid_field(
+                    f"{name} has the token {extreme}; ids run from 0 to {self.vocab_size - 1}"
+                )
+
+
+def effort(*messages: Any) -> float:
+    """What reading their inputs takes, as bytes of text. Even a tiny image takes long."""
+    turns = (turn for message in messages for turn in message.chat.messages)
+    pictured = any(part.HasField("image") for turn in turns for part in turn.parts)
+    return math.inf if pictured else sum(message.ByteSize() for message in messages)

@@ -1,0 +1,253 @@
+"""The shapes of request bodies. The limits on their values are checked where gRPC's are."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError, model_validator
+from pydantic_core import from_json
+
+from common.server.http_errors import HttpError
+
+MOST_PROMPTS = 2048
+MOST_SHOWN = 100  # characters of a caller's own words in an error
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _batched(value: Any) -> Any:
+    single = isinstance(value, list) and value and isinstance(value[0], int)
+    return [value] if single else _listed(value)
+
+
+def _in_parts(value: Any) -> Any:
+    if not isinstance(value := _listed(value), list):
+        return value
+    return [{"type": "text", "text": it} if isinstance(it, str) else it for it in value]
+
+
+Int = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+Ids = list[Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]]
+Prompts = Annotated[
+    list[str | Ids], BeforeValidator(_batched), Field(min_length=1, max_length=MOST_PROMPTS)
+]
+Schema = dict[str, Any]
+
+
+class Shape(BaseModel):
+    """A null counts as absent. An unknown field is ignored, unless that would change the answer."""
+
+    unsupported: ClassVar[tuple[str, ...]] = ()
+    nullable: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        for name in filter(given.get, cls.unsupported):
+            raise HttpError(400, "unsupported_field", f"{name} is not supported", name)
+        return {name: it for name, it in given.items() if it is not None or name in cls.nullable}
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            given = from_json(body.removeprefix(b"\xef\xbb\xbf"))
+        except ValueError as error:
+            raise HttpError(400, "invalid_json", f"the body is not JSON: {error}") from None
+        if not isinstance(given, dict):
+            raise HttpError(400, "invalid_json", "the body must be a JSON object")
+        try:
+            return cls.model_validate(given)
+        except ValidationError as errors:
+            # Of the ways that a union could have matched, the deepest says the most.
+            all_errors = errors.errors(include_url=False, include_context=False)
+            rivals = [it for it in all_errors if it["loc"][:1] == all_errors[0]["loc"][:1]]
+            worst = max(rivals, key=lambda it: len(it["loc"]))
+            steps = [str(step)[:MOST_SHOWN] for step in worst["loc"]]
+            path = ".".join(it for it in steps if it not in ("str", "Tool") and "[" not in it)
+            why = re.sub(r"^Value error, | or instance of \w+$", "", worst["msg"])
+            raise HttpError(400, "invalid_field", f"{path}: {why}", path) from None
+
+
+class Body(Shape):
+    model: str = ""
+
+
+class StreamOptions(Shape):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(Shape):
+    given: Schema = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(JsonSchema):
+    """As in llama.cpp, a json_object may have a `schema` of its own."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(Shape):
+    unsupported = ("structural_tag",)
+    given: Schema | str | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] = []
+    grammar: str | None = None
+
+
+class Generating(Body):
+    unsupported: ClassVar[tuple[str, ...]] = (
+        *("allowed_token_ids", "bad_words", "logits_processors", "prompt_embeds"),
+        "truncate_prompt_tokens",
+    )
+    max_tokens: Int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    n: Int = 1
+    best_of: Int | None = None
+    seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
+    stop: Annotated[list[str], BeforeValidator(_listed)] = []
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: dict[Int, float] = {}
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    prompt_cache_key: str = ""
+    # The rest are vLLM's.
+    top_k: Int | None = None
+    min_p: float | None = None
+    min_tokens: Count = 0
+    repetition_penalty: float | None = None
+    ignore_eos: bool = False
+    stop_token_ids: Ids = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    use_beam_search: bool = False
+    length_penalty: float | None = None
+    prompt_logprobs: Count | None = None
+    priority: Int = 0
+    cache_salt: str = ""
+    request_id: str = ""
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Schema | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] = []
+    guided_grammar: str | None = None
+
+
+class CompletionBody(Generating):
+    unsupported = (*Generating.unsupported, "suffix")
+    nullable = ("max_tokens",)  # which then means as many as fit
+    prompt: Prompts
+    max_tokens: Int | None = 16
+    echo: bool = False
+    logprobs: Count | None = None
+    add_special_tokens: bool = True
+
+
+class ImageUrl(Shape):
+    url: str
+
+
+class Part(Shape):
+    type: Literal["text", "refusal", "image_url"]
+    image_url: ImageUrl | str = ""
+    text: str = ""
+    refusal: str = ""
+
+    @model_validator(mode="after")
+    def _holds_its_type(self) -> Self:
+        if self.type not in self.model_fields_set:
+            raise ValueError(f"a part of type {self.type} needs the field {self.type}")
+        return self
+
+
+class Called(Shape):
+    name: str
+    arguments: str | Schema = ""
+
+
+class Call(Shape):
+    id: str = ""
+    function: Called
+
+
+class Message(Shape):
+    unsupported = ("function_call", "audio")
+    role: str
+    content: Annotated[list[Part], BeforeValidator(_in_parts)] = []
+    name: str = ""
+    tool_calls: list[Call] = []
+    tool_call_id: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""
+
+    @model_validator(mode="after")
+    def _asks_something(self) -> Self:
+        if self.role == "user" and "content" not in self.model_fields_set:
+            raise ValueError("a user's message needs content")
+        return self
+
+
+class Function(Shape):
+    name: str
+    description: str = ""
+    parameters: Schema = {}
+
+
+class Tool(Shape):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Conversation(Shape):
+    messages: list[Message]
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: str = ""
+    chat_template_kwargs: Schema = {}
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+
+
+class ChatBody(Generating, Conversation):
+    unsupported = (
+        *Generating.unsupported,
+        *("audio", "chat_template", "echo", "function_call", "functions", "web_search_options"),
+    )
+    max_completion_tokens: Int | None = None
+    logprobs: bool = False
+    top_logprobs: Count = 0
+    separate_reasoning: bool = True
+
+
+class EmbeddingBody(Body):
+    unsupported = ("truncate_prompt_tokens",)
+    input: Prompts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Int | None = None
+    pooling: Literal["mean", "last"] = "mean"
+    normalize: bool = True
+    cache_salt: str = ""
+
+
+class TokenizeBody(Body, Conversation):
+    unsupported = ("chat_template",)
+    prompt: str | None = None
+    messages: list[Message] = []
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: Ids

@@ -1,0 +1,53 @@
+"""Server-sent events."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterable
+
+from aiohttp import web
+from pydantic_core import to_json
+
+from common.server.http_errors import HttpError
+
+HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # or nginx would hold the tokens back
+}
+LAST_WORDS_S = 1.0
+
+
+class Events:
+    """The headers go with the first event, so that a failure before it has its own status."""
+
+    def __init__(self, request: web.Request) -> None:
+        self.response = web.StreamResponse(headers=HEADERS)
+        self._request, self._turn = request, asyncio.Lock()
+
+    async def send(self, events: Iterable[object]) -> None:
+        if data := b"".join(b"data: %b\n\n" % to_json(event) for event in events):
+            await self._write(data)
+
+    @contextlib.asynccontextmanager
+    async def until_done(self) -> AsyncIterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self.response.prepared:
+                raise
+            try:
+                async with asyncio.timeout(LAST_WORDS_S):
+                    await self.send([HttpError.of(error).body()])
+            except TimeoutError:  # The client has stopped reading.
+                if transport := self._request.transport:
+                    transport.abort()
+                return
+        await self._write(b"data: [DONE]\n\n")
+
+    async def _write(self, data: bytes) -> None:
+        try:
+            async with self._turn:
+                await self.response.prepare(self._request)
+                await self.response.write(data)
+        except ConnectionError:
+            raise asyncio.CancelledError from None

@@ -1,0 +1,1 @@
+"""Output processing: detokenization, stop strings, beam search and response messages."""

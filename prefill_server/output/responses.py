@@ -1,0 +1,136 @@
+"""Writes what is new in a request to its client."""
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+from engine.sampling.params import Scoring
+from kvrelay.v1 import inference_pb2 as pb
+from prefill_server.chat.output_parser import Splitter
+from prefill_server.output.state import Choice
+from prefill_server.request import Request
+from serving import proto_convert
+
+FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
+SCORE_BYTES_A_MESSAGE = 1_750_000  # for the prompt's and for the output's. Clients take 4 MiB.
+
+Write = Callable[[pb.GenerateResponse], Awaitable[None]]
+
+
+class Replies:
+    def __init__(
+        self,
+        request: Request,
+        asked: pb.GenerateRequest,
+        write: Write,
+        vocabulary: int,
+        singly: bool = False,  # one token a message
+    ) -> None:
+        self._request, self._write = request, write
+        self._whole, self._omit_text = asked.whole, asked.omit_text
+        self._running_usage = asked.running_usage
+        self._begun = False
+        self._open = list(request.answer.choices)  # whose finish reason has not been sent
+        reading = request.answer.reading
+        self._most_prompt_scores = _most_scores(reading.scoring if reading else None, vocabulary)
+        self._most_tokens = 1 if singly else _most_scores(request.sampling.scoring, vocabulary)
+        self._splitters: dict[int, Splitter] = {}
+        if request.markup and not asked.omit_text:
+            for choice in self._open:  # A resumed choice's splitter catches up first.
+                splitter = self._splitters[choice.index] = Splitter(request.markup)
+                received = pb.GenerateResponse(text="".join(choice.pieces[: choice.sent]))
+                splitter.split(received, last=bool(choice.finish_reason))
+
+    async def emit(self) -> None:
+        request = self._request
+        if self._whole and not request.answer.finished:
+            return
+        for response in self._responses():
+            request.unread_s = 0
+            await (self._write(response) if self._begun else self._write_first(response))
+        request.unread_s = None
+
+    async def _write_first(self, response: pb.GenerateResponse) -> None:
+        """It carries the headers. If it were cut short, no status could follow."""
+        self._begun = True
+        response.request_id, response.seed = self._request.id, self._request.sampling.seed
+        first = asyncio.ensure_future(self._write(response))
+        first.add_done_callback(lambda done: done.cancelled() or done.exception())
+        try:
+            await asyncio.shield(first)
+        except asyncio.CancelledError:
+            await asyncio.wait([first], timeout=1)
+            raise
+
+    def _responses(self) -> Iterator[pb.GenerateResponse]:
+        while len(self._request.answer.unsent_prompt_scores) > self._most_prompt_scores:
+            yield self._new_response(self._open[0])
+        for choice in self._open.copy():
+            while choice.sent < len(choice.output) or choice.finish_reason:
+                response = self._new_response(choice)
+                self._add_tokens(response, choice)
+                last = choice.finish_reason if choice.sent == len(choice.output) else None
+                if splitter := self._splitters.get(choice.index):
+                    splitter.split(response, bool(last))
+                if last:
+                    called = last == "stop" and splitter and splitter.calls
+                    reason = pb.FINISH_REASON_TOOL_CALLS if called else FINISH_REASONS[last]
+                    yield self._finish(response, choice, reason)
+                    break
+                yield response
+
+    def _new_response(self, choice: Choice) -> pb.GenerateResponse:
+        response = pb.GenerateResponse(index=choice.index)
+        if scores := self._request.answer.unsent_prompt_scores:
+            for _ in range(min(len(scores), self._most_prompt_scores)):
+                proto_convert.write_scores(scores.popleft(), response.prompt_logprobs.add())
+        if self._running_usage:
+            write_usage(self._request, response.usage)
+        return response
+
+    def _add_tokens(self, response: pb.GenerateResponse, choice: Choice) -> None:
+        new = slice(choice.sent, min(len(choice.output), choice.sent + self._most_tokens))
+        choice.sent = new.stop
+        response.token_ids.extend(choice.output[new])
+        if not self._omit_text:
+            response.text = "".join(choice.pieces[new])
+        for _ in response.token_ids if choice.unsent_scores else ():
+            proto_convert.write_scores(choice.unsent_scores.popleft(), response.logprobs.add())
+        if self._running_usage:
+            response.usage.completion_tokens = sum(it.sent for it in self._request.answer.choices)
+
+    def _finish(
+        self, response: pb.GenerateResponse, choice: Choice, reason: pb.FinishReason
+    ) -> pb.GenerateResponse:
+        request, route = self._request, self._request.route
+        response.finish_reason = reason
+        if choice.beam_score is not None:
+            response.beam_score = choice.beam_score
+        self._open.remove(choice)
+        if not self._open:
+            response.request_id = request.id
+            write_usage(request, response.usage)
+            fields: dict[str, Any] = vars(route) | {
+                "reason": f"ROUTE_REASON_{route.reason.upper()}"
+            }
+            response.route.CopyFrom(pb.Route(disaggregated=bool(route.decode_node), **fields))
+            before_ms = 1e3 * (request.upstream_s or 0)
+            if request.upstream_s is not None:
+                response.stages.add(name="upstream", duration_ms=before_ms)
+            for stage in request.timeline.stages:
+                start_ms, duration_ms = before_ms + 1e3 * stage.start_s, 1e3 * stage.duration_s
+                response.stages.add(name=stage.name, start_ms=start_ms, duration_ms=duration_ms)
+        return response
+
+
+def write_usage(request: Request, usage: pb.Usage) -> None:
+    usage.prompt_tokens = len(request.prompt) - request.virtual_tokens
+    usage.cached_tokens = max(0, (request.cached_tokens or 0) - request.virtual_tokens)
+    usage.completion_tokens = request.answer.output_tokens
+
+
+def _most_scores(scoring: Scoring | None, vocabulary: int) -> int:
+    if not scoring:
+        return sys.maxsize
+    return max(1, SCORE_BYTES_A_MESSAGE // scoring.size_bytes(vocabulary))

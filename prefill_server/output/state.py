@@ -1,0 +1,140 @@
+"""What a request has produced so far, and what of it has not been sent."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from engine.messages import Branched, Pooled, Progress, Reading, Scored, Token
+from engine.sampling.params import Sampling, Scores
+from prefill_server.output.beam_search import BeamSearch
+from prefill_server.output.detokenizer import Detokenizer, StopStrings
+
+MOST_HELD_SCORE_BYTES = 64 << 20
+TOKENS_A_SLICE = 256
+
+
+@dataclass(frozen=True)
+class Text:
+    """How one choice's tokens become text."""
+
+    detokenizer: Detokenizer
+    stops: StopStrings
+    keep_stop_token: bool = False
+
+
+class Choice:
+    def __init__(self, index: int, sampling: Sampling, text: Text | None = None) -> None:
+        self.index = index
+        self.output: list[int] = []
+        self.pieces: list[str] = []  # the text that each token released
+        self.unsent_scores: deque[Scores] = deque()
+        self.sent = 0
+        self.finish_reason: Literal["stop", "length"] | None = None
+        self.beam_score: float | None = None
+        self._sampling, self._text = sampling, text
+
+    def add(self, token: int, scores: Scores | None = None) -> None:
+        self.output.append(token)
+        if scores:
+            self.unsent_scores.append(scores)
+        piece, stopped = "", token in self._sampling.stop_token_ids
+        if (text := self._text) and (text.keep_stop_token or not stopped):
+            piece = text.detokenizer.add(token)
+            if len(self.output) > self._sampling.min_tokens:
+                piece = text.stops.add(piece)
+                stopped |= text.stops.matched
+        if stopped or len(self.output) >= self._sampling.max_tokens:
+            self.finish_reason = "stop" if stopped else "length"
+            piece += text.stops.held if text else ""
+        self.pieces.append(piece)
+
+
+class Answer:
+    def __init__(
+        self,
+        choices: list[Choice],
+        search: BeamSearch | None = None,
+        reading: Reading | None = None,
+    ) -> None:
+        self.choices = choices
+        self.unfinished = sum(not choice.finish_reason for choice in choices)
+        self.reading = reading  # what is left to read of the prompt
+        self.unsent_prompt_scores: deque[Scores] = deque()
+        self.state_total: Any = 0.0  # of the states that have been read
+        self.states = 0
+        self._search = search
+
+    @property
+    def finished(self) -> bool:
+        return not self.unfinished
+
+    @property
+    def begun(self) -> bool:
+        if self._search:
+            return any(beam.tokens for beam in self._search.running)
+        return any(choice.output for choice in self.choices)
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(len(choice.output) for choice in self.choices)
+
+    @property
+    def beam_totals(self) -> Sequence[float]:
+        return [beam.total for beam in self._search.running] if self._search else ()
+
+    def outputs(self) -> dict[int, list[int]]:
+        """What a placement goes on from."""
+        if self._search:
+            return {index: beam.tokens for index, beam in enumerate(self._search.running)}
+        return {it.index: it.output.copy() for it in self.choices if not it.finish_reason}
+
+    def take(self, progress: Progress) -> int | None:
+        """Returns the index of a choice that this has ended."""
+        if isinstance(progress, Token):
+            self.reading, choice = None, self.choices[progress.choice]
+            if choice.finish_reason:
+                return None  # The engine ran on past a stop string.
+            choice.add(progress.token_id, progress.scores)
+            self.unfinished -= bool(choice.finish_reason)
+            return choice.index if choice.finish_reason else None
+        if isinstance(progress, Branched):
+            self._branch(progress)
+        elif isinstance(progress, Scored):
+            self.unsent_prompt_scores += progress.scores
+            self._read_on(len(progress.scores))
+        elif isinstance(progress, Pooled):
+            self.state_total = self.state_total + progress.total
+            self.states += progress.rows
+            self._read_on(progress.rows)
+        else:
+            self._finish("length")
+        return None
+
+    def _read_on(self, rows: int) -> None:
+        assert self.reading
+        self.reading = Reading(self.reading.first + rows, self.reading.scoring)
+
+    def _branch(self, step: Branched) -> None:
+        search = self._search
+        assert search
+        self.reading = None
+        search.take(step.picks)
+        if search.over:
+            self.unfinished = 0
+
+    def spell_out(self) -> Iterator[None]:
+        """Makes choices of a finished search's beams. It is long work, so it yields often."""
+        if search := self._search:
+            for choice, beam in zip(self.choices, search.best, strict=False):
+                choice.beam_score = search.score(beam)
+                for at in range(len(choice.output), len(beam.tokens)):
+                    choice.add(beam.tokens[at], beam.scores[at])
+                    if at % TOKENS_A_SLICE == 0:
+                        yield
+            self._finish("stop")
+
+    def _finish(self, reason: Literal["stop", "length"]) -> None:
+        self.unfinished = 0
+        for choice in self.choices:
+            choice.finish_reason = choice.finish_reason or reason

@@ -1,0 +1,1 @@
+"""Places a request on a decode node, runs its stages there, and fails over."""

@@ -1,0 +1,71 @@
+"""Which decode nodes may be asked to take a request, and why the others were passed over."""
+
+from collections.abc import Callable, Sequence
+
+from common.errors import RequestFailure
+from common.settings import PrefillSettings
+from kvrelay.v1 import errors_pb2 as errors
+from load_balancer.node import Node
+from prefill_server.input.limits import why_unfit
+from prefill_server.request import Request
+
+
+class Candidates:
+    def __init__(self, settings: PrefillSettings, nodes: Sequence[Node], block_size: int) -> None:
+        self._settings, self._nodes, self._block_size = settings, nodes, block_size
+
+    def acceptable(self, request: Request, passed: set[Node]) -> Callable[[Node], bool] | None:
+        """Says which nodes may be asked, or is None if none may.
+
+        A suspect or a paused node is asked only if the request would otherwise fail. Among the
+        rest, those that keep others waiting, and then those that have failed it, come last.
+        """
+
+        def usable(node: Node) -> bool:
+            return not (node.why_unusable or why_unfit(node, request, self._block_size))
+
+        nodes = self._nodes
+
+        def standing(node: Node) -> tuple[bool, bool]:
+            return bool(node.why_suspect), node.paused
+
+        best = (False, False)
+        if not self._settings.fallback:
+            best = min(map(standing, filter(usable, nodes)), default=best)
+
+        def able(node: Node) -> bool:
+            return usable(node) and node not in passed and standing(node) == best
+
+        def untried(node: Node) -> bool:
+            return able(node) and node.address not in request.faults.by_node
+
+        def prompt(node: Node) -> bool:
+            return untried(node) and not node.overdue
+
+        def wanted(node: Node) -> bool:
+            return untried(node) and str(node.address) == request.wanted_node
+
+        tests = [wanted] * bool(request.wanted_node) + [prompt, untried, able]
+        return next((test for test in tests if any(map(test, nodes))), None)
+
+    def can_leave(self, request: Request, node: Node) -> bool:
+        return self._settings.fallback or self.acceptable(request, {node}) is not None
+
+    def unplaced(self, request: Request, message: str) -> RequestFailure:
+        """Its last fault is the reason, unless that was only how it learnt that no node is up."""
+        faulted = request.route.failovers or request.faults.count >= self._settings.max_attempts
+        reason = request.faults.reason if faulted else errors.ERROR_REASON_NO_DECODE_NODE
+        return request.faults.failure(reason, message)
+
+    def explain(self, request: Request, full: set[Node]) -> str:
+        def why(node: Node) -> str:
+            if fault := request.faults.by_node.get(node.address):
+                return fault
+            if node.why_unusable or node in full:
+                return node.why_unusable or "it is full"
+            if unfit := why_unfit(node, request, self._block_size):
+                return unfit
+            return node.why_suspect or "--max-attempts or --retry-budget ran out"
+
+        reasons = "; ".join(f"{node.address}: {why(node)}" for node in self._nodes)
+        return f"no decode node took the request. {reasons or 'None has been discovered'}"

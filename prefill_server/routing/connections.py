@@ -1,0 +1,93 @@
+"""The data link to each decode node and its token feed, made before a request needs them."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from common.addresses import Address
+from common.protocol import mismatch
+from engine.kv_cache.push import Bundle
+from kv_transfer.interface import Sender, TransferError
+from kv_transfer.lanes import has_lane
+from kvrelay.v1 import decode_pb2 as pb
+from load_balancer.node import Node
+from prefill_server.routing.token_feed import Feed
+from serving.tensor_parallel.leader import Ranks
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Connection:
+    boot_id: str
+    stub: Any
+    link: Bundle
+    feed: Feed
+
+
+class Connections:
+    def __init__(
+        self,
+        senders: Mapping[str, Sender],
+        ranks: Ranks,
+        fingerprint: Mapping[str, str],
+        lane: str | None,
+    ) -> None:
+        self._senders, self._fingerprint, self._required_lane = senders, fingerprint, lane
+        self._ranks = ranks
+        self._connections: dict[Node, Connection] = {}
+
+    def of(self, node: Node) -> Connection:
+        """Every usable node has one."""
+        return self._connections[node]
+
+    def forget(self, node: Node) -> None:
+        if old := self._connections.pop(node, None):
+            old.link.close("the node is no longer used")
+            old.feed.close()
+
+    async def prepare(self, node: Node, stub: Any, status: pb.GetStatusResponse) -> str:
+        old = self._connections.get(node)
+        if old and not ((old.boot_id, old.stub) == (status.boot_id, stub) and old.feed.open):
+            old.link.close("the node has restarted, or was cut off")
+            old.feed.close()
+            old = None
+        if old and old.link.open:
+            return ""
+        if difference := mismatch(self._fingerprint, status.fingerprint.parts):
+            return difference
+        feed = old.feed if old else Feed(stub)  # Generating requests need no link, and go on.
+        try:
+            if not await feed.opened():
+                raise TransferError("its token feed did not open")
+            link = await self._connect(node, status)
+        except TransferError as error:
+            if not old:
+                feed.close()
+            return str(error)
+        self._connections[node] = Connection(status.boot_id, stub, link, feed)
+        lanes = ", ".join(dict.fromkeys(it for some in link.lanes for it in some.split(", ")))
+        node.lanes = f"{link.transport} {lanes}"
+        log.info("KV goes to %s over %s, on lanes %s", node.address, link.transport, lanes)
+        return ""
+
+    async def _connect(self, node: Node, status: pb.GetStatusResponse) -> Bundle:
+        if self._ranks.count > 1 and not status.rank_transports:
+            raise TransferError("it runs an older release, which takes KV from only one rank")
+        offers = status.rank_transports or status.transports
+        offered = dict.fromkeys(offer.name for offer in offers)
+        if not (name := next(filter(self._senders.__contains__, offered), None)):
+            theirs, ours = " or ".join(offered), " or ".join(self._senders)
+            raise TransferError(f"it takes KV by {theirs}, but this server sends by {ours}")
+        targets = [
+            Address(offer.host or node.address.host, offer.port or node.address.port)
+            for offer in offers
+            if offer.name == name
+        ]
+        link = await self._ranks.connect(self._senders[name], name, targets)
+        for lanes in link.lanes:
+            if (lane := self._required_lane) and not has_lane(lanes.split(", "), lane):
+                link.close("it lacks the required lane")
+                raise TransferError(f"UCX reaches it by {lanes}, not {lane} (--require-lane)")
+        return link

@@ -1,0 +1,36 @@
+"""What all of a server's placements share."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from common.observability.telemetry import Telemetry
+from common.tasks import Tasks
+from engine.engine import Engine
+from prefill_server.routing.wait_queue import Line
+from serving.tensor_parallel.leader import Ranks
+
+
+@dataclass
+class Site:
+    engine: Engine
+    block_size: int
+    vocab_size: int
+    fingerprint: Mapping[str, str]
+    telemetry: Telemetry
+    ranks: Ranks
+    checksums: bool
+    deliveries: int = 0  # of tokens to requests, which show that the server is serving
+    sent_bytes: Counter[str] = field(default_factory=Counter)
+    line: Line = field(default_factory=Line)
+    _tasks: Tasks = field(default_factory=Tasks)
+
+    def spawn(self, work: Any) -> None:
+        """Runs what must finish even if its request is cancelled."""
+        self._tasks.spawn(work)
+
+    async def settle(self, timeout_s: float) -> None:
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=timeout_s)

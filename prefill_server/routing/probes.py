@@ -1,0 +1,108 @@
+"""Requests of the server's own: the deep health check, and the way back in for a failed node."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Sequence
+
+from common.errors import RequestFailure
+from engine.messages import Origin
+from engine.sampling.params import Sampling
+from load_balancer.node import Node
+from prefill_server.output.state import Answer, Choice
+from prefill_server.request import Request, Timeline
+from prefill_server.routing.connections import Connections
+from prefill_server.routing.context import Site
+from prefill_server.routing.faults import NodeFault, NodeFull
+from prefill_server.routing.placement import Displaced, Placement
+
+log = logging.getLogger(__name__)
+
+PROBE_TIMEOUT_S = 10.0
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.25, 2.0
+SAMPLING = Sampling(max_tokens=2)  # one token here, and one on the node
+
+
+class Probes:
+    def __init__(self, site: Site, connections: Connections) -> None:
+        self.running = 0
+        self._site, self._connections = site, connections
+        self._trials: dict[Node, asyncio.Task[None]] = {}
+        self._check: asyncio.Task[tuple[bool, str]] | None = None
+
+    def suspect(self, node: Node, why: str) -> None:
+        """Keeps requests from a node until a probe has gone through it."""
+        node.why_suspect = node.why_unusable = why
+        if node not in self._trials:
+            self._trials[node] = asyncio.create_task(self._try_until_cleared(node))
+
+    async def check(self, nodes: Sequence[Node], local_too: bool) -> tuple[bool, str]:
+        """Whether a token can be had, and the story. Checks that overlap share one probe."""
+        if not self._check or self._check.done():
+            self._check = asyncio.create_task(self._check_any(nodes, local_too))
+        return await asyncio.shield(self._check)
+
+    async def _check_any(self, nodes: Sequence[Node], local_too: bool) -> tuple[bool, str]:
+        usable = [node for node in nodes if not node.why_unusable]
+        best = min(
+            usable, key=lambda it: (it.paused, bool(it.why_suspect), it.requests), default=None
+        )
+        if not (best or local_too):
+            return False, "no decode node is usable"
+        if self._site.engine.paused or (best and best.paused):
+            return True, "paused, so no token was asked for"
+        where, served = best.address if best else "this server alone", self._site.deliveries
+        if not (why_not := await self._probe(best)):
+            return True, f"generated a token through {where}"
+        sound = not (self._site.engine.stalled_s or (best and best.why_suspect))
+        if sound and self._site.deliveries > served:
+            return True, "too busy for a probe, but requests are getting tokens"
+        return False, f"no token came through {where}: {why_not}"
+
+    async def _try_until_cleared(self, node: Node) -> None:
+        pause_s = FIRST_PAUSE_S
+        while node.why_suspect:  # A restart clears it too.
+            await asyncio.sleep(pause_s)
+            if not node.why_unusable:
+                if not await self._probe(node):
+                    log.info("decode node %s: passed a probe", node.address)
+                    node.why_suspect = ""
+                pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+        del self._trials[node]
+
+    async def _probe(self, node: Node | None) -> str:
+        """Returns what went wrong, or ""."""
+        placement = Placement(self._site, _request())
+        self.running += 1
+        try:
+            async with asyncio.timeout(PROBE_TIMEOUT_S):
+                await placement.reserve()
+                if node and node.why_unusable:
+                    return node.why_unusable
+                if node:
+                    await placement.allocate(node, self._connections.of(node), lambda: True)
+                await placement.prefill()
+                if node:
+                    await placement.flush()
+                    await placement.load_cache()
+                    placement.generate()
+                    await placement.receive_tokens()
+            return ""
+        except TimeoutError:
+            return f"it took over {PROBE_TIMEOUT_S:g} s"
+        except (NodeFull, Displaced):
+            return "it is full"
+        except (NodeFault, RequestFailure) as failure:
+            if node and isinstance(failure, NodeFault):
+                self.suspect(node, str(failure))
+            return str(failure)
+        finally:
+            self.running -= 1
+            placement.close()
+
+
+def _request() -> Request:
+    name, salt = "probe", secrets.token_hex(8)  # A new salt, so that KV has to move.
+    answer = Answer([Choice(0, SAMPLING)])
+    timeline = Timeline(name, asyncio.get_running_loop().time)
+    return Request(name, [0], Origin(salt), SAMPLING, answer, False, timeline, probe=True)

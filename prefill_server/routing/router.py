@@ -1,0 +1,245 @@
+"""Finds a request a place: blocks here and, unless it runs locally, a lease on a decode node."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator
+from functools import partial
+
+from common.errors import RequestFailure
+from common.settings import PrefillSettings
+from engine.kv_cache.block_pool import BlockKeys
+from kvrelay.v1 import errors_pb2 as errors
+from load_balancer.fleet import REFRESH_INTERVAL_S, Fleet
+from load_balancer.node import Node
+from load_balancer.policy import Balancer, Hints
+from prefill_server.adapter_sync import Spreader
+from prefill_server.request import Request
+from prefill_server.routing.candidates import Candidates
+from prefill_server.routing.connections import Connections
+from prefill_server.routing.context import Site
+from prefill_server.routing.faults import NodeFault, NodeFull
+from prefill_server.routing.placement import Placement
+from prefill_server.routing.probes import Probes
+
+log = logging.getLogger(__name__)
+
+# A stream pauses while it looks for a new place, so few look at once, and none for long.
+MOST_MOVING = 16
+MOVE_TIMEOUT_S = 2.0
+
+
+class AllFull(Exception):
+    """Every node that could take the request is full or stalled for now."""
+
+
+class AdapterDue(Exception):
+    """No node has the request's adapter yet, but it is on its way."""
+
+
+class NoNode(Exception):
+    """No node will take the request."""
+
+
+class Router:
+    def __init__(
+        self,
+        settings: PrefillSettings,
+        site: Site,
+        fleet: Fleet,
+        connections: Connections,
+        probes: Probes,
+        spreader: Spreader,
+    ) -> None:
+        self._settings, self._site, self._fleet = settings, site, fleet
+        self._connections, self._probes, self._spreader = connections, probes, spreader
+        self._balancer = Balancer(fleet.nodes, weighted=settings.balancer == "weighted")
+        self._candidates = Candidates(settings, fleet.nodes, site.block_size)
+        self._clock = asyncio.get_running_loop().time
+        self._moving = 0
+        self._trial = asyncio.Lock()
+
+    async def place(self, request: Request) -> Placement:
+        request.timeline.enter("queue")
+        try:
+            async with asyncio.timeout(self._settings.max_wait):
+                return await self._place(request)
+        except TimeoutError:
+            raise RequestFailure(
+                errors.ERROR_REASON_WAITED_TOO_LONG,
+                f"no turn or KV room came within {self._settings.max_wait:g} s (--max-wait)",
+            ) from None
+
+    def should_move(self, request: Request, placement: Placement) -> bool:
+        """Off a draining node, or off this server once it is not the idle one that it was."""
+        if placement.node:
+            wanted = placement.node.draining
+        else:
+            stayed = request.route.reason in ("short_prompt", "cached_prompt")
+            wanted = stayed and not self._is_alone()
+        if not wanted or self._moving >= MOST_MOVING or self._clock() < request.stay_until:
+            return False
+        if placement.node and self._settings.fallback:
+            return True
+        return not self._site.line and self._candidates.acceptable(request, set()) is not None
+
+    async def move(self, request: Request) -> Placement | None:
+        """A new place, taken before the old one is given up. None if there is none just now."""
+        reason, faults = request.route.reason, request.faults.count
+        request.timeline.enter("queue")
+        self._moving += 1
+        try:
+            async with asyncio.timeout(MOVE_TIMEOUT_S):
+                try:
+                    placement = await self._try_nodes(request)
+                except NoNode:
+                    if not (self._settings.fallback and request.route.decode_node):
+                        raise
+                    placement = await self._fall_back(request)
+        except (TimeoutError, AllFull, AdapterDue, NoNode):
+            request.route.reason, request.stay_until = reason, self._clock() + MOVE_TIMEOUT_S
+            request.timeline.enter("decode")
+            return None
+        finally:
+            self._moving -= 1
+            request.faults.count = faults  # The request may yet need its attempts.
+        request.route.moves += 1
+        return placement
+
+    def note_eviction(self, request: Request) -> None:
+        request.route.evictions += 1
+        self._site.telemetry.evictions.inc()
+
+    def note_failover(self, request: Request, placement: Placement, fault: NodeFault) -> None:
+        request.route.failovers += 1
+        self._site.telemetry.failovers.inc()
+        self._note_fault(request, placement, fault)
+
+    def _note_fault(self, request: Request, placement: Placement, fault: NodeFault) -> None:
+        node = placement.node
+        assert node
+        log.warning("request %s: decode node %s failed: %s", request.id, node.address, fault)
+        self._probes.suspect(node, str(fault))
+        at_start = placement.starting and not node.draining
+        request.faults.add(node.address, request.timeline.current, fault, at_start)
+
+    def turn_to_start(self, request: Request) -> contextlib.AbstractAsyncContextManager[None]:
+        """Requests that began as a node died start one by one, so that only one is blamed."""
+        return self._trial if request.faults.fatal_starts else contextlib.nullcontext()
+
+    async def _place(self, request: Request) -> Placement:
+        if request.local_only or self._settings.local_only:
+            request.route.reason = "local_only"
+        elif request.sampling.max_tokens <= 1:
+            request.route.reason = "one_token"
+        else:
+            try:
+                return await self._place_split(request)
+            except NoNode as failure:
+                if not self._settings.fallback:
+                    raise self._candidates.unplaced(request, str(failure)) from None
+                log.debug("request %s: falls back: %s", request.id, failure)
+                return await self._fall_back(request)
+        return await self._reserve(request)
+
+    async def _fall_back(self, request: Request) -> Placement:
+        placement, request.route.reason = await self._reserve(request), "fallback"
+        self._site.telemetry.fallbacks.inc()
+        return placement
+
+    async def _place_split(self, request: Request) -> Placement:
+        while True:
+            with contextlib.suppress(AdapterDue):
+                return await self._place_in_turn(request)
+            await asyncio.sleep(REFRESH_INTERVAL_S)  # out of the line, where it would block others
+
+    async def _place_in_turn(self, request: Request) -> Placement:
+        line = self._site.line
+        if not line:
+            with contextlib.suppress(AllFull):
+                return await self._try_nodes(request)
+        async with line.join(request.rank) as first:
+            while True:
+                await first.wait()
+                with contextlib.suppress(AllFull):
+                    return await self._try_nodes(request)
+                # Other prefill servers free room too, and nothing announces that.
+                await line.wait_for_room(most_s=REFRESH_INTERVAL_S)
+
+    async def _try_nodes(self, request: Request) -> Placement:
+        """Gives its own blocks back after each refusal, so the pools never wait on each other."""
+        full: set[Node] = set()
+        clock, spent_s = self._clock, 0.0
+        while request.faults.count < self._settings.max_attempts:
+            if not (full or self._candidates.acceptable(request, full)):
+                # With somewhere else to run, no request waits for a node that has gone silent.
+                await self._fleet.recheck(slow_too=not self._settings.fallback)
+            if not self._candidates.acceptable(request, full):
+                break
+            placement = await self._reserve(request)
+            if self._stays(request, placement):
+                return placement
+            accept, hints = self._candidates.acceptable(request, full), self._hints(request)
+            if not (picked := accept and self._balancer.pick(accept, hints)):
+                placement.close()  # The nodes went while it waited for its turn.
+                continue
+            (node, request.route.reason), began_at = picked, clock()
+            self._balancer.remember(node, hints)
+            request.timeline.enter("allocate")
+            try:
+                with _closed_on_error(placement):
+                    can_leave = partial(self._candidates.can_leave, request, node)
+                    await placement.allocate(node, self._connections.of(node), can_leave)
+                return placement
+            except NodeFull:
+                full.add(node)
+            except NodeFault as fault:
+                self._site.telemetry.retries.inc()
+                self._note_fault(request, placement, fault)
+                spent_s += clock() - began_at
+            request.timeline.resume_queue()
+            if spent_s > self._settings.retry_budget:
+                break
+        nodes, adapter = self._fleet.nodes, request.origin.adapter
+        if not self._settings.fallback:
+            if full or any(node.stalled and not node.draining for node in nodes):
+                raise AllFull
+            if any(self._spreader.is_due(node, adapter) for node in nodes):
+                raise AdapterDue
+        raise NoNode(self._candidates.explain(request, full))
+
+    async def _reserve(self, request: Request) -> Placement:
+        placement = Placement(self._site, request)
+        with _closed_on_error(placement):
+            await placement.reserve()
+        return placement
+
+    def _stays(self, request: Request, placement: Placement) -> bool:
+        """Under `--split auto`, keeps a request here when splitting it would gain nothing."""
+        if self._settings.split == "always" or request.answer.begun or request.gate:
+            return False
+        if not self._is_alone():
+            return False
+        short = self._settings.split_min_tokens
+        if len(request.prompt) - placement.cached_tokens >= short:
+            return False
+        request.route.reason = "short_prompt" if len(request.prompt) < short else "cached_prompt"
+        return True
+
+    def _is_alone(self) -> bool:
+        return self._site.engine.jobs - self._probes.running <= 1
+
+    def _hints(self, request: Request) -> Hints:
+        if not self._balancer.takes_hints:
+            return Hints()
+        keys = BlockKeys(request.origin, self._site.block_size).of(request.prompt)
+        return Hints(request.routing_key, keys)
+
+
+@contextlib.contextmanager
+def _closed_on_error(placement: Placement) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        placement.close()
+        raise

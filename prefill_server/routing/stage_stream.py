@@ -1,0 +1,209 @@
+"""The prefill server's end of the stream to a decode node. Protobuf and gRPC errors stop here."""
+
+import asyncio
+import math
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import grpc
+
+from common.protocol import HEARTBEAT_INTERVAL_S
+from engine.messages import Branched, Evicted, Rejected, Table, Token
+from engine.sampling.params import Scores
+from kv_transfer.interface import Region
+from kvrelay.errors import error_reason
+from kvrelay.v1 import decode_pb2 as pb
+from kvrelay.v1 import errors_pb2 as errors
+from prefill_server.request import Request
+from prefill_server.routing.connections import Connection
+from prefill_server.routing.faults import NodeFault, NodeFull
+from serving import proto_convert
+
+SILENCE_LIMIT_BEATS = 3
+CLOSE_TIMEOUT_S = 5.0
+
+
+@dataclass(frozen=True)
+class Leased:
+    regions: list[Region]
+    pool_blocks: int
+    tables: dict[int, Table]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    pass
+
+
+@dataclass(frozen=True)
+class Stalled:
+    """Comes with each heartbeat while the node's engine makes no progress."""
+
+
+Ending = NodeFull | NodeFault | Rejected
+Reply = Leased | Loaded | Stalled | Token | Branched | Evicted | Ending
+
+
+class StageStream:
+    """Sending never blocks. Replies, and the stream's failure, go to `post`."""
+
+    def __init__(
+        self, connection: Connection, post: Callable[[Reply], None], progress: Callable[[], int]
+    ) -> None:
+        self._link, self._feed = connection.link, connection.feed
+        self._post, self._progress = post, progress
+        self._outbox: asyncio.Queue[pb.RelayRequest | None] = asyncio.Queue()
+        self._call = connection.stub.Relay(self._outgoing())
+        self._silent_beats, self._heard, self._leased = 0, False, False
+        self._tags: list[int] = []  # on the feed, from GENERATE on
+        self._lease_at_risk = True  # the node may hold blocks that it thinks we could write to
+        self._loop = asyncio.get_running_loop()
+        self._timer = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._beat)
+        self._reader = asyncio.create_task(self._read())
+
+    def allocate(self, request: Request, fingerprint: Mapping[str, str], ranks: int) -> None:
+        left_s = request.deadline - self._loop.time()
+        allocate = pb.Allocate(
+            request_id=request.id,
+            fingerprint=pb.Fingerprint(parts=fingerprint),
+            prompt=request.prompt,
+            choices=_choices(request),
+            sampling=proto_convert.sampling_message(request.sampling),
+            priority=request.priority,
+            cache_retention=[proto_convert.retention_message(wish) for wish in request.retention],
+            cache_salt=request.origin.salt,
+            adapter=request.origin.adapter,
+            images=[pb.ImageMark(start=at, digest=it) for at, it in request.origin.images],
+            age_ms=round(1000 * (self._loop.time() - request.timeline.arrived_at)),
+            probe=request.probe,
+            linger=True,
+            traceparent=request.traceparent,
+            transport=self._link.transport,
+            epochs=self._link.epochs,
+            ranks=ranks,
+            timeout_ms=max(1, math.ceil(1000 * left_s)) if left_s < 2**31 / 1000 else 0,
+        )
+        self._outbox.put_nowait(pb.RelayRequest(allocate=allocate))
+
+    def load_cache(self, checksum: int | None) -> None:
+        self._outbox.put_nowait(pb.RelayRequest(load_cache=pb.LoadCache(checksum=checksum)))
+
+    def generate(self, request: Request) -> None:
+        choices = _choices(request)
+        self._tags = [self._feed.subscribe(partial(self._on_token, it.index)) for it in choices]
+        generate = pb.Generate(choices=choices, feed_id=self._feed.id, tags=self._tags)
+        self._outbox.put_nowait(pb.RelayRequest(generate=generate))
+
+    def stop_choice(self, index: int) -> None:
+        if self._tags:  # Or GENERATE will leave it out.
+            self._outbox.put_nowait(pb.RelayRequest(stop_choice=pb.StopChoice(index=index)))
+
+    async def release(self) -> None:
+        """Ends the stream. No put of this request may be in flight."""
+        self._timer.cancel()
+        self._outbox.put_nowait(pb.RelayRequest(release=pb.Release()))
+        self._outbox.put_nowait(None)
+        await asyncio.wait([self._reader], timeout=CLOSE_TIMEOUT_S)
+        self.abandon()
+
+    def abandon(self) -> None:
+        """Ends the stream without giving our word that the writing has stopped."""
+        self._timer.cancel()
+        self._call.cancel()
+        for tag in self._tags:
+            self._feed.unsubscribe(tag)
+        if self._lease_at_risk:
+            # Where the node cannot fence us, it waits for this.
+            self._link.close("a lease on it ended unconfirmed")
+
+    async def _outgoing(self) -> AsyncIterator[pb.RelayRequest]:
+        while (message := await self._outbox.get()) is not None:
+            yield message
+
+    def _on_token(self, choice: int, token: int | Scores | Branched | None) -> None:
+        self._silent_beats = 0
+        if isinstance(token, int):
+            self._post(Token(token, choice))
+        elif isinstance(token, Scores):
+            self._post(Token(token.token_id, choice, token))
+        else:
+            reason = errors.ERROR_REASON_CONNECTION_RESET
+            self._post(token or NodeFault(reason, "its token feed ended"))
+
+    def _beat(self) -> None:
+        # Beats are counted, not timed, so that a pause of this process is not blamed on the node.
+        self._silent_beats += 1
+        if self._silent_beats > SILENCE_LIMIT_BEATS:
+            silence_s = SILENCE_LIMIT_BEATS * HEARTBEAT_INTERVAL_S
+            self._post(
+                NodeFault(errors.ERROR_REASON_NODE_SILENT, f"it was silent for {silence_s:g} s")
+            )
+            return
+        if not self._tags:
+            heartbeat = pb.Heartbeat(progress=self._progress())
+            self._outbox.put_nowait(pb.RelayRequest(heartbeat=heartbeat))
+        self._timer = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._beat)
+
+    async def _read(self) -> None:
+        ending: Ending = NodeFault(errors.ERROR_REASON_CONNECTION_RESET, "its stream ended early")
+        try:
+            while (message := await self._call.read()) is not grpc.aio.EOF:
+                self._silent_beats, self._heard = 0, True
+                if message.HasField("ended"):
+                    ending = self._ending(message.ended.reason, message.ended.message)
+                    return
+                self._translate(message)
+            self._lease_at_risk = False
+        except grpc.aio.AioRpcError as error:
+            ending = self._ending(error_reason(error), f"{error.details()} ({error.code().name})")
+        finally:  # also when the channel is closed, which arrives as a cancellation
+            self._post(ending)
+
+    def _ending(self, told: int, message: str) -> Ending:
+        if told not in (errors.ERROR_REASON_UNSPECIFIED, errors.ERROR_REASON_LEASE_LOST):
+            self._lease_at_risk = False
+        # An adapter that has just gone is no fault either, and the next status will show it.
+        if told in (errors.ERROR_REASON_NODE_FULL, errors.ERROR_REASON_UNKNOWN_ADAPTER):
+            return NodeFull(message)
+        if told == errors.ERROR_REASON_SAMPLING_FAILED:
+            return Rejected(message)
+        return NodeFault(self._blame(told), message)
+
+    def _blame(self, told: int) -> errors.ErrorReason:
+        """What a client should hear of the reason that the node gave, if it gave one."""
+        if not told:
+            reset = errors.ERROR_REASON_CONNECTION_RESET
+            return reset if self._heard else errors.ERROR_REASON_CONNECT_FAILED
+        lost_in_transfer = told == errors.ERROR_REASON_LEASE_LOST and self._lease_at_risk
+        if lost_in_transfer or told == errors.ERROR_REASON_TRANSFER_FAILED:
+            return errors.ERROR_REASON_TRANSFER_FAILED
+        if self._leased or told == errors.ERROR_REASON_INTERNAL:
+            return errors.ERROR_REASON_NODE_FAILED
+        return errors.ERROR_REASON_ALLOCATION_REFUSED
+
+    def _translate(self, message: pb.RelayResponse) -> None:
+        match message.WhichOneof("kind"):
+            case "lease":
+                self._leased = True
+                lease = message.lease
+                regions = [Region(it.address, it.key) for it in lease.regions]
+                tables = {
+                    t.index: Table(t.index, t.cached_blocks, [*t.blocks]) for t in lease.tables
+                }
+                self._post(Leased(regions, lease.pool_blocks, tables))
+            case "loaded":
+                self._lease_at_risk = False
+                self._post(Loaded())
+            case "heartbeat" if message.heartbeat.stalled:
+                self._post(Stalled())
+            case "evicted":
+                self._post(Evicted())
+
+
+def _choices(request: Request) -> list[pb.ChoiceTokens]:
+    totals = request.answer.beam_totals
+    return [
+        pb.ChoiceTokens(index=index, token_ids=output, beam_total=totals[index] if totals else 0)
+        for index, output in request.answer.outputs().items()
+    ]

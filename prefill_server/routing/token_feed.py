@@ -1,0 +1,82 @@
+"""Reads one decode node's tokens, and hands each to its request."""
+
+import asyncio
+import contextlib
+import itertools
+import secrets
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+
+from engine.messages import Branched
+from engine.sampling.params import Scores
+from kvrelay.v1.decode_pb2 import FollowRequest, FollowResponse
+from serving import proto_convert
+
+OPEN_TIMEOUT_S = 4.0
+# gRPC accepts one new call in a turn of the event loop, so turns must stay short.
+STREAMS_A_TURN = 8
+
+Reader = Callable[[int | Scores | Branched | None], None]  # None: the feed has ended
+
+
+class Feed:
+    def __init__(self, stub: Any) -> None:
+        self.id = secrets.randbits(64)
+        self._readers: dict[int, Reader] = {}
+        self._tags = itertools.count()
+        self._confirmed = asyncio.Event()
+        self._call = stub.Follow()
+        self._task = asyncio.create_task(self._read())
+
+    @property
+    def open(self) -> bool:
+        return self._confirmed.is_set() and not self._task.done()
+
+    async def opened(self) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(OPEN_TIMEOUT_S):
+                await self._confirmed.wait()
+        return self.open
+
+    def subscribe(self, reader: Reader) -> int:
+        """Returns the tag that the node should put on this reader's tokens."""
+        self._readers[tag := next(self._tags)] = reader
+        if not self.open:
+            reader(None)
+        return tag
+
+    def unsubscribe(self, tag: int) -> None:
+        del self._readers[tag]
+
+    def close(self) -> None:
+        self._call.cancel()
+
+    async def _read(self) -> None:
+        """Asks for more only when it has dealt with the last. So when this server falls behind,
+        tokens gather on the node, and several go to a client in one message."""
+        try:
+            with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                while True:
+                    await self._call.write(FollowRequest(feed_id=self.id))
+                    if (message := await self._call.read()) is grpc.aio.EOF:
+                        return
+                    self._confirmed.set()
+                    await self._deliver(message)
+        finally:
+            self._confirmed.set()
+            for reader in self._readers.values():
+                reader(None)
+
+    async def _deliver(self, message: FollowResponse) -> None:
+        by_tag = defaultdict(list)
+        for tag, token in proto_convert.parse_tokens(message):
+            by_tag[tag].append(token)
+        for count, (tag, tokens) in enumerate(by_tag.items(), 1):
+            if reader := self._readers.get(tag):
+                for token in tokens:
+                    reader(token)
+            if count % STREAMS_A_TURN == 0:
+                await asyncio.sleep(0)

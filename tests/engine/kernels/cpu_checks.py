@@ -1,0 +1,63 @@
+"""The CPU kernels' checks, as functions, so that they can also run under AddressSanitizer."""
+
+import itertools
+import sys
+from functools import partial
+
+import torch
+
+from engine.kernels.cpu.native import Library
+from engine.kernels.cpu.runner import CpuKernels
+from engine.kernels.reference import ReferenceKernels
+from tests.engine.steps import (
+    compare_with_reference_sampler,
+    make_worker,
+    random_prompts,
+    relative_error,
+    run_shuffled,
+)
+
+# The reference also rounds activations to the 16-bit type, so most of this is its error.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 0.01, torch.bfloat16: 0.05}
+
+
+def matches_reference(library, folder, dtype, block_size, adapters=()):
+    prompts, results = random_prompts(1, [300, 65, 64, 17, 1]), []
+    for kernels in (ReferenceKernels(torch.device("cpu"), dtype), CpuKernels(library, dtype, 2)):
+        worker = make_worker(folder, kernels, dtype, block_size, adapters=adapters)
+        logits = run_shuffled(worker, prompts, seed=3, adapters=adapters)
+        results.append(torch.stack(list(logits.values())))
+    assert relative_error(*results, folder, dtype) < TOLERANCE[dtype]
+
+
+def is_bit_identical(library, folder, dtype, seed, adapters=("",)):
+    """Against one thread decoding every token alone: any batch, chunking, blocks and threads."""
+    prompts = random_prompts(seed, [210, 129, 64, 33, 16, 9, 1])
+
+    def worker(threads, block_size):
+        kernels = CpuKernels(library, dtype, threads)
+        return make_worker(folder, kernels, dtype, block_size, adapters=adapters)
+
+    single, own = worker(1, 16), itertools.cycle(adapters)
+    alone = [run_shuffled(single, [it], seed, sizes=[1], adapters=[next(own)]) for it in prompts]
+    for threads, block_size in ((1, 16), (2, 32), (3, 7)):
+        mixed = run_shuffled(worker(threads, block_size), prompts, seed, adapters=adapters)
+        for (i, position), row in mixed.items():
+            assert torch.equal(row, alone[i][0, position]), (threads, block_size, i, position)
+
+
+def samples_like_the_reference(library):
+    for vocabulary, threads in ((2, 1), (256, 1), (301, 3), (50_000, 2)):
+        compare_with_reference_sampler(partial(library.sample, threads=threads), vocabulary, 12)
+
+
+if __name__ == "__main__":
+    path, tiny, ragged, experts, adapter = sys.argv[1:]
+    for name in ("avx2", "avx512"):
+        for dtype in TOLERANCE:
+            for folder, block_size in ((tiny, 16), (ragged, 5)):
+                matches_reference(Library(name, path), folder, dtype, block_size)
+        is_bit_identical(Library(name, path), tiny, torch.bfloat16, seed=0)
+        is_bit_identical(Library(name, path), ragged, torch.float32, seed=0)
+        matches_reference(Library(name, path), experts, torch.float32, 5, [adapter, ""])
+        samples_like_the_reference(Library(name, path))

@@ -1,0 +1,209 @@
+"""Run by test_triton.py, in processes of their own: Triton picks its mode as it is imported."""
+
+import re
+import subprocess
+import sys
+import tempfile
+from array import array
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime import interpreter
+
+from benchmarks import gpu as benchmark
+from engine.batch import ARRAYS
+from engine.kernels.cuda import ops as cuda_ops
+from engine.kernels.cuda import runner as cuda_runner
+from engine.kernels.cuda import sampler as cuda_sampler
+from engine.kernels.cuda.grouped_gemm import Grouping
+from engine.kernels.cuda.runner import GpuKernels
+from engine.kernels.interface import Attention
+from engine.kernels.reference import Matrix, ReferenceKernels
+from engine.kv_cache.storage import KvPool, KvShape
+from engine.messages import Given
+from engine.plan import Chunk, Draw, Read
+from engine.sampling.params import Sampling, Scoring
+from tests.engine.steps import (
+    GREEDY,
+    compare_with_reference_sampler,
+    make_worker,
+    random_prompts,
+    relative_error,
+    run_shuffled,
+)
+
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 0.01, torch.bfloat16: 0.04}
+POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
+POINTERS[torch.int64] = "*i64"
+
+
+def compare_with_reference(folder, dtype, block_size, device, capture, adapters=()):
+    """Error relative to the logits' size, through prefill, mixed steps and padded decode steps."""
+    prompts, results = random_prompts(0, [90, 20, 5]), []
+    on = torch.device(device)
+    for kernels in (ReferenceKernels(on, dtype), GpuKernels(on, dtype, capture)):
+        worker = make_worker(folder, kernels, dtype, block_size, device, adapters=adapters)
+        logits = run_shuffled(worker, prompts, 4, (1, 17, 80), singles=3, adapters=adapters)
+        rows = list(logits.values())
+        for position, count in enumerate([3, 3, 2, 1]):
+            step = [Chunk(i, [9 + i], position, array("i", [i]), [GREEDY]) for i in range(count)]
+            rows += worker.logits(step).cpu().clone()
+        results.append(torch.stack(rows))
+    error = relative_error(*results, folder, dtype)
+    print(f"{dtype}, blocks of {block_size}: error {error}")
+    assert error < TOLERANCE[dtype]
+
+
+def compare_steps_launched_ahead(folder, device, capture):
+    """Tokens handed from step to step on the device equal those that went by way of the host."""
+    kernels = GpuKernels(torch.device(device), torch.float32, capture)
+    worker = make_worker(folder, kernels, torch.float32, device=device)
+
+    def step(position, tokens):
+        draws = {i: Draw(Sampling(1, temperature=1, seed=i), 0, position) for i in tokens}
+        return [Chunk(i, [tokens[i]], position, array("i", [i]), [draws[i]]) for i in tokens]
+
+    first = worker.execute(step(0, {0: 5, 1: 6, 2: 7}))
+    second = worker.execute(step(1, {2: first[2], 0: first[0]}))
+    waits = [worker.launch(step(0, {0: 5, 1: 6, 2: 7})), worker.launch(step(1, {2: -3, 0: -1}))]
+    assert [wait() for wait in waits] == [first, second]
+
+
+def compare_scores_and_states(folder, device, capture):
+    """One step with a copied block, scored and pooled prompts, and shaped draws from one row."""
+    on, found = torch.device(device), []
+    sampling = Sampling(9, repetition_penalty=1.5, logit_bias=((4, 2.0),), scoring=Scoring(top=2))
+    for kernels in (ReferenceKernels(on, torch.float32), GpuKernels(on, torch.float32, capture)):
+        worker = make_worker(folder, kernels, torch.float32, device=device)
+        draws = [Draw(sampling, choice, 0, [1, 2, 3]) for choice in range(2)]
+        scored, pooled = Read(range(2), sampling.scoring, [2, 3]), Read(range(2), None, [])
+        chunks = [Chunk(0, [1, 2, 3], 0, array("i", [0]), draws, copy=(3, 4), read=scored)]
+        given = [Given(1, torch.linspace(-1, 1, 64)[None].numpy())]
+        chunks.append(Chunk(1, [5, 6], 0, array("i", [1]), read=pooled, given=given))
+        tokens = worker.execute(chunks)
+        scores = [*scored.result.scores, *(draw.scores for draw in draws)]
+        numbers = [*tokens, *pooled.result.total, *(it.logprob for it in scores)]
+        found.append(torch.tensor(numbers + [logprob for it in scores for _, logprob in it.top]))
+    assert torch.allclose(*found, atol=1e-3)
+
+
+def compare_samplers(device, vocabulary, repeats):
+    def on_device(logits, draws):
+        out = torch.zeros(len(draws), dtype=torch.int32, device=device)
+        return cuda_sampler.sample(logits.to(device), draws, out)()
+
+    compare_with_reference_sampler(on_device, int(vocabulary), repeats)
+
+
+def interpret_sampling(folder):
+    cuda_ops.PROGRAMS_WANTED, cuda_sampler.TILE = 1, 128
+    compare_samplers("cpu", vocabulary=301, repeats=2)
+    compare_steps_launched_ahead(folder, "cpu", None)
+    compare_scores_and_states(folder, "cpu", None)
+
+
+def round_like_a_gpu():
+    """The interpreter truncates to bfloat16, which biases every stored value. A GPU rounds."""
+    convert = interpreter._convert_float
+
+    def rounding(values, source, target, mode):
+        if (source, target) == (triton.language.float32, triton.language.bfloat16):
+            values = torch.tensor(values).bfloat16().float().numpy()
+        return convert(values, source, target, mode)
+
+    interpreter._convert_float = rounding
+
+
+def interpret(folder, dtype, block_size, *adapters):
+    round_like_a_gpu()
+    cuda_ops.PROGRAMS_WANTED = 8  # The interpreter runs programs one by one.
+    cuda_runner.MIXED_ROWS, cuda_runner.MOST_GRAPH_PROMPTS, sizes = (24,), 3, set()
+
+    def capture(launch):
+        sizes.add(launch)
+        return launch
+
+    compare_with_reference(
+        folder, getattr(torch, dtype), int(block_size), "cpu", lambda: capture, adapters
+    )
+    assert "gpt2" in folder or len(sizes) >= 4, (
+        "decode steps of 1, 2 and 3 (padded to 4) rows, and a mixed one"
+    )
+
+
+def rehearse_benchmark():
+    """Runs the GPU benchmark's code at toy sizes, so that it does not rot between cards."""
+    cuda_ops.PROGRAMS_WANTED = 1
+    benchmark.seconds = lambda work, _: (work(), 1.0)[1]
+    shapes = dict.fromkeys(benchmark.LLAMA_8B, 1) | {"vocab_size": 8, "hidden_size": 16}
+    benchmark.main(torch.device("cpu"), shapes, context=16, graphs=None)
+
+
+def launches(dtype):
+    """What a layer of Llama-8B's size may launch, as (kernel, arguments, constants and options)."""
+    seen = []
+    triton.JITFunction.run = lambda kernel, *args, grid, warmup, **named: seen.append(
+        (kernel, args, named)
+    )
+    pool = KvPool(KvShape(1, 8, 128, 16, dtype), 1, torch.device("cpu"))
+    names = [*ARRAYS, "counts", "tiles", "sampled_tokens"]
+    arrays = dict.fromkeys(names, torch.zeros(4, dtype=torch.int32))
+    attention, counts = Attention(32, torch.zeros(1, 128)), cuda_ops.Counts(2, 2, 1, 1)
+    ops = cuda_ops.GpuOps(attention, pool, cuda_ops.Tiling(32, pool), arrays, counts)
+    matrix = Matrix(torch.zeros(1, dtype=dtype).expand(28672, 4096), None)
+    ops.embed(matrix)
+    ops.gated(torch.zeros(2, 4096, dtype=dtype), matrix)
+    cuda_sampler.sample(torch.zeros(1, 128256), [GREEDY], arrays["sampled_tokens"])
+    ops.norm(torch.zeros(2, 4096), torch.zeros(4096), 1e-5)
+    ops.gated(torch.zeros(99, 8, dtype=dtype), Matrix(torch.zeros(28672, 8, dtype=dtype), None))
+    ops.attend(torch.zeros(2, 48 * 128, dtype=dtype), 0)
+    ops.attend(torch.zeros(2, 48 * 128, dtype=dtype), 0, window=4096)
+    ops.norm_heads(torch.zeros(2, 48 * 128, dtype=dtype), torch.zeros(40, 128), 1e-5)
+    for rows, total in ((2, None), (999, torch.zeros(999, 768))):
+        grouping = Grouping(torch.zeros(rows), 8, ops.tiling.dot_type)
+        stack = matrix.weight[:768].expand(8, -1, -1)
+        grouping.multiply(torch.zeros(rows, 4096, dtype=dtype), stack, total)
+    return seen
+
+
+def compile_for(capability, dtype):
+    cuda_ops.is_hopper = lambda _: capability == "90"
+    seen = launches(getattr(torch, dtype))
+    assert len(seen) == 16
+    for kernel, args, named in seen:
+        options = {name: named.pop(name) for name in list(named) if name not in kernel.arg_names}
+        given = dict(zip(kernel.arg_names, args, strict=False)) | named
+        signature, constants, attributes = {}, {}, {}
+        for index, parameter in enumerate(kernel.params):
+            value = given[parameter.name]
+            if parameter.is_constexpr or value is None:
+                signature[parameter.name], constants[parameter.name] = "constexpr", value
+            elif isinstance(value, torch.Tensor):
+                signature[parameter.name] = POINTERS.get(value.dtype, "*i32")
+                attributes[(index,)] = [["tt.divisibility", 16]]
+            else:
+                signature[parameter.name] = "fp32" if isinstance(value, float) else "i32"
+        source = ASTSource(kernel, signature, constants, attributes)
+        compiled = triton.compile(source, GPUTarget("cuda", int(capability), 32), options)
+        usage = resources(compiled.asm["cubin"])
+        print(kernel.__name__, usage, compiled.metadata.shared)
+        assert usage.stack == usage.local == 0, f"{kernel.__name__} spills: {usage}"
+        most_kb = 227 if capability == "90" else 99  # the least of its family, which is sm_86's
+        assert compiled.metadata.shared <= most_kb * 1024, "more shared memory than the card has"
+
+
+def resources(cubin):
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder) / "kernel.cubin").write_bytes(cubin)
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", path]
+        report = subprocess.check_output(command, text=True)
+    found = re.findall(r"(REG|STACK|LOCAL):(\d+)", report)
+    return SimpleNamespace(**{name.lower(): int(value) for name, value in found})
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])

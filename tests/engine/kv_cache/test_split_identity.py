@@ -1,0 +1,91 @@
+"""Two engines joined by a real transport give the logits of one, bit for bit."""
+
+import random
+import sys
+
+import pytest
+import torch
+
+from common.settings import EngineSettings
+from engine.distributed.sharding import strands
+from engine.kernels.cpu import native
+from engine.kv_cache.push import Bundle, Shipping
+from engine.messages import Destination, Load, Origin, Receive, Release, Reserve, Run, Work
+from engine.sampling.params import Sampling
+from engine.startup import load_model
+from tests.engine.steps import random_prompts
+from tests.kv_transfer.pairs import TRANSPORTS, connected
+from tests.models import FAMILIES, save_family, save_model, true_logits
+
+SAMPLING = Sampling(max_tokens=6)
+
+
+def command(model, message):
+    model.scheduler.handle(message)
+    assert not model.scheduler.plan()
+    return dict(model.scheduler.take_events()).get(message.job_id)
+
+
+def run(model, message):
+    model.scheduler.handle(message)
+    rows = []
+    while chunks := model.scheduler.plan():
+        logits = model.worker.logits(chunks).cpu().clone()
+        model.scheduler.complete(chunks, logits.argmax(1).tolist())
+        rows += logits
+    model.scheduler.take_events()
+    return rows
+
+
+async def split_logits(prefill, decode, link, receiver, prompt):
+    (here,) = command(prefill, Reserve(0, Work(prompt))).tables
+    (there,) = command(decode, Receive(0, Work(prompt))).tables
+    bundle = Bundle({strands(1, 1, prefill.kv_heads)[0]: link})
+    push = Shipping(bundle, [receiver.region], decode.worker.pool.blocks)
+    destination = Destination(push, {0: there})
+    (first,) = run(prefill, Run(0, SAMPLING, destination=destination))
+    await push.finish()
+    command(prefill, Release(0))
+    command(decode, Load(0))
+    rest = run(decode, Run(0, SAMPLING, {0: [int(first.argmax())]}))
+    return torch.stack([first, *rest]), (here.cached_blocks > 0, there.cached_blocks > 0)
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS)
+async def test_split_and_cached_logits_equal_cold_local_ones(tiny, transport):
+    try:
+        native.Library()
+    except native.Unsupported as cause:
+        pytest.skip(str(cause))
+
+    def load(**settings):
+        model = load_model(EngineSettings(tiny, dtype="bfloat16", device="cpu", **settings))
+        model.worker.pool.tensor.fill_(torch.nan)
+        return model
+
+    prefill = load(kv_blocks=14, max_num_batched_tokens=23, threads=2)
+    decode, local = load(kv_blocks=20, threads=1), load(kv_blocks=12, threads=2)
+    source, hits = random.Random(0), set()
+    stems = [[source.randrange(256) for _ in range(130)] for _ in range(5)]
+    async with connected(transport, prefill.worker.pool, decode.worker.pool) as pair:
+        for trial in range(80):
+            length = source.choice([1, 15, 16, 17, 31, 32, 33, 64, 65, 130])
+            prompt = source.choice(stems)[:length]
+            got, hit = await split_logits(prefill, decode, *pair, prompt)
+            command(local, Reserve(0, Work(prompt, Origin(str(trial)))))
+            assert torch.equal(got, torch.stack(run(local, Run(0, SAMPLING))))
+            hits.add(hit)
+    assert hits >= {(False, False), (False, True), (True, True)}
+
+
+@pytest.mark.parametrize("kind", [*FAMILIES, "gpt2"])
+async def test_each_family_gives_transformers_logits_when_split(tmp_path, kind):
+    folder = save_family(tmp_path, kind) if kind in FAMILIES else save_model(tmp_path, kind=kind)
+    prefill, decode = (load_model(EngineSettings(folder, device="cpu", kv_blocks=12)) for _ in "ab")
+    (prompt,) = random_prompts(0, [150])
+    async with connected(
+        "ucx" if sys.platform == "linux" else "grpc", prefill.worker.pool, decode.worker.pool
+    ) as pair:
+        got, _ = await split_logits(prefill, decode, *pair, prompt)
+    expected = true_logits(folder, prompt + got.argmax(1).tolist())[len(prompt) - 1 : -1]
+    assert (got - expected).abs().max() < 1e-4

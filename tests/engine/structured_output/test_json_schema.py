@@ -1,0 +1,19 @@
+from llguidance import LLMatcher
+
+from engine.structured_output.json_schema import ENFORCED_FORMATS, without_notes
+
+
+def test_only_what_constrains_nothing_is_dropped():
+    def schema(**notes):
+        path = {"type": "string", **notes}
+        named = {"format": {"const": {"format": "x"}}, "default": {"anyOf": [path]}}
+        return {"properties": named, "$defs": {"day": {"format": "date"}}}
+
+    assert without_notes(schema(format="path", propertyNames={"type": "string"})) == schema()
+    assert without_notes(kept := schema(propertyNames={"maxLength": 2})) == kept
+
+
+def test_the_compiler_knows_the_formats_that_are_kept():
+    for name in ENFORCED_FORMATS:
+        grammar = LLMatcher.grammar_from_json_schema({"type": "string", "format": name})
+        assert not LLMatcher.validate_grammar(grammar)
