@@ -9,8 +9,8 @@ import click
 
 from common.addresses import Address
 from engine.kv_cache.block_pool import BlockPool
-from engine.messages import Reserve, Reserved, Run, Work
-from engine.sampling.params import Sampling
+from engine.messages import JobInput, Reserve, Reserved, Run
+from engine.sampling.params import SamplingParams
 from engine.scheduler.scheduler import Scheduler
 from load_balancer.node import Load, Node
 from load_balancer.policy import Balancer, Hints
@@ -24,14 +24,14 @@ def scheduler_step(times: int) -> Step:
 
     def arrive() -> None:
         job_id = next(ids)
-        scheduler.handle(Reserve(job_id, Work([job_id] * 256)))
+        scheduler.handle(Reserve(job_id, JobInput([job_id] * 256)))
 
     def step() -> None:
         chunks = scheduler.plan()
         scheduler.complete(chunks, [0] * len(chunks))
         for job_id, event in scheduler.take_events():
             if isinstance(event, Reserved):
-                scheduler.handle(Run(job_id, Sampling(64)))
+                scheduler.handle(Run(job_id, SamplingParams(64)))
                 arrive()
 
     for _ in range(200 * times):

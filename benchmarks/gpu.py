@@ -18,11 +18,11 @@ from engine.batch import Batch
 from engine.kernels.cuda.ops import Counts, GpuOps, Tiling
 from engine.kernels.cuda.runner import CudaGraphs, GpuKernels, Staging
 from engine.kernels.interface import Attention
-from engine.kv_cache.storage import KvPool, KvShape
+from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models.config import reduce_config
-from engine.models.llama import Decoder
-from engine.plan import Chunk, Draw
-from engine.sampling.params import Sampling
+from engine.models.llama import Llama
+from engine.plan import Chunk, SampleRequest
+from engine.sampling.params import SamplingParams
 from engine.worker import Worker
 
 LLAMA_8B: dict[str, Any] = {
@@ -34,7 +34,7 @@ LLAMA_8B: dict[str, Any] = {
     "num_key_value_heads": 8,
 }
 DTYPE = torch.bfloat16
-GREEDY = Draw(Sampling(1), 0, 0)
+GREEDY = SampleRequest(SamplingParams(1), 0, 0)
 
 
 class Weights:
@@ -71,7 +71,7 @@ def chunks(sequences: int, length: int, start: int) -> list[Chunk]:
 def decode_attention(config: Any, device: torch.device, sequences: int, context: int) -> Any:
     """Our time, SDPA's on contiguous KV, and the bytes that both read."""
     heads, kv_heads, head_dim = config.heads, config.kv_heads, config.head_dim
-    pool = KvPool(KvShape(1, kv_heads, head_dim, 16, DTYPE), sequences * context // 16, device)
+    pool = KVStorage(KVShape(1, kv_heads, head_dim, 16, DTYPE), sequences * context // 16, device)
     pool.tensor.normal_()
     staging = Staging(pool, sequences, pool.blocks)
     staging.fill(Batch(chunks(sequences, 1, context - 1), 16), sequences, [], sequences)
@@ -123,10 +123,10 @@ def main(device: torch.device, shapes: dict[str, Any], context: int, graphs: Any
     with device:
         peer = AutoModelForCausalLM.from_config(theirs, dtype=DTYPE).eval()
     kernels = GpuKernels(device, DTYPE, graphs)
-    model = Decoder(config, Weights(peer), kernels, 2 * context)  # type: ignore[arg-type]
-    shape = KvShape(config.layers, config.kv_heads, config.head_dim, 16, DTYPE)
+    model = Llama(config, Weights(peer), kernels, 2 * context)  # type: ignore[arg-type]
+    shape = KVShape(config.layers, config.kv_heads, config.head_dim, 16, DTYPE)
     short, streams = context // 8, max(1, context // 16)
-    pool = KvPool(shape, max(context // 16, streams * (short // 16 + 1)), device)
+    pool = KVStorage(shape, max(context // 16, streams * (short // 16 + 1)), device)
     pool.tensor.normal_()
     worker = Worker(kernels.runner(model, pool, context, streams), pool)
     ids = torch.ones(1, context, dtype=torch.long, device=device)

@@ -14,7 +14,7 @@ WORD = 1980  # " upon", in SmolLM2's vocabulary
 def launch(self: Worker, chunks: list[Chunk]) -> list[int]:
     if sys.argv[1] == "decode":
         time.sleep(STEP_S - time.monotonic() % STEP_S)
-    return [WORD for chunk in chunks for _ in chunk.draws]
+    return [WORD for chunk in chunks for _ in chunk.sample_requests]
 
 
 if __name__ == "__main__":

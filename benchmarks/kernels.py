@@ -10,8 +10,8 @@ from common.settings import EngineSettings
 from engine.batch import Batch
 from engine.kernels.cpu.native import Kind, Step
 from engine.kernels.cpu.runner import Program, describe_step
-from engine.plan import Chunk, Draw
-from engine.sampling.params import Sampling
+from engine.plan import Chunk, SampleRequest
+from engine.sampling.params import SamplingParams
 from engine.startup import load_model
 
 STEPS = {  # sequences, tokens of each, and their context
@@ -29,15 +29,22 @@ ROUNDS = 7
 def kernels(model: str, threads: int | None) -> None:
     """The CPU kernels' time and rate in typical steps. Each operation's best round counts."""
     worker = load_model(EngineSettings(model, device="cpu", threads=threads, kv_blocks=320)).worker
-    program, draw = worker._runner, Draw(Sampling(1), 0, 0)
+    program, sample_request = worker._runner, SampleRequest(SamplingParams(1), 0, 0)
     if not isinstance(program, Program):
         raise click.ClickException("the tuned CPU kernels do not run here")
-    worker.pool.tensor.normal_()
+    worker.storage.tensor.normal_()
     for name, (sequences, length, context) in STEPS.items():
         blocks = -(-(context + length) // 16)
         tables = [array("i", range(i * blocks, (i + 1) * blocks)) for i in range(sequences)]
-        program(batch := Batch([Chunk(0, [7] * length, context, t, [draw]) for t in tables], 16))
-        ops, step = program._plain.ops, describe_step(program._model.attention, worker.pool, batch)
+        program(
+            batch := Batch(
+                [Chunk(0, [7] * length, context, t, [sample_request]) for t in tables], 16
+            )
+        )
+        ops, step = (
+            program._plain.ops,
+            describe_step(program._model.attention, worker.storage, batch),
+        )
         rounds = [[_seconds(program, step, i) for i in range(len(ops))] for _ in range(ROUNDS)]
         seconds, flops, weight_bytes = Counter[str](), Counter[str](), 0
         for op, times in zip(ops, zip(*rounds, strict=True), strict=True):
@@ -45,7 +52,7 @@ def kernels(model: str, threads: int | None) -> None:
             if op.kind in (Kind.LINEAR, Kind.LINEAR_ADD, Kind.GATED):
                 kind, weights = "matmul", op.in_width * op.out_width * (1 + (op.kind == Kind.GATED))
                 flops[kind] += 2 * rows * weights
-                weight_bytes += weights * worker.pool.shape.dtype.itemsize
+                weight_bytes += weights * worker.storage.shape.dtype.itemsize
             elif op.kind == Kind.ATTEND:
                 kind = "attention"
                 flops[kind] += 4 * op.out_width * rows * (context + length // 2)
@@ -55,8 +62,8 @@ def kernels(model: str, threads: int | None) -> None:
             + (f" ({flops[kind] / s / 1e9:.0f} GFLOP/s)" * bool(flops[kind]))
             for kind, s in seconds.most_common()
         )
-        reading = weight_bytes / seconds["matmul"] / 1e9
-        click.echo(f"  {name:<22}{', '.join(parts)}; weights at {reading:.1f} GB/s")
+        readout = weight_bytes / seconds["matmul"] / 1e9
+        click.echo(f"  {name:<22}{', '.join(parts)}; weights at {readout:.1f} GB/s")
 
 
 def _seconds(program: Program, step: Step, index: int) -> float:

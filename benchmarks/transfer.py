@@ -14,23 +14,23 @@ import torch
 
 from benchmarks.servers import free_port
 from common.addresses import Address
-from engine.distributed.sharding import strands
-from engine.kv_cache.storage import KvPool, KvShape
+from engine.distributed.sharding import head_routes
+from engine.kv_cache.storage import KVShape, KVStorage
 from kv_transfer.interface import Link, Range, Region
-from kv_transfer.push import Push
+from kv_transfer.push import LinkPush
 from kv_transfer.ucx.library import Ucx
 from kv_transfer.ucx.receiver import UcxReceiver
 from kv_transfer.ucx.sender import UcxSender
 
-SHAPE = KvShape(layers=30, kv_heads=3, head_dim=64, block_size=16, dtype=torch.bfloat16)
+SHAPE = KVShape(layers=30, kv_heads=3, head_dim=64, block_size=16, dtype=torch.bfloat16)
 POOL_BLOCKS = 512
 SAMPLE_BYTES = 2 << 30
 PARCEL_BYTES = 4 << 20
 ROUNDS = 5
 
 
-def _pool() -> KvPool:
-    pool = KvPool(SHAPE, POOL_BLOCKS, torch.device("cpu"))
+def _pool() -> KVStorage:
+    pool = KVStorage(SHAPE, POOL_BLOCKS, torch.device("cpu"))
     pool.tensor.fill_(1)
     return pool
 
@@ -42,9 +42,9 @@ def _receive(pipe: Connection) -> None:
     os._exit(0)
 
 
-async def _gigabytes_per_s(link: Link, region: Region, parcels: list[list[Range]]) -> float:
-    push, began_at = Push(link, region), time.perf_counter()
-    for ranges in parcels:
+async def _gigabytes_per_s(link: Link, region: Region, batches: list[list[Range]]) -> float:
+    push, began_at = LinkPush(link, region), time.perf_counter()
+    for ranges in batches:
         push.put(ranges, lambda: True)
     await push.finish()
     return push.size_bytes / (time.perf_counter() - began_at) / 1e9
@@ -69,9 +69,9 @@ async def _measure(port: int, region: Region) -> None:
     click.echo(f"UCX {ucx.version} on {link.lanes}; GB/s, the median of {ROUNDS} rounds")
     # Like ucx_perftest, this sends one buffer again and again, so both work from the cache.
     for size in (64 << 10, 1 << 20):
-        parcels = [[(0, 0, size)] * (PARCEL_BYTES // size)] * (SAMPLE_BYTES // PARCEL_BYTES)
+        batches = [[(0, 0, size)] * (PARCEL_BYTES // size)] * (SAMPLE_BYTES // PARCEL_BYTES)
         rounds = [
-            (await _gigabytes_per_s(link, region, parcels), _perftest(ucx, size))
+            (await _gigabytes_per_s(link, region, batches), _perftest(ucx, size))
             for _ in range(ROUNDS)
         ]
         ours, theirs = map(median, zip(*rounds, strict=True))
@@ -80,7 +80,7 @@ async def _measure(port: int, region: Region) -> None:
         )
     # As the engine sends it: four chunks of 32 blocks, each a layer at a time.
     prompt = [
-        pool.ranges(layer, [(first, first, 32)], POOL_BLOCKS, *strands(1, 1, SHAPE.kv_heads))
+        pool.ranges(layer, [(first, first, 32)], POOL_BLOCKS, *head_routes(1, 1, SHAPE.kv_heads))
         for first in range(0, 128, 32)
         for layer in range(SHAPE.layers)
     ]

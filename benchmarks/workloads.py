@@ -8,12 +8,12 @@ from typing import Any
 
 from cli.bench import load
 from cli.bench.targets import Ask, Reply
-from cli.bench.workload import Job, Limits, Prompts, Workload, stutter
+from cli.bench.workload import BenchRequest, Limits, Prompts, Workload, stutter
 
 REQUESTS, AT_ONCE, PROMPT_TOKENS, OUTPUT_TOKENS = 32, 16, 256, 64  # of `batch`
 GOODPUT_WINDOW_S = 50
 GOODPUT_STEP = 1.25
-GOODPUT_MOST_RUNS = 6
+GOODPUT_MAX_RUNS = 6
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Workloads:
         """Steps the rate up or down until it crosses the highest one that is sustained."""
         lengths = [round(self.scale * tokens) for tokens in (128, 256, 512, 1024)]
         rate, sustained = self.first_rate, dict[float, bool]()
-        while len(set(sustained.values())) < 2 and len(sustained) < GOODPUT_MOST_RUNS:
+        while len(set(sustained.values())) < 2 and len(sustained) < GOODPUT_MAX_RUNS:
             workload = Workload(max(20, round(GOODPUT_WINDOW_S * rate)), lengths, range(32, 97))
             replies = await load.send(self.ask, workload.jobs(rate), self.prompts)
             run = {"load": "rate", "level": rate, **load.summarise(replies, self.limits)}
@@ -79,7 +79,7 @@ class Workloads:
     async def _many(
         self, count: int, prompt_tokens: int, output_tokens: int, concurrency: int | None = None
     ) -> list[Reply]:
-        jobs = [Job(0, round(self.scale * prompt_tokens), output_tokens)] * count
+        jobs = [BenchRequest(0, round(self.scale * prompt_tokens), output_tokens)] * count
         replies = await load.send(self.ask, jobs, self.prompts, concurrency)
         for reply in replies:
             if reply.error or reply.output_tokens != output_tokens:

@@ -71,12 +71,14 @@ def up(prefill_nodes: int, decode_nodes: int, supervised: bool, **values: Any) -
     The ports given go to the first server of their role. The other servers take free ones.
     """
     engine, server = _shared_settings("up", values)
-    from cli.launch.local_cluster import Cluster
+    from cli.launch.local_cluster import LocalCluster
     from cli.launch.signals import exit_with_parent
 
     if supervised:
         exit_with_parent()
-    cluster = Cluster(engine, server, parse(PrefillSettings, values), parse(DecodeSettings, values))
+    cluster = LocalCluster(
+        engine, server, parse(PrefillSettings, values), parse(DecodeSettings, values)
+    )
     _exit_with(lambda: cluster.run(prefill_nodes, decode_nodes))
 
 

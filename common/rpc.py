@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 MESSAGE_LIMIT_BYTES = 16 << 20
 CALLER_GONE = (grpc.aio.BaseError, grpc.aio.InternalError)  # what a write then raises
-MOST_TRACEPARENT = 128
+MAX_TRACEPARENT = 128
 STATUS_TEXT_BYTES = 1100  # it travels twice, once escaped, in trailers that clients cap at 8 KB
 
 _BOTH_SIDES = [
@@ -86,7 +86,7 @@ def open_channel(address: Address, credentials: Any = None, server_name: str | N
 
 
 def traceparent_of(context: Any) -> str:
-    return str(dict(context.invocation_metadata() or ()).get("traceparent", ""))[:MOST_TRACEPARENT]
+    return str(dict(context.invocation_metadata() or ()).get("traceparent", ""))[:MAX_TRACEPARENT]
 
 
 @contextlib.asynccontextmanager

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
 
-MOST_RANKS = 32
+MAX_RANKS = 32
 
 
 def setting(default: T, help: str, **limits: Any) -> T:
@@ -37,7 +37,7 @@ class EngineSettings:
         None, "Compute threads of a rank. Default: its share of the usable cores.", min=1, max=1024
     )
     tensor_parallel: int = setting(
-        1, "Ranks that share the model, each a process and a GPU.", min=1, max=MOST_RANKS
+        1, "Ranks that share the model, each a process and a GPU.", min=1, max=MAX_RANKS
     )
     lora: tuple[str, ...] = setting((), "A PEFT adapter, NAME=PATH. Repeatable.")
     max_loras: int = setting(64, "Most adapters loaded at once.", min=0)

@@ -5,19 +5,21 @@ from collections.abc import Sequence
 
 from kv_transfer.interface import Receiver
 from kvrelay.v1 import decode_pb2 as pb
-from serving.tensor_parallel.leader import Ranks
+from serving.tensor_parallel.leader import TPLeader
 
 
 class Receivers:
-    def __init__(self, transport: str, own: Receiver, ranks: Ranks, host: str | None) -> None:
+    def __init__(self, transport: str, own: Receiver, ranks: TPLeader, host: str | None) -> None:
         self._transport, self.own, self._ranks = transport, own, ranks
         self.regions = [pb.Region(address=own.region.address, key=own.region.key)]
         self.offers = [pb.TransportOffer(name=transport, port=own.port, host=host)]
         for other in ranks.others:
-            door = other.doors[transport]
-            self.regions.append(pb.Region(address=door["address"], key=bytes.fromhex(door["key"])))
-            there = door["host"] or other.host
-            self.offers.append(pb.TransportOffer(name=transport, port=door["port"], host=there))
+            endpoint = other.endpoints[transport]
+            self.regions.append(
+                pb.Region(address=endpoint["address"], key=bytes.fromhex(endpoint["key"]))
+            )
+            there = endpoint["host"] or other.host
+            self.offers.append(pb.TransportOffer(name=transport, port=endpoint["port"], host=there))
 
     def is_open(self, epochs: Sequence[int]) -> bool:
         """The first is that of a link to rank 0. A put over another that has closed just fails."""

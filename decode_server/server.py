@@ -9,38 +9,40 @@ from typing import Any
 import grpc
 
 from common.errors import RequestFailure, invalid_field
-from common.observability.metrics import Readings
+from common.observability.metrics import MetricsSnapshot
 from common.protocol import HEARTBEAT_INTERVAL_S, with_protocol
 from common.rpc import failures_as_status
 from common.settings import DecodeSettings
 from decode_server.leases import LeaseTable, Revoked
 from decode_server.receivers import Receivers
-from decode_server.stage_stream import HungUp, Mail, Session
+from decode_server.stage_stream import HungUp, Mail, StageHandler
 from decode_server.state import NodeState
-from decode_server.token_feed import Feed
-from engine.models.lora import MOST_BYTES, AdapterFiles
+from decode_server.token_feed import TokenFeedWriter
+from engine.models.lora import MAX_BYTES, AdapterFiles
 from kv_transfer.grpc_transport import GrpcReceiver
 from kv_transfer.interface import Receiver
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1.decode_pb2_grpc import add_DecodeServiceServicer_to_server
 from kvrelay.v1.transfer_pb2_grpc import add_TransferServiceServicer_to_server
-from serving.core import Core
+from serving.core import ServerCore
 
 
 class DecodeServer:
     answer_http = None
 
-    def __init__(self, settings: DecodeSettings, core: Core, own: Mapping[str, Receiver]) -> None:
+    def __init__(
+        self, settings: DecodeSettings, core: ServerCore, own: Mapping[str, Receiver]
+    ) -> None:
         model, engine, ranks = core.model, core.engine, core.ranks
-        self._settings, self._pool = settings, model.worker.pool
+        self._settings, self._pool = settings, model.worker.storage
         self._boot_id = uuid.uuid4().hex
         receivers = {
             name: Receivers(name, receiver, ranks, settings.advertise_host)
             for name, receiver in own.items()
-            if all(name in other.doors for other in ranks.others)
+            if all(name in other.endpoints for other in ranks.others)
         }
         shape = self._pool.shape
-        heads = sum(len(strand.target_heads) for strand in ranks.strands(1, ranks.count))
+        heads = sum(len(route.target_heads) for route in ranks.head_routes(1, ranks.count))
         self._node = NodeState(
             engine=engine,
             leases=LeaseTable(engine.release, settings.lease_timeout),
@@ -68,7 +70,7 @@ class DecodeServer:
                 allocate = await self._first(inbox)
                 try:
                     with self._node.adapters.holding(allocate.adapter):
-                        await Session(self._node, allocate, inbox, context.write).run()
+                        await StageHandler(self._node, allocate, inbox, context.write).run()
                 except RequestFailure as failure:
                     if not allocate.linger:
                         raise
@@ -80,7 +82,7 @@ class DecodeServer:
             reader.cancel()
 
     async def Follow(self, requests: AsyncIterator[pb.FollowRequest], context: Any) -> None:
-        feed, feed_id = Feed(), None
+        feed, feed_id = TokenFeedWriter(), None
         try:
             async with failures_as_status(context):
                 async for request in requests:
@@ -110,7 +112,7 @@ class DecodeServer:
             adapters=node.adapters.digests,
             draining=node.draining,
             stalled=bool(node.engine.stalled_s),
-            max_choices=node.engine.scheduler.max_sequences,
+            max_choices=node.engine.scheduler.max_num_seqs,
             logits_processors=node.processors,
             paused=node.engine.paused,
         )
@@ -123,8 +125,8 @@ class DecodeServer:
             async for piece in pieces:
                 name, config = name or piece.name, config or piece.config
                 weights += piece.weights
-                if len(weights) > MOST_BYTES:
-                    raise invalid_field(f"weights must be at most {MOST_BYTES:,} bytes")
+                if len(weights) > MAX_BYTES:
+                    raise invalid_field(f"weights must be at most {MAX_BYTES:,} bytes")
             await self._node.adapters.load(name, AdapterFiles(config, bytes(weights)))
         return pb.PutAdapterResponse()
 
@@ -153,10 +155,12 @@ class DecodeServer:
     async def check_deeply(self) -> tuple[bool, str]:
         return True, "ready; a prefill server's deep check generates a token"
 
-    def readings(self) -> Readings:
+    def metrics_snapshot(self) -> MetricsSnapshot:
         leases = self._node.leases.leases
         running = sum(lease.generating for lease in leases.values())
-        return self._node.engine.readings(running, len(leases) - running, self._node.received_bytes)
+        return self._node.engine.metrics_snapshot(
+            running, len(leases) - running, self._node.received_bytes
+        )
 
     def register(self, server: grpc.aio.Server) -> list[str]:
         add_DecodeServiceServicer_to_server(self, server)

@@ -11,9 +11,9 @@ from common.observability.tracing import Span
 from common.protocol import head_start_s
 from decode_server.leases import Lease, Revoked, Tick
 from decode_server.state import NodeState
-from decode_server.token_feed import Feed
+from decode_server.token_feed import TokenFeedWriter
 from engine import messages
-from engine.sampling.params import Guide, SamplingError, Scoring
+from engine.sampling.params import GrammarMatcher, LogprobsParams, SamplingError
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1 import errors_pb2 as errors
 from serving import proto_convert
@@ -35,14 +35,14 @@ class Checked:
 
 @dataclass(frozen=True)
 class Compiled:
-    guide: Guide
+    matcher: GrammarMatcher
 
 
 Mail = pb.RelayRequest | HungUp | Checked | Compiled | messages.Event | Revoked | Tick
 Send = Callable[[pb.RelayResponse], Awaitable[None]]
 
 
-class Session:
+class StageHandler:
     """All that concerns the stream, tokens aside, comes to one inbox and is handled in order."""
 
     def __init__(
@@ -55,10 +55,12 @@ class Session:
         self._arrived_at = self._clock() - request.age_ms / 1000
         self._expected: str | None = None  # the next stage
         self._sampling = proto_convert.parse_sampling(request.sampling)
-        self._guide: Guide | None = None
+        self._guide: GrammarMatcher | None = None
         self._aside: asyncio.Task[None] | None = None  # slow work, while heartbeats go on
-        self._feed, self._tags = Feed(), dict[int, int]()  # until GENERATE names them
-        token_bytes = (self._sampling.scoring or Scoring()).size_bytes(node.vocab_size)
+        self._feed, self._tags = TokenFeedWriter(), dict[int, int]()  # until GENERATE names them
+        token_bytes = (self._sampling.logprobs_params or LogprobsParams()).size_bytes(
+            node.vocab_size
+        )
         self._event_bytes = token_bytes * max(1, 2 * self._sampling.beam_width)
         self._quiet = True  # no token came since the last tick
 
@@ -98,9 +100,9 @@ class Session:
     def _receive(self, lease: Lease) -> None:
         request = self._request
         images = [(image.start, image.digest) for image in request.images]
-        work = messages.Work(
+        work = messages.JobInput(
             prompt=list(request.prompt),
-            origin=messages.Origin(request.cache_salt, request.adapter, images),
+            cache_extras=messages.CacheKeyExtras(request.cache_salt, request.adapter, images),
             outputs={choice.index: list(choice.token_ids) for choice in request.choices},
             arrived_at=self._arrived_at - head_start_s(request.priority),
             beam_width=self._sampling.beam_width,
@@ -109,7 +111,7 @@ class Session:
         self._node.engine.send(messages.Receive(lease.job_id, work))
 
     def _hear(self, event: messages.Event) -> None:
-        if isinstance(event, (messages.Token, messages.Branched)):
+        if isinstance(event, (messages.Token, messages.BeamStep)):
             choice = event.choice if isinstance(event, messages.Token) else 0
             self._feed.add(self._tags[choice], event, self._event_bytes)
             self._quiet &= self._feed.backed_up  # Then this token may be long on its way.
@@ -125,14 +127,14 @@ class Session:
             case Tick():
                 await self._tick(lease)
             case Compiled():
-                self._guide = mail.guide
+                self._guide = mail.matcher
                 self._receive(lease)
             case messages.Reserved():
                 await self._grant(lease, mail)
             case Checked():
                 await self._load(lease, mail.intact)
-            case messages.Evicted():
-                self._node.telemetry.evictions.inc()
+            case messages.Preempted():
+                self._node.telemetry.preemptions.inc()
                 await self._send(pb.RelayResponse(evicted=pb.Evicted()))
                 return False
             case messages.NoRoom():
@@ -226,7 +228,7 @@ class Session:
         self._tags = {0: message.tags[0]} | dict(zip(outputs, message.tags, strict=True))
         run = messages.Run(
             *(lease.job_id, sampling, outputs),
-            guide=self._guide,
+            matcher=self._guide,
             beam_totals=[choice.beam_total for choice in message.choices],
             probe=self._request.probe,
         )

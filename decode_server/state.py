@@ -9,18 +9,18 @@ from dataclasses import dataclass, field
 from common.errors import RequestFailure, invalid_field
 from common.observability.telemetry import Telemetry
 from common.protocol import mismatch
-from common.settings import MOST_RANKS
+from common.settings import MAX_RANKS
 from decode_server.leases import LeaseTable
 from decode_server.receivers import Receivers
-from decode_server.token_feed import Feed
-from engine.distributed.sharding import Strand
+from decode_server.token_feed import TokenFeedWriter
+from engine.distributed.sharding import HeadRoute
 from engine.engine import Engine
 from engine.kv_cache.block_pool import room_for_each
-from engine.sampling.params import Guide
+from engine.sampling.params import GrammarMatcher
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1 import errors_pb2 as errors
-from serving.adapters import Adapters
-from serving.tensor_parallel.leader import Ranks
+from serving.adapters import AdapterRegistry
+from serving.tensor_parallel.leader import TPLeader
 
 
 @dataclass
@@ -32,13 +32,13 @@ class NodeState:
     vocab_size: int
     max_request_tokens: int
     block_bytes: int
-    ranks: Ranks
-    adapters: Adapters
+    ranks: TPLeader
+    adapters: AdapterRegistry
     processors: Collection[str]
-    compile: Callable[[str], Awaitable[Guide]]
+    compile: Callable[[str], Awaitable[GrammarMatcher]]
     telemetry: Telemetry
     draining: bool = False
-    feeds: dict[int, Feed] = field(default_factory=dict)
+    feeds: dict[int, TokenFeedWriter] = field(default_factory=dict)
     received_bytes: Counter[str] = field(default_factory=Counter)
 
     def check(self, request: pb.Allocate) -> None:
@@ -50,9 +50,9 @@ class NodeState:
         if request.transport not in self.receivers:
             raise invalid_field(f"allocate.transport must be one of {', '.join(self.receivers)}")
         numbers = {choice.index for choice in request.choices}
-        if request.ranks > MOST_RANKS or len(request.images) > len(request.prompt):
+        if request.ranks > MAX_RANKS or len(request.images) > len(request.prompt):
             raise invalid_field("allocate has too many ranks or images")
-        links = len(self._strands(request))
+        links = len(self._head_routes(request))
         if not (request.prompt and numbers) or len(request.epochs) != links:
             raise invalid_field(f"allocate needs a prompt, a choice and {links} epochs")
         if len(numbers) < len(request.choices):
@@ -61,11 +61,11 @@ class NodeState:
         self._check_size(request)
 
     async def checksum(self, request: pb.Allocate, blocks: list[int]) -> int:
-        parts = [(it.target, it.target_heads) for it in self._strands(request)]
+        parts = [(it.target, it.target_heads) for it in self._head_routes(request)]
         return await self.ranks.checksum(blocks, parts)
 
-    def _strands(self, request: pb.Allocate) -> list[Strand]:
-        return self.ranks.strands(request.ranks or 1, self.ranks.count)
+    def _head_routes(self, request: pb.Allocate) -> list[HeadRoute]:
+        return self.ranks.head_routes(request.ranks or 1, self.ranks.count)
 
     def _check_sampling(self, request: pb.Allocate) -> None:
         given = request.sampling
@@ -83,11 +83,11 @@ class NodeState:
 
     def _check_size(self, request: pb.Allocate) -> None:
         scheduler, prompt = self.engine.scheduler, len(request.prompt)
-        seats = max(len(request.choices), request.sampling.beam_width)
-        if seats > scheduler.max_sequences:
-            message = f"it takes {scheduler.max_sequences} choices, not {seats}"
+        num_sequences = max(len(request.choices), request.sampling.beam_width)
+        if num_sequences > scheduler.max_num_seqs:
+            message = f"it takes {scheduler.max_num_seqs} choices, not {num_sequences}"
             raise RequestFailure(errors.ERROR_REASON_TOO_LONG, message)
-        room = room_for_each(scheduler.pool.capacity, scheduler.block_size, prompt, seats)
+        room = room_for_each(scheduler.pool.capacity, scheduler.block_size, prompt, num_sequences)
         most, length = min(room, self.max_request_tokens), prompt + request.sampling.max_tokens
         if length > most:
             message = f"it takes requests of {most} tokens, not {length}"

@@ -3,14 +3,14 @@
 import asyncio
 from collections import deque
 
-from engine.messages import Branched, Token
+from engine.messages import BeamStep, Token
 from kvrelay.v1.decode_pb2 import FollowResponse
 from serving import proto_convert
 
 FULL_BYTES = 4 << 20
 
 
-class Feed:
+class TokenFeedWriter:
     def __init__(self) -> None:
         self._messages: deque[FollowResponse] = deque()
         self._last_bytes = 0
@@ -20,7 +20,7 @@ class Feed:
     def backed_up(self) -> bool:
         return len(self._messages) > 1
 
-    def add(self, tag: int, event: Token | Branched, size_bytes: int) -> None:
+    def add(self, tag: int, event: Token | BeamStep, size_bytes: int) -> None:
         if not self._messages or self._last_bytes > FULL_BYTES:
             self._messages.append(FollowResponse())
             self._last_bytes = 0

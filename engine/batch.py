@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from engine.messages import Given
+from engine.messages import InputEmbeddings
 from engine.plan import Chunk
 
 ARRAYS = ("tokens", "positions", "slots", "row_starts", "table_starts", "tables", "sampled_rows")
@@ -30,16 +30,20 @@ class Batch:
         self.table_starts = array("i", accumulate((len(c.blocks) for c in chunks), initial=0))
         self.row_starts = array("i", accumulate((len(c.tokens) for c in chunks), initial=0))
         self.sampled_rows = array("i")
-        self.needs_states = any(chunk.read and not chunk.read.scoring for chunk in chunks)
+        self.needs_states = any(
+            chunk.readout and not chunk.readout.logprobs_params for chunk in chunks
+        )
         self.copies = [chunk.copy for chunk in chunks if chunk.copy]
         self.adapters = array("i")  # each row's slot, or -1. Empty if no row has one.
         if adapter_slots and any(chunk.adapter in adapter_slots for chunk in chunks):
             for chunk in chunks:
                 self.adapters.extend([adapter_slots.get(chunk.adapter, -1)] * len(chunk.tokens))
-        self.given: list[Given] = []
+        self.input_embeddings: list[InputEmbeddings] = []
         for chunk in chunks:
-            for given in chunk.given:
-                self.given.append(Given(len(self.tokens) + given.start, given.rows))
+            for given in chunk.input_embeddings:
+                self.input_embeddings.append(
+                    InputEmbeddings(len(self.tokens) + given.start, given.rows)
+                )
             blocks, positions = chunk.blocks, range(chunk.start, chunk.start + len(chunk.tokens))
             for row in chunk.sampled_rows:
                 self.sampled_rows.append(len(self.tokens) + row)
@@ -54,16 +58,16 @@ class Batch:
     def sequences(self) -> int:
         return len(self.row_starts) - 1
 
-    def give_rows(self, embedded: torch.Tensor) -> None:
-        for given in self.given:
+    def insert_embeddings(self, embedded: torch.Tensor) -> None:
+        for given in self.input_embeddings:
             embedded[given.start : given.start + len(given.rows)] = torch.from_numpy(given.rows)
 
     def pack(self) -> tuple[dict[str, Any], list[bytes]]:
         """For another rank: JSON, and the bytes that go with it."""
-        given = [(it.start, len(it.rows)) for it in self.given]
+        given = [(it.start, len(it.rows)) for it in self.input_embeddings]
         arrays = [getattr(self, name) for name in (*ARRAYS, "adapters")]
         facts = {"needs_states": self.needs_states, "copies": self.copies, "given": given}
-        return facts, [it.tobytes() for it in (*arrays, *(it.rows for it in self.given))]
+        return facts, [it.tobytes() for it in (*arrays, *(it.rows for it in self.input_embeddings))]
 
     @classmethod
     def unpack(cls, facts: dict[str, Any], parts: Sequence[bytes]) -> "Batch":
@@ -72,7 +76,7 @@ class Batch:
             setattr(batch, name, array("i", next(left)))
         batch.needs_states, batch.copies = facts["needs_states"], facts["copies"]
         for (start, rows), data in zip(facts["given"], left, strict=True):
-            batch.given.append(
-                Given(start, np.frombuffer(data, np.float32).reshape(rows, -1).copy())
+            batch.input_embeddings.append(
+                InputEmbeddings(start, np.frombuffer(data, np.float32).reshape(rows, -1).copy())
             )
         return batch

@@ -12,12 +12,12 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 from common.errors import RankLost
-from common.observability.metrics import Readings
+from common.observability.metrics import MetricsSnapshot
 from engine.events import Journal
-from engine.messages import Command, Event, Failed, Keep, Receive, Release
-from engine.plan import Chunk, Sampled
+from engine.messages import Command, Event, Failed, PinSession, Receive, Release
+from engine.plan import Chunk, SampledTokens
 from engine.scheduler.scheduler import Scheduler
-from engine.watchdog import LOOK_INTERVAL_S, Pace
+from engine.watchdog import LOOK_INTERVAL_S, StepWatchdog
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Engine:
     def __init__(
         self,
         scheduler: Scheduler,
-        launch: Callable[[list[Chunk]], Sampled],
+        launch: Callable[[list[Chunk]], SampledTokens],
         step_timeout_s: float,
         report: Callable[[str], None],
     ) -> None:
@@ -47,7 +47,7 @@ class Engine:
         self.journal = Journal(scheduler, self._loop)
         self._listeners: dict[int, Listener] = {}
         self._ids = itertools.count()
-        self._pace = Pace()
+        self._watchdog = StepWatchdog()
         self._watch()
 
     def start(self) -> None:
@@ -59,7 +59,7 @@ class Engine:
 
     @property
     def stalled_s(self) -> float:
-        return self._pace.stalled_s
+        return self._watchdog.stalled_s
 
     @property
     def steps(self) -> int:
@@ -86,9 +86,9 @@ class Engine:
             self.send(Release(job_id))
 
     def keep(self) -> int:
-        """The id of a new `Keep`. It is no job, so it ends by a `Release` that is sent."""
-        self.send(Keep(keeper := next(self._ids)))
-        return keeper
+        """The id of a new `PinSession`. It is no job, so it ends by a `Release` that is sent."""
+        self.send(PinSession(pin_id := next(self._ids)))
+        return pin_id
 
     async def between_steps(self, work: Callable[[], T]) -> T:
         """Runs `work` on the engine's thread, while no step runs."""
@@ -107,9 +107,11 @@ class Engine:
         self.paused = self._may_pause = False
         self._commands.put(lambda: None)
 
-    def readings(self, running: int, waiting: int, transferred_bytes: Counter[str]) -> Readings:
+    def metrics_snapshot(
+        self, running: int, waiting: int, transferred_bytes: Counter[str]
+    ) -> MetricsSnapshot:
         """A server's metrics, given the figures that only the server knows."""
-        return Readings(
+        return MetricsSnapshot(
             blocks_used=self.scheduler.pool.used,
             blocks_capacity=self.scheduler.pool.capacity,
             requests_running=running,
@@ -133,12 +135,12 @@ class Engine:
 
     def _turn(self) -> bool:
         """Takes the commands that wait, and makes a step. False if there was nothing to compute."""
-        self._pace.begin(now := self._loop.time())
+        self._watchdog.begin(now := self._loop.time())
         self.scheduler.pool.set_time(now)
         while not self._commands.empty():
             self._handle(self._commands.get())
         busy = self._step()
-        self._pace.end(self._loop.time())
+        self._watchdog.end(self._loop.time())
         return busy
 
     def _handle(self, command: Command | Callable[[], None]) -> None:
@@ -158,12 +160,14 @@ class Engine:
                 self._calls.popleft()()
         chunks: list[Chunk] = []
         if not (self.paused or self._calls):
-            chunks = self.scheduler.plan_ahead(earlier[0]) if earlier else self.scheduler.plan()
+            chunks = (
+                self.scheduler.plan_overlapped(earlier[0]) if earlier else self.scheduler.plan()
+            )
         # The running step may write to blocks that were freed since it began. Later steps are
         # ordered after it, but another server's puts are not, so their blocks are not told yet.
         if not (earlier and self._receiving):
             self._publish()
-        self._pace.rows = sum(len(chunk.tokens) for chunk in chunks)
+        self._watchdog.rows = sum(len(chunk.tokens) for chunk in chunks)
         sampled = self._launch(chunks) if chunks else []
         if earlier:
             self._complete(earlier[0], earlier[1]())
@@ -194,7 +198,7 @@ class Engine:
                 listener(event)
 
     def _watch(self) -> None:
-        if self._pace.look() >= self._step_timeout_s:
+        if self._watchdog.look() >= self._step_timeout_s:
             self.fail(f"one step has taken over {self._step_timeout_s:g} s (--step-timeout)")
         else:
             self._loop.call_later(LOOK_INTERVAL_S, self._watch)

@@ -17,7 +17,7 @@ BACKLOG = 4096
 
 
 @dataclass(frozen=True, slots=True)
-class StepFigures:
+class StepStats:
     duration_s: float
     prompt_tokens: int
     generated_tokens: int
@@ -69,7 +69,7 @@ class Journal:
     """Its methods are for the engine's thread."""
 
     def __init__(self, scheduler: Scheduler, loop: asyncio.AbstractEventLoop) -> None:
-        self.steps, self.cache = Broadcast[StepFigures](loop), Broadcast[CacheEvent](loop)
+        self.steps, self.cache = Broadcast[StepStats](loop), Broadcast[CacheEvent](loop)
         self.last_step_at = self._began_at = loop.time()
         self._scheduler, self._clock = scheduler, loop.time
         self._counted = (0, 0)
@@ -81,11 +81,11 @@ class Journal:
 
     def note_step(self) -> None:
         scheduler, now, (prompt_tokens, generated) = self._scheduler, self._clock(), self._counted
-        figures = StepFigures(
+        figures = StepStats(
             duration_s=now - self._began_at,
             prompt_tokens=scheduler.prompt_tokens_computed - prompt_tokens,
             generated_tokens=scheduler.tokens_generated - generated,
-            running=len(scheduler.holding),
+            running=len(scheduler.admitted),
             waiting=len(scheduler.waiting),
             blocks_used=scheduler.pool.used,
         )

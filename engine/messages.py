@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.kv_cache.push import Shipping
-from engine.sampling.params import Guide, Sampling, Scores, Scoring
+from engine.kv_cache.push import KVPush
+from engine.sampling.params import GrammarMatcher, Logprobs, LogprobsParams, SamplingParams
 
 Outputs = Mapping[int, list[int]]  # by choice, or by beam
 
@@ -23,15 +23,15 @@ class Retention:
 
 
 @dataclass(frozen=True, slots=True)
-class Reading:
+class PromptReadout:
     """Asks for the prompt's rows from `first` on: the next tokens' scores, or else their states."""
 
     first: int
-    scoring: Scoring | None
+    logprobs_params: LogprobsParams | None
 
 
 @dataclass(frozen=True, slots=True)
-class Given:
+class InputEmbeddings:
     """Embeddings that stand in for the prompt's tokens from `start` on."""
 
     start: int
@@ -39,7 +39,7 @@ class Given:
 
 
 @dataclass(frozen=True, slots=True)
-class Origin:
+class CacheKeyExtras:
     """All that a prompt's KV depends on besides its tokens, and so the rest of its cache keys."""
 
     salt: str = ""
@@ -48,20 +48,20 @@ class Origin:
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class JobInput:
     """The tokens whose KV a job needs: a prompt, and each choice's output so far."""
 
     prompt: list[int]
-    origin: Origin = Origin()
+    cache_extras: CacheKeyExtras = CacheKeyExtras()
     outputs: Outputs = field(default_factory=lambda: {0: []})
     arrived_at: float = 0.0  # less any head start. A full pool evicts the job that arrived last.
     beam_width: int = 0
     retention: Sequence[Retention] = ()
-    given: Sequence[Given] = ()
+    input_embeddings: Sequence[InputEmbeddings] = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Table:
+class BlockTable:
     """The blocks of a choice, and of every later one with the same output."""
 
     choice: int
@@ -73,8 +73,8 @@ class Table:
 class Destination:
     """Another pool, which gets a job's KV as it is computed."""
 
-    shipping: Shipping
-    tables: Mapping[int, Table]  # by choice
+    push: KVPush
+    tables: Mapping[int, BlockTable]  # by choice
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,11 +82,11 @@ class Reserve:
     """Takes blocks to compute in. Waits for a turn and for room."""
 
     job_id: int
-    work: Work
+    input: JobInput
     resumed: bool = False  # Its answer has begun, so it goes before prompts that wait.
     priority: int = 0
-    reading: Reading | None = None
-    keeper: int | None = None  # the id of a `Keep`, which gets its cached blocks when it ends
+    readout: PromptReadout | None = None
+    pin_id: int | None = None  # the id of a `PinSession`, which gets its cached blocks when it ends
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,11 +94,11 @@ class Receive:
     """Takes blocks that another server will fill, now or not at all."""
 
     job_id: int
-    work: Work
+    input: JobInput
 
 
 @dataclass(frozen=True, slots=True)
-class Keep:
+class PinSession:
     """Opens a holder for a session's blocks. It gives them up if the pool has no other room."""
 
     job_id: int
@@ -116,10 +116,10 @@ class Run:
     """Generates until a stop token or `max_tokens`, or just one token each if KV goes elsewhere."""
 
     job_id: int
-    sampling: Sampling
+    sampling: SamplingParams
     outputs: Outputs | None = None  # for a loaded job: each has one more token, sampled elsewhere
     destination: Destination | None = None
-    guide: Guide | None = None  # at the start of the output, and never advanced
+    matcher: GrammarMatcher | None = None  # at the start of the output, and never advanced
     beam_totals: Sequence[float] = (0.0,)
     probe: bool = False  # a health check, which the counters leave out
 
@@ -141,17 +141,17 @@ class Stop:
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """Ends a job in any state, or a `Keep`, and frees its blocks."""
+    """Ends a job in any state, or a `PinSession`, and frees its blocks."""
 
     job_id: int
 
 
-Command = Reserve | Receive | Keep | Load | Run | Park | Stop | Release
+Command = Reserve | Receive | PinSession | Load | Run | Park | Stop | Release
 
 
 @dataclass(frozen=True, slots=True)
 class Reserved:
-    tables: list[Table]
+    tables: list[BlockTable]
     blocks: Mapping[int, list[int]]  # all of each table's, by its choice
 
 
@@ -164,37 +164,37 @@ class NoRoom:
 class Token:
     token_id: int
     choice: int = 0
-    scores: Scores | None = None
+    logprobs: Logprobs | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Pick:
+class BeamCandidate:
     """A beam and a token that goes on from it."""
 
     parent: int
     token_id: int
     total: float  # the log probability of the two
     ends: bool
-    scores: Scores | None = None
+    logprobs: Logprobs | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Branched:
+class BeamStep:
     """One step of a beam search. The picks that do not end are the new beams, in this order."""
 
-    picks: list[Pick]
+    candidates: list[BeamCandidate]
 
 
 @dataclass(frozen=True, slots=True)
-class Scored:
-    """The next of the prompt's tokens that a `Reading` asked for."""
+class PromptLogprobs:
+    """The next of the prompt's tokens that a `PromptReadout` asked for."""
 
-    scores: list[Scores]
+    logprobs: list[Logprobs]
 
 
 @dataclass(frozen=True, slots=True)
-class Pooled:
-    """The sum of the next of the states that a `Reading` asked for."""
+class PooledStates:
+    """The sum of the next of the states that a `PromptReadout` asked for."""
 
     total: NDArray[np.float64]
     rows: int
@@ -213,7 +213,7 @@ class Rejected:
 
 
 @dataclass(frozen=True, slots=True)
-class Evicted:
+class Preempted:
     """The job lost its blocks to older ones. Its request must be placed again."""
 
 
@@ -224,5 +224,5 @@ class Failed:
     cause: str
 
 
-Progress = Token | Branched | Scored | Pooled | Computed
-Event = Reserved | NoRoom | Progress | Rejected | Evicted | Failed
+Progress = Token | BeamStep | PromptLogprobs | PooledStates | Computed
+Event = Reserved | NoRoom | Progress | Rejected | Preempted | Failed

@@ -4,26 +4,26 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from engine.kv_cache.push import Runs, Shipping
-from engine.messages import Given, Pooled, Scored
-from engine.sampling.params import Guide, Sampling, Scores, Scoring
+from engine.kv_cache.push import KVPush, Runs
+from engine.messages import InputEmbeddings, PooledStates, PromptLogprobs
+from engine.sampling.params import GrammarMatcher, Logprobs, LogprobsParams, SamplingParams
 
 # A token for each draw. A step that is still running gives a wait for them.
-Sampled = list[int] | Callable[[], list[int]]
+SampledTokens = list[int] | Callable[[], list[int]]
 
 
 @dataclass(slots=True)
-class Draw:
+class SampleRequest:
     """All that fixes a token besides its logits, and what the worker finds besides the token."""
 
-    sampling: Sampling
+    sampling: SamplingParams
     choice: int
     position: int  # in the choice's output
     history: Sequence[int] = ()  # the prompt and the output
-    guide: Guide | None = None
+    matcher: GrammarMatcher | None = None
 
-    scores: Scores | None = None
-    candidates: Sequence[tuple[int, float, Scores | None]] = ()  # a beam's, with their logprobs
+    logprobs: Logprobs | None = None
+    candidates: Sequence[tuple[int, float, Logprobs | None]] = ()  # a beam's, with their logprobs
     error: str = ""
 
     @property
@@ -32,21 +32,21 @@ class Draw:
 
 
 @dataclass(slots=True)
-class Read:
+class ChunkReadout:
     """Rows of a prompt whose scores or states are wanted, and what the worker finds of them."""
 
     rows: range  # within the chunk
-    scoring: Scoring | None
+    logprobs_params: LogprobsParams | None
     next_tokens: list[int]
 
-    result: Scored | Pooled | None = None
+    result: PromptLogprobs | PooledStates | None = None
 
 
 @dataclass(slots=True)
-class Shipment:
+class PushChunk:
     """Blocks to push as each layer finishes."""
 
-    shipping: Shipping
+    push: KVPush
     runs: Runs
 
 
@@ -58,19 +58,19 @@ class Chunk:
     tokens: list[int]  # -1 - n stands for the nth token that the running step will sample
     start: int
     blocks: "array[int]"
-    draws: Sequence[Draw] = ()  # from the last token's logits
+    sample_requests: Sequence[SampleRequest] = ()  # from the last token's logits
     choice: int = 0  # names its sequence within the job
     copy: tuple[int, int] | None = None  # a block to copy to another before the step
-    read: Read | None = None
-    shipment: Shipment | None = None
+    readout: ChunkReadout | None = None
+    push_chunk: PushChunk | None = None
     adapter: str = ""
-    given: Sequence[Given] = ()  # counted from the chunk's start
+    input_embeddings: Sequence[InputEmbeddings] = ()  # counted from the chunk's start
 
     @property
     def sampled_rows(self) -> list[int]:
         """Those whose logits or states are used."""
-        last = [len(self.tokens) - 1] if self.draws else []
-        return [*self.read.rows, *last] if self.read else last
+        last = [len(self.tokens) - 1] if self.sample_requests else []
+        return [*self.readout.rows, *last] if self.readout else last
 
 
 def block_runs(sources: "array[int]", targets: list[int]) -> Runs:

@@ -14,18 +14,18 @@ import torch
 from common.errors import StartupError
 from common.machine import free_memory_bytes, usable_cores
 from common.settings import EngineSettings
-from engine.distributed.sharding import ALONE, Seat
-from engine.distributed.tp_group import Team
-from engine.kernels.selector import choose_device, choose_kernels
-from engine.kv_cache.storage import LAYOUT, KvPool, KvShape
+from engine.distributed.sharding import SINGLE_RANK, RankInfo
+from engine.distributed.tp_group import TPGroup
+from engine.kernels.selector import select_device, select_kernels
+from engine.kv_cache.storage import LAYOUT, KVShape, KVStorage
 from engine.models import hub
 from engine.models.checkpoint import Checkpoint, digest
 from engine.models.families import TEXT_PREFIXES
-from engine.models.projections import Site
-from engine.models.registry import Opened, open_model
-from engine.plan import Chunk, Draw
+from engine.models.projections import LoRATarget
+from engine.models.registry import BuiltModel, build_model
+from engine.plan import Chunk, SampleRequest
 from engine.sampling.logits_processors import load_processors
-from engine.sampling.params import Sampling
+from engine.sampling.params import SamplingParams
 from engine.scheduler.scheduler import Scheduler
 from engine.worker import Worker
 
@@ -34,8 +34,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-STEP_TOKENS = {"cpu": 512, "cuda": 8192}
-STALL_TOKENS = {"cpu": 48, "cuda": 2048}  # A CPU's matmul is at full speed from about 16 rows.
+DEFAULT_TOKEN_BUDGET = {"cpu": 512, "cuda": 8192}
+DEFAULT_MAX_STALL_TOKENS = {
+    "cpu": 48,
+    "cuda": 2048,
+}  # A CPU's matmul is at full speed from about 16 rows.
 
 
 @dataclass(frozen=True)
@@ -51,63 +54,67 @@ class LoadedModel:
     scheduler: Scheduler
     worker: Worker
     kv_heads: int  # of all ranks
-    sites: Mapping[str, Site]
+    lora_targets: Mapping[str, LoRATarget]
     takes_virtual_tokens: bool
-    team: Team
+    tp_group: TPGroup
     vision: "Vision | None"
 
     @property
     def pool_tokens(self) -> int:
-        return self.worker.pool.blocks * self.worker.pool.shape.block_size
+        return self.worker.storage.blocks * self.worker.storage.shape.block_size
 
     @property
     def max_request_tokens(self) -> int:
         return min(self.context_length, self.pool_tokens)
 
 
-def load_model(settings: EngineSettings, seat: Seat = ALONE, images: bool = False) -> LoadedModel:
+def load_model(
+    settings: EngineSettings, rank_info: RankInfo = SINGLE_RANK, images: bool = False
+) -> LoadedModel:
     """Every rank of a server calls it. `images` loads the vision tower too, if there is one."""
     began_at = time.monotonic()
-    device = choose_device(settings.device, seat.local.rank)
+    device = select_device(settings.device, rank_info.local.rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    threads = settings.threads or max(1, usable_cores() // seat.local.ranks)
+    threads = settings.threads or max(1, usable_cores() // rank_info.local.ranks)
     torch.set_num_threads(threads)
     processors = load_processors(settings.logits_processor)
     checkpoint = Checkpoint(hub.locate(settings.model, settings.revision))
     tokenizer_digest = checkpoint.tokenizer_digest()
-    dtype = checkpoint.usual_dtype() if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    dtype = checkpoint.main_dtype() if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if device.type == "cpu":
         _check_weights_fit(
-            checkpoint.parameters * dtype.itemsize * seat.local.ranks // seat.shard.ranks
+            checkpoint.parameters * dtype.itemsize * rank_info.local.ranks // rank_info.shard.ranks
         )
-    team = Team(seat.shard, seat.rendezvous, cuda=device.type == "cuda")
-    kernels = choose_kernels(settings, device, dtype, threads)
-    step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[device.type]
-    stall_tokens = settings.max_stall_tokens or STALL_TOKENS[device.type]
-    sequences = min(settings.max_num_seqs, step_tokens)
+    tp_group = TPGroup(rank_info.shard, rank_info.rendezvous, cuda=device.type == "cuda")
+    kernels = select_kernels(settings, device, dtype, threads)
+    token_budget = settings.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET[device.type]
+    max_stall_tokens = settings.max_stall_tokens or DEFAULT_MAX_STALL_TOKENS[device.type]
+    sequences = min(settings.max_num_seqs, token_budget)
 
     def new_worker(blocks: int) -> Worker:
-        pool = KvPool(shape, blocks, device)
-        return Worker(kernels.runner(model.model, pool, step_tokens, sequences), pool, processors)
+        storage = KVStorage(shape, blocks, device)
+        return Worker(
+            kernels.runner(model.model, storage, token_budget, sequences), storage, processors
+        )
 
     try:
-        model = open_model(checkpoint, kernels, device, dtype, settings.max_model_len, team)
+        model = build_model(checkpoint, kernels, device, dtype, settings.max_model_len, tp_group)
         vision = _load_vision(checkpoint, device, dtype) if images else None
-        context_length, heads = model.context_length, len(seat.shard.kv_heads(model.kv_heads))
-        shape = KvShape(model.layers, heads, model.head_dim, settings.block_size, dtype)
+        context_length, heads = model.context_length, len(rank_info.shard.kv_heads(model.kv_heads))
+        shape = KVShape(model.layers, heads, model.head_dim, settings.block_size, dtype)
         fingerprint = _fingerprint(model, shape, checkpoint.weights_digest(), tokenizer_digest)
-        sizes = f"{context_length} {step_tokens} {sequences} {kernels.name == 'triton'}"
-        _check_ranks_agree(team, fingerprint | {"limits or devices": sizes})
+        sizes = f"{context_length} {token_budget} {sequences} {kernels.name == 'triton'}"
+        _check_ranks_agree(tp_group, fingerprint | {"limits or devices": sizes})
         if device.type == "cuda":
-            _rehearse(new_worker(1), sequences, min(context_length, step_tokens // sequences))
-        blocks = _pool_blocks(settings, shape, device, seat.local.ranks)
+            _profile_run(new_worker(1), sequences, min(context_length, token_budget // sequences))
+        blocks = _pool_blocks(settings, shape, device, rank_info.local.ranks)
         blocks = settings.kv_blocks or min(
             blocks, sequences * -(-context_length // shape.block_size)
         )
-        worker = new_worker(blocks := min(team.exchange(blocks)))
+        worker = new_worker(blocks := min(tp_group.all_gather_json(blocks)))
         worker.warm_up()
-        _rehearse(worker, sequences=1, length=1)
+        _profile_run(worker, sequences=1, length=1)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the model does not fit {device}: {error}") from None
     except Exception as error:
@@ -129,12 +136,12 @@ def load_model(settings: EngineSettings, seat: Seat = ALONE, images: bool = Fals
         eos_token_ids=checkpoint.eos_token_ids(),
         context_length=context_length,
         fingerprint=fingerprint,
-        scheduler=Scheduler(blocks, settings.block_size, sequences, step_tokens, stall_tokens),
+        scheduler=Scheduler(blocks, settings.block_size, sequences, token_budget, max_stall_tokens),
         worker=worker,
         kv_heads=model.kv_heads,
-        sites=model.sites,
+        lora_targets=model.lora_targets,
         takes_virtual_tokens=model.takes_virtual_tokens,
-        team=team,
+        tp_group=tp_group,
         vision=vision,
     )
     log.info(
@@ -147,9 +154,9 @@ def load_model(settings: EngineSettings, seat: Seat = ALONE, images: bool = Fals
         threads,
         blocks,
         loaded.pool_tokens,
-        worker.pool.size_bytes / 1e6,
+        worker.storage.size_bytes / 1e6,
     )
-    if loaded.pool_tokens < context_length and not seat.shard.rank:
+    if loaded.pool_tokens < context_length and not rank_info.shard.rank:
         log.warning(
             "the KV pool is smaller than the context of %d tokens, so a request may have only %d",
             context_length,
@@ -168,8 +175,8 @@ def _load_vision(
     return Vision(checkpoint.folder, device, dtype)
 
 
-def _check_ranks_agree(team: Team, facts: dict[str, str]) -> None:
-    first, *others = team.exchange(facts)
+def _check_ranks_agree(tp_group: TPGroup, facts: dict[str, str]) -> None:
+    first, *others = tp_group.all_gather_json(facts)
     for rank, theirs in enumerate(others, 1):
         if parts := [name for name in first if first[name] != theirs[name]]:
             raise StartupError(f"ranks 0 and {rank} differ in {', '.join(parts)}")
@@ -184,15 +191,17 @@ def _check_weights_fit(size_bytes: int) -> None:
         )
 
 
-def _rehearse(worker: Worker, sequences: int, length: int) -> None:
+def _profile_run(worker: Worker, sequences: int, length: int) -> None:
     """Runs a throwaway step in block 0. It compiles the kernels and sets aside their memory."""
-    table = array("i", [0] * -(-length // worker.pool.shape.block_size))
-    draw = Draw(Sampling(max_tokens=1, temperature=1, top_p=0.9), choice=0, position=0)
-    worker.execute([Chunk(i, [0] * length, 0, table, [draw]) for i in range(sequences)])
+    table = array("i", [0] * -(-length // worker.storage.shape.block_size))
+    request = SampleRequest(
+        SamplingParams(max_tokens=1, temperature=1, top_p=0.9), choice=0, position=0
+    )
+    worker.execute([Chunk(i, [0] * length, 0, table, [request]) for i in range(sequences)])
 
 
 def _pool_blocks(
-    settings: EngineSettings, shape: KvShape, device: torch.device, neighbours: int
+    settings: EngineSettings, shape: KVShape, device: torch.device, neighbours: int
 ) -> int:
     if device.type == "cuda":
         # torch keeps what the rehearsal used, so the largest step is already taken off `free`.
@@ -215,7 +224,7 @@ def _pool_blocks(
     return int(budget // shape.block_bytes)
 
 
-def _fingerprint(model: Opened, shape: KvShape, weights: str, tokenizer: str) -> dict[str, str]:
+def _fingerprint(model: BuiltModel, shape: KVShape, weights: str, tokenizer: str) -> dict[str, str]:
     return {
         "weights": weights,
         "architecture": digest(model.architecture),

@@ -1,12 +1,12 @@
 """Tells a stalled engine from a slow one, by the pace of its own last step."""
 
 LOOK_INTERVAL_S = 0.25
-LEAST_PATIENCE_S = 3.0
+MIN_PATIENCE_S = 3.0
 PATIENCE = 4  # times what the last step would explain
 FEW_ROWS = 16  # take little longer than one
 
 
-class Pace:
+class StepWatchdog:
     """The engine's thread marks its turns, and another thread looks at them."""
 
     def __init__(self) -> None:
@@ -35,5 +35,5 @@ class Pace:
     def stalled_s(self) -> float:
         """How long this turn has run, if the last step does not explain that. Otherwise 0."""
         expected_s = self._last_s * max(1, self.rows / max(self._last_rows, FEW_ROWS))
-        stalled = self._waited_s >= max(LEAST_PATIENCE_S, PATIENCE * expected_s)
+        stalled = self._waited_s >= max(MIN_PATIENCE_S, PATIENCE * expected_s)
         return self._waited_s if stalled and self._turns == self._turns_seen else 0.0

@@ -15,8 +15,8 @@ from kv_transfer.interface import (
     CONNECT_TIMEOUT_S,
     STALL_TIMEOUT_S,
     WRITTEN_POLL_S,
-    Parcel,
     Pool,
+    PutBatch,
     Range,
     Region,
     TransferError,
@@ -51,7 +51,7 @@ class GrpcLink:
         self._pool, self._loop = pool, asyncio.get_running_loop()
         self.connected: asyncio.Future[None] = self._loop.create_future()
         self._cause: str | None = None
-        self._parcels: deque[Parcel] = deque()
+        self._batches: deque[PutBatch] = deque()
         self._arrived = asyncio.Event()
         self._task = asyncio.create_task(self._serve(channel, stub))
 
@@ -59,8 +59,8 @@ class GrpcLink:
     def open(self) -> bool:
         return self._cause is None
 
-    def send(self, parcel: Parcel) -> None:
-        self._loop.call_soon_threadsafe(self._enqueue, parcel)
+    def send(self, batch: PutBatch) -> None:
+        self._loop.call_soon_threadsafe(self._enqueue, batch)
 
     def close(self, cause: str) -> None:
         if self._cause is None:
@@ -68,15 +68,15 @@ class GrpcLink:
             self._task.cancel()
             if not self.connected.done():
                 self.connected.set_exception(TransferError(cause))
-            while self._parcels:
-                self._enqueue(self._parcels.popleft())
+            while self._batches:
+                self._enqueue(self._batches.popleft())
 
-    def _enqueue(self, parcel: Parcel) -> None:
+    def _enqueue(self, batch: PutBatch) -> None:
         if self.open:
-            self._parcels.append(parcel)
+            self._batches.append(batch)
             self._arrived.set()
         else:
-            parcel.delivered.set_exception(TransferError(self._cause))
+            batch.delivered.set_exception(TransferError(self._cause))
 
     async def _serve(self, channel: Any, stub: Any) -> None:
         try:
@@ -87,12 +87,12 @@ class GrpcLink:
                 self.connected.set_result(None)
                 while await self._arrived.wait():
                     self._arrived.clear()
-                    while self._parcels:
-                        while not self._parcels[0].written():  # noqa: ASYNC110
+                    while self._batches:
+                        while not self._batches[0].written():  # noqa: ASYNC110
                             await asyncio.sleep(WRITTEN_POLL_S)
-                        for message in self._messages(self._parcels[0]):
+                        for message in self._messages(self._batches[0]):
                             await self._exchange(call, message, STALL_TIMEOUT_S)
-                        self._parcels.popleft().delivered.set_result(None)
+                        self._batches.popleft().delivered.set_result(None)
         except grpc.aio.AioRpcError as error:
             self.close(f"the gRPC data stream failed: {error.details()}")
         except Exception as error:
@@ -108,8 +108,8 @@ class GrpcLink:
         except TimeoutError:
             raise TransferError(f"the gRPC data stream was silent for {timeout_s:g} s") from None
 
-    def _messages(self, parcel: Parcel) -> Iterator[pb.PutRequest]:
-        for ranges in _cut(parcel.ranges, MESSAGE_BYTES):
+    def _messages(self, batch: PutBatch) -> Iterator[pb.PutRequest]:
+        for ranges in _cut(batch.ranges, MESSAGE_BYTES):
             yield pb.PutRequest(
                 epoch=self.epoch,
                 ranges=[pb.PutRange(offset=target, size=size) for _, target, size in ranges],
@@ -117,9 +117,9 @@ class GrpcLink:
             )
 
 
-def _cut(ranges: list[Range], most_bytes: int) -> Iterator[list[Range]]:
-    """Regroups ranges into lists of at most `most_bytes`."""
-    group, room = [], most_bytes
+def _cut(ranges: list[Range], max_bytes: int) -> Iterator[list[Range]]:
+    """Regroups ranges into lists of at most `max_bytes`."""
+    group, room = [], max_bytes
     for source, target, size in ranges:
         while size:
             piece = min(size, room)
@@ -127,7 +127,7 @@ def _cut(ranges: list[Range], most_bytes: int) -> Iterator[list[Range]]:
             source, target, size, room = source + piece, target + piece, size - piece, room - piece
             if not room:
                 yield group
-                group, room = [], most_bytes
+                group, room = [], max_bytes
     if group:
         yield group
 

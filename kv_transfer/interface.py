@@ -44,7 +44,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PutBatch:
     region: Region
     ranges: list[Range]
     written: Callable[[], bool]  # whether the source bytes may be read yet
@@ -61,7 +61,7 @@ class Link(Protocol):
     @property
     def open(self) -> bool: ...
 
-    def send(self, parcel: Parcel) -> None:
+    def send(self, batch: PutBatch) -> None:
         """From any thread, without blocking. Parcels settle in order.
 
         A parcel settles when its bytes are in the remote pool, or with a `TransferError` once the

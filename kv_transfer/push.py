@@ -7,10 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
-from kv_transfer.interface import Link, Parcel, Range, Region
+from kv_transfer.interface import Link, PutBatch, Range, Region
 
 
-class Push:
+class LinkPush:
     """The engine's thread puts, while the request may stop the push at any moment."""
 
     def __init__(self, link: Link, region: Region) -> None:
@@ -29,7 +29,7 @@ class Push:
             self._last = Future()
             self._last.set_running_or_notify_cancel()  # A waiter that leaves cannot cancel it.
             self._last.add_done_callback(partial(self._settle, time.monotonic()))
-            self._link.send(Parcel(self._region, ranges, written, self._last))
+            self._link.send(PutBatch(self._region, ranges, written, self._last))
 
     def stop(self) -> None:
         """Ignores every later put."""

@@ -14,7 +14,7 @@ from kvrelay.v1 import errors_pb2
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 
-MOST_AT_ONCE = 256  # of a batch, or of a blocking client's futures
+MAX_AT_ONCE = 256  # of a batch, or of a blocking client's futures
 READY_POLL_S = 0.1
 RESUME_WITHIN_S = 30.0  # with several addresses
 ROUND_PAUSE_S = 0.25  # after every server has failed
@@ -25,7 +25,7 @@ DEATHS = (
     errors_pb2.ERROR_REASON_NODE_STALLED,
     errors_pb2.ERROR_REASON_NODE_FAILED,
 )
-MOST_DEATHS = 2
+MAX_DEATHS = 2
 OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", -1),
@@ -110,7 +110,7 @@ class Attempts:
         pause_s = 0.0
         if self._failures % len(self._stubs) == 0:
             pause_s = (retry_delay(error) or ROUND_PAUSE_S) * random.uniform(1, 1.5)
-        hopeless = self._deaths > MOST_DEATHS or now + pause_s >= self._give_up_at
+        hopeless = self._deaths > MAX_DEATHS or now + pause_s >= self._give_up_at
         if hopeless or not self._can_pass(error):
             raise error from None
         return max(0, min(pause_s, self._deadline - now))

@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack, cast
 
 import grpc
 
-from kvrelay._attempts import MOST_AT_ONCE, READY_POLL_S, Resumable, Servers
+from kvrelay._attempts import MAX_AT_ONCE, READY_POLL_S, Resumable, Servers
 from kvrelay.completion import Completion
 from kvrelay.errors import typed
 from kvrelay.fields import (
@@ -77,7 +77,7 @@ class AsyncClient:
         timeout: float | None = None,
         **shared: Unpack[RequestFields],
     ) -> list[Completion]:
-        turns = asyncio.Semaphore(MOST_AT_ONCE)
+        turns = asyncio.Semaphore(MAX_AT_ONCE)
 
         async def complete(message: pb.GenerateRequest) -> Completion:
             async with turns:

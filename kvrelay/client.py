@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack, cast
 
 import grpc
 
-from kvrelay._attempts import MOST_AT_ONCE, READY_POLL_S, Resumable, Servers
+from kvrelay._attempts import MAX_AT_ONCE, READY_POLL_S, Resumable, Servers
 from kvrelay.completion import Completion
 from kvrelay.errors import error_details, error_reason, retry_delay, typed
 from kvrelay.fields import (
@@ -43,7 +43,7 @@ class Client:
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
         self._servers = Servers(address, resume_within, api_key, credentials, grpc)
-        self._threads = ThreadPoolExecutor(MOST_AT_ONCE, thread_name_prefix="kvrelay")
+        self._threads = ThreadPoolExecutor(MAX_AT_ONCE, thread_name_prefix="kvrelay")
         self._submitted: set[Future[Completion]] = set()
 
     def wait_until_ready(self, timeout: float = 300.0) -> None:

@@ -10,7 +10,7 @@ from load_balancer.node import Node
 # A familiar node is preferred until it weighs this many times less than the node whose turn it is:
 # until it has a little over twice the load.
 AFFINITY = 5.0
-MOST_HINTS = 100_000
+MAX_HINTS = 100_000
 
 Why = Literal["balanced", "prefix", "routing_key"]
 
@@ -90,5 +90,5 @@ class Balancer:
         for key in filter(None, [*reversed(hints.block_keys), hints.routing_key]):
             self._last_node[key] = node
             self._last_node.move_to_end(key)
-        while len(self._last_node) > MOST_HINTS:
+        while len(self._last_node) > MAX_HINTS:
             self._last_node.popitem(last=False)

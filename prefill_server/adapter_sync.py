@@ -26,7 +26,7 @@ PAUSE_AFTER_REFUSAL_S = 30.0
 PAUSE_BETWEEN_DROPS_S = 5.0
 
 
-class Spreader:
+class AdapterSync:
     def __init__(self, fleet: Fleet, connections: Connections) -> None:
         self._fleet, self._connections = fleet, connections
         self._adapters: dict[str, tuple[str, AdapterFiles]] = {}  # with their digests, by name

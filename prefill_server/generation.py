@@ -11,16 +11,16 @@ from dataclasses import dataclass
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server import lifecycle
 from prefill_server.input.admission import Admission
-from prefill_server.output.responses import Replies, Write
+from prefill_server.output.responses import ResponseWriter, Write
 from prefill_server.registry import Registry
 from prefill_server.request import Emit, Request
 from prefill_server.routing.router import Router
 from prefill_server.sessions import Sessions
-from serving.adapters import Adapters
+from serving.adapters import AdapterRegistry
 
 log = logging.getLogger(__name__)
 
-MOST_UPSTREAM_S = 3600
+MAX_UPSTREAM_S = 3600
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Generation:
     sessions: Sessions
     admission: Admission
     router: Router
-    adapters: Adapters
+    adapters: AdapterRegistry
     log_prompts: bool
 
     async def run(
@@ -38,7 +38,7 @@ class Generation:
         deadline_s: float | None,
         traceparent: str,
         write: Write,
-        live: Callable[[Request, Router, Emit], Awaitable[None]] = lifecycle.live,
+        run_request: Callable[[Request, Router, Emit], Awaitable[None]] = lifecycle.run_request,
         singly: bool = False,
     ) -> None:
         request_id, upstream_s = message.request_id or uuid.uuid4().hex, None
@@ -46,7 +46,7 @@ class Generation:
         if deadline_s is not None:
             timeout_s = min(timeout_s, deadline_s)
         if message.HasField("arrival_unix_ms"):  # Another machine's clock may be ahead.
-            upstream_s = min(max(0, time.time() - message.arrival_unix_ms / 1000), MOST_UPSTREAM_S)
+            upstream_s = min(max(0, time.time() - message.arrival_unix_ms / 1000), MAX_UPSTREAM_S)
         session_id = message.session_id
         async with (
             self.registry.hold(request_id, timeout_s, traceparent) as entry,
@@ -60,25 +60,27 @@ class Generation:
             )
             request.deadline, entry.request = entry.timeline.arrived_at + timeout_s, request
             request.upstream_s, request.traceparent = upstream_s, entry.span.traceparent
-            replies = Replies(request, message, write, self.admission.inputs.vocab_size, singly)
+            replies = ResponseWriter(
+                request, message, write, self.admission.inputs.vocab_size, singly
+            )
 
             async def emit_turn() -> None:
                 # Before the last message, since a client may hang up as soon as it has that.
-                if session and request.answer.finished:
+                if session and request.output.finished:
                     session.record(message, request)
                 await replies.emit()
 
             if session:
                 session.join(request, session_id)
             try:
-                await live(request, self.router, emit_turn if session else replies.emit)
+                await run_request(request, self.router, emit_turn if session else replies.emit)
             finally:
                 if self.log_prompts:
                     self._log_texts(request)
 
     def _log_texts(self, request: Request) -> None:
         decode = self.admission.inputs.tokenizer.decode
-        answers = [decode(choice.output, True) for choice in request.answer.choices]
+        answers = [decode(choice.output, True) for choice in request.output.choices]
         log.info(
             "request %s: prompt %r, answers %r", request.id, decode(request.prompt, True), answers
         )

@@ -4,27 +4,27 @@ import asyncio
 
 from prefill_server.request import Emit, Request
 from prefill_server.routing.faults import NodeFault
-from prefill_server.routing.placement import Displaced, Placement
+from prefill_server.routing.placement import Placement, Preemption
 from prefill_server.routing.router import Router
 
 
-async def live(request: Request, router: Router, emit: Emit) -> None:
+async def run_request(request: Request, router: Router, emit: Emit) -> None:
     """Eviction, drain and failover are the normal path run again, over the output so far too."""
-    answer, successor = request.answer, None
-    while not answer.finished:
+    output, successor = request.output, None
+    while not output.finished:
         placement, successor = successor or await router.place(request), None
-        request.pause = placement.displace
+        request.pause = placement.preempt
         try:
             successor = await _run(request, placement, router, emit)
-        except Displaced:
-            router.note_eviction(request)
+        except Preemption:
+            router.note_preemption(request)
         except NodeFault as fault:
             router.note_failover(request, placement, fault)
         finally:
             placement.close()
-        if not answer.finished:
+        if not output.finished:
             await emit()  # what came just before the placement ended
-    for _ in answer.spell_out():
+    for _ in output.spell_out():
         await asyncio.sleep(0)
     request.timeline.enter("done")
     await emit()
@@ -34,10 +34,10 @@ async def _run(
     request: Request, placement: Placement, router: Router, emit: Emit
 ) -> Placement | None:
     """Runs until the request has finished, or has been given a better place, which it returns."""
-    timeline, answer = request.timeline, request.answer
+    timeline, output = request.timeline, request.output
     timeline.enter("prefill")
     await placement.prefill()
-    if answer.finished:
+    if output.finished:
         return None
     timeline.enter("transfer" if placement.node else "decode")
     await emit()
@@ -54,7 +54,7 @@ async def _run(
             await placement.receive_tokens()
     else:
         await placement.receive_tokens()
-    while not answer.finished:
+    while not output.finished:
         await emit()
         if router.should_move(request, placement) and (successor := await router.move(request)):
             return successor

@@ -8,14 +8,14 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
 from common.errors import RequestFailure
-from common.observability.crash_report import MOST_REQUESTS
+from common.observability.crash_report import MAX_REQUESTS
 from common.observability.telemetry import Telemetry
 from common.observability.tracing import Span
 from common.rpc import CALLER_GONE
 from kvrelay.v1 import errors_pb2 as errors
 from prefill_server.request import Request, Timeline
 
-MOST_ID_CHARACTERS = 256
+MAX_ID_CHARACTERS = 256
 WAITING_STAGES = ("tokenize", "encode", "queue", "allocate", "held")
 LOADING_STAGES = ("transfer", "load")
 PAUSE_READER_AFTER_S = 5
@@ -33,12 +33,12 @@ class Entry:
 
     def facts(self) -> dict[str, str]:
         """For errors and reports, so nothing of its text."""
-        facts = {"request_id": self.id[:MOST_ID_CHARACTERS], "stage": self.timeline.current}
+        facts = {"request_id": self.id[:MAX_ID_CHARACTERS], "stage": self.timeline.current}
         facts["stage_ms"] = f"{1e3 * self.timeline.in_stage_s:.0f}"
         facts["elapsed_ms"] = f"{1e3 * self.timeline.elapsed_s:.0f}"
         if request := self.request:
             facts["prompt_tokens"] = str(len(request.prompt))
-            facts["output_tokens"] = str(request.answer.output_tokens)
+            facts["output_tokens"] = str(request.output.output_tokens)
             facts["failovers"] = str(request.route.failovers)
             if request.route.decode_node:
                 facts["node"] = request.route.decode_node
@@ -47,12 +47,12 @@ class Entry:
 
 class Registry:
     def __init__(
-        self, most_requests: int, slow_reader_timeout_s: float, telemetry: Telemetry
+        self, max_requests: int, slow_reader_timeout_s: float, telemetry: Telemetry
     ) -> None:
         self.draining, self._telemetry = False, telemetry
-        self._most_requests, self._slow_reader_timeout_s = most_requests, slow_reader_timeout_s
+        self._max_requests, self._slow_reader_timeout_s = max_requests, slow_reader_timeout_s
         self._entries: dict[str, Entry] = {}
-        self._ended: deque[dict[str, str]] = deque(maxlen=MOST_REQUESTS)
+        self._ended: deque[dict[str, str]] = deque(maxlen=MAX_REQUESTS)
         self._typical_s = 10.0  # a moving average of how long finished requests took
         self._empty = asyncio.Event()
         self._watch_readers()
@@ -66,7 +66,7 @@ class Registry:
         try:
             self._check_room(request_id)
         except RequestFailure as refusal:
-            facts = {"request_id": request_id[:MOST_ID_CHARACTERS], "ending": "refused"}
+            facts = {"request_id": request_id[:MAX_ID_CHARACTERS], "ending": "refused"}
             self._telemetry.note_end(facts, refusal.reason, span)
             raise
         timeline = Timeline(request_id, asyncio.get_running_loop().time)
@@ -110,7 +110,7 @@ class Registry:
 
     @property
     def room(self) -> int:
-        return self._most_requests - len(self._entries)
+        return self._max_requests - len(self._entries)
 
     def counts(self) -> tuple[int, int]:
         """Requests running, and requests waiting."""
@@ -122,7 +122,7 @@ class Registry:
 
     def recent(self) -> list[dict[str, str]]:
         """From any thread."""
-        held = list(self._entries.values())[-MOST_REQUESTS:]
+        held = list(self._entries.values())[-MAX_REQUESTS:]
         return [*self._ended, *(entry.facts() for entry in held)]
 
     async def drain(self, grace_s: float) -> None:
@@ -144,10 +144,10 @@ class Registry:
     def _check_room(self, request_id: str) -> None:
         self.refuse_if_draining()
         if request_id in self._entries:
-            message = f"request_id {request_id[:MOST_ID_CHARACTERS]!r} is still in use"
+            message = f"request_id {request_id[:MAX_ID_CHARACTERS]!r} is still in use"
             raise RequestFailure(errors.ERROR_REASON_REQUEST_ID_IN_USE, message)
-        if len(self._entries) >= self._most_requests:
-            hint_s, most = self._retry_hint_s(), self._most_requests
+        if len(self._entries) >= self._max_requests:
+            hint_s, most = self._retry_hint_s(), self._max_requests
             message = f"the server holds its limit of {most} requests; try again in {hint_s:.1f} s"
             raise RequestFailure(errors.ERROR_REASON_QUEUE_FULL, message, retry_after_s=hint_s)
 

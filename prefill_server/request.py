@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from common.protocol import head_start_s
-from engine.messages import Given, Origin, Retention
-from engine.sampling.params import Guide, Sampling
-from prefill_server.chat.output_parser import Markup
-from prefill_server.output.state import Answer
-from prefill_server.routing.faults import Faults
+from engine.messages import CacheKeyExtras, InputEmbeddings, Retention
+from engine.sampling.params import GrammarMatcher, SamplingParams
+from prefill_server.chat.output_parser import ParserConfig
+from prefill_server.output.state import OutputState
+from prefill_server.routing.faults import FaultHistory
 
 log = logging.getLogger(__name__)
 
@@ -72,18 +72,18 @@ class Route:
 class Request:
     id: str
     prompt: list[int]
-    origin: Origin
-    sampling: Sampling
-    answer: Answer
+    cache_extras: CacheKeyExtras
+    sampling: SamplingParams
+    output: OutputState
     local_only: bool
     timeline: Timeline
-    given: Sequence[Given] = ()
+    input_embeddings: Sequence[InputEmbeddings] = ()
     virtual_tokens: int = 0  # of an adapter, which lead the prompt unseen by the client
-    guide: Guide | None = None
-    markup: Markup | None = None
+    matcher: GrammarMatcher | None = None
+    parser_config: ParserConfig | None = None
     priority: int = 0
     retention: Sequence[Retention] = ()
-    keeper: int | None = None  # holds its session's blocks
+    pin_id: int | None = None  # holds its session's blocks
     traceparent: str = ""
     upstream_s: float | None = None  # between the client's arrival time and this server's
     last_token_s: float | None = None  # since it arrived
@@ -93,16 +93,16 @@ class Request:
     deadline: float = math.inf
     cached_tokens: int | None = None  # found in the cache by the first placement that ran
     probe: bool = False
-    faults: Faults = field(default_factory=Faults)
+    faults: FaultHistory = field(default_factory=FaultHistory)
     stay_until: float = 0.0  # after a move that came to nothing
     unread_s: int | None = None  # how long the message being written has waited for its client
     pause: Callable[[], None] = lambda: None  # gives up what it holds, until its client reads
     route: Route = field(default_factory=Route)
 
     @property
-    def seats(self) -> int:
+    def num_sequences(self) -> int:
         """How many sequences it runs at once, at most."""
-        return max(len(self.answer.choices), self.sampling.beam_width)
+        return max(len(self.output.choices), self.sampling.beam_width)
 
     @property
     def rank(self) -> float:
@@ -110,7 +110,7 @@ class Request:
         return self.timeline.arrived_at - head_start_s(self.priority)
 
     @property
-    def most_tokens(self) -> int:
+    def max_total_tokens(self) -> int:
         return len(self.prompt) + self.sampling.max_tokens
 
 

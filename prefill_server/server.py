@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import grpc
 
-from common.observability.metrics import Readings
+from common.observability.metrics import MetricsSnapshot
 from common.protocol import with_protocol
 from common.security.access import Dialer
 from common.settings import PrefillSettings
@@ -16,25 +16,25 @@ from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from kvrelay.v1.phases_pb2_grpc import add_PhaseServiceServicer_to_server
 from load_balancer.discovery import Source
 from load_balancer.fleet import Fleet
-from prefill_server.adapter_sync import Spreader
+from prefill_server.adapter_sync import AdapterSync
 from prefill_server.chat.tool_formats import choose_format
 from prefill_server.generation import Generation
-from prefill_server.grpc_api.inference import Inference
-from prefill_server.grpc_api.info import About
-from prefill_server.grpc_api.phases import Phases
+from prefill_server.grpc_api.inference import InferenceService
+from prefill_server.grpc_api.info import InfoReporter
+from prefill_server.grpc_api.phases import PhaseService
 from prefill_server.input.admission import Admission
 from prefill_server.input.images import Images
-from prefill_server.input.limits import Sizes
-from prefill_server.input.prompt import Inputs, Limit
+from prefill_server.input.limits import RequestLimits
+from prefill_server.input.prompt import PromptProcessor, TokenLimit
 from prefill_server.input.sampling_defaults import sampling_defaults
 from prefill_server.openai_api.routes import OpenAiRoutes
 from prefill_server.registry import Registry
 from prefill_server.routing.connections import Connections
-from prefill_server.routing.context import Site
+from prefill_server.routing.context import RoutingContext
 from prefill_server.routing.probes import Probes
 from prefill_server.routing.router import Router
 from prefill_server.sessions import Sessions
-from serving.core import Core
+from serving.core import ServerCore
 from serving.tokenizer import Tokenizer
 
 UNREADY_AFTER_S = 10  # of a stall. Prompts make steps less even here than on a decode node.
@@ -52,7 +52,7 @@ class Peers:
 
 class PrefillServer:
     def __init__(
-        self, settings: PrefillSettings, core: Core, tokenizer: Tokenizer, peers: Peers
+        self, settings: PrefillSettings, core: ServerCore, tokenizer: Tokenizer, peers: Peers
     ) -> None:
         model, engine, telemetry, ranks = core.model, core.engine, core.telemetry, core.ranks
         self._splits = not settings.local_only
@@ -60,18 +60,20 @@ class PrefillServer:
         self._registry = Registry(settings.max_requests, settings.slow_reader_timeout, telemetry)
         fingerprint = with_protocol(model.fingerprint)
         sizes = (engine.scheduler.block_size, model.vocab_size)
-        self._site = Site(engine, *sizes, fingerprint, telemetry, ranks, settings.transfer_checksum)
+        self._context = RoutingContext(
+            engine, *sizes, fingerprint, telemetry, ranks, settings.transfer_checksum
+        )
         connections = Connections(peers.senders, ranks, fingerprint, peers.required_lane)
         self._fleet = Fleet(peers.source, connections, peers.dialer)
-        self.spreader = Spreader(self._fleet, connections)
-        self._probes = Probes(self._site, connections)
+        self.adapter_sync = AdapterSync(self._fleet, connections)
+        self._probes = Probes(self._context, connections)
         sessions = Sessions(engine, settings.max_sessions)
         limit = min(
-            Limit(model.context_length, "the context"),
-            Limit(model.pool_tokens, "the prefill server's KV pool"),
+            TokenLimit(model.context_length, "the context"),
+            TokenLimit(model.pool_tokens, "the prefill server's KV pool"),
         )
         tool_format = choose_format(settings.tool_call_parser, tokenizer.chat_template)
-        inputs = Inputs(
+        inputs = PromptProcessor(
             tokenizer, model.vocab_size, limit, tool_format, Images(model.vision, settings.max_wait)
         )
         from_model = settings.generation_config == "model"
@@ -81,11 +83,17 @@ class PrefillServer:
             defaults=sampling_defaults(model.generation_config if from_model else {}),
             eos_token_ids=model.eos_token_ids,
             processors=model.worker.processors,
-            sizes=Sizes(
-                limit, engine.scheduler, self._fleet.nodes, settings.fallback, self.spreader.is_due
+            sizes=RequestLimits(
+                limit,
+                engine.scheduler,
+                self._fleet.nodes,
+                settings.fallback,
+                self.adapter_sync.is_due,
             ),
         )
-        router = Router(settings, self._site, self._fleet, connections, self._probes, self.spreader)
+        router = Router(
+            settings, self._context, self._fleet, connections, self._probes, self.adapter_sync
+        )
         generation = Generation(
             self._registry,
             sessions,
@@ -95,30 +103,30 @@ class PrefillServer:
             settings.log_prompts,
         )
         name = f"{socket.gethostname()}/{secrets.token_hex(4)}"
-        about = About(
+        about = InfoReporter(
             name=name,
             model=model,
             adapters=core.adapters,
             admission=admission,
-            site=self._site,
+            context=self._context,
             nodes=self._fleet.nodes,
             registry=self._registry,
             sessions=sessions,
             why_not_ready=lambda: self.why_not_ready,
         )
-        self.inference = Inference(generation, inputs, name, about.of_model, about.of_server)
-        self.phases = Phases(generation, name, settings.phases)
+        self.inference = InferenceService(generation, inputs, name, about.of_model, about.of_server)
+        self.phases = PhaseService(generation, name, settings.phases)
         self.answer_http = OpenAiRoutes(self.inference).answer
 
     @property
     def live(self) -> bool:
-        return self._site.engine.live
+        return self._context.engine.live
 
     @property
     def why_not_ready(self) -> str:
         if self._registry.draining or not self.live:
             return "draining" if self.live else "the engine has failed"
-        if self._site.engine.stalled_s >= UNREADY_AFTER_S:
+        if self._context.engine.stalled_s >= UNREADY_AFTER_S:
             return "the engine makes no progress"
         nodes = self._fleet.nodes
         if self._needs_node and all(node.why_unusable for node in nodes):
@@ -126,14 +134,16 @@ class PrefillServer:
             return f"no usable decode node. {reasons or 'None has been discovered'}"
         return ""
 
-    def readings(self) -> Readings:
-        readings = self._site.engine.readings(*self._registry.counts(), self._site.sent_bytes)
+    def metrics_snapshot(self) -> MetricsSnapshot:
+        metrics_snapshot = self._context.engine.metrics_snapshot(
+            *self._registry.counts(), self._context.sent_bytes
+        )
         if not self._splits:
-            return readings
+            return metrics_snapshot
         usable = [it.load for it in self._fleet.nodes if not (it.why_unusable or it.why_suspect)]
         free, total = sum(it.free_blocks for it in usable), sum(it.total_blocks for it in usable)
         use = 1 - free / total if total else 0.0
-        return replace(readings, usable_nodes=len(usable), nodes_cache_use=use)
+        return replace(metrics_snapshot, usable_nodes=len(usable), nodes_cache_use=use)
 
     def recent_requests(self) -> list[dict[str, str]]:
         return self._registry.recent()
@@ -148,5 +158,5 @@ class PrefillServer:
 
     async def drain(self, grace_s: float) -> None:
         await self._registry.drain(grace_s)
-        await self._site.settle(timeout_s=1.0)
+        await self._context.settle(timeout_s=1.0)
         await self._fleet.close()

@@ -20,7 +20,7 @@ from prefill_server.request import Request
 class Session:
     salt: str
     ttl_s: float
-    keeper: int
+    pin_id: int
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     turns_held: int = 0  # running or waiting
     expiry: asyncio.TimerHandle | None = None
@@ -32,13 +32,16 @@ class Session:
         return self.last_turn[1] if request_id == self.last_turn[0] else self.history
 
     def join(self, request: Request, session_id: str) -> None:
-        if request.origin.salt not in ("", self.salt):
+        if request.cache_extras.salt not in ("", self.salt):
             raise invalid_field("cache_salt must be empty in a session, or the session's own")
-        request.origin, request.keeper = replace(request.origin, salt=self.salt), self.keeper
+        request.cache_extras, request.pin_id = (
+            replace(request.cache_extras, salt=self.salt),
+            self.pin_id,
+        )
         request.routing_key = request.routing_key or session_id
 
     def record(self, message: pb.GenerateRequest, request: Request) -> None:
-        before, (choice,) = self.history_for(request.id), request.answer.choices
+        before, (choice,) = self.history_for(request.id), request.output.choices
         self.last_turn = (request.id, before)
         if not message.HasField("chat"):
             self.history = History(tokens=request.prompt[request.virtual_tokens :] + choice.output)
@@ -67,7 +70,7 @@ class Sessions:
 
     def close(self, session_id: str) -> bool:
         if session := self._sessions.pop(session_id, None):
-            self._engine.send(Release(session.keeper))
+            self._engine.send(Release(session.pin_id))
             if session.expiry:
                 session.expiry.cancel()
         return session is not None

@@ -18,16 +18,16 @@ from engine.models import hub
 from engine.models.lora import AdapterFiles, parse_adapter
 from engine.startup import LoadedModel
 from kvrelay.v1 import errors_pb2 as errors
-from serving.tensor_parallel.leader import Ranks
+from serving.tensor_parallel.leader import TPLeader
 
 log = logging.getLogger(__name__)
 
-MOST_NAME_CHARACTERS = 256
+MAX_NAME_CHARACTERS = 256
 WIND_DOWN_S = 0.5  # for a request that its client has just seen end
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedAdapter:
     name: str
     digest: str
     virtual_tokens: NDArray[np.float32]
@@ -41,9 +41,9 @@ def read_adapter(path: str) -> AdapterFiles:
         raise ValueError(str(error)) from None
 
 
-class Adapters:
-    def __init__(self, model: LoadedModel, engine: Engine, ranks: Ranks, most: int) -> None:
-        self.by_name: dict[str, Loaded] = {}
+class AdapterRegistry:
+    def __init__(self, model: LoadedModel, engine: Engine, ranks: TPLeader, most: int) -> None:
+        self.by_name: dict[str, LoadedAdapter] = {}
         self._model, self._engine, self._ranks, self._most = model, engine, ranks, most
         self._users = Counter[str]()  # by digest
         self._turn = asyncio.Lock()
@@ -52,7 +52,7 @@ class Adapters:
     def digests(self) -> set[str]:
         return {loaded.digest for loaded in self.by_name.values()}
 
-    def find(self, name: str) -> Loaded:
+    def find(self, name: str) -> LoadedAdapter:
         if name not in self.by_name:
             message = (
                 f"adapter {name[:100]!r} is not loaded. Loaded: {', '.join(self.by_name) or 'none'}"
@@ -61,7 +61,7 @@ class Adapters:
         return self.by_name[name]
 
     @contextlib.contextmanager
-    def using(self, name: str) -> Iterator[Loaded | None]:
+    def using(self, name: str) -> Iterator[LoadedAdapter | None]:
         """An empty name is the base model."""
         loaded = self.find(name) if name else None
         with self.holding(loaded.digest if loaded else ""):
@@ -77,7 +77,7 @@ class Adapters:
         finally:
             self._users[digest] -= 1
 
-    async def load(self, name: str, files: AdapterFiles) -> Loaded:
+    async def load(self, name: str, files: AdapterFiles) -> LoadedAdapter:
         """A caller that leaves does not cut it short. Loading the same again is no error."""
         return await asyncio.shield(self._load(name, files))
 
@@ -85,13 +85,11 @@ class Adapters:
         """Returns its digest."""
         return await asyncio.shield(self._unload(name))
 
-    async def _load(self, name: str, files: AdapterFiles) -> Loaded:
+    async def _load(self, name: str, files: AdapterFiles) -> LoadedAdapter:
         model = self._model
-        if not (
-            0 < len(name) <= MOST_NAME_CHARACTERS and name.isprintable() and name != model.name
-        ):
+        if not (0 < len(name) <= MAX_NAME_CHARACTERS and name.isprintable() and name != model.name):
             raise invalid_field(
-                f"name must be 1 to {MOST_NAME_CHARACTERS} characters, and not the model's own"
+                f"name must be 1 to {MAX_NAME_CHARACTERS} characters, and not the model's own"
             )
         async with self._turn:
             if name not in self.by_name and len(self.by_name) >= self._most:
@@ -99,13 +97,13 @@ class Adapters:
                 raise RequestFailure(errors.ERROR_REASON_TOO_MANY_ADAPTERS, message)
             try:
                 adapter = await asyncio.to_thread(
-                    parse_adapter, files, model.sites, model.hidden_size
+                    parse_adapter, files, model.lora_targets, model.hidden_size
                 )
                 if len(adapter.virtual_tokens) and not model.takes_virtual_tokens:
                     raise ValueError("this model cannot be prompt-tuned: its layers read token ids")
             except ValueError as error:
                 raise invalid_field(f"adapter {name!r}: {error}") from None
-            loaded = Loaded(name, adapter.digest, adapter.virtual_tokens)
+            loaded = LoadedAdapter(name, adapter.digest, adapter.virtual_tokens)
             if self.by_name.get(name, loaded).digest != adapter.digest:
                 message = f"another adapter is loaded as {name!r}: unload it first"
                 raise RequestFailure(errors.ERROR_REASON_ADAPTER_NAME_IN_USE, message)

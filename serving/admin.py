@@ -16,15 +16,15 @@ from engine.models.lora import AdapterFiles
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from serving import profile
-from serving.adapters import Adapters, read_adapter
+from serving.adapters import AdapterRegistry, read_adapter
 
 log = logging.getLogger(__name__)
 
 KEYS_A_MESSAGE = 16_384
-USUAL_PROFILE_MS, MOST_PROFILE_MS = 5000, 60_000
+DEFAULT_PROFILE_MS, MAX_PROFILE_MS = 5000, 60_000
 
 
-class Spreading(Protocol):
+class FleetAdapters(Protocol):
     """Has a prefill server's decode nodes do likewise."""
 
     async def load(self, name: str, digest: str, files: AdapterFiles) -> list[pb.NodeOutcome]: ...
@@ -32,9 +32,13 @@ class Spreading(Protocol):
     async def unload(self, name: str, digest: str) -> list[pb.NodeOutcome]: ...
 
 
-class Admin:
+class AdminService:
     def __init__(
-        self, engine: Engine, adapters: Adapters, nodes: Spreading | None, drain: Callable[[], None]
+        self,
+        engine: Engine,
+        adapters: AdapterRegistry,
+        nodes: FleetAdapters | None,
+        drain: Callable[[], None],
     ) -> None:
         self._engine, self._adapters, self._nodes, self._drain = engine, adapters, nodes, drain
         self._profiler = ThreadPoolExecutor(1, thread_name_prefix="profile")
@@ -57,7 +61,7 @@ class Admin:
         self, request: pb.FlushCacheRequest, context: Any
     ) -> pb.FlushCacheResponse:
         log.info("flushing the prefix cache, at the request of %s", context.peer())
-        blocks = await self._engine.between_steps(self._engine.scheduler.holdings.flush)
+        blocks = await self._engine.between_steps(self._engine.scheduler.kv_cache.flush)
         return pb.FlushCacheResponse(blocks=blocks)
 
     async def Drain(self, request: pb.DrainRequest, context: Any) -> pb.DrainResponse:
@@ -93,9 +97,9 @@ class Admin:
 
     async def Profile(self, request: pb.ProfileRequest, context: Any) -> pb.ProfileResponse:
         async with failures_as_status(context):
-            if request.duration_ms > MOST_PROFILE_MS:
-                raise invalid_field(f"duration_ms must be at most {MOST_PROFILE_MS}")
-        duration_s = (request.duration_ms or USUAL_PROFILE_MS) / 1000
+            if request.duration_ms > MAX_PROFILE_MS:
+                raise invalid_field(f"duration_ms must be at most {MAX_PROFILE_MS}")
+        duration_s = (request.duration_ms or DEFAULT_PROFILE_MS) / 1000
         seen = await asyncio.wrap_future(self._profiler.submit(profile.record, duration_s))
         lines = (f"{stack} {count}\n" for stack, count in seen.most_common())
         return pb.ProfileResponse(folded_stacks="".join(lines))

@@ -6,15 +6,15 @@ from common.observability.telemetry import Telemetry
 from engine.engine import Engine
 from engine.startup import LoadedModel
 from engine.structured_output.matcher import Grammars
-from serving.adapters import Adapters
-from serving.tensor_parallel.leader import Ranks
+from serving.adapters import AdapterRegistry
+from serving.tensor_parallel.leader import TPLeader
 
 
 @dataclass(frozen=True)
-class Core:
+class ServerCore:
     model: LoadedModel
     engine: Engine
-    ranks: Ranks
-    adapters: Adapters
+    ranks: TPLeader
+    adapters: AdapterRegistry
     grammars: Grammars
     telemetry: Telemetry

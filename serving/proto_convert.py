@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 
-from engine.messages import Branched, Pick, Retention, Token
-from engine.sampling.params import Sampling, Scores, Scoring
+from engine.messages import BeamCandidate, BeamStep, Retention, Token
+from engine.sampling.params import Logprobs, LogprobsParams, SamplingParams
 from kvrelay.v1 import decode_pb2 as decode
 from kvrelay.v1 import inference_pb2 as pb
 
@@ -13,7 +13,7 @@ SAME_NAMES = (
 )
 
 
-def sampling_message(sampling: Sampling) -> decode.ResolvedSampling:
+def sampling_message(sampling: SamplingParams) -> decode.ResolvedSampling:
     message = decode.ResolvedSampling(
         **{name: getattr(sampling, name) for name in SAME_NAMES},
         stop_token_ids=sampling.stop_token_ids,
@@ -21,28 +21,30 @@ def sampling_message(sampling: Sampling) -> decode.ResolvedSampling:
         logit_bias=dict(sampling.logit_bias),
         processors=[pb.ProcessorCall(name=n, argument=text) for n, text in sampling.processors],
     )
-    if scoring := sampling.scoring:
+    if logprobs_params := sampling.logprobs_params:
         wanted = pb.PromptScoring(
-            top=scoring.top, token_ids=scoring.token_ids, raw_logits=scoring.logits
+            top=logprobs_params.top,
+            token_ids=logprobs_params.token_ids,
+            raw_logits=logprobs_params.logits,
         )
         message.scoring.CopyFrom(wanted)
     return message
 
 
-def parse_sampling(message: decode.ResolvedSampling) -> Sampling:
+def parse_sampling(message: decode.ResolvedSampling) -> SamplingParams:
     has = message.HasField
-    return Sampling(
+    return SamplingParams(
         **{name: getattr(message, name) for name in SAME_NAMES},
         stop_token_ids=frozenset(message.stop_token_ids),
         repetition_penalty=message.repetition_penalty if has("repetition_penalty") else 1.0,
         logit_bias=tuple(message.logit_bias.items()),
         processors=tuple((call.name, call.argument) for call in message.processors),
-        scoring=parse_scoring(message.scoring) if has("scoring") else None,
+        logprobs_params=parse_logprobs_params(message.scoring) if has("scoring") else None,
     )
 
 
-def parse_scoring(message: pb.PromptScoring) -> Scoring:
-    return Scoring(message.top, tuple(message.token_ids), message.raw_logits)
+def parse_logprobs_params(message: pb.PromptScoring) -> LogprobsParams:
+    return LogprobsParams(message.top, tuple(message.token_ids), message.raw_logits)
 
 
 def retention_message(wish: Retention) -> pb.CacheRetention:
@@ -67,43 +69,45 @@ def parse_retention(
     ]
 
 
-def write_scores(scores: Scores, message: pb.TokenLogprobs) -> None:
-    message.token_id, message.logprob = scores.token_id, scores.logprob
-    message.logits = scores.logits
-    for field, options in ((message.top, scores.top), (message.named, scores.named)):
+def write_logprobs(logprobs: Logprobs, message: pb.TokenLogprobs) -> None:
+    message.token_id, message.logprob = logprobs.token_id, logprobs.logprob
+    message.logits = logprobs.logits
+    for field, options in ((message.top, logprobs.top), (message.named, logprobs.named)):
         for token, logprob in options:
             field.add(token_id=token, logprob=logprob)
 
 
-def write_tokens(tag: int, event: Token | Branched, message: decode.FollowResponse) -> None:
-    if isinstance(event, Branched):
+def write_tokens(tag: int, event: Token | BeamStep, message: decode.FollowResponse) -> None:
+    if isinstance(event, BeamStep):
         step = message.beam_steps.add(tag=tag)
-        for it in event.picks:
-            pick = step.picks.add(parent=it.parent, token_id=it.token_id, total=it.total)
-            pick.ends = it.ends
-            if it.scores:
-                write_scores(it.scores, pick.logprobs)
-    elif event.scores:
-        write_scores(event.scores, message.scored.add(tag=tag).logprobs)
+        for it in event.candidates:
+            candidate = step.picks.add(parent=it.parent, token_id=it.token_id, total=it.total)
+            candidate.ends = it.ends
+            if it.logprobs:
+                write_logprobs(it.logprobs, candidate.logprobs)
+    elif event.logprobs:
+        write_logprobs(event.logprobs, message.scored.add(tag=tag).logprobs)
     else:
         message.tags.append(tag)
         message.token_ids.append(event.token_id)
 
 
-def parse_tokens(message: decode.FollowResponse) -> Iterator[tuple[int, int | Scores | Branched]]:
+def parse_tokens(message: decode.FollowResponse) -> Iterator[tuple[int, int | Logprobs | BeamStep]]:
     """Each with its tag, which tells its choice."""
     yield from zip(message.tags, message.token_ids, strict=True)
     for scored in message.scored:
-        yield scored.tag, _parse_scores(scored.logprobs)
+        yield scored.tag, _parse_logprobs(scored.logprobs)
     for step in message.beam_steps:
-        yield step.tag, Branched([_parse_pick(pick) for pick in step.picks])
+        yield step.tag, BeamStep([_parse_pick(candidate) for candidate in step.picks])
 
 
-def _parse_pick(pick: decode.BeamPick) -> Pick:
-    scores = _parse_scores(pick.logprobs) if pick.HasField("logprobs") else None
-    return Pick(pick.parent, pick.token_id, pick.total, pick.ends, scores)
+def _parse_pick(candidate: decode.BeamPick) -> BeamCandidate:
+    logprobs = _parse_logprobs(candidate.logprobs) if candidate.HasField("logprobs") else None
+    return BeamCandidate(
+        candidate.parent, candidate.token_id, candidate.total, candidate.ends, logprobs
+    )
 
 
-def _parse_scores(message: pb.TokenLogprobs) -> Scores:
+def _parse_logprobs(message: pb.TokenLogprobs) -> Logprobs:
     top, named = ([(it.token_id, it.logprob) for it in of] for of in (message.top, message.named))
-    return Scores(message.token_id, message.logprob, top, named, message.logits)
+    return Logprobs(message.token_id, message.logprob, top, named, message.logits)

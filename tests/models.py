@@ -85,10 +85,10 @@ def save_vision_model(folder):
     tokenizer, sizes = byte_tokenizer(), {"num_hidden_layers": 1, "num_attention_heads": 2}
     tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
     tokenizer.add_tokens(["<image>", "<fake_token_around_image>", "<global-img>", *tiles], True)
-    pictures = Idefics3ImageProcessorPil(
+    images_PIC = Idefics3ImageProcessorPil(
         size={"longest_edge": 64}, max_image_size={"longest_edge": 32}
     )
-    Idefics3Processor(pictures, tokenizer, 4, PARTS_TEMPLATE).save_pretrained(folder)
+    Idefics3Processor(images_PIC, tokenizer, 4, PARTS_TEMPLATE).save_pretrained(folder)
     config = AutoConfig.for_model(
         "idefics3",
         text_config=TINY | {"vocab_size": 301, "eos_token_id": EOS, "pad_token_id": 0},

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from cli.bench.flags import POSITIVE, Counts, Several, parse_workload, workload_flags
-from cli.bench.workload import Job, Limits, Prompts, read_trace
+from cli.bench.workload import BenchRequest, Limits, Prompts, read_trace
 from cli.config import keep_strongest
 from cli.flags import flag
 from cli.help import Subcommand
@@ -113,7 +113,10 @@ def _check(target: str, values: dict[str, Any]) -> None:
 
 
 async def _measure(
-    target: str, loads: list[tuple[str, Any, list[Job]]], limits: Limits, values: dict[str, Any]
+    target: str,
+    loads: list[tuple[str, Any, list[BenchRequest]]],
+    limits: Limits,
+    values: dict[str, Any],
 ) -> list[dict[str, Any]]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
@@ -123,7 +126,7 @@ async def _measure(
     console, runs = Console(markup=False, highlight=False, soft_wrap=True), []
     account = (values["timeout"], values["served_model_name"], values["api_key"])
     async with targets.connect(target, *account) as ask:
-        (warm_up,) = await load.send(ask, [Job(0, 8, 2)], Prompts(values["token_ids"]))
+        (warm_up,) = await load.send(ask, [BenchRequest(0, 8, 2)], Prompts(values["token_ids"]))
         if warm_up.error:
             raise click.ClickException(f"{target} failed a first request: {warm_up.error}")
         for kind, level, jobs in loads:

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from cli.bench.workload import MOST_TOKENS, Limits, Workload
+from cli.bench.workload import MAX_TOKENS, Limits, Workload
 from cli.flags import Command, FiniteFloat, flag, parse
 
 POSITIVE = FiniteFloat(min=0, min_open=True)
@@ -28,7 +28,7 @@ class Counts(Several):
     """The same, or a range."""
 
     def __init__(self, least: int = 1) -> None:
-        super().__init__(click.IntRange(least, MOST_TOKENS), "N|A,B|A-B")
+        super().__init__(click.IntRange(least, MAX_TOKENS), "N|A,B|A-B")
 
     def convert(self, value: Any, param: Any, ctx: Any) -> Sequence[int]:
         if "-" not in str(value)[1:]:

@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 
 from cli.bench.targets import Ask, Reply
-from cli.bench.workload import Job, Limits, Prompts
+from cli.bench.workload import BenchRequest, Limits, Prompts
 
 IN_TIME_SHARE = 0.9  # of its requests, for a load to count as sustained
 
 
 async def send(
     ask: Ask,
-    jobs: Sequence[Job],
+    jobs: Sequence[BenchRequest],
     prompts: Prompts,
     concurrency: int | None = None,
     finished: Callable[[], None] = lambda: None,
@@ -24,7 +24,7 @@ async def send(
     """Each job goes at its time, or as soon after as `concurrency` allows."""
     room, began_at = asyncio.Semaphore(concurrency or len(jobs)), time.perf_counter()
 
-    async def one(job: Job) -> Reply:
+    async def one(job: BenchRequest) -> Reply:
         try:
             return await ask(prompts.of(job), job.output_tokens)
         finally:

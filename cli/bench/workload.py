@@ -10,11 +10,11 @@ from typing import Any
 from cli.lines import json_object, numbered_lines
 
 TRACE_BLOCK_TOKENS = 512  # what one of Mooncake's hash ids stands for
-MOST_TOKENS = 10_000_000
+MAX_TOKENS = 10_000_000
 
 
 @dataclass(frozen=True)
-class Job:
+class BenchRequest:
     at_s: float
     prompt_tokens: int
     output_tokens: int
@@ -45,13 +45,13 @@ class Workload:
     prefixes: int = 1
     seed: int = 0
 
-    def jobs(self, rate: float = math.inf) -> list[Job]:
+    def jobs(self, rate: float = math.inf) -> list[BenchRequest]:
         """Poisson arrivals. Every rate has the same requests and the same pattern in time."""
         source, at_s, jobs = random.Random(self.seed), 0.0, []
         for _ in range(self.requests):
             prompt, output = source.choice(self.prompt_tokens), source.choice(self.output_tokens)
             prefix = (source.randrange(self.prefixes), self.shared_prefix_tokens)
-            jobs.append(Job(at_s, prompt, output, (prefix,)))
+            jobs.append(BenchRequest(at_s, prompt, output, (prefix,)))
             at_s += source.expovariate(1) / rate
         return jobs
 
@@ -64,7 +64,7 @@ class Prompts:
         self._source = random.Random()
         self._salt = self._source.random()
 
-    def of(self, job: Job) -> list[int]:
+    def of(self, job: BenchRequest) -> list[int]:
         tokens: list[int] = []
         for piece, length in job.shared:
             tokens += random.Random(f"{self._salt} {piece}").choices(self._token_ids, k=length)
@@ -73,7 +73,7 @@ class Prompts:
         return tokens[: job.prompt_tokens]
 
 
-def read_trace(path: Path, speed: float = 1.0) -> list[Job]:
+def read_trace(path: Path, speed: float = 1.0) -> list[BenchRequest]:
     """Mooncake's JSONL: timestamp (ms), input_length, output_length and, if wanted, hash_ids."""
     rows = []
     with path.open("rb") as file:
@@ -85,7 +85,7 @@ def read_trace(path: Path, speed: float = 1.0) -> list[Job]:
     if not rows:
         raise ValueError(f"{path} has no requests")
     first_ms = min(row[0] for row in rows)
-    jobs = [Job((at_ms - first_ms) / 1000 / speed, *rest) for at_ms, *rest in rows]  # type: ignore[arg-type]
+    jobs = [BenchRequest((at_ms - first_ms) / 1000 / speed, *rest) for at_ms, *rest in rows]  # type: ignore[arg-type]
     return sorted(jobs, key=lambda job: job.at_s)
 
 
@@ -95,7 +95,7 @@ def _trace_row(row: dict[str, Any]) -> tuple[float, int, int, tuple[tuple[int, i
         raise ValueError(f"timestamp must be a number of milliseconds, not {at_ms!r}")
     for name in ("input_length", "output_length"):
         value = row.get(name, math.nan)
-        if type(value) not in (int, float) or not 1 <= value <= MOST_TOKENS or value % 1:
+        if type(value) not in (int, float) or not 1 <= value <= MAX_TOKENS or value % 1:
             raise ValueError(f"{name} must be a whole number from 1 on, not {row.get(name)!r}")
     if not isinstance(ids, list) or any(type(piece) is not int for piece in ids):
         raise ValueError("hash_ids must be a list of whole numbers")

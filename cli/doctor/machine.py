@@ -11,12 +11,12 @@ from cli.doctor.finding import Finding
 from common.errors import StartupError
 from common.machine import free_memory_bytes, usable_cores
 from common.settings import EngineSettings, ServerSettings
-from engine.kernels.selector import choose_device, choose_kernels
+from engine.kernels.selector import select_device, select_kernels
 from kv_transfer.interface import TransferError
 from kv_transfer.lanes import has_lane
 from kv_transfer.ucx.library import Ucx, rdma_cards
 
-LEAST_SHARED_BYTES = 256 << 20
+MIN_SHARED_BYTES = 256 << 20
 RDMA_BUILD = "give --ucx-library the libucp.so.0 of conda-forge's ucx or of the card's vendor"
 
 
@@ -28,8 +28,8 @@ def examine(engine: EngineSettings, server: ServerSettings) -> Iterator[Finding]
 
 def _compute(settings: EngineSettings) -> Iterator[Finding]:
     try:
-        device = choose_device(settings.device)
-        kernels = choose_kernels(settings, device, torch.bfloat16, threads=1).name
+        device = select_device(settings.device)
+        kernels = select_kernels(settings, device, torch.bfloat16, threads=1).name
     except StartupError as error:
         yield Finding("FAIL", "device", str(error), "change --device or --kernels")
         return
@@ -84,7 +84,7 @@ def _limits() -> Iterator[Finding]:
     if Path("/dev/shm").is_dir():
         free = shutil.disk_usage("/dev/shm").free
         text = f"{free / 2**20:,.0f} MiB free"
-        if free < LEAST_SHARED_BYTES:
+        if free < MIN_SHARED_BYTES:
             remedy = "UCX's shared-memory lanes need more: --shm-size=1g, or an emptyDir in memory"
             yield Finding("warn", "/dev/shm", text, remedy)
         else:

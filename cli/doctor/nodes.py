@@ -16,8 +16,8 @@ from common.errors import StartupError
 from common.protocol import mismatch, with_protocol
 from common.security.access import Dialer
 from common.settings import EngineSettings, ServerSettings
-from engine.kv_cache.push import Shipping
-from engine.kv_cache.storage import KvPool
+from engine.kv_cache.push import KVPush
+from engine.kv_cache.storage import KVStorage
 from engine.plan import block_runs
 from engine.startup import load_model
 from kv_transfer import transports
@@ -27,7 +27,7 @@ from kvrelay.v1.decode_pb2_grpc import DecodeServiceStub
 from load_balancer.discovery import DiscoveryError, Source
 from load_balancer.node import Node
 from prefill_server.routing.connections import Connection, Connections
-from serving.tensor_parallel.leader import Ranks
+from serving.tensor_parallel.leader import TPLeader
 
 BLOCKS = 128
 TIMEOUT_S = 8.0
@@ -44,7 +44,7 @@ async def examine(
         if not (addresses := await anext(source.watch())):
             raise DiscoveryError("no decode node is listed")
         model = load_model(replace(engine, kv_blocks=BLOCKS, enforce_eager=True))
-        dialer, pool = Dialer(server), model.worker.pool
+        dialer, pool = Dialer(server), model.worker.storage
         senders = transports.open_senders(server, transports.load_ucx(server), pool, dialer)
     except (DiscoveryError, StartupError) as error:
         return report(
@@ -52,7 +52,7 @@ async def examine(
         )
     fingerprint = with_protocol(model.fingerprint)
     connections = Connections(
-        senders, Ranks(model, [], on_loss=print), fingerprint, server.require_lane
+        senders, TPLeader(model, [], on_loss=print), fingerprint, server.require_lane
     )
     for address in addresses:
         channel, stub = dialer.open(address, DecodeServiceStub)
@@ -61,7 +61,11 @@ async def examine(
 
 
 async def _examine_node(
-    address: Address, stub: Any, connections: Connections, fingerprint: dict[str, str], pool: KvPool
+    address: Address,
+    stub: Any,
+    connections: Connections,
+    fingerprint: dict[str, str],
+    pool: KVStorage,
 ) -> Finding:
     name, node = str(address), Node(address)
     try:
@@ -97,7 +101,10 @@ async def _examine_node(
 
 
 async def _transfer(
-    connection: Connection, status: pb.GetStatusResponse, fingerprint: dict[str, str], pool: KvPool
+    connection: Connection,
+    status: pb.GetStatusResponse,
+    fingerprint: dict[str, str],
+    pool: KVStorage,
 ) -> tuple[int, float]:
     """Fills a real lease and releases it unloaded, so that nothing enters the node's cache."""
     tokens = min(
@@ -125,7 +132,7 @@ async def _transfer(
     )
     runs = block_runs(array("i", range(len(table.blocks))), list(table.blocks))
     push, began_at = (
-        Shipping(connection.link, regions, reply.lease.pool_blocks),
+        KVPush(connection.link, regions, reply.lease.pool_blocks),
         time.perf_counter(),
     )
     for layer in range(pool.shape.layers):

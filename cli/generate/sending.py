@@ -14,7 +14,7 @@ from kvrelay.v1.errors_pb2 import ERROR_REASON_DRAINING, ERROR_REASON_NO_DECODE_
 BUSY_LIMIT_S = 600.0
 ABSENT_LIMIT_S = 10.0
 NODELESS_LIMIT_S = 120.0  # for a decode node to start again
-MOST_NODE_FAULTS = 2  # A request may itself be their cause.
+MAX_NODE_FAULTS = 2  # A request may itself be their cause.
 PAUSE_S = 0.25
 LONGEST_PAUSE_S = 5.0
 
@@ -38,7 +38,7 @@ class Sender:
             except Error as error:
                 trouble = self._trouble(error)
                 faults += trouble == "fault"
-                if faults > MOST_NODE_FAULTS or not self._wait_after(error, trouble):
+                if faults > MAX_NODE_FAULTS or not self._wait_after(error, trouble):
                     raise
             else:
                 self._since.clear()

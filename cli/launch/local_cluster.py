@@ -48,7 +48,7 @@ class Child:
             self.process.send_signal(number)
 
 
-class Cluster:
+class LocalCluster:
     def __init__(
         self,
         engine: EngineSettings,

@@ -11,12 +11,12 @@ from typing import Any
 
 from cli.launch.signals import first_of
 from common.errors import RankLost, StartupError
-from engine.distributed.sharding import ALONE, Seat, Shard
+from engine.distributed.sharding import SINGLE_RANK, RankInfo, Shard
 
 RENDEZVOUS = "KVRELAY_RENDEZVOUS"  # set for the ranks that a server starts itself
 
 
-def launched_seat(tensor_parallel: int) -> Seat | None:
+def launched_rank(tensor_parallel: int) -> RankInfo | None:
     """If torchrun, or rank 0, has started this process."""
     given = os.environ
     launcher = "TORCHELASTIC_RUN_ID" in given or tensor_parallel > 1
@@ -29,7 +29,7 @@ def launched_seat(tensor_parallel: int) -> Seat | None:
         raise StartupError(f"RANK, WORLD_SIZE or their LOCAL_ forms: {error}") from None
     if tensor_parallel not in (1, shard.ranks):
         raise StartupError(f"--tensor-parallel is {tensor_parallel}, but WORLD_SIZE {shard.ranks}")
-    return Seat(shard, local, given.get(RENDEZVOUS, "env://"), given.get("MASTER_ADDR", ""))
+    return RankInfo(shard, local, given.get(RENDEZVOUS, "env://"), given.get("MASTER_ADDR", ""))
 
 
 class Children:
@@ -41,19 +41,19 @@ class Children:
         self._last_words: list[asyncio.Task[str]] = []
 
     @contextlib.contextmanager
-    def meeting(self) -> Iterator[Seat]:
+    def meeting(self) -> Iterator[RankInfo]:
         """They find each other through a private file, and talk over loopback."""
         if self._ranks == 1:
-            yield ALONE
+            yield SINGLE_RANK
             return
         for library in ("GLOO", "NCCL"):
             os.environ.setdefault(
                 f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo"
             )
         with tempfile.TemporaryDirectory(prefix="kvrelay-") as folder:
-            yield Seat(Shard(0, self._ranks), Shard(0, self._ranks), f"file://{folder}/ranks")
+            yield RankInfo(Shard(0, self._ranks), Shard(0, self._ranks), f"file://{folder}/ranks")
 
-    async def start(self, seat: Seat, arguments: list[str]) -> None:
+    async def start(self, rank_info: RankInfo, arguments: list[str]) -> None:
         for rank in range(1, self._ranks):
             numbers = {"RANK": rank, "WORLD_SIZE": self._ranks}
             environment = {
@@ -65,7 +65,7 @@ class Children:
                 *(sys.executable, "-P", "-m", "cli.main", *arguments, "--supervised"),
                 stdin=PIPE,
                 stdout=PIPE,
-                env=os.environ | environment | {RENDEZVOUS: seat.rendezvous},
+                env=os.environ | environment | {RENDEZVOUS: rank_info.rendezvous},
                 start_new_session=True,
             )
             self._processes.append(process)

@@ -85,7 +85,7 @@ def _capacities(
     from cli.plan.costs import busy, measure
     from cli.plan.simulation import Simulation
     from common.errors import StartupError
-    from engine.kernels.selector import choose_device
+    from engine.kernels.selector import select_device
     from engine.startup import load_model
 
     def simulation(settings: EngineSettings) -> Simulation:
@@ -98,7 +98,7 @@ def _capacities(
         return Simulation(workload, limits, model.scheduler.empty_copy, measure(model).of)
 
     cores, threads = usable_cores(), settings.threads or 1
-    if on_gpus := choose_device(settings.device).type == "cuda":
+    if on_gpus := select_device(settings.device).type == "cuda":
         nodes, local_size = torch.cuda.device_count(), 1
     else:
         nodes = local_size = max(1, cores // threads)

@@ -10,15 +10,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from engine.plan import Chunk, Draw
-from engine.sampling.params import Sampling
+from engine.plan import Chunk, SampleRequest
+from engine.sampling.params import SamplingParams
 from engine.startup import LoadedModel
 
 ROUNDS = 3
 DECODE_ROWS = (1, 2, 4, 8, 16, 32)
 PROMPT_ROWS = 128
 LONG_CONTEXT = 1024
-GREEDY = Draw(Sampling(max_tokens=1), choice=0, position=0)
+GREEDY = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ class Costs:
 
 
 def measure(model: LoadedModel) -> Costs:
-    scheduler, pool = model.scheduler, model.worker.pool
-    rows = [count for count in DECODE_ROWS if count <= scheduler.max_sequences]
-    prompt_rows = min(PROMPT_ROWS, scheduler.step_tokens, model.max_request_tokens // 2)
+    scheduler, pool = model.scheduler, model.worker.storage
+    rows = [count for count in DECODE_ROWS if count <= scheduler.max_num_seqs]
+    prompt_rows = min(PROMPT_ROWS, scheduler.token_budget, model.max_request_tokens // 2)
     far = min(LONG_CONTEXT, model.max_request_tokens - prompt_rows)
     readers = min(4, rows[-1])
-    blocks = scheduler.holdings.blocks_for(far + prompt_rows)
+    blocks = scheduler.kv_cache.blocks_for(far + prompt_rows)
     pool.tensor[:, : readers * blocks] = 0.01  # Pages that were never written all read as one.
 
     def step(sequences: int, length: int, start: int) -> list[Chunk]:
@@ -83,7 +83,7 @@ def measure(model: LoadedModel) -> Costs:
 def busy(neighbour: LoadedModel) -> Iterator[None]:
     """Keeps a model decoding. Nodes on one machine share its memory bandwidth and its caches."""
     done = threading.Event()
-    rows = min(4, neighbour.scheduler.max_sequences)
+    rows = min(4, neighbour.scheduler.max_num_seqs)
     step = [Chunk(0, [1], 0, array("i", [0]), [GREEDY])] * rows
 
     def decode() -> None:

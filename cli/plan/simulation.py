@@ -9,9 +9,9 @@ from typing import Literal
 
 from cli.bench.load import IN_TIME_SHARE
 from cli.bench.workload import Limits, Prompts, Workload
-from engine.messages import Load, Receive, Reserve, Reserved, Run, Token, Work
+from engine.messages import JobInput, Load, Receive, Reserve, Reserved, Run, Token
 from engine.plan import Chunk
-from engine.sampling.params import Sampling
+from engine.sampling.params import SamplingParams
 from engine.scheduler.scheduler import Scheduler
 
 Role = Literal["prefill", "decode", "local"]
@@ -56,17 +56,17 @@ class Simulation:
             if not busy:
                 now = max(now, waiting[0][1].at_s)
             while waiting and waiting[0][1].at_s <= now:
-                if patient and held >= scheduler.max_sequences and busy:
+                if patient and held >= scheduler.max_num_seqs and busy:
                     break
                 (index, job), held = waiting.popleft(), held + 1
                 command = Receive if role == "decode" else Reserve
-                scheduler.handle(command(index, Work(prompts.of(job), arrived_at=job.at_s)))
+                scheduler.handle(command(index, JobInput(prompts.of(job), arrived_at=job.at_s)))
             if chunks := scheduler.plan():
                 now += self.step_seconds(chunks)
                 scheduler.complete(chunks, [0] * len(chunks))
             events = scheduler.take_events()
             for index, event in events:
-                sampling = Sampling(wanted[index])
+                sampling = SamplingParams(wanted[index])
                 if isinstance(event, Reserved) and role == "decode":
                     times[index].append(jobs[index].at_s)  # The first token came with the request.
                     scheduler.handle(Load(index))

@@ -8,7 +8,7 @@ import traceback
 
 log = logging.getLogger(__name__)
 
-MOST_REQUESTS = 32  # of those that have ended, and as many of those that are held
+MAX_REQUESTS = 32  # of those that have ended, and as many of those that are held
 
 
 def log_report(cause: str, requests: list[dict[str, str]]) -> None:

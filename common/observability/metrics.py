@@ -15,7 +15,7 @@ TRANSPORTS = ("ucx", "grpc")
 
 
 @dataclass(frozen=True)
-class Readings:
+class MetricsSnapshot:
     blocks_used: int = 0
     blocks_capacity: int = 0
     requests_running: int = 0
@@ -28,7 +28,7 @@ class Readings:
     block_size: int = 0
 
 
-def summary(before: Readings, now: Readings, seconds: float) -> str:
+def summary(before: MetricsSnapshot, now: MetricsSnapshot, seconds: float) -> str:
     """Empty if the server was idle."""
     read = now.prompt_tokens_computed - before.prompt_tokens_computed
     written = now.tokens_generated - before.tokens_generated
@@ -42,7 +42,7 @@ def summary(before: Readings, now: Readings, seconds: float) -> str:
     )
 
 
-def families(now: Readings, info: dict[str, str]) -> Iterator[Metric]:
+def families(now: MetricsSnapshot, info: dict[str, str]) -> Iterator[Metric]:
     yield InfoMetricFamily("kvrelay", "This server's role, model and version.", info)
     for name, text, value in (
         ("kv_blocks_used", "KV blocks that a request, lease or session holds.", now.blocks_used),
@@ -67,7 +67,7 @@ def families(now: Readings, info: dict[str, str]) -> Iterator[Metric]:
     yield moved
 
 
-def vllm_families(now: Readings, model: str) -> Iterator[Metric]:
+def vllm_families(now: MetricsSnapshot, model: str) -> Iterator[Metric]:
     """What inference gateways and autoscalers read from vLLM."""
     # A prefill server's own pool is nearly empty even while its nodes are full.
     use = max(now.blocks_used / max(1, now.blocks_capacity), now.nodes_cache_use)

@@ -42,8 +42,8 @@ class Telemetry:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"kvrelay_{name}", text, labels, registry=registry)
 
-        self.first_token_s = histogram("first_token_seconds", "Arrival to first token.", SECONDS)
-        self.token_gap_s = histogram("token_gap_seconds", "Waits for a next token.", GAPS)
+        self.ttft_s = histogram("first_token_seconds", "Arrival to first token.", SECONDS)
+        self.itl_s = histogram("token_gap_seconds", "Waits for a next token.", GAPS)
         self.transfer_bytes = histogram("transfer_size_bytes", "KV sent for a placement.", SIZES)
         self.transfer_rate = histogram(
             "transfer_rate_bytes_per_second", "KV sent, over the time it was in flight.", RATES
@@ -53,7 +53,7 @@ class Telemetry:
         self.retries = counter("retries", "Tries for a lease that a node's fault ended.")
         self.fallbacks = counter("fallbacks", "Placements made locally under --fallback.")
         self.failovers = counter("failovers", "Nodes that failed while they held a request.")
-        self.evictions = counter("evictions", "Times that a request gave up its blocks.")
+        self.preemptions = counter("evictions", "Times that a request gave up its blocks.")
         self._stage_s = histogram("stage_seconds", "Time in each stage.", SECONDS, "stage")
         self._ended = counter("requests_ended", "Requests or leases that ended, however.")
         self._errors = counter("errors", "Requests or leases that ended in an error.", "reason")

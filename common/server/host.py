@@ -57,7 +57,7 @@ class Role(Services, Protocol):
     @property
     def why_not_ready(self) -> str: ...
 
-    def readings(self) -> metrics.Readings: ...
+    def metrics_snapshot(self) -> metrics.MetricsSnapshot: ...
 
     def recent_requests(self) -> list[dict[str, str]]:
         """For a crash report, from any thread."""
@@ -110,7 +110,7 @@ class Host:
         await self._set_health(serving=False)
         await self._grpc.start()
         self._role, reported = role, None
-        self._summarise(role, role.readings())
+        self._summarise(role, role.metrics_snapshot())
         while True:
             if (why_not := role.why_not_ready) != reported:
                 await self._set_health(serving=not why_not)
@@ -130,10 +130,12 @@ class Host:
         log_report(cause, self._role.recent_requests() if self._role else [])
 
     def collect(self) -> Iterator[prometheus_client.Metric]:
-        readings = self._role.readings() if self._role else metrics.Readings()
-        yield from metrics.families(readings, self._info)
+        metrics_snapshot = (
+            self._role.metrics_snapshot() if self._role else metrics.MetricsSnapshot()
+        )
+        yield from metrics.families(metrics_snapshot, self._info)
         if self._settings.vllm_metrics:
-            yield from metrics.vllm_families(readings, self._info["model"])
+            yield from metrics.vllm_families(metrics_snapshot, self._info["model"])
 
     def _application(self) -> web.Application:
         application = web.Application(client_max_size=MESSAGE_LIMIT_BYTES)
@@ -164,9 +166,9 @@ class Host:
         if settings.admin == "on" and not guard.admin_keys:
             log.warning("any caller can stop this server: set KVRELAY_ADMIN_KEY")
 
-    def _summarise(self, role: Role, before: metrics.Readings) -> None:
+    def _summarise(self, role: Role, before: metrics.MetricsSnapshot) -> None:
         if interval_s := self._settings.summary_interval:
-            if line := metrics.summary(before, now := role.readings(), interval_s):
+            if line := metrics.summary(before, now := role.metrics_snapshot(), interval_s):
                 log.info("%s", line)
             asyncio.get_running_loop().call_later(interval_s, self._summarise, role, now)
 

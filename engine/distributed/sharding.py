@@ -30,7 +30,7 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """One process's place among a server's ranks."""
 
     shard: Shard = Shard()
@@ -39,11 +39,11 @@ class Seat:
     leader_host: str = "127.0.0.1"
 
 
-ALONE = Seat()
+SINGLE_RANK = RankInfo()
 
 
 @dataclass(frozen=True)
-class Strand:
+class HeadRoute:
     """Neighbouring KV heads that one rank of a prefill server writes to one rank of a node."""
 
     source: int
@@ -53,7 +53,7 @@ class Strand:
     target_pool_heads: int
 
 
-def strands(sources: int, targets: int, kv_heads: int) -> list[Strand]:
+def head_routes(sources: int, targets: int, kv_heads: int) -> list[HeadRoute]:
     """Every head of every target is in just one. The first joins the two ranks 0."""
     held = [Shard(rank, sources).kv_heads(kv_heads) for rank in range(sources)]
     found = []
@@ -65,6 +65,6 @@ def strands(sources: int, targets: int, kv_heads: int) -> list[Strand]:
             source = copies[target % len(copies)]  # so that they share the work
             stop = min(wanted.stop, held[source].stop)
             here, there = (range(head - it.start, stop - it.start) for it in (held[source], wanted))
-            found.append(Strand(source, target, here, there, len(wanted)))
+            found.append(HeadRoute(source, target, here, there, len(wanted)))
             head = stop
     return found

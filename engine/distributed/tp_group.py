@@ -15,7 +15,7 @@ from engine.kernels.interface import Ops, Rows
 NOTE_BYTES = 4096
 
 
-class Team:
+class TPGroup:
     """By default, one rank alone."""
 
     def __init__(
@@ -29,7 +29,7 @@ class Team:
                     backend, rendezvous, rank=shard.rank, world_size=shard.ranks
                 )
 
-    def exchange(self, note: Any) -> list[Any]:
+    def all_gather_json(self, note: Any) -> list[Any]:
         """Every rank's, in order. As JSON, since torch's own way is pickle."""
         if self.shard.ranks == 1:
             return [note]
@@ -38,7 +38,7 @@ class Team:
         return [json.loads(each.numpy().tobytes()) for each in notes]
 
     @contextlib.contextmanager
-    def adding_up(self, ops: Ops, total: Rows) -> Iterator[None]:
+    def all_reduce(self, ops: Ops, total: Rows) -> Iterator[None]:
         """What each rank adds to `total` within, all have afterwards."""
         if self.shard.rank:
             ops.call(Tensor.zero_, total)
@@ -46,7 +46,7 @@ class Team:
         if self.shard.ranks > 1:
             ops.call(self._add_up, total)
 
-    def joined(self, ops: Ops, part: Rows, width: int) -> Rows:
+    def all_gather(self, ops: Ops, part: Rows, width: int) -> Rows:
         """The ranks' columns side by side, without the last one's padding."""
         if self.shard.ranks == 1:
             return part

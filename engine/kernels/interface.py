@@ -7,8 +7,8 @@ from typing import Any, Protocol
 import torch
 
 from engine.batch import Batch
-from engine.kv_cache.storage import KvPool
-from engine.plan import Draw, Sampled
+from engine.kv_cache.storage import KVStorage
+from engine.plan import SampledTokens, SampleRequest
 
 # Each implementation has its own forms of these. A model only passes them on.
 Rows = Any  # activations: a row for each token
@@ -37,7 +37,7 @@ class Experts:
 
 
 @dataclass(frozen=True)
-class LowRank:
+class LoRAWeights:
     """Adds `up @ down` to a matrix, for the rows of one adapter."""
 
     down: torch.Tensor
@@ -94,10 +94,10 @@ class TensorOps(Ops, Protocol):
     tokens: torch.Tensor
     positions: torch.Tensor
 
-    def give_rows(self, embedded: torch.Tensor) -> None:
+    def insert_embeddings(self, embedded: torch.Tensor) -> None:
         """Overwrites those that the batch gives."""
 
-    def add_low_rank(self, out: torch.Tensor, x: torch.Tensor, matrix: Matrix) -> None: ...
+    def add_lora(self, out: torch.Tensor, x: torch.Tensor, matrix: Matrix) -> None: ...
 
 
 class Runner(Protocol):
@@ -106,9 +106,9 @@ class Runner(Protocol):
     def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> torch.Tensor:
         """Float32 logits, valid until the next step. `stored` hears of each layer's KV write."""
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Sampled: ...
+    def sample(self, logits: torch.Tensor, requests: Sequence[SampleRequest]) -> SampledTokens: ...
 
-    def set_adapter(self, slot: int, changes: Mapping[Matrix, LowRank]) -> None:
+    def set_adapter(self, slot: int, deltas: Mapping[Matrix, LoRAWeights]) -> None:
         """For the rows that name this slot. No changes free it."""
 
     def warm_up(self) -> None:
@@ -127,4 +127,6 @@ class Kernels(Protocol):
 
     def scale(self, weight: torch.Tensor) -> Scale: ...
 
-    def runner(self, model: Model, pool: KvPool, most_rows: int, most_sampled: int) -> Runner: ...
+    def runner(
+        self, model: Model, storage: KVStorage, max_rows: int, max_sampled: int
+    ) -> Runner: ...

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.batch import Batch
-from engine.kernels.interface import Attention, Experts, LowRank, Model, Runner
-from engine.kv_cache.storage import KvPool
-from engine.plan import Draw
+from engine.kernels.interface import Attention, Experts, LoRAWeights, Model, Runner
+from engine.kv_cache.storage import KVStorage
+from engine.plan import SampleRequest
 from engine.sampling.reference import sample
 
 
@@ -22,7 +22,7 @@ class Matrix:
     bias: Tensor | None
 
 
-Adapters = Mapping[int, Mapping[Any, LowRank]]  # by slot
+Adapters = Mapping[int, Mapping[Any, LoRAWeights]]  # by slot
 
 
 class ReferenceOps:
@@ -31,21 +31,21 @@ class ReferenceOps:
     def __init__(
         self,
         attention: Attention,
-        pool: KvPool,
+        storage: KVStorage,
         batch: Batch,
         stored: Callable[[int], None] | None,
         adapters: Adapters,
     ) -> None:
-        self.attention, self.pool, self.batch, self.stored = attention, pool, batch, stored
+        self.attention, self.storage, self.batch, self.stored = attention, storage, batch, stored
         self._adapters, self._row_slots = adapters, batch.adapters
-        self.give_rows = batch.give_rows
+        self.insert_embeddings = batch.insert_embeddings
         arrays = (batch.tokens, batch.positions, batch.slots, batch.tables, batch.sampled_rows)
         joined = torch.frombuffer(sum(arrays[1:], arrays[0]), dtype=torch.int32)
-        parts = joined.to(pool.tensor.device).split([len(part) for part in arrays])
+        parts = joined.to(storage.tensor.device).split([len(part) for part in arrays])
         self.tokens, self.positions, self.slots, self.tables, self.sampled_rows = parts
 
     def embed(self, table: Matrix) -> Tensor:
-        self.give_rows(embedded := functional.embedding(self.tokens, table.weight).float())
+        self.insert_embeddings(embedded := functional.embedding(self.tokens, table.weight).float())
         return embedded
 
     def norm(self, x: Tensor, scale: Tensor, eps: float) -> Tensor:
@@ -57,14 +57,14 @@ class ReferenceOps:
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         out = functional.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias).float()
-        self.add_low_rank(out, x, matrix)
+        self.add_lora(out, x, matrix)
         return out
 
-    def add_low_rank(self, out: Tensor, x: Tensor, matrix: object) -> None:
+    def add_lora(self, out: Tensor, x: Tensor, matrix: object) -> None:
         for slot in set(self._row_slots) - {-1}:
-            if change := self._adapters[slot].get(matrix):
+            if delta := self._adapters[slot].get(matrix):
                 rows = [row for row, named in enumerate(self._row_slots) if named == slot]
-                out[rows] += (x[rows].to(change.up.dtype) @ change.down.T @ change.up.T).to(out)
+                out[rows] += (x[rows].to(delta.up.dtype) @ delta.down.T @ delta.up.T).to(out)
 
     def add_linear(self, total: Tensor, x: Tensor, matrix: Matrix) -> None:
         total.add_(self.linear(x, matrix))
@@ -97,7 +97,7 @@ class ReferenceOps:
 
     def store_kv(self, qkv: Tensor, layer: int) -> Tensor:
         """Returns the rotated queries."""
-        shape = self.pool.shape
+        shape = self.storage.shape
         heads = [self.attention.heads, shape.kv_heads, shape.kv_heads]
         queries, keys, values = qkv.unflatten(1, (-1, shape.head_dim)).split(heads, dim=1)
         cos, sin = self.attention.rotary.index_select(0, self.positions).unsqueeze(1).chunk(2, -1)
@@ -107,8 +107,8 @@ class ReferenceOps:
             return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
         where = (self.slots // shape.block_size, self.slots % shape.block_size)
-        self.pool.keys[layer].permute(0, 3, 1, 2).index_put_(where, rotate(keys).to(shape.dtype))
-        self.pool.values[layer].transpose(1, 2).index_put_(where, values.to(shape.dtype))
+        self.storage.keys[layer].permute(0, 3, 1, 2).index_put_(where, rotate(keys).to(shape.dtype))
+        self.storage.values[layer].transpose(1, 2).index_put_(where, values.to(shape.dtype))
         return rotate(queries)
 
     def attend_stored(self, queries: Tensor, layer: int, window: int) -> Tensor:
@@ -116,10 +116,10 @@ class ReferenceOps:
         for i in range(batch.sequences):
             rows = slice(batch.row_starts[i], batch.row_starts[i + 1])
             length = batch.positions[rows.stop - 1] + 1
-            blocks = -(-length // self.pool.shape.block_size)
+            blocks = -(-length // self.storage.shape.block_size)
             table = self.tables.narrow(0, batch.table_starts[i], blocks)
-            keys = self.pool.keys[layer].index_select(0, table).permute(1, 0, 3, 2)
-            values = self.pool.values[layer].index_select(0, table).transpose(0, 1)
+            keys = self.storage.keys[layer].index_select(0, table).permute(1, 0, 3, 2)
+            values = self.storage.values[layer].index_select(0, table).transpose(0, 1)
             age = self.positions[rows, None] - torch.arange(length, device=queries.device)
             output = functional.scaled_dot_product_attention(
                 queries[None, rows].transpose(1, 2),
@@ -139,12 +139,12 @@ def route(scores: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
 
 
 class ReferenceRunner:
-    def __init__(self, model: Model, pool: KvPool) -> None:
+    def __init__(self, model: Model, storage: KVStorage) -> None:
         self.states = torch.empty(0)
-        self._model, self.pool = model, pool
-        rotary = model.attention.rotary.to(pool.tensor.device)
+        self._model, self.storage = model, storage
+        rotary = model.attention.rotary.to(storage.tensor.device)
         self.attention = Attention(model.attention.heads, rotary)
-        self.adapters: dict[int, Mapping[Any, LowRank]] = {}
+        self.adapters: dict[int, Mapping[Any, LoRAWeights]] = {}
 
     def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> Tensor:
         results: tuple[Tensor, Tensor] = self._model.forward(self.ops(batch, stored))
@@ -152,15 +152,15 @@ class ReferenceRunner:
         return logits.float()
 
     def ops(self, batch: Batch, stored: Callable[[int], None] | None) -> ReferenceOps:
-        return ReferenceOps(self.attention, self.pool, batch, stored, self.adapters)
+        return ReferenceOps(self.attention, self.storage, batch, stored, self.adapters)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return sample(logits, draws)
+    def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> list[int]:
+        return sample(logits, requests)
 
-    def set_adapter(self, slot: int, changes: Mapping[Any, LowRank]) -> None:
-        like = self.pool.tensor
+    def set_adapter(self, slot: int, deltas: Mapping[Any, LoRAWeights]) -> None:
+        like = self.storage.tensor
         self.adapters[slot] = {
-            matrix: LowRank(it.down.to(like), it.up.to(like)) for matrix, it in changes.items()
+            matrix: LoRAWeights(it.down.to(like), it.up.to(like)) for matrix, it in deltas.items()
         }
 
     def warm_up(self) -> None:
@@ -191,5 +191,5 @@ class ReferenceKernels:
     def scale(self, weight: Tensor) -> Tensor:
         return weight.to(self._device, torch.float32, copy=True)
 
-    def runner(self, model: Model, pool: KvPool, most_rows: int, most_sampled: int) -> Runner:
-        return ReferenceRunner(model, pool)
+    def runner(self, model: Model, storage: KVStorage, max_rows: int, max_sampled: int) -> Runner:
+        return ReferenceRunner(model, storage)

@@ -15,7 +15,7 @@ from engine.kernels.reference import ReferenceKernels
 log = logging.getLogger(__name__)
 
 
-def choose_device(name: str, local_rank: int = 0) -> torch.device:
+def select_device(name: str, local_rank: int = 0) -> torch.device:
     """A machine's ranks take neighbouring GPUs, from the named one on."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -30,7 +30,7 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
     return torch.device("cuda", index)
 
 
-def choose_kernels(
+def select_kernels(
     settings: EngineSettings, device: torch.device, dtype: torch.dtype, threads: int
 ) -> Kernels:
     name = settings.kernels

@@ -9,7 +9,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
-from engine.messages import Origin
+from engine.messages import CacheKeyExtras
 
 ORDINARY_PRIORITY = 50
 EXPIRY_GRAIN_S = 0.25  # Retention is looked over no more often than this.
@@ -31,11 +31,13 @@ def room_for_each(pool_blocks: int, block_size: int, prompt_tokens: int, choices
 class BlockKeys:
     """The keys of a sequence's whole blocks. Each covers its origin and tokens, up to its end."""
 
-    def __init__(self, origin: Origin, block_size: int) -> None:
-        self._block_size, self._images = block_size, origin.images
-        self._last = hashlib.sha256(b"salt:" + origin.salt.encode()).digest()
-        if origin.adapter:
-            self._last = hashlib.sha256(b"adapter:" + self._last + origin.adapter.encode()).digest()
+    def __init__(self, cache_extras: CacheKeyExtras, block_size: int) -> None:
+        self._block_size, self._images = block_size, cache_extras.images
+        self._last = hashlib.sha256(b"salt:" + cache_extras.salt.encode()).digest()
+        if cache_extras.adapter:
+            self._last = hashlib.sha256(
+                b"adapter:" + self._last + cache_extras.adapter.encode()
+            ).digest()
         self._keys: list[bytes] = []
 
     def of(self, tokens: list[int]) -> list[bytes]:

@@ -4,31 +4,31 @@ import itertools
 from array import array
 
 from engine.kv_cache.block_pool import ORDINARY_PRIORITY, BlockPool, shared_blocks
-from engine.messages import Reserved, Table
+from engine.messages import BlockTable, Reserved
 from engine.scheduler.sequence import Job, Sequence
 
 
-class Holdings:
+class KVCacheManager:
     def __init__(self, blocks: int, block_size: int) -> None:
         self.pool, self.block_size = BlockPool(blocks), block_size
-        self._keepers: set[int] = set()
+        self._open_pins: set[int] = set()
         self._kept: dict[int, list[int]] = {}  # by keeper, the one used longest ago first
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def cached(self, sequence: Sequence, most_tokens: int) -> list[int]:
-        return self.pool.match(sequence.keys.of(sequence.tokens)[: most_tokens // self.block_size])
+    def cached(self, sequence: Sequence, max_tokens: int) -> list[int]:
+        return self.pool.match(sequence.keys.of(sequence.tokens)[: max_tokens // self.block_size])
 
     def admit(self, job: Job, receiving: bool, spare: int) -> Reserved | None:
         """Gives every sequence its blocks, or none of them any."""
-        shared = shared_blocks(len(job.work.prompt), self.block_size)
+        shared = shared_blocks(len(job.input.prompt), self.block_size)
         layouts = []  # (sequence, blocks from the cache, blocks from the stem, new blocks)
         for sequence in job.sequences.values():
             # Computing needs the logits of its last token, and of those that are read. Receiving
             # may share every whole block, and needs a slot for the token that follows.
             length = len(sequence.tokens)
-            reusable = length if receiving else job.reading.first if job.reading else length - 1
+            reusable = length if receiving else job.readout.first if job.readout else length - 1
             cached = self.cached(sequence, reusable)
             borrowed = 0 if sequence is job.stem else max(0, shared - len(cached))
             new = self.blocks_for(length + receiving) - len(cached) - borrowed
@@ -43,7 +43,9 @@ class Holdings:
             sequence.blocks.extend([*cached, *lent, *itertools.islice(fresh, new)])
             given, filled = len(cached) + borrowed, self.blocks_for(len(sequence.tokens))
             sequence.computed = given * self.block_size
-            tables.append(Table(sequence.choices[0], given, list(sequence.blocks[given:filled])))
+            tables.append(
+                BlockTable(sequence.choices[0], given, list(sequence.blocks[given:filled]))
+            )
         return Reserved(tables, {key: list(it.blocks) for key, it in job.sequences.items()})
 
     def make_writable(self, sequence: Sequence, position: int) -> bool:
@@ -67,7 +69,7 @@ class Holdings:
             *(parent.job, [choice], [*parent.tokens, token], parent.keys.fork()),
             blocks=array("i", parent.blocks),
             computed=parent.computed,
-            guide=parent.guide and parent.guide.fork(),
+            matcher=parent.matcher and parent.matcher.fork(),
         )
 
     def advance(self, sequence: Sequence, computed: int) -> None:
@@ -78,24 +80,24 @@ class Holdings:
     def leave_in_cache(self, sequence: Sequence) -> None:
         """Carries out a job's wishes for its blocks, as it ends."""
         job = sequence.job
-        if not (job.work.retention or job.keeper in self._keepers):
+        if not (job.input.retention or job.pin_id in self._open_pins):
             return
         cached = self.cached(sequence, len(sequence.tokens))
-        for wish in job.work.retention:
+        for wish in job.input.retention:
             first = 0 if wish.priority > ORDINARY_PRIORITY else self.blocks_for(wish.start)
             blocks = cached[first : self.blocks_for(wish.end)]
             self.pool.retain(blocks, wish.priority, wish.duration_s)
-        if job.keeper is not None and job.keeper in self._keepers:
+        if job.pin_id is not None and job.pin_id in self._open_pins:
             self.pool.take(cached, 0)
-            self.pool.release(self._kept.pop(job.keeper, ()))
-            self._kept[job.keeper] = cached
+            self.pool.release(self._kept.pop(job.pin_id, ()))
+            self._kept[job.pin_id] = cached
 
-    def open_keeper(self, keeper: int) -> None:
-        self._keepers.add(keeper)
+    def open_pin(self, pin_id: int) -> None:
+        self._open_pins.add(pin_id)
 
-    def close_keeper(self, keeper: int) -> None:
-        self._keepers.discard(keeper)
-        self.pool.release(self._kept.pop(keeper, ()))
+    def close_pin(self, pin_id: int) -> None:
+        self._open_pins.discard(pin_id)
+        self.pool.release(self._kept.pop(pin_id, ()))
 
     def flush(self) -> int:
         """Empties the prefix cache, and returns how many blocks it had."""

@@ -8,36 +8,36 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Protocol
 
 from common.addresses import Address
-from engine.distributed.sharding import Strand
+from engine.distributed.sharding import HeadRoute
 from kv_transfer.interface import Link, Region, Sender, TransferError
-from kv_transfer.push import Push
+from kv_transfer.push import LinkPush
 
 if TYPE_CHECKING:
-    from engine.kv_cache.storage import KvPool
+    from engine.kv_cache.storage import KVStorage
 
 Runs = list[tuple[int, int, int]]  # of (source block, target block, count)
 
 _numbers = itertools.count()
 
 
-class OtherRanks(Protocol):
+class FollowerRanks(Protocol):
     """Each makes its own puts, over its own links."""
 
-    def close_links(self, bundle: int, cause: str) -> None: ...
+    def close_links(self, link_set: int, cause: str) -> None: ...
 
-    async def finish_shipping(self, shipping: int, shipments: int) -> int:
+    async def finish_push(self, push: int, push_chunks: int) -> int:
         """Waits for that many to be sent, and to land. Returns their bytes."""
 
 
 @dataclass(frozen=True)
-class Bundle:
+class LinkSet:
     """The data links to one node, one for each strand. They are used and lost together."""
 
-    links: Mapping[Strand, Link]  # this rank's
-    strands: Sequence[Strand] = ()  # every rank's, as are the next two
+    links: Mapping[HeadRoute, Link]  # this rank's
+    head_routes: Sequence[HeadRoute] = ()  # every rank's, as are the next two
     epochs: list[int] = field(default_factory=list)
     lanes: list[str] = field(default_factory=list)
-    others: OtherRanks | None = None
+    others: FollowerRanks | None = None
     number: int = field(default_factory=_numbers.__next__)
 
     @property
@@ -56,31 +56,33 @@ class Bundle:
 
 
 async def open_links(
-    sender: Sender, strands: Sequence[Strand], rank: int, targets: Sequence[Address]
-) -> dict[Strand, Link]:
+    sender: Sender, head_routes: Sequence[HeadRoute], rank: int, targets: Sequence[Address]
+) -> dict[HeadRoute, Link]:
     """All of one rank's, or none. `targets` are the data ports of the node's ranks."""
-    links: dict[Strand, Link] = {}
+    links: dict[HeadRoute, Link] = {}
     try:
-        for strand in (it for it in strands if it.source == rank):
+        for route in (it for it in head_routes if it.source == rank):
             try:
-                links[strand] = await sender.connect(address := targets[strand.target])
+                links[route] = await sender.connect(address := targets[route.target])
             except TransferError as error:
                 raise TransferError(
                     f"its data port {address} cannot be reached ({error})"
                 ) from None
     except BaseException:
-        Bundle(links).close("another link could not be made")
+        LinkSet(links).close("another link could not be made")
         raise
     return links
 
 
-class Shipping:
+class KVPush:
     """One request's puts. The engine's thread makes them, and the request may stop them."""
 
-    def __init__(self, bundle: Bundle, regions: Sequence[Region], pool_blocks: int) -> None:
-        self.bundle, self.regions, self.pool_blocks = bundle, regions, pool_blocks
+    def __init__(self, link_set: LinkSet, regions: Sequence[Region], pool_blocks: int) -> None:
+        self.link_set, self.regions, self.pool_blocks = link_set, regions, pool_blocks
         self.number = next(_numbers)
-        self._pushes = {it: Push(link, regions[it.target]) for it, link in bundle.links.items()}
+        self._pushes = {
+            it: LinkPush(link, regions[it.target]) for it, link in link_set.links.items()
+        }
         self._lock, self._stopped = threading.Lock(), False
         self._announced = self._others_bytes = 0
         self._others_finished: asyncio.Future[int] | None = None
@@ -99,9 +101,11 @@ class Shipping:
             self._announced += not self._stopped
             return not self._stopped
 
-    def put(self, pool: "KvPool", layer: int, runs: Runs, written: Callable[[], bool]) -> None:
-        for strand, push in self._pushes.items():
-            push.put(pool.ranges(layer, runs, self.pool_blocks, strand), written)
+    def put(
+        self, storage: "KVStorage", layer: int, runs: Runs, written: Callable[[], bool]
+    ) -> None:
+        for route, push in self._pushes.items():
+            push.put(storage.ranges(layer, runs, self.pool_blocks, route), written)
 
     def stop(self) -> None:
         with self._lock:
@@ -122,8 +126,8 @@ class Shipping:
                 raise outcome
 
     async def _finish_others(self) -> None:
-        assert self.bundle.others
+        assert self.link_set.others
         if not self._others_finished:
-            asking = self.bundle.others.finish_shipping(self.number, self._announced)
+            asking = self.link_set.others.finish_push(self.number, self._announced)
             self._others_finished = asyncio.ensure_future(asking)
         self._others_bytes = await asyncio.shield(self._others_finished)

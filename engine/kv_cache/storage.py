@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from engine.distributed.sharding import Strand
+from engine.distributed.sharding import HeadRoute
 from engine.kernels import host_memory
 
 LAYOUT = "layer/block/head/(K:dim,token|V:token,dim)"
 
 
 @dataclass(frozen=True)
-class KvShape:
+class KVShape:
     layers: int
     kv_heads: int
     head_dim: int
@@ -31,14 +31,14 @@ class KvShape:
         return self.layers * self.block_layer_bytes
 
 
-class KvPool:
+class KVStorage:
     """One allocation, so that one registration with the network card covers it.
 
     One layer of a run of blocks is contiguous, and so is one head of a block. Keys are stored
     transposed, which lets a CPU score a vector of keys at once with no sum across lanes.
     """
 
-    def __init__(self, shape: KvShape, blocks: int, device: torch.device) -> None:
+    def __init__(self, shape: KVShape, blocks: int, device: torch.device) -> None:
         self.shape, self.blocks = shape, blocks
         self.size_bytes = blocks * shape.block_bytes
         self.on_gpu = device.type == "cuda"
@@ -54,19 +54,23 @@ class KvPool:
         self.values = self.tensor[:, :, :, 1].view(*heads, shape.block_size, shape.head_dim)
 
     def ranges(
-        self, layer: int, runs: list[tuple[int, int, int]], target_pool_blocks: int, strand: Strand
+        self,
+        layer: int,
+        runs: list[tuple[int, int, int]],
+        target_pool_blocks: int,
+        route: HeadRoute,
     ) -> list[tuple[int, int, int]]:
         """One layer of runs of blocks, as (source offset, target offset, size) in bytes."""
         size = self.shape.block_layer_bytes
         here, there = layer * self.blocks, layer * target_pool_blocks
-        if len(strand.source_heads) == self.shape.kv_heads == strand.target_pool_heads:
+        if len(route.source_heads) == self.shape.kv_heads == route.target_pool_heads:
             return [((here + a) * size, (there + b) * size, count * size) for a, b, count in runs]
         head = size // self.shape.kv_heads
         return [
             (
-                (here + a + n) * size + strand.source_heads.start * head,
-                ((there + b + n) * strand.target_pool_heads + strand.target_heads.start) * head,
-                len(strand.source_heads) * head,
+                (here + a + n) * size + route.source_heads.start * head,
+                ((there + b + n) * route.target_pool_heads + route.target_heads.start) * head,
+                len(route.source_heads) * head,
             )
             for a, b, count in runs
             for n in range(count)

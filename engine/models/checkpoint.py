@@ -65,7 +65,7 @@ class Checkpoint:
             with self._open(name) as file:
                 self._note(name, file.get_tensor(name))
 
-    def usual_dtype(self) -> torch.dtype:
+    def main_dtype(self) -> torch.dtype:
         """That of its largest tensor."""
         if not self._sizes:
             raise self.error("it has no weights")

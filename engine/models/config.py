@@ -17,7 +17,7 @@ ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoEConfig:
     experts: int
     chosen: int
     normalized: bool
@@ -45,7 +45,7 @@ class ModelConfig:
     family: Family = FAMILIES["llama"]
     prefix: str = "model"
     windows: tuple[int, ...] = ()  # by layer, if any has one
-    mixture: Mixture | None = None
+    moe: MoEConfig | None = None
 
     def rotary_table(self, positions: int) -> torch.Tensor:
         angles = torch.outer(torch.arange(positions).float(), torch.tensor(self.rope_frequencies))
@@ -130,7 +130,7 @@ def reduce_config(whole: Any) -> ModelConfig:
         family=family,
         prefix=TEXT_PREFIXES.get(whole.model_type, "model"),
         windows=windows if any(windows) else (),
-        mixture=_mixture(config, family.experts.size_key) if family.experts else None,
+        moe=_moe_config(config, family.experts.size_key) if family.experts else None,
     )
 
 
@@ -147,11 +147,11 @@ def _head_dim(config: Any) -> int:
     return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
 
 
-def _mixture(config: Any, size_key: str) -> Mixture:
+def _moe_config(config: Any, size_key: str) -> MoEConfig:
     every, dense = getattr(config, "decoder_sparse_step", 1), getattr(config, "mlp_only_layers", ())
     experts, chosen = config.num_local_experts, config.num_experts_per_tok
     if not 0 < chosen <= experts:
         raise ValueError(f"num_experts_per_tok is {chosen}, but there are {experts} experts")
     layers = [n for n in range(config.num_hidden_layers) if n not in dense and (n + 1) % every == 0]
     normalized = getattr(config, "norm_topk_prob", True)
-    return Mixture(experts, chosen, normalized, getattr(config, size_key), tuple(layers))
+    return MoEConfig(experts, chosen, normalized, getattr(config, size_key), tuple(layers))

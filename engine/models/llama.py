@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from common.observability.logs import progress
-from engine.distributed.tp_group import Team
+from engine.distributed.tp_group import TPGroup
 from engine.kernels.interface import Attention, Experts, Kernels, Matrix, Ops, Rows, Scale
 from engine.models.checkpoint import Checkpoint
 from engine.models.config import ModelConfig
@@ -32,7 +32,7 @@ class Layer:
     mlp: Dense | Experts
 
 
-class Decoder:
+class Llama:
     """One rank's share: some heads, some of each inner layer, and some of the logits."""
 
     replayable = True
@@ -43,19 +43,19 @@ class Decoder:
         checkpoint: Checkpoint,
         kernels: Kernels,
         context_length: int,
-        team: Team | None = None,
+        tp_group: TPGroup | None = None,
     ) -> None:
-        self._config, self._team = config, team or Team()
-        loader = _Loader(config, checkpoint, kernels, self._team)
+        self._config, self._tp_group = config, tp_group or TPGroup()
+        loader = _Loader(config, checkpoint, kernels, self._tp_group)
         self.attention = Attention(len(loader.heads), config.rotary_table(context_length))
-        ranks = self._team.shard.ranks
+        ranks = self._tp_group.shard.ranks
         self.paddable = (
             ranks <= config.kv_heads or ranks % config.kv_heads == config.heads % ranks == 0
         )
         self._embedding, self._head = loader.tables()
         self._norm = loader.scale(f"{config.prefix}.norm")
         self._layers = [loader.layer(n) for n in progress(range(config.layers), "loading layers")]
-        self.sites = loader.projections.sites
+        self.lora_targets = loader.projections.lora_targets
 
     def forward(self, ops: Ops) -> tuple[Rows, Rows]:
         x, eps = ops.embed(self._embedding), self._config.norm_eps
@@ -66,26 +66,26 @@ class Decoder:
             attended = ops.attend(qkv, index, layer.window)
             if layer is self._layers[-1]:  # All KV is written, so only rows that sample go on.
                 x, attended = ops.select(x), ops.select(attended)
-            with self._team.adding_up(ops, x):
+            with self._tp_group.all_reduce(ops, x):
                 ops.add_linear(x, attended, layer.output)
             normed = ops.norm(x, layer.mlp_norm, eps)
-            with self._team.adding_up(ops, x):
+            with self._tp_group.all_reduce(ops, x):
                 if isinstance(layer.mlp, Experts):
                     ops.add_experts(x, normed, layer.mlp)
                 else:
                     ops.add_linear(x, ops.gated(normed, layer.mlp.gate_up), layer.mlp.down)
         states = ops.norm(x, self._norm, eps)
-        return states, self._team.joined(
+        return states, self._tp_group.all_gather(
             ops, ops.linear(states, self._head), self._config.vocab_size
         )
 
 
 class _Loader:
     def __init__(
-        self, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, team: Team
+        self, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, tp_group: TPGroup
     ) -> None:
         self._config, self._checkpoint, self._kernels = config, checkpoint, kernels
-        self._shard, self._hidden = team.shard, Span.whole(config.hidden_size)
+        self._shard, self._hidden = tp_group.shard, Span.whole(config.hidden_size)
         self.projections = Projections(checkpoint, kernels)
         self.heads = self._shard.query_heads(config.heads, config.kv_heads)
         self._kv_heads = self._shard.kv_heads(config.kv_heads)
@@ -116,7 +116,7 @@ class _Loader:
         queries = Span.of(config.heads, self.heads, config.head_dim)
         keys = Span.of(config.kv_heads, self._kv_heads, config.head_dim)
         qkv = {f"{attention}.{it}_proj": queries if it == "q" else keys for it in "qkv"}
-        sparse = config.mixture and index in config.mixture.layers
+        sparse = config.moe and index in config.moe.layers
         return Layer(
             attention_norm=self.scale(f"{prefix}.input_layernorm"),
             qkv=matrix(self._hidden, qkv, config.attention_bias or config.family.qkv_bias),
@@ -144,14 +144,14 @@ class _Loader:
         )
 
     def _experts(self, layer: str) -> Experts:
-        mixture, names = self._config.mixture, self._config.family.experts
-        assert mixture and names
+        moe, names = self._config.moe, self._config.family.experts
+        assert moe and names
         hidden, inner, read = (
             self._hidden,
-            self._inner(mixture.inner_size),
+            self._inner(moe.inner_size),
             self.projections.weights,
         )
-        prefix, count = f"{layer}.{names.block}", mixture.experts
+        prefix, count = f"{layer}.{names.block}", moe.experts
         each = [f"{prefix}.experts.{number}" for number in range(count)]
         ins = (
             read(hidden, {f"{it}.{names.gate}": inner, f"{it}.{names.up}": inner}) for it in each
@@ -161,8 +161,8 @@ class _Loader:
             router=self._kernels.matrix(read(hidden, {f"{prefix}.gate": Span.whole(count)})),
             gate_up=self._kernels.stack(ins, count, gated=True),
             down=self._kernels.stack(outs, count, gated=False),
-            chosen=mixture.chosen,
-            normalized=mixture.normalized,
+            chosen=moe.chosen,
+            normalized=moe.normalized,
         )
 
     def _inner(self, size: int) -> Span:

@@ -15,12 +15,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.kernels.interface import LowRank, Matrix
+from engine.kernels.interface import LoRAWeights, Matrix
 from engine.models.checkpoint import digest
-from engine.models.projections import Site
+from engine.models.projections import LoRATarget
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-MOST_BYTES = 2 << 30
+MAX_BYTES = 2 << 30
 LORA_WEIGHT = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 # Options that make an adapter more than `up @ down`. PEFT names its new ones in these ways too.
 BEYOND_LORA = re.compile(
@@ -38,8 +38,8 @@ class AdapterFiles:
     @classmethod
     def read(cls, folder: Path) -> "AdapterFiles":
         try:
-            if (folder / WEIGHTS).stat().st_size > MOST_BYTES:
-                raise ValueError(f"{WEIGHTS} is over the limit of {MOST_BYTES:,} bytes")
+            if (folder / WEIGHTS).stat().st_size > MAX_BYTES:
+                raise ValueError(f"{WEIGHTS} is over the limit of {MAX_BYTES:,} bytes")
             return cls((folder / CONFIG).read_bytes(), (folder / WEIGHTS).read_bytes())
         except OSError as error:
             raise ValueError(f"cannot read {error.filename}: {error.strerror}") from None
@@ -48,22 +48,24 @@ class AdapterFiles:
 @dataclass(frozen=True)
 class Adapter:
     digest: str  # of what it does, not of its files
-    changes: Mapping[Matrix, LowRank]
+    deltas: Mapping[Matrix, LoRAWeights]
     virtual_tokens: NDArray[np.float32]  # embeddings that go before the prompt
 
 
-def parse_adapter(files: AdapterFiles, sites: Mapping[str, Site], hidden_size: int) -> Adapter:
+def parse_adapter(
+    files: AdapterFiles, lora_targets: Mapping[str, LoRATarget], hidden_size: int
+) -> Adapter:
     """Raises `ValueError`."""
     try:
         config, tensors = dict(json.loads(files.config)), safetensors.torch.load(files.weights)
     except (ValueError, TypeError, KeyError, safetensors.SafetensorError) as error:
         raise ValueError(f"{CONFIG} or {WEIGHTS} is damaged ({error})") from None
     tensors = {name: tensor.float() for name, tensor in sorted(tensors.items())}
-    changes, virtual = {}, torch.empty(0, hidden_size)
+    deltas, virtual = {}, torch.empty(0, hidden_size)
     match kind := config.get("peft_type"):
         case "LORA":
             _scale(config, tensors)
-            changes = _changes(tensors, sites)
+            deltas = _deltas(tensors, lora_targets)
         case "PROMPT_TUNING":
             if others := tensors.keys() - {"prompt_embeddings"}:
                 raise ValueError(f"its {min(others)} is not supported in prompt tuning")
@@ -75,7 +77,7 @@ def parse_adapter(files: AdapterFiles, sites: Mapping[str, Site], hidden_size: i
     if not tensors or not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise ValueError("it has no weights, or some that are not finite once scaled")
     hashes = {name: hashlib.sha256(it.numpy().data).hexdigest() for name, it in tensors.items()}
-    return Adapter(digest(hashes, characters=64), changes, virtual.numpy())
+    return Adapter(digest(hashes, characters=64), deltas, virtual.numpy())
 
 
 def _scale(config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
@@ -100,21 +102,25 @@ def _scale(config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
                 raise ValueError("its lora_alpha or alpha_pattern is not valid") from None
 
 
-def _changes(tensors: dict[str, Tensor], sites: Mapping[str, Site]) -> dict[Matrix, LowRank]:
+def _deltas(
+    tensors: dict[str, Tensor], lora_targets: Mapping[str, LoRATarget]
+) -> dict[Matrix, LoRAWeights]:
     """Projections that share a matrix get one change, in which each has columns of its own."""
-    parts = defaultdict[Matrix, list[LowRank]](list)
+    parts = defaultdict[Matrix, list[LoRAWeights]](list)
     for module in sorted({LORA_WEIGHT.sub(r"\1", name) for name in tensors}):
-        if not (site := sites.get(module)):
+        if not (target := lora_targets.get(module)):
             raise ValueError(f"it changes {module}, which this model lacks or cannot adapt")
         down, up = (tensors.get(f"base_model.model.{module}.lora_{it}.weight") for it in "AB")
         if down is None or up is None:
             raise ValueError(f"it has only one of lora_A and lora_B for {module}")
-        if (*up.shape, down.shape[1]) != (site.outputs.size, len(down), site.inputs.size):
+        if (*up.shape, down.shape[1]) != (target.outputs.size, len(down), target.inputs.size):
             raise ValueError(f"its shapes for {module} are another model's")
-        placed = torch.zeros(site.matrix_rows, len(down))
-        placed[site.first_row :][: len(site.outputs)] = up[site.outputs.held]
-        parts[site.matrix].append(LowRank(down[:, site.inputs.held], placed))
+        placed = torch.zeros(target.matrix_rows, len(down))
+        placed[target.first_row :][: len(target.outputs)] = up[target.outputs.held]
+        parts[target.matrix].append(LoRAWeights(down[:, target.inputs.held], placed))
     return {
-        matrix: LowRank(torch.cat([it.down for it in some]), torch.cat([it.up for it in some], 1))
+        matrix: LoRAWeights(
+            torch.cat([it.down for it in some]), torch.cat([it.up for it in some], 1)
+        )
         for matrix, some in parts.items()
     }

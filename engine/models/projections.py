@@ -30,7 +30,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Site:
+class LoRATarget:
     """Where a projection lies in a matrix, for adapters to find."""
 
     matrix: Matrix
@@ -42,7 +42,7 @@ class Site:
 
 class Projections:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
-        self.sites: dict[str, Site] = {}
+        self.lora_targets: dict[str, LoRATarget] = {}
         self._checkpoint, self._kernels = checkpoint, kernels
 
     def weights(self, inputs: Span, outputs: Mapping[str, Span]) -> Tensor:
@@ -69,6 +69,6 @@ class Projections:
         matrix = (self._kernels.gated_matrix if gated else self._kernels.matrix)(weight, bias)
         row = 0
         for name, span in outputs.items():
-            self.sites[name] = Site(matrix, inputs, span, row, len(weight))
+            self.lora_targets[name] = LoRATarget(matrix, inputs, span, row, len(weight))
             row += len(span)
         return matrix

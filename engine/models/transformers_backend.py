@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from engine.kernels.interface import Attention, TensorOps
 from engine.models.config import layer_windows
-from engine.models.projections import Site, Span
+from engine.models.projections import LoRATarget, Span
 
 PAGED = "kvrelay"
 BEYOND_US = {"softcap": "capped scores", "s_aux": "attention sinks", "position_bias": "a bias"}
@@ -29,7 +29,7 @@ class _Pass:
     states: Tensor = field(default_factory=lambda: torch.empty(0))
 
 
-class Generic:
+class TransformersModel:
     """All of a step's rows pass as one sequence, so only attention may look from row to row.
 
     Raises `ValueError` for a model that it cannot run.
@@ -56,7 +56,7 @@ class Generic:
         masks_windows = any(self._windows) and self._masks_windows(trial)
         self.takes_virtual_tokens = not getattr(self._config, "hidden_size_per_layer_input", 0)
         self._pass = _Pass(None)
-        self.sites: dict[str, Site] = {}
+        self.lora_targets: dict[str, LoRATarget] = {}
         self._plug_in()
         self._model(trial, use_cache=False)
         if self._pass.layers != len(self._windows) or len(self._pass.shapes) != 1:
@@ -96,13 +96,15 @@ class Generic:
         self._model.set_attn_implementation(PAGED)
         head = self._model.get_output_embeddings()
         head.register_forward_pre_hook(self._select)
-        self._model.get_input_embeddings().register_forward_hook(self._give_rows)
+        self._model.get_input_embeddings().register_forward_hook(self._insert_embeddings)
         for name, module in self._model.named_modules():
             module.paged_attention = self._attend
             # A subclass with a forward of its own, such as a router, is more than a projection.
             if type(module).forward in (nn.Linear.forward, Conv1D.forward) and module is not head:
                 outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
-                self.sites[name] = Site(module, Span.whole(inputs), Span.whole(outputs), 0, outputs)
+                self.lora_targets[name] = LoRATarget(
+                    module, Span.whole(inputs), Span.whole(outputs), 0, outputs
+                )
                 module.register_forward_hook(self._adapt)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, **asked: Any) -> Tensor:
@@ -124,14 +126,14 @@ class Generic:
         out: Tensor = now.ops.attend(qkv.to(value.dtype).contiguous(), layer, self._windows[layer])
         return out.to(value.dtype).view(1, rows, heads, size)
 
-    def _give_rows(self, module: nn.Module, inputs: object, embedded: Tensor) -> None:
+    def _insert_embeddings(self, module: nn.Module, inputs: object, embedded: Tensor) -> None:
         if ops := self._pass.ops:
-            ops.give_rows(embedded[0])
+            ops.insert_embeddings(embedded[0])
 
     def _adapt(self, module: nn.Module, inputs: tuple[Tensor], out: Tensor) -> None:
         if ops := self._pass.ops:
             rows = partial(torch.flatten, end_dim=-2)
-            ops.add_low_rank(rows(out), rows(inputs[0]).contiguous(), module)
+            ops.add_lora(rows(out), rows(inputs[0]).contiguous(), module)
 
     def _select(self, module: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
         if not (ops := self._pass.ops):

@@ -15,10 +15,10 @@ from transformers import AutoConfig, AutoProcessor
 from engine.models.checkpoint import Checkpoint
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
-MOST_PIXELS = 6000 * 6000
+MAX_PIXELS = 6000 * 6000
 # Pillow warns at this, and refuses twice it. A check of ours would come too late for a GIF, whose
 # frame is allocated as it is opened.
-Image.MAX_IMAGE_PIXELS = MOST_PIXELS // 2
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
@@ -74,7 +74,7 @@ class Vision:
                 return_tensors="pt",
             )
         except Image.DecompressionBombError:
-            raise ValueError(f"it is over the limit of {MOST_PIXELS:,} pixels") from None
+            raise ValueError(f"it is over the limit of {MAX_PIXELS:,} pixels") from None
         except UnidentifiedImageError:
             raise ValueError(f"it is none of {', '.join(FORMATS)}") from None
         except Exception as error:  # Each decoder has errors of its own.

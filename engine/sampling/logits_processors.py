@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from common.errors import StartupError
-from engine.plan import Draw
+from engine.plan import SampleRequest
 from kvrelay.logits import LogitsProcessor, LogitsRow
 
 log = logging.getLogger(__name__)
@@ -31,18 +31,18 @@ def load_processors(flags: Sequence[str]) -> dict[str, LogitsProcessor]:
 
 
 def apply_processors(
-    logits: Tensor, draws: list[Draw], processors: Mapping[str, LogitsProcessor]
+    logits: Tensor, requests: list[SampleRequest], processors: Mapping[str, LogitsProcessor]
 ) -> None:
     """Makes one call for all the rows that name a processor at the same place in their lists."""
     batches = defaultdict(list)
-    for row, draw in enumerate(draws):
-        for place, (name, _) in enumerate(draw.sampling.processors):
+    for row, request in enumerate(requests):
+        for place, (name, _) in enumerate(request.sampling.processors):
             batches[place, name].append(row)
 
     def apply(place: int, name: str, rows: list[int]) -> None:
         try:
             given = logits[rows]  # a copy, so that a failure leaves no trace
-            result = processors[name](given, [_row(draws[row], place) for row in rows])
+            result = processors[name](given, [_row(requests[row], place) for row in rows])
             if result is not None and result.shape != given.shape:
                 raise ValueError(f"it returned the shape {tuple(result.shape)}")
             logits[rows] = given if result is None else result.to(given)
@@ -53,12 +53,12 @@ def apply_processors(
                 return
             cause = f"the logits processor {name} failed: {type(error).__name__}: {error}"
             log.warning("%s", cause)
-            draws[rows[0]].error = cause
+            requests[rows[0]].error = cause
 
     for (place, name), rows in sorted(batches.items()):
         apply(place, name, rows)
 
 
-def _row(draw: Draw, place: int) -> LogitsRow:
-    prompt = list(draw.history[: len(draw.history) - draw.position])
-    return LogitsRow(prompt, draw.output, draw.sampling.processors[place][1])
+def _row(request: SampleRequest, place: int) -> LogitsRow:
+    prompt = list(request.history[: len(request.history) - request.position])
+    return LogitsRow(prompt, request.output, request.sampling.processors[place][1])

@@ -13,7 +13,7 @@ FLAT_ABOVE = 1e30  # and likewise a higher one
 
 
 @dataclass(frozen=True, slots=True)
-class Scoring:
+class LogprobsParams:
     """What to report of a position, besides the log probability of its token."""
 
     top: int = 0
@@ -26,7 +26,7 @@ class Scoring:
 
 
 @dataclass(frozen=True, slots=True)
-class Scores:
+class Logprobs:
     """The model's own log probabilities at one position."""
 
     token_id: int
@@ -37,7 +37,7 @@ class Scores:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     max_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
@@ -52,7 +52,7 @@ class Sampling:
     logit_bias: tuple[tuple[int, float], ...] = ()
     processors: tuple[tuple[str, str], ...] = ()  # (name, argument)
     grammar: str = ""  # in llguidance's own format
-    scoring: Scoring | None = None
+    logprobs_params: LogprobsParams | None = None
     beam_width: int = 0
 
     @property
@@ -63,7 +63,7 @@ class Sampling:
     @cached_property
     def plain(self) -> bool:
         """Whether the sampler alone picks its tokens, knowing nothing of the earlier ones."""
-        return self == Sampling(
+        return self == SamplingParams(
             *(self.max_tokens, self.temperature, self.top_p, self.top_k),
             *(self.seed, self.stop_token_ids),
         )
@@ -73,10 +73,10 @@ class SamplingError(Exception):
     """One request cannot go on. The rest of its batch can."""
 
 
-class Guide(Protocol):
+class GrammarMatcher(Protocol):
     """A compiled grammar, at some point of one output."""
 
-    def fork(self) -> "Guide": ...
+    def fork(self) -> "GrammarMatcher": ...
 
     def allowed(self, output: list[int]) -> NDArray[np.bool_]:
         """The tokens that may follow `output`, which may only grow. May raise `SamplingError`."""

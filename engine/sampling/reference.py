@@ -11,24 +11,27 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine.plan import Draw
+from engine.plan import SampleRequest
 
 Row = NDArray[np.float32]
 
 
-def sample(logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-    return [_draw(row, draw) for row, draw in zip(logits.cpu().numpy(), draws, strict=True)]
+def sample(logits: Tensor, requests: Sequence[SampleRequest]) -> list[int]:
+    return [
+        _sample_row(row, request)
+        for row, request in zip(logits.cpu().numpy(), requests, strict=True)
+    ]
 
 
-def uniform(draw: Draw) -> float:
+def uniform(request: SampleRequest) -> float:
     """A number in [0, 1) from a hash, so that any server can go on from any position."""
-    counter = struct.pack("<qII", draw.sampling.seed, draw.choice, draw.position)
+    counter = struct.pack("<qII", request.sampling.seed, request.choice, request.position)
     return (int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest()) >> 11) / 2**53
 
 
-def _draw(logits: Row, draw: Draw) -> int:
+def _sample_row(logits: Row, request: SampleRequest) -> int:
     """Ties with the last token that top-k or top-p keeps are kept too."""
-    sampling, best = draw.sampling, int(logits.argmax())
+    sampling, best = request.sampling, int(logits.argmax())
     if not sampling.safe_temperature or not np.isfinite(peak := logits[best]):
         return best
     ranked, temperature = np.sort(logits)[::-1], sampling.safe_temperature
@@ -42,4 +45,4 @@ def _draw(logits: Row, draw: Draw) -> int:
         mass = totals(ranked, floor)
         floor = ranked[mass.searchsorted(sampling.top_p * mass[-1])]
     mass = totals(logits, floor)
-    return int(mass.searchsorted(uniform(draw) * mass[-1], "right"))
+    return int(mass.searchsorted(uniform(request) * mass[-1], "right"))

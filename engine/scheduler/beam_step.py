@@ -2,22 +2,33 @@
 
 from collections.abc import Iterable
 
-from engine.messages import Pick
-from engine.plan import Draw
+from engine.messages import BeamCandidate
+from engine.plan import SampleRequest
 
 
-def propose(draw: Draw, total: float) -> list[Pick]:
+def propose(request: SampleRequest, total: float) -> list[BeamCandidate]:
     """What one beam, with this log probability, could become."""
-    sampling = draw.sampling
-    last = draw.position + 1 >= sampling.max_tokens
+    sampling = request.sampling
+    last = request.position + 1 >= sampling.max_tokens
     return [
-        Pick(draw.choice, token, total + logprob, last or token in sampling.stop_token_ids, scores)
-        for token, logprob, scores in draw.candidates
+        BeamCandidate(
+            request.choice,
+            token,
+            total + logprob,
+            last or token in sampling.stop_token_ids,
+            logprobs,
+        )
+        for token, logprob, logprobs in request.candidates
     ]
 
 
-def select(proposals: Iterable[Pick], width: int) -> list[Pick]:
+def select(proposals: Iterable[BeamCandidate], width: int) -> list[BeamCandidate]:
     """The best `width` that go on, and those that end among the best `width` of all. Best first."""
-    ranked = sorted(proposals, key=lambda pick: (-pick.total, pick.parent, pick.token_id))
-    going_on = sum(not pick.ends for pick in ranked[:width])
-    return ranked[:width] + [pick for pick in ranked[width:] if not pick.ends][: width - going_on]
+    ranked = sorted(
+        proposals, key=lambda candidate: (-candidate.total, candidate.parent, candidate.token_id)
+    )
+    going_on = sum(not candidate.ends for candidate in ranked[:width])
+    return (
+        ranked[:width]
+        + [candidate for candidate in ranked[width:] if not candidate.ends][: width - going_on]
+    )

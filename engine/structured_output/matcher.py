@@ -10,22 +10,23 @@ from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from engine.sampling.params import SamplingError
-from engine.structured_output.sandbox import LIMITS, Kind, Trial
+from engine.structured_output.sandbox import CACHED_GRAMMARS, LIMITS, GrammarSandbox
 
 COMPILING_THREADS = 2
 MASK_THREADS = 32  # One is in use, besides those that a grammar has kept.
 MASK_WAITS, MASK_WAIT_S = 10, 0.1  # Counted, so that a pause of the process is not blamed on it.
-REMEMBERED = 32  # grammars, since clients send the same few again and again
 
 
-class Matcher:
-    """A `Guide`. It catches up with the output when asked, so it can take over at any token."""
+class LLGuidanceMatcher:
+    """A `GrammarMatcher` that replays the output when asked, so it can take over at any token."""
 
     def __init__(self, matcher: LLMatcher, size: int, threads: Executor, consumed: int = 0) -> None:
         self._matcher, self._size, self._threads, self._consumed = matcher, size, threads, consumed
 
-    def fork(self) -> "Matcher":
-        return Matcher(self._matcher.deep_copy(), self._size, self._threads, self._consumed)
+    def fork(self) -> "LLGuidanceMatcher":
+        return LLGuidanceMatcher(
+            self._matcher.deep_copy(), self._size, self._threads, self._consumed
+        )
 
     def allowed(self, output: list[int]) -> NDArray[np.bool_]:
         """llguidance's limits do not bound every step, so the engine waits only so long for one."""
@@ -50,10 +51,9 @@ class Grammars:
     def __init__(self, tokenizer_json: str, vocabulary: int, eos_tokens: Collection[int]) -> None:
         self.why_unsupported = ""
         self._vocabulary = vocabulary
-        self._trial = Trial(tokenizer_json, vocabulary, sorted(eos_tokens))
-        self._translated: dict[tuple[Kind, str], str] = {}
+        self.translate = GrammarSandbox(tokenizer_json, vocabulary, sorted(eos_tokens)).translate
         self._mask_threads = ThreadPoolExecutor(MASK_THREADS, thread_name_prefix="mask")
-        self._compiled = functools.lru_cache(REMEMBERED)(self._compile)
+        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
         self._threads = ThreadPoolExecutor(COMPILING_THREADS, thread_name_prefix="grammar")
         try:
             if not eos_tokens:
@@ -62,25 +62,14 @@ class Grammars:
         except ValueError as error:
             self.why_unsupported = f"this model cannot follow a grammar: {error}"
 
-    async def translate(self, kind: Kind, text: str) -> str:
-        """From what a client sent, with `one_of` as JSON, to what is safe to compile."""
-        if not (grammar := self._translated.pop((kind, text), "")):
-            grammar, error = await self._trial.translate(kind, text)
-            if error:
-                raise SamplingError(error)
-        self._translated[kind, text] = grammar
-        if len(self._translated) > REMEMBERED:
-            del self._translated[next(iter(self._translated))]
-        return grammar
-
-    async def compile(self, grammar: str) -> Matcher:
+    async def compile(self, grammar: str) -> LLGuidanceMatcher:
         return await asyncio.wrap_future(self._threads.submit(self._compiled, grammar))
 
-    def _compile(self, grammar: str) -> Matcher:
+    def _compile(self, grammar: str) -> LLGuidanceMatcher:
         if self.why_unsupported:
             raise SamplingError(self.why_unsupported)
         compiled = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
         compiled.compute_bitmask()  # The first is the dearest.
         if compiled.is_error():
             raise SamplingError(compiled.get_error())
-        return Matcher(compiled, self._vocabulary, self._mask_threads)
+        return LLGuidanceMatcher(compiled, self._vocabulary, self._mask_threads)

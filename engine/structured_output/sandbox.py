@@ -18,25 +18,42 @@ from typing import Literal
 import llguidance
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
+from engine.sampling.params import SamplingError
 from engine.structured_output.json_schema import JSON_STYLE, without_notes
 
 Kind = Literal["json_schema", "regex", "grammar", "one_of"]
 
 LIMITS = LLParserLimits(verbose_errors=False)
-MOST_CPU_S = 3
+CACHED_GRAMMARS = 32  # Clients send the same few again and again.
+MAX_CPU_S = 3
 STACK_BYTES = 3 << 19  # less than any thread of a server has
 LINE_BYTES = 64 << 20
 
 
-class Trial:
+class GrammarSandbox:
     """The server's end. The process starts at the first grammar, and ends with the server."""
 
     def __init__(self, *tokenizer_arguments: object) -> None:
         self._tokenizer_arguments = tokenizer_arguments
         self._process: Process | None = None
         self._turn = asyncio.Lock()
+        self._cache: dict[tuple[Kind, str], str] = {}  # least recently used first
 
-    async def translate(self, kind: Kind, text: str) -> tuple[str, str]:
+    async def translate(self, kind: Kind, text: str) -> str:
+        """Returns a grammar that is safe to compile, or raises `SamplingError`.
+
+        `text` is what the client sent; for `one_of`, the options as a JSON list.
+        """
+        if not (grammar := self._cache.pop((kind, text), "")):
+            grammar, error = await self._ask_process(kind, text)
+            if error:
+                raise SamplingError(error)
+        self._cache[kind, text] = grammar
+        if len(self._cache) > CACHED_GRAMMARS:
+            del self._cache[next(iter(self._cache))]
+        return grammar
+
+    async def _ask_process(self, kind: Kind, text: str) -> tuple[str, str]:
         """The grammar in llguidance's own format, and what is wrong with it, if anything."""
         async with self._turn:
             if not self._process or self._process.returncode is not None:
@@ -55,7 +72,7 @@ class Trial:
                 raise
             self._process = None
             if await process.wait() == -signal.SIGPROF:
-                return "", f"compiling it takes over {MOST_CPU_S} s"
+                return "", f"compiling it takes over {MAX_CPU_S} s"
             return "", "it crashes the compiler; its rules may nest too deeply"
 
 
@@ -101,6 +118,6 @@ if __name__ == "__main__":
     vocabulary = LLTokenizer(*json.loads(sys.stdin.readline()))
     with ThreadPoolExecutor(1) as thread:
         for request in sys.stdin:
-            signal.setitimer(signal.ITIMER_PROF, MOST_CPU_S)
+            signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)
             answer = thread.submit(_try, vocabulary, *json.loads(request)).result()
             print(json.dumps(answer), flush=True)

@@ -12,7 +12,7 @@ from common.addresses import Address
 from kv_transfer.interface import Pool, TransferError
 from kv_transfer.ucx import abi
 from kv_transfer.ucx.library import Context, Reach, Ucx
-from kv_transfer.ucx.worker import Endpoint, Worker, resolve, socket_address
+from kv_transfer.ucx.worker import Endpoint, UcxWorker, resolve, socket_address
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class Writer:
         self.fenced = False
         self.gone: Future[None] = Future()
         self.gone.set_running_or_notify_cancel()
-        self._worker = Worker(context)
+        self._worker = UcxWorker(context)
         try:
             self._endpoint = Endpoint(self._worker, connection=connection)
         except TransferError:
@@ -62,7 +62,7 @@ class UcxReceiver:
         resolved = resolve(address)
         self._context = Context(ucx, pool, Reach.of(resolved))
         self.region = self._context.region()
-        self._worker = Worker(self._context)
+        self._worker = UcxWorker(self._context)
         self._writers: dict[int, Writer] = {}
         self._handler = abi.ConnectionHandler(abi.ConnectionCallback(self._accept))
         listener = c_void_p()

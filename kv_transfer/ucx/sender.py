@@ -13,19 +13,19 @@ from kv_transfer.interface import (
     CONNECT_TIMEOUT_S,
     STALL_TIMEOUT_S,
     WRITTEN_POLL_S,
-    Parcel,
     Pool,
+    PutBatch,
     TransferError,
 )
 from kv_transfer.lanes import has_lane
 from kv_transfer.ucx import abi
 from kv_transfer.ucx.library import Context, Reach, Ucx, rdma_cards
-from kv_transfer.ucx.worker import Endpoint, Worker, resolve, socket_address
+from kv_transfer.ucx.worker import Endpoint, UcxWorker, resolve, socket_address
 
 log = logging.getLogger(__name__)
 
 FLUSH_BYTES = 8 << 20  # A flush costs a round trip, but is also the only sign of progress.
-MOST_FLUSHES = 4
+MAX_FLUSHES = 4
 
 
 class UcxSender:
@@ -62,20 +62,20 @@ class UcxLink:
         self._lock = threading.Lock()
         self._cause: str | None = None  # why it is closed, or closing
         self._stopped = False
-        self._worker: Worker | None = None
-        self._queued: deque[Parcel] = deque()
-        self._in_flight: deque[Parcel] = deque()
+        self._worker: UcxWorker | None = None
+        self._queued: deque[PutBatch] = deque()
+        self._in_flight: deque[PutBatch] = deque()
 
     @property
     def open(self) -> bool:
         return self._cause is None
 
-    def send(self, parcel: Parcel) -> None:
+    def send(self, batch: PutBatch) -> None:
         with self._lock:
             if self._stopped:
-                parcel.delivered.set_exception(TransferError(self._cause))
+                batch.delivered.set_exception(TransferError(self._cause))
             elif self._worker:
-                self._queued.append(parcel)
+                self._queued.append(batch)
                 self._worker.wake()
 
     def close(self, cause: str) -> None:
@@ -90,7 +90,7 @@ class UcxLink:
             resolved = resolve(address)
             context = sender.context(Reach.of(resolved))
             context.pool.bind_thread()
-            worker = self._worker = Worker(context, client_id=self.epoch)
+            worker = self._worker = UcxWorker(context, client_id=self.epoch)
             endpoint = Endpoint(
                 worker,
                 flags=abi.EP_CLIENT_SERVER | abi.EP_SEND_CLIENT_ID,
@@ -110,7 +110,7 @@ class UcxLink:
                 if not future.done():
                     future.set_exception(TransferError(self._cause))
 
-    def _handshake(self, worker: Worker, endpoint: Endpoint, loopback: bool) -> None:
+    def _handshake(self, worker: UcxWorker, endpoint: Endpoint, loopback: bool) -> None:
         request, deadline = endpoint.flush(), time.monotonic() + CONNECT_TIMEOUT_S
         while not worker.finished(request, "connect"):
             if time.monotonic() > deadline:
@@ -126,17 +126,17 @@ class UcxLink:
             )
         self.connected.set_result(None)
 
-    def _pump(self, worker: Worker, endpoint: Endpoint) -> None:
+    def _pump(self, worker: UcxWorker, endpoint: Endpoint) -> None:
         flushes: deque[tuple[int, int]] = deque()  # each with the parcels that it confirms
         moved_at = time.monotonic()
         while self.open:
             if endpoint.failure:
                 raise TransferError(f"the UCX connection failed: {endpoint.failure}")
-            has_room = len(flushes) < MOST_FLUSHES
-            if has_room and (parcels := self._put_ready(endpoint)):
+            has_room = len(flushes) < MAX_FLUSHES
+            if has_room and (batches := self._put_ready(endpoint)):
                 if not flushes:
                     moved_at = time.monotonic()
-                flushes.append((endpoint.flush(), parcels))
+                flushes.append((endpoint.flush(), batches))
             elif flushes and worker.finished(flushes[0][0], "deliver KV"):
                 for _ in range(flushes.popleft()[1]):
                     self._in_flight.popleft().delivered.set_result(None)
@@ -150,9 +150,9 @@ class UcxLink:
 
     def _put_ready(self, endpoint: Endpoint) -> int:
         """Starts as many parcels as one flush should cover, and returns their number."""
-        parcels = size_bytes = 0
+        batches = size_bytes = 0
         while size_bytes < FLUSH_BYTES and self._queued and self._queued[0].written():
-            self._in_flight.append(parcel := self._queued.popleft())
-            endpoint.put(parcel.region, parcel.ranges)
-            parcels, size_bytes = parcels + 1, size_bytes + sum(size for *_, size in parcel.ranges)
-        return parcels
+            self._in_flight.append(batch := self._queued.popleft())
+            endpoint.put(batch.region, batch.ranges)
+            batches, size_bytes = batches + 1, size_bytes + sum(size for *_, size in batch.ranges)
+        return batches

@@ -19,7 +19,7 @@ from kv_transfer.ucx.library import Context
 
 THREAD_MODE_SERIALIZED = 1  # made on one thread, then used on another
 IGNORE_REQUEST_LEAK = 1
-MOST_LANES = 64
+MAX_LANES = 64
 
 
 def resolve(address: Address) -> Address:
@@ -42,7 +42,7 @@ def socket_address(resolved: Address) -> Any:
     return abi.SockAddr(packed, len(packed))
 
 
-class Worker:
+class UcxWorker:
     def __init__(self, context: Context, client_id: int = 0) -> None:
         self.context, self.ucx, self.handle = context, context.ucx, c_void_p()
         params = abi.worker_params(
@@ -93,7 +93,7 @@ class Worker:
 class Endpoint:
     """Made from a socket address, so that each end learns when the other closes or dies."""
 
-    def __init__(self, worker: Worker, **params: Any) -> None:
+    def __init__(self, worker: UcxWorker, **params: Any) -> None:
         self.failure: str | None = None
         self._worker, self._ucx, self._handle = worker, worker.ucx, c_void_p()
         self._keys: dict[bytes, c_void_p] = {}
@@ -107,9 +107,9 @@ class Endpoint:
 
     def lanes(self) -> list[tuple[str, str]]:
         """The (transport, device) pairs that UCX chose for this connection."""
-        entries = (abi.Lane * MOST_LANES)()
+        entries = (abi.Lane * MAX_LANES)()
         attributes = abi.endpoint_attributes(
-            lanes=abi.Lanes(entries, MOST_LANES, ctypes.sizeof(abi.Lane))
+            lanes=abi.Lanes(entries, MAX_LANES, ctypes.sizeof(abi.Lane))
         )
         self._ucx.check(self._ucx.call.ucp_ep_query(self._handle, byref(attributes)), "list lanes")
         lanes = entries[: attributes.lanes.count]

@@ -21,11 +21,13 @@ Asking = Generator[None, None, bool]
 NOT_SPACE = re.compile(r"\S")
 NAME_CHARACTER = re.compile(r"[\w.-]")
 # A call that begins so has its arguments streamed. Any other is held until it is whole.
-USUAL_START = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*')
+STREAMABLE_START = re.compile(
+    r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*'
+)
 
 
 @dataclass(frozen=True)
-class Markup:
+class ParserConfig:
     """What to look for in one request's answers."""
 
     thinking: Literal["no", "may", "begun"] = "no"
@@ -42,10 +44,10 @@ class Markup:
         return thinking + ([self.calls.opener, self.calls.closer, ARGS] if self.calls else [])
 
 
-class Splitter:
-    def __init__(self, markup: Markup) -> None:
+class OutputParser:
+    def __init__(self, parser_config: ParserConfig) -> None:
         self.calls = 0
-        self._markup, self._steps = markup, self._answer()
+        self._config, self._steps = parser_config, self._answer()
         self._held, self._at, self._ended = "", 0, False
         self._spoke = False
         self._doubtful: list[str] = []  # read, and text after all unless it turns out a call
@@ -59,16 +61,16 @@ class Splitter:
         next(self._steps, None)
         response.reasoning, response.text = "".join(self._thought), "".join(self._said)
         for call, arguments in self._parts:
-            if not (self._markup.single_call and call.index):
+            if not (self._config.single_call and call.index):
                 call.arguments = "".join(arguments)
                 response.tool_calls.append(call)
         for sent in (self._thought, self._said, self._parts):
             sent.clear()
 
     def _answer(self) -> Steps:
-        thinking, form = self._markup.thinking, self._markup.calls
+        thinking, form = self._config.thinking, self._config.calls
         if thinking != "no" and ((yield from self._skip(THINK)) or thinking == "begun"):
-            if not self._markup.mid_thought:
+            if not self._config.mid_thought:
                 yield from self._skip("")
             yield from self._until(END_THINK, self._thought)
             yield from self._skip(END_THINK)
@@ -122,9 +124,9 @@ class Splitter:
         yield from self._skip("")
         start = len(self._doubtful)
         if not (yield from self._json(stop_at_depth=2)):
-            usual = USUAL_START.fullmatch("".join(self._doubtful[start:]))
-            if usual and self._is_tool(form, usual[1]):
-                self._begin(form, usual[1])
+            streamable = STREAMABLE_START.fullmatch("".join(self._doubtful[start:]))
+            if streamable and self._is_tool(form, streamable[1]):
+                self._begin(form, streamable[1])
                 yield from self._json(streamed=True)
                 yield from self._json(depth=1)
                 return True
@@ -170,7 +172,7 @@ class Splitter:
 
     def _is_tool(self, form: ToolFormat, name: object) -> bool:
         """Without an opener, only a known name tells a call from an answer in JSON."""
-        return isinstance(name, str) and (name in self._markup.tools if form.bare else bool(name))
+        return isinstance(name, str) and (name in self._config.tools if form.bare else bool(name))
 
     def _begin(self, form: ToolFormat, name: str) -> None:
         self._parts.append((pb.ToolCall(index=self.calls, id=form.new_id(), name=name), []))

@@ -13,7 +13,7 @@ from serving.tokenizer import ChatError, Tokenizer
 
 Turn = dict[str, Any]
 
-MOST_TOOLS = 512
+MAX_TOOLS = 512
 
 
 def render(chat: pb.Chat, turns: list[Turn], tokenizer: Tokenizer, form: ToolFormat) -> str:
@@ -75,8 +75,8 @@ def offered_tools(chat: pb.Chat) -> Sequence[pb.Tool]:
 
 def _tools(chat: pb.Chat) -> list[dict[str, Any]]:
     names = {tool.name for tool in chat.tools if tool.name}
-    if not len(names) == len(chat.tools) <= MOST_TOOLS:
-        raise invalid_field(f"chat.tools must be at most {MOST_TOOLS}, each with a name of its own")
+    if not len(names) == len(chat.tools) <= MAX_TOOLS:
+        raise invalid_field(f"chat.tools must be at most {MAX_TOOLS}, each with a name of its own")
     if chat.required_tool and chat.required_tool not in names:
         raise invalid_field(f"the required tool {chat.required_tool[:100]!r} is not in chat.tools")
     if chat.tool_choice == pb.TOOL_CHOICE_REQUIRED and not names:

@@ -7,7 +7,7 @@ from typing import Any
 from common.errors import invalid_field
 from engine.structured_output.json_schema import JSON_STYLE, without_notes
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.output_parser import Markup
+from prefill_server.chat.output_parser import ParserConfig
 from prefill_server.chat.template import json_object, offered_tools
 from prefill_server.chat.tool_formats import ARGS, END_THINK, THINK, ToolFormat
 from serving.tokenizer import Tokenizer
@@ -18,7 +18,7 @@ OPEN_ENDED = {"additionalProperties", "patternProperties", "$ref", "allOf", "any
 
 def expect(
     message: pb.GenerateRequest, prompt: list[int], tokenizer: Tokenizer, form: ToolFormat
-) -> tuple[Markup | None, str]:
+) -> tuple[ParserConfig | None, str]:
     """The markup to look for, and a Lark grammar that replaces the request's own, if any."""
     chat, given = message.chat, message.sampling
     if not ((tools := offered_tools(chat)) or chat.separate_reasoning):
@@ -31,7 +31,7 @@ def expect(
     tail = tokenizer.decode(prompt[-LAST_TOKENS:], keep_special=True).rstrip()
     just_opened = tail.endswith(THINK)
     begun = just_opened or _continues_thinking(chat)
-    markup = Markup(
+    parser_config = ParserConfig(
         "no" if not chat.separate_reasoning else "begun" if begun else "may",
         form if tools else None,
         {tool.name for tool in tools},
@@ -39,18 +39,20 @@ def expect(
         required,
         mid_thought=begun and not just_opened,
     )
-    thinks = markup.thinking == "begun" or (
-        markup.thinking == "may" and THINK in tokenizer.added and not tail.endswith(END_THINK)
+    thinks = parser_config.thinking == "begun" or (
+        parser_config.thinking == "may"
+        and THINK in tokenizer.added
+        and not tail.endswith(END_THINK)
     )
     if not (required or (given.HasField("json_schema") and (tools or thinks))):
-        return markup, ""
+        return parser_config, ""
     lark, bodies = _Lark(tokenizer.added), []
     if tools:
-        bodies.append(lark.calls(_callable_tools(chat), form, markup.single_call))
+        bodies.append(lark.calls(_callable_tools(chat), form, parser_config.single_call))
     if not required:
         bodies.append(lark.json(json_object("sampling.json_schema", given.json_schema)))
-    before = lark.thinking(begun=markup.thinking == "begun") if thinks else ""
-    return markup, "\n".join([f"start: {before} ({' | '.join(bodies)})", *lark.rules])
+    before = lark.thinking(begun=parser_config.thinking == "begun") if thinks else ""
+    return parser_config, "\n".join([f"start: {before} ({' | '.join(bodies)})", *lark.rules])
 
 
 def schemas_in(message: pb.GenerateRequest) -> Iterator[tuple[str, str]]:

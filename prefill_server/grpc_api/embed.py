@@ -8,22 +8,22 @@ import uuid
 import numpy as np
 
 from common.errors import RequestFailure
-from engine.messages import Reading
-from engine.sampling.params import Sampling
+from engine.messages import PromptReadout
+from engine.sampling.params import SamplingParams
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server import lifecycle
 from prefill_server.fan_out import fan_out
 from prefill_server.generation import Generation
 from prefill_server.input import validation
-from prefill_server.input.prompt import Inputs, Prompt, effort
+from prefill_server.input.prompt import Prompt, PromptProcessor, effort
 from prefill_server.output.responses import write_usage
-from prefill_server.output.state import Answer, Choice
-from prefill_server.registry import MOST_ID_CHARACTERS
+from prefill_server.output.state import Choice, OutputState
+from prefill_server.registry import MAX_ID_CHARACTERS
 from prefill_server.request import Request, Timeline
-from serving.adapters import Loaded
+from serving.adapters import LoadedAdapter
 
-MOST_INPUTS = 2048
-NOTHING = Sampling(max_tokens=0)
+MAX_INPUTS = 2048
+NOTHING = SamplingParams(max_tokens=0)
 
 
 async def embed(
@@ -31,9 +31,9 @@ async def embed(
 ) -> pb.EmbedResponse:
     validation.enforce(
         [
-            validation.within("the number of inputs", len(message.inputs), 1, MOST_INPUTS),
-            validation.short("request_id", message.request_id, MOST_ID_CHARACTERS),
-            validation.short("cache_salt", message.cache_salt, validation.MOST_SALT_CHARACTERS),
+            validation.within("the number of inputs", len(message.inputs), 1, MAX_INPUTS),
+            validation.short("request_id", message.request_id, MAX_ID_CHARACTERS),
+            validation.short("cache_salt", message.cache_salt, validation.MAX_SALT_CHARACTERS),
             ("pooling", message.pooling not in pb.Pooling.values(), "mean or last"),
         ]
     )
@@ -44,7 +44,7 @@ async def embed(
         contextlib.AsyncExitStack() as held,
     ):
         adapter = held.enter_context(generation.adapters.using(message.adapter))
-        prompts = await inputs.without_stalling(
+        prompts = await inputs.offload_if_large(
             effort(*message.inputs),
             lambda: [_prompt(inputs, adapter, *it) for it in enumerate(message.inputs)],
         )
@@ -52,9 +52,9 @@ async def embed(
 
         async def embed_one(index: int) -> None:
             request = _request(entry.id, prompts[index], message)
-            request.given = await inputs.embeddings(prompts[index])
-            await lifecycle.live(request, generation.router, lambda: asyncio.sleep(0))
-            vector = request.answer.state_total / request.answer.states
+            request.input_embeddings = await inputs.embeddings(prompts[index])
+            await lifecycle.run_request(request, generation.router, lambda: asyncio.sleep(0))
+            vector = request.output.state_total / request.output.states
             if message.normalize or not message.HasField("normalize"):
                 vector /= max(float(np.linalg.norm(vector)), 1e-12)
             response.embeddings[index].values.extend(vector.tolist())
@@ -66,7 +66,9 @@ async def embed(
     return response
 
 
-def _prompt(inputs: Inputs, adapter: Loaded | None, index: int, given: pb.EmbedInput) -> Prompt:
+def _prompt(
+    inputs: PromptProcessor, adapter: LoadedAdapter | None, index: int, given: pb.EmbedInput
+) -> Prompt:
     try:
         prompt = inputs.prompt(given, adapter=adapter)
         if (length := len(prompt.tokens())) > inputs.limit.tokens:
@@ -77,12 +79,14 @@ def _prompt(inputs: Inputs, adapter: Loaded | None, index: int, given: pb.EmbedI
 
 
 def _request(name: str, prompt: Prompt, message: pb.EmbedRequest) -> Request:
-    tokens, origin, virtual = (
+    tokens, cache_extras, virtual = (
         prompt.tokens(),
-        prompt.origin(message.cache_salt),
+        prompt.cache_extras(message.cache_salt),
         prompt.virtual_tokens,
     )
     first = len(tokens) - 1 if message.pooling == pb.POOLING_LAST else virtual
-    answer = Answer([Choice(0, NOTHING)], reading=Reading(first, scoring=None))
+    output = OutputState([Choice(0, NOTHING)], readout=PromptReadout(first, logprobs_params=None))
     timeline = Timeline(name, asyncio.get_running_loop().time)
-    return Request(name, tokens, origin, NOTHING, answer, True, timeline, virtual_tokens=virtual)
+    return Request(
+        name, tokens, cache_extras, NOTHING, output, True, timeline, virtual_tokens=virtual
+    )

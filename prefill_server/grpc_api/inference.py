@@ -12,16 +12,16 @@ from kvrelay.v1 import info_pb2 as info
 from prefill_server.generation import Generation
 from prefill_server.grpc_api.embed import embed
 from prefill_server.input import validation
-from prefill_server.input.prompt import Inputs, effort
+from prefill_server.input.prompt import PromptProcessor, effort
 
-USUAL_SESSION_TTL_MS = 300_000
-MOST_DETOKENIZED = 1 << 20
+DEFAULT_SESSION_TTL_MS = 300_000
+MAX_DETOKENIZED = 1 << 20
 
 
 @dataclass(frozen=True)
-class Inference:
+class InferenceService:
     generation: Generation
-    inputs: Inputs
+    inputs: PromptProcessor
     server_name: str
     model_info: Callable[[], info.GetModelInfoResponse]
     server_info: Callable[[], info.GetServerInfoResponse]
@@ -41,13 +41,13 @@ class Inference:
     ) -> pb.OpenSessionResponse:
         async with failures_as_status(context):
             salt = validation.short(
-                "cache_salt", message.cache_salt, validation.MOST_SALT_CHARACTERS
+                "cache_salt", message.cache_salt, validation.MAX_SALT_CHARACTERS
             )
             validation.enforce(
                 [salt, validation.within("ttl_ms", message.ttl_ms, 0, validation.DAY_MS)]
             )
             self.generation.registry.refuse_if_draining()
-            ttl_s = (message.ttl_ms or USUAL_SESSION_TTL_MS) / 1000
+            ttl_s = (message.ttl_ms or DEFAULT_SESSION_TTL_MS) / 1000
             session_id = self.generation.sessions.open(message.cache_salt, ttl_s)
         return pb.OpenSessionResponse(session_id=session_id, server=self.server_name)
 
@@ -90,16 +90,16 @@ class Inference:
                 raise invalid_field("one of prompt and chat is required")
             return pb.TokenizeResponse(token_ids=self.inputs.encode(message, (), special).own)
 
-        return await self.inputs.without_stalling(effort(message), work)
+        return await self.inputs.offload_if_large(effort(message), work)
 
     async def detokenize(self, message: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         def work() -> pb.DetokenizeResponse:
             count = validation.within(
-                "the number of ids", len(message.token_ids), 0, MOST_DETOKENIZED
+                "the number of ids", len(message.token_ids), 0, MAX_DETOKENIZED
             )
             validation.enforce([count])
             self.inputs.check_ids("token_ids", tokens := list(message.token_ids))
             text = self.inputs.tokenizer.decode_long(tokens, message.keep_special_tokens)
             return pb.DetokenizeResponse(text=text)
 
-        return await self.inputs.without_stalling(len(message.token_ids), work)
+        return await self.inputs.offload_if_large(len(message.token_ids), work)

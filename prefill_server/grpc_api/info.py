@@ -9,22 +9,22 @@ from engine.startup import LoadedModel
 from kvrelay.v1 import info_pb2 as info
 from load_balancer.node import Node
 from prefill_server.input.admission import Admission
-from prefill_server.input.validation import MOST_LOGPROBS
+from prefill_server.input.validation import MAX_LOGPROBS
 from prefill_server.registry import LOADING_STAGES, Registry
-from prefill_server.routing.context import Site
+from prefill_server.routing.context import RoutingContext
 from prefill_server.sessions import Sessions
-from serving.adapters import Adapters
+from serving.adapters import AdapterRegistry
 
 VERSION = version("kvrelay")
 
 
 @dataclass(frozen=True)
-class About:
+class InfoReporter:
     name: str
     model: LoadedModel
-    adapters: Adapters
+    adapters: AdapterRegistry
     admission: Admission
-    site: Site
+    context: RoutingContext
     nodes: Sequence[Node]
     registry: Registry
     sessions: Sessions
@@ -41,18 +41,18 @@ class About:
             has_chat_template=bool(admission.inputs.tokenizer.chat_template),
             context_length=model.context_length,
             max_request_tokens=model.max_request_tokens,
-            max_choices=admission.most_choices,
-            max_logprobs=MOST_LOGPROBS,
-            block_size=self.site.block_size,
+            max_choices=admission.max_choices,
+            max_logprobs=MAX_LOGPROBS,
+            block_size=self.context.block_size,
             sampling_defaults=info.SamplingDefaults(**admission.defaults),
             logits_processors=admission.processors,
             adapters=self.adapters.by_name,
-            tensor_parallel=self.site.ranks.count,
+            tensor_parallel=self.context.ranks.count,
             takes_images=bool(model.vision),
         )
 
     def of_server(self) -> info.GetServerInfoResponse:
-        engine, (running, waiting) = self.site.engine, self.registry.counts()
+        engine, (running, waiting) = self.context.engine, self.registry.counts()
         loading = self.registry.count_in(LOADING_STAGES)
         return info.GetServerInfoResponse(
             server=self.name,
@@ -71,7 +71,7 @@ class About:
         )
 
 
-def _node_info(node: Node, adapters: Adapters) -> info.DecodeNodeInfo:
+def _node_info(node: Node, adapters: AdapterRegistry) -> info.DecodeNodeInfo:
     return info.DecodeNodeInfo(
         address=str(node.address),
         why_unusable=node.why_unusable or node.why_suspect,

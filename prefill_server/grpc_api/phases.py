@@ -16,7 +16,7 @@ from prefill_server.output.responses import write_usage
 from prefill_server.request import Emit, Request
 from prefill_server.routing.router import Router
 
-USUAL_TTL_MS, MOST_TTL_MS = 30_000, 600_000
+DEFAULT_TTL_MS, MAX_TTL_MS = 30_000, 600_000
 
 
 class Handle:
@@ -30,7 +30,7 @@ class Handle:
         self._context: Any = None
         self._claimed = asyncio.Event()
         self.task = asyncio.create_task(
-            generation.run(message.request, None, traceparent, self._write, self._live)
+            generation.run(message.request, None, traceparent, self._write, self._run_request)
         )
         self.task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
@@ -41,27 +41,27 @@ class Handle:
     async def _write(self, response: GenerateResponse) -> None:
         await self._context.write(pb.DecodeResponse(response=response))
 
-    async def _live(self, request: Request, router: Router, emit: Emit) -> None:
+    async def _run_request(self, request: Request, router: Router, emit: Emit) -> None:
         async def gate() -> None:
             request.gate, stage = None, request.timeline.current
             request.timeline.enter("held")
             self.held.set_result(request)
             await self._claimed.wait()
             request.last_token_s = request.timeline.elapsed_s  # The wait was no gap of ours.
-            request.timeline.enter(stage if request.answer.finished else "decode")
+            request.timeline.enter(stage if request.output.finished else "decode")
             await emit()
 
         async def emit_once_claimed() -> None:
             if not request.gate:
                 await emit()
-            elif request.answer.finished:
+            elif request.output.finished:
                 await gate()
 
         request.gate, request.wanted_node = gate, self._wanted_node
-        await lifecycle.live(request, router, emit_once_claimed)
+        await lifecycle.run_request(request, router, emit_once_claimed)
 
 
-class Phases:
+class PhaseService:
     def __init__(self, generation: Generation, server_name: str, enabled: bool) -> None:
         self._generation, self._server_name, self._enabled = generation, server_name, enabled
         self._handles: dict[str, tuple[Handle, asyncio.TimerHandle]] = {}
@@ -69,7 +69,7 @@ class Phases:
     async def Prefill(self, message: pb.PrefillRequest, context: Any) -> pb.PrefillResponse:
         async with failures_as_status(context):
             self._check_enabled()
-            validation.enforce([validation.within("ttl_ms", message.ttl_ms, 0, MOST_TTL_MS)])
+            validation.enforce([validation.within("ttl_ms", message.ttl_ms, 0, MAX_TTL_MS)])
             handle = Handle(self._generation, message, traceparent_of(context))
             try:
                 either: list[asyncio.Future[Any]] = [handle.held, handle.task]
@@ -80,10 +80,10 @@ class Phases:
             if handle.task.done():
                 handle.task.result()
         name, request = secrets.token_hex(16), handle.held.result()
-        ttl_s = (message.ttl_ms or USUAL_TTL_MS) / 1000
+        ttl_s = (message.ttl_ms or DEFAULT_TTL_MS) / 1000
         self._handles[name] = handle, asyncio.get_running_loop().call_later(ttl_s, self._end, name)
         response = pb.PrefillResponse(handle=name, server=self._server_name)
-        response.decode_node = "" if request.answer.finished else request.route.decode_node
+        response.decode_node = "" if request.output.finished else request.route.decode_node
         write_usage(request, response.usage)
         return response
 

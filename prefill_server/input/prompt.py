@@ -8,22 +8,22 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from common.errors import RequestFailure, invalid_field
-from engine.messages import Given, Origin
+from engine.messages import CacheKeyExtras, InputEmbeddings
 from kvrelay.v1 import errors_pb2 as errors
 from prefill_server.chat.template import Turn, images_in, render, turns_of
 from prefill_server.chat.tool_formats import ToolFormat
-from prefill_server.input.images import Images, Picture
-from serving.adapters import Loaded
+from prefill_server.input.images import Images, PromptImage
+from serving.adapters import LoadedAdapter
 from serving.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
-MOST_BYTES_A_TOKEN = 128  # longer text cannot fit, so it is refused without being tokenized
+MAX_BYTES_A_TOKEN = 128  # longer text cannot fit, so it is refused without being tokenized
 INLINE_BYTES = 2048  # a longer request is tokenized off the event loop
 
 
 @dataclass(frozen=True, order=True)
-class Limit:
+class TokenLimit:
     tokens: int
     name: str
 
@@ -43,8 +43,8 @@ class History:
 @dataclass(frozen=True)
 class Prompt:
     own: list[int]  # the tokens that its client knows of
-    pictures: Sequence[Picture] = ()
-    adapter: Loaded | None = None
+    prompt_images: Sequence[PromptImage] = ()
+    adapter: LoadedAdapter | None = None
 
     @property
     def virtual_tokens(self) -> int:
@@ -54,16 +54,16 @@ class Prompt:
         """Virtual tokens repeat the first, so that penalties see no token that is not there."""
         return self.own[:1] * self.virtual_tokens + self.own
 
-    def origin(self, salt: str) -> Origin:
-        images = [(self.virtual_tokens + it.places[0], it.digest) for it in self.pictures]
-        return Origin(salt, self.adapter.digest if self.adapter else "", images)
+    def cache_extras(self, salt: str) -> CacheKeyExtras:
+        images = [(self.virtual_tokens + it.places[0], it.digest) for it in self.prompt_images]
+        return CacheKeyExtras(salt, self.adapter.digest if self.adapter else "", images)
 
 
 @dataclass(frozen=True)
-class Inputs:
+class PromptProcessor:
     tokenizer: Tokenizer
     vocab_size: int
-    limit: Limit
+    limit: TokenLimit
     tool_format: ToolFormat
     images: Images
     # Its own, so that no stream's work queues behind huge prompts.
@@ -71,7 +71,7 @@ class Inputs:
         default_factory=lambda: ThreadPoolExecutor(thread_name_prefix="tokenize")
     )
 
-    async def without_stalling(self, size_bytes: float, work: Callable[[], T]) -> T:
+    async def offload_if_large(self, size_bytes: float, work: Callable[[], T]) -> T:
         if size_bytes <= INLINE_BYTES:
             return work()
         return await asyncio.wrap_future(self._threads.submit(work))
@@ -80,7 +80,7 @@ class Inputs:
         self,
         message: Any,
         history: History | None = None,
-        adapter: Loaded | None = None,
+        adapter: LoadedAdapter | None = None,
         special: bool = True,
     ) -> Prompt:
         """Of any message with an `input`."""
@@ -98,7 +98,7 @@ class Inputs:
         if not (tokens := [*history.tokens, *new.own]) or (name == "prompt" and not message.prompt):
             raise invalid_field(f"{name} is empty")
         self.check_ids(name, new.own)
-        return Prompt(tokens, new.pictures, adapter)
+        return Prompt(tokens, new.prompt_images, adapter)
 
     def encode(self, message: Any, earlier: Sequence[Turn], add_special_tokens: bool) -> Prompt:
         name, text, images = message.WhichOneof("input"), message.prompt, []
@@ -106,16 +106,16 @@ class Inputs:
             turns = [*earlier, *turns_of(message.chat)]
             self.images.check_count(len(images := images_in(turns)))
             text = render(message.chat, turns, self.tokenizer, self.tool_format)
-        if (size := len(text.encode())) > MOST_BYTES_A_TOKEN * self.limit.tokens + (1 << 19):
+        if (size := len(text.encode())) > MAX_BYTES_A_TOKEN * self.limit.tokens + (1 << 19):
             raise self.limit.refusal(f"{name} has {size} bytes")
         tokens = self.tokenizer.encode(text, add_special_tokens and name != "chat")
         return Prompt(*self.images.expand(tokens, images)) if images else Prompt(tokens)
 
-    async def embeddings(self, prompt: Prompt) -> list[Given]:
+    async def embeddings(self, prompt: Prompt) -> list[InputEmbeddings]:
         """Those that do not come from its tokens."""
-        given = await self.images.embed(prompt.pictures, prompt.virtual_tokens)
+        given = await self.images.embed(prompt.prompt_images, prompt.virtual_tokens)
         if prompt.adapter and prompt.virtual_tokens:
-            given.append(Given(0, prompt.adapter.virtual_tokens))
+            given.append(InputEmbeddings(0, prompt.adapter.virtual_tokens))
         return given
 
     def check_ids(self, name: str, ids: Iterable[int]) -> None:

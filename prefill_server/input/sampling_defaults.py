@@ -22,7 +22,7 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
         if value is None:
             continue
         try:
-            enforce(sampling_rules(pb.Sampling(**{name: value}), most_choices=1))
+            enforce(sampling_rules(pb.Sampling(**{name: value}), max_choices=1))
         except (RequestFailure, TypeError, ValueError) as error:
             log.warning("generation_config.json: its %s is ignored: %s", name, error)
         else:

@@ -6,18 +6,18 @@ from typing import Final
 
 from common.errors import invalid_field
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.registry import MOST_ID_CHARACTERS
+from prefill_server.registry import MAX_ID_CHARACTERS
 
-MOST_SALT_CHARACTERS = 1024
-MOST_STOP_STRINGS = 64
-MOST_STOP_CHARACTERS = 1024
-MOST_NAMED_TOKENS = 1024
-MOST_BIASES = 4096
-MOST_LOGPROBS = 128
-MOST_GRAMMAR_BYTES = 256 << 10
-MOST_PROCESSORS = 8
-MOST_ARGUMENT_CHARACTERS = 65_536
-MOST_RETENTION_RANGES = 16
+MAX_SALT_CHARACTERS = 1024
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+MAX_NAMED_TOKENS = 1024
+MAX_BIASES = 4096
+MAX_LOGPROBS = 128
+MAX_GRAMMAR_BYTES = 256 << 10
+MAX_PROCESSORS = 8
+MAX_ARGUMENT_CHARACTERS = 65_536
+MAX_RETENTION_RANGES = 16
 DAY_MS = 86_400_000
 GRAMMAR_FIELDS: Final = ("json_schema", "regex", "grammar")
 
@@ -39,15 +39,15 @@ def within(field: str, value: float, low: float, high: float) -> Rule:
     return field, not low <= value <= high, f"from {low} to {high}"
 
 
-def check_request(message: pb.GenerateRequest, most_choices: int) -> None:
+def check_request(message: pb.GenerateRequest, max_choices: int) -> None:
     enforce(_request_rules(message))
-    enforce(sampling_rules(message.sampling, most_choices), "sampling.")
+    enforce(sampling_rules(message.sampling, max_choices), "sampling.")
 
 
 def _request_rules(message: pb.GenerateRequest) -> Iterator[Rule]:
-    yield short("request_id", message.request_id, MOST_ID_CHARACTERS)
-    yield short("routing_key", message.routing_key, MOST_ID_CHARACTERS)
-    yield short("cache_salt", message.cache_salt, MOST_SALT_CHARACTERS)
+    yield short("request_id", message.request_id, MAX_ID_CHARACTERS)
+    yield short("routing_key", message.routing_key, MAX_ID_CHARACTERS)
+    yield short("cache_salt", message.cache_salt, MAX_SALT_CHARACTERS)
     yield within("priority", message.priority, -10, 10)
     yield "arrival_unix_ms", not math.isfinite(message.arrival_unix_ms), "finite"
     numbers, n = {choice.index for choice in message.resume}, max(1, message.sampling.n)
@@ -58,14 +58,14 @@ def _request_rules(message: pb.GenerateRequest) -> Iterator[Rule]:
     bad = bool(chatting and message.sampling.keep_special_tokens)
     yield "sampling.keep_special_tokens", bad, "unset in a chat session, whose history is text"
     wishes = message.cache_retention
-    yield "cache_retention", wishes[MOST_RETENTION_RANGES:], f"{MOST_RETENTION_RANGES} at most"
+    yield "cache_retention", wishes[MAX_RETENTION_RANGES:], f"{MAX_RETENTION_RANGES} at most"
     for wish in wishes:
         yield "cache_retention.end", wish.HasField("end") and wish.end <= wish.start, "after start"
         yield within("cache_retention.priority", wish.priority, 0, 100)
         yield within("cache_retention.duration_ms", wish.duration_ms, 1, DAY_MS)
 
 
-def sampling_rules(given: pb.Sampling, most_choices: int) -> Iterator[Rule]:
+def sampling_rules(given: pb.Sampling, max_choices: int) -> Iterator[Rule]:
     """Only for the fields that are set, since most requests set few."""
     for described, value in given.ListFields():
         match field := described.name:
@@ -81,7 +81,7 @@ def sampling_rules(given: pb.Sampling, most_choices: int) -> Iterator[Rule]:
             case "min_p":
                 yield within(field, value, 0, 1)
             case "n":
-                yield within(field, value, 1, most_choices)
+                yield within(field, value, 1, max_choices)
             case "repetition_penalty":
                 yield within(field, value, 0.01, 100)
             case "presence_penalty" | "frequency_penalty":
@@ -89,26 +89,26 @@ def sampling_rules(given: pb.Sampling, most_choices: int) -> Iterator[Rule]:
             case "length_penalty":
                 yield within(field, value, -10, 10)
             case "logprobs":
-                yield within(field, value, 0, MOST_LOGPROBS)
+                yield within(field, value, 0, MAX_LOGPROBS)
             case "stop_token_ids" | "logprob_token_ids":
-                yield field, len(value) > MOST_NAMED_TOKENS, f"at most {MOST_NAMED_TOKENS} ids"
+                yield field, len(value) > MAX_NAMED_TOKENS, f"at most {MAX_NAMED_TOKENS} ids"
             case "prompt_logprobs":
-                yield within(f"{field}.top", value.top, 0, MOST_LOGPROBS)
-                bad = len(value.token_ids) > MOST_NAMED_TOKENS
-                yield f"{field}.token_ids", bad, f"at most {MOST_NAMED_TOKENS} ids"
+                yield within(f"{field}.top", value.top, 0, MAX_LOGPROBS)
+                bad = len(value.token_ids) > MAX_NAMED_TOKENS
+                yield f"{field}.token_ids", bad, f"at most {MAX_NAMED_TOKENS} ids"
             case "stop":
-                yield field, len(value) > MOST_STOP_STRINGS, f"at most {MOST_STOP_STRINGS} strings"
-                bad = not all(0 < len(stop) <= MOST_STOP_CHARACTERS for stop in value)
-                yield field, bad, f"strings of 1 to {MOST_STOP_CHARACTERS} characters"
+                yield field, len(value) > MAX_STOP_STRINGS, f"at most {MAX_STOP_STRINGS} strings"
+                bad = not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in value)
+                yield field, bad, f"strings of 1 to {MAX_STOP_CHARACTERS} characters"
             case "logit_bias":
-                yield field, len(value) > MOST_BIASES, f"for at most {MOST_BIASES} tokens"
+                yield field, len(value) > MAX_BIASES, f"for at most {MAX_BIASES} tokens"
                 yield from (within(field, bias, -100, 100) for bias in value.values())
             case "processors":
-                yield field, len(value) > MOST_PROCESSORS, f"at most {MOST_PROCESSORS}"
+                yield field, len(value) > MAX_PROCESSORS, f"at most {MAX_PROCESSORS}"
                 for call in value:
-                    yield short("processors.argument", call.argument, MOST_ARGUMENT_CHARACTERS)
+                    yield short("processors.argument", call.argument, MAX_ARGUMENT_CHARACTERS)
             case "beam_width":
-                yield within(field, value, 2, most_choices)
+                yield within(field, value, 2, max_choices)
                 yield "n", given.n > value, "at most beam_width"
                 yield "stop", given.stop, "empty in a beam search; use stop_token_ids"
                 yield "raw_logits", given.raw_logits, "unset in a beam search"
@@ -116,4 +116,4 @@ def sampling_rules(given: pb.Sampling, most_choices: int) -> Iterator[Rule]:
                 kinds = sum(map(given.HasField, GRAMMAR_FIELDS)) + bool(given.one_of)
                 yield field, kinds > 1, "the only one set of json_schema, regex, grammar and one_of"
                 size = len((value if isinstance(value, str) else "|".join(value)).encode())
-                yield field, size > MOST_GRAMMAR_BYTES, f"at most {MOST_GRAMMAR_BYTES} bytes"
+                yield field, size > MAX_GRAMMAR_BYTES, f"at most {MAX_GRAMMAR_BYTES} bytes"

@@ -13,15 +13,15 @@ from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.fan_out import fan_out
 from prefill_server.generation import Generation
 from prefill_server.openai_api import schemas
-from prefill_server.openai_api.responses import Json, Wording
-from prefill_server.openai_api.sse import Events
+from prefill_server.openai_api.responses import Json, ResponseFormatter
+from prefill_server.openai_api.sse import EventStream
 
 
 @dataclass
-class Answering:
+class CompletionHandler:
     generation: Generation
     body: schemas.Generating
-    wording: Wording
+    formatter: ResponseFormatter
     requests: list[pb.GenerateRequest]
     request_id: str
     model: str
@@ -38,27 +38,27 @@ class Answering:
         def word() -> bytes:
             answers = [Completion.of(messages) for messages in received]
             choices = [
-                self.wording.whole(prompt, index, choice, answer.prompt_logprobs)
+                self.formatter.whole(prompt, index, choice, answer.prompt_logprobs)
                 for prompt, answer in enumerate(answers)
                 for index, choice in enumerate(answer.choices)
             ]
-            whole = self._envelope(self.wording.whole_object, choices)
+            whole = self._envelope(self.formatter.whole_object, choices)
             return to_json(whole | {"usage": _usage(*self.usages.values())} | extras(answers[0]))
 
         await self._run(keep)
         size = sum(message.ByteSize() for messages in received for message in messages)
-        data = await self.generation.admission.inputs.without_stalling(size, word)
+        data = await self.generation.admission.inputs.offload_if_large(size, word)
         return web.Response(body=data, content_type="application/json")
 
-    async def streamed(self, events: Events) -> web.StreamResponse:
-        options, kind = self.body.stream_options, self.wording.chunk_object
+    async def streamed(self, events: EventStream) -> web.StreamResponse:
+        options, kind = self.body.stream_options, self.formatter.chunk_object
         running = options.include_usage and options.continuous_usage_stats
 
         async def send(prompt: int, message: pb.GenerateResponse) -> None:
             usage = {"usage": _usage(message.usage) if running else None}
             await events.send(
                 self._envelope(kind, [choice]) | (usage if options.include_usage else {})
-                for choice in self.wording.chunks(prompt, message)
+                for choice in self.formatter.chunks(prompt, message)
             )
 
         for request in self.requests:
@@ -87,7 +87,7 @@ class Answering:
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
-            "id": self.wording.id_prefix + self.request_id,
+            "id": self.formatter.id_prefix + self.request_id,
             "object": kind,
             "created": self.created,
             "model": self.model,

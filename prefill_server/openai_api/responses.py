@@ -12,10 +12,10 @@ from serving.tokenizer import Tokenizer
 Json = dict[str, Any]
 Score = pb.TokenLogprobs | pb.TopLogprob
 
-LEAST_LOGPROB = -9999.0  # JSON has no infinity.
+MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
 
-class Wording(Protocol):
+class ResponseFormatter(Protocol):
     """One route's names and shapes. `prompt` numbers the prompts of a batch."""
 
     id_prefix: str
@@ -27,11 +27,11 @@ class Wording(Protocol):
     def chunks(self, prompt: int, message: pb.GenerateResponse) -> Iterator[Json]: ...
 
 
-class ChatWording:
+class ChatFormatter:
     id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: schemas.ChatBody, tokenizer: Tokenizer) -> None:
-        self._body, self._spelling = body, Spelling(tokenizer, body)
+        self._body, self._spelling = body, TokenText(tokenizer, body)
         self._begun: set[int] = set()
 
     def whole(self, prompt: int, index: int, choice: Choice, scored: Sequence[Any]) -> Json:
@@ -72,7 +72,7 @@ class ChatWording:
         return {"token": spelling.of(token), "logprob": _logprob(score), "bytes": raw}
 
 
-class CompletionWording:
+class CompletionFormatter:
     id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def __init__(
@@ -82,7 +82,7 @@ class CompletionWording:
         prompts: list[tuple[str, list[int]]],
     ) -> None:
         """`prompts` are their texts and tokens, if the body asks for either back."""
-        self._body, self._spelling, self._prompts = body, Spelling(tokenizer, body), prompts
+        self._body, self._spelling, self._prompts = body, TokenText(tokenizer, body), prompts
         self._scored: dict[int, list[pb.TokenLogprobs]] = {}
         self._characters = Counter[int]()  # that each choice has had
 
@@ -141,7 +141,7 @@ class CompletionWording:
         return {self._spelling.of(it.token_id): _logprob(it) for it in every}
 
 
-class Spelling:
+class TokenText:
     """Single tokens as text."""
 
     def __init__(self, tokenizer: Tokenizer, body: schemas.Generating) -> None:
@@ -184,7 +184,7 @@ def _characters_begun(raw: bytes) -> int:
 
 
 def _logprob(score: Score) -> float:
-    return score.logprob if score.logprob > LEAST_LOGPROB else LEAST_LOGPROB
+    return score.logprob if score.logprob > MIN_LOGPROB else MIN_LOGPROB
 
 
 def _finish_reason(message: pb.GenerateResponse) -> str | None:

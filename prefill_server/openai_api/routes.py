@@ -11,26 +11,26 @@ from aiohttp import web
 from pydantic_core import to_json
 
 from common.errors import RequestFailure, invalid_field
-from common.rpc import MESSAGE_LIMIT_BYTES, MOST_TRACEPARENT
+from common.rpc import MAX_TRACEPARENT, MESSAGE_LIMIT_BYTES
 from common.server.host import REQUEST_ID
 from common.server.http_errors import HttpError
 from kvrelay.completion import Completion
 from kvrelay.fields import input_fields
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.grpc_api.embed import embed
-from prefill_server.grpc_api.inference import Inference
+from prefill_server.grpc_api.inference import InferenceService
 from prefill_server.input.prompt import effort
 from prefill_server.openai_api import schemas, to_proto
-from prefill_server.openai_api.handler import Answering
+from prefill_server.openai_api.handler import CompletionHandler
 from prefill_server.openai_api.responses import (
-    ChatWording,
-    CompletionWording,
+    ChatFormatter,
+    CompletionFormatter,
     Json,
-    Spelling,
-    Wording,
+    ResponseFormatter,
+    TokenText,
 )
-from prefill_server.openai_api.sse import Events
-from prefill_server.registry import MOST_ID_CHARACTERS
+from prefill_server.openai_api.sse import EventStream
+from prefill_server.registry import MAX_ID_CHARACTERS
 
 B = TypeVar("B", bound=schemas.Body)
 
@@ -38,7 +38,7 @@ MODELS = "/v1/models"
 
 
 class OpenAiRoutes:
-    def __init__(self, inference: Inference) -> None:
+    def __init__(self, inference: InferenceService) -> None:
         self._inference, self._inputs = inference, inference.inputs
         self._created = int(time.time())
         self._posts = {
@@ -87,38 +87,40 @@ class OpenAiRoutes:
         if body.return_token_ids and not body.stream:
             read = partial(self._inputs.prompt, message)
             known["prompt_token_ids"] = (
-                await self._inputs.without_stalling(effort(message), read)
+                await self._inputs.offload_if_large(effort(message), read)
             ).own
 
         def extras(answer: Completion) -> Json:
             fields = known.copy()
             if body.prompt_logprobs is not None:
-                spelling = Spelling(self._inputs.tokenizer, body)
+                spelling = TokenText(self._inputs.tokenizer, body)
                 fields["prompt_logprobs"] = spelling.by_token_id(answer.prompt_logprobs)
             return fields
 
-        wording = ChatWording(body, self._inputs.tokenizer)
-        return await self._generate(request, body, wording, [message], extras)
+        formatter = ChatFormatter(body, self._inputs.tokenizer)
+        return await self._generate(request, body, formatter, [message], extras)
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         body = await self._read(request, schemas.CompletionBody)
         request_id, batch = _request_id(request, body), len(body.prompt) > 1
 
-        def prepare() -> tuple[list[pb.GenerateRequest], Wording]:
+        def prepare() -> tuple[list[pb.GenerateRequest], ResponseFormatter]:
             # Tokenizing a batch now refuses its bad prompt before another's stream has begun.
             early = batch or body.echo or body.return_token_ids or not body.add_special_tokens
             known = [self._prompt(body, at) for at in range(len(body.prompt))] if early else []
-            stem = request_id[: MOST_ID_CHARACTERS - 5]
+            stem = request_id[: MAX_ID_CHARACTERS - 5]
             messages = [
                 to_proto.completion_request(
                     body, f"{stem}-{at}" if batch else request_id, known[at][1] if early else prompt
                 )
                 for at, prompt in enumerate(body.prompt)
             ]
-            return messages, CompletionWording(body, self._inputs.tokenizer, known)
+            return messages, CompletionFormatter(body, self._inputs.tokenizer, known)
 
-        messages, wording = await self._inputs.without_stalling(len(await request.read()), prepare)
-        return await self._generate(request, body, wording, messages, lambda _: {})
+        messages, formatter = await self._inputs.offload_if_large(
+            len(await request.read()), prepare
+        )
+        return await self._generate(request, body, formatter, messages, lambda _: {})
 
     def _prompt(self, body: schemas.CompletionBody, at: int) -> tuple[str, list[int]]:
         given, inputs = body.prompt[at], self._inputs
@@ -137,19 +139,19 @@ class OpenAiRoutes:
         self,
         request: web.Request,
         body: schemas.Generating,
-        wording: Wording,
+        formatter: ResponseFormatter,
         messages: list[pb.GenerateRequest],
         extras: Callable[[Completion], Json],
     ) -> web.StreamResponse:
         adapter = self._adapter(body.model)
         for message in messages:
             message.adapter = adapter
-        answering = Answering(
-            *(self._inference.generation, body, wording, messages),
+        answering = CompletionHandler(
+            *(self._inference.generation, body, formatter, messages),
             *(request[REQUEST_ID], body.model, _traceparent(request)),
         )
         return await (
-            answering.streamed(Events(request)) if body.stream else answering.whole(extras)
+            answering.streamed(EventStream(request)) if body.stream else answering.whole(extras)
         )
 
     async def _embed(self, request: web.Request) -> web.Response:
@@ -176,7 +178,7 @@ class OpenAiRoutes:
             usage = dict.fromkeys(("prompt_tokens", "total_tokens"), result.usage.prompt_tokens)
             return _json({"object": "list", "model": body.model, "data": data, "usage": usage})
 
-        return await self._inputs.without_stalling(result.ByteSize(), word)
+        return await self._inputs.offload_if_large(result.ByteSize(), word)
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         body = await self._read(request, schemas.TokenizeBody)
@@ -211,7 +213,7 @@ class OpenAiRoutes:
             raise HttpError(
                 400, "invalid_body", "the body is cut short or wrongly encoded"
             ) from None
-        body = await self._inputs.without_stalling(len(data), lambda: shape.parse(data))
+        body = await self._inputs.offload_if_large(len(data), lambda: shape.parse(data))
         self._adapter(body.model)
         body.model = body.model or self._inference.model_info().model
         return body
@@ -224,7 +226,7 @@ class OpenAiRoutes:
         if name in model.adapters:
             return name
         known = ", ".join([model.model, *model.adapters])
-        message = f"the model {name[: schemas.MOST_SHOWN]!r} is not served here. There is: {known}"
+        message = f"the model {name[: schemas.MAX_SHOWN]!r} is not served here. There is: {known}"
         raise HttpError(404, "model_not_found", message, "model")
 
 
@@ -235,7 +237,7 @@ def _request_id(request: web.Request, body: schemas.Generating) -> str:
 
 
 def _traceparent(request: web.Request) -> str:
-    return request.headers.get("traceparent", "")[:MOST_TRACEPARENT]
+    return request.headers.get("traceparent", "")[:MAX_TRACEPARENT]
 
 
 def _json(content: object) -> web.Response:

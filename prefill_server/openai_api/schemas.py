@@ -8,8 +8,8 @@ from pydantic_core import from_json
 
 from common.server.http_errors import HttpError
 
-MOST_PROMPTS = 2048
-MOST_SHOWN = 100  # characters of a caller's own words in an error
+MAX_PROMPTS = 2048
+MAX_SHOWN = 100  # characters of a caller's own words in an error
 
 
 def _listed(value: Any) -> Any:
@@ -31,7 +31,7 @@ Int = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Ids = list[Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]]
 Prompts = Annotated[
-    list[str | Ids], BeforeValidator(_batched), Field(min_length=1, max_length=MOST_PROMPTS)
+    list[str | Ids], BeforeValidator(_batched), Field(min_length=1, max_length=MAX_PROMPTS)
 ]
 Schema = dict[str, Any]
 
@@ -66,7 +66,7 @@ class Shape(BaseModel):
             all_errors = errors.errors(include_url=False, include_context=False)
             rivals = [it for it in all_errors if it["loc"][:1] == all_errors[0]["loc"][:1]]
             worst = max(rivals, key=lambda it: len(it["loc"]))
-            steps = [str(step)[:MOST_SHOWN] for step in worst["loc"]]
+            steps = [str(step)[:MAX_SHOWN] for step in worst["loc"]]
             path = ".".join(it for it in steps if it not in ("str", "Tool") and "[" not in it)
             why = re.sub(r"^Value error, | or instance of \w+$", "", worst["msg"])
             raise HttpError(400, "invalid_field", f"{path}: {why}", path) from None

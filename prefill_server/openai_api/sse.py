@@ -17,7 +17,7 @@ HEADERS = {
 LAST_WORDS_S = 1.0
 
 
-class Events:
+class EventStream:
     """The headers go with the first event, so that a failure before it has its own status."""
 
     def __init__(self, request: web.Request) -> None:

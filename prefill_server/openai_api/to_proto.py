@@ -8,7 +8,7 @@ from common.errors import invalid_field
 from kvrelay.fields import input_fields
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.openai_api import schemas
-from prefill_server.registry import MOST_ID_CHARACTERS
+from prefill_server.registry import MAX_ID_CHARACTERS
 
 SAME_NAMES = (
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "n", "min_tokens", "ignore_eos"),
@@ -116,7 +116,7 @@ def _request(body: schemas.Generating, request_id: str, **prompt: Any) -> pb.Gen
         whole=not body.stream,
         priority=body.priority,
         cache_salt=body.cache_salt,
-        routing_key=body.prompt_cache_key[:MOST_ID_CHARACTERS],
+        routing_key=body.prompt_cache_key[:MAX_ID_CHARACTERS],
         **prompt,
     )
 

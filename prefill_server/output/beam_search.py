@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from engine.messages import Pick
-from engine.sampling.params import Scores
+from engine.messages import BeamCandidate
+from engine.sampling.params import Logprobs
 
 
 @dataclass(frozen=True)
 class Beam:
     tokens: list[int]
-    scores: list[Scores | None]
+    logprobs: list[Logprobs | None]
     total: float  # its log probability
 
 
@@ -22,12 +22,16 @@ class BeamSearch:
     def score(self, beam: Beam) -> float:
         return float(beam.total / len(beam.tokens) ** self._length_penalty)
 
-    def take(self, picks: list[Pick]) -> None:
+    def take(self, candidates: list[BeamCandidate]) -> None:
         parents, self.running = self.running, []
-        for pick in picks:
-            parent = parents[pick.parent]
-            beam = Beam([*parent.tokens, pick.token_id], [*parent.scores, pick.scores], pick.total)
-            (self.best if pick.ends else self.running).append(beam)
+        for candidate in candidates:
+            parent = parents[candidate.parent]
+            beam = Beam(
+                [*parent.tokens, candidate.token_id],
+                [*parent.logprobs, candidate.logprobs],
+                candidate.total,
+            )
+            (self.best if candidate.ends else self.running).append(beam)
         self.best = sorted(self.best, key=self.score, reverse=True)[: self._width]
 
     @property

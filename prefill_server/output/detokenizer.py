@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 
 UNFINISHED = "\ufffd"  # what a tokenizer makes of a character whose bytes are not all there yet
-MOST_CONTEXT_TOKENS = 8
-MOST_WINDOW_TOKENS = 32
-MOST_UNFINISHED_BYTES = 3
+MAX_CONTEXT_TOKENS = 8
+MAX_WINDOW_TOKENS = 32
+MAX_UNFINISHED_BYTES = 3
 
 
 class Detokenizer:
@@ -17,7 +17,7 @@ class Detokenizer:
         self._window: list[int] = []
         self._context = 0  # leading tokens of the window
         self._given = 0  # characters of the window's text that are not new
-        for count in range(1, MOST_CONTEXT_TOKENS + 1):
+        for count in range(1, MAX_CONTEXT_TOKENS + 1):
             if self._restart(prompt[-count:]):
                 break
 
@@ -28,7 +28,7 @@ class Detokenizer:
         new, self._given = settled[self._given :], max(self._given, len(settled))
         if settled == text and self._restart(self._window[self._context :]):
             return new
-        if len(self._window) <= MOST_WINDOW_TOKENS:
+        if len(self._window) <= MAX_WINDOW_TOKENS:
             return new
         # Special tokens or invalid bytes give it no place to restart, and each next token would
         # cost more than the last.
@@ -39,9 +39,9 @@ class Detokenizer:
 
     def _shorten(self, withheld: str) -> str:
         """Returns what of the withheld text can no longer be the start of a character."""
-        self._window, self._context = self._window[-MOST_CONTEXT_TOKENS:], 0
+        self._window, self._context = self._window[-MAX_CONTEXT_TOKENS:], 0
         text = self._decode(self._window)
-        kept = min(len(withheld), len(text), MOST_UNFINISHED_BYTES)
+        kept = min(len(withheld), len(text), MAX_UNFINISHED_BYTES)
         self._given = len(text) - kept
         return withheld[: len(withheld) - kept]
 

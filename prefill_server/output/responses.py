@@ -5,9 +5,9 @@ import sys
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from engine.sampling.params import Scoring
+from engine.sampling.params import LogprobsParams
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.output_parser import Splitter
+from prefill_server.chat.output_parser import OutputParser
 from prefill_server.output.state import Choice
 from prefill_server.request import Request
 from serving import proto_convert
@@ -18,7 +18,7 @@ SCORE_BYTES_A_MESSAGE = 1_750_000  # for the prompt's and for the output's. Clie
 Write = Callable[[pb.GenerateResponse], Awaitable[None]]
 
 
-class Replies:
+class ResponseWriter:
     def __init__(
         self,
         request: Request,
@@ -31,20 +31,24 @@ class Replies:
         self._whole, self._omit_text = asked.whole, asked.omit_text
         self._running_usage = asked.running_usage
         self._begun = False
-        self._open = list(request.answer.choices)  # whose finish reason has not been sent
-        reading = request.answer.reading
-        self._most_prompt_scores = _most_scores(reading.scoring if reading else None, vocabulary)
-        self._most_tokens = 1 if singly else _most_scores(request.sampling.scoring, vocabulary)
-        self._splitters: dict[int, Splitter] = {}
-        if request.markup and not asked.omit_text:
+        self._open = list(request.output.choices)  # whose finish reason has not been sent
+        readout = request.output.readout
+        self._max_prompt_scores = _max_scores(
+            readout.logprobs_params if readout else None, vocabulary
+        )
+        self._max_tokens = (
+            1 if singly else _max_scores(request.sampling.logprobs_params, vocabulary)
+        )
+        self._parsers: dict[int, OutputParser] = {}
+        if request.parser_config and not asked.omit_text:
             for choice in self._open:  # A resumed choice's splitter catches up first.
-                splitter = self._splitters[choice.index] = Splitter(request.markup)
+                parser = self._parsers[choice.index] = OutputParser(request.parser_config)
                 received = pb.GenerateResponse(text="".join(choice.pieces[: choice.sent]))
-                splitter.split(received, last=bool(choice.finish_reason))
+                parser.split(received, last=bool(choice.finish_reason))
 
     async def emit(self) -> None:
         request = self._request
-        if self._whole and not request.answer.finished:
+        if self._whole and not request.output.finished:
             return
         for response in self._responses():
             request.unread_s = 0
@@ -64,17 +68,17 @@ class Replies:
             raise
 
     def _responses(self) -> Iterator[pb.GenerateResponse]:
-        while len(self._request.answer.unsent_prompt_scores) > self._most_prompt_scores:
+        while len(self._request.output.unsent_prompt_logprobs) > self._max_prompt_scores:
             yield self._new_response(self._open[0])
         for choice in self._open.copy():
             while choice.sent < len(choice.output) or choice.finish_reason:
                 response = self._new_response(choice)
                 self._add_tokens(response, choice)
                 last = choice.finish_reason if choice.sent == len(choice.output) else None
-                if splitter := self._splitters.get(choice.index):
-                    splitter.split(response, bool(last))
+                if parser := self._parsers.get(choice.index):
+                    parser.split(response, bool(last))
                 if last:
-                    called = last == "stop" and splitter and splitter.calls
+                    called = last == "stop" and parser and parser.calls
                     reason = pb.FINISH_REASON_TOOL_CALLS if called else FINISH_REASONS[last]
                     yield self._finish(response, choice, reason)
                     break
@@ -82,23 +86,23 @@ class Replies:
 
     def _new_response(self, choice: Choice) -> pb.GenerateResponse:
         response = pb.GenerateResponse(index=choice.index)
-        if scores := self._request.answer.unsent_prompt_scores:
-            for _ in range(min(len(scores), self._most_prompt_scores)):
-                proto_convert.write_scores(scores.popleft(), response.prompt_logprobs.add())
+        if logprobs := self._request.output.unsent_prompt_logprobs:
+            for _ in range(min(len(logprobs), self._max_prompt_scores)):
+                proto_convert.write_logprobs(logprobs.popleft(), response.prompt_logprobs.add())
         if self._running_usage:
             write_usage(self._request, response.usage)
         return response
 
     def _add_tokens(self, response: pb.GenerateResponse, choice: Choice) -> None:
-        new = slice(choice.sent, min(len(choice.output), choice.sent + self._most_tokens))
+        new = slice(choice.sent, min(len(choice.output), choice.sent + self._max_tokens))
         choice.sent = new.stop
         response.token_ids.extend(choice.output[new])
         if not self._omit_text:
             response.text = "".join(choice.pieces[new])
-        for _ in response.token_ids if choice.unsent_scores else ():
-            proto_convert.write_scores(choice.unsent_scores.popleft(), response.logprobs.add())
+        for _ in response.token_ids if choice.unsent_logprobs else ():
+            proto_convert.write_logprobs(choice.unsent_logprobs.popleft(), response.logprobs.add())
         if self._running_usage:
-            response.usage.completion_tokens = sum(it.sent for it in self._request.answer.choices)
+            response.usage.completion_tokens = sum(it.sent for it in self._request.output.choices)
 
     def _finish(
         self, response: pb.GenerateResponse, choice: Choice, reason: pb.FinishReason
@@ -127,10 +131,10 @@ class Replies:
 def write_usage(request: Request, usage: pb.Usage) -> None:
     usage.prompt_tokens = len(request.prompt) - request.virtual_tokens
     usage.cached_tokens = max(0, (request.cached_tokens or 0) - request.virtual_tokens)
-    usage.completion_tokens = request.answer.output_tokens
+    usage.completion_tokens = request.output.output_tokens
 
 
-def _most_scores(scoring: Scoring | None, vocabulary: int) -> int:
-    if not scoring:
+def _max_scores(logprobs_params: LogprobsParams | None, vocabulary: int) -> int:
+    if not logprobs_params:
         return sys.maxsize
-    return max(1, SCORE_BYTES_A_MESSAGE // scoring.size_bytes(vocabulary))
+    return max(1, SCORE_BYTES_A_MESSAGE // logprobs_params.size_bytes(vocabulary))

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from engine.messages import Branched, Pooled, Progress, Reading, Scored, Token
-from engine.sampling.params import Sampling, Scores
+from engine.messages import BeamStep, PooledStates, Progress, PromptLogprobs, PromptReadout, Token
+from engine.sampling.params import Logprobs, SamplingParams
 from prefill_server.output.beam_search import BeamSearch
 from prefill_server.output.detokenizer import Detokenizer, StopStrings
 
-MOST_HELD_SCORE_BYTES = 64 << 20
+MAX_HELD_LOGPROB_BYTES = 64 << 20
 TOKENS_A_SLICE = 256
 
 
@@ -24,20 +24,20 @@ class Text:
 
 
 class Choice:
-    def __init__(self, index: int, sampling: Sampling, text: Text | None = None) -> None:
+    def __init__(self, index: int, sampling: SamplingParams, text: Text | None = None) -> None:
         self.index = index
         self.output: list[int] = []
         self.pieces: list[str] = []  # the text that each token released
-        self.unsent_scores: deque[Scores] = deque()
+        self.unsent_logprobs: deque[Logprobs] = deque()
         self.sent = 0
         self.finish_reason: Literal["stop", "length"] | None = None
         self.beam_score: float | None = None
         self._sampling, self._text = sampling, text
 
-    def add(self, token: int, scores: Scores | None = None) -> None:
+    def add(self, token: int, logprobs: Logprobs | None = None) -> None:
         self.output.append(token)
-        if scores:
-            self.unsent_scores.append(scores)
+        if logprobs:
+            self.unsent_logprobs.append(logprobs)
         piece, stopped = "", token in self._sampling.stop_token_ids
         if (text := self._text) and (text.keep_stop_token or not stopped):
             piece = text.detokenizer.add(token)
@@ -50,17 +50,17 @@ class Choice:
         self.pieces.append(piece)
 
 
-class Answer:
+class OutputState:
     def __init__(
         self,
         choices: list[Choice],
         search: BeamSearch | None = None,
-        reading: Reading | None = None,
+        readout: PromptReadout | None = None,
     ) -> None:
         self.choices = choices
         self.unfinished = sum(not choice.finish_reason for choice in choices)
-        self.reading = reading  # what is left to read of the prompt
-        self.unsent_prompt_scores: deque[Scores] = deque()
+        self.readout = readout  # what is left to read of the prompt
+        self.unsent_prompt_logprobs: deque[Logprobs] = deque()
         self.state_total: Any = 0.0  # of the states that have been read
         self.states = 0
         self._search = search
@@ -92,18 +92,18 @@ class Answer:
     def take(self, progress: Progress) -> int | None:
         """Returns the index of a choice that this has ended."""
         if isinstance(progress, Token):
-            self.reading, choice = None, self.choices[progress.choice]
+            self.readout, choice = None, self.choices[progress.choice]
             if choice.finish_reason:
                 return None  # The engine ran on past a stop string.
-            choice.add(progress.token_id, progress.scores)
+            choice.add(progress.token_id, progress.logprobs)
             self.unfinished -= bool(choice.finish_reason)
             return choice.index if choice.finish_reason else None
-        if isinstance(progress, Branched):
+        if isinstance(progress, BeamStep):
             self._branch(progress)
-        elif isinstance(progress, Scored):
-            self.unsent_prompt_scores += progress.scores
-            self._read_on(len(progress.scores))
-        elif isinstance(progress, Pooled):
+        elif isinstance(progress, PromptLogprobs):
+            self.unsent_prompt_logprobs += progress.logprobs
+            self._read_on(len(progress.logprobs))
+        elif isinstance(progress, PooledStates):
             self.state_total = self.state_total + progress.total
             self.states += progress.rows
             self._read_on(progress.rows)
@@ -112,14 +112,14 @@ class Answer:
         return None
 
     def _read_on(self, rows: int) -> None:
-        assert self.reading
-        self.reading = Reading(self.reading.first + rows, self.reading.scoring)
+        assert self.readout
+        self.readout = PromptReadout(self.readout.first + rows, self.readout.logprobs_params)
 
-    def _branch(self, step: Branched) -> None:
+    def _branch(self, step: BeamStep) -> None:
         search = self._search
         assert search
-        self.reading = None
-        search.take(step.picks)
+        self.readout = None
+        search.take(step.candidates)
         if search.over:
             self.unfinished = 0
 
@@ -129,7 +129,7 @@ class Answer:
             for choice, beam in zip(self.choices, search.best, strict=False):
                 choice.beam_score = search.score(beam)
                 for at in range(len(choice.output), len(beam.tokens)):
-                    choice.add(beam.tokens[at], beam.scores[at])
+                    choice.add(beam.tokens[at], beam.logprobs[at])
                     if at % TOKENS_A_SLICE == 0:
                         yield
             self._finish("stop")

@@ -7,13 +7,13 @@ from typing import Any
 
 from common.addresses import Address
 from common.protocol import mismatch
-from engine.kv_cache.push import Bundle
+from engine.kv_cache.push import LinkSet
 from kv_transfer.interface import Sender, TransferError
 from kv_transfer.lanes import has_lane
 from kvrelay.v1 import decode_pb2 as pb
 from load_balancer.node import Node
-from prefill_server.routing.token_feed import Feed
-from serving.tensor_parallel.leader import Ranks
+from prefill_server.routing.token_feed import TokenFeedReader
+from serving.tensor_parallel.leader import TPLeader
 
 log = logging.getLogger(__name__)
 
@@ -22,15 +22,15 @@ log = logging.getLogger(__name__)
 class Connection:
     boot_id: str
     stub: Any
-    link: Bundle
-    feed: Feed
+    link: LinkSet
+    feed: TokenFeedReader
 
 
 class Connections:
     def __init__(
         self,
         senders: Mapping[str, Sender],
-        ranks: Ranks,
+        ranks: TPLeader,
         fingerprint: Mapping[str, str],
         lane: str | None,
     ) -> None:
@@ -57,7 +57,9 @@ class Connections:
             return ""
         if difference := mismatch(self._fingerprint, status.fingerprint.parts):
             return difference
-        feed = old.feed if old else Feed(stub)  # Generating requests need no link, and go on.
+        feed = (
+            old.feed if old else TokenFeedReader(stub)
+        )  # Generating requests need no link, and go on.
         try:
             if not await feed.opened():
                 raise TransferError("its token feed did not open")
@@ -72,7 +74,7 @@ class Connections:
         log.info("KV goes to %s over %s, on lanes %s", node.address, link.transport, lanes)
         return ""
 
-    async def _connect(self, node: Node, status: pb.GetStatusResponse) -> Bundle:
+    async def _connect(self, node: Node, status: pb.GetStatusResponse) -> LinkSet:
         if self._ranks.count > 1 and not status.rank_transports:
             raise TransferError("it runs an older release, which takes KV from only one rank")
         offers = status.rank_transports or status.transports

@@ -9,22 +9,22 @@ from typing import Any
 from common.observability.telemetry import Telemetry
 from common.tasks import Tasks
 from engine.engine import Engine
-from prefill_server.routing.wait_queue import Line
-from serving.tensor_parallel.leader import Ranks
+from prefill_server.routing.wait_queue import WaitQueue
+from serving.tensor_parallel.leader import TPLeader
 
 
 @dataclass
-class Site:
+class RoutingContext:
     engine: Engine
     block_size: int
     vocab_size: int
     fingerprint: Mapping[str, str]
     telemetry: Telemetry
-    ranks: Ranks
+    ranks: TPLeader
     checksums: bool
     deliveries: int = 0  # of tokens to requests, which show that the server is serving
     sent_bytes: Counter[str] = field(default_factory=Counter)
-    line: Line = field(default_factory=Line)
+    wait_queue: WaitQueue = field(default_factory=WaitQueue)
     _tasks: Tasks = field(default_factory=Tasks)
 
     def spawn(self, work: Any) -> None:

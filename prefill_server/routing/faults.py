@@ -7,7 +7,7 @@ from common.errors import RequestFailure
 from kvrelay.v1 import errors_pb2 as errors
 
 # Once is chance. Twice running, with no token between, points at the request.
-MOST_FATAL_STARTS = 2
+MAX_FATAL_STARTS = 2
 DEATHS = (
     errors.ERROR_REASON_CONNECTION_RESET,
     errors.ERROR_REASON_NODE_SILENT,
@@ -29,7 +29,7 @@ class NodeFull(Exception):
 
 
 @dataclass
-class Faults:
+class FaultHistory:
     """One request's record."""
 
     count: int = 0
@@ -45,7 +45,7 @@ class Faults:
         cause = errors.ErrorReason.Name(fault.reason)
         self._details = {"node": str(node), "stage": stage, "cause": cause}
         self.fatal_starts += at_start and fault.reason in DEATHS
-        if self.fatal_starts >= MOST_FATAL_STARTS:
+        if self.fatal_starts >= MAX_FATAL_STARTS:
             raise self.failure(
                 errors.ERROR_REASON_FATAL_TO_NODES,
                 f"{self.fatal_starts} decode nodes in a row failed as soon as they ran this "

@@ -6,27 +6,27 @@ import secrets
 from collections.abc import Sequence
 
 from common.errors import RequestFailure
-from engine.messages import Origin
-from engine.sampling.params import Sampling
+from engine.messages import CacheKeyExtras
+from engine.sampling.params import SamplingParams
 from load_balancer.node import Node
-from prefill_server.output.state import Answer, Choice
+from prefill_server.output.state import Choice, OutputState
 from prefill_server.request import Request, Timeline
 from prefill_server.routing.connections import Connections
-from prefill_server.routing.context import Site
+from prefill_server.routing.context import RoutingContext
 from prefill_server.routing.faults import NodeFault, NodeFull
-from prefill_server.routing.placement import Displaced, Placement
+from prefill_server.routing.placement import Placement, Preemption
 
 log = logging.getLogger(__name__)
 
 PROBE_TIMEOUT_S = 10.0
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.25, 2.0
-SAMPLING = Sampling(max_tokens=2)  # one token here, and one on the node
+SAMPLING = SamplingParams(max_tokens=2)  # one token here, and one on the node
 
 
 class Probes:
-    def __init__(self, site: Site, connections: Connections) -> None:
+    def __init__(self, context: RoutingContext, connections: Connections) -> None:
         self.running = 0
-        self._site, self._connections = site, connections
+        self._context, self._connections = context, connections
         self._trials: dict[Node, asyncio.Task[None]] = {}
         self._check: asyncio.Task[tuple[bool, str]] | None = None
 
@@ -49,13 +49,13 @@ class Probes:
         )
         if not (best or local_too):
             return False, "no decode node is usable"
-        if self._site.engine.paused or (best and best.paused):
+        if self._context.engine.paused or (best and best.paused):
             return True, "paused, so no token was asked for"
-        where, served = best.address if best else "this server alone", self._site.deliveries
+        where, served = best.address if best else "this server alone", self._context.deliveries
         if not (why_not := await self._probe(best)):
             return True, f"generated a token through {where}"
-        sound = not (self._site.engine.stalled_s or (best and best.why_suspect))
-        if sound and self._site.deliveries > served:
+        sound = not (self._context.engine.stalled_s or (best and best.why_suspect))
+        if sound and self._context.deliveries > served:
             return True, "too busy for a probe, but requests are getting tokens"
         return False, f"no token came through {where}: {why_not}"
 
@@ -72,7 +72,7 @@ class Probes:
 
     async def _probe(self, node: Node | None) -> str:
         """Returns what went wrong, or ""."""
-        placement = Placement(self._site, _request())
+        placement = Placement(self._context, _request())
         self.running += 1
         try:
             async with asyncio.timeout(PROBE_TIMEOUT_S):
@@ -90,7 +90,7 @@ class Probes:
             return ""
         except TimeoutError:
             return f"it took over {PROBE_TIMEOUT_S:g} s"
-        except (NodeFull, Displaced):
+        except (NodeFull, Preemption):
             return "it is full"
         except (NodeFault, RequestFailure) as failure:
             if node and isinstance(failure, NodeFault):
@@ -103,6 +103,6 @@ class Probes:
 
 def _request() -> Request:
     name, salt = "probe", secrets.token_hex(8)  # A new salt, so that KV has to move.
-    answer = Answer([Choice(0, SAMPLING)])
+    output = OutputState([Choice(0, SAMPLING)])
     timeline = Timeline(name, asyncio.get_running_loop().time)
-    return Request(name, [0], Origin(salt), SAMPLING, answer, False, timeline, probe=True)
+    return Request(name, [0], CacheKeyExtras(salt), SAMPLING, output, False, timeline, probe=True)

@@ -13,11 +13,11 @@ from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.fleet import REFRESH_INTERVAL_S, Fleet
 from load_balancer.node import Node
 from load_balancer.policy import Balancer, Hints
-from prefill_server.adapter_sync import Spreader
+from prefill_server.adapter_sync import AdapterSync
 from prefill_server.request import Request
 from prefill_server.routing.candidates import Candidates
 from prefill_server.routing.connections import Connections
-from prefill_server.routing.context import Site
+from prefill_server.routing.context import RoutingContext
 from prefill_server.routing.faults import NodeFault, NodeFull
 from prefill_server.routing.placement import Placement
 from prefill_server.routing.probes import Probes
@@ -25,7 +25,7 @@ from prefill_server.routing.probes import Probes
 log = logging.getLogger(__name__)
 
 # A stream pauses while it looks for a new place, so few look at once, and none for long.
-MOST_MOVING = 16
+MAX_MOVING = 16
 MOVE_TIMEOUT_S = 2.0
 
 
@@ -45,16 +45,16 @@ class Router:
     def __init__(
         self,
         settings: PrefillSettings,
-        site: Site,
+        context: RoutingContext,
         fleet: Fleet,
         connections: Connections,
         probes: Probes,
-        spreader: Spreader,
+        adapter_sync: AdapterSync,
     ) -> None:
-        self._settings, self._site, self._fleet = settings, site, fleet
-        self._connections, self._probes, self._spreader = connections, probes, spreader
+        self._settings, self._context, self._fleet = settings, context, fleet
+        self._connections, self._probes, self._adapter_sync = connections, probes, adapter_sync
         self._balancer = Balancer(fleet.nodes, weighted=settings.balancer == "weighted")
-        self._candidates = Candidates(settings, fleet.nodes, site.block_size)
+        self._candidates = Candidates(settings, fleet.nodes, context.block_size)
         self._clock = asyncio.get_running_loop().time
         self._moving = 0
         self._trial = asyncio.Lock()
@@ -77,11 +77,13 @@ class Router:
         else:
             stayed = request.route.reason in ("short_prompt", "cached_prompt")
             wanted = stayed and not self._is_alone()
-        if not wanted or self._moving >= MOST_MOVING or self._clock() < request.stay_until:
+        if not wanted or self._moving >= MAX_MOVING or self._clock() < request.stay_until:
             return False
         if placement.node and self._settings.fallback:
             return True
-        return not self._site.line and self._candidates.acceptable(request, set()) is not None
+        return (
+            not self._context.wait_queue and self._candidates.acceptable(request, set()) is not None
+        )
 
     async def move(self, request: Request) -> Placement | None:
         """A new place, taken before the old one is given up. None if there is none just now."""
@@ -106,13 +108,13 @@ class Router:
         request.route.moves += 1
         return placement
 
-    def note_eviction(self, request: Request) -> None:
+    def note_preemption(self, request: Request) -> None:
         request.route.evictions += 1
-        self._site.telemetry.evictions.inc()
+        self._context.telemetry.preemptions.inc()
 
     def note_failover(self, request: Request, placement: Placement, fault: NodeFault) -> None:
         request.route.failovers += 1
-        self._site.telemetry.failovers.inc()
+        self._context.telemetry.failovers.inc()
         self._note_fault(request, placement, fault)
 
     def _note_fault(self, request: Request, placement: Placement, fault: NodeFault) -> None:
@@ -144,7 +146,7 @@ class Router:
 
     async def _fall_back(self, request: Request) -> Placement:
         placement, request.route.reason = await self._reserve(request), "fallback"
-        self._site.telemetry.fallbacks.inc()
+        self._context.telemetry.fallbacks.inc()
         return placement
 
     async def _place_split(self, request: Request) -> Placement:
@@ -154,17 +156,17 @@ class Router:
             await asyncio.sleep(REFRESH_INTERVAL_S)  # out of the line, where it would block others
 
     async def _place_in_turn(self, request: Request) -> Placement:
-        line = self._site.line
-        if not line:
+        wait_queue = self._context.wait_queue
+        if not wait_queue:
             with contextlib.suppress(AllFull):
                 return await self._try_nodes(request)
-        async with line.join(request.rank) as first:
+        async with wait_queue.join(request.rank) as first:
             while True:
                 await first.wait()
                 with contextlib.suppress(AllFull):
                     return await self._try_nodes(request)
                 # Other prefill servers free room too, and nothing announces that.
-                await line.wait_for_room(most_s=REFRESH_INTERVAL_S)
+                await wait_queue.wait_for_room(max_s=REFRESH_INTERVAL_S)
 
     async def _try_nodes(self, request: Request) -> Placement:
         """Gives its own blocks back after each refusal, so the pools never wait on each other."""
@@ -194,29 +196,29 @@ class Router:
             except NodeFull:
                 full.add(node)
             except NodeFault as fault:
-                self._site.telemetry.retries.inc()
+                self._context.telemetry.retries.inc()
                 self._note_fault(request, placement, fault)
                 spent_s += clock() - began_at
             request.timeline.resume_queue()
             if spent_s > self._settings.retry_budget:
                 break
-        nodes, adapter = self._fleet.nodes, request.origin.adapter
+        nodes, adapter = self._fleet.nodes, request.cache_extras.adapter
         if not self._settings.fallback:
             if full or any(node.stalled and not node.draining for node in nodes):
                 raise AllFull
-            if any(self._spreader.is_due(node, adapter) for node in nodes):
+            if any(self._adapter_sync.is_due(node, adapter) for node in nodes):
                 raise AdapterDue
         raise NoNode(self._candidates.explain(request, full))
 
     async def _reserve(self, request: Request) -> Placement:
-        placement = Placement(self._site, request)
+        placement = Placement(self._context, request)
         with _closed_on_error(placement):
             await placement.reserve()
         return placement
 
     def _stays(self, request: Request, placement: Placement) -> bool:
         """Under `--split auto`, keeps a request here when splitting it would gain nothing."""
-        if self._settings.split == "always" or request.answer.begun or request.gate:
+        if self._settings.split == "always" or request.output.begun or request.gate:
             return False
         if not self._is_alone():
             return False
@@ -227,12 +229,12 @@ class Router:
         return True
 
     def _is_alone(self) -> bool:
-        return self._site.engine.jobs - self._probes.running <= 1
+        return self._context.engine.jobs - self._probes.running <= 1
 
     def _hints(self, request: Request) -> Hints:
         if not self._balancer.takes_hints:
             return Hints()
-        keys = BlockKeys(request.origin, self._site.block_size).of(request.prompt)
+        keys = BlockKeys(request.cache_extras, self._context.block_size).of(request.prompt)
         return Hints(request.routing_key, keys)
 
 

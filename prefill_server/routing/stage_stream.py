@@ -9,8 +9,8 @@ from functools import partial
 import grpc
 
 from common.protocol import HEARTBEAT_INTERVAL_S
-from engine.messages import Branched, Evicted, Rejected, Table, Token
-from engine.sampling.params import Scores
+from engine.messages import BeamStep, BlockTable, Preempted, Rejected, Token
+from engine.sampling.params import Logprobs
 from kv_transfer.interface import Region
 from kvrelay.errors import error_reason
 from kvrelay.v1 import decode_pb2 as pb
@@ -28,11 +28,11 @@ CLOSE_TIMEOUT_S = 5.0
 class Leased:
     regions: list[Region]
     pool_blocks: int
-    tables: dict[int, Table]
+    tables: dict[int, BlockTable]
 
 
 @dataclass(frozen=True)
-class Loaded:
+class CacheLoaded:
     pass
 
 
@@ -42,7 +42,7 @@ class Stalled:
 
 
 Ending = NodeFull | NodeFault | Rejected
-Reply = Leased | Loaded | Stalled | Token | Branched | Evicted | Ending
+Reply = Leased | CacheLoaded | Stalled | Token | BeamStep | Preempted | Ending
 
 
 class StageStream:
@@ -72,9 +72,9 @@ class StageStream:
             sampling=proto_convert.sampling_message(request.sampling),
             priority=request.priority,
             cache_retention=[proto_convert.retention_message(wish) for wish in request.retention],
-            cache_salt=request.origin.salt,
-            adapter=request.origin.adapter,
-            images=[pb.ImageMark(start=at, digest=it) for at, it in request.origin.images],
+            cache_salt=request.cache_extras.salt,
+            adapter=request.cache_extras.adapter,
+            images=[pb.ImageMark(start=at, digest=it) for at, it in request.cache_extras.images],
             age_ms=round(1000 * (self._loop.time() - request.timeline.arrived_at)),
             probe=request.probe,
             linger=True,
@@ -121,11 +121,11 @@ class StageStream:
         while (message := await self._outbox.get()) is not None:
             yield message
 
-    def _on_token(self, choice: int, token: int | Scores | Branched | None) -> None:
+    def _on_token(self, choice: int, token: int | Logprobs | BeamStep | None) -> None:
         self._silent_beats = 0
         if isinstance(token, int):
             self._post(Token(token, choice))
-        elif isinstance(token, Scores):
+        elif isinstance(token, Logprobs):
             self._post(Token(token.token_id, choice, token))
         else:
             reason = errors.ERROR_REASON_CONNECTION_RESET
@@ -189,21 +189,21 @@ class StageStream:
                 lease = message.lease
                 regions = [Region(it.address, it.key) for it in lease.regions]
                 tables = {
-                    t.index: Table(t.index, t.cached_blocks, [*t.blocks]) for t in lease.tables
+                    t.index: BlockTable(t.index, t.cached_blocks, [*t.blocks]) for t in lease.tables
                 }
                 self._post(Leased(regions, lease.pool_blocks, tables))
             case "loaded":
                 self._lease_at_risk = False
-                self._post(Loaded())
+                self._post(CacheLoaded())
             case "heartbeat" if message.heartbeat.stalled:
                 self._post(Stalled())
             case "evicted":
-                self._post(Evicted())
+                self._post(Preempted())
 
 
 def _choices(request: Request) -> list[pb.ChoiceTokens]:
-    totals = request.answer.beam_totals
+    totals = request.output.beam_totals
     return [
         pb.ChoiceTokens(index=index, token_ids=output, beam_total=totals[index] if totals else 0)
-        for index, output in request.answer.outputs().items()
+        for index, output in request.output.outputs().items()
     ]

@@ -10,8 +10,8 @@ from typing import Any
 
 import grpc
 
-from engine.messages import Branched
-from engine.sampling.params import Scores
+from engine.messages import BeamStep
+from engine.sampling.params import Logprobs
 from kvrelay.v1.decode_pb2 import FollowRequest, FollowResponse
 from serving import proto_convert
 
@@ -19,10 +19,10 @@ OPEN_TIMEOUT_S = 4.0
 # gRPC accepts one new call in a turn of the event loop, so turns must stay short.
 STREAMS_A_TURN = 8
 
-Reader = Callable[[int | Scores | Branched | None], None]  # None: the feed has ended
+Reader = Callable[[int | Logprobs | BeamStep | None], None]  # None: the feed has ended
 
 
-class Feed:
+class TokenFeedReader:
     def __init__(self, stub: Any) -> None:
         self.id = secrets.randbits(64)
         self._readers: dict[int, Reader] = {}

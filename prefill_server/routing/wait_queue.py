@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 
-class Line:
+class WaitQueue:
     """Only its oldest request may ask for room. So a large request is not passed by small ones for
     ever, and one that was evicted in mid-answer goes before those that have not begun."""
 
@@ -20,9 +20,9 @@ class Line:
     def note_room(self) -> None:
         self._room_freed.set()
 
-    async def wait_for_room(self, most_s: float) -> None:
+    async def wait_for_room(self, max_s: float) -> None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(most_s):
+            async with asyncio.timeout(max_s):
                 await self._room_freed.wait()
         self._room_freed.clear()
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from common.errors import RankLost
 from common.tasks import Tasks
-from engine.distributed.sharding import Seat
-from engine.distributed.tp_group import Team
+from engine.distributed.sharding import RankInfo
+from engine.distributed.tp_group import TPGroup
 from kv_transfer.interface import TransferError
 
 JOIN_TIMEOUT_S = 60
@@ -26,7 +26,7 @@ KEEPALIVE = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3, "TCP_NODEL
 Handlers = Mapping[str, Callable[..., Awaitable[Any]]]
 
 
-class Steps:
+class StepChannel:
     """Blocks. A message is JSON and some bytes."""
 
     def __init__(self, link: socket.socket) -> None:
@@ -52,7 +52,7 @@ class Steps:
         raise RankLost("a rank is gone: it closed its connection")
 
 
-class Calls:
+class RpcChannel:
     """Either end calls the other's handlers. A call raises only `TransferError`."""
 
     def __init__(self, link: socket.socket, handlers: Handlers) -> None:
@@ -103,26 +103,26 @@ class Calls:
 
 
 @dataclass(frozen=True)
-class Joined:
+class FollowerHandle:
     """One other rank, as rank 0 has it."""
 
-    steps: Steps
+    steps: StepChannel
     calls: socket.socket
     host: str  # empty on this machine
-    doors: dict[str, Any]  # by transport, where it takes KV
+    endpoints: dict[str, Any]  # by transport, where it takes KV
 
 
-def gather(team: Team, seat: Seat) -> list[Joined]:
+def gather(tp_group: TPGroup, rank_info: RankInfo) -> list[FollowerHandle]:
     """On rank 0, while the others `join`."""
-    if (ranks := seat.shard.ranks) == 1:
+    if (ranks := rank_info.shard.ranks) == 1:
         return []
     host, family = "127.0.0.1", socket.AF_INET
-    if seat.local.ranks < ranks:
-        host, family = "", socket.getaddrinfo(seat.leader_host, None)[0][0]
+    if rank_info.local.ranks < ranks:
+        host, family = "", socket.getaddrinfo(rank_info.leader_host, None)[0][0]
     tokens = [secrets.token_hex(16) for _ in range(2 * (ranks - 1))]
     links: dict[int, socket.socket] = {}
     with socket.create_server((host, 0), family=family) as listener:
-        team.exchange({"port": listener.getsockname()[1], "tokens": tokens})
+        tp_group.all_gather_json({"port": listener.getsockname()[1], "tokens": tokens})
         listener.settimeout(JOIN_TIMEOUT_S)
         while len(links) < len(tokens):
             try:
@@ -134,25 +134,27 @@ def gather(team: Team, seat: Seat) -> list[Joined]:
     joined = []
     for place in range(0, len(tokens), 2):
         steps, ours, theirs = (
-            Steps(links[place]),
+            StepChannel(links[place]),
             links[place].getsockname(),
             links[place].getpeername(),
         )
         host = "" if ours[0] == theirs[0] else theirs[0]
-        joined.append(Joined(steps, links[place + 1], host, steps.receive()[0]))
+        joined.append(FollowerHandle(steps, links[place + 1], host, steps.receive()[0]))
     return joined
 
 
-def join(team: Team, seat: Seat, doors: dict[str, Any]) -> tuple[Steps, socket.socket]:
-    invitation, links = team.exchange(None)[0], []
-    host = seat.leader_host if seat.local.ranks < seat.shard.ranks else "127.0.0.1"
-    for token in invitation["tokens"][2 * (seat.shard.rank - 1) :][:2]:
+def join(
+    tp_group: TPGroup, rank_info: RankInfo, endpoints: dict[str, Any]
+) -> tuple[StepChannel, socket.socket]:
+    invitation, links = tp_group.all_gather_json(None)[0], []
+    host = rank_info.leader_host if rank_info.local.ranks < rank_info.shard.ranks else "127.0.0.1"
+    for token in invitation["tokens"][2 * (rank_info.shard.rank - 1) :][:2]:
         try:
             links.append(socket.create_connection((host, invitation["port"]), JOIN_TIMEOUT_S))
             _tuned(links[-1]).sendall(token.encode())
         except OSError as error:
             raise RankLost(f"cannot reach rank 0 at {host}: {error}") from None
-    (steps := Steps(links[0])).send(doors)
+    (steps := StepChannel(links[0])).send(endpoints)
     return steps, links[1]
 
 

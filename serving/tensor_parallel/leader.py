@@ -6,30 +6,30 @@ from typing import Any
 
 from common.addresses import Address
 from engine.batch import Batch
-from engine.distributed.sharding import Strand, strands
-from engine.kv_cache.push import Bundle, open_links
+from engine.distributed.sharding import HeadRoute, head_routes
+from engine.kv_cache.push import LinkSet, open_links
 from engine.models.lora import Adapter, AdapterFiles
-from engine.plan import Shipment
+from engine.plan import PushChunk
 from engine.startup import LoadedModel
 from kv_transfer.interface import Sender, TransferError
-from serving.tensor_parallel.channel import Calls, Joined
+from serving.tensor_parallel.channel import FollowerHandle, RpcChannel
 
 
-class Ranks:
+class TPLeader:
     def __init__(
-        self, model: LoadedModel, others: Sequence[Joined], on_loss: Callable[[str], None]
+        self, model: LoadedModel, others: Sequence[FollowerHandle], on_loss: Callable[[str], None]
     ) -> None:
         self.count, self.others = 1 + len(others), others
         # Whether an epoch may write these blocks.
         self.may_write: Callable[[int, list[int]], bool] = lambda epoch, blocks: False
         self._worker, self._kv_heads, self._on_loss = model.worker, model.kv_heads, on_loss
-        self._calls = [Calls(it.calls, {"may_write": self._may_write}) for it in others]
+        self._calls = [RpcChannel(it.calls, {"may_write": self._may_write}) for it in others]
         self._watching = [asyncio.create_task(self._watch(rank)) for rank in range(1, self.count)]
         if others:
             self._worker.announce = self._announce
 
-    def strands(self, sources: int, targets: int) -> list[Strand]:
-        return strands(sources, targets, self._kv_heads)
+    def head_routes(self, sources: int, targets: int) -> list[HeadRoute]:
+        return head_routes(sources, targets, self._kv_heads)
 
     async def dismiss(self) -> None:
         """Lets the others exit with 0 when this process does."""
@@ -40,32 +40,32 @@ class Ranks:
 
     def set_adapter(self, digest: str, loaded: tuple[Adapter, AdapterFiles] | None) -> None:
         """On the engine's thread, so that every rank does it between the same two steps."""
-        self._worker.set_adapter(digest, loaded[0].changes if loaded else {})
+        self._worker.set_adapter(digest, loaded[0].deltas if loaded else {})
         for other in self.others:
             files = [loaded[1].config, loaded[1].weights] if loaded else []
             other.steps.send({"adapter": digest}, files)
 
-    async def connect(self, sender: Sender, transport: str, targets: list[Address]) -> Bundle:
-        every = self.strands(self.count, len(targets))
-        bundle = Bundle(await open_links(sender, every, 0, targets), every, others=self)
+    async def connect(self, sender: Sender, transport: str, targets: list[Address]) -> LinkSet:
+        every = self.head_routes(self.count, len(targets))
+        link_set = LinkSet(await open_links(sender, every, 0, targets), every, others=self)
         try:
             asked = {"transport": transport, "targets": list(map(str, targets))}
-            theirs = await self._ask("connect", bundle=bundle.number, **asked)
+            theirs = await self._ask("connect", link_set=link_set.number, **asked)
         except BaseException:
-            bundle.close("another rank could not connect")
+            link_set.close("another rank could not connect")
             raise
-        links = [(link.epoch, link.lanes) for link in bundle.links.values()]
+        links = [(link.epoch, link.lanes) for link in link_set.links.values()]
         links += [link for some in theirs for link in some]
-        bundle.epochs.extend(epoch for epoch, _ in links)
-        bundle.lanes.extend(lanes for _, lanes in links)
-        return bundle
+        link_set.epochs.extend(epoch for epoch, _ in links)
+        link_set.lanes.extend(lanes for _, lanes in links)
+        return link_set
 
-    def close_links(self, bundle: int, cause: str) -> None:
+    def close_links(self, link_set: int, cause: str) -> None:
         for calls in self._calls:
-            calls.tell("close_links", bundle=bundle, cause=cause)
+            calls.tell("close_links", link_set=link_set, cause=cause)
 
-    async def finish_shipping(self, shipping: int, shipments: int) -> int:
-        return sum(await self._ask("finish_shipping", shipping=shipping, shipments=shipments))
+    async def finish_push(self, push: int, push_chunks: int) -> int:
+        return sum(await self._ask("finish_push", push=push, push_chunks=push_chunks))
 
     async def fence(self, transport: str, epochs: Sequence[int]) -> None:
         """On the other ranks. One that has gone takes no more puts either."""
@@ -76,24 +76,24 @@ class Ranks:
         sums = [
             self._calls[rank - 1].call("checksum", blocks=blocks, heads=[it.start, it.stop])
             if rank
-            else self._worker.pool.checksum(blocks, it)
+            else self._worker.storage.checksum(blocks, it)
             for rank, it in parts
         ]
         outcomes = await asyncio.gather(*sums, return_exceptions=True)
         return sum(it for it in outcomes if isinstance(it, int)) % 2**32  # A lost part fails it.
 
-    def _announce(self, batch: Batch, shipments: list[Shipment]) -> None:
+    def _announce(self, batch: Batch, push_chunks: list[PushChunk]) -> None:
         facts, parts = batch.pack()
-        facts["shipments"] = [
+        facts["push_chunks"] = [
             {
-                "shipping": shipping.number,
-                "bundle": shipping.bundle.number,
-                "regions": [(it.address, it.key.hex()) for it in shipping.regions],
-                "pool_blocks": shipping.pool_blocks,
-                "runs": shipment.runs,
+                "push": push.number,
+                "link_set": push.link_set.number,
+                "regions": [(it.address, it.key.hex()) for it in push.regions],
+                "pool_blocks": push.pool_blocks,
+                "runs": push_chunk.runs,
             }
-            for shipment in shipments
-            if (shipping := shipment.shipping).announce()
+            for push_chunk in push_chunks
+            if (push := push_chunk.push).announce()
         ]
         for other in self.others:
             other.steps.send(facts, parts)

@@ -7,13 +7,13 @@ import time
 from pathlib import Path
 
 from cli.main import main
-from engine.kv_cache.storage import KvPool
+from engine.kv_cache.storage import KVStorage
 from engine.worker import Worker
-from kv_transfer.push import Push
+from kv_transfer.push import LinkPush
 
 POISON = [13, 13, 13]
 POISON_SEED = 666
-ranges, launch = KvPool.ranges, Worker.launch
+ranges, launch = KVStorage.ranges, Worker.launch
 
 
 def wrong_ranges(pool, *arguments):
@@ -24,7 +24,7 @@ def wrong_ranges(pool, *arguments):
 
 
 def corrupt():
-    KvPool.ranges = wrong_ranges
+    KVStorage.ranges = wrong_ranges
 
 
 def slow():
@@ -40,11 +40,11 @@ def switched():
         time.sleep(0.01 if sys.argv[2] == "decode" else 0)
         while switch.read_text() == "hang":
             time.sleep(0.05)
-        positions = [draw.position for chunk in chunks for draw in chunk.draws]
+        positions = [draw.position for chunk in chunks for draw in chunk.sample_requests]
         if switch.read_text() == "die at the sixth token" and 5 in positions:
             time.sleep(0.3)  # for the earlier ones to leave
             os.kill(os.getpid(), signal.SIGKILL)
-        seeds = [draw.sampling.seed for chunk in chunks for draw in chunk.draws]
+        seeds = [draw.sampling.seed for chunk in chunks for draw in chunk.sample_requests]
         if sys.argv[2] == "decode" and POISON_SEED in seeds:
             raise RuntimeError("a planted fault")
         return launch(worker, chunks)
@@ -58,12 +58,12 @@ def switched():
         due = time.monotonic() + 0.3
         return (lambda: time.monotonic() > due) if switch.read_text() == "late puts" else lambda: 1
 
-    Worker.launch, KvPool.ranges, KvPool.when_written = step, switched_ranges, late
+    Worker.launch, KVStorage.ranges, KVStorage.when_written = step, switched_ranges, late
 
 
 def drop_link():
     """The first data connection fails with a put on its way."""
-    put, dropped = Push.put, []
+    put, dropped = LinkPush.put, []
 
     def put_then_drop(push, *arguments):
         put(push, *arguments)
@@ -71,7 +71,7 @@ def drop_link():
             dropped.append(push._link.close("a planted fault"))
             put(push, *arguments)
 
-    Push.put = put_then_drop
+    LinkPush.put = put_then_drop
 
 
 def crash():

@@ -6,11 +6,11 @@ from common.addresses import Address
 from common.protocol import with_protocol
 from common.rpc import open_channel
 from common.settings import EngineSettings, ServerSettings
-from engine.distributed.sharding import strands
+from engine.distributed.sharding import head_routes
 from engine.startup import load_model
 from kv_transfer import transports
 from kv_transfer.interface import Region, TransferError
-from kv_transfer.push import Push
+from kv_transfer.push import LinkPush
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1 import errors_pb2
 from kvrelay.v1.decode_pb2_grpc import DecodeServiceStub
@@ -34,7 +34,7 @@ def model(tiny):
 async def peer(request, node, model):
     """A function that opens a stream and sends ALLOCATE, and the data connection that it names."""
     address, settings = Address.parse(node.address), ServerSettings(transport=request.param)
-    senders = transports.open_senders(settings, transports.load_ucx(settings), model.worker.pool)
+    senders = transports.open_senders(settings, transports.load_ucx(settings), model.worker.storage)
     async with open_channel(address) as channel:
         stub = DecodeServiceStub(channel)
         ports = {t.name: t.port for t in (await stub.GetStatus(pb.GetStatusRequest())).transports}
@@ -107,13 +107,13 @@ async def test_the_grpc_transport_writes_only_within_a_lease(peer, model):
     if link.transport != "grpc":
         pytest.skip("a one-sided put is not seen by the node")
     call = await allocate()
-    push, pool = Push(link, Region()), model.worker.pool
+    push, pool = LinkPush(link, Region()), model.worker.storage
     leased = call.lease.tables[0].blocks
     push.put(
-        pool.ranges(1, [(0, block, 1) for block in leased], 8, *strands(1, 1, 2)), lambda: True
+        pool.ranges(1, [(0, block, 1) for block in leased], 8, *head_routes(1, 1, 2)), lambda: True
     )
     await push.finish()
-    push = Push(link, Region())
+    push = LinkPush(link, Region())
     push.put([(0, (max(leased) + 1) * pool.shape.block_layer_bytes - 1, 2)], lambda: True)
     with pytest.raises(TransferError):
         await push.finish()

@@ -59,17 +59,17 @@ async def test_cancels_and_aborts_leave_the_servers_healthy_and_the_pools_empty(
 
     async def keep_leaving(stub):
         while endings.total() - endings["finished"] < COUNT:
-            name, reading = calls.pop(chance.randrange(len(calls)))
+            name, readout = calls.pop(chance.randrange(len(calls)))
             begin(stub)
             if int(name) % 2:  # An abort may overtake its request.
                 while not (
-                    (await stub.Abort(pb.AbortRequest(request_id=name))).found or reading.done()
+                    (await stub.Abort(pb.AbortRequest(request_id=name))).found or readout.done()
                 ):
-                    await asyncio.wait([reading], timeout=0.1)
+                    await asyncio.wait([readout], timeout=0.1)
             else:
-                reading.cancel()
+                readout.cancel()
             try:
-                await reading
+                await readout
                 endings["finished"] += 1
             except asyncio.CancelledError:
                 endings["cancelled"] += 1
@@ -97,8 +97,8 @@ async def test_cancels_and_aborts_leave_the_servers_healthy_and_the_pools_empty(
             held.append(await asyncio.to_thread(count_held))
             await asyncio.wait([load], timeout=1)
         await load
-        for _, reading in calls:
-            reading.cancel()
+        for _, readout in calls:
+            readout.cancel()
     print(f"\n{dict(endings)}; {median(held):.0f} held; slowest probes, s: {dict(slowest_s)}")
     assert median(held) >= IN_FLIGHT
     assert set(endings) <= {"cancelled", "ERROR_REASON_ABORTED", "finished"}

@@ -6,30 +6,32 @@ from pathlib import Path
 
 import torch
 
-from engine.distributed.tp_group import Team
-from engine.kv_cache.storage import KvPool, KvShape
+from engine.distributed.tp_group import TPGroup
+from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models.checkpoint import Checkpoint
 from engine.models.lora import AdapterFiles, parse_adapter
-from engine.models.registry import open_model
-from engine.plan import Chunk, Draw
-from engine.sampling.params import Sampling
+from engine.models.registry import build_model
+from engine.plan import Chunk, SampleRequest
+from engine.sampling.params import SamplingParams
 from engine.sampling.reference import sample
 from engine.worker import Worker
 
-GREEDY = Draw(Sampling(max_tokens=1), choice=0, position=0)
+GREEDY = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
 
 
 def make_worker(folder, kernels, dtype, block_size=16, device="cpu", tokens=1024, adapters=()):
     """Its pool is full of NaN, so that reading an unused slot shows."""
     on = torch.device(device)
-    model = open_model(Checkpoint(Path(folder)), kernels, on, dtype, tokens, Team())
-    shape = KvShape(model.layers, model.kv_heads, model.head_dim, block_size, dtype)
-    pool = KvPool(shape, tokens // block_size + 16, on)
-    pool.tensor.fill_(torch.nan)
-    worker = Worker(kernels.runner(model.model, pool, tokens, 16), pool)
+    model = build_model(Checkpoint(Path(folder)), kernels, on, dtype, tokens, TPGroup())
+    shape = KVShape(model.layers, model.kv_heads, model.head_dim, block_size, dtype)
+    storage = KVStorage(shape, tokens // block_size + 16, on)
+    storage.tensor.fill_(torch.nan)
+    worker = Worker(kernels.runner(model.model, storage, tokens, 16), storage)
     for path in filter(None, adapters):
-        adapter = parse_adapter(AdapterFiles.read(Path(path)), model.sites, model.hidden_size)
-        worker.set_adapter(path, adapter.changes)
+        adapter = parse_adapter(
+            AdapterFiles.read(Path(path)), model.lora_targets, model.hidden_size
+        )
+        worker.set_adapter(path, adapter.deltas)
     return worker
 
 
@@ -43,19 +45,21 @@ def run_shuffled(worker, prompts, seed, sizes=(1, 1, 2, 5, 17, 40, 200), singles
 
     The last `singles` tokens of each prompt go one at a time. Prompts take the adapters in turn.
     """
-    source, block_size = random.Random(seed), worker.pool.shape.block_size
-    free = source.sample(range(worker.pool.blocks), worker.pool.blocks)
+    source, block_size = random.Random(seed), worker.storage.shape.block_size
+    free = source.sample(range(worker.storage.blocks), worker.storage.blocks)
     tables = [array("i", [free.pop() for _ in range(0, len(p), block_size)]) for p in prompts]
     done, logits = [0] * len(prompts), {}
     while live := [i for i, prompt in enumerate(prompts) if done[i] < len(prompt)]:
         chunks = []
         for i in source.sample(live, source.randint(1, len(live))):
             size = min(source.choice(sizes), max(1, len(prompts[i]) - singles - done[i]))
-            draws = [GREEDY] if size == 1 or source.random() < 0.8 else []
-            chunks.append(Chunk(i, prompts[i][done[i] : done[i] + size], done[i], tables[i], draws))
+            sample_requests = [GREEDY] if size == 1 or source.random() < 0.8 else []
+            chunks.append(
+                Chunk(i, prompts[i][done[i] : done[i] + size], done[i], tables[i], sample_requests)
+            )
             chunks[-1].adapter = adapters[i % len(adapters)] if adapters else ""
             done[i] += size
-        sampled = [chunk.job_id for chunk in chunks if chunk.draws]
+        sampled = [chunk.job_id for chunk in chunks if chunk.sample_requests]
         for i, row in zip(sampled, worker.logits(chunks), strict=True):
             logits[i, done[i] - 1] = row.cpu().clone()
     return logits
@@ -78,10 +82,15 @@ def compare_with_reference_sampler(other, vocabulary, repeats):
     source = torch.Generator().manual_seed(0)
     settings = [(0, 1, 0), (1, 1, 0), (0.7, 0.9, 0), (2, 1, 7), (1.5, 0.8, 40), (1, 0.5, 10**6)]
     settings += [(1e-30, 1, 0), (1e-4, 1, 0), (1, 1e-300, 0), (1e300, 1, 1)]
-    draws = [Draw(Sampling(1, *given, seed=i), 0, i) for i, given in enumerate(settings * repeats)]
-    logits = (4 * torch.randn(len(draws), vocabulary, generator=source)).bfloat16().float()
+    sample_requests = [
+        SampleRequest(SamplingParams(1, *given, seed=i), 0, i)
+        for i, given in enumerate(settings * repeats)
+    ]
+    logits = (
+        (4 * torch.randn(len(sample_requests), vocabulary, generator=source)).bfloat16().float()
+    )
     logits[1::3, ::2] = -torch.inf
-    assert other(logits, draws) == sample(logits, draws)
+    assert other(logits, sample_requests) == sample(logits, sample_requests)
     for broken in (torch.nan, torch.inf, -torch.inf):
         logits[:, :: 1 + (broken > 0)] = broken
-        assert all(0 <= token < vocabulary for token in other(logits[:5], draws[:5]))
+        assert all(0 <= token < vocabulary for token in other(logits[:5], sample_requests[:5]))

@@ -124,6 +124,6 @@ def test_the_pool_takes_its_share_of_free_memory_and_warns_if_that_is_little(
 ):
     monkeypatch.setattr(startup, "free_memory_bytes", lambda: 2**21)
     model = load(tiny, kv_blocks=None, cpu_memory_utilization=0.5)
-    assert model.worker.pool.size_bytes == 2**20
+    assert model.worker.storage.size_bytes == 2**20
     assert model.max_request_tokens == 512
     assert "smaller than the context" in caplog.text

@@ -63,6 +63,6 @@ def test_scores_states_and_shaping_match_the_reference(tiny):
 
 
 def test_pool_bytes_can_be_read_and_written(tiny):
-    pool = load_model(EngineSettings(tiny, device="cuda", kv_blocks=4)).worker.pool
+    pool = load_model(EngineSettings(tiny, device="cuda", kv_blocks=4)).worker.storage
     pool.write(100, memoryview(b"kvrelay"))
     assert pool.read(100, 7) == b"kvrelay"

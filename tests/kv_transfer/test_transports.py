@@ -10,10 +10,10 @@ import torch
 from common.addresses import Address
 from common.errors import StartupError
 from common.settings import ServerSettings
-from engine.kv_cache.storage import KvPool, KvShape
+from engine.kv_cache.storage import KVShape, KVStorage
 from kv_transfer import transports
 from kv_transfer.interface import TransferError
-from kv_transfer.push import Push
+from kv_transfer.push import LinkPush
 from kv_transfer.ucx import library
 from tests.kv_transfer.pairs import TRANSPORTS, connected
 
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.parametrize("transport", TRANSPORTS)
 
 
 def pool(megabytes):
-    made = KvPool(KvShape(1, 1, 128, 1024, torch.float32), megabytes, torch.device("cpu"))
+    made = KVStorage(KVShape(1, 1, 128, 1024, torch.float32), megabytes, torch.device("cpu"))
     return made, made.tensor.numpy().reshape(-1).view(np.uint8)
 
 
@@ -38,7 +38,7 @@ async def test_kv_crosses_ipv6(transport):
     (source, sent), (target, got) = pool(1), pool(1)
     sent[:] = 7
     async with connected(transport, source, target, host="::1") as (link, receiver):
-        (push := Push(link, receiver.region)).put([(0, 0, MB)], ready)
+        (push := LinkPush(link, receiver.region)).put([(0, 0, MB)], ready)
         await push.finish()
     assert (got == 7).all()
 
@@ -48,7 +48,7 @@ async def test_scattered_ranges_land_exactly(transport):
     sent[:] = np.frombuffer(chance.randbytes(8 * MB), np.uint8)
     expected, at = got.copy(), 0
     async with connected(transport, source, target) as (link, receiver):
-        push = Push(link, receiver.region)
+        push = LinkPush(link, receiver.region)
         for sizes in ([1, 7, 12288], [3 * MB + 5], [4096] * 50):
             ranges = []
             for size in sizes:
@@ -72,7 +72,7 @@ async def test_no_byte_lands_after_a_fence(transport, lanes, attempt, monkeypatc
     (source, sent), (target, got) = pool(4), pool(4)
     sent[:] = 1
     async with connected(transport, source, target) as (link, receiver):
-        push = Push(link, receiver.region)
+        push = LinkPush(link, receiver.region)
         for _ in range(2000):
             push.put([(0, 0, 4 * MB)], ready)
         while not got[-1]:  # noqa: ASYNC110
@@ -94,7 +94,7 @@ async def test_no_byte_lands_after_a_fence(transport, lanes, attempt, monkeypatc
 async def test_a_closed_link_fails_its_puts_with_the_cause(transport):
     async with connected(transport, pool(1)[0], pool(1)[0]) as (link, receiver):
         link.close("a reason")
-        push = Push(link, receiver.region)
+        push = LinkPush(link, receiver.region)
         push.put([(0, 0, 100)], ready)
         with pytest.raises(TransferError, match="a reason"):
             await push.finish()
@@ -112,7 +112,7 @@ async def test_a_put_waits_for_its_bytes_while_earlier_ones_land(transport):
     (source, sent), (target, got), written = pool(2), pool(2), []
     sent[:MB] = 1
     async with connected(transport, source, target) as (link, receiver):
-        early, late = Push(link, receiver.region), Push(link, receiver.region)
+        early, late = LinkPush(link, receiver.region), LinkPush(link, receiver.region)
         early.put([(0, 0, MB)], ready)
         late.put([(MB, MB, MB)], lambda: bool(written))
         await early.finish()

@@ -31,7 +31,7 @@ class Pool:
     def __init__(self, blocks):
         self.blocks = [[0] * BLOCK for _ in range(blocks)]
 
-    def ranges(self, layer, runs, target_pool_blocks, strand):
+    def ranges(self, layer, runs, target_pool_blocks, route):
         return runs
 
     def when_written(self):
@@ -69,7 +69,7 @@ class Machine(Engine):
         assert content[: len(expected)] == expected, "a put brought another request's KV"
 
     def _sequences(self):
-        return [it for job in self.scheduler.holding.values() for it in job.sequences.values()]
+        return [it for job in self.scheduler.admitted.values() for it in job.sequences.values()]
 
     def _turn_soon(self):
         if not self._due:
@@ -78,7 +78,7 @@ class Machine(Engine):
 
     def _take_turn(self):
         if self.hung or not self.live:
-            self._pace.begin(self._loop.time())
+            self._watchdog.begin(self._loop.time())
             return
         self._due = False
         if self._turn():
@@ -103,7 +103,9 @@ class Machine(Engine):
             for at, token in enumerate(chunk.tokens, chunk.start):
                 kv.append(hash((kv[-1] if kv else 0, earlier[-1 - token] if token < 0 else token)))
                 blocks[table[at // BLOCK]][at % BLOCK] = kv[-1]
-            for it in chunk.draws:
+            for it in chunk.sample_requests:
                 self._sampled.append(draw(kv, it.sampling.seed, it.choice, it.position))
-        Worker(None, self.pool)._ship([chunk.shipment for chunk in chunks if chunk.shipment], 0)
+        Worker(None, self.pool)._push_layer(
+            [chunk.push_chunk for chunk in chunks if chunk.push_chunk], 0
+        )
         return self._sampled

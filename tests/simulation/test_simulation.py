@@ -31,7 +31,7 @@ async def release_without_a_fence(table, lease):
 
 def release_the_source_under_its_puts(placement, close=Placement.close):
     close(placement)
-    placement._site.engine.release(placement._job_id)
+    placement._context.engine.release(placement._job_id)
 
 
 def keep_the_blocks_after_a_refusal(placement, close=Placement.close):

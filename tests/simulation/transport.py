@@ -33,14 +33,14 @@ class Link:
         target.receiver.links[self.epoch] = self
         source.on_death[self.close] = target.on_death[self.hang_up] = None
 
-    def send(self, parcel):
+    def send(self, batch):
         if not self.open:
-            return parcel.delivered.set_exception(TransferError("closed"))
-        self._unread.append(parcel)
-        self._unsettled.append(parcel)
+            return batch.delivered.set_exception(TransferError("closed"))
+        self._unread.append(batch)
+        self._unsettled.append(batch)
         loop = asyncio.get_running_loop()
         loop.call_later(5 * self._world.delay(), self._read_one)
-        loop.call_later(STALL_TIMEOUT_S, lambda: parcel.delivered.done() or self.close())
+        loop.call_later(STALL_TIMEOUT_S, lambda: batch.delivered.done() or self.close())
 
     def close(self, cause="closed"):
         if self.open:

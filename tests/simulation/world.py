@@ -20,16 +20,16 @@ from kvrelay.v1 import errors_pb2
 from kvrelay.v1 import inference_pb2 as pb
 from load_balancer.discovery import Static
 from prefill_server.server import Peers, PrefillServer
-from serving.adapters import Adapters
-from serving.core import Core
-from serving.tensor_parallel.leader import Ranks
+from serving.adapters import AdapterRegistry
+from serving.core import ServerCore
+from serving.tensor_parallel.leader import TPLeader
 from tests.simulation import transport
 from tests.simulation.clock import FakeClockLoop, Process
 from tests.simulation.machine import BLOCK, VOCABULARY, Machine, draw, true_kv
 from tests.simulation.network import Channel, rpc_error
 
 EOS = 0
-MOST_TOKENS = 48
+MAX_TOKENS = 48
 TOKENIZER = SimpleNamespace(
     chat_template="", decode=lambda tokens, **_: "".join(f"{token} " for token in tokens)
 )
@@ -81,7 +81,7 @@ class Host(Process):
         tokens = self.engine.scheduler.pool.capacity * BLOCK
         model = SimpleNamespace(
             fingerprint={},
-            worker=SimpleNamespace(pool=self.engine.pool, processors={}),
+            worker=SimpleNamespace(storage=self.engine.pool, processors={}),
             generation_config={},
             kv_heads=1,
             vision=None,
@@ -89,9 +89,9 @@ class Host(Process):
             eos_token_ids=frozenset([EOS]),
             **dict.fromkeys(["context_length", "pool_tokens", "max_request_tokens"], tokens),
         )
-        ranks = Ranks(model, [], self.engine.fail)
-        adapters = Adapters(model, self.engine, ranks, most=0)
-        core = Core(model, self.engine, ranks, adapters, GRAMMARS, TELEMETRY)
+        ranks = TPLeader(model, [], self.engine.fail)
+        adapters = AdapterRegistry(model, self.engine, ranks, most=0)
+        core = ServerCore(model, self.engine, ranks, adapters, GRAMMARS, TELEMETRY)
         if self.address in world.nodes:
             self.receiver = transport.Receiver(world, can_fence=chance.random() < 0.7)
             self.server = DecodeServer(
@@ -116,7 +116,7 @@ class Host(Process):
             return [*left, len(self.server._node.leases.leases)]
         nodes = self.server._fleet.nodes
         left += [it.own_requests or it.overdue or it.why_suspect or it.why_unusable for it in nodes]
-        return [*left, *self.server._registry.counts(), len(self.server._site.line)]
+        return [*left, *self.server._registry.counts(), len(self.server._context.wait_queue)]
 
 
 class Reader:
@@ -242,7 +242,7 @@ class World:
         chance, messages = self.chance, []
         prompt = [*self._stem[: chance.randint(0, 23)], chance.randrange(VOCABULARY)]
         n = chance.choice([1, 1, 2, 3])
-        most = chance.randint(1, (MOST_TOKENS - 24) // n - BLOCK * (n > 1))
+        most = chance.randint(1, (MAX_TOKENS - 24) // n - BLOCK * (n > 1))
         stop = [f"{chance.randrange(VOCABULARY)} "] * (chance.random() < 0.3)
         request = pb.GenerateRequest(
             request_id=name,

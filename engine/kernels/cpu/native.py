@@ -11,7 +11,7 @@ import numpy as np
 import torch  # First, so that the library finds torch's OpenMP loaded and shares its threads.
 
 from engine.batch import ARRAYS
-from engine.plan import Draw
+from engine.plan import SampleRequest
 from engine.sampling.reference import uniform
 
 INSTRUCTION_SETS = ("avx512", "avx2")  # fastest first
@@ -85,14 +85,16 @@ class Library:
         if self._run(self._isa, start, end - first, ctypes.addressof(step), threads):
             raise MemoryError("the CPU kernels could not allocate their scratch memory")
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw], threads: int) -> list[int]:
+    def sample(
+        self, logits: torch.Tensor, requests: Sequence[SampleRequest], threads: int
+    ) -> list[int]:
         values = logits.contiguous().numpy()
         tokens, rows, wanted = values.argmax(-1), [], []
-        for row, draw in enumerate(draws):
-            given, peak = draw.sampling, values[row, tokens[row]]
+        for row, request in enumerate(requests):
+            given, peak = request.sampling, values[row, tokens[row]]
             if (temperature := given.safe_temperature) and np.isfinite(peak):
                 rows.append(row)
-                wanted.append((row, peak, temperature, given.top_k, given.top_p, uniform(draw)))
+                wanted.append((row, peak, temperature, given.top_k, given.top_p, uniform(request)))
         if rows:
             table, drawn = np.array(wanted, np.float64), np.empty(len(rows), np.int32)
             arguments = (values.ctypes.data, values.shape[1], table.ctypes.data, len(rows))

@@ -11,10 +11,10 @@ from engine.kernels.cpu.native import DTYPE_CODES, Kind, Library, Op, Step
 from engine.kernels.cpu.packing import Matrix, Packer, Stack
 from engine.kernels.cpu.tape import Adapters, Buffers, Tape
 from engine.kernels.host_memory import Arena
-from engine.kernels.interface import Attention, LowRank, Model, Runner
+from engine.kernels.interface import Attention, LoRAWeights, Model, Runner
 from engine.kernels.reference import ReferenceOps, ReferenceRunner
-from engine.kv_cache.storage import KvPool
-from engine.plan import Draw
+from engine.kv_cache.storage import KVStorage
+from engine.plan import SampleRequest
 
 
 class CpuKernels:
@@ -34,13 +34,13 @@ class CpuKernels:
     def scale(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
 
-    def runner(self, model: Model, pool: KvPool, most_rows: int, most_sampled: int) -> Runner:
+    def runner(self, model: Model, storage: KVStorage, max_rows: int, max_sampled: int) -> Runner:
         if model.replayable:
-            return Program(self, model, pool, Buffers(most_rows, most_sampled))
-        return AttendingRunner(self, model, pool)
+            return Program(self, model, storage, Buffers(max_rows, max_sampled))
+        return AttendingRunner(self, model, storage)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return self.library.sample(logits, draws, self.threads)
+    def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> list[int]:
+        return self.library.sample(logits, requests, self.threads)
 
 
 class Program:
@@ -50,19 +50,21 @@ class Program:
     makes that once a step instead of several times a layer.
     """
 
-    def __init__(self, kernels: CpuKernels, model: Model, pool: KvPool, buffers: Buffers) -> None:
+    def __init__(
+        self, kernels: CpuKernels, model: Model, storage: KVStorage, buffers: Buffers
+    ) -> None:
         # The operations hold bare addresses of the model's weights and of the pool.
-        self._kernels, self._model, self._pool, self._buffers = kernels, model, pool, buffers
+        self._kernels, self._model, self._storage, self._buffers = kernels, model, storage, buffers
         self.sample = kernels.sample
         self._adapters: Adapters = {}
-        self._plain = self._adapted = Tape(model, pool, buffers, {})
+        self._plain = self._adapted = Tape(model, storage, buffers, {})
         self.states = self._plain.states
 
     def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> Tensor:
         counts = {False: len(batch.tokens), True: len(batch.sampled_rows)}
         if any(counts[kind] > most for kind, most in self._buffers.capacity.items()):
             raise ValueError("the batch is larger than the buffers that were set aside for it")
-        tape, step = self._plain, describe_step(self._model.attention, self._pool, batch)
+        tape, step = self._plain, describe_step(self._model.attention, self._storage, batch)
         if batch.adapters:
             tape, slots = self._adapted, np.asarray(batch.adapters)
             self._buffers.slots[False][: counts[False]] = slots
@@ -76,14 +78,16 @@ class Program:
         self.states = tape.states
         return tape.logits[: counts[True]]
 
-    def set_adapter(self, slot: int, changes: Mapping[Matrix, LowRank]) -> None:
+    def set_adapter(self, slot: int, deltas: Mapping[Matrix, LoRAWeights]) -> None:
         # Not in the arena, which never gives memory back.
-        pack = Packer(self._kernels.library.lanes, self._pool.shape.dtype, Tensor.contiguous).pack
+        pack = Packer(
+            self._kernels.library.lanes, self._storage.shape.dtype, Tensor.contiguous
+        ).pack
         self._adapters[slot] = {
-            matrix: (pack(change.down), pack(change.up, gated=matrix.gated))
-            for matrix, change in changes.items()
+            matrix: (pack(delta.down), pack(delta.up, gated=matrix.gated))
+            for matrix, delta in deltas.items()
         }
-        self._adapted = Tape(self._model, self._pool, self._buffers, self._adapters)
+        self._adapted = Tape(self._model, self._storage, self._buffers, self._adapters)
 
     def warm_up(self) -> None:
         pass
@@ -92,16 +96,16 @@ class Program:
 class AttendingRunner(ReferenceRunner):
     """For a model that torch runs: only attention and sampling are in C."""
 
-    def __init__(self, kernels: CpuKernels, model: Model, pool: KvPool) -> None:
-        super().__init__(model, pool)
+    def __init__(self, kernels: CpuKernels, model: Model, storage: KVStorage) -> None:
+        super().__init__(model, storage)
         self._kernels = kernels
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> list[int]:
-        return self._kernels.sample(logits, draws)
+    def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> list[int]:
+        return self._kernels.sample(logits, requests)
 
     def ops(self, batch: Batch, stored: Callable[[int], None] | None) -> ReferenceOps:
-        ops = AttendingOps(self.attention, self.pool, batch, stored, self.adapters)
-        ops.kernels, ops.step = self._kernels, describe_step(self.attention, self.pool, batch)
+        ops = AttendingOps(self.attention, self.storage, batch, stored, self.adapters)
+        ops.kernels, ops.step = self._kernels, describe_step(self.attention, self.storage, batch)
         return ops
 
 
@@ -111,8 +115,8 @@ class AttendingOps(ReferenceOps):
 
     def attend(self, qkv: Tensor, layer: int, window: int = 0) -> Tensor:
         qkv = qkv.float().contiguous()
-        out = qkv.new_empty(len(qkv), self.attention.heads * self.pool.shape.head_dim)
-        cache, kinds = self.pool.tensor[layer], (Kind.STORE_KV, Kind.ATTEND)
+        out = qkv.new_empty(len(qkv), self.attention.heads * self.storage.shape.head_dim)
+        cache, kinds = self.storage.tensor[layer], (Kind.STORE_KV, Kind.ATTEND)
         ops = (Op * 2)(*(Op.of(kind, qkv, out, weight=cache, count=window) for kind in kinds))
         self.kernels.library.run(ops, 0, 2, self.step, self.kernels.threads)
         if self.stored:
@@ -120,8 +124,8 @@ class AttendingOps(ReferenceOps):
         return out
 
 
-def describe_step(attention: Attention, pool: KvPool, batch: Batch) -> Step:
-    shape = pool.shape
+def describe_step(attention: Attention, storage: KVStorage, batch: Batch) -> Step:
+    shape = storage.shape
     return Step(
         *(DTYPE_CODES[shape.dtype], attention.heads, shape.kv_heads, shape.head_dim),
         *(shape.block_size, attention.rotary.data_ptr()),

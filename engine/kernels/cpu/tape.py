@@ -13,7 +13,7 @@ from engine.batch import Batch
 from engine.kernels.cpu.native import Kind, Op
 from engine.kernels.cpu.packing import Matrix
 from engine.kernels.interface import Experts, Model
-from engine.kv_cache.storage import KvPool
+from engine.kv_cache.storage import KVStorage
 
 Adapters = dict[int, dict[Matrix, tuple[Matrix, Matrix]]]  # by slot: each change's down and up
 Counts = dict[bool, int]  # of all rows, and of those that sample
@@ -32,8 +32,8 @@ class Rows:
 class Buffers:
     """Every layer uses the same few, so that they stay in the cache."""
 
-    def __init__(self, most_rows: int, most_sampled: int) -> None:
-        self.capacity = {False: most_rows, True: most_sampled}
+    def __init__(self, max_rows: int, max_sampled: int) -> None:
+        self.capacity = {False: max_rows, True: max_sampled}
         self.slots = {kind: np.zeros(most, np.int32) for kind, most in self.capacity.items()}
         self._rows: dict[Hashable, Rows] = {}
 
@@ -45,8 +45,15 @@ class Buffers:
 
 
 class Tape:
-    def __init__(self, model: Model, pool: KvPool, buffers: Buffers, adapters: Adapters) -> None:
-        self._model, self._pool, self._buffers, self._adapters = model, pool, buffers, adapters
+    def __init__(
+        self, model: Model, storage: KVStorage, buffers: Buffers, adapters: Adapters
+    ) -> None:
+        self._model, self._storage, self._buffers, self._adapters = (
+            model,
+            storage,
+            buffers,
+            adapters,
+        )
         self._recorded: list[Op] = []
         self._kept: list[Tensor] = []  # that only the operations point to
         # Where Python may have something to do: after so many operations, why, and with what.
@@ -62,8 +69,8 @@ class Tape:
         for end, why, subject in self._pauses:
             if why == "stored" and stored:
                 yield end, partial(stored, subject)
-            elif why == "embedded" and batch.given:
-                yield end, partial(batch.give_rows, subject)
+            elif why == "embedded" and batch.input_embeddings:
+                yield end, partial(batch.insert_embeddings, subject)
             elif why == "call":
                 yield end, partial(subject, counts)
 
@@ -109,7 +116,10 @@ class Tape:
         self._record(Kind.COMBINE, grouped, total, **routes)
 
     def attend(self, qkv: Rows, layer: int, window: int = 0) -> Rows:
-        width, cache = self._model.attention.heads * self._pool.shape.head_dim, self._pool.tensor
+        width, cache = (
+            self._model.attention.heads * self._storage.shape.head_dim,
+            self._storage.tensor,
+        )
         self._record(Kind.STORE_KV, qkv, qkv, weight=cache[layer])
         self._pause("stored", layer)
         out = self._buffers.rows(Kind.ATTEND, width, sampled_only=False)
@@ -131,16 +141,14 @@ class Tape:
         return out
 
     def _multiply(self, kind: Kind, x: Rows, out: Rows, matrix: Matrix) -> Rows:
-        changes = {slot: it[matrix] for slot, it in self._adapters.items() if matrix in it}
+        deltas = {slot: it[matrix] for slot, it in self._adapters.items() if matrix in it}
         adapted: dict[str, Any] = {}
-        if changes:
+        if deltas:
             table = self._keep(torch.zeros(max(self._adapters) + 1, 3, dtype=torch.int64))
-            for slot, (down, up) in changes.items():
+            for slot, (down, up) in deltas.items():
                 entry = (down.panels.data_ptr(), up.panels.data_ptr(), down.outputs)
                 table[slot] = torch.tensor(entry)
-            width = max(
-                len(down.panels) * down.panels[0, 0].numel() for down, _ in changes.values()
-            )
+            width = max(len(down.panels) * down.panels[0, 0].numel() for down, _ in deltas.values())
             reduced = self._buffers.rows(Kind.REDUCE, width, x.sampled_only)
             slots = torch.from_numpy(self._buffers.slots[x.sampled_only])
             adapted = {"adapters": table, "slots": slots, "reduced": reduced.buffer, "count": width}

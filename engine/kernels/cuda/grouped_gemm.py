@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from engine.kernels.cuda.triton import matmul as triton_matmul
-from engine.kernels.interface import LowRank
+from engine.kernels.interface import LoRAWeights
 
 COLUMN_TILE, INPUT_TILE_BYTES = 64, 128
 RANK_STEP = 16
@@ -37,18 +37,18 @@ class Grouping:
         return out
 
 
-class AdapterStacks:
+class LoRAStacks:
     """For each matrix, every slot's change, padded with zeros to one rank."""
 
     def __init__(self, like: Tensor) -> None:
         self.slots = 0
-        self.by_matrix: dict[Any, LowRank] = {}
+        self.by_matrix: dict[Any, LoRAWeights] = {}
         self._like = like
-        self._changes: dict[int, Mapping[Any, LowRank]] = {}
+        self._deltas: dict[int, Mapping[Any, LoRAWeights]] = {}
 
-    def set(self, slot: int, changes: Mapping[Any, LowRank]) -> None:
+    def set(self, slot: int, deltas: Mapping[Any, LoRAWeights]) -> None:
         """Changes nothing if memory runs out."""
-        every = self._changes | {slot: changes}
+        every = self._deltas | {slot: deltas}
         slots, stacks = max(every) + 1, {}
         for matrix in {matrix for changed in every.values() for matrix in changed}:
             given = {slot: changed[matrix] for slot, changed in every.items() if matrix in changed}
@@ -58,5 +58,5 @@ class AdapterStacks:
             up = self._like.new_zeros(slots, len(some.up), rank)
             for at, it in given.items():
                 down[at, : len(it.down)], up[at, :, : len(it.down)] = it.down, it.up
-            stacks[matrix] = LowRank(down, up)
-        self._changes, self.slots, self.by_matrix = every, slots, stacks
+            stacks[matrix] = LoRAWeights(down, up)
+        self._deltas, self.slots, self.by_matrix = every, slots, stacks

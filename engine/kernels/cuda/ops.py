@@ -11,19 +11,19 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.cuda.grouped_gemm import AdapterStacks, Grouping
+from engine.kernels.cuda.grouped_gemm import Grouping, LoRAStacks
 from engine.kernels.cuda.triton import attention as triton_attention
 from engine.kernels.cuda.triton import elementwise as triton_elementwise
 from engine.kernels.cuda.triton import matmul as triton_matmul
 from engine.kernels.interface import Attention, Experts
 from engine.kernels.reference import Matrix, route
-from engine.kv_cache.storage import KvPool
+from engine.kv_cache.storage import KVStorage
 
-MOST_SHARES = 32
+MAX_SPLITS = 32
 PROGRAMS_WANTED = 512  # a few for each multiprocessor of a large GPU
 GATE_COLUMNS = 1024
-THIN_ROWS = 16  # cuBLAS takes more
-THIN_TILE_BYTES = 16384
+SKINNY_ROWS = 16  # cuBLAS takes more
+SKINNY_TILE_BYTES = 16384
 NARROW_OUTPUTS = 4096  # up to here, wider tiles would leave multiprocessors idle
 
 
@@ -43,8 +43,8 @@ class Counts:
 class Tiling:
     """The kernels' constants for one model and device."""
 
-    def __init__(self, heads: int, pool: KvPool) -> None:
-        shape, wide = pool.shape, pool.shape.dtype == torch.float32
+    def __init__(self, heads: int, storage: KVStorage) -> None:
+        shape, wide = storage.shape, storage.shape.dtype == torch.float32
         self.group_tile = triton.next_power_of_2(heads // shape.kv_heads)
         self.dim_tile = max(16, triton.next_power_of_2(shape.head_dim))
         self.model = {
@@ -58,22 +58,22 @@ class Tiling:
         if triton.knobs.runtime.interpret and shape.dtype == torch.bfloat16:
             dot_type = tl.float32  # The interpreter multiplies bfloat16 as integers.
         self.dot_type = dot_type
-        self.thin = {"ROW_TILE": THIN_ROWS, "DOT_TYPE": dot_type}
-        self.thin |= {"num_stages": 5 if is_hopper(pool) else 3}
+        self.skinny = {"ROW_TILE": SKINNY_ROWS, "DOT_TYPE": dot_type}
+        self.skinny |= {"num_stages": 5 if is_hopper(storage) else 3}
         # The fastest of a sweep on an H200 at Llama-8B's shapes. Older cards get prompt tiles that
         # fit their smaller shared memory.
         shared = self.model | {"KEY_TILE": 16 if wide else 64, "DOT_TYPE": dot_type}
         query_tile = max(16 if wide else 128, self.group_tile)
         self.tile_tokens = query_tile // (heads // shape.kv_heads)
         self.prompts = shared | {"QUERY_TILE": query_tile, "num_warps": 8, "num_stages": 5}
-        if wide or self.dim_tile > 128 or not is_hopper(pool):
+        if wide or self.dim_tile > 128 or not is_hopper(storage):
             self.prompts |= {"KEY_TILE": 16 if wide else 32, "num_stages": 2}
         self.split = shared | {"QUERY_TILE": max(16, self.group_tile), "num_stages": 3}
         self.split |= {"num_warps": 2}
 
 
-def _is_thin(x: Tensor) -> bool:
-    return 0 < len(x) <= THIN_ROWS
+def _is_skinny(x: Tensor) -> bool:
+    return 0 < len(x) <= SKINNY_ROWS
 
 
 def _gate(gate_up: Tensor) -> Tensor:
@@ -83,8 +83,8 @@ def _gate(gate_up: Tensor) -> Tensor:
     return out
 
 
-def is_hopper(pool: KvPool) -> bool:
-    return pool.on_gpu and torch.cuda.get_device_capability(pool.tensor.device)[0] == 9
+def is_hopper(storage: KVStorage) -> bool:
+    return storage.on_gpu and torch.cuda.get_device_capability(storage.tensor.device)[0] == 9
 
 
 @dataclass
@@ -92,13 +92,13 @@ class GpuOps:
     """The residual stream is float32. Everything else is in the model's type."""
 
     attention: Attention
-    pool: KvPool
+    storage: KVStorage
     tiling: Tiling
     arrays: Mapping[str, Tensor]
     counts: Counts
     stored: Callable[[int], None] | None = None
-    adapters: AdapterStacks | None = None  # if a row may name one
-    give_rows: Callable[[Tensor], None] = lambda embedded: None
+    adapters: LoRAStacks | None = None  # if a row may name one
+    insert_embeddings: Callable[[Tensor], None] = lambda embedded: None
     _selected: bool = False
     _by_adapter: Grouping | None = None
 
@@ -117,11 +117,11 @@ class GpuOps:
         tokens = (self.arrays["tokens"], self.arrays["sampled_tokens"])
         block = triton.next_power_of_2(width)
         triton_elementwise.embed[(rows,)](*tokens, table.weight, out, width, block, num_warps=8)
-        self.give_rows(out)
+        self.insert_embeddings(out)
         return out
 
     def norm(self, x: Tensor, scale: Tensor, eps: float) -> Tensor:
-        out, width = torch.empty_like(x, dtype=self.pool.shape.dtype), x.shape[1]
+        out, width = torch.empty_like(x, dtype=self.storage.shape.dtype), x.shape[1]
         block = triton.next_power_of_2(width)
         triton_elementwise.rms_norm[(len(x),)](x, scale, out, eps, width, block, num_warps=16)
         return out
@@ -133,32 +133,32 @@ class GpuOps:
         )
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if _is_thin(x):
-            out = self._thin(x, matrix, x.new_empty(len(x), len(matrix.weight)))
+        if _is_skinny(x):
+            out = self._skinny(x, matrix, x.new_empty(len(x), len(matrix.weight)))
         else:
             out = functional.linear(x, matrix.weight, matrix.bias)
-        self.add_low_rank(out, x, matrix)
+        self.add_lora(out, x, matrix)
         return out
 
     def add_linear(self, total: Tensor, x: Tensor, matrix: Matrix) -> None:
-        if _is_thin(x):
-            self.add_low_rank(self._thin(x, matrix, total, add=True), x, matrix)
+        if _is_skinny(x):
+            self.add_lora(self._skinny(x, matrix, total, add=True), x, matrix)
         else:
             total.add_(self.linear(x, matrix))
 
     def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if _is_thin(x) and not (self.adapters and matrix in self.adapters.by_matrix):
-            return self._thin(x, matrix, x.new_empty(len(x), len(matrix.weight) // 2), gated=True)
+        if _is_skinny(x) and not (self.adapters and matrix in self.adapters.by_matrix):
+            return self._skinny(x, matrix, x.new_empty(len(x), len(matrix.weight) // 2), gated=True)
         return _gate(self.linear(x, matrix))
 
-    def add_low_rank(self, out: Tensor, x: Tensor, matrix: object) -> None:
-        if self.adapters and (change := self.adapters.by_matrix.get(matrix)):
+    def add_lora(self, out: Tensor, x: Tensor, matrix: object) -> None:
+        if self.adapters and (delta := self.adapters.by_matrix.get(matrix)):
             if not self._by_adapter:
                 slots = self.arrays["adapters"][: self.counts.rows]
                 slots = self.select(slots) if self._selected else slots
                 self._by_adapter = Grouping(slots, self.adapters.slots, self.tiling.dot_type)
-            reduced = self._by_adapter.multiply(x, change.down)
-            self._by_adapter.multiply(reduced, change.up, out)
+            reduced = self._by_adapter.multiply(x, delta.down)
+            self._by_adapter.multiply(reduced, delta.up, out)
 
     def add_experts(self, total: Tensor, x: Tensor, experts: Experts) -> None:
         weights, chosen = route(self.linear(x, experts.router), experts)
@@ -169,14 +169,14 @@ class GpuOps:
     def call(self, function: Callable[[Tensor], Any], x: Tensor, width: int = 0) -> Any:
         return function(x)
 
-    def _thin(
+    def _skinny(
         self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False, gated: bool = False
     ) -> Tensor:
         outputs, inputs = matrix.weight.shape
         columns = 32 if outputs <= NARROW_OUTPUTS else 64
-        tiles = {"COLUMN_TILE": columns, "INPUT_TILE": THIN_TILE_BYTES // columns // x.itemsize}
-        tiles |= self.tiling.thin | {"maxnreg": 128}  # or ptxas spills to fit more on a processor
-        triton_matmul.thin_matmul[(triton.cdiv(outputs, tiles["COLUMN_TILE"]),)](
+        tiles = {"COLUMN_TILE": columns, "INPUT_TILE": SKINNY_TILE_BYTES // columns // x.itemsize}
+        tiles |= self.tiling.skinny | {"maxnreg": 128}  # or ptxas spills to fit more on a processor
+        triton_matmul.skinny_matmul[(triton.cdiv(outputs, tiles["COLUMN_TILE"]),)](
             x, matrix.weight, matrix.bias, out, len(x), outputs, inputs, add, gated, **tiles
         )
         return out
@@ -186,9 +186,9 @@ class GpuOps:
         return x.index_select(0, self.arrays["sampled_rows"][: self.counts.sampled])
 
     def attend(self, qkv: Tensor, layer: int, window: int = 0) -> Tensor:
-        shape, arrays, pool = self.pool.shape, self.arrays, self.pool.tensor[layer]
+        shape, arrays, storage = self.storage.shape, self.arrays, self.storage.tensor[layer]
         triton_elementwise.rotate_and_store[(len(qkv), shape.kv_heads)](
-            *(qkv, pool, self.attention.rotary, arrays["positions"], arrays["slots"]),
+            *(qkv, storage, self.attention.rotary, arrays["positions"], arrays["slots"]),
             **self.tiling.model,
             GROUP_TILE=self.tiling.group_tile,
             num_warps=1,
@@ -197,12 +197,12 @@ class GpuOps:
             self.stored(layer)
         out = qkv.new_empty(len(qkv), self.attention.heads * shape.head_dim)
         if self.counts.decoding:
-            self.attend_decoding(qkv, pool, out, window)
+            self.attend_decoding(qkv, storage, out, window)
         if self.counts.tiles:
             names = ("positions", "row_starts", "table_starts", "tables", "tiles", "counts")
             triton_attention.attend_prompts[(self.counts.tiles * shape.kv_heads,)](
                 qkv,
-                pool,
+                storage,
                 out,
                 *(arrays[name] for name in names),
                 **self.tiling.prompts,
@@ -210,17 +210,24 @@ class GpuOps:
             )
         return out
 
-    def attend_decoding(self, qkv: Tensor, pool: Tensor, out: Tensor, window: int = 0) -> None:
-        shape, rows, heads = self.pool.shape, self.counts.decoding, self.attention.heads
-        sharing = {"PROGRAMS": PROGRAMS_WANTED, "MOST_SHARES": MOST_SHARES}
-        pieces = min(PROGRAMS_WANTED // shape.kv_heads, rows * MOST_SHARES)  # rows times shares
+    def attend_decoding(self, qkv: Tensor, storage: Tensor, out: Tensor, window: int = 0) -> None:
+        shape, rows, heads = self.storage.shape, self.counts.decoding, self.attention.heads
+        sharing = {"PROGRAMS": PROGRAMS_WANTED, "MAX_SPLITS": MAX_SPLITS}
+        pieces = min(PROGRAMS_WANTED // shape.kv_heads, rows * MAX_SPLITS)  # rows times shares
         outputs = qkv.new_empty(max(1, pieces), heads, shape.head_dim, dtype=torch.float32)
         weights = qkv.new_empty(max(1, pieces), heads, dtype=torch.float32)
         arrays = [self.arrays[name] for name in ("positions", "table_starts", "tables", "counts")]
         triton_attention.attend_split[(max(rows, pieces) * shape.kv_heads,)](
-            qkv, pool, out, outputs, weights, *arrays, **self.tiling.split | sharing, WINDOW=window
+            qkv,
+            storage,
+            out,
+            outputs,
+            weights,
+            *arrays,
+            **self.tiling.split | sharing,
+            WINDOW=window,
         )
-        triton_attention.join_shares[(max(1, min(rows, pieces // 2)) * heads,)](
+        triton_attention.merge_splits[(max(1, min(rows, pieces // 2)) * heads,)](
             *(outputs, weights, out, self.arrays["counts"]),
             *(heads, shape.kv_heads, shape.head_dim, self.tiling.dim_tile),
             **sharing,

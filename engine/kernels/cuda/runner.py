@@ -11,18 +11,18 @@ from torch import Tensor
 
 from engine.batch import ARRAYS, Batch
 from engine.kernels.cuda import sampler as cuda_sampler
-from engine.kernels.cuda.grouped_gemm import AdapterStacks
+from engine.kernels.cuda.grouped_gemm import LoRAStacks
 from engine.kernels.cuda.ops import Counts, GpuOps, Tiling
-from engine.kernels.interface import Attention, LowRank, Model, Runner
+from engine.kernels.interface import Attention, LoRAWeights, Model, Runner
 from engine.kernels.reference import ReferenceKernels
-from engine.kv_cache.storage import KvPool
-from engine.plan import Draw, Sampled
+from engine.kv_cache.storage import KVStorage
+from engine.plan import SampledTokens, SampleRequest
 
 # Launching a step from Python takes as long as computing several hundred tokens, so a shorter step
 # is padded to one of these sizes, and replayed as a graph.
 DECODE_ROWS = (1, 2, 4, 8, *range(16, 257, 16))
 MIXED_ROWS = (*range(32, 256, 32), *range(256, 1025, 64))
-MOST_GRAPH_PROMPTS = 16
+MAX_GRAPH_PROMPTS = 16
 # A padding row attends nothing, stores no KV and has no adapter.
 PADDING = {"tokens": 0, "positions": 0, "sampled_rows": 0, "slots": -1, "adapters": -1}
 
@@ -39,9 +39,9 @@ class GpuKernels(ReferenceKernels):
         super().__init__(device, dtype)
         self._graphs = graphs
 
-    def runner(self, model: Model, pool: KvPool, most_rows: int, most_sampled: int) -> Runner:
+    def runner(self, model: Model, storage: KVStorage, max_rows: int, max_sampled: int) -> Runner:
         capture = self._graphs() if self._graphs and model.paddable else None
-        return GpuRunner(model, pool, most_rows, most_sampled, capture)
+        return GpuRunner(model, storage, max_rows, max_sampled, capture)
 
 
 class CudaGraphs:
@@ -61,17 +61,17 @@ class CudaGraphs:
 class Staging:
     """The batch's arrays at fixed addresses on the device, filled through one pinned buffer."""
 
-    def __init__(self, pool: KvPool, most_rows: int, most_table_entries: int) -> None:
-        section = (most_rows + 4) // 4 * 4  # keeps every array aligned to 16 bytes
+    def __init__(self, storage: KVStorage, max_rows: int, max_table_entries: int) -> None:
+        section = (max_rows + 4) // 4 * 4  # keeps every array aligned to 16 bytes
         sizes = {name: section for name in (*ARRAYS, "adapters") if name != "tables"}
-        sizes |= {"counts": 4, "tiles": 2 * section, "tables": most_table_entries}
-        self._pool = pool
-        self._host = torch.zeros(sum(sizes.values()), dtype=torch.int32, pin_memory=pool.on_gpu)
-        self._device = torch.zeros_like(self._host, device=pool.tensor.device)
+        sizes |= {"counts": 4, "tiles": 2 * section, "tables": max_table_entries}
+        self._storage = storage
+        self._host = torch.zeros(sum(sizes.values()), dtype=torch.int32, pin_memory=storage.on_gpu)
+        self._device = torch.zeros_like(self._host, device=storage.tensor.device)
         self._starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
-        self._copied = pool.when_written()
+        self._copied = storage.when_written()
         self.arrays = dict(zip(sizes, self._device.split(list(sizes.values())), strict=True))
-        self.arrays["sampled_tokens"] = self._device.new_zeros(most_rows)  # the sampler fills it
+        self.arrays["sampled_tokens"] = self._device.new_zeros(max_rows)  # the sampler fills it
 
     def fill(self, batch: Batch, decoding: int, tiles: list[int], padded_rows: int) -> None:
         while not self._copied():  # The last step may have been launched before its turn came.
@@ -84,31 +84,34 @@ class Staging:
                 host[start + len(values) : start + padded_rows] = PADDING[name]
         used = self._starts["tables"] + len(batch.tables)
         self._device[:used].copy_(self._host[:used], non_blocking=True)
-        self._copied = self._pool.when_written()
+        self._copied = self._storage.when_written()
 
 
 class GpuRunner:
     def __init__(
-        self, model: Model, pool: KvPool, most_rows: int, most_sampled: int, capture: Capture | None
+        self,
+        model: Model,
+        storage: KVStorage,
+        max_rows: int,
+        max_sampled: int,
+        capture: Capture | None,
     ) -> None:
         heads, rotary = model.attention.heads, model.attention.rotary
-        self._model, self._pool, self._capture = model, pool, capture
-        self._attention = Attention(heads, rotary.to(pool.tensor.device))
-        self._tiling = Tiling(heads, pool)
+        self._model, self._storage, self._capture = model, storage, capture
+        self._attention = Attention(heads, rotary.to(storage.tensor.device))
+        self._tiling = Tiling(heads, storage)
         self._decode_shapes = [
-            Counts(rows, rows, rows, tiles=0) for rows in _sizes(DECODE_ROWS, most_sampled)
+            Counts(rows, rows, rows, tiles=0) for rows in _sizes(DECODE_ROWS, max_sampled)
         ]
         self._mixed_shapes = [
-            Counts(
-                rows, sequences, sequences, rows // self._tiling.tile_tokens + MOST_GRAPH_PROMPTS
-            )
-            for rows in _sizes(MIXED_ROWS, most_rows)
+            Counts(rows, sequences, sequences, rows // self._tiling.tile_tokens + MAX_GRAPH_PROMPTS)
+            for rows in _sizes(MIXED_ROWS, max_rows)
             for sequences in [min(rows, self._decode_shapes[-1].rows)]
         ]
-        most_rows = max(most_rows, self._decode_shapes[-1].rows, self._mixed_shapes[-1].rows)
-        table_entries = most_sampled * -(-len(rotary) // pool.shape.block_size)
-        self._staging = Staging(pool, most_rows, table_entries)
-        self._adapters = AdapterStacks(pool.tensor)
+        max_rows = max(max_rows, self._decode_shapes[-1].rows, self._mixed_shapes[-1].rows)
+        table_entries = max_sampled * -(-len(rotary) // storage.shape.block_size)
+        self._staging = Staging(storage, max_rows, table_entries)
+        self._adapters = LoRAStacks(storage.tensor)
         self._graphs: dict[tuple[Counts, bool], Callable[[], None]] = {}  # with adapters or without
         self.states = self._graph_logits = torch.empty(0)
 
@@ -125,17 +128,17 @@ class GpuRunner:
         shapes = self._mixed_shapes if tiles else self._decode_shapes
         shape = next((shape for shape in shapes if shape.covers(counts)), None)
         adapted = bool(batch.adapters)
-        if batch.needs_states or batch.given or not (shape and self._capture):
+        if batch.needs_states or batch.input_embeddings or not (shape and self._capture):
             self._staging.fill(batch, decoding, tiles, rows)
             self.states, logits = self._model.forward(
-                self._ops(counts, adapted, stored=stored, give_rows=batch.give_rows)
+                self._ops(counts, adapted, stored=stored, insert_embeddings=batch.insert_embeddings)
             )
             floats: Tensor = logits.float()
             return floats
         self._staging.fill(batch, decoding, tiles, shape.rows)
         self._graph(shape, adapted, self._capture)()
         if stored:  # A graph's puts wait for its end.
-            for layer in range(self._pool.shape.layers):
+            for layer in range(self._storage.shape.layers):
                 stored(layer)
         return self._graph_logits[: counts.sampled]
 
@@ -147,16 +150,16 @@ class GpuRunner:
             self._staging.fill(Batch([], 1), 0, [], shape.rows)
             self._graph(shape, False, self._capture)
 
-    def sample(self, logits: Tensor, draws: Sequence[Draw]) -> Sampled:
-        return cuda_sampler.sample(logits, draws, self._staging.arrays["sampled_tokens"])
+    def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> SampledTokens:
+        return cuda_sampler.sample(logits, requests, self._staging.arrays["sampled_tokens"])
 
-    def set_adapter(self, slot: int, changes: Mapping[Any, LowRank]) -> None:
+    def set_adapter(self, slot: int, deltas: Mapping[Any, LoRAWeights]) -> None:
         """The graphs that read the old stacks go, and each is captured anew when it is needed."""
-        self._adapters.set(slot, changes)
+        self._adapters.set(slot, deltas)
         self._graphs = {key: graph for key, graph in self._graphs.items() if not key[1]}
 
     def _ops(self, counts: Counts, adapted: bool, **more: Any) -> GpuOps:
-        shared = (self._attention, self._pool, self._tiling, self._staging.arrays)
+        shared = (self._attention, self._storage, self._tiling, self._staging.arrays)
         return GpuOps(*shared, counts, adapters=self._adapters if adapted else None, **more)
 
     def _graph(self, counts: Counts, adapted: bool, capture: Capture) -> Callable[[], None]:

@@ -7,19 +7,19 @@ import triton
 from torch import Tensor
 
 from engine.kernels.cuda.triton import sampler as triton_sampler
-from engine.plan import Draw, Sampled
+from engine.plan import SampledTokens, SampleRequest
 from engine.sampling.reference import uniform
 
 TILE = 8192
 WARPS = 32
 
 
-def sample(logits: Tensor, draws: Sequence[Draw], out: Tensor) -> Sampled:
+def sample(logits: Tensor, requests: Sequence[SampleRequest], out: Tensor) -> SampledTokens:
     rows, vocabulary = logits.shape
     if rows:
         # torch does not reuse pinned memory until the copies from it and to it have run.
         settings = torch.empty(rows, 4, pin_memory=logits.is_cuda)
-        settings.numpy()[:] = [_settings(draw) for draw in draws]
+        settings.numpy()[:] = [_settings(request) for request in requests]
         on_device = settings.to(logits.device, non_blocking=True)
         tile = min(TILE, triton.next_power_of_2(vocabulary))
         triton_sampler.sample[(rows,)](logits, on_device, out, vocabulary, tile, num_warps=WARPS)
@@ -34,8 +34,8 @@ def sample(logits: Tensor, draws: Sequence[Draw], out: Tensor) -> Sampled:
     return wait
 
 
-def _settings(draw: Draw) -> tuple[float, float, float, float]:
-    sampling = draw.sampling
+def _settings(request: SampleRequest) -> tuple[float, float, float, float]:
+    sampling = request.sampling
     if not sampling.safe_temperature:
         return 0.0, 0.0, 1.0, 0.0
-    return sampling.safe_temperature, sampling.top_k, sampling.top_p, uniform(draw)
+    return sampling.safe_temperature, sampling.top_k, sampling.top_p, uniform(request)

@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 from cli.bench import load, targets
 from cli.bench.targets import Reply
-from cli.bench.workload import Job, Limits, Prompts, Workload, read_trace
+from cli.bench.workload import BenchRequest, Limits, Prompts, Workload, read_trace
 from cli.main import main
 from tests.cli.saving import SAVED
 
@@ -34,8 +34,8 @@ def test_a_trace_gives_the_same_jobs_however_it_was_saved(tmp_path, saved):
     lines = [json.dumps(row | {"note": "a\u2028b\x85c"}, ensure_ascii=False) for row in TRACE]
     (path := tmp_path / "trace").write_bytes(saved("\n".join([*lines, ""])))
     assert read_trace(path) == [
-        Job(0, 700, 9, ((0, 512), (1, 512))),
-        Job(2, 600, 4, ((0, 512), (2, 512))),
+        BenchRequest(0, 700, 9, ((0, 512), (1, 512))),
+        BenchRequest(2, 600, 4, ((0, 512), (2, 512))),
     ]
 
 
@@ -89,7 +89,7 @@ async def test_concurrency_is_reached_and_not_passed():
             await asyncio.sleep(0)
         running.remove(token)
 
-    await load.send(ask, [Job(0, 4, 1)] * 12, Prompts(range(9)), concurrency=3)
+    await load.send(ask, [BenchRequest(0, 4, 1)] * 12, Prompts(range(9)), concurrency=3)
     assert (len(peaks), max(peaks)) == (12, 3)
 
 

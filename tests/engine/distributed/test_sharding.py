@@ -1,6 +1,6 @@
 import itertools
 
-from engine.distributed.sharding import Shard, strands
+from engine.distributed.sharding import Shard, head_routes
 
 
 def test_each_query_head_is_on_one_rank_with_its_kv_head():
@@ -15,7 +15,7 @@ def test_each_query_head_is_on_one_rank_with_its_kv_head():
 
 def test_each_rank_of_a_node_gets_each_of_its_heads_once_and_every_source_rank_0_leads():
     for kv_heads, sources, targets in itertools.product(range(1, 9), repeat=3):
-        every, got = strands(sources, targets, kv_heads), {}
+        every, got = head_routes(sources, targets, kv_heads), {}
         for it in every:
             sent = Shard(it.source, sources).kv_heads(kv_heads)
             for here, there in zip(it.source_heads, it.target_heads, strict=True):

@@ -12,7 +12,7 @@ from common.errors import StartupError
 from common.settings import EngineSettings
 from engine.kernels.cpu import native
 from engine.kernels.reference import ReferenceKernels
-from engine.kernels.selector import choose_kernels
+from engine.kernels.selector import select_kernels
 from tests.engine.kernels import cpu_checks
 from tests.engine.steps import make_worker, random_prompts, run_shuffled, worst_error
 from tests.models import save_family, save_lora, true_logits
@@ -84,14 +84,14 @@ def test_both_instruction_sets_pass_under_address_sanitizer(tiny, ragged, tmp_pa
 
 @x86_linux
 def test_the_tuned_kernels_are_built_and_are_the_default():
-    assert choose_kernels(EngineSettings(), CPU, torch.bfloat16, 1).name in native.INSTRUCTION_SETS
+    assert select_kernels(EngineSettings(), CPU, torch.bfloat16, 1).name in native.INSTRUCTION_SETS
 
 
 def test_without_the_extension_the_reference_runs_and_one_line_says_why(monkeypatch, caplog):
     monkeypatch.setattr(native.importlib.util, "find_spec", lambda _: None)
     with caplog.at_level(logging.INFO):
-        assert choose_kernels(EngineSettings(), CPU, torch.float32, 1).name == "reference"
+        assert select_kernels(EngineSettings(), CPU, torch.float32, 1).name == "reference"
     (line,) = caplog.messages
     assert "not built" in line
     with pytest.raises(StartupError, match=r"--kernels avx2.*not built"):
-        choose_kernels(EngineSettings(kernels="avx2"), CPU, torch.float32, 1)
+        select_kernels(EngineSettings(kernels="avx2"), CPU, torch.float32, 1)

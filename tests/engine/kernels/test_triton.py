@@ -13,10 +13,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from engine.batch import ARRAYS, Batch
 from engine.kernels.interface import Attention
 from engine.kernels.reference import ReferenceKernels
-from engine.kv_cache.storage import KvPool, KvShape
+from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models.checkpoint import Checkpoint
 from engine.models.config import read_config, reduce_config
-from engine.models.llama import Decoder
+from engine.models.llama import Llama
 from engine.plan import Chunk
 from tests.engine.steps import GREEDY
 from tests.models import save_adapted
@@ -77,13 +77,13 @@ def test_every_tensor_of_a_step_is_on_the_device(tiny, monkeypatch):
     batch = Batch([Chunk(0, [1, 2, 3], 0, array("i", [0]), [GREEDY])], 16)
     with FakeTensorMode(allow_non_fake_inputs=True):
         kernels = ReferenceKernels(device, dtype)
-        model = Decoder(config, checkpoint, kernels, 64)
-        pool = KvPool(KvShape(config.layers, config.kv_heads, 64, 16, dtype), 4, device)
-        assert kernels.runner(model, pool, 16, 4)(batch).device == device
+        model = Llama(config, checkpoint, kernels, 64)
+        storage = KVStorage(KVShape(config.layers, config.kv_heads, 64, 16, dtype), 4, device)
+        assert kernels.runner(model, storage, 16, 4)(batch).device == device
 
         names = [*ARRAYS, "counts", "tiles", "sampled_tokens"]
         arrays = {name: torch.zeros(8, dtype=torch.int32, device=device) for name in names}
         attention = Attention(config.heads, model.attention.rotary.to(device))
-        ops = GpuOps(attention, pool, Tiling(config.heads, pool), arrays, Counts(4, 2, 1, 1))
+        ops = GpuOps(attention, storage, Tiling(config.heads, storage), arrays, Counts(4, 2, 1, 1))
         assert model.forward(ops)[1].device == device
     assert set(devices) == {device}

@@ -23,10 +23,10 @@ from engine.kernels.cuda.grouped_gemm import Grouping
 from engine.kernels.cuda.runner import GpuKernels
 from engine.kernels.interface import Attention
 from engine.kernels.reference import Matrix, ReferenceKernels
-from engine.kv_cache.storage import KvPool, KvShape
-from engine.messages import Given
-from engine.plan import Chunk, Draw, Read
-from engine.sampling.params import Sampling, Scoring
+from engine.kv_cache.storage import KVShape, KVStorage
+from engine.messages import InputEmbeddings
+from engine.plan import Chunk, ChunkReadout, SampleRequest
+from engine.sampling.params import LogprobsParams, SamplingParams
 from tests.engine.steps import (
     GREEDY,
     compare_with_reference_sampler,
@@ -64,8 +64,12 @@ def compare_steps_launched_ahead(folder, device, capture):
     worker = make_worker(folder, kernels, torch.float32, device=device)
 
     def step(position, tokens):
-        draws = {i: Draw(Sampling(1, temperature=1, seed=i), 0, position) for i in tokens}
-        return [Chunk(i, [tokens[i]], position, array("i", [i]), [draws[i]]) for i in tokens]
+        sample_requests = {
+            i: SampleRequest(SamplingParams(1, temperature=1, seed=i), 0, position) for i in tokens
+        }
+        return [
+            Chunk(i, [tokens[i]], position, array("i", [i]), [sample_requests[i]]) for i in tokens
+        ]
 
     first = worker.execute(step(0, {0: 5, 1: 6, 2: 7}))
     second = worker.execute(step(1, {2: first[2], 0: first[0]}))
@@ -76,25 +80,35 @@ def compare_steps_launched_ahead(folder, device, capture):
 def compare_scores_and_states(folder, device, capture):
     """One step with a copied block, scored and pooled prompts, and shaped draws from one row."""
     on, found = torch.device(device), []
-    sampling = Sampling(9, repetition_penalty=1.5, logit_bias=((4, 2.0),), scoring=Scoring(top=2))
+    sampling = SamplingParams(
+        9, repetition_penalty=1.5, logit_bias=((4, 2.0),), logprobs_params=LogprobsParams(top=2)
+    )
     for kernels in (ReferenceKernels(on, torch.float32), GpuKernels(on, torch.float32, capture)):
         worker = make_worker(folder, kernels, torch.float32, device=device)
-        draws = [Draw(sampling, choice, 0, [1, 2, 3]) for choice in range(2)]
-        scored, pooled = Read(range(2), sampling.scoring, [2, 3]), Read(range(2), None, [])
-        chunks = [Chunk(0, [1, 2, 3], 0, array("i", [0]), draws, copy=(3, 4), read=scored)]
-        given = [Given(1, torch.linspace(-1, 1, 64)[None].numpy())]
-        chunks.append(Chunk(1, [5, 6], 0, array("i", [1]), read=pooled, given=given))
+        sample_requests = [SampleRequest(sampling, choice, 0, [1, 2, 3]) for choice in range(2)]
+        scored, pooled = (
+            ChunkReadout(range(2), sampling.logprobs_params, [2, 3]),
+            ChunkReadout(range(2), None, []),
+        )
+        chunks = [
+            Chunk(0, [1, 2, 3], 0, array("i", [0]), sample_requests, copy=(3, 4), readout=scored)
+        ]
+        given = [InputEmbeddings(1, torch.linspace(-1, 1, 64)[None].numpy())]
+        chunks.append(Chunk(1, [5, 6], 0, array("i", [1]), readout=pooled, input_embeddings=given))
         tokens = worker.execute(chunks)
-        scores = [*scored.result.scores, *(draw.scores for draw in draws)]
-        numbers = [*tokens, *pooled.result.total, *(it.logprob for it in scores)]
-        found.append(torch.tensor(numbers + [logprob for it in scores for _, logprob in it.top]))
+        logprobs = [
+            *scored.result.logprobs,
+            *(sample_request.logprobs for sample_request in sample_requests),
+        ]
+        numbers = [*tokens, *pooled.result.total, *(it.logprob for it in logprobs)]
+        found.append(torch.tensor(numbers + [logprob for it in logprobs for _, logprob in it.top]))
     assert torch.allclose(*found, atol=1e-3)
 
 
 def compare_samplers(device, vocabulary, repeats):
-    def on_device(logits, draws):
-        out = torch.zeros(len(draws), dtype=torch.int32, device=device)
-        return cuda_sampler.sample(logits.to(device), draws, out)()
+    def on_device(logits, sample_requests):
+        out = torch.zeros(len(sample_requests), dtype=torch.int32, device=device)
+        return cuda_sampler.sample(logits.to(device), sample_requests, out)()
 
     compare_with_reference_sampler(on_device, int(vocabulary), repeats)
 
@@ -121,7 +135,7 @@ def round_like_a_gpu():
 def interpret(folder, dtype, block_size, *adapters):
     round_like_a_gpu()
     cuda_ops.PROGRAMS_WANTED = 8  # The interpreter runs programs one by one.
-    cuda_runner.MIXED_ROWS, cuda_runner.MOST_GRAPH_PROMPTS, sizes = (24,), 3, set()
+    cuda_runner.MIXED_ROWS, cuda_runner.MAX_GRAPH_PROMPTS, sizes = (24,), 3, set()
 
     def capture(launch):
         sizes.add(launch)
@@ -149,11 +163,11 @@ def launches(dtype):
     triton.JITFunction.run = lambda kernel, *args, grid, warmup, **named: seen.append(
         (kernel, args, named)
     )
-    pool = KvPool(KvShape(1, 8, 128, 16, dtype), 1, torch.device("cpu"))
+    storage = KVStorage(KVShape(1, 8, 128, 16, dtype), 1, torch.device("cpu"))
     names = [*ARRAYS, "counts", "tiles", "sampled_tokens"]
     arrays = dict.fromkeys(names, torch.zeros(4, dtype=torch.int32))
     attention, counts = Attention(32, torch.zeros(1, 128)), cuda_ops.Counts(2, 2, 1, 1)
-    ops = cuda_ops.GpuOps(attention, pool, cuda_ops.Tiling(32, pool), arrays, counts)
+    ops = cuda_ops.GpuOps(attention, storage, cuda_ops.Tiling(32, storage), arrays, counts)
     matrix = Matrix(torch.zeros(1, dtype=dtype).expand(28672, 4096), None)
     ops.embed(matrix)
     ops.gated(torch.zeros(2, 4096, dtype=dtype), matrix)
@@ -192,8 +206,8 @@ def compile_for(capability, dtype):
         usage = resources(compiled.asm["cubin"])
         print(kernel.__name__, usage, compiled.metadata.shared)
         assert usage.stack == usage.local == 0, f"{kernel.__name__} spills: {usage}"
-        most_kb = 227 if capability == "90" else 99  # the least of its family, which is sm_86's
-        assert compiled.metadata.shared <= most_kb * 1024, "more shared memory than the card has"
+        max_kb = 227 if capability == "90" else 99  # the least of its family, which is sm_86's
+        assert compiled.metadata.shared <= max_kb * 1024, "more shared memory than the card has"
 
 
 def resources(cubin):

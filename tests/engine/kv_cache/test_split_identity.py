@@ -7,17 +7,26 @@ import pytest
 import torch
 
 from common.settings import EngineSettings
-from engine.distributed.sharding import strands
+from engine.distributed.sharding import head_routes
 from engine.kernels.cpu import native
-from engine.kv_cache.push import Bundle, Shipping
-from engine.messages import Destination, Load, Origin, Receive, Release, Reserve, Run, Work
-from engine.sampling.params import Sampling
+from engine.kv_cache.push import KVPush, LinkSet
+from engine.messages import (
+    CacheKeyExtras,
+    Destination,
+    JobInput,
+    Load,
+    Receive,
+    Release,
+    Reserve,
+    Run,
+)
+from engine.sampling.params import SamplingParams
 from engine.startup import load_model
 from tests.engine.steps import random_prompts
 from tests.kv_transfer.pairs import TRANSPORTS, connected
 from tests.models import FAMILIES, save_family, save_model, true_logits
 
-SAMPLING = Sampling(max_tokens=6)
+SAMPLING = SamplingParams(max_tokens=6)
 
 
 def command(model, message):
@@ -38,10 +47,10 @@ def run(model, message):
 
 
 async def split_logits(prefill, decode, link, receiver, prompt):
-    (here,) = command(prefill, Reserve(0, Work(prompt))).tables
-    (there,) = command(decode, Receive(0, Work(prompt))).tables
-    bundle = Bundle({strands(1, 1, prefill.kv_heads)[0]: link})
-    push = Shipping(bundle, [receiver.region], decode.worker.pool.blocks)
+    (here,) = command(prefill, Reserve(0, JobInput(prompt))).tables
+    (there,) = command(decode, Receive(0, JobInput(prompt))).tables
+    link_set = LinkSet({head_routes(1, 1, prefill.kv_heads)[0]: link})
+    push = KVPush(link_set, [receiver.region], decode.worker.storage.blocks)
     destination = Destination(push, {0: there})
     (first,) = run(prefill, Run(0, SAMPLING, destination=destination))
     await push.finish()
@@ -60,19 +69,19 @@ async def test_split_and_cached_logits_equal_cold_local_ones(tiny, transport):
 
     def load(**settings):
         model = load_model(EngineSettings(tiny, dtype="bfloat16", device="cpu", **settings))
-        model.worker.pool.tensor.fill_(torch.nan)
+        model.worker.storage.tensor.fill_(torch.nan)
         return model
 
     prefill = load(kv_blocks=14, max_num_batched_tokens=23, threads=2)
     decode, local = load(kv_blocks=20, threads=1), load(kv_blocks=12, threads=2)
     source, hits = random.Random(0), set()
     stems = [[source.randrange(256) for _ in range(130)] for _ in range(5)]
-    async with connected(transport, prefill.worker.pool, decode.worker.pool) as pair:
+    async with connected(transport, prefill.worker.storage, decode.worker.storage) as pair:
         for trial in range(80):
             length = source.choice([1, 15, 16, 17, 31, 32, 33, 64, 65, 130])
             prompt = source.choice(stems)[:length]
             got, hit = await split_logits(prefill, decode, *pair, prompt)
-            command(local, Reserve(0, Work(prompt, Origin(str(trial)))))
+            command(local, Reserve(0, JobInput(prompt, CacheKeyExtras(str(trial)))))
             assert torch.equal(got, torch.stack(run(local, Run(0, SAMPLING))))
             hits.add(hit)
     assert hits >= {(False, False), (False, True), (True, True)}
@@ -84,7 +93,7 @@ async def test_each_family_gives_transformers_logits_when_split(tmp_path, kind):
     prefill, decode = (load_model(EngineSettings(folder, device="cpu", kv_blocks=12)) for _ in "ab")
     (prompt,) = random_prompts(0, [150])
     async with connected(
-        "ucx" if sys.platform == "linux" else "grpc", prefill.worker.pool, decode.worker.pool
+        "ucx" if sys.platform == "linux" else "grpc", prefill.worker.storage, decode.worker.storage
     ) as pair:
         got, _ = await split_logits(prefill, decode, *pair, prompt)
     expected = true_logits(folder, prompt + got.argmax(1).tolist())[len(prompt) - 1 : -1]

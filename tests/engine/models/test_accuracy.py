@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from common.settings import EngineSettings
-from engine.messages import Reserve, Reserved, Run, Work
-from engine.sampling.params import Sampling
+from engine.messages import JobInput, Reserve, Reserved, Run
+from engine.sampling.params import SamplingParams
 from engine.startup import load_model
 from serving.tokenizer import Tokenizer
 from tests.models import SMOL_135M, SMOL_360M, true_logits
@@ -24,13 +24,13 @@ def test_no_greedy_token_is_a_quarter_nat_below_the_float32_best(name):
     prompts = [tokenizer.encode(chat, add_special_tokens=False) for chat in chats]
     outputs = [[] for _ in prompts]
     for index, prompt in enumerate(prompts):
-        scheduler.handle(Reserve(index, Work(prompt, arrived_at=index)))
+        scheduler.handle(Reserve(index, JobInput(prompt, arrived_at=index)))
     while any(len(output) < 48 for output in outputs):
         chunks = scheduler.plan()
         scheduler.complete(chunks, model.worker.execute(chunks) if chunks else [])
         for index, event in scheduler.take_events():
             if isinstance(event, Reserved):
-                scheduler.handle(Run(index, Sampling(max_tokens=48)))
+                scheduler.handle(Run(index, SamplingParams(max_tokens=48)))
             else:
                 outputs[index].append(event.token_id)
     worst = 0.0

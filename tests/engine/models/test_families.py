@@ -11,7 +11,7 @@ import torch
 from common.errors import StartupError
 from common.settings import EngineSettings
 from engine.kernels.reference import ReferenceKernels
-from engine.models.llama import Decoder
+from engine.models.llama import Llama
 from engine.models.lora import CONFIG, WEIGHTS, AdapterFiles, parse_adapter
 from engine.startup import load_model
 from tests.engine.kernels import cpu_checks
@@ -64,7 +64,7 @@ def error_beside_transformers(worker, folder, adapters=("",)):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_family_gives_transformers_logits_on_the_tuned_and_reference_kernels(family, kind):
     tuned = load(folder := family(kind)).worker
-    assert isinstance(tuned._runner._model, Decoder)
+    assert isinstance(tuned._runner._model, Llama)
     assert error_beside_transformers(tuned, folder) < 1e-4
     plain = make_worker(folder, ReferenceKernels(CPU, torch.float32), torch.float32)
     assert error_beside_transformers(plain, folder) < 1e-4
@@ -138,7 +138,9 @@ def test_an_adapter_is_named_by_what_it_does_and_refused_if_that_is_not_plain(
 
     def parse(weights=files.weights, into=model, **changes):
         config = json.dumps(json.loads(files.config) | changes).encode()
-        return parse_adapter(AdapterFiles(config, weights), into.sites, into.hidden_size).digest
+        return parse_adapter(
+            AdapterFiles(config, weights), into.lora_targets, into.hidden_size
+        ).digest
 
     assert (
         parse() == parse(base_model_name_or_path="moved", lora_dropout=0.5) != parse(lora_alpha=8)

@@ -2,13 +2,13 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from engine.plan import Draw
-from engine.sampling.params import Sampling
+from engine.plan import SampleRequest
+from engine.sampling.params import SamplingParams
 from engine.sampling.reference import sample
 
 
-def draw(position=0, choice=0, **settings):
-    return Draw(Sampling(max_tokens=1, **settings), choice, position)
+def sample_request(position=0, choice=0, **settings):
+    return SampleRequest(SamplingParams(max_tokens=1, **settings), choice, position)
 
 
 @pytest.mark.parametrize(
@@ -20,30 +20,36 @@ def test_tokens_follow_the_distribution_that_transformers_gives(temperature, top
     scores = TemperatureLogitsWarper(float(temperature))(None, logits)
     scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 400)(None, scores))
     expected = scores.softmax(-1)[0]
-    draws = [draw(i, temperature=temperature, top_k=top_k, top_p=top_p) for i in range(count)]
-    seen = torch.bincount(torch.tensor(sample(logits.expand(count, -1), draws)), minlength=400)
+    sample_requests = [
+        sample_request(i, temperature=temperature, top_k=top_k, top_p=top_p) for i in range(count)
+    ]
+    seen = torch.bincount(
+        torch.tensor(sample(logits.expand(count, -1), sample_requests)), minlength=400
+    )
     assert not seen[expected == 0].any()
     assert ((seen - count * expected).abs() <= 4.5 * (count * expected).sqrt() + 2).all()
 
 
 def test_a_token_does_not_depend_on_its_batch_or_the_thread_count():
     logits = torch.randn(24, 50_000, generator=torch.Generator().manual_seed(1))
-    draws = [
-        draw(i, seed=-i, temperature=i % 3, top_k=[0, 7, 900, 0][i % 4], top_p=[1, 0.9][i % 5 < 2])
+    sample_requests = [
+        sample_request(
+            i, seed=-i, temperature=i % 3, top_k=[0, 7, 900, 0][i % 4], top_p=[1, 0.9][i % 5 < 2]
+        )
         for i in range(24)
     ]
-    together, threads = sample(logits, draws), torch.get_num_threads()
+    together, threads = sample(logits, sample_requests), torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        assert together == [sample(logits[i : i + 1], [draws[i]])[0] for i in range(24)]
+        assert together == [sample(logits[i : i + 1], [sample_requests[i]])[0] for i in range(24)]
     finally:
         torch.set_num_threads(threads)
 
 
 def test_seed_choice_and_position_each_change_the_draw():
     flat = torch.zeros(4, 100_000)
-    changes = [{}, {"seed": 1}, {"choice": 1}, {"position": 1}]
-    assert len(set(sample(flat, [draw(temperature=1, **change) for change in changes]))) == 4
+    deltas = [{}, {"seed": 1}, {"choice": 1}, {"position": 1}]
+    assert len(set(sample(flat, [sample_request(temperature=1, **delta) for delta in deltas]))) == 4
 
 
 @pytest.mark.parametrize(
@@ -56,11 +62,11 @@ def test_seed_choice_and_position_each_change_the_draw():
     ],
 )
 def test_extreme_settings_give_the_likeliest_token(settings):
-    assert sample(torch.tensor([[1.0, 30.0, -5.0]]), [draw(**settings)]) == [1]
+    assert sample(torch.tensor([[1.0, 30.0, -5.0]]), [sample_request(**settings)]) == [1]
 
 
 def test_nan_logits_harm_no_other_row():
     logits = torch.tensor([[torch.nan] * 300, [0.0] * 299 + [99.0]])
-    tokens = sample(logits, [draw(temperature=1, top_p=0.5)] * 2)
+    tokens = sample(logits, [sample_request(temperature=1, top_p=0.5)] * 2)
     assert 0 <= tokens[0] < 300
     assert tokens[1] == 299

@@ -8,13 +8,15 @@ import pytest
 
 from engine.kv_cache.block_pool import BlockKeys, BlockPool
 from engine.messages import (
+    BlockTable,
+    CacheKeyExtras,
     Destination,
-    Evicted,
-    Keep,
+    JobInput,
     Load,
     NoRoom,
-    Origin,
     Park,
+    PinSession,
+    Preempted,
     Receive,
     Release,
     Reserve,
@@ -22,11 +24,9 @@ from engine.messages import (
     Retention,
     Run,
     Stop,
-    Table,
-    Work,
 )
 from engine.plan import block_runs
-from engine.sampling.params import Sampling
+from engine.sampling.params import SamplingParams
 from engine.scheduler.scheduler import Scheduler
 
 SIZE = 4
@@ -39,18 +39,18 @@ def next_token(tokens, choice=0):
 class Rig:
     """Each slot records the whole prefix that it was computed from."""
 
-    def __init__(self, blocks=64, sequences=8, step_tokens=16):
-        self.scheduler = Scheduler(blocks, SIZE, sequences, step_tokens)
+    def __init__(self, blocks=64, sequences=8, token_budget=16):
+        self.scheduler = Scheduler(blocks, SIZE, sequences, token_budget)
         self.slots, self.running, self.sampled = {}, [], []
 
     def step(self):
         self.scheduler.complete(chunks := self.scheduler.plan(), self.compute(chunks))
         return chunks
 
-    def step_ahead(self):
+    def step_overlapped(self):
         """As on a GPU: a step is launched before the one that is running has completed."""
         scheduler, earlier, sampled = self.scheduler, self.running, self.sampled
-        self.running = scheduler.plan_ahead(earlier) if earlier else scheduler.plan()
+        self.running = scheduler.plan_overlapped(earlier) if earlier else scheduler.plan()
         self.sampled = self.compute(self.running)
         scheduler.complete(earlier, sampled)
         return self.running
@@ -68,20 +68,23 @@ class Rig:
             for position, token in enumerate(chunk.tokens, chunk.start):
                 token = self.sampled[-1 - token] if token < 0 else token
                 self.slots[where[position]] = prefix = (*prefix, token)
-            sampled += [next_token(prefix, draw.choice) for draw in chunk.draws]
+            sampled += [
+                next_token(prefix, sample_request.choice)
+                for sample_request in chunk.sample_requests
+            ]
         return sampled
 
-    def start(self, job_id, tokens, max_tokens=1, salt="", destination=None, keeper=None, **work):
-        work = Work(tokens, Origin(salt), arrived_at=job_id, **work)
-        self.scheduler.handle(Reserve(job_id, work, keeper=keeper))
+    def start(self, job_id, tokens, max_tokens=1, salt="", destination=None, pin_id=None, **work):
+        work = JobInput(tokens, CacheKeyExtras(salt), arrived_at=job_id, **work)
+        self.scheduler.handle(Reserve(job_id, work, pin_id=pin_id))
         self.scheduler.plan()  # A plan changes nothing that a second one would not.
         reserved = dict(self.scheduler.take_events())[job_id]
-        self.scheduler.handle(Run(job_id, Sampling(max_tokens), destination=destination))
+        self.scheduler.handle(Run(job_id, SamplingParams(max_tokens), destination=destination))
         return reserved.tables[0]
 
 
 @pytest.mark.parametrize("seed", range(40))
-@pytest.mark.parametrize("step", [Rig.step, Rig.step_ahead])
+@pytest.mark.parametrize("step", [Rig.step, Rig.step_overlapped])
 def test_random_requests_all_end_right_and_leak_nothing(seed, step):
     source = random.Random(seed)
     rig = Rig(source.randint(22, 40), source.randint(3, 8), source.randint(8, 24))
@@ -98,7 +101,7 @@ def test_random_requests_all_end_right_and_leak_nothing(seed, step):
 
     def place(prompt, outputs, limit):
         live[job_id := next(ids)] = (prompt, outputs, limit)
-        scheduler.handle(Reserve(job_id, Work(prompt, outputs=copy.deepcopy(outputs))))
+        scheduler.handle(Reserve(job_id, JobInput(prompt, outputs=copy.deepcopy(outputs))))
 
     def end(job_id, choice):
         del live[job_id][1][choice]
@@ -117,8 +120,8 @@ def test_random_requests_all_end_right_and_leak_nothing(seed, step):
                 continue
             prompt, outputs, limit = live[job_id]
             if isinstance(event, Reserved):
-                scheduler.handle(Run(job_id, Sampling(limit)))
-            elif isinstance(event, Evicted):
+                scheduler.handle(Run(job_id, SamplingParams(limit)))
+            elif isinstance(event, Preempted):
                 place(*live.pop(job_id))
             else:
                 output = outputs[event.choice]
@@ -135,7 +138,10 @@ def test_decode_steps_are_planned_ahead_up_to_the_last_token():
     rig = Rig()
     rig.start(0, [1, 2, 3], max_tokens=4)
     rig.step()
-    steps = [[(c.start, c.tokens, c.draws[0].position) for c in rig.step_ahead()] for _ in range(4)]
+    steps = [
+        [(c.start, c.tokens, c.sample_requests[0].position) for c in rig.step_overlapped()]
+        for _ in range(4)
+    ]
     assert steps == [[(3, [next_token([1, 2, 3])], 1)], [(4, [-1], 2)], [(5, [-1], 3)], []]
     assert rig.scheduler.pool.used == 0
 
@@ -153,7 +159,7 @@ def test_received_blocks_are_cached_only_once_loaded():
     scheduler, prompt = Rig(blocks=5).scheduler, list(range(8))
 
     def receive(job_id, tokens=prompt):
-        scheduler.handle(Receive(job_id, Work(tokens)))
+        scheduler.handle(Receive(job_id, JobInput(tokens)))
         return dict(scheduler.take_events())[job_id]
 
     assert receive(0).tables[0].cached_blocks == 0
@@ -166,11 +172,11 @@ def test_received_blocks_are_cached_only_once_loaded():
 
 
 def test_each_block_that_the_destination_lacks_is_shipped_once_and_kept_until_release():
-    rig = Rig(step_tokens=6)
-    destination = Destination(None, {0: Table(0, cached_blocks=1, blocks=[50, 51, 52, 70])})
+    rig = Rig(token_budget=6)
+    destination = Destination(None, {0: BlockTable(0, cached_blocks=1, blocks=[50, 51, 52, 70])})
     rig.start(0, list(range(18)), max_tokens=5, destination=destination)
-    shipments = [chunk.shipment for _ in range(4) for chunk in rig.step()]
-    assert [s and s.runs for s in shipments] == [None, [(1, 50, 2)], [(3, 52, 1), (4, 70, 1)]]
+    push_chunks = [chunk.push_chunk for _ in range(4) for chunk in rig.step()]
+    assert [s and s.runs for s in push_chunks] == [None, [(1, 50, 2)], [(3, 52, 1), (4, 70, 1)]]
     assert rig.scheduler.pool.used == 5
 
 
@@ -179,18 +185,18 @@ def test_a_short_prompt_overtakes_a_long_one_but_cannot_starve_it():
     scheduler = rig.scheduler
     rig.start(0, [1] * 160)
     for job_id in range(1, 30):
-        scheduler.handle(Reserve(job_id, Work([job_id + 1] * 16)))
-        finished += [chunk.job_id for chunk in rig.step() if chunk.draws]
+        scheduler.handle(Reserve(job_id, JobInput([job_id + 1] * 16)))
+        finished += [chunk.job_id for chunk in rig.step() if chunk.sample_requests]
         for admitted, event in scheduler.take_events():
             if isinstance(event, Reserved):
-                scheduler.handle(Run(admitted, Sampling(1)))
+                scheduler.handle(Run(admitted, SamplingParams(1)))
     assert finished[:11] == [1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 10]
 
 
 def test_a_prompt_gets_blocks_only_as_its_turn_nears_and_a_resumed_answer_at_once():
     scheduler = Rig(blocks=200).scheduler
     for job_id in range(6):
-        scheduler.handle(Reserve(job_id, Work([job_id] * 20), resumed=job_id == 5))
+        scheduler.handle(Reserve(job_id, JobInput([job_id] * 20), resumed=job_id == 5))
     scheduler.plan()
     assert [job_id for job_id, _ in scheduler.take_events()] == [5, 0]
     scheduler.handle(Park(0))
@@ -200,7 +206,7 @@ def test_a_prompt_gets_blocks_only_as_its_turn_nears_and_a_resumed_answer_at_onc
 
 def test_prompts_take_less_of_a_step_while_a_stream_waits_for_it():
     rig = Rig()
-    rig.scheduler = Scheduler(64, SIZE, 8, step_tokens=16, stall_tokens=5)
+    rig.scheduler = Scheduler(64, SIZE, 8, token_budget=16, max_stall_tokens=5)
     rig.start(0, [1] * 16, max_tokens=3)
     steps = [rig.step()]
     rig.start(1, [2] * 40)
@@ -214,13 +220,13 @@ def test_a_full_pool_evicts_the_request_that_arrived_last():
         rig.start(job_id, [job_id] * 4, max_tokens=12)
     for _ in range(12):
         rig.step()
-    assert [item for item in rig.scheduler.take_events() if item[1] == Evicted()] == [
-        (1, Evicted())
+    assert [item for item in rig.scheduler.take_events() if item[1] == Preempted()] == [
+        (1, Preempted())
     ]
 
 
 def test_the_pool_prefers_neighbours_and_evicts_a_prompt_from_its_tail():
-    pool, keys = BlockPool(4), BlockKeys(Origin(), SIZE).of(list(range(12)))
+    pool, keys = BlockPool(4), BlockKeys(CacheKeyExtras(), SIZE).of(list(range(12)))
     blocks = pool.take((), 3)
     assert blocks == [0, 1, 2]
     for block, key in zip(blocks, keys, strict=True):
@@ -234,14 +240,14 @@ def test_the_pool_prefers_neighbours_and_evicts_a_prompt_from_its_tail():
 def test_priority_is_a_head_start_that_starves_nothing():
     rig, finished = Rig(blocks=400), []
     scheduler = rig.scheduler
-    scheduler.handle(Reserve(0, Work([1] * 16), priority=2))
-    scheduler.handle(Reserve(1, Work([2] * 16), priority=-1))
+    scheduler.handle(Reserve(0, JobInput([1] * 16), priority=2))
+    scheduler.handle(Reserve(1, JobInput([2] * 16), priority=-1))
     for job_id in range(2, 30):
-        scheduler.handle(Reserve(job_id, Work([job_id + 1] * 16), priority=-1))
-        finished += [chunk.job_id for chunk in rig.step() if chunk.draws]
+        scheduler.handle(Reserve(job_id, JobInput([job_id + 1] * 16), priority=-1))
+        finished += [chunk.job_id for chunk in rig.step() if chunk.sample_requests]
         for admitted, event in scheduler.take_events():
             if isinstance(event, Reserved):
-                scheduler.handle(Run(admitted, Sampling(1)))
+                scheduler.handle(Run(admitted, SamplingParams(1)))
     assert finished[:10] == [1, 2, 3, 4, 5, 6, 7, 8, 0, 9]
 
 
@@ -268,7 +274,7 @@ def test_retention_decides_which_cached_blocks_go_first(wish, left):
         rig.start(job_id, prompts[job_id], retention=[] if job_id else [wish])
         rig.step()
     rig.start(2, [3] * 12)
-    keys = [BlockKeys(Origin(), SIZE).of(prompt) for prompt in prompts]
+    keys = [BlockKeys(CacheKeyExtras(), SIZE).of(prompt) for prompt in prompts]
     assert [len(rig.scheduler.pool.match(each)) for each in keys] == left
 
 
@@ -286,9 +292,9 @@ def test_a_retention_that_has_run_out_no_longer_protects():
 def test_a_session_holds_its_blocks_until_it_closes_or_a_request_has_no_other_room():
     rig = Rig(blocks=6)
     scheduler = rig.scheduler
-    for keeper in (100, 101):
-        scheduler.handle(Keep(keeper))
-        rig.start(keeper - 100, [keeper] * 8, keeper=keeper)
+    for pin_id in (100, 101):
+        scheduler.handle(PinSession(pin_id))
+        rig.start(pin_id - 100, [pin_id] * 8, pin_id=pin_id)
         rig.step()
     assert scheduler.pool.used == 4
     rig.start(2, [5] * 16)

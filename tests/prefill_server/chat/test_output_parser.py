@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from kvrelay.completion import Completion
 from kvrelay.v1.inference_pb2 import GenerateResponse
-from prefill_server.chat.output_parser import Markup, Splitter
+from prefill_server.chat.output_parser import OutputParser, ParserConfig
 from prefill_server.chat.tool_formats import FORMATS, choose_format
 
 AWKWARD = json.dumps({"q": 'a } " \\ </tool_call> é', "deep": {"list": [1, {}]}})
@@ -44,10 +44,10 @@ SCRAPS = [
 
 
 def split(form, pieces, thinking="may", single=False):
-    splitter, messages = Splitter(Markup(thinking, FORMATS[form], {"f", "g"}, single)), []
+    parser, messages = OutputParser(ParserConfig(thinking, FORMATS[form], {"f", "g"}, single)), []
     for number, piece in enumerate(pieces, 1):
         messages.append(GenerateResponse(text=piece))
-        splitter.split(messages[-1], last=number == len(pieces))
+        parser.split(messages[-1], last=number == len(pieces))
     (choice,) = Completion.of(messages).choices
     assert len({call.id for call in choice.tool_calls if call.id}) == len(choice.tool_calls)
     return choice.reasoning, choice.text, [(it.name, it.arguments) for it in choice.tool_calls]
@@ -74,7 +74,7 @@ def test_any_text_splits_alike_wherever_it_is_cut_and_none_is_lost(form, scraps,
 
 def test_arguments_are_sent_before_their_call_has_ended():
     message = GenerateResponse(text='<tool_call>{"name": "f", "arguments": {"a": "lo')
-    Splitter(Markup("no", FORMATS["hermes"])).split(message, last=False)
+    OutputParser(ParserConfig("no", FORMATS["hermes"])).split(message, last=False)
     assert [(it.name, it.arguments) for it in message.tool_calls] == [("f", '{"a": "lo')]
 
 
@@ -83,7 +83,9 @@ def test_thinking_that_the_prompt_began_needs_no_opener():
 
 
 def test_a_thought_that_the_client_began_keeps_its_first_space():
-    Splitter(Markup("begun", mid_thought=True)).split(rest := GenerateResponse(text=" is"), True)
+    OutputParser(ParserConfig("begun", mid_thought=True)).split(
+        rest := GenerateResponse(text=" is"), True
+    )
     assert rest.reasoning == " is"
 
 

@@ -11,7 +11,7 @@ from common.errors import RequestFailure
 from engine.structured_output.matcher import Grammars
 from kvrelay.completion import Completion
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.output_parser import Splitter
+from prefill_server.chat.output_parser import OutputParser
 from prefill_server.chat.template import render, turns_of
 from prefill_server.chat.tool_formats import FORMATS, choose_format
 from prefill_server.chat.tool_grammar import expect
@@ -49,17 +49,17 @@ async def wander(tokenizer, form, prompt, seed, chat, **sampling):
     """A random answer that the grammar allows, as the client gets it."""
     chat = {"messages": ASK, "separate_reasoning": True} | chat
     message = pb.GenerateRequest(chat=chat, sampling=sampling)
-    markup, lark = expect(message, tokenizer.encode(prompt), tokenizer, form)
+    parser_config, lark = expect(message, tokenizer.encode(prompt), tokenizer, form)
     grammars = Grammars(tokenizer.to_json(), 256 + len(tokenizer.added), [EOS])
-    guide, source, output = (await grammars.compile(lark)).fork(), random.Random(seed), []
-    script = tokenizer.encode("Hm.</think>", False) if markup.thinking == "begun" else []
+    matcher, source, output = (await grammars.compile(lark)).fork(), random.Random(seed), []
+    script = tokenizer.encode("Hm.</think>", False) if parser_config.thinking == "begun" else []
     while EOS not in output:
-        allowed = np.flatnonzero(guide.allowed(output)).tolist()
+        allowed = np.flatnonzero(matcher.allowed(output)).tolist()
         marks = [token for token in allowed if token >= EOS]
         output.append(script.pop(0) if script else source.choice(marks * 30 + allowed))
         assert output[-1] in allowed
-    response = pb.GenerateResponse(text=tokenizer.decoder_showing(markup.markers)(output))
-    Splitter(markup).split(response, last=True)
+    response = pb.GenerateResponse(text=tokenizer.decoder_showing(parser_config.markers)(output))
+    OutputParser(parser_config).split(response, last=True)
     return Completion.of([response]).choices[0]
 
 
@@ -91,8 +91,8 @@ async def test_a_schema_binds_only_what_follows_the_thinking(folder):
 def test_a_continued_message_goes_on_thinking_if_it_had_not_finished(tiny, said, thinking):
     messages = [*ASK, {"role": "assistant", "content": said}]
     chat = {"messages": messages, "ending": "CHAT_ENDING_CONTINUE", "separate_reasoning": True}
-    markup, _ = expect(pb.GenerateRequest(chat=chat), [], Tokenizer(tiny), FORMATS["hermes"])
-    assert markup.thinking == thinking
+    parser_config, _ = expect(pb.GenerateRequest(chat=chat), [], Tokenizer(tiny), FORMATS["hermes"])
+    assert parser_config.thinking == thinking
 
 
 def rendered(tiny, template, **chat):

@@ -11,8 +11,8 @@ from common.errors import StartupError
 from kvrelay.v1.inference_pb2 import GenerateRequest
 from prefill_server.chat.tool_formats import FORMATS
 from prefill_server.input.images import Images
-from prefill_server.input.prompt import Inputs, Limit
-from prefill_server.output.detokenizer import MOST_WINDOW_TOKENS, Detokenizer, StopStrings
+from prefill_server.input.prompt import PromptProcessor, TokenLimit
+from prefill_server.output.detokenizer import MAX_WINDOW_TOKENS, Detokenizer, StopStrings
 from serving.tokenizer import Tokenizer
 from tests.models import BOS, byte_tokenizer
 
@@ -63,7 +63,7 @@ def test_a_token_s_cost_is_bounded_whatever_came_before_it(kind):
 
     detokenizer = Detokenizer(decode, [])
     assert "".join(map(detokenizer.add, tokens)) == backend.decode(tokens)
-    assert max(lengths) < 2 * MOST_WINDOW_TOKENS
+    assert max(lengths) < 2 * MAX_WINDOW_TOKENS
 
 
 def test_an_invalid_byte_is_replaced_and_what_follows_is_kept():
@@ -90,7 +90,7 @@ def test_text_ends_before_the_first_stop_string_wherever_it_is_cut(pieces, stops
 
 def test_a_chat_has_one_bos_though_template_and_tokenizer_both_add_it(tiny):
     tokenizer, chat = Tokenizer(Path(tiny)), [{"role": "user", "content": "hi"}]
-    inputs = Inputs(tokenizer, 258, Limit(99, ""), FORMATS["hermes"], Images(None, 1))
+    inputs = PromptProcessor(tokenizer, 258, TokenLimit(99, ""), FORMATS["hermes"], Images(None, 1))
     tokens = inputs.prompt(GenerateRequest(chat={"messages": chat})).own
     assert tokenizer.encode("hi").count(BOS) == tokens.count(BOS) == 1
     assert tokens == byte_tokenizer().apply_chat_template(

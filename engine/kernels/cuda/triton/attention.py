@@ -9,7 +9,7 @@ import triton.language as tl
 def _attend_keys(
     queries,
     positions,
-    pool,
+    storage,
     table,
     first,
     shared_end,
@@ -20,7 +20,7 @@ def _attend_keys(
     KEY_TILE: tl.constexpr,
     WINDOW: tl.constexpr,
 ):
-    """A running softmax over keys `first` to `end`, in base 2. `pool` points at one KV head.
+    """A running softmax over keys `first` to `end`, in base 2. `storage` points at one KV head.
 
     Every query sees the keys before `shared_end`, so without a window their tiles need no mask.
     Returns the unnormalised outputs, and each query's peak score and total weight.
@@ -43,7 +43,7 @@ def _attend_keys(
             block = tl.load(table + key // BLOCK_SIZE, held, 0).to(tl.int64)
             base = block * (KV_HEADS * 2 * BLOCK_SIZE * HEAD_DIM)
             at = (base + key % BLOCK_SIZE)[None, :] + d[:, None] * BLOCK_SIZE
-            keys = tl.load(pool + at, held[None, :] & real[:, None], 0).to(queries.dtype)
+            keys = tl.load(storage + at, held[None, :] & real[:, None], 0).to(queries.dtype)
             scores = tl.dot(queries, keys, input_precision="ieee")
             if masked:
                 seen = (key[None, :] <= positions[:, None]) & used[None, :]
@@ -54,7 +54,7 @@ def _attend_keys(
             rescale = tl.exp2(peaks - new_peaks)
             weights = tl.exp2(scores * SCALE - new_peaks[:, None])
             at = (base + (BLOCK_SIZE + key % BLOCK_SIZE) * HEAD_DIM)[:, None] + d[None, :]
-            values = tl.load(pool + at, used[:, None] & real[None, :], 0).to(queries.dtype)
+            values = tl.load(storage + at, used[:, None] & real[None, :], 0).to(queries.dtype)
             outputs *= rescale[:, None]
             outputs = tl.dot(weights.to(queries.dtype), values, outputs, input_precision="ieee")
             peaks, totals = new_peaks, totals * rescale + tl.sum(weights, 1)
@@ -71,7 +71,7 @@ def _first_key(position, KEY_TILE: tl.constexpr, WINDOW: tl.constexpr):
 @triton.jit
 def attend_prompts(
     qkv,
-    pool,
+    storage,
     out,
     positions,
     row_starts,
@@ -110,7 +110,7 @@ def attend_prompts(
     outputs, _, totals = _attend_keys(
         queries.to(DOT_TYPE),
         position + query // GROUP,
-        pool + kv_head * (2 * BLOCK_SIZE * HEAD_DIM),
+        storage + kv_head * (2 * BLOCK_SIZE * HEAD_DIM),
         tables + tl.load(table_starts + sequence),
         _first_key(position, KEY_TILE, WINDOW) if WINDOW > 0 else 0,
         position + 1,
@@ -125,18 +125,16 @@ def attend_prompts(
 
 
 @triton.jit
-def _count_shares(
-    counts, KV_HEADS: tl.constexpr, PROGRAMS: tl.constexpr, MOST_SHARES: tl.constexpr
-):
+def _count_shares(counts, KV_HEADS: tl.constexpr, PROGRAMS: tl.constexpr, MAX_SPLITS: tl.constexpr):
     """The decoding sequences, and into how many shares each one's keys are cut."""
     rows = tl.load(counts)
-    return rows, tl.maximum(1, tl.minimum(MOST_SHARES, PROGRAMS // tl.maximum(1, rows * KV_HEADS)))
+    return rows, tl.maximum(1, tl.minimum(MAX_SPLITS, PROGRAMS // tl.maximum(1, rows * KV_HEADS)))
 
 
 @triton.jit
 def attend_split(
     qkv,
-    pool,
+    storage,
     out,
     partial_outputs,
     partial_weights,
@@ -154,7 +152,7 @@ def attend_split(
     DOT_TYPE: tl.constexpr,
     WINDOW: tl.constexpr,
     PROGRAMS: tl.constexpr,
-    MOST_SHARES: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ):
     """One share of the keys of a sequence that has one row, so that few sequences fill the GPU.
 
@@ -162,7 +160,7 @@ def attend_split(
     share. Grid: at least rows times KV heads times shares.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    rows, shares = _count_shares(counts, KV_HEADS, PROGRAMS, MOST_SHARES)
+    rows, shares = _count_shares(counts, KV_HEADS, PROGRAMS, MAX_SPLITS)
     kv_head, piece = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     row, share = piece // shares, piece % shares
     if row >= rows:
@@ -178,7 +176,7 @@ def attend_split(
     outputs, peaks, totals = _attend_keys(
         queries.to(DOT_TYPE),
         length - 1 + 0 * member,
-        pool + kv_head * (2 * BLOCK_SIZE * HEAD_DIM),
+        storage + kv_head * (2 * BLOCK_SIZE * HEAD_DIM),
         table,
         first + share * span,
         None,
@@ -200,7 +198,7 @@ def attend_split(
 
 
 @triton.jit
-def join_shares(
+def merge_splits(
     partial_outputs,
     partial_weights,
     out,
@@ -210,16 +208,16 @@ def join_shares(
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
     PROGRAMS: tl.constexpr,
-    MOST_SHARES: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
 ):
     """Grid: at least rows times heads, unless there is one share."""
-    rows, shares = _count_shares(counts, KV_HEADS, PROGRAMS, MOST_SHARES)
-    head, share, d = tl.program_id(0), tl.arange(0, MOST_SHARES), tl.arange(0, DIM_TILE)
+    rows, shares = _count_shares(counts, KV_HEADS, PROGRAMS, MAX_SPLITS)
+    head, share, d = tl.program_id(0), tl.arange(0, MAX_SPLITS), tl.arange(0, DIM_TILE)
     at = head * shares + share
     if (shares > 1) & (head < rows * HEADS):
         weights = tl.load(partial_weights + at, share < shares, float("-inf"))
         real = (share < shares)[:, None] & (d < HEAD_DIM)[None, :]
         outputs = tl.load(partial_outputs + at[:, None] * HEAD_DIM + d[None, :], real, 0)
         weights = tl.exp2(weights - tl.max(weights))
-        joined = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights)
-        tl.store(out + head * HEAD_DIM + d, joined, d < HEAD_DIM)
+        all_gather = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights)
+        tl.store(out + head * HEAD_DIM + d, all_gather, d < HEAD_DIM)

@@ -49,7 +49,7 @@ def silu_gate(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 @triton.jit
 def rotate_and_store(
     qkv,
-    pool,
+    storage,
     rotary,
     positions,
     slots,
@@ -86,7 +86,7 @@ def rotate_and_store(
             qkv + (HEADS + kv_head) * HEAD_DIM,
             qkv + (HEADS + KV_HEADS + kv_head) * HEAD_DIM,
         )
-        block = pool + (slot // BLOCK_SIZE * KV_HEADS + kv_head) * (2 * BLOCK_SIZE * HEAD_DIM)
+        block = storage + (slot // BLOCK_SIZE * KV_HEADS + kv_head) * (2 * BLOCK_SIZE * HEAD_DIM)
         keys = block + d * BLOCK_SIZE + slot % BLOCK_SIZE
         values = block + (BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_DIM + d
         low, high = (

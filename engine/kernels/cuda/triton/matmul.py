@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit(do_not_specialize=["rows"])
-def thin_matmul(
+def skinny_matmul(
     x,
     weight,
     bias,
