@@ -8,6 +8,7 @@ from collections.abc import Callable
 import click
 
 from common.addresses import Address
+from engine.config import SchedulerConfig
 from engine.kv_cache.block_pool import BlockPool
 from engine.messages import JobInput, Reserve, Reserved, Run
 from engine.sampling.params import SamplingParams
@@ -20,7 +21,10 @@ Step = Callable[[], object]
 
 def scheduler_step(times: int) -> Step:
     """64 running and 200 waiting, in 10,000 blocks. Each request that ends is replaced."""
-    scheduler, ids = Scheduler(10_000 * times, 16, 64, 512), itertools.count()
+    config = SchedulerConfig(
+        num_blocks=10_000 * times, block_size=16, max_num_seqs=64, token_budget=512
+    )
+    scheduler, ids = Scheduler(config), itertools.count()
 
     def arrive() -> None:
         job_id = next(ids)

@@ -4,19 +4,19 @@ import sys
 import time
 
 from cli.main import main
+from engine.executor import Executor
 from engine.plan import Chunk
-from engine.worker import Worker
 
 STEP_S = 0.1
 WORD = 1980  # " upon", in SmolLM2's vocabulary
 
 
-def launch(self: Worker, chunks: list[Chunk]) -> list[int]:
+def launch(self: Executor, chunks: list[Chunk]) -> list[int]:
     if sys.argv[1] == "decode":
         time.sleep(STEP_S - time.monotonic() % STEP_S)
     return [WORD for chunk in chunks for _ in chunk.sample_requests]
 
 
 if __name__ == "__main__":
-    Worker.launch = launch  # type: ignore[method-assign]
+    Executor.launch = launch  # type: ignore[method-assign]
     main()

@@ -80,7 +80,9 @@ async def _measure(port: int, region: Region) -> None:
         )
     # As the engine sends it: four chunks of 32 blocks, each a layer at a time.
     prompt = [
-        pool.ranges(layer, [(first, first, 32)], POOL_BLOCKS, *head_routes(1, 1, SHAPE.kv_heads))
+        pool.layout.ranges(
+            layer, [(first, first, 32)], POOL_BLOCKS, *head_routes(1, 1, SHAPE.kv_heads)
+        )
         for first in range(0, 128, 32)
         for layer in range(SHAPE.layers)
     ]

@@ -1,1 +1,1 @@
-"""The stage stream and its leases."""
+"""The decode role: it leases KV blocks to prefill servers, and generates from them."""

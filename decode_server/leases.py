@@ -1,4 +1,4 @@
-"""The table of leases: who owns blocks that another server writes, and when they may be reused."""
+"""Leases: the blocks that a prefill server may write to, and when they are safe to reuse."""
 
 import logging
 from collections import deque
@@ -19,20 +19,20 @@ class Revoked:
 
 @dataclass(frozen=True)
 class Tick:
-    """Comes once a heartbeat interval."""
+    """Sent to every lease once in each heartbeat interval."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Lease:
     job_id: int
     receivers: Receivers
-    epochs: tuple[int, ...]
+    epochs: tuple[int, ...]  # of the writer's data connections
     notify: Callable[[Revoked | Tick], None]
     renewed_at: float
     facts: dict[str, str]  # for a crash report
     blocks: list[int] = field(default_factory=list)  # that the writer fills
-    writable: bool = False  # the writer knows the blocks, and has not said that it has stopped
-    generating: bool = False  # then `max_tokens` ends it, so it does not expire
+    writable: bool = False  # The writer has the blocks' numbers, and puts may still come.
+    generating: bool = False  # Then the lease cannot expire, since `max_tokens` bounds it.
 
 
 class LeaseTable:
@@ -58,24 +58,25 @@ class LeaseTable:
             lease.notify(Revoked(cause) if expired else Tick())
 
     def recent(self) -> list[dict[str, str]]:
-        """From any thread."""
+        """The latest leases, for a crash report. May be called on any thread."""
         held = list(self.leases.values())[-MAX_REQUESTS:]
         return [*self._ended, *(lease.facts for lease in held)]
 
     def end(self, lease: Lease) -> None:
-        """The one way out for a lease's blocks."""
+        """Frees a lease's blocks. If puts may still come, it first fences their connections."""
         del self.leases[lease.job_id]
         for block in lease.blocks:
-            if self._filling.get(block) is lease:  # A job that has ended has let its blocks go.
+            if self._filling.get(block) is lease:  # A finished job's blocks may be re-leased.
                 del self._filling[block]
         self._ended.append(lease.facts)
         if not lease.writable:
             self._release_blocks(lease.job_id)
             return
         for other in self.leases.values():
-            if other.writable and (other.receivers, other.epochs) == (
-                lease.receivers,
-                lease.epochs,
+            if (
+                other.writable
+                and other.receivers is lease.receivers
+                and other.epochs == lease.epochs
             ):
                 other.notify(Revoked("its data connection was fenced"))
         self._fencing.spawn(self._release_when_fenced(lease))

@@ -9,20 +9,22 @@ from serving.tensor_parallel.leader import TPLeader
 
 
 class Receivers:
-    def __init__(self, transport: str, own: Receiver, ranks: TPLeader, host: str | None) -> None:
+    def __init__(self, transport: str, own: Receiver, *, ranks: TPLeader, host: str | None) -> None:
         self._transport, self.own, self._ranks = transport, own, ranks
         self.regions = [pb.Region(address=own.region.address, key=own.region.key)]
         self.offers = [pb.TransportOffer(name=transport, port=own.port, host=host)]
-        for other in ranks.others:
-            endpoint = other.endpoints[transport]
+        for follower in ranks.followers:
+            endpoint = follower.endpoints[transport]
             self.regions.append(
                 pb.Region(address=endpoint["address"], key=bytes.fromhex(endpoint["key"]))
             )
-            there = endpoint["host"] or other.host
-            self.offers.append(pb.TransportOffer(name=transport, port=endpoint["port"], host=there))
+            its_host = endpoint["host"] or follower.host
+            self.offers.append(
+                pb.TransportOffer(name=transport, port=endpoint["port"], host=its_host)
+            )
 
     def is_open(self, epochs: Sequence[int]) -> bool:
-        """The first is that of a link to rank 0. A put over another that has closed just fails."""
+        """Checks only the link to rank 0. If another has closed, its puts will fail."""
         return self.own.is_open(epochs[0])
 
     async def fence(self, epochs: Sequence[int]) -> None:

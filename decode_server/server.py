@@ -19,7 +19,6 @@ from decode_server.stage_stream import HungUp, Mail, StageHandler
 from decode_server.state import NodeState
 from decode_server.token_feed import TokenFeedWriter
 from engine.models.lora import MAX_BYTES, AdapterFiles
-from kv_transfer.grpc_transport import GrpcReceiver
 from kv_transfer.interface import Receiver
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1.decode_pb2_grpc import add_DecodeServiceServicer_to_server
@@ -31,35 +30,32 @@ class DecodeServer:
     answer_http = None
 
     def __init__(
-        self, settings: DecodeSettings, core: ServerCore, own: Mapping[str, Receiver]
+        self,
+        settings: DecodeSettings,
+        core: ServerCore,
+        *,
+        leases: LeaseTable,
+        receivers: Mapping[str, Receiver],
     ) -> None:
-        model, engine, ranks = core.model, core.engine, core.ranks
-        self._settings, self._pool = settings, model.worker.storage
-        self._boot_id = uuid.uuid4().hex
-        receivers = {
-            name: Receivers(name, receiver, ranks, settings.advertise_host)
-            for name, receiver in own.items()
-            if all(name in other.endpoints for other in ranks.others)
-        }
-        shape = self._pool.shape
+        """`receivers` are rank 0's, by transport. A transport is offered if every rank has it."""
+        ranks, layout = core.ranks, core.model.kv_layout
+        self._settings, self._boot_id = settings, uuid.uuid4().hex
         heads = sum(len(route.target_heads) for route in ranks.head_routes(1, ranks.count))
         self._node = NodeState(
-            engine=engine,
-            leases=LeaseTable(engine.release, settings.lease_timeout),
-            receivers=receivers,
-            fingerprint=with_protocol(model.fingerprint),
-            vocab_size=model.vocab_size,
-            max_request_tokens=model.max_request_tokens,
-            block_bytes=shape.block_bytes // shape.kv_heads * heads,
+            model=core.model,
+            engine=core.engine,
+            leases=leases,
+            receivers={
+                name: Receivers(name, receiver, ranks=ranks, host=settings.advertise_host)
+                for name, receiver in receivers.items()
+                if all(name in follower.endpoints for follower in ranks.followers)
+            },
+            fingerprint=with_protocol(core.model.fingerprint),
+            block_bytes=layout.layers * layout.head_bytes * heads,
             ranks=ranks,
             adapters=core.adapters,
-            processors=model.worker.processors,
-            compile=core.grammars.compile,
             telemetry=core.telemetry,
         )
-        ranks.may_write = self._node.leases.may_write
-        if isinstance(receiver := own.get("grpc"), GrpcReceiver):
-            receiver.may_write = self._may_write
         self._ticker = asyncio.create_task(self._tick())
 
     async def Relay(self, requests: AsyncIterator[pb.RelayRequest], context: Any) -> None:
@@ -67,11 +63,15 @@ class DecodeServer:
         reader = asyncio.create_task(_forward(requests, inbox))
         try:
             async with failures_as_status(context):
-                allocate = await self._first(inbox)
+                allocate = await self._read_allocate(inbox)
                 try:
                     with self._node.adapters.holding(allocate.adapter):
-                        await StageHandler(self._node, allocate, inbox, context.write).run()
+                        await StageHandler(
+                            self._node, allocate, inbox=inbox, send=context.write
+                        ).run()
                 except RequestFailure as failure:
+                    # With `linger`, the reason goes in the stream and the prefill server closes it.
+                    # grpcio would replace our status if a write of theirs crossed it.
                     if not allocate.linger:
                         raise
                     ended = pb.Ended(reason=failure.reason, message=str(failure))
@@ -96,7 +96,7 @@ class DecodeServer:
                 self._node.feeds.pop(feed_id, None)
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Any) -> pb.GetStatusResponse:
-        node, pool = self._node, self._node.engine.scheduler.pool
+        node, config = self._node, self._node.engine.config
         if not node.engine.live:
             await context.abort(grpc.StatusCode.INTERNAL, "the engine has died or is stuck")
         offers = [offer for receivers in node.receivers.values() for offer in receivers.offers]
@@ -104,16 +104,16 @@ class DecodeServer:
             boot_id=self._boot_id,
             fingerprint=pb.Fingerprint(parts=node.fingerprint),
             requests=len(node.leases.leases),
-            free_blocks=pool.free,
-            total_blocks=pool.capacity,
-            max_request_tokens=node.max_request_tokens,
+            free_blocks=config.num_blocks - node.engine.stats.blocks_used,
+            total_blocks=config.num_blocks,
+            max_request_tokens=node.model.max_request_tokens,
             transports=offers if node.ranks.count == 1 else [],
             rank_transports=offers,
             adapters=node.adapters.digests,
             draining=node.draining,
             stalled=bool(node.engine.stalled_s),
-            max_choices=node.engine.scheduler.max_num_seqs,
-            logits_processors=node.processors,
+            max_choices=config.max_num_seqs,
+            logits_processors=node.model.logits_processors,
             paused=node.engine.paused,
         )
 
@@ -159,7 +159,9 @@ class DecodeServer:
         leases = self._node.leases.leases
         running = sum(lease.generating for lease in leases.values())
         return self._node.engine.metrics_snapshot(
-            running, len(leases) - running, self._node.received_bytes
+            running=running,
+            waiting=len(leases) - running,
+            transferred_bytes=self._node.received_bytes,
         )
 
     def register(self, server: grpc.aio.Server) -> list[str]:
@@ -179,10 +181,7 @@ class DecodeServer:
         for lease in leases.values():
             lease.notify(Revoked("it is shutting down"))
 
-    async def _may_write(self, epoch: int, ranges: list[tuple[int, int]]) -> bool:
-        return self._node.leases.may_write(epoch, self._pool.blocks_at(ranges))
-
-    async def _first(self, inbox: asyncio.Queue[Mail]) -> pb.Allocate:
+    async def _read_allocate(self, inbox: asyncio.Queue[Mail]) -> pb.Allocate:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._settings.lease_timeout):
                 first = await inbox.get()

@@ -1,4 +1,4 @@
-"""One stage stream, from ALLOCATE to its end."""
+"""The decode node's end of one stage stream: ALLOCATE, LOAD_CACHE, GENERATE and release."""
 
 import asyncio
 import logging
@@ -12,8 +12,10 @@ from common.protocol import head_start_s
 from decode_server.leases import Lease, Revoked, Tick
 from decode_server.state import NodeState
 from decode_server.token_feed import TokenFeedWriter
+from decode_server.validation import check_allocate, check_generate
 from engine import messages
-from engine.sampling.params import GrammarMatcher, LogprobsParams, SamplingError
+from engine.client import CallRejected
+from engine.sampling.params import LogprobsParams
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1 import errors_pb2 as errors
 from serving import proto_convert
@@ -34,48 +36,55 @@ class Checked:
 
 
 @dataclass(frozen=True)
-class Compiled:
-    matcher: GrammarMatcher
+class GrammarCompiled:
+    pass
 
 
-Mail = pb.RelayRequest | HungUp | Checked | Compiled | messages.Event | Revoked | Tick
+Mail = pb.RelayRequest | HungUp | Checked | GrammarCompiled | messages.Event | Revoked | Tick
 Send = Callable[[pb.RelayResponse], Awaitable[None]]
 
 
 class StageHandler:
-    """All that concerns the stream, tokens aside, comes to one inbox and is handled in order."""
+    """Everything but tokens comes to one inbox, and is handled in order. Tokens go to the feed."""
 
     def __init__(
-        self, node: NodeState, request: pb.Allocate, inbox: asyncio.Queue[Mail], send: Send
+        self, node: NodeState, request: pb.Allocate, *, inbox: asyncio.Queue[Mail], send: Send
     ) -> None:
-        node.check(request)
+        check_allocate(node, request)
         self._node, self._request, self._inbox, self._send = node, request, inbox, send
         self._clock = asyncio.get_running_loop().time
         self._deadline = self._clock() + (request.timeout_ms / 1000 or math.inf)
         self._arrived_at = self._clock() - request.age_ms / 1000
         self._expected: str | None = None  # the next stage
         self._sampling = proto_convert.parse_sampling(request.sampling)
-        self._guide: GrammarMatcher | None = None
-        self._aside: asyncio.Task[None] | None = None  # slow work, while heartbeats go on
-        self._feed, self._tags = TokenFeedWriter(), dict[int, int]()  # until GENERATE names them
+        self._grammar_id: int | None = None
+        self._background: asyncio.Task[None] | None = None  # slow work, so heartbeats go on
+        self._feed, self._tags = TokenFeedWriter(), dict[int, int]()  # GENERATE sets both.
         token_bytes = (self._sampling.logprobs_params or LogprobsParams()).size_bytes(
-            node.vocab_size
+            node.model.vocab_size
         )
         self._event_bytes = token_bytes * max(1, 2 * self._sampling.beam_width)
-        self._quiet = True  # no token came since the last tick
+        self._quiet = True  # No token has gone out since the last tick, so a heartbeat is due.
 
     async def run(self) -> None:
         node, request, post = self._node, self._request, self._inbox.put_nowait
         receivers, epochs = node.receivers[request.transport], tuple(request.epochs)
         facts = {"request_id": request.request_id, "stage": "allocate"}
         facts["prompt_tokens"] = str(len(request.prompt))
-        lease = Lease(node.engine.open(self._hear), receivers, epochs, post, self._clock(), facts)
+        lease = Lease(
+            job_id=node.engine.open_job(self._on_event),
+            receivers=receivers,
+            epochs=epochs,
+            notify=post,
+            renewed_at=self._clock(),
+            facts=facts,
+        )
         node.leases.leases[lease.job_id] = lease
         tracer, reason = node.telemetry.tracer, 0
         span = Span() if request.probe else tracer.begin("kvrelay.lease", request.traceparent)
         try:
             if self._sampling.grammar:
-                self._aside = asyncio.create_task(self._compile())
+                self._background = asyncio.create_task(self._compile())
             else:
                 self._receive(lease)
             while await self._handle(lease, await self._inbox.get()):
@@ -84,23 +93,29 @@ class StageHandler:
             reason = failure.reason
             raise
         finally:
-            if self._aside:
-                self._aside.cancel()
+            if self._background:
+                self._background.cancel()
             facts["ending"] = errors.ErrorReason.Name(reason) if reason else "released"
             node.leases.end(lease)
+            if self._grammar_id is not None:
+                node.engine.discard(self._grammar_id)
             if not request.probe:
                 node.telemetry.note_end(facts, reason, span)
 
     async def _compile(self) -> None:
         try:
-            self._inbox.put_nowait(Compiled(await self._node.compile(self._sampling.grammar)))
-        except SamplingError as error:
+            self._grammar_id = await self._node.engine.compile_grammar(self._sampling.grammar)
+        except CallRejected as error:
             self._inbox.put_nowait(messages.Rejected(str(error)))
+        except RequestFailure as failure:
+            self._inbox.put_nowait(messages.Failed(str(failure)))
+        else:
+            self._inbox.put_nowait(GrammarCompiled())
 
     def _receive(self, lease: Lease) -> None:
         request = self._request
         images = [(image.start, image.digest) for image in request.images]
-        work = messages.JobInput(
+        job_input = messages.JobInput(
             prompt=list(request.prompt),
             cache_extras=messages.CacheKeyExtras(request.cache_salt, request.adapter, images),
             outputs={choice.index: list(choice.token_ids) for choice in request.choices},
@@ -108,26 +123,25 @@ class StageHandler:
             beam_width=self._sampling.beam_width,
             retention=proto_convert.parse_retention(request.cache_retention, len(request.prompt)),
         )
-        self._node.engine.send(messages.Receive(lease.job_id, work))
+        self._node.engine.send(messages.Receive(lease.job_id, job_input))
 
-    def _hear(self, event: messages.Event) -> None:
+    def _on_event(self, event: messages.Event) -> None:
         if isinstance(event, (messages.Token, messages.BeamStep)):
             choice = event.choice if isinstance(event, messages.Token) else 0
             self._feed.add(self._tags[choice], event, self._event_bytes)
-            self._quiet &= self._feed.backed_up  # Then this token may be long on its way.
+            self._quiet &= self._feed.backed_up  # A backlog is no sign of life.
         else:
             self._inbox.put_nowait(event)
 
     async def _handle(self, lease: Lease, mail: Mail) -> bool:
-        """False when the stream is over."""
+        """Returns False when the stream is over."""
         match mail:
             case pb.RelayRequest():
                 lease.renewed_at = self._clock()
-                return await self._obey(lease, mail)
+                return await self._handle_message(lease, mail)
             case Tick():
                 await self._tick(lease)
-            case Compiled():
-                self._guide = mail.matcher
+            case GrammarCompiled():
                 self._receive(lease)
             case messages.Reserved():
                 await self._grant(lease, mail)
@@ -149,7 +163,7 @@ class StageHandler:
                 return False
         return True
 
-    async def _obey(self, lease: Lease, message: pb.RelayRequest) -> bool:
+    async def _handle_message(self, lease: Lease, message: pb.RelayRequest) -> bool:
         kind = message.WhichOneof("kind")
         if kind in ("heartbeat", None):  # None: a kind from a later release
             return True
@@ -163,7 +177,9 @@ class StageHandler:
         if kind == "load_cache":
             lease.writable, self._expected = False, None
             if message.load_cache.HasField("checksum"):
-                self._aside = asyncio.create_task(self._check(lease, message.load_cache.checksum))
+                self._background = asyncio.create_task(
+                    self._check(lease, message.load_cache.checksum)
+                )
             else:
                 await self._load(lease, intact=True)
         elif kind == "generate":
@@ -188,7 +204,7 @@ class StageHandler:
         await self._send(pb.RelayResponse(loaded=pb.Loaded()))
 
     async def _grant(self, lease: Lease, reserved: messages.Reserved) -> None:
-        request, scheduler = self._request, self._node.engine.scheduler
+        request, config = self._request, self._node.engine.config
         if not lease.receivers.is_open(lease.epochs):
             raise RequestFailure(errors.ERROR_REASON_LEASE_LOST, "the data connection is closed")
         tables = [
@@ -198,7 +214,7 @@ class StageHandler:
         self._node.leases.grant(lease, [block for it in reserved.tables for block in it.blocks])
         self._expected = "load_cache"
         if not request.probe:
-            cached = min(len(request.prompt), tables[0].cached_blocks * scheduler.block_size)
+            cached = min(len(request.prompt), tables[0].cached_blocks * config.block_size)
             self._node.telemetry.prompt_tokens.inc(len(request.prompt))
             self._node.telemetry.cached_tokens.inc(cached)
         log.debug(
@@ -208,34 +224,27 @@ class StageHandler:
             len(lease.blocks),
         )
         granted = pb.Lease(
-            tables=tables, regions=lease.receivers.regions, pool_blocks=scheduler.pool.capacity
+            tables=tables, regions=lease.receivers.regions, pool_blocks=config.num_blocks
         )
         await self._send(pb.RelayResponse(lease=granted))
 
     def _generate(self, lease: Lease, message: pb.Generate) -> None:
-        earlier, sampling = [list(it.token_ids) for it in self._request.choices], self._sampling
+        check_generate(self._node, self._request, message)
         outputs = {choice.index: list(choice.token_ids) for choice in message.choices}
-        if not 0 < len(outputs) <= max(len(earlier), sampling.beam_width) or not all(
-            0 < len(output) < sampling.max_tokens and output[:-1] in earlier
-            for output in outputs.values()
-        ):
-            raise invalid_field("generate.choices must add one token, and stay under max_tokens")
-        if not all(0 <= output[-1] < self._node.vocab_size for output in outputs.values()):
-            raise invalid_field("generate.choices has a token outside the vocabulary")
-        if message.feed_id not in self._node.feeds or len(message.tags) != len(outputs):
-            raise invalid_field("generate needs an open feed, and a tag for each choice")
         self._feed = self._node.feeds[message.feed_id]
         self._tags = {0: message.tags[0]} | dict(zip(outputs, message.tags, strict=True))
         run = messages.Run(
-            *(lease.job_id, sampling, outputs),
-            matcher=self._guide,
+            lease.job_id,
+            self._sampling,
+            outputs=outputs,
+            grammar_id=self._grammar_id,
             beam_totals=[choice.beam_total for choice in message.choices],
             probe=self._request.probe,
         )
         self._node.engine.send(run)
 
     async def _tick(self, lease: Lease) -> None:
-        # A writer has the same deadline and will release. Ending first would need a fence.
+        # While puts may come, let the writer's own deadline end the lease, which needs no fence.
         if self._clock() > self._deadline and not lease.writable:
             raise RequestFailure(errors.ERROR_REASON_TIMED_OUT, "the request's deadline passed")
         if self._quiet:

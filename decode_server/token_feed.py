@@ -1,4 +1,4 @@
-"""Gathers the tokens bound for one prefill server, so that a step costs it one message."""
+"""Batches the tokens of all requests from one prefill server, so that a step is one message."""
 
 import asyncio
 from collections import deque
@@ -7,7 +7,7 @@ from engine.messages import BeamStep, Token
 from kvrelay.v1.decode_pb2 import FollowResponse
 from serving import proto_convert
 
-FULL_BYTES = 4 << 20
+FULL_BYTES = 4 << 20  # A message of this size takes no more tokens.
 
 
 class TokenFeedWriter:

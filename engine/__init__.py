@@ -1,1 +1,4 @@
-"""Tokens from a model: scheduler, block pool, sampler, models and kernels."""
+"""The inference engine: scheduler, KV cache, models, kernels and sampling.
+
+Servers use it only through `engine.client.EngineClient`.
+"""

@@ -1,211 +1,196 @@
-"""The engine's thread, and the messages that pass between it and a server's event loop."""
+"""The engine's step loop: take commands, schedule, execute, and report. It has its own thread."""
 
-import asyncio
-import contextlib
 import itertools
 import logging
 import queue
 import threading
-from collections import Counter, deque
+import time
+from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import TypeVar
 
 from common.errors import RankLost
-from common.observability.metrics import MetricsSnapshot
-from engine.events import Journal
-from engine.messages import Command, Event, Failed, PinSession, Receive, Release
-from engine.plan import Chunk, SampledTokens
+from engine import control
+from engine.config import SchedulerConfig
+from engine.control import ControlCommand, Done, Reply
+from engine.executor import Executor
+from engine.kv_cache.block_pool import CacheChange
+from engine.messages import JobCommand, Receive, Rejected
+from engine.output import CacheEvent, Emit, EngineOutput, EngineStats, StepStats
+from engine.plan import Chunk
+from engine.resources import ResourceTable
+from engine.sampling.params import GrammarMatcher
 from engine.scheduler.scheduler import Scheduler
-from engine.watchdog import LOOK_INTERVAL_S, StepWatchdog
+from engine.watchdog import StepWatchdog
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-Listener = Callable[[Event], None]
+QueuedCommand = JobCommand | control.BetweenSteps | control.Discard
 
 
 class Engine:
-    """Only the engine's thread changes the scheduler. Others may read its counters."""
+    """Only `submit` may be called from another thread. `emit` is called from several."""
 
     def __init__(
         self,
-        scheduler: Scheduler,
-        launch: Callable[[list[Chunk]], SampledTokens],
-        step_timeout_s: float,
-        report: Callable[[str], None],
+        config: SchedulerConfig,
+        executor: Executor,
+        *,
+        compile_grammar: Callable[[str], GrammarMatcher],
+        emit: Emit,
+        watchdog: StepWatchdog,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.scheduler = scheduler
-        self.paused, self._may_pause = False, True
-        self._launch, self._step_timeout_s, self._report = launch, step_timeout_s, report
-        self._running: tuple[list[Chunk], Callable[[], list[int]]] | None = None
-        self._receiving = False  # a `Receive` has come since the last events went out
-        self._loop = asyncio.get_running_loop()
-        self.died: asyncio.Future[str] = self._loop.create_future()
-        self._commands: queue.SimpleQueue[Command | Callable[[], None]] = queue.SimpleQueue()
-        self._calls: deque[Callable[[], None]] = deque()
-        self.journal = Journal(scheduler, self._loop)
-        self._listeners: dict[int, Listener] = {}
-        self._ids = itertools.count()
-        self._watchdog = StepWatchdog()
-        self._watch()
-
-    def start(self) -> None:
-        threading.Thread(target=self._serve, name="engine", daemon=True).start()
-
-    @property
-    def live(self) -> bool:
-        return not self.died.done()
-
-    @property
-    def stalled_s(self) -> float:
-        return self._watchdog.stalled_s
-
-    @property
-    def steps(self) -> int:
-        return self.journal.steps.count
-
-    @property
-    def jobs(self) -> int:
-        """How many are open."""
-        return len(self._listeners)
-
-    def open(self, listener: Listener) -> int:
-        """A new job id, whose events go to `listener` until it is released."""
-        job_id = next(self._ids)
-        self._listeners[job_id] = listener
-        if self.died.done():
-            listener(Failed(self.died.result()))
-        return job_id
-
-    def send(self, command: Command) -> None:
-        self._commands.put(command)
-
-    def release(self, job_id: int) -> None:
-        if self._listeners.pop(job_id, None):
-            self.send(Release(job_id))
-
-    def keep(self) -> int:
-        """The id of a new `PinSession`. It is no job, so it ends by a `Release` that is sent."""
-        self.send(PinSession(pin_id := next(self._ids)))
-        return pin_id
-
-    async def between_steps(self, work: Callable[[], T]) -> T:
-        """Runs `work` on the engine's thread, while no step runs."""
-        done = Future[T]()
-        done.set_running_or_notify_cancel()  # A caller that leaves cannot cancel it.
-        self._commands.put(lambda: done.set_result(work()))
-        return await asyncio.wrap_future(done)
-
-    async def set_paused(self, paused: bool) -> None:
-        """A paused engine obeys commands, but makes no step."""
-        self.paused = paused and self._may_pause
-        await self.between_steps(lambda: None)
-
-    def resume_for_good(self) -> None:
-        """For a drain, which has to finish."""
-        self.paused = self._may_pause = False
-        self._commands.put(lambda: None)
-
-    def metrics_snapshot(
-        self, running: int, waiting: int, transferred_bytes: Counter[str]
-    ) -> MetricsSnapshot:
-        """A server's metrics, given the figures that only the server knows."""
-        return MetricsSnapshot(
-            blocks_used=self.scheduler.pool.used,
-            blocks_capacity=self.scheduler.pool.capacity,
-            requests_running=running,
-            requests_waiting=waiting,
-            prompt_tokens_computed=self.scheduler.prompt_tokens_computed,
-            tokens_generated=self.scheduler.tokens_generated,
-            transferred_bytes=transferred_bytes.copy(),
-            block_size=self.scheduler.block_size,
+        self._executor, self._emit, self._watchdog, self._clock = executor, emit, watchdog, clock
+        self._resources = ResourceTable(
+            compile_grammar=compile_grammar, parse_adapter=executor.parse_adapter, emit=emit
         )
+        self._cache_changes: list[tuple[CacheChange, bytes]] = []
+        self._scheduler = Scheduler(
+            config,
+            find_grammar=self._resources.grammar,
+            on_cache_change=lambda change, key: self._cache_changes.append((change, key)),
+        )
+        self._commands: queue.SimpleQueue[QueuedCommand] = queue.SimpleQueue()
+        self._calls: deque[control.BetweenSteps] = deque()
+        self._paused = False
+        # The step that a GPU is still running, and the wait for its tokens.
+        self._running: tuple[list[Chunk], Callable[[], list[int]]] | None = None
+        self._step_began_at, self._stats_before_step = clock(), EngineStats()
+        # The rest is what has happened since the last output.
+        self._replies: list[tuple[int, Reply]] = []
+        self._cache_events: list[CacheEvent] = []
+        self._handled_command = self._handled_receive = False
+        self._cache_event_count = 0
 
-    def _serve(self) -> None:
+    def start(self) -> Callable[[JobCommand | ControlCommand], None]:
+        """Starts the thread, and returns the way to send it commands."""
+        threading.Thread(target=self._run, name="engine", daemon=True).start()
+        return self.submit
+
+    def submit(self, command: JobCommand | ControlCommand) -> None:
+        if isinstance(command, control.Prepare):
+            self._resources.prepare(command)
+        else:
+            self._commands.put(command)
+
+    def _run(self) -> None:
         try:
             while True:
                 self._handle(self._commands.get())
-                while self._turn():
+                while self._iterate():
                     pass
         except BaseException as error:
             if not isinstance(error, RankLost):
                 log.exception("the engine failed")
-            self._post(self.fail, f"{type(error).__name__}: {error}")
+            self._emit(EngineOutput(died=f"{type(error).__name__}: {error}"))
 
-    def _turn(self) -> bool:
-        """Takes the commands that wait, and makes a step. False if there was nothing to compute."""
-        self._watchdog.begin(now := self._loop.time())
-        self.scheduler.pool.set_time(now)
+    def _iterate(self) -> bool:
+        """Handles the queued commands and runs a step. False if there was nothing to compute."""
+        self._watchdog.begin(now := self._clock())
+        self._scheduler.pool.set_time(now)
         while not self._commands.empty():
             self._handle(self._commands.get())
         busy = self._step()
-        self._watchdog.end(self._loop.time())
+        self._watchdog.end(self._clock())
         return busy
 
-    def _handle(self, command: Command | Callable[[], None]) -> None:
-        if callable(command):
+    def _handle(self, command: QueuedCommand) -> None:
+        if isinstance(command, control.Discard):
+            self._resources.discard(command.resource_id)
+        elif isinstance(command, control.BetweenSteps):
             self._calls.append(command)
-            return
-        self.scheduler.pool.set_time(self._loop.time())
-        self.scheduler.handle(command)
-        self._receiving |= isinstance(command, Receive)
+        else:
+            self._scheduler.pool.set_time(self._clock())
+            self._scheduler.handle(command)
+            self._handled_command = True
+            self._handled_receive |= isinstance(command, Receive)
 
     def _step(self) -> bool:
-        """Launches a step, then completes the one before it if a GPU is still running that."""
-        earlier, self._running = self._running, None
-        if not earlier:
-            self.journal.note_start()
+        """Launches a step. With overlap scheduling, it then completes the step before."""
+        previous, self._running = self._running, None
+        if not previous:
+            self._step_began_at = self._clock()
             while self._calls:
-                self._calls.popleft()()
+                call = self._calls.popleft()
+                self._replies.append((call.call_id, self._answer(call)))
         chunks: list[Chunk] = []
-        if not (self.paused or self._calls):
-            chunks = (
-                self.scheduler.plan_overlapped(earlier[0]) if earlier else self.scheduler.plan()
-            )
-        # The running step may write to blocks that were freed since it began. Later steps are
-        # ordered after it, but another server's puts are not, so their blocks are not told yet.
-        if not (earlier and self._receiving):
+        if not (self._paused or self._calls):
+            scheduler = self._scheduler
+            chunks = scheduler.plan_overlapped(previous[0]) if previous else scheduler.plan()
+        # The running step may still write to blocks that were freed after its launch. Later steps
+        # are ordered behind it, but another server's puts are not. So blocks that were just given
+        # to a `Receive` are reported only once that step has completed.
+        if not (previous and self._handled_receive):
             self._publish()
         self._watchdog.rows = sum(len(chunk.tokens) for chunk in chunks)
-        sampled = self._launch(chunks) if chunks else []
-        if earlier:
-            self._complete(earlier[0], earlier[1]())
+        sampled = self._executor.launch(chunks) if chunks else []
+        if previous:
+            self._complete(previous[0], previous[1]())
         if callable(sampled):
             self._running = chunks, sampled
         elif chunks:
             self._complete(chunks, sampled)
-        return bool(chunks or earlier)
+        return bool(chunks or previous)
+
+    def _answer(self, call: control.BetweenSteps) -> Reply:
+        match call:
+            case control.SetPaused():
+                self._paused = call.paused
+                return Done()
+            case control.FlushCache():
+                return Done(self._scheduler.kv_cache.flush())
+            case control.ListCache():
+                self._group_cache_changes()
+                return Done((self._cache_event_count, self._scheduler.pool.keys()))
+            case control.InstallAdapter():
+                if not (parsed := self._resources.adapter(call.resource_id)):
+                    return Rejected("the adapter has not been parsed")
+                return Done(self._executor.install_adapter(*parsed))
+            case control.RemoveAdapter():
+                if idle := not self._scheduler.uses(call.digest):
+                    self._executor.remove_adapter(call.digest)
+                return Done(idle)
 
     def _complete(self, chunks: list[Chunk], sampled: list[int]) -> None:
-        self.scheduler.complete(chunks, sampled)
-        self.journal.note_step()
-        self._publish()
+        self._scheduler.complete(chunks, sampled)
+        now, before, after = self._clock(), self._stats_before_step, self._stats()
+        step = StepStats(
+            duration_s=now - self._step_began_at,
+            prompt_tokens=after.prompt_tokens_computed - before.prompt_tokens_computed,
+            generated_tokens=after.tokens_generated - before.tokens_generated,
+            running=len(self._scheduler.admitted),
+            waiting=len(self._scheduler.waiting),
+            blocks_used=after.blocks_used,
+        )
+        self._step_began_at, self._stats_before_step = now, after
+        self._publish(step)
 
-    def _publish(self) -> None:
-        self._receiving = False
-        self.journal.note_changes()
-        if events := self.scheduler.take_events():
-            self._post(self._deliver, events)
-
-    def _post(self, callback: Callable[..., None], argument: object) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed: the server is exiting.
-            self._loop.call_soon_threadsafe(callback, argument)
-
-    def _deliver(self, events: list[tuple[int, Event]]) -> None:
-        for job_id, event in events:
-            if listener := self._listeners.get(job_id):
-                listener(event)
-
-    def _watch(self) -> None:
-        if self._watchdog.look() >= self._step_timeout_s:
-            self.fail(f"one step has taken over {self._step_timeout_s:g} s (--step-timeout)")
-        else:
-            self._loop.call_later(LOOK_INTERVAL_S, self._watch)
-
-    def fail(self, cause: str) -> None:
-        if self.died.done():
+    def _publish(self, step: StepStats | None = None) -> None:
+        events = self._scheduler.take_events()
+        if not (step or events or self._replies or self._handled_command):
             return
-        self._report(f"the engine has died: {cause}")
-        self.died.set_result(cause)
-        self._deliver([(job_id, Failed(cause)) for job_id in self._listeners])
+        self._group_cache_changes()
+        output = EngineOutput(
+            events=events,
+            replies=self._replies,
+            cache_events=self._cache_events,
+            stats=self._stats(),
+            step=step,
+        )
+        self._replies, self._cache_events = [], []
+        self._handled_command = self._handled_receive = False
+        self._emit(output)
+
+    def _stats(self) -> EngineStats:
+        return EngineStats(
+            blocks_used=self._scheduler.pool.used,
+            prompt_tokens_computed=self._scheduler.prompt_tokens_computed,
+            tokens_generated=self._scheduler.tokens_generated,
+        )
+
+    def _group_cache_changes(self) -> None:
+        """Makes one event of each run of changes of the same kind."""
+        for change, group in itertools.groupby(self._cache_changes, key=lambda entry: entry[0]):
+            self._cache_events.append(CacheEvent(change, [key for _, key in group if key]))
+            self._cache_event_count += 1
+        self._cache_changes.clear()

@@ -1,4 +1,7 @@
-"""What servers tell the engine, and what it tells them. A job is one placement of a request."""
+"""The commands and events of a job, which is one placement of a request in one engine.
+
+All are plain data: they name pushes, grammars and sessions by id.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,10 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.kv_cache.push import KVPush
-from engine.sampling.params import GrammarMatcher, Logprobs, LogprobsParams, SamplingParams
+from engine.sampling.params import Logprobs, LogprobsParams, SamplingParams
 
-Outputs = Mapping[int, list[int]]  # by choice, or by beam
+Outputs = Mapping[int, list[int]]  # the tokens generated so far, by choice or by beam
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +26,7 @@ class Retention:
 
 @dataclass(frozen=True, slots=True)
 class PromptReadout:
-    """Asks for the prompt's rows from `first` on: the next tokens' scores, or else their states."""
+    """Asks for prompt logprobs from position `first` on or, without params, for hidden states."""
 
     first: int
     logprobs_params: LogprobsParams | None
@@ -40,11 +42,11 @@ class InputEmbeddings:
 
 @dataclass(frozen=True, slots=True)
 class CacheKeyExtras:
-    """All that a prompt's KV depends on besides its tokens, and so the rest of its cache keys."""
+    """What a prompt's KV depends on besides its tokens. It goes into the prefix cache's keys."""
 
     salt: str = ""
-    adapter: str = ""  # its digest
-    images: Sequence[tuple[int, bytes]] = ()  # each one's first token and its digest
+    adapter: str = ""  # the adapter's digest
+    images: Sequence[tuple[int, bytes]] = ()  # (position of the first token, digest)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +56,7 @@ class JobInput:
     prompt: list[int]
     cache_extras: CacheKeyExtras = CacheKeyExtras()
     outputs: Outputs = field(default_factory=lambda: {0: []})
-    arrived_at: float = 0.0  # less any head start. A full pool evicts the job that arrived last.
+    arrived_at: float = 0.0  # adjusted for priority. A full pool preempts the latest job.
     beam_width: int = 0
     retention: Sequence[Retention] = ()
     input_embeddings: Sequence[InputEmbeddings] = ()
@@ -62,36 +64,36 @@ class JobInput:
 
 @dataclass(frozen=True, slots=True)
 class BlockTable:
-    """The blocks of a choice, and of every later one with the same output."""
+    """The blocks of a choice. Later choices with the same output share its table."""
 
     choice: int
-    cached_blocks: int  # leading ones that need no writing for this table
-    blocks: list[int]  # the later ones that its tokens fill
+    cached_blocks: int  # leading blocks that are cached, or that an earlier table fills
+    blocks: list[int]  # the blocks after those, which have to be written
 
 
 @dataclass(frozen=True, slots=True)
 class Destination:
-    """Another pool, which gets a job's KV as it is computed."""
+    """The decode node's blocks, to which a job's KV is pushed as it is computed."""
 
-    push: KVPush
+    push_id: int  # in the worker's `PushTable`
     tables: Mapping[int, BlockTable]  # by choice
 
 
 @dataclass(frozen=True, slots=True)
 class Reserve:
-    """Takes blocks to compute in. Waits for a turn and for room."""
+    """Queues a job for prefill. `Reserved` comes when the scheduler has admitted it."""
 
     job_id: int
     input: JobInput
-    resumed: bool = False  # Its answer has begun, so it goes before prompts that wait.
+    resumed: bool = False  # Its output has begun, so it goes before the waiting prompts.
     priority: int = 0
     readout: PromptReadout | None = None
-    pin_id: int | None = None  # the id of a `PinSession`, which gets its cached blocks when it ends
+    pin_id: int | None = None  # the `PinSession` that keeps its blocks when it ends
 
 
 @dataclass(frozen=True, slots=True)
 class Receive:
-    """Takes blocks that another server will fill, now or not at all."""
+    """Allocates blocks for another server to fill. It never waits: `Reserved` or `NoRoom`."""
 
     job_id: int
     input: JobInput
@@ -99,7 +101,7 @@ class Receive:
 
 @dataclass(frozen=True, slots=True)
 class PinSession:
-    """Opens a holder for a session's blocks. It gives them up if the pool has no other room."""
+    """Opens a pin for a session's blocks. They are unpinned if the pool has no other room."""
 
     job_id: int
 
@@ -113,20 +115,20 @@ class Load:
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """Generates until a stop token or `max_tokens`, or just one token each if KV goes elsewhere."""
+    """Generates until a stop token or `max_tokens`. With a destination, only the next token."""
 
     job_id: int
     sampling: SamplingParams
-    outputs: Outputs | None = None  # for a loaded job: each has one more token, sampled elsewhere
+    outputs: Outputs | None = None  # after `Load`: each with the token that prefill sampled
     destination: Destination | None = None
-    matcher: GrammarMatcher | None = None  # at the start of the output, and never advanced
-    beam_totals: Sequence[float] = (0.0,)
+    grammar_id: int | None = None  # from `CompileGrammar`
+    beam_totals: Sequence[float] = (0.0,)  # each beam's cumulative logprob
     probe: bool = False  # a health check, which the counters leave out
 
 
 @dataclass(frozen=True, slots=True)
 class Park:
-    """Says that a reserved prompt is kept waiting, so that later ones need not wait for it."""
+    """Says that a reserved job's `Run` is delayed, so that later prompts are admitted past it."""
 
     job_id: int
 
@@ -146,13 +148,13 @@ class Release:
     job_id: int
 
 
-Command = Reserve | Receive | PinSession | Load | Run | Park | Stop | Release
+JobCommand = Reserve | Receive | PinSession | Load | Run | Park | Stop | Release
 
 
 @dataclass(frozen=True, slots=True)
 class Reserved:
     tables: list[BlockTable]
-    blocks: Mapping[int, list[int]]  # all of each table's, by its choice
+    blocks: Mapping[int, list[int]]  # each table's full list, cached blocks included
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,32 +171,32 @@ class Token:
 
 @dataclass(frozen=True, slots=True)
 class BeamCandidate:
-    """A beam and a token that goes on from it."""
+    """A beam, extended by one token."""
 
     parent: int
     token_id: int
-    total: float  # the log probability of the two
+    total: float  # the cumulative logprob, this token included
     ends: bool
     logprobs: Logprobs | None = None
 
 
 @dataclass(frozen=True, slots=True)
 class BeamStep:
-    """One step of a beam search. The picks that do not end are the new beams, in this order."""
+    """One step of a beam search. The candidates that do not end are the new beams, in order."""
 
     candidates: list[BeamCandidate]
 
 
 @dataclass(frozen=True, slots=True)
 class PromptLogprobs:
-    """The next of the prompt's tokens that a `PromptReadout` asked for."""
+    """The next part of the prompt logprobs that a `PromptReadout` asked for."""
 
     logprobs: list[Logprobs]
 
 
 @dataclass(frozen=True, slots=True)
 class PooledStates:
-    """The sum of the next of the states that a `PromptReadout` asked for."""
+    """The sum of the next part of the hidden states that a `PromptReadout` asked for."""
 
     total: NDArray[np.float64]
     rows: int
@@ -207,7 +209,7 @@ class Computed:
 
 @dataclass(frozen=True, slots=True)
 class Rejected:
-    """The job cannot go on, by its own fault. It keeps its blocks until it is released."""
+    """This job alone cannot go on. It keeps its blocks until it is released."""
 
     cause: str
 

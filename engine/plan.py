@@ -4,17 +4,17 @@ from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from engine.kv_cache.push import KVPush, Runs
+from engine.kv_cache.layout import BlockRuns
 from engine.messages import InputEmbeddings, PooledStates, PromptLogprobs
 from engine.sampling.params import GrammarMatcher, Logprobs, LogprobsParams, SamplingParams
 
-# A token for each draw. A step that is still running gives a wait for them.
+# One token for each sample request. While a GPU runs the step, a function that waits for them.
 SampledTokens = list[int] | Callable[[], list[int]]
 
 
 @dataclass(slots=True)
 class SampleRequest:
-    """All that fixes a token besides its logits, and what the worker finds besides the token."""
+    """One token to sample. The worker fills in the last three fields."""
 
     sampling: SamplingParams
     choice: int
@@ -23,7 +23,7 @@ class SampleRequest:
     matcher: GrammarMatcher | None = None
 
     logprobs: Logprobs | None = None
-    candidates: Sequence[tuple[int, float, Logprobs | None]] = ()  # a beam's, with their logprobs
+    candidates: Sequence[tuple[int, float, Logprobs | None]] = ()  # for beam search
     error: str = ""
 
     @property
@@ -33,7 +33,7 @@ class SampleRequest:
 
 @dataclass(slots=True)
 class ChunkReadout:
-    """Rows of a prompt whose scores or states are wanted, and what the worker finds of them."""
+    """Prompt rows whose logprobs or hidden states are wanted. The worker fills in `result`."""
 
     rows: range  # within the chunk
     logprobs_params: LogprobsParams | None
@@ -44,10 +44,10 @@ class ChunkReadout:
 
 @dataclass(slots=True)
 class PushChunk:
-    """Blocks to push as each layer finishes."""
+    """The blocks that a step pushes to a decode node, each layer as soon as it is written."""
 
-    push: KVPush
-    runs: Runs
+    push_id: int
+    runs: BlockRuns
 
 
 @dataclass(slots=True)
@@ -58,9 +58,9 @@ class Chunk:
     tokens: list[int]  # -1 - n stands for the nth token that the running step will sample
     start: int
     blocks: "array[int]"
-    sample_requests: Sequence[SampleRequest] = ()  # from the last token's logits
-    choice: int = 0  # names its sequence within the job
-    copy: tuple[int, int] | None = None  # a block to copy to another before the step
+    sample_requests: Sequence[SampleRequest] = ()  # all from the last token's logits
+    choice: int = 0  # identifies its sequence within the job
+    copy: tuple[int, int] | None = None  # copy-on-write before the step: (source, target) blocks
     readout: ChunkReadout | None = None
     push_chunk: PushChunk | None = None
     adapter: str = ""
@@ -68,14 +68,14 @@ class Chunk:
 
     @property
     def sampled_rows(self) -> list[int]:
-        """Those whose logits or states are used."""
+        """The rows whose logits or hidden states are used."""
         last = [len(self.tokens) - 1] if self.sample_requests else []
         return [*self.readout.rows, *last] if self.readout else last
 
 
-def block_runs(sources: "array[int]", targets: list[int]) -> Runs:
-    """Joins blocks that are neighbours in both pools."""
-    runs: Runs = []
+def block_runs(sources: "array[int]", targets: list[int]) -> BlockRuns:
+    """Merges blocks that are adjacent in both pools into runs, each of which is one put."""
+    runs: BlockRuns = []
     for source, target in zip(sources, targets, strict=True):
         if runs:
             first_source, first_target, count = runs[-1]

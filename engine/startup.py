@@ -1,4 +1,4 @@
-"""From settings to a loaded model with its pool, ready to run."""
+"""Loads one rank's model, allocates its KV pool and warms it up."""
 
 import errno
 import logging
@@ -6,18 +6,20 @@ import time
 from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from common.errors import StartupError
 from common.machine import free_memory_bytes, usable_cores
 from common.settings import EngineSettings
+from engine.config import ModelInfo, SchedulerConfig
 from engine.distributed.sharding import SINGLE_RANK, RankInfo
 from engine.distributed.tp_group import TPGroup
 from engine.kernels.selector import select_device, select_kernels
-from engine.kv_cache.storage import LAYOUT, KVShape, KVStorage
+from engine.kv_cache.layout import LAYOUT
+from engine.kv_cache.sizing import num_blocks_that_fit
+from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models import hub
 from engine.models.checkpoint import Checkpoint, digest
 from engine.models.families import TEXT_PREFIXES
@@ -26,7 +28,6 @@ from engine.models.registry import BuiltModel, build_model
 from engine.plan import Chunk, SampleRequest
 from engine.sampling.logits_processors import load_processors
 from engine.sampling.params import SamplingParams
-from engine.scheduler.scheduler import Scheduler
 from engine.worker import Worker
 
 if TYPE_CHECKING:
@@ -35,41 +36,24 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 DEFAULT_TOKEN_BUDGET = {"cpu": 512, "cuda": 8192}
-DEFAULT_MAX_STALL_TOKENS = {
-    "cpu": 48,
-    "cuda": 2048,
-}  # A CPU's matmul is at full speed from about 16 rows.
+# A CPU's matmul is at full speed from about 16 rows, so small prefill chunks cost it little.
+DEFAULT_MAX_STALL_TOKENS = {"cpu": 48, "cuda": 2048}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LoadedModel:
-    name: str
-    folder: Path
-    vocab_size: int
-    hidden_size: int
-    generation_config: dict[str, Any]
-    eos_token_ids: frozenset[int]
-    context_length: int
-    fingerprint: dict[str, str]
-    scheduler: Scheduler
+    """One rank's model. Servers see only `info`."""
+
+    info: ModelInfo
     worker: Worker
-    kv_heads: int  # of all ranks
+    tp_group: TPGroup
     lora_targets: Mapping[str, LoRATarget]
     takes_virtual_tokens: bool
-    tp_group: TPGroup
     vision: "Vision | None"
-
-    @property
-    def pool_tokens(self) -> int:
-        return self.worker.storage.blocks * self.worker.storage.shape.block_size
-
-    @property
-    def max_request_tokens(self) -> int:
-        return min(self.context_length, self.pool_tokens)
 
 
 def load_model(
-    settings: EngineSettings, rank_info: RankInfo = SINGLE_RANK, images: bool = False
+    settings: EngineSettings, rank_info: RankInfo = SINGLE_RANK, *, images: bool = False
 ) -> LoadedModel:
     """Every rank of a server calls it. `images` loads the vision tower too, if there is one."""
     began_at = time.monotonic()
@@ -103,12 +87,20 @@ def load_model(
         vision = _load_vision(checkpoint, device, dtype) if images else None
         context_length, heads = model.context_length, len(rank_info.shard.kv_heads(model.kv_heads))
         shape = KVShape(model.layers, heads, model.head_dim, settings.block_size, dtype)
-        fingerprint = _fingerprint(model, shape, checkpoint.weights_digest(), tokenizer_digest)
+        fingerprint = _fingerprint(
+            model, shape, weights=checkpoint.weights_digest(), tokenizer=tokenizer_digest
+        )
         sizes = f"{context_length} {token_budget} {sequences} {kernels.name == 'triton'}"
         _check_ranks_agree(tp_group, fingerprint | {"limits or devices": sizes})
         if device.type == "cuda":
-            _profile_run(new_worker(1), sequences, min(context_length, token_budget // sequences))
-        blocks = _pool_blocks(settings, shape, device, rank_info.local.ranks)
+            length = min(context_length, token_budget // sequences)
+            _profile_run(new_worker(1), sequences=sequences, length=length)
+        blocks = num_blocks_that_fit(
+            settings,
+            block_bytes=shape.block_bytes,
+            device=device,
+            local_ranks=rank_info.local.ranks,
+        )
         blocks = settings.kv_blocks or min(
             blocks, sequences * -(-context_length // shape.block_size)
         )
@@ -127,42 +119,52 @@ def load_model(
             "try --enforce-eager, --dtype float16 or --kernels reference"
         ) from None
 
-    loaded = LoadedModel(
+    info = ModelInfo(
         name=settings.served_model_name or settings.model,
         folder=checkpoint.folder,
         vocab_size=model.vocab_size,
         hidden_size=model.hidden_size,
+        kv_heads=model.kv_heads,
+        context_length=context_length,
         generation_config=checkpoint.generation_config(),
         eos_token_ids=checkpoint.eos_token_ids(),
-        context_length=context_length,
         fingerprint=fingerprint,
-        scheduler=Scheduler(blocks, settings.block_size, sequences, token_budget, max_stall_tokens),
-        worker=worker,
-        kv_heads=model.kv_heads,
-        lora_targets=model.lora_targets,
-        takes_virtual_tokens=model.takes_virtual_tokens,
-        tp_group=tp_group,
-        vision=vision,
+        logits_processors=tuple(processors),
+        scheduler=SchedulerConfig(
+            num_blocks=blocks,
+            block_size=settings.block_size,
+            max_num_seqs=sequences,
+            token_budget=token_budget,
+            max_stall_tokens=max_stall_tokens,
+        ),
+        kv_layout=worker.storage.layout,
     )
     log.info(
         "loaded %s in %.1f s: %s on %s, %s kernels, %d threads, %d KV blocks (%d tokens, %.0f MB)",
-        loaded.name,
+        info.name,
         time.monotonic() - began_at,
-        loaded.fingerprint["dtype"],
+        info.fingerprint["dtype"],
         device,
         kernels.name,
         threads,
         blocks,
-        loaded.pool_tokens,
+        info.pool_tokens,
         worker.storage.size_bytes / 1e6,
     )
-    if loaded.pool_tokens < context_length and not rank_info.shard.rank:
+    if info.pool_tokens < context_length and not rank_info.shard.rank:
         log.warning(
             "the KV pool is smaller than the context of %d tokens, so a request may have only %d",
             context_length,
-            loaded.pool_tokens,
+            info.pool_tokens,
         )
-    return loaded
+    return LoadedModel(
+        info=info,
+        worker=worker,
+        tp_group=tp_group,
+        lora_targets=model.lora_targets,
+        takes_virtual_tokens=model.takes_virtual_tokens,
+        vision=vision,
+    )
 
 
 def _load_vision(
@@ -175,15 +177,15 @@ def _load_vision(
     return Vision(checkpoint.folder, device, dtype)
 
 
-def _check_ranks_agree(tp_group: TPGroup, facts: dict[str, str]) -> None:
-    first, *others = tp_group.all_gather_json(facts)
+def _check_ranks_agree(tp_group: TPGroup, values: dict[str, str]) -> None:
+    first, *others = tp_group.all_gather_json(values)
     for rank, theirs in enumerate(others, 1):
         if parts := [name for name in first if first[name] != theirs[name]]:
             raise StartupError(f"ranks 0 and {rank} differ in {', '.join(parts)}")
 
 
 def _check_weights_fit(size_bytes: int) -> None:
-    """Or the system would kill the server part-way through, without a word."""
+    """Without this check, the OOM killer would end the server while it loads, with no message."""
     if size_bytes > (free := free_memory_bytes()):
         raise StartupError(
             f"the weights need {size_bytes / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB is free: "
@@ -191,8 +193,8 @@ def _check_weights_fit(size_bytes: int) -> None:
         )
 
 
-def _profile_run(worker: Worker, sequences: int, length: int) -> None:
-    """Runs a throwaway step in block 0. It compiles the kernels and sets aside their memory."""
+def _profile_run(worker: Worker, *, sequences: int, length: int) -> None:
+    """Runs a dummy step in block 0, which compiles the kernels and reserves activation memory."""
     table = array("i", [0] * -(-length // worker.storage.shape.block_size))
     request = SampleRequest(
         SamplingParams(max_tokens=1, temperature=1, top_p=0.9), choice=0, position=0
@@ -200,31 +202,9 @@ def _profile_run(worker: Worker, sequences: int, length: int) -> None:
     worker.execute([Chunk(i, [0] * length, 0, table, [request]) for i in range(sequences)])
 
 
-def _pool_blocks(
-    settings: EngineSettings, shape: KVShape, device: torch.device, neighbours: int
-) -> int:
-    if device.type == "cuda":
-        # torch keeps what the rehearsal used, so the largest step is already taken off `free`.
-        free, total = torch.cuda.mem_get_info(device)
-        share = settings.gpu_memory_utilization * total - torch.cuda.memory_reserved(device)
-        budget = min(share, 0.95 * free)
-    else:
-        free = free_memory_bytes() // neighbours
-        budget = settings.cpu_memory_utilization * free
-    if settings.kv_blocks:
-        if (needed := settings.kv_blocks * shape.block_bytes) > free:
-            raise StartupError(
-                f"--kv-blocks {settings.kv_blocks} needs {needed / 1e6:,.0f} MB, "
-                f"but {device} has {free / 1e6:,.0f} MB free"
-            )
-        return settings.kv_blocks
-    if budget < shape.block_bytes:
-        flag = f"--{'gpu' if device.type == 'cuda' else 'cpu'}-memory-utilization"
-        raise StartupError(f"no memory is left on {device} for a KV pool: raise {flag}")
-    return int(budget // shape.block_bytes)
-
-
-def _fingerprint(model: BuiltModel, shape: KVShape, weights: str, tokenizer: str) -> dict[str, str]:
+def _fingerprint(
+    model: BuiltModel, shape: KVShape, *, weights: str, tokenizer: str
+) -> dict[str, str]:
     return {
         "weights": weights,
         "architecture": digest(model.architecture),

@@ -1,39 +1,43 @@
-"""Tells a stalled engine from a slow one, by the pace of its own last step."""
+"""Tells a stalled engine from a slow one, by comparing the running step with the last."""
 
-LOOK_INTERVAL_S = 0.25
-MIN_PATIENCE_S = 3.0
-PATIENCE = 4  # times what the last step would explain
-FEW_ROWS = 16  # take little longer than one
+CHECK_INTERVAL_S = 0.25
+MIN_STALL_S = 3.0
+STALL_FACTOR = 4  # times the duration that the last step predicts
+MEMORY_BOUND_ROWS = 16  # A step of up to this many rows takes little longer than one of one row.
 
 
 class StepWatchdog:
-    """The engine's thread marks its turns, and another thread looks at them."""
+    """The engine marks each iteration of its loop, and its client checks on them.
+
+    Time is counted in checks, not read from a clock, so a pause of the whole process is no stall.
+    """
 
     def __init__(self) -> None:
-        self.rows = 0  # of the turn under way
-        self._turns, self._began_at = 0, 0.0  # an odd count: one is under way
+        self.rows = 0  # of the running step
+        self._marks, self._began_at = 0, 0.0  # The count is odd while an iteration runs.
         self._last_rows, self._last_s = 1, 0.0
-        self._turns_seen, self._waited_s = 0, 0.0
+        self._marks_seen, self._waited_s = 0, 0.0
 
     def begin(self, now: float) -> None:
-        self._turns, self._began_at = self._turns + 1, now
+        self._marks, self._began_at = self._marks + 1, now
 
     def end(self, now: float) -> None:
-        self._turns += 1
+        self._marks += 1
         if self.rows:
-            seen_s = self._waited_s + 2 * LOOK_INTERVAL_S  # less, if the process was paused
-            self._last_rows, self._last_s = self.rows, min(now - self._began_at, seen_s)
+            # The clock gives more than this only if the process was paused during the step.
+            counted_s = self._waited_s + 2 * CHECK_INTERVAL_S
+            self._last_rows, self._last_s = self.rows, min(now - self._began_at, counted_s)
 
-    def look(self) -> float:
-        """How long this turn has run. Looks are counted, so a pause of the process is no stall."""
-        same_turn = self._turns % 2 and self._turns == self._turns_seen
-        self._waited_s = self._waited_s + LOOK_INTERVAL_S if same_turn else 0.0
-        self._turns_seen = self._turns
+    def check(self) -> float:
+        """Returns how long the current iteration has run. Call it every `CHECK_INTERVAL_S`."""
+        same_iteration = self._marks % 2 and self._marks == self._marks_seen
+        self._waited_s = self._waited_s + CHECK_INTERVAL_S if same_iteration else 0.0
+        self._marks_seen = self._marks
         return self._waited_s
 
     @property
     def stalled_s(self) -> float:
-        """How long this turn has run, if the last step does not explain that. Otherwise 0."""
-        expected_s = self._last_s * max(1, self.rows / max(self._last_rows, FEW_ROWS))
-        stalled = self._waited_s >= max(MIN_PATIENCE_S, PATIENCE * expected_s)
-        return self._waited_s if stalled and self._turns == self._turns_seen else 0.0
+        """How long the current iteration has run, if that counts as a stall. Otherwise 0."""
+        expected_s = self._last_s * max(1, self.rows / max(self._last_rows, MEMORY_BOUND_ROWS))
+        stalled = self._waited_s >= max(MIN_STALL_S, STALL_FACTOR * expected_s)
+        return self._waited_s if stalled and self._marks == self._marks_seen else 0.0

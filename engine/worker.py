@@ -1,4 +1,4 @@
-"""Carries out a step's plan on one rank: the model, the pushes and the sampler."""
+"""Runs one step on one TP rank: the forward pass, the KV pushes and sampling."""
 
 import itertools
 from collections.abc import Callable, Mapping
@@ -8,10 +8,14 @@ import torch
 
 from engine.batch import Batch
 from engine.kernels.interface import LoRAWeights, Matrix, Runner
+from engine.kv_cache.push import PushTable
 from engine.kv_cache.storage import KVStorage
 from engine.plan import Chunk, PushChunk, SampledTokens
 from engine.sampling import logprobs
 from kvrelay.logits import LogitsProcessor
+
+# Sends a step to the other TP ranks, before this rank runs it.
+BroadcastStep = Callable[[Batch, list[PushChunk]], None]
 
 
 class Worker:
@@ -21,18 +25,16 @@ class Worker:
         storage: KVStorage,
         processors: Mapping[str, LogitsProcessor] | None = None,
     ) -> None:
-        self.storage, self.processors = storage, processors or {}
-        # Has the other ranks make the same step.
-        self.announce: Callable[[Batch, list[PushChunk]], None] | None = None
-        self._runner = runner
-        self._slots: dict[str, int] = {}  # by the adapter's digest
+        self.storage, self.pushes = storage, PushTable()
+        self._runner, self._processors = runner, processors or {}
+        self._lora_slots: dict[str, int] = {}  # by the adapter's digest
 
-    def logits(self, chunks: list[Chunk]) -> torch.Tensor:
-        """Of each chunk's `sampled_rows`."""
-        batch = Batch(chunks, self.storage.shape.block_size, self._slots)
+    def logits(self, chunks: list[Chunk], broadcast: BroadcastStep | None = None) -> torch.Tensor:
+        """Runs the model, and returns the logits of each chunk's `sampled_rows`."""
+        batch = Batch(chunks, self.storage.shape.block_size, self._lora_slots)
         push_chunks = [chunk.push_chunk for chunk in chunks if chunk.push_chunk]
-        if self.announce:
-            self.announce(batch, push_chunks)
+        if broadcast:
+            broadcast(batch, push_chunks)
         return self.run(batch, push_chunks)
 
     @torch.inference_mode()
@@ -40,11 +42,13 @@ class Worker:
         self.storage.bind_thread()
         if batch.copies:
             self.storage.copy_blocks(batch.copies)
-        return self._runner(batch, partial(self._push_layer, push_chunks) if push_chunks else None)
+        push_layer = partial(self.pushes.put_layer, self.storage, push_chunks)
+        return self._runner(batch, push_layer if push_chunks else None)
 
     @torch.inference_mode()
-    def launch(self, chunks: list[Chunk]) -> SampledTokens:
-        logits, rows, row = self.logits(chunks), [], 0
+    def launch(self, chunks: list[Chunk], broadcast: BroadcastStep | None = None) -> SampledTokens:
+        """Runs the model and samples. On a GPU it may return before the step has finished."""
+        logits, rows, row = self.logits(chunks, broadcast), [], 0
         for chunk in chunks:
             if chunk.readout:
                 taken = slice(row, row := row + len(chunk.readout.rows))
@@ -56,33 +60,27 @@ class Worker:
             logits = logits[rows]
         requests = [request for chunk in chunks for request in chunk.sample_requests]
         if not all(request.sampling.plain for request in requests):
-            return logprobs.pick(logits, requests, self._runner.sample, self.processors)
-        sampled = self._runner.sample(logits, requests)
-        # Only this rank has the tokens, so with others no step can be launched ahead of them.
-        return sampled() if self.announce and callable(sampled) else sampled
+            return logprobs.pick(logits, requests, self._runner.sample, self._processors)
+        return self._runner.sample(logits, requests)
 
-    def execute(self, chunks: list[Chunk]) -> list[int]:
-        sampled = self.launch(chunks)
+    def execute(self, chunks: list[Chunk], broadcast: BroadcastStep | None = None) -> list[int]:
+        """Launches a step, and waits for its tokens."""
+        sampled = self.launch(chunks, broadcast)
         return sampled() if callable(sampled) else sampled
 
     @torch.inference_mode()
     def set_adapter(self, digest: str, deltas: Mapping[Matrix, LoRAWeights]) -> None:
-        """No changes remove it. Ranks that get the same calls give out the same slots."""
+        """Empty `deltas` remove the adapter. Ranks that get the same calls pick the same slots."""
         self.storage.bind_thread()
-        if deltas and digest not in self._slots:
-            slot = next(slot for slot in itertools.count() if slot not in self._slots.values())
+        slots = self._lora_slots
+        if deltas and digest not in slots:
+            slot = next(slot for slot in itertools.count() if slot not in slots.values())
             self._runner.set_adapter(slot, deltas)
-            self._slots[digest] = slot
-        elif not deltas and digest in self._slots:
-            self._runner.set_adapter(self._slots[digest], {})
-            del self._slots[digest]
+            slots[digest] = slot
+        elif not deltas and digest in slots:
+            self._runner.set_adapter(slots[digest], {})
+            del slots[digest]
 
     @torch.inference_mode()
     def warm_up(self) -> None:
         self._runner.warm_up()
-
-    def _push_layer(self, push_chunks: list[PushChunk], layer: int) -> None:
-        """Queues one layer's puts and returns, so that they overlap the next layer."""
-        written = self.storage.when_written()
-        for push_chunk in push_chunks:
-            push_chunk.push.put(self.storage, layer, push_chunk.runs, written)

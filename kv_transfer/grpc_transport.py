@@ -26,6 +26,9 @@ from kvrelay.v1.transfer_pb2_grpc import TransferServiceStub
 
 MESSAGE_BYTES = 1 << 20
 
+# Whether a connection's epoch may write these (offset, size) ranges.
+MayWrite = Callable[[int, list[tuple[int, int]]], Awaitable[bool]]
+
 
 class GrpcSender:
     def __init__(self, pool: Pool, dialer: Dialer) -> None:
@@ -137,12 +140,10 @@ class GrpcReceiver:
 
     region = Region()
 
-    def __init__(self, pool: Pool, port: int = 0) -> None:
+    def __init__(self, pool: Pool, *, port: int, may_write: MayWrite) -> None:
         self.port = port
-        self._pool = pool
-        # Whether an epoch may write at these offsets and sizes.
-        self.may_write: Callable[[int, list[tuple[int, int]]], Awaitable[bool]] | None = None
-        self._epochs: dict[int, asyncio.Timeout] = {}  # each with the means to end its stream
+        self._pool, self._may_write = pool, may_write
+        self._epochs: dict[int, asyncio.Timeout] = {}  # Expiring the timeout ends the stream.
 
     def is_open(self, epoch: int) -> bool:
         return epoch in self._epochs
@@ -173,7 +174,7 @@ class GrpcReceiver:
         inside = all(offset + size <= self._pool.size_bytes for offset, size in ranges)
         if not inside or sum(size for _, size in ranges) != len(data):
             return False
-        allowed = not self.may_write or await self.may_write(epoch, ranges)
+        allowed = await self._may_write(epoch, ranges)
         if not (allowed and self.is_open(epoch)):  # It may have been fenced meanwhile.
             return False
         for offset, size in ranges:

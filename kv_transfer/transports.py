@@ -6,7 +6,7 @@ from common.addresses import Address
 from common.errors import StartupError
 from common.security.access import Dialer
 from common.settings import ServerSettings
-from kv_transfer.grpc_transport import GrpcReceiver, GrpcSender
+from kv_transfer.grpc_transport import GrpcReceiver, GrpcSender, MayWrite
 from kv_transfer.interface import Pool, Receiver, Sender, TransferError
 from kv_transfer.lanes import has_lane
 from kv_transfer.ucx.library import Ucx
@@ -48,9 +48,12 @@ def open_senders(
 
 
 def open_receivers(
-    settings: ServerSettings, ucx: Ucx | None, pool: Pool, data_port: int
+    settings: ServerSettings, ucx: Ucx | None, pool: Pool, *, data_port: int, may_write: MayWrite
 ) -> dict[str, Receiver]:
-    """Without UCX, the caller has its gRPC server listen on `data_port` too, unless that is 0."""
+    """Without UCX, the caller's gRPC server must also listen on `data_port`, unless that is 0.
+
+    Only the gRPC receiver can ask `may_write`: UCX's puts are one-sided.
+    """
     receivers: dict[str, Receiver] = {}
     if ucx:
         try:
@@ -58,5 +61,5 @@ def open_receivers(
         except TransferError as error:
             raise StartupError(str(error)) from None
     if settings.transport != "ucx":
-        receivers["grpc"] = GrpcReceiver(pool, 0 if ucx else data_port)
+        receivers["grpc"] = GrpcReceiver(pool, port=0 if ucx else data_port, may_write=may_write)
     return receivers

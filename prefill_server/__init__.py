@@ -1,1 +1,1 @@
-"""The public API, and a request's whole life."""
+"""The prefill role: the public API, prefill, and each request's state from start to end."""

@@ -1,4 +1,4 @@
-"""One `GenerateRequest`, from its arrival to its last message, whichever call brought it."""
+"""One `GenerateRequest`, from its arrival to its last message, whether by gRPC or HTTP."""
 
 import contextlib
 import logging
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 MAX_UPSTREAM_S = 3600
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Generation:
     registry: Registry
     sessions: Sessions
@@ -56,24 +56,29 @@ class Generation:
             adapter = held.enter_context(self.adapters.using(message.adapter))
             history = session.history_for(request_id) if session else None
             request = await self.admission.admit(
-                message, request_id, entry.timeline, history, adapter
+                message,
+                timeline=entry.timeline,
+                request_id=request_id,
+                history=history,
+                adapter=adapter,
+                held=held,
             )
             request.deadline, entry.request = entry.timeline.arrived_at + timeout_s, request
             request.upstream_s, request.traceparent = upstream_s, entry.span.traceparent
-            replies = ResponseWriter(
+            writer = ResponseWriter(
                 request, message, write, self.admission.inputs.vocab_size, singly
             )
 
             async def emit_turn() -> None:
-                # Before the last message, since a client may hang up as soon as it has that.
+                # Record the turn before its last message, after which the client may hang up.
                 if session and request.output.finished:
                     session.record(message, request)
-                await replies.emit()
+                await writer.emit()
 
             if session:
                 session.join(request, session_id)
             try:
-                await run_request(request, self.router, emit_turn if session else replies.emit)
+                await run_request(request, self.router, emit_turn if session else writer.emit)
             finally:
                 if self.log_prompts:
                     self._log_texts(request)

@@ -6,55 +6,45 @@ from prefill_server.request import Emit, Request
 from prefill_server.routing.faults import NodeFault
 from prefill_server.routing.placement import Placement, Preemption
 from prefill_server.routing.router import Router
+from prefill_server.routing.stages import Hook, do_nothing, run_stages
 
 
-async def run_request(request: Request, router: Router, emit: Emit) -> None:
-    """Eviction, drain and failover are the normal path run again, over the output so far too."""
+async def run_request(
+    request: Request, router: Router, emit: Emit, *, before_decode: Hook = do_nothing
+) -> None:
+    """Preemption, drain and failover all place the request again, with its output so far."""
     output, successor = request.output, None
     while not output.finished:
         placement, successor = successor or await router.place(request), None
-        request.pause = placement.preempt
+        request.placement = placement
         try:
-            successor = await _run(request, placement, router, emit)
+            await run_stages(
+                request,
+                placement,
+                after_prefill=emit,
+                before_decode=before_decode,
+                start_guard=router.failover.start_guard,
+            )
+            successor = await _stream(request, placement, router=router, emit=emit)
         except Preemption:
             router.note_preemption(request)
         except NodeFault as fault:
-            router.note_failover(request, placement, fault)
+            router.failover.note_failover(request, placement, fault)
         finally:
             placement.close()
         if not output.finished:
-            await emit()  # what came just before the placement ended
+            await emit()  # the tokens that came just before the placement ended
     for _ in output.spell_out():
         await asyncio.sleep(0)
     request.timeline.enter("done")
     await emit()
 
 
-async def _run(
-    request: Request, placement: Placement, router: Router, emit: Emit
+async def _stream(
+    request: Request, placement: Placement, *, router: Router, emit: Emit
 ) -> Placement | None:
-    """Runs until the request has finished, or has been given a better place, which it returns."""
-    timeline, output = request.timeline, request.output
-    timeline.enter("prefill")
-    await placement.prefill()
-    if output.finished:
-        return None
-    timeline.enter("transfer" if placement.node else "decode")
-    await emit()
-    if placement.node:
-        await placement.flush()
-        timeline.enter("load")
-        await placement.load_cache()
-    if request.gate:
-        await request.gate()
-    timeline.enter("decode")
-    if placement.node:
-        async with router.turn_to_start(request):
-            placement.generate()
-            await placement.receive_tokens()
-    else:
-        await placement.receive_tokens()
-    while not output.finished:
+    """Relays tokens until the request finishes, or moves. Then it returns the new placement."""
+    while not request.output.finished:
         await emit()
         if router.should_move(request, placement) and (successor := await router.move(request)):
             return successor

@@ -1,4 +1,4 @@
-"""The requests that a server holds: their ids, their number, and ending one from outside."""
+"""The table of a server's requests: it limits their number, times them out and aborts them."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,6 @@ from prefill_server.request import Request, Timeline
 MAX_ID_CHARACTERS = 256
 WAITING_STAGES = ("tokenize", "encode", "queue", "allocate", "held")
 LOADING_STAGES = ("transfer", "load")
-PAUSE_READER_AFTER_S = 5
 RETRY_HINT_RANGE_S = (0.1, 10.0)
 
 
@@ -32,7 +31,7 @@ class Entry:
     failure: RequestFailure | None = None
 
     def facts(self) -> dict[str, str]:
-        """For errors and reports, so nothing of its text."""
+        """For errors and crash reports. It has none of the request's text."""
         facts = {"request_id": self.id[:MAX_ID_CHARACTERS], "stage": self.timeline.current}
         facts["stage_ms"] = f"{1e3 * self.timeline.in_stage_s:.0f}"
         facts["elapsed_ms"] = f"{1e3 * self.timeline.elapsed_s:.0f}"
@@ -46,16 +45,13 @@ class Entry:
 
 
 class Registry:
-    def __init__(
-        self, max_requests: int, slow_reader_timeout_s: float, telemetry: Telemetry
-    ) -> None:
+    def __init__(self, max_requests: int, telemetry: Telemetry) -> None:
         self.draining, self._telemetry = False, telemetry
-        self._max_requests, self._slow_reader_timeout_s = max_requests, slow_reader_timeout_s
+        self._max_requests = max_requests
         self._entries: dict[str, Entry] = {}
         self._ended: deque[dict[str, str]] = deque(maxlen=MAX_REQUESTS)
         self._typical_s = 10.0  # a moving average of how long finished requests took
         self._empty = asyncio.Event()
-        self._watch_readers()
 
     @contextlib.asynccontextmanager
     async def hold(
@@ -102,6 +98,7 @@ class Registry:
                 self._empty.set()
 
     def end(self, request_id: str, failure: RequestFailure) -> bool:
+        """Fails a request from outside its task. False if there is none with that id."""
         entry = self._entries.get(request_id)
         if entry and not entry.scope.expired():
             entry.failure = failure
@@ -112,6 +109,9 @@ class Registry:
     def room(self) -> int:
         return self._max_requests - len(self._entries)
 
+    def requests(self) -> list[Request]:
+        return [entry.request for entry in self._entries.values() if entry.request]
+
     def counts(self) -> tuple[int, int]:
         """Requests running, and requests waiting."""
         waiting = self.count_in(WAITING_STAGES)
@@ -121,7 +121,7 @@ class Registry:
         return sum(entry.timeline.current in stages for entry in self._entries.values())
 
     def recent(self) -> list[dict[str, str]]:
-        """From any thread."""
+        """The latest requests, for a crash report. May be called on any thread."""
         held = list(self._entries.values())[-MAX_REQUESTS:]
         return [*self._ended, *(entry.facts() for entry in held)]
 
@@ -147,22 +147,10 @@ class Registry:
             message = f"request_id {request_id[:MAX_ID_CHARACTERS]!r} is still in use"
             raise RequestFailure(errors.ERROR_REASON_REQUEST_ID_IN_USE, message)
         if len(self._entries) >= self._max_requests:
-            hint_s, most = self._retry_hint_s(), self._max_requests
-            message = f"the server holds its limit of {most} requests; try again in {hint_s:.1f} s"
+            hint_s, limit = self._retry_hint_s(), self._max_requests
+            message = f"the server holds its limit of {limit} requests; try again in {hint_s:.1f} s"
             raise RequestFailure(errors.ERROR_REASON_QUEUE_FULL, message, retry_after_s=hint_s)
 
     def _retry_hint_s(self) -> float:
-        """By then about a tenth of the requests that are held now will have left."""
+        """Roughly the time until a tenth of the current requests have finished."""
         return min(max(self._typical_s / 10, RETRY_HINT_RANGE_S[0]), RETRY_HINT_RANGE_S[1])
-
-    def _watch_readers(self) -> None:
-        """One look a second at every request costs less than a timer for every message."""
-        asyncio.get_running_loop().call_later(1, self._watch_readers)
-        for entry in self._entries.values():
-            if (request := entry.request) and request.unread_s is not None:
-                request.unread_s += 1
-                if request.unread_s > (limit_s := self._slow_reader_timeout_s):
-                    message = f"the client read nothing for {limit_s:g} s (--slow-reader-timeout)"
-                    self.end(entry.id, RequestFailure(errors.ERROR_REASON_READER_TOO_SLOW, message))
-                elif request.unread_s == PAUSE_READER_AFTER_S:
-                    request.pause()

@@ -4,14 +4,17 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from common.protocol import head_start_s
 from engine.messages import CacheKeyExtras, InputEmbeddings, Retention
-from engine.sampling.params import GrammarMatcher, SamplingParams
+from engine.sampling.params import SamplingParams
 from prefill_server.chat.output_parser import ParserConfig
 from prefill_server.output.state import OutputState
 from prefill_server.routing.faults import FaultHistory
+
+if TYPE_CHECKING:
+    from prefill_server.routing.placement import Placement
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +62,8 @@ class Timeline:
 
 @dataclass
 class Route:
+    """The fields of the proto's `Route`, whose `evictions` counts preemptions."""
+
     decode_node: str = ""
     transport: str = ""
     transferred_bytes: int = 0
@@ -68,7 +73,7 @@ class Route:
     reason: str = "unspecified"  # a `RouteReason`, in lower case and without its prefix
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class Request:
     id: str
     prompt: list[int]
@@ -78,35 +83,35 @@ class Request:
     local_only: bool
     timeline: Timeline
     input_embeddings: Sequence[InputEmbeddings] = ()
-    virtual_tokens: int = 0  # of an adapter, which lead the prompt unseen by the client
-    matcher: GrammarMatcher | None = None
+    virtual_tokens: int = 0  # a prompt-tuning adapter's, which start `prompt`; hidden from clients
+    grammar_id: int | None = None  # in this server's engine
     parser_config: ParserConfig | None = None
     priority: int = 0
     retention: Sequence[Retention] = ()
-    pin_id: int | None = None  # holds its session's blocks
+    pin_id: int | None = None  # the pin that keeps its session's blocks
     traceparent: str = ""
-    upstream_s: float | None = None  # between the client's arrival time and this server's
-    last_token_s: float | None = None  # since it arrived
+    upstream_s: float | None = None  # time spent before this server, by `arrival_unix_ms`
+    last_token_s: float | None = None  # when its latest token came, counted from its arrival
     wanted_node: str = ""
-    gate: Callable[[], Awaitable[None]] | None = None  # holds it between its two phases
+    awaits_decode_call: bool = False  # of `PhaseService`
     routing_key: str = ""
     deadline: float = math.inf
     cached_tokens: int | None = None  # found in the cache by the first placement that ran
     probe: bool = False
     faults: FaultHistory = field(default_factory=FaultHistory)
-    stay_until: float = 0.0  # after a move that came to nothing
+    stay_until: float = 0.0  # After a failed move, it does not try again before this time.
     unread_s: int | None = None  # how long the message being written has waited for its client
-    pause: Callable[[], None] = lambda: None  # gives up what it holds, until its client reads
+    placement: "Placement | None" = None  # the latest
     route: Route = field(default_factory=Route)
 
     @property
     def num_sequences(self) -> int:
-        """How many sequences it runs at once, at most."""
+        """The most sequences that it runs at once."""
         return max(len(self.output.choices), self.sampling.beam_width)
 
     @property
-    def rank(self) -> float:
-        """The lowest gets room first, and is evicted last."""
+    def queue_key(self) -> float:
+        """Arrival time, adjusted for priority. The lowest is placed first and preempted last."""
         return self.timeline.arrived_at - head_start_s(self.priority)
 
     @property

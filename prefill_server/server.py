@@ -4,6 +4,7 @@ import secrets
 import socket
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -11,6 +12,7 @@ from common.observability.metrics import MetricsSnapshot
 from common.protocol import with_protocol
 from common.security.access import Dialer
 from common.settings import PrefillSettings
+from engine.structured_output.sandbox import GrammarSandbox
 from kv_transfer.interface import Sender
 from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from kvrelay.v1.phases_pb2_grpc import add_PhaseServiceServicer_to_server
@@ -23,6 +25,7 @@ from prefill_server.grpc_api.inference import InferenceService
 from prefill_server.grpc_api.info import InfoReporter
 from prefill_server.grpc_api.phases import PhaseService
 from prefill_server.input.admission import Admission
+from prefill_server.input.grammars import GrammarLoader
 from prefill_server.input.images import Images
 from prefill_server.input.limits import RequestLimits
 from prefill_server.input.prompt import PromptProcessor, TokenLimit
@@ -31,16 +34,22 @@ from prefill_server.openai_api.routes import OpenAiRoutes
 from prefill_server.registry import Registry
 from prefill_server.routing.connections import Connections
 from prefill_server.routing.context import RoutingContext
+from prefill_server.routing.placement_metrics import PlacementMetrics
 from prefill_server.routing.probes import Probes
 from prefill_server.routing.router import Router
 from prefill_server.sessions import Sessions
+from prefill_server.slow_readers import watch_slow_readers
 from serving.core import ServerCore
 from serving.tokenizer import Tokenizer
 
-UNREADY_AFTER_S = 10  # of a stall. Prompts make steps less even here than on a decode node.
+if TYPE_CHECKING:
+    from engine.models.vision import Vision
+
+# A stall must last this long to make the server unready, because prefill steps vary in length.
+UNREADY_AFTER_S = 10
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Peers:
     """How decode nodes are found and reached."""
 
@@ -50,72 +59,74 @@ class Peers:
     required_lane: str | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Frontend:
+    """What turns a client's input into tokens, embeddings and grammars. No part of the engine."""
+
+    tokenizer: Tokenizer
+    vision: "Vision | None"
+    grammar_sandbox: GrammarSandbox
+    why_no_grammars: str  # empty if the model can follow a grammar
+
+
 class PrefillServer:
     def __init__(
-        self, settings: PrefillSettings, core: ServerCore, tokenizer: Tokenizer, peers: Peers
+        self, settings: PrefillSettings, core: ServerCore, *, frontend: Frontend, peers: Peers
     ) -> None:
-        model, engine, telemetry, ranks = core.model, core.engine, core.telemetry, core.ranks
         self._splits = not settings.local_only
         self._needs_node = not (settings.local_only or settings.fallback)
-        self._registry = Registry(settings.max_requests, settings.slow_reader_timeout, telemetry)
-        fingerprint = with_protocol(model.fingerprint)
-        sizes = (engine.scheduler.block_size, model.vocab_size)
+        self._registry = Registry(settings.max_requests, core.telemetry)
+        watch_slow_readers(self._registry, settings.slow_reader_timeout)
         self._context = RoutingContext(
-            engine, *sizes, fingerprint, telemetry, ranks, settings.transfer_checksum
+            engine=core.engine,
+            ranks=core.ranks,
+            vocab_size=core.model.vocab_size,
+            fingerprint=with_protocol(core.model.fingerprint),
+            checksums=settings.transfer_checksum,
+            telemetry=core.telemetry,
+            metrics=PlacementMetrics(core.telemetry),
         )
-        connections = Connections(peers.senders, ranks, fingerprint, peers.required_lane)
+        connections = Connections(
+            peers.senders,
+            core.ranks,
+            fingerprint=self._context.fingerprint,
+            required_lane=peers.required_lane,
+        )
         self._fleet = Fleet(peers.source, connections, peers.dialer)
         self.adapter_sync = AdapterSync(self._fleet, connections)
         self._probes = Probes(self._context, connections)
-        sessions = Sessions(engine, settings.max_sessions)
-        limit = min(
-            TokenLimit(model.context_length, "the context"),
-            TokenLimit(model.pool_tokens, "the prefill server's KV pool"),
-        )
-        tool_format = choose_format(settings.tool_call_parser, tokenizer.chat_template)
-        inputs = PromptProcessor(
-            tokenizer, model.vocab_size, limit, tool_format, Images(model.vision, settings.max_wait)
-        )
-        from_model = settings.generation_config == "model"
-        admission = Admission(
-            inputs=inputs,
-            grammars=core.grammars,
-            defaults=sampling_defaults(model.generation_config if from_model else {}),
-            eos_token_ids=model.eos_token_ids,
-            processors=model.worker.processors,
-            sizes=RequestLimits(
-                limit,
-                engine.scheduler,
-                self._fleet.nodes,
-                settings.fallback,
-                self.adapter_sync.is_due,
-            ),
-        )
-        router = Router(
-            settings, self._context, self._fleet, connections, self._probes, self.adapter_sync
-        )
         generation = Generation(
-            self._registry,
-            sessions,
-            admission,
-            router,
-            core.adapters,
-            settings.log_prompts,
+            registry=self._registry,
+            sessions=Sessions(core.engine, settings.max_sessions),
+            admission=self._build_admission(settings, core, frontend),
+            router=Router(
+                settings,
+                self._context,
+                fleet=self._fleet,
+                connections=connections,
+                probes=self._probes,
+                adapter_sync=self.adapter_sync,
+            ),
+            adapters=core.adapters,
+            log_prompts=settings.log_prompts,
         )
         name = f"{socket.gethostname()}/{secrets.token_hex(4)}"
-        about = InfoReporter(
+        info = InfoReporter(
             name=name,
-            model=model,
-            adapters=core.adapters,
-            admission=admission,
-            context=self._context,
+            core=core,
+            generation=generation,
+            takes_images=bool(frontend.vision),
             nodes=self._fleet.nodes,
-            registry=self._registry,
-            sessions=sessions,
             why_not_ready=lambda: self.why_not_ready,
         )
-        self.inference = InferenceService(generation, inputs, name, about.of_model, about.of_server)
-        self.phases = PhaseService(generation, name, settings.phases)
+        self.inference = InferenceService(
+            generation=generation,
+            inputs=generation.admission.inputs,
+            server_name=name,
+            model_info=info.model_info,
+            server_info=info.server_info,
+        )
+        self.phases = PhaseService(generation, server_name=name, enabled=settings.phases)
         self.answer_http = OpenAiRoutes(self.inference).answer
 
     @property
@@ -135,15 +146,16 @@ class PrefillServer:
         return ""
 
     def metrics_snapshot(self) -> MetricsSnapshot:
-        metrics_snapshot = self._context.engine.metrics_snapshot(
-            *self._registry.counts(), self._context.sent_bytes
+        running, waiting = self._registry.counts()
+        snapshot = self._context.engine.metrics_snapshot(
+            running=running, waiting=waiting, transferred_bytes=self._context.metrics.sent_bytes
         )
         if not self._splits:
-            return metrics_snapshot
+            return snapshot
         usable = [it.load for it in self._fleet.nodes if not (it.why_unusable or it.why_suspect)]
         free, total = sum(it.free_blocks for it in usable), sum(it.total_blocks for it in usable)
         use = 1 - free / total if total else 0.0
-        return replace(metrics_snapshot, usable_nodes=len(usable), nodes_cache_use=use)
+        return replace(snapshot, usable_nodes=len(usable), nodes_cache_use=use)
 
     def recent_requests(self) -> list[dict[str, str]]:
         return self._registry.recent()
@@ -158,5 +170,39 @@ class PrefillServer:
 
     async def drain(self, grace_s: float) -> None:
         await self._registry.drain(grace_s)
-        await self._context.settle(timeout_s=1.0)
+        await self._context.wait_for_cleanup(timeout_s=1.0)
         await self._fleet.close()
+
+    def _build_admission(
+        self, settings: PrefillSettings, core: ServerCore, frontend: Frontend
+    ) -> Admission:
+        model, tokenizer = core.model, frontend.tokenizer
+        limit = min(
+            TokenLimit(model.context_length, "the context"),
+            TokenLimit(model.pool_tokens, "the prefill server's KV pool"),
+        )
+        from_model = settings.generation_config == "model"
+        return Admission(
+            inputs=PromptProcessor(
+                tokenizer=tokenizer,
+                vocab_size=model.vocab_size,
+                limit=limit,
+                tool_format=choose_format(settings.tool_call_parser, tokenizer.chat_template),
+                images=Images(frontend.vision, settings.max_wait),
+            ),
+            grammars=GrammarLoader(
+                engine=core.engine,
+                sandbox=frontend.grammar_sandbox,
+                why_unsupported=frontend.why_no_grammars,
+            ),
+            defaults=sampling_defaults(model.generation_config if from_model else {}),
+            eos_token_ids=model.eos_token_ids,
+            processors=model.logits_processors,
+            limits=RequestLimits(
+                limit=limit,
+                scheduler=model.scheduler,
+                nodes=self._fleet.nodes,
+                fallback=settings.fallback,
+                is_adapter_pending=self.adapter_sync.is_pending,
+            ),
+        )

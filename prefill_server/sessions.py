@@ -1,4 +1,4 @@
-"""Histories that the server keeps between requests, with their KV."""
+"""Sessions: the history and the pinned KV that the server keeps between a client's requests."""
 
 import asyncio
 import contextlib
@@ -7,8 +7,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field, replace
 
 from common.errors import RequestFailure, invalid_field
-from engine.engine import Engine
-from engine.messages import Release
+from engine.client import EngineClient
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.chat.template import turns_of
@@ -25,10 +24,10 @@ class Session:
     turns_held: int = 0  # running or waiting
     expiry: asyncio.TimerHandle | None = None
     history: History = field(default_factory=History)
-    last_turn: tuple[str, History] = ("", History())  # its request's id, and what it followed
+    last_turn: tuple[str, History] = ("", History())  # request id, and the history before it
 
     def history_for(self, request_id: str) -> History:
-        """A turn whose end its client did not get can be sent again."""
+        """Reusing the last turn's request id replaces that turn, so that a client can retry."""
         return self.last_turn[1] if request_id == self.last_turn[0] else self.history
 
     def join(self, request: Request, session_id: str) -> None:
@@ -46,31 +45,33 @@ class Session:
         if not message.HasField("chat"):
             self.history = History(tokens=request.prompt[request.virtual_tokens :] + choice.output)
             return
-        said = [{"role": "assistant", "content": "".join(choice.pieces)}] if choice.output else []
-        self.history = History(turns=[*before.turns, *turns_of(message.chat), *said])
+        answer = [{"role": "assistant", "content": "".join(choice.pieces)}] if choice.output else []
+        self.history = History(turns=[*before.turns, *turns_of(message.chat), *answer])
 
 
 class Sessions:
-    def __init__(self, engine: Engine, most: int) -> None:
-        self._engine, self._most = engine, most
+    def __init__(self, engine: EngineClient, max_sessions: int) -> None:
+        self._engine, self._max_sessions = engine, max_sessions
         self._sessions: dict[str, Session] = {}
 
     def __len__(self) -> int:
         return len(self._sessions)
 
     def open(self, salt: str, ttl_s: float) -> str:
-        if len(self._sessions) >= self._most:
-            message = f"the server holds its limit of {self._most} sessions (--max-sessions)"
+        if len(self._sessions) >= self._max_sessions:
+            message = (
+                f"the server holds its limit of {self._max_sessions} sessions (--max-sessions)"
+            )
             raise RequestFailure(errors.ERROR_REASON_TOO_MANY_SESSIONS, message)
         self._sessions[session_id := secrets.token_hex(16)] = Session(
-            salt, ttl_s, self._engine.keep()
+            salt=salt, ttl_s=ttl_s, pin_id=self._engine.pin_session()
         )
-        self._wait_for_next_turn(session_id)
+        self._schedule_expiry(session_id)
         return session_id
 
     def close(self, session_id: str) -> bool:
         if session := self._sessions.pop(session_id, None):
-            self._engine.send(Release(session.pin_id))
+            self._engine.unpin_session(session.pin_id)
             if session.expiry:
                 session.expiry.cancel()
         return session is not None
@@ -89,9 +90,9 @@ class Sessions:
         finally:
             session.turns_held -= 1
             if not session.turns_held and session_id in self._sessions:
-                self._wait_for_next_turn(session_id)
+                self._schedule_expiry(session_id)
 
-    def _wait_for_next_turn(self, session_id: str) -> None:
+    def _schedule_expiry(self, session_id: str) -> None:
         session = self._sessions[session_id]
         session.expiry = asyncio.get_running_loop().call_later(
             session.ttl_s, self.close, session_id

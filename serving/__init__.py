@@ -1,1 +1,1 @@
-"""What both roles share above the engine."""
+"""What the prefill and decode roles share above the engine."""

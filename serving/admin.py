@@ -10,9 +10,9 @@ import grpc
 
 from common.errors import invalid_field
 from common.rpc import failures_as_status
-from engine.engine import Engine
-from engine.events import CacheEvent
+from engine.client import EngineClient
 from engine.models.lora import AdapterFiles
+from engine.output import CacheEvent
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from serving import profile
@@ -20,12 +20,12 @@ from serving.adapters import AdapterRegistry, read_adapter
 
 log = logging.getLogger(__name__)
 
-KEYS_A_MESSAGE = 16_384
+KEYS_PER_MESSAGE = 16_384
 DEFAULT_PROFILE_MS, MAX_PROFILE_MS = 5000, 60_000
 
 
 class FleetAdapters(Protocol):
-    """Has a prefill server's decode nodes do likewise."""
+    """Loads and unloads a prefill server's adapters on its decode nodes too."""
 
     async def load(self, name: str, digest: str, files: AdapterFiles) -> list[pb.NodeOutcome]: ...
 
@@ -35,12 +35,13 @@ class FleetAdapters(Protocol):
 class AdminService:
     def __init__(
         self,
-        engine: Engine,
+        engine: EngineClient,
         adapters: AdapterRegistry,
-        nodes: FleetAdapters | None,
+        *,
+        fleet: FleetAdapters | None,
         drain: Callable[[], None],
     ) -> None:
-        self._engine, self._adapters, self._nodes, self._drain = engine, adapters, nodes, drain
+        self._engine, self._adapters, self._fleet, self._drain = engine, adapters, fleet, drain
         self._profiler = ThreadPoolExecutor(1, thread_name_prefix="profile")
 
     def register(self, server: grpc.aio.Server) -> list[str]:
@@ -49,19 +50,22 @@ class AdminService:
 
     async def Pause(self, request: pb.PauseRequest, context: Any) -> pb.PauseResponse:
         log.info("pausing the engine, at the request of %s", context.peer())
-        await self._engine.set_paused(True)
+        async with failures_as_status(context):
+            await self._engine.set_paused(True)
         return pb.PauseResponse()
 
     async def Resume(self, request: pb.ResumeRequest, context: Any) -> pb.ResumeResponse:
         log.info("resuming the engine, at the request of %s", context.peer())
-        await self._engine.set_paused(False)
+        async with failures_as_status(context):
+            await self._engine.set_paused(False)
         return pb.ResumeResponse()
 
     async def FlushCache(
         self, request: pb.FlushCacheRequest, context: Any
     ) -> pb.FlushCacheResponse:
         log.info("flushing the prefix cache, at the request of %s", context.peer())
-        blocks = await self._engine.between_steps(self._engine.scheduler.kv_cache.flush)
+        async with failures_as_status(context):
+            blocks = await self._engine.flush_cache()
         return pb.FlushCacheResponse(blocks=blocks)
 
     async def Drain(self, request: pb.DrainRequest, context: Any) -> pb.DrainResponse:
@@ -74,7 +78,7 @@ class AdminService:
     ) -> pb.LoadAdapterResponse:
         async def load(name: str, files: AdapterFiles) -> pb.LoadAdapterResponse:
             digest = (await self._adapters.load(name, files)).digest
-            nodes = await self._nodes.load(name, digest, files) if self._nodes else []
+            nodes = await self._fleet.load(name, digest, files) if self._fleet else []
             return pb.LoadAdapterResponse(digest=digest, nodes=nodes)
 
         async with failures_as_status(context):
@@ -89,7 +93,7 @@ class AdminService:
     ) -> pb.UnloadAdapterResponse:
         async def unload(name: str) -> pb.UnloadAdapterResponse:
             digest = await self._adapters.unload(name)
-            nodes = await self._nodes.unload(name, digest) if self._nodes else []
+            nodes = await self._fleet.unload(name, digest) if self._fleet else []
             return pb.UnloadAdapterResponse(nodes=nodes)
 
         async with failures_as_status(context):
@@ -105,7 +109,7 @@ class AdminService:
         return pb.ProfileResponse(folded_stacks="".join(lines))
 
     async def WatchSteps(self, request: pb.WatchStepsRequest, context: Any) -> None:
-        steps = self._engine.journal.steps
+        steps = self._engine.step_events
         async with failures_as_status(context):
             with steps.subscribe() as entries:
                 last = steps.count
@@ -120,20 +124,19 @@ class AdminService:
                         requests_running=step.running,
                         requests_waiting=step.waiting,
                         blocks_used=step.blocks_used,
-                        blocks_capacity=self._engine.scheduler.pool.capacity,
+                        blocks_capacity=self._engine.config.num_blocks,
                     )
                     last = number
                     await context.write(message)
 
     async def WatchCache(self, request: pb.WatchCacheRequest, context: Any) -> None:
-        journal = self._engine.journal
         async with failures_as_status(context):
-            with journal.cache.subscribe() as entries:
-                last, keys = await self._engine.between_steps(journal.cache_contents)
+            with self._engine.cache_events.subscribe() as entries:
+                last, keys = await self._engine.list_cache()
                 opening = [_cache_message(last, CacheEvent("cleared", []))]
-                for start in range(0, len(keys), KEYS_A_MESSAGE):
-                    some = CacheEvent("stored", keys[start : start + KEYS_A_MESSAGE])
-                    opening.append(_cache_message(last, some))
+                for start in range(0, len(keys), KEYS_PER_MESSAGE):
+                    stored = CacheEvent("stored", keys[start : start + KEYS_PER_MESSAGE])
+                    opening.append(_cache_message(last, stored))
                 opening[-1].caught_up = True
                 while opening:
                     await context.write(opening.pop(0))

@@ -1,20 +1,18 @@
-"""What either role is built on."""
+"""The parts that both roles are built on."""
 
 from dataclasses import dataclass
 
 from common.observability.telemetry import Telemetry
-from engine.engine import Engine
-from engine.startup import LoadedModel
-from engine.structured_output.matcher import Grammars
+from engine.client import EngineClient
+from engine.config import ModelInfo
 from serving.adapters import AdapterRegistry
 from serving.tensor_parallel.leader import TPLeader
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ServerCore:
-    model: LoadedModel
-    engine: Engine
+    model: ModelInfo
+    engine: EngineClient
     ranks: TPLeader
     adapters: AdapterRegistry
-    grammars: Grammars
     telemetry: Telemetry

@@ -50,9 +50,10 @@ async def examine(
         return report(
             Finding("FAIL", "decode nodes", str(error), "correct that, and run this again")
         )
-    fingerprint = with_protocol(model.fingerprint)
+    fingerprint = with_protocol(model.info.fingerprint)
+    ranks = TPLeader(pool, model.worker.pushes, kv_heads=model.info.kv_heads)
     connections = Connections(
-        senders, TPLeader(model, [], on_loss=print), fingerprint, server.require_lane
+        senders, ranks, fingerprint=fingerprint, required_lane=server.require_lane
     )
     for address in addresses:
         channel, stub = dialer.open(address, DecodeServiceStub)
@@ -117,8 +118,8 @@ async def _transfer(
         choices=[pb.ChoiceTokens()],
         sampling=pb.ResolvedSampling(max_tokens=2, top_p=1),
         cache_salt=secrets.token_hex(8),
-        transport=connection.link.transport,
-        epochs=connection.link.epochs,
+        transport=connection.link_set.transport,
+        epochs=connection.link_set.epochs,
         probe=True,
     )
     call = connection.stub.Relay()
@@ -126,17 +127,13 @@ async def _transfer(
     while (reply := await call.read()) is grpc.aio.EOF or not reply.HasField("lease"):
         if reply is grpc.aio.EOF:
             raise TransferError("the node ended the stream")
-    (table,), regions = (
-        reply.lease.tables,
-        [Region(it.address, it.key) for it in reply.lease.regions],
-    )
+    (table,) = reply.lease.tables
+    regions = [Region(region.address, region.key) for region in reply.lease.regions]
     runs = block_runs(array("i", range(len(table.blocks))), list(table.blocks))
-    push, began_at = (
-        KVPush(connection.link, regions, reply.lease.pool_blocks),
-        time.perf_counter(),
-    )
+    push = KVPush(0, connection.link_set, regions=regions, pool_blocks=reply.lease.pool_blocks)
+    began_at = time.perf_counter()
     for layer in range(pool.shape.layers):
-        push.put(pool, layer, runs, lambda: True)
+        push.put(pool.layout, layer=layer, runs=runs, written=lambda: True)
     await push.finish()
     seconds = time.perf_counter() - began_at
     await call.write(pb.RelayRequest(release=pb.Release()))

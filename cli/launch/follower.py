@@ -1,10 +1,11 @@
-"""Wires together a rank after the first, and runs it."""
+"""Wires together a TP rank other than rank 0, and runs it."""
 
+import asyncio
 import contextlib
 import logging
 import os
 import signal
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from cli.launch.ranks import RENDEZVOUS
 from cli.launch.signals import first_of, in_thread
@@ -15,55 +16,91 @@ from common.server.grpc_port import GrpcPort
 from common.settings import DecodeSettings, EngineSettings, ServerSettings
 from engine.distributed.sharding import RankInfo
 from kv_transfer import transports
+from kv_transfer.interface import Receiver
 from kvrelay.v1.transfer_pb2_grpc import add_TransferServiceServicer_to_server
 
 if TYPE_CHECKING:
-    from kv_transfer.interface import Receiver
+    pass
 
 
-async def follow(
-    rank_info: RankInfo, engine: EngineSettings, server: ServerSettings, node: DecodeSettings | None
+async def run_follower(
+    rank_info: RankInfo,
+    *,
+    engine: EngineSettings,
+    server: ServerSettings,
+    decode: DecodeSettings | None,
 ) -> int:
-    """Runs a rank after the first, until rank 0 exits. That drains for all of them."""
+    """Runs until rank 0 exits. It ignores signals, because rank 0 drains for all ranks."""
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
         signal.signal(number, signal.SIG_IGN)
     if server.log_level != "debug":
         logging.disable(logging.INFO)
     try:
-        return await _follow(rank_info, engine, server, node)
+        return await _follow(rank_info, engine=engine, server=server, decode=decode)
     except StartupError as error:
         if RENDEZVOUS not in os.environ:
             raise
         with contextlib.suppress(OSError):
-            print(error, flush=True)  # for rank 0 to report, so that there is one message
+            print(error, flush=True)  # Rank 0 reports it, so that the user gets one message.
         return 1
 
 
 async def _follow(
-    rank_info: RankInfo, engine: EngineSettings, server: ServerSettings, node: DecodeSettings | None
+    rank_info: RankInfo,
+    *,
+    engine: EngineSettings,
+    server: ServerSettings,
+    decode: DecodeSettings | None,
 ) -> int:
+    from engine.executor import follow_steps
     from engine.startup import load_model
-    from serving.tensor_parallel import channel
-    from serving.tensor_parallel.follower import Follower
+    from serving.tensor_parallel.follower import TPFollower
+    from serving.tensor_parallel.handshake import join_leader
+
+    # The receivers must listen before this rank can join, and they ask rank 0 about each write.
+    joined: asyncio.Future[TPFollower] = asyncio.Future()
+
+    async def may_write(epoch: int, ranges: list[tuple[int, int]]) -> bool:
+        return await (await asyncio.shield(joined)).may_write(epoch, ranges)
 
     ucx, model = transports.load_ucx(server), load_model(engine, rank_info)
-    pool, endpoints = model.worker.storage, {}
-    senders = {} if node else transports.open_senders(server, ucx, pool, Dialer(server))
+    storage = model.worker.storage
+    senders = {} if decode else transports.open_senders(server, ucx, storage, Dialer(server))
     receivers: dict[str, Receiver] = {}
-    if node:
-        data_port = node.data_port and node.data_port + rank_info.local.rank
-        receivers = transports.open_receivers(server, ucx, pool, data_port)
+    endpoints: dict[str, Any] = {}
+    if decode:
+        data_port = decode.data_port and decode.data_port + rank_info.local.rank
+        receivers = transports.open_receivers(
+            server, ucx, storage, data_port=data_port, may_write=may_write
+        )
+        ports = {name: receiver.port for name, receiver in receivers.items()}
         if receiver := receivers.get("grpc"):
-            port = GrpcPort(server, "decode", Telemetry(server, "decode"))
-            receiver.port = port.add(receiver.port, "--data-port")
-            add_TransferServiceServicer_to_server(receiver, port.server)
-            await port.server.start()
-        for name, it in receivers.items():
-            endpoints[name] = {"host": node.advertise_host, "port": it.port}
-            endpoints[name] |= {"address": it.region.address, "key": it.region.key.hex()}
-    steps, calls = channel.join(model.tp_group, rank_info, endpoints)
-    follower = Follower(model, calls, senders, receivers)
-    await first_of(stepping := in_thread(lambda: follower.follow(steps)), follower.calls.closed)
+            grpc_port = GrpcPort(server, "decode", Telemetry(server, "decode"))
+            ports["grpc"] = grpc_port.add(receiver.port, "--data-port")
+            add_TransferServiceServicer_to_server(receiver, grpc_port.server)
+            await grpc_port.server.start()
+        for name, receiver in receivers.items():
+            endpoints[name] = {
+                "host": decode.advertise_host,
+                "port": ports[name],
+                "address": receiver.region.address,
+                "key": receiver.region.key.hex(),
+            }
+    steps, calls = join_leader(model.tp_group, rank_info, endpoints)
+    follower = TPFollower(
+        calls,
+        storage=storage,
+        pushes=model.worker.pushes,
+        shard=rank_info.shard,
+        kv_heads=model.info.kv_heads,
+        senders=senders,
+        receivers=receivers,
+    )
+    joined.set_result(follower)
+    stepping: asyncio.Future[None] = in_thread(
+        lambda: follow_steps(model, steps, follower.note_pushed)
+    )
+    await first_of(stepping, follower.channel.closed)
     if stepping.done() and not isinstance(stepping.exception(), RankLost):
         stepping.result()
     return 0 if follower.dismissed else 1

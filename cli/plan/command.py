@@ -90,12 +90,13 @@ def _capacities(
 
     def simulation(settings: EngineSettings) -> Simulation:
         model = load_model(settings)
-        if (
-            most := max(workload.prompt_tokens) + max(workload.output_tokens)
-        ) > model.max_request_tokens:
-            raise StartupError(f"a request has {most} tokens, but {model.max_request_tokens} fit")
+        longest = max(workload.prompt_tokens) + max(workload.output_tokens)
+        if longest > (limit := model.info.max_request_tokens):
+            raise StartupError(f"a request has {longest} tokens, but {limit} fit")
         log.info("timing steps on %d threads", settings.threads)
-        return Simulation(workload, limits, model.scheduler.empty_copy, measure(model).of)
+        return Simulation(
+            workload, limits, scheduler=model.info.scheduler, step_seconds=measure(model).of
+        )
 
     cores, threads = usable_cores(), settings.threads or 1
     if on_gpus := select_device(settings.device).type == "cuda":

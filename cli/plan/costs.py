@@ -1,6 +1,7 @@
-"""Times a few steps of the real model, and from them prices any step."""
+"""Times a few steps of the real model, and fits a cost model that predicts any step's time."""
 
 import contextlib
+import math
 import statistics
 import threading
 import time
@@ -36,7 +37,7 @@ class Costs:
             decode_s = self.seconds[-1] * singles / self.rows[-1]
         else:
             decode_s = float(np.interp(singles, self.rows, self.seconds))
-        # Prompt rows are bound by arithmetic, and hide the reading of the weights behind it.
+        # Prefill rows are compute-bound, which hides the time that reading the weights takes.
         prompt_s = self.prompt_row_s * sum(len(chunk.tokens) for chunk in prompts)
         matmul_s = max(decode_s, prompt_s + singles * self.seconds[-1] / self.rows[-1])
         return (
@@ -47,13 +48,13 @@ class Costs:
 
 
 def measure(model: LoadedModel) -> Costs:
-    scheduler, pool = model.scheduler, model.worker.storage
+    scheduler, pool = model.info.scheduler, model.worker.storage
     rows = [count for count in DECODE_ROWS if count <= scheduler.max_num_seqs]
-    prompt_rows = min(PROMPT_ROWS, scheduler.token_budget, model.max_request_tokens // 2)
-    far = min(LONG_CONTEXT, model.max_request_tokens - prompt_rows)
+    prompt_rows = min(PROMPT_ROWS, scheduler.token_budget, model.info.max_request_tokens // 2)
+    far = min(LONG_CONTEXT, model.info.max_request_tokens - prompt_rows)
     readers = min(4, rows[-1])
-    blocks = scheduler.kv_cache.blocks_for(far + prompt_rows)
-    pool.tensor[:, : readers * blocks] = 0.01  # Pages that were never written all read as one.
+    blocks = math.ceil((far + prompt_rows) / scheduler.block_size)
+    pool.tensor[:, : readers * blocks] = 0.01  # Unwritten pages would all map to one zero page.
 
     def step(sequences: int, length: int, start: int) -> list[Chunk]:
         tables = [[(i * blocks + b) % pool.blocks for b in range(blocks)] for i in range(sequences)]
@@ -81,9 +82,9 @@ def measure(model: LoadedModel) -> Costs:
 
 @contextlib.contextmanager
 def busy(neighbour: LoadedModel) -> Iterator[None]:
-    """Keeps a model decoding. Nodes on one machine share its memory bandwidth and its caches."""
+    """Keeps another model decoding, since nodes on one machine share its memory bandwidth."""
     done = threading.Event()
-    rows = min(4, neighbour.scheduler.max_num_seqs)
+    rows = min(4, neighbour.info.scheduler.max_num_seqs)
     step = [Chunk(0, [1], 0, array("i", [0]), [GREEDY])] * rows
 
     def decode() -> None:

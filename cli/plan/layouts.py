@@ -1,4 +1,4 @@
-"""From what one node of each role sustains, to the ways of running a machine or meeting a rate."""
+"""Finds the best mix of nodes for a machine or a rate, from one node's goodput in each role."""
 
 import math
 from dataclasses import dataclass

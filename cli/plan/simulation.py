@@ -9,6 +9,7 @@ from typing import Literal
 
 from cli.bench.load import IN_TIME_SHARE
 from cli.bench.workload import Limits, Prompts, Workload
+from engine.config import SchedulerConfig
 from engine.messages import JobInput, Load, Receive, Reserve, Reserved, Run, Token
 from engine.plan import Chunk
 from engine.sampling.params import SamplingParams
@@ -23,7 +24,7 @@ SEARCH_STEPS = 6
 class Simulation:
     workload: Workload
     limits: Limits
-    new_scheduler: Callable[[], Scheduler]
+    scheduler: SchedulerConfig
     step_seconds: Callable[[list[Chunk]], float]
 
     def capacity(self, role: Role) -> float:
@@ -43,12 +44,9 @@ class Simulation:
         return low
 
     def _run(self, role: Role, rate: float, patient: bool = False) -> tuple[float, float]:
-        """The share in time, and the seconds taken. A refused or evicted request counts as late."""
-        scheduler, jobs, prompts = (
-            self.new_scheduler(),
-            self.workload.jobs(rate),
-            Prompts(range(999)),
-        )
+        """The share within the limits, and the run's seconds. Refusals and preemptions fail."""
+        scheduler, jobs = Scheduler(self.scheduler), self.workload.jobs(rate)
+        prompts = Prompts(range(999))
         wanted = [1 if role == "prefill" else job.output_tokens for job in jobs]
         times: list[list[float]] = [[] for _ in jobs]
         waiting, now, busy, held = deque(enumerate(jobs)), 0.0, False, 0

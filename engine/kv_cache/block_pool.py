@@ -1,4 +1,4 @@
-"""Who holds which KV block, and which blocks are cached under which key. Touches no tensor."""
+"""Reference counts of KV blocks, and the prefix cache with its eviction. Touches no tensor."""
 
 import copy
 import hashlib
@@ -11,10 +11,11 @@ from typing import Literal
 
 from engine.messages import CacheKeyExtras
 
-ORDINARY_PRIORITY = 50
-EXPIRY_GRAIN_S = 0.25  # Retention is looked over no more often than this.
+DEFAULT_PRIORITY = 50
+EXPIRY_GRAIN_S = 0.25  # the least time between two scans for expired retention
 
-Change = Literal["stored", "removed", "cleared"]
+CacheChange = Literal["stored", "removed", "cleared"]
+OnCacheChange = Callable[[CacheChange, bytes], None]
 
 
 def shared_blocks(prompt_tokens: int, block_size: int) -> int:
@@ -22,14 +23,16 @@ def shared_blocks(prompt_tokens: int, block_size: int) -> int:
     return (prompt_tokens - 1) // block_size
 
 
-def room_for_each(pool_blocks: int, block_size: int, prompt_tokens: int, choices: int) -> int:
-    """The most tokens, the prompt's included, that each choice can have in an empty pool."""
+def max_tokens_per_choice(
+    *, pool_blocks: int, block_size: int, prompt_tokens: int, choices: int
+) -> int:
+    """The longest that each choice can be in an empty pool, prompt included."""
     shared = min(pool_blocks, shared_blocks(prompt_tokens, block_size))
     return (shared + (pool_blocks - shared) // choices) * block_size
 
 
 class BlockKeys:
-    """The keys of a sequence's whole blocks. Each covers its origin and tokens, up to its end."""
+    """The prefix cache's keys for a sequence's full blocks: a hash chain over extras and tokens."""
 
     def __init__(self, cache_extras: CacheKeyExtras, block_size: int) -> None:
         self._block_size, self._images = block_size, cache_extras.images
@@ -52,20 +55,20 @@ class BlockKeys:
         return self._keys
 
     def fork(self) -> "BlockKeys":
-        twin = copy.copy(self)
-        twin._keys = self._keys.copy()
-        return twin
+        forked = copy.copy(self)
+        forked._keys = self._keys.copy()
+        return forked
 
 
 class BlockPool:
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, on_change: OnCacheChange = lambda change, key: None) -> None:
         self.capacity = capacity
         self.used = 0
-        self.on_change: Callable[[Change, bytes], None] = lambda change, key: None
-        self._holders = [0] * capacity
-        self._blank = list(range(capacity))  # a heap: lowest first makes runs of neighbours
-        # Blocks that are only cached, by priority. Within one, the least recent is first.
-        self._idle: dict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
+        self._on_change = on_change
+        self._ref_counts = [0] * capacity
+        self._empty = list(range(capacity))  # a min-heap, so that allocations tend to be adjacent
+        # Cached blocks that nobody holds, by priority. Each priority is in LRU order.
+        self._evictable: dict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._retained: dict[int, tuple[int, float]] = {}  # (priority, until)
@@ -79,7 +82,7 @@ class BlockPool:
         return list(self._block_of)
 
     def is_shared(self, block: int) -> bool:
-        return self._holders[block] > 1
+        return self._ref_counts[block] > 1
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
         """The cached blocks of the longest prefix of `keys`."""
@@ -91,86 +94,88 @@ class BlockPool:
         return blocks
 
     def take(self, shared: Sequence[int], new: int, spare: int = 0) -> list[int] | None:
-        """Holds `shared` and `new` more blocks, or nothing if that leaves under `spare` free."""
-        revived = {block for block in shared if not self._holders[block]}
+        """Takes the `shared` blocks and `new` fresh ones. None if under `spare` would stay free."""
+        revived = {block for block in shared if not self._ref_counts[block]}
         if len(revived) + new + spare > self.free:
             return None
         for block in revived:
-            self._wake(block)
-        blocks = [*shared, *sorted(self._take_unheld() for _ in range(new))]
+            self._unlist(block)
+        blocks = [*shared, *sorted(self._take_free() for _ in range(new))]
         for block in blocks:
-            self._holders[block] += 1
+            self._ref_counts[block] += 1
         self.used += len(revived) + new
         return blocks
 
     def commit(self, block: int, key: bytes) -> None:
-        """Offers a whole, valid block to the prefix cache. It must never change afterwards."""
+        """Adds a full, valid block to the prefix cache. It must never change afterwards."""
         if key not in self._block_of:
             self._block_of[key] = block
             self._key_of[block] = key
-            self.on_change("stored", key)
+            self._on_change("stored", key)
 
     def release(self, blocks: Sequence[int]) -> None:
-        # Last first: a prompt's tail is evicted before the prefix that it is useless without.
+        # In reverse, so that a prompt's tail is evicted before the prefix that it depends on.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if not self._holders[block]:
+            self._ref_counts[block] -= 1
+            if not self._ref_counts[block]:
                 self.used -= 1
                 if block in self._key_of:
-                    self._idle[self._priority(block)][block] = None
+                    self._evictable[self._priority(block)][block] = None
                 else:
-                    heapq.heappush(self._blank, block)
+                    heapq.heappush(self._empty, block)
 
     def retain(self, blocks: Sequence[int], priority: int, duration_s: float) -> None:
-        """Gives cached blocks a priority for a while, unless they have a higher one."""
-        wish = (priority, self._now + duration_s)
-        self._next_expiry = min(self._next_expiry, wish[1])
+        """Sets cached blocks' eviction priority for a while, unless they have a higher one."""
+        retention = (priority, self._now + duration_s)
+        self._next_expiry = min(self._next_expiry, retention[1])
         for block in reversed(blocks):
-            self._rank(block, max(wish, self._retained.get(block, wish)))
+            self._set_retention(block, max(retention, self._retained.get(block, retention)))
 
     def set_time(self, now: float) -> None:
         self._now = now
         if now >= self._next_expiry:
-            for block in [block for block, wish in self._retained.items() if wish[1] <= now]:
-                self._rank(block, None)
+            for block in [
+                block for block, retention in self._retained.items() if retention[1] <= now
+            ]:
+                self._set_retention(block, None)
             soonest = min((until for _, until in self._retained.values()), default=math.inf)
             self._next_expiry = max(soonest, now + EXPIRY_GRAIN_S)
 
     def clear(self) -> int:
-        """Empties the prefix cache, and returns how many blocks it had. Holders keep theirs."""
+        """Empties the prefix cache, and returns how many blocks it had. Blocks in use stay."""
         count = len(self._key_of)
-        self._blank += (block for idle in self._idle.values() for block in idle)
-        heapq.heapify(self._blank)
-        for table in (self._idle, self._block_of, self._key_of, self._retained):
+        self._empty += (block for evictable in self._evictable.values() for block in evictable)
+        heapq.heapify(self._empty)
+        for table in (self._evictable, self._block_of, self._key_of, self._retained):
             table.clear()
-        self.on_change("cleared", b"")
+        self._on_change("cleared", b"")
         return count
 
     def _priority(self, block: int) -> int:
-        return self._retained[block][0] if block in self._retained else ORDINARY_PRIORITY
+        return self._retained[block][0] if block in self._retained else DEFAULT_PRIORITY
 
-    def _rank(self, block: int, wish: tuple[int, float] | None) -> None:
-        if idle := not self._holders[block]:
-            self._wake(block)
-        if wish:
-            self._retained[block] = wish
+    def _set_retention(self, block: int, retention: tuple[int, float] | None) -> None:
+        if evictable := not self._ref_counts[block]:
+            self._unlist(block)
+        if retention:
+            self._retained[block] = retention
         else:
             del self._retained[block]
-        if idle:
-            self._idle[self._priority(block)][block] = None
+        if evictable:
+            self._evictable[self._priority(block)][block] = None
 
-    def _wake(self, block: int) -> None:
+    def _unlist(self, block: int) -> None:
         priority = self._priority(block)
-        del self._idle[priority][block]
-        if not self._idle[priority]:
-            del self._idle[priority]
+        del self._evictable[priority][block]
+        if not self._evictable[priority]:
+            del self._evictable[priority]
 
-    def _take_unheld(self) -> int:
-        if self._blank:
-            return heapq.heappop(self._blank)
-        block = next(iter(self._idle[min(self._idle)]))
-        self._wake(block)
+    def _take_free(self) -> int:
+        if self._empty:
+            return heapq.heappop(self._empty)
+        block = next(iter(self._evictable[min(self._evictable)]))
+        self._unlist(block)
         self._retained.pop(block, None)
         del self._block_of[key := self._key_of.pop(block)]
-        self.on_change("removed", key)
+        self._on_change("removed", key)
         return block

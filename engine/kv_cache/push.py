@@ -1,133 +1,135 @@
-"""KV on its way from this server's ranks to one decode node's."""
+"""Pushes a request's KV to a decode node, layer by layer, while its prefill runs."""
 
 import asyncio
 import itertools
 import threading
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from common.addresses import Address
-from engine.distributed.sharding import HeadRoute
-from kv_transfer.interface import Link, Region, Sender, TransferError
+from engine.kv_cache.layout import BlockRuns, KVLayout
+from engine.kv_cache.links import LinkSet
+from engine.plan import PushChunk
+from kv_transfer.interface import Region
 from kv_transfer.push import LinkPush
 
 if TYPE_CHECKING:
     from engine.kv_cache.storage import KVStorage
 
-Runs = list[tuple[int, int, int]]  # of (source block, target block, count)
-
-_numbers = itertools.count()
-
-
-class FollowerRanks(Protocol):
-    """Each makes its own puts, over its own links."""
-
-    def close_links(self, link_set: int, cause: str) -> None: ...
-
-    async def finish_push(self, push: int, push_chunks: int) -> int:
-        """Waits for that many to be sent, and to land. Returns their bytes."""
-
-
-@dataclass(frozen=True)
-class LinkSet:
-    """The data links to one node, one for each strand. They are used and lost together."""
-
-    links: Mapping[HeadRoute, Link]  # this rank's
-    head_routes: Sequence[HeadRoute] = ()  # every rank's, as are the next two
-    epochs: list[int] = field(default_factory=list)
-    lanes: list[str] = field(default_factory=list)
-    others: FollowerRanks | None = None
-    number: int = field(default_factory=_numbers.__next__)
-
-    @property
-    def transport(self) -> str:
-        return next(iter(self.links.values())).transport
-
-    @property
-    def open(self) -> bool:
-        return all(link.open for link in self.links.values())
-
-    def close(self, cause: str) -> None:
-        for link in self.links.values():
-            link.close(cause)
-        if self.others:
-            self.others.close_links(self.number, cause)
-
-
-async def open_links(
-    sender: Sender, head_routes: Sequence[HeadRoute], rank: int, targets: Sequence[Address]
-) -> dict[HeadRoute, Link]:
-    """All of one rank's, or none. `targets` are the data ports of the node's ranks."""
-    links: dict[HeadRoute, Link] = {}
-    try:
-        for route in (it for it in head_routes if it.source == rank):
-            try:
-                links[route] = await sender.connect(address := targets[route.target])
-            except TransferError as error:
-                raise TransferError(
-                    f"its data port {address} cannot be reached ({error})"
-                ) from None
-    except BaseException:
-        LinkSet(links).close("another link could not be made")
-        raise
-    return links
-
 
 class KVPush:
-    """One request's puts. The engine's thread makes them, and the request may stop them."""
+    """One placement's puts. The engine's thread makes them, and the request may stop them."""
 
-    def __init__(self, link_set: LinkSet, regions: Sequence[Region], pool_blocks: int) -> None:
-        self.link_set, self.regions, self.pool_blocks = link_set, regions, pool_blocks
-        self.number = next(_numbers)
-        self._pushes = {
-            it: LinkPush(link, regions[it.target]) for it, link in link_set.links.items()
+    def __init__(
+        self, push_id: int, link_set: LinkSet, *, regions: Sequence[Region], pool_blocks: int
+    ) -> None:
+        self.id, self.link_set = push_id, link_set
+        self.regions, self.pool_blocks = regions, pool_blocks  # of the decode node
+        self._by_route = {
+            route: LinkPush(link, regions[route.target]) for route, link in link_set.links.items()
         }
         self._lock, self._stopped = threading.Lock(), False
-        self._announced = self._others_bytes = 0
-        self._others_finished: asyncio.Future[int] | None = None
+        self._announced_chunks = self._followers_bytes = 0
+        self._followers_finished: asyncio.Future[int] | None = None
 
     @property
     def size_bytes(self) -> int:
-        return self._others_bytes + sum(push.size_bytes for push in self._pushes.values())
+        return self._followers_bytes + sum(push.size_bytes for push in self._by_route.values())
 
     @property
     def in_flight_s(self) -> float:
-        return max(push.in_flight_s for push in self._pushes.values())
+        return max(push.in_flight_s for push in self._by_route.values())
 
     def announce(self) -> bool:
-        """Whether the other ranks may be told of one more shipment, which `finish` then awaits."""
+        """Counts a chunk of the follower ranks, for `finish` to await. False once stopped."""
         with self._lock:
-            self._announced += not self._stopped
+            self._announced_chunks += not self._stopped
             return not self._stopped
 
     def put(
-        self, storage: "KVStorage", layer: int, runs: Runs, written: Callable[[], bool]
+        self, layout: KVLayout, *, layer: int, runs: BlockRuns, written: Callable[[], bool]
     ) -> None:
-        for route, push in self._pushes.items():
-            push.put(storage.ranges(layer, runs, self.pool_blocks, route), written)
+        for route, push in self._by_route.items():
+            push.put(layout.ranges(layer, runs, self.pool_blocks, route), written)
 
     def stop(self) -> None:
         with self._lock:
             self._stopped = True
-        for push in self._pushes.values():
+        for push in self._by_route.values():
             push.stop()
 
     async def finish(self) -> None:
         """Stops, and waits until no rank has a put in flight. Raises if any was lost."""
         self.stop()
-        waits: list[Awaitable[None]] = [push.finish() for push in self._pushes.values()]
-        if self._announced:
-            waits.append(self._finish_others())
+        waits: list[Awaitable[None]] = [push.finish() for push in self._by_route.values()]
+        if self._announced_chunks:
+            waits.append(self._finish_followers())
         if len(waits) == 1:
             return await waits[0]
         for outcome in await asyncio.gather(*waits, return_exceptions=True):
             if outcome:
                 raise outcome
 
-    async def _finish_others(self) -> None:
-        assert self.link_set.others
-        if not self._others_finished:
-            asking = self.link_set.others.finish_push(self.number, self._announced)
-            self._others_finished = asyncio.ensure_future(asking)
-        self._others_bytes = await asyncio.shield(self._others_finished)
+    async def _finish_followers(self) -> None:
+        assert self.link_set.followers
+        if not self._followers_finished:
+            finishing = self.link_set.followers.finish_push(self.id, self._announced_chunks)
+            self._followers_finished = asyncio.ensure_future(finishing)
+        self._followers_bytes = await asyncio.shield(self._followers_finished)
+
+
+class PushTable:
+    """One rank's open pushes. Commands and plans name a push by its id, on every rank alike.
+
+    The event loop opens and closes pushes. A step skips any that has been closed meanwhile.
+    """
+
+    def __init__(self) -> None:
+        self.link_sets: dict[int, LinkSet] = {}  # on a follower, by rank 0's id for each
+        self._pushes: dict[int, KVPush] = {}
+        self._ids = itertools.count()
+
+    def __len__(self) -> int:
+        return len(self._pushes)
+
+    def open(self, link_set: LinkSet, *, regions: Sequence[Region], pool_blocks: int) -> KVPush:
+        push = KVPush(next(self._ids), link_set, regions=regions, pool_blocks=pool_blocks)
+        self._pushes[push.id] = push
+        return push
+
+    def close(self, push_id: int) -> KVPush | None:
+        """Stops a push, and returns it. Puts that are in flight go on until its `finish`."""
+        if push := self._pushes.pop(push_id, None):
+            push.stop()
+        return push
+
+    def put_layer(self, storage: "KVStorage", chunks: list[PushChunk], layer: int) -> None:
+        """Queues one layer's puts and returns, so that they overlap the next layer's compute."""
+        written = storage.when_written()
+        for chunk in chunks:
+            if push := self._pushes.get(chunk.push_id):
+                push.put(storage.layout, layer=layer, runs=chunk.runs, written=written)
+
+    def announce(self, chunks: list[PushChunk]) -> list[dict[str, Any]]:
+        """On rank 0: describes a step's chunks as JSON, for the followers to `adopt`."""
+        return [
+            {
+                "push_id": push.id,
+                "link_set_id": push.link_set.id,
+                "regions": [(region.address, region.key.hex()) for region in push.regions],
+                "pool_blocks": push.pool_blocks,
+                "runs": chunk.runs,
+            }
+            for chunk in chunks
+            if (push := self._pushes.get(chunk.push_id)) and push.announce()
+        ]
+
+    def adopt(self, announced: list[dict[str, Any]]) -> list[PushChunk]:
+        """On a follower: opens each push at its first chunk, unless its links have been closed."""
+        for chunk in announced:
+            link_set = self.link_sets.get(chunk["link_set_id"])
+            if link_set and (push_id := chunk["push_id"]) not in self._pushes:
+                regions = [Region(address, bytes.fromhex(key)) for address, key in chunk["regions"]]
+                self._pushes[push_id] = KVPush(
+                    push_id, link_set, regions=regions, pool_blocks=chunk["pool_blocks"]
+                )
+        return [PushChunk(chunk["push_id"], chunk["runs"]) for chunk in announced]

@@ -1,4 +1,4 @@
-"""One step of a beam search. Whoever holds the finished answers decides when the search is over."""
+"""One step of a beam search. The prefill server keeps the finished beams, and ends the search."""
 
 from collections.abc import Iterable
 
@@ -7,28 +7,29 @@ from engine.plan import SampleRequest
 
 
 def propose(request: SampleRequest, total: float) -> list[BeamCandidate]:
-    """What one beam, with this log probability, could become."""
+    """The candidate extensions of one beam, whose cumulative logprob is `total`."""
     sampling = request.sampling
     last = request.position + 1 >= sampling.max_tokens
     return [
         BeamCandidate(
-            request.choice,
-            token,
-            total + logprob,
-            last or token in sampling.stop_token_ids,
-            logprobs,
+            parent=request.choice,
+            token_id=token,
+            total=total + logprob,
+            ends=last or token in sampling.stop_token_ids,
+            logprobs=logprobs,
         )
         for token, logprob, logprobs in request.candidates
     ]
 
 
-def select(proposals: Iterable[BeamCandidate], width: int) -> list[BeamCandidate]:
-    """The best `width` that go on, and those that end among the best `width` of all. Best first."""
+def select(beam_candidates: Iterable[BeamCandidate], width: int) -> list[BeamCandidate]:
+    """The best `width` candidates overall, then more until `width` continue. Best first."""
     ranked = sorted(
-        proposals, key=lambda candidate: (-candidate.total, candidate.parent, candidate.token_id)
+        beam_candidates,
+        key=lambda candidate: (-candidate.total, candidate.parent, candidate.token_id),
     )
-    going_on = sum(not candidate.ends for candidate in ranked[:width])
+    continuing = sum(not candidate.ends for candidate in ranked[:width])
     return (
         ranked[:width]
-        + [candidate for candidate in ranked[width:] if not candidate.ends][: width - going_on]
+        + [candidate for candidate in ranked[width:] if not candidate.ends][: width - continuing]
     )

@@ -1,62 +1,72 @@
-"""Decides who holds blocks and what each step computes. Plain data: no tensor, thread or clock."""
+"""Continuous batching with chunked prefill and preemption. It uses no tensor, thread or clock.
+
+Each step gives every decoding sequence one token, and spends the rest of its token budget on
+prompts.
+"""
 
 import heapq
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from engine import messages
-from engine.kv_cache.block_pool import shared_blocks
+from engine.config import SchedulerConfig
+from engine.kv_cache.block_pool import BlockPool, OnCacheChange, shared_blocks
 from engine.kv_cache.manager import KVCacheManager
-from engine.messages import BeamCandidate, Command, Event, Reserve, Run, Token
+from engine.messages import BeamCandidate, Event, JobCommand, Reserve, Run, Token
 from engine.plan import Chunk, SampleRequest
+from engine.sampling.params import GrammarMatcher
 from engine.scheduler import beam_step
 from engine.scheduler.sequence import Job, Sequence
 
-# A prompt gets its turn, and so its blocks and its lease, when at most this many steps of work are
-# ahead of it. Any sooner it would only hold memory, and miss a prefix that is about to be cached.
+# A prompt is admitted, and so gets its blocks and its lease, when at most this many steps of work
+# are ahead of it. Any sooner it would only hold memory, and miss a prefix about to be cached.
 LOOKAHEAD_STEPS = 2
-STEPS_A_PRIORITY = 2  # the head start that one level of priority gives a prompt
-BY_ADAPTER = operator.attrgetter("adapter")  # Neighbouring rows read its weights together.
-DUE_AT_ONCE = -(2**62)
+STEPS_PER_PRIORITY = 2  # One priority level counts as this many steps' token budget of prompt.
+BY_ADAPTER = operator.attrgetter("adapter")  # Adjacent rows share one read of LoRA weights.
+FRONT_OF_QUEUE = -(2**62)
 
 
 class Scheduler:
     def __init__(
         self,
-        blocks: int,
-        block_size: int,
-        max_num_seqs: int,
-        token_budget: int,
-        max_stall_tokens: int | None = None,
+        config: SchedulerConfig,
+        *,
+        find_grammar: Callable[[int], GrammarMatcher | None] = lambda grammar_id: None,
+        on_cache_change: OnCacheChange = lambda change, key: None,
     ) -> None:
-        self.kv_cache = KVCacheManager(blocks, block_size)
-        self.pool, self.block_size = self.kv_cache.pool, block_size
+        self.pool = BlockPool(config.num_blocks, on_cache_change)
+        self.kv_cache = KVCacheManager(self.pool, config.block_size)
+        self.block_size, self.max_num_seqs = config.block_size, config.max_num_seqs
+        self.token_budget = config.token_budget
         self.prompt_tokens_computed = 0
         self.tokens_generated = 0
-        self.max_num_seqs = min(max_num_seqs, token_budget)  # so that all can decode each step
-        self.token_budget = token_budget
         self.waiting: dict[int, Job] = {}
         self.admitted: dict[int, Job] = {}
         self._num_sequences = 0
-        self._max_stall_tokens = max_stall_tokens or token_budget
+        self._max_stall_tokens = config.max_stall_tokens or config.token_budget
+        self._find_grammar = find_grammar
         self._events: list[tuple[int, Event]] = []
-        self._prompts: dict[int, Job] = {}  # admitted, and not yet computed
+        self._prompts: dict[int, Job] = {}  # admitted, and still in prefill
         self._decoding: dict[Sequence, None] = {}
-        # A heap of (due, id). An entry whose job has gone is dropped when it surfaces.
+        # A heap of (queue key, id). An entry whose job has gone is dropped when it surfaces.
         self._admission_order: list[tuple[int, int]] = []
 
-    def handle(self, command: Command) -> None:
+    def handle(self, command: JobCommand) -> None:
+        """A command for a job that is gone is an error for that job alone."""
         job_id = command.job_id
         match command:
             case Reserve():
                 self._enqueue(command)
             case messages.Receive():
-                (job := Job(job_id, command.input)).lay_out(self.block_size)
+                (job := Job(job_id, command.input)).create_sequences(self.block_size)
                 if not self._admit(job, receiving=True):
                     self._events.append((job_id, messages.NoRoom()))
             case messages.PinSession():
                 self.kv_cache.open_pin(job_id)
+            case messages.Load() | Run() | messages.Park() if job_id not in self.admitted:
+                cause = f"{type(command).__name__} came for a job that holds no blocks"
+                self._events.append((job_id, messages.Rejected(cause)))
             case messages.Load():
                 for sequence in self.admitted[job_id].sequences.values():
                     self.kv_cache.advance(sequence, len(sequence.tokens))
@@ -79,33 +89,36 @@ class Scheduler:
         chunks = [sequence.decode_chunk(sequence.tokens[-1]) for sequence in self._decoding]
         chunks.sort(key=BY_ADAPTER)
         budget, sampled = self.token_budget - len(chunks), self.max_num_seqs - len(chunks)
-        if chunks:  # Streams wait for this step, so it stays short.
+        if chunks:  # This step's duration is every decoding stream's ITL, so keep it short.
             budget = min(budget, self._max_stall_tokens)
         for sequence in self._runnable_prompts():
             if not (budget and sampled):
                 break
-            chunks.append(chunk := sequence.prompt_chunk(budget, sampled, self.block_size))
+            chunk = sequence.prompt_chunk(
+                max_tokens=budget, max_sampled=sampled, block_size=self.block_size
+            )
+            chunks.append(chunk)
             budget, sampled = budget - len(chunk.tokens), sampled - len(chunk.sampled_rows)
         return chunks
 
     def plan_overlapped(self, running: list[Chunk]) -> list[Chunk]:
-        """The decode step after `running`, whose tokens are not known yet.
+        """Overlap scheduling: the decode step after `running`, whose tokens are not known yet.
 
-        It is empty while there are prompts, which it would delay, if it could need an eviction, or
-        if a draw needs more than the sampler. A sequence that `running` stops wastes its row.
+        The plan is empty if it would delay a prompt, could need a preemption, or has a request that
+        needs more than the sampler. A sequence that stops in `running` wastes its row.
         """
         self._admit_waiting()
         if self._prompts or self.pool.free < len(self._decoding):
             return []
         if not all(sequence.job.started.sampling.plain for sequence in self._decoding):
             return []
-        drawing = (
+        in_flight = (
             (chunk.job_id, request.choice) for chunk in running for request in chunk.sample_requests
         )
-        unknown = {name: -1 - row for row, name in enumerate(drawing)}
+        placeholders = {name: -1 - row for row, name in enumerate(in_flight)}
         chunks = []
         for sequence in self._decoding:
-            token = unknown.get((sequence.job.id, sequence.choices[0]), sequence.tokens[-1])
+            token = placeholders.get((sequence.job.id, sequence.choices[0]), sequence.tokens[-1])
             ahead = int(token < 0)
             if sequence.generated + ahead < sequence.job.started.sampling.max_tokens:
                 self.kv_cache.make_writable(sequence, sequence.computed + ahead)
@@ -113,20 +126,20 @@ class Scheduler:
         return chunks
 
     def complete(self, chunks: list[Chunk], sampled: list[int]) -> None:
-        """Takes the result of the oldest plan: a token for each of its draws."""
+        """Applies the result of the oldest plan: one token for each of its sample requests."""
         tokens = iter(sampled)
         for chunk in chunks:
             sequence = self._sequence(chunk.job_id, chunk.choice)
             if sequence and sequence in self._decoding and chunk.sample_requests[0].sampling.plain:
                 self._decode(sequence, chunk.sample_requests[0], next(tokens))
                 continue
-            drawn = list(zip(chunk.sample_requests, tokens, strict=False))
+            samples = list(zip(chunk.sample_requests, tokens, strict=False))
             if sequence:
                 self.kv_cache.advance(sequence, chunk.start + len(chunk.tokens))
                 if sequence in sequence.job.prompts:
                     self._note_prompt(sequence, chunk)
-                if drawn:
-                    self._take_tokens(sequence, drawn)
+                if samples:
+                    self._take_tokens(sequence, samples)
 
     def take_events(self) -> list[tuple[int, Event]]:
         events, self._events = self._events, []
@@ -136,41 +149,32 @@ class Scheduler:
         jobs = (*self.waiting.values(), *self.admitted.values())
         return any(job.input.cache_extras.adapter == adapter for job in jobs)
 
-    def empty_copy(self) -> "Scheduler":
-        return Scheduler(
-            self.pool.capacity,
-            self.block_size,
-            self.max_num_seqs,
-            self.token_budget,
-            self._max_stall_tokens,
-        )
-
     def _sequence(self, job_id: int, choice: int) -> Sequence | None:
         job = self.admitted.get(job_id)
         return job.sequences.get(choice) if job and not job.rejected else None
 
     def _enqueue(self, command: Reserve) -> None:
-        """Ranks a prompt by when it would finish if it ran now, counted in prompt tokens.
+        """Queues a prompt by when it would finish if it ran now, counted in prompt tokens.
 
-        A short or urgent prompt overtakes another, but only until the engine has done as much as
-        the difference.
+        So a shorter prompt overtakes a longer one, but cannot starve it: once the engine has
+        computed as many tokens as their difference, newcomers queue behind the longer one.
         """
-        job = Job(command.job_id, command.input, command.readout, command.pin_id)
-        job.lay_out(self.block_size)
-        assert job.stem
-        length = len(job.stem.tokens)
-        cached = self.kv_cache.cached(job.stem, job.readout.first if job.readout else length)
+        job = Job(command.job_id, command.input, readout=command.readout, pin_id=command.pin_id)
+        job.create_sequences(self.block_size)
+        assert job.lead
+        length = len(job.lead.tokens)
+        cached = self.kv_cache.cached(job.lead, job.readout.first if job.readout else length)
         work = length - len(cached) * self.block_size
-        work += command.priority * STEPS_A_PRIORITY * self.token_budget
-        job.due = DUE_AT_ONCE if command.resumed else self.prompt_tokens_computed + work
+        work += command.priority * STEPS_PER_PRIORITY * self.token_budget
+        job.queue_key = FRONT_OF_QUEUE if command.resumed else self.prompt_tokens_computed + work
         self.waiting[job.id] = job
-        heapq.heappush(self._admission_order, (job.due, job.id))
+        heapq.heappush(self._admission_order, (job.queue_key, job.id))
 
-    def _admit(self, job: Job, receiving: bool) -> bool:
+    def _admit(self, job: Job, *, receiving: bool) -> bool:
         if self._num_sequences + job.num_sequences > self.max_num_seqs:
             return False
-        # A block is left for each decoding sequence, or a newcomer would be evicted at once.
-        if reserved := self.kv_cache.admit(job, receiving, spare=len(self._decoding)):
+        # Leave a free block for each decoding sequence, or the new job would be preempted at once.
+        if reserved := self.kv_cache.admit(job, receiving=receiving, spare=len(self._decoding)):
             self.admitted[job.id] = job
             self._num_sequences += job.num_sequences
             self._events.append((job.id, reserved))
@@ -179,25 +183,30 @@ class Scheduler:
     def _admit_waiting(self) -> None:
         while self._admission_order:
             if job := self.waiting.get(self._admission_order[0][1]):
-                earlier = (it for it in self._prompts.values() if it.due <= job.due)
+                earlier = (it for it in self._prompts.values() if it.queue_key <= job.queue_key)
                 ahead = sum(it.tokens_left for it in earlier if not it.parked)
-                if ahead > LOOKAHEAD_STEPS * self.token_budget or not self._admit(job, False):
+                if ahead > LOOKAHEAD_STEPS * self.token_budget:
+                    return
+                if not self._admit(job, receiving=False):
                     return
                 job.prompts = list(job.sequences.values())
                 self._prompts[job.id] = self.waiting.pop(job.id)
             heapq.heappop(self._admission_order)
 
     def _runnable_prompts(self) -> Iterator[Sequence]:
-        for job in sorted(self._prompts.values(), key=lambda job: job.due):
-            assert job.stem
+        for job in sorted(self._prompts.values(), key=lambda job: job.queue_key):
+            assert job.lead
             shared = shared_blocks(len(job.input.prompt), self.block_size) * self.block_size
             if job.run:
-                yield from job.prompts if job.stem.computed >= shared else [job.stem]
+                yield from job.prompts if job.lead.computed >= shared else [job.lead]
 
     def _start(self, job: Job, run: Run) -> None:
+        matcher = None
+        if run.grammar_id is not None and not (matcher := self._find_grammar(run.grammar_id)):
+            return self._reject(job, "its grammar has been discarded")
         job.run, job.parked, loaded = run, False, list(job.sequences.values())
         for sequence in loaded:
-            sequence.matcher = run.matcher and run.matcher.fork()
+            sequence.matcher = matcher and matcher.fork()
         if run.outputs is not None:
             parents = {tuple(it.tokens[len(job.input.prompt) :]): it for it in loaded}
             outputs = run.outputs.items()
@@ -206,14 +215,15 @@ class Scheduler:
             sequence.total = total
 
     def _grow_or_preempt(self) -> None:
+        """Gives each decoding sequence a slot for its next token, preempting the latest jobs."""
         for sequence in list(self._decoding):
             while sequence in self._decoding:
                 if self.kv_cache.make_writable(sequence, sequence.computed):
                     break
                 jobs = (it.job for it in self._decoding)
-                youngest = max(jobs, key=lambda job: (job.input.arrived_at, job.id)).id
-                self._drop(youngest)
-                self._events.append((youngest, messages.Preempted()))
+                latest = max(jobs, key=lambda job: (job.input.arrived_at, job.id)).id
+                self._drop(latest)
+                self._events.append((latest, messages.Preempted()))
 
     def _note_prompt(self, sequence: Sequence, chunk: Chunk) -> None:
         job = sequence.job
@@ -230,7 +240,7 @@ class Scheduler:
                 self._drop(job.id)
 
     def _decode(self, sequence: Sequence, request: SampleRequest, token: int) -> None:
-        """`_take_tokens` for the usual case, which is most of what a step costs the host."""
+        """A fast path of `_take_tokens` for a plain decode, which is most of the host's work."""
         self.kv_cache.advance(sequence, sequence.computed + 1)
         self._events.append((sequence.job.id, Token(token, request.choice)))
         self.tokens_generated += not sequence.job.started.probe
@@ -242,54 +252,56 @@ class Scheduler:
         else:
             sequence.tokens.append(token)
 
-    def _take_tokens(self, sequence: Sequence, drawn: list[tuple[SampleRequest, int]]) -> None:
+    def _take_tokens(self, sequence: Sequence, samples: list[tuple[SampleRequest, int]]) -> None:
         job, run = sequence.job, sequence.job.started
-        if error := next((request.error for request, _ in drawn if request.error), ""):
+        if error := next((request.error for request, _ in samples if request.error), ""):
             return self._reject(job, error)
         if run.sampling.beam_width:
-            return self._take_proposals(sequence, beam_step.propose(drawn[0][0], sequence.total))
+            return self._take_beam_candidates(
+                sequence, beam_step.propose(samples[0][0], sequence.total)
+            )
         self._events += [
-            (job.id, Token(token, request.choice, request.logprobs)) for request, token in drawn
+            (job.id, Token(token, request.choice, request.logprobs)) for request, token in samples
         ]
-        self.tokens_generated += 0 if run.probe else len(drawn)
+        self.tokens_generated += 0 if run.probe else len(samples)
         if run.destination:
-            return  # Puts may still be reading its blocks: it keeps them until it is released.
+            return  # Puts may still be reading its blocks, so it keeps them until `Release`.
         stops, last = run.sampling.stop_token_ids, sequence.generated + 1 >= run.sampling.max_tokens
-        going_on = [
-            (sequence, request.choice, token) for request, token in drawn if token not in stops
+        continuing = [
+            (sequence, request.choice, token) for request, token in samples if token not in stops
         ]
-        if last or not going_on:
+        if last or not continuing:
             self._end(sequence)
-        elif len(drawn) > 1:
-            self._fork(job, [sequence], going_on)
+        elif len(samples) > 1:
+            self._fork(job, [sequence], continuing)
         else:
-            sequence.tokens.append(drawn[0][1])
+            sequence.tokens.append(samples[0][1])
             self._decoding[sequence] = None
 
-    def _take_proposals(self, beam: Sequence, proposals: list[BeamCandidate]) -> None:
+    def _take_beam_candidates(self, beam: Sequence, beam_candidates: list[BeamCandidate]) -> None:
         job = beam.job
-        job.proposals[beam.choices[0]] = proposals
-        if len(job.proposals) < len(job.sequences):
+        job.beam_candidates[beam.choices[0]] = beam_candidates
+        if len(job.beam_candidates) < len(job.sequences):
             return
         candidates = beam_step.select(
-            itertools.chain(*job.proposals.values()), job.input.beam_width
+            itertools.chain(*job.beam_candidates.values()), job.input.beam_width
         )
-        job.proposals.clear()
+        job.beam_candidates.clear()
         self._events.append((job.id, messages.BeamStep(candidates)))
         self.tokens_generated += len(candidates)
         if job.started.destination:
             return
-        if not (going_on := [candidate for candidate in candidates if not candidate.ends]):
+        if not (continuing := [candidate for candidate in candidates if not candidate.ends]):
             return self._drop(job.id)
-        children = [(job.sequences[it.parent], n, it.token_id) for n, it in enumerate(going_on)]
+        children = [(job.sequences[it.parent], n, it.token_id) for n, it in enumerate(continuing)]
         self._fork(job, job.sequences.values(), children)
-        for sequence, candidate in zip(job.sequences.values(), going_on, strict=True):
+        for sequence, candidate in zip(job.sequences.values(), continuing, strict=True):
             sequence.total = candidate.total
 
     def _fork(
         self, job: Job, old: Iterable[Sequence], children: list[tuple[Sequence, int, int]]
     ) -> None:
-        """Replaces sequences with new ones, each given as its parent, its choice and its token."""
+        """Replaces the `old` sequences with children, each given as (parent, choice, token)."""
         forks = [self.kv_cache.fork(*child) for child in children]
         for sequence in list(old):
             self._remove(sequence)
@@ -298,7 +310,7 @@ class Scheduler:
             self._decoding[sequence] = None
 
     def _reject(self, job: Job, cause: str) -> None:
-        """Leaves its blocks, which puts may be reading, for its release."""
+        """Stops a job. It keeps its blocks until `Release`, because puts may be reading them."""
         self._events.append((job.id, messages.Rejected(cause)))
         self._prompts.pop(job.id, None)
         job.rejected = True
@@ -324,4 +336,4 @@ class Scheduler:
             for sequence in list(job.sequences.values()):
                 self._remove(sequence)
         if job := job or self.waiting.pop(job_id, None):
-            job.sequences, job.prompts, job.stem = {}, [], None  # They refer back to it.
+            job.sequences, job.prompts, job.lead = {}, [], None  # breaks the reference cycles

@@ -1,4 +1,4 @@
-"""What the scheduler knows of a job, and the chunks that its sequences need next."""
+"""The scheduler's record of a job and its sequences, and the chunk that each needs next."""
 
 from array import array
 from dataclasses import dataclass, field
@@ -14,31 +14,41 @@ class Sequence:
     """One list of tokens and its KV. Choices that have not diverged yet share a sequence."""
 
     job: "Job"
-    choices: list[int]  # the first names it
+    choices: list[int]  # The first one identifies the sequence.
     tokens: list[int]
     keys: BlockKeys
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
-    computed: int = 0  # leading tokens whose KV is in `blocks`, or will be before it runs
+    computed: int = 0  # leading tokens whose KV is in `blocks`, or will be before its next chunk
     pushed_blocks: int = 0  # leading blocks that the destination has, or has been sent
-    copy: tuple[int, int] | None = None  # due before its next chunk
+    copy: tuple[int, int] | None = None  # a copy-on-write that its next chunk must do
     matcher: GrammarMatcher | None = None
-    total: float = 0.0  # a beam's log probability
+    total: float = 0.0  # a beam's cumulative logprob
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - len(self.job.input.prompt)
 
     def decode_chunk(self, token: int, ahead: int = 0) -> Chunk:
-        """`ahead` counts its tokens that the running step has yet to give."""
+        """`ahead` is 1 if `token` is a placeholder for one that the running step will sample."""
         job, choice, copy = self.job, self.choices[0], self.copy
         self.copy = None
         request = SampleRequest(
             job.started.sampling, choice, self.generated + ahead, self.tokens, self.matcher
         )
         start, adapter = self.computed + ahead, job.input.cache_extras.adapter
-        return Chunk(job.id, [token], start, self.blocks, [request], choice, copy, adapter=adapter)
+        return Chunk(
+            job_id=job.id,
+            tokens=[token],
+            start=start,
+            blocks=self.blocks,
+            sample_requests=[request],
+            choice=choice,
+            copy=copy,
+            adapter=adapter,
+        )
 
-    def prompt_chunk(self, max_tokens: int, max_sampled: int, block_size: int) -> Chunk:
+    def prompt_chunk(self, *, max_tokens: int, max_sampled: int, block_size: int) -> Chunk:
+        """The next piece of a chunked prefill. At most `max_sampled` of its rows need logits."""
         job, start, sampling = self.job, self.computed, self.job.started.sampling
         if readout := job.readout:
             max_tokens = min(max_tokens, max(0, readout.first - start) + max_sampled)
@@ -57,18 +67,16 @@ class Sequence:
                 for choice in self.choices
             ]
         if readout:
-            chunk.readout = self._read(readout, start, start + len(tokens))
-        # A partial block goes once, with the last chunk.
+            chunk.readout = self._readout_rows(readout, start, start + len(tokens))
+        # A partial block is pushed only once, with the last chunk.
         whole_blocks = len(self.blocks) if is_last else (start + len(tokens)) // block_size
         chunk.push_chunk = self._push_chunk(whole_blocks)
         return chunk
 
-    def _read(self, readout: PromptReadout, start: int, end: int) -> ChunkReadout | None:
-        # A row scores the token after it, so the prompt's last row has none to score.
-        first, end = (
-            max(start, readout.first),
-            min(end, len(self.tokens) - bool(readout.logprobs_params)),
-        )
+    def _readout_rows(self, readout: PromptReadout, start: int, end: int) -> ChunkReadout | None:
+        # A row gives the logprob of the next token, so the prompt's last row gives none.
+        first = max(start, readout.first)
+        end = min(end, len(self.tokens) - bool(readout.logprobs_params))
         if first >= end:
             return None
         next_tokens = self.tokens[first + 1 : end + 1]
@@ -83,7 +91,7 @@ class Sequence:
         if last <= first:
             return None
         self.pushed_blocks, targets = last, table.blocks[first - skipped : last - skipped]
-        return PushChunk(destination.push, block_runs(self.blocks[first:last], targets))
+        return PushChunk(destination.push_id, block_runs(self.blocks[first:last], targets))
 
 
 @dataclass(slots=True, eq=False)
@@ -92,20 +100,18 @@ class Job:
     input: JobInput
     readout: PromptReadout | None = None
     pin_id: int | None = None
-    due: int = 0  # its rank among prompts, lowest first
+    queue_key: int = 0  # its place among the prompts, lowest first
     parked: bool = False
     rejected: bool = False
     run: Run | None = None
     sequences: dict[int, Sequence] = field(default_factory=dict)  # by their first choice
-    prompts: list[Sequence] = field(default_factory=list)  # not computed to their end yet
-    stem: Sequence | None = None  # the one that computes the blocks that all share
-    proposals: dict[int, list[BeamCandidate]] = field(
-        default_factory=dict
-    )  # by beam, for this step
+    prompts: list[Sequence] = field(default_factory=list)  # those still in prefill
+    lead: Sequence | None = None  # computes the prompt blocks that all the sequences share
+    beam_candidates: dict[int, list[BeamCandidate]] = field(default_factory=dict)  # by beam
 
     @property
     def num_sequences(self) -> int:
-        """How many sequences it may come to have."""
+        """The most sequences that it can have at once."""
         return max(len(self.input.outputs), self.input.beam_width)
 
     @property
@@ -117,8 +123,8 @@ class Job:
     def tokens_left(self) -> int:
         return sum(len(sequence.tokens) - sequence.computed for sequence in self.prompts)
 
-    def lay_out(self, block_size: int) -> None:
-        """Makes a sequence for each distinct output."""
+    def create_sequences(self, block_size: int) -> None:
+        """Creates one sequence for each distinct output."""
         by_output: dict[tuple[int, ...], list[int]] = {}
         for choice, output in self.input.outputs.items():
             by_output.setdefault(tuple(output), []).append(choice)
@@ -126,4 +132,4 @@ class Job:
         for tokens, choices in by_output.items():
             sequence = Sequence(self, choices, [*self.input.prompt, *tokens], keys.fork())
             self.sequences[choices[0]] = sequence
-        self.stem = next(iter(self.sequences.values()))
+        self.lead = next(iter(self.sequences.values()))

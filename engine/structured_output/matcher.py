@@ -1,6 +1,5 @@
-"""Structured output, by llguidance."""
+"""Compiles grammars with llguidance, and computes the token mask of each step."""
 
-import asyncio
 import functools
 from collections.abc import Collection
 from concurrent.futures import Executor, ThreadPoolExecutor, wait
@@ -10,11 +9,11 @@ from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from engine.sampling.params import SamplingError
-from engine.structured_output.sandbox import CACHED_GRAMMARS, LIMITS, GrammarSandbox
+from engine.structured_output.sandbox import CACHED_GRAMMARS, LIMITS
 
-COMPILING_THREADS = 2
-MASK_THREADS = 32  # One is in use, besides those that a grammar has kept.
-MASK_WAITS, MASK_WAIT_S = 10, 0.1  # Counted, so that a pause of the process is not blamed on it.
+MASK_THREADS = 32  # One is enough, but a mask that times out keeps its thread busy.
+# The timeout is a count of short waits, so that a pause of the process is not blamed on a grammar.
+MASK_WAITS, MASK_WAIT_S = 10, 0.1
 
 
 class LLGuidanceMatcher:
@@ -29,7 +28,7 @@ class LLGuidanceMatcher:
         )
 
     def allowed(self, output: list[int]) -> NDArray[np.bool_]:
-        """llguidance's limits do not bound every step, so the engine waits only so long for one."""
+        """Computes the mask under a timeout, since llguidance's own limits miss some cases."""
         new, self._consumed = output[self._consumed :], len(output)
         mask = self._threads.submit(self._mask_after, new)
         if not any(wait([mask], MASK_WAIT_S).done for _ in range(MASK_WAITS)):
@@ -45,16 +44,14 @@ class LLGuidanceMatcher:
         return mask
 
 
-class Grammars:
-    """Compiles grammars for one vocabulary. It may take seconds, so it has threads of its own."""
+class GrammarCompiler:
+    """Compiles grammars for one vocabulary. `compile` can take seconds, and caches its result."""
 
     def __init__(self, tokenizer_json: str, vocabulary: int, eos_tokens: Collection[int]) -> None:
         self.why_unsupported = ""
         self._vocabulary = vocabulary
-        self.translate = GrammarSandbox(tokenizer_json, vocabulary, sorted(eos_tokens)).translate
         self._mask_threads = ThreadPoolExecutor(MASK_THREADS, thread_name_prefix="mask")
-        self._compiled = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
-        self._threads = ThreadPoolExecutor(COMPILING_THREADS, thread_name_prefix="grammar")
+        self.compile = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
         try:
             if not eos_tokens:
                 raise ValueError("it has no end-of-sequence token")
@@ -62,14 +59,11 @@ class Grammars:
         except ValueError as error:
             self.why_unsupported = f"this model cannot follow a grammar: {error}"
 
-    async def compile(self, grammar: str) -> LLGuidanceMatcher:
-        return await asyncio.wrap_future(self._threads.submit(self._compiled, grammar))
-
     def _compile(self, grammar: str) -> LLGuidanceMatcher:
         if self.why_unsupported:
             raise SamplingError(self.why_unsupported)
         compiled = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
-        compiled.compute_bitmask()  # The first is the dearest.
+        compiled.compute_bitmask()  # The first mask is the slowest, so compute it here.
         if compiled.is_error():
             raise SamplingError(compiled.get_error())
         return LLGuidanceMatcher(compiled, self._vocabulary, self._mask_threads)

@@ -1,4 +1,4 @@
-"""`Embed`: each input is a local request that reads its prompt's states and generates nothing."""
+"""`Embed`: each input is a local request that pools its hidden states and generates nothing."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ from prefill_server.request import Request, Timeline
 from serving.adapters import LoadedAdapter
 
 MAX_INPUTS = 2048
-NOTHING = SamplingParams(max_tokens=0)
+NO_TOKENS = SamplingParams(max_tokens=0)
 
 
 async def embed(
@@ -53,7 +53,7 @@ async def embed(
         async def embed_one(index: int) -> None:
             request = _request(entry.id, prompts[index], message)
             request.input_embeddings = await inputs.embeddings(prompts[index])
-            await lifecycle.run_request(request, generation.router, lambda: asyncio.sleep(0))
+            await lifecycle.run_request(request, generation.router, emit=lambda: asyncio.sleep(0))
             vector = request.output.state_total / request.output.states
             if message.normalize or not message.HasField("normalize"):
                 vector /= max(float(np.linalg.norm(vector)), 1e-12)
@@ -67,10 +67,10 @@ async def embed(
 
 
 def _prompt(
-    inputs: PromptProcessor, adapter: LoadedAdapter | None, index: int, given: pb.EmbedInput
+    inputs: PromptProcessor, adapter: LoadedAdapter | None, index: int, value: pb.EmbedInput
 ) -> Prompt:
     try:
-        prompt = inputs.prompt(given, adapter=adapter)
+        prompt = inputs.prompt(value, adapter=adapter)
         if (length := len(prompt.tokens())) > inputs.limit.tokens:
             raise inputs.limit.refusal(f"it has {length} tokens")
     except RequestFailure as failure:
@@ -79,14 +79,17 @@ def _prompt(
 
 
 def _request(name: str, prompt: Prompt, message: pb.EmbedRequest) -> Request:
-    tokens, cache_extras, virtual = (
-        prompt.tokens(),
-        prompt.cache_extras(message.cache_salt),
-        prompt.virtual_tokens,
-    )
+    tokens, virtual = prompt.tokens(), prompt.virtual_tokens
     first = len(tokens) - 1 if message.pooling == pb.POOLING_LAST else virtual
-    output = OutputState([Choice(0, NOTHING)], readout=PromptReadout(first, logprobs_params=None))
+    output = OutputState([Choice(0, NO_TOKENS)], readout=PromptReadout(first, logprobs_params=None))
     timeline = Timeline(name, asyncio.get_running_loop().time)
     return Request(
-        name, tokens, cache_extras, NOTHING, output, True, timeline, virtual_tokens=virtual
+        id=name,
+        prompt=tokens,
+        cache_extras=prompt.cache_extras(message.cache_salt),
+        sampling=NO_TOKENS,
+        output=output,
+        local_only=True,
+        timeline=timeline,
+        virtual_tokens=virtual,
     )

@@ -18,7 +18,7 @@ DEFAULT_SESSION_TTL_MS = 300_000
 MAX_DETOKENIZED = 1 << 20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class InferenceService:
     generation: Generation
     inputs: PromptProcessor
@@ -29,7 +29,10 @@ class InferenceService:
     async def Generate(self, message: pb.GenerateRequest, context: Any) -> None:
         async with failures_as_status(context):
             await self.generation.run(
-                message, context.time_remaining(), traceparent_of(context), context.write
+                message,
+                deadline_s=context.time_remaining(),
+                traceparent=traceparent_of(context),
+                write=context.write,
             )
 
     async def Abort(self, message: pb.AbortRequest, context: Any) -> pb.AbortResponse:
@@ -80,7 +83,7 @@ class InferenceService:
     ) -> info.GetServerInfoResponse:
         return self.server_info()
 
-    # The rest serve the OpenAI routes too.
+    # The OpenAI routes call these two as well.
 
     async def tokenize(self, message: pb.TokenizeRequest) -> pb.TokenizeResponse:
         special = message.add_special_tokens or not message.HasField("add_special_tokens")

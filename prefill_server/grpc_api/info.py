@@ -1,37 +1,32 @@
-"""What a prefill server says of its model and of itself."""
+"""The answers to `GetModelInfo` and `GetServerInfo`."""
 
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 
-from engine.startup import LoadedModel
 from kvrelay.v1 import info_pb2 as info
 from load_balancer.node import Node
-from prefill_server.input.admission import Admission
+from prefill_server.generation import Generation
 from prefill_server.input.validation import MAX_LOGPROBS
-from prefill_server.registry import LOADING_STAGES, Registry
-from prefill_server.routing.context import RoutingContext
-from prefill_server.sessions import Sessions
+from prefill_server.registry import LOADING_STAGES
 from serving.adapters import AdapterRegistry
+from serving.core import ServerCore
 
 VERSION = version("kvrelay")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class InfoReporter:
     name: str
-    model: LoadedModel
-    adapters: AdapterRegistry
-    admission: Admission
-    context: RoutingContext
+    core: ServerCore
+    generation: Generation
+    takes_images: bool
     nodes: Sequence[Node]
-    registry: Registry
-    sessions: Sessions
     why_not_ready: Callable[[], str]
 
-    def of_model(self) -> info.GetModelInfoResponse:
-        model, admission = self.model, self.admission
+    def model_info(self) -> info.GetModelInfoResponse:
+        model, admission = self.core.model, self.generation.admission
         return info.GetModelInfoResponse(
             model=model.name,
             dtype=model.fingerprint["dtype"],
@@ -43,31 +38,30 @@ class InfoReporter:
             max_request_tokens=model.max_request_tokens,
             max_choices=admission.max_choices,
             max_logprobs=MAX_LOGPROBS,
-            block_size=self.context.block_size,
+            block_size=model.scheduler.block_size,
             sampling_defaults=info.SamplingDefaults(**admission.defaults),
             logits_processors=admission.processors,
-            adapters=self.adapters.by_name,
-            tensor_parallel=self.context.ranks.count,
-            takes_images=bool(model.vision),
+            adapters=self.core.adapters.by_name,
+            tensor_parallel=self.core.ranks.count,
+            takes_images=self.takes_images,
         )
 
-    def of_server(self) -> info.GetServerInfoResponse:
-        engine, (running, waiting) = self.context.engine, self.registry.counts()
-        loading = self.registry.count_in(LOADING_STAGES)
+    def server_info(self) -> info.GetServerInfoResponse:
+        engine, (running, waiting) = self.core.engine, self.generation.registry.counts()
+        loading = self.generation.registry.count_in(LOADING_STAGES)
         return info.GetServerInfoResponse(
             server=self.name,
             version=VERSION,
             requests_running=running - loading,
             requests_waiting=waiting,
             requests_loading=loading,
-            sessions=len(self.sessions),
+            sessions=len(self.generation.sessions),
             paused=engine.paused,
             why_not_ready=self.why_not_ready(),
-            since_last_step_ms=1e3
-            * (asyncio.get_running_loop().time() - engine.journal.last_step_at),
-            blocks_used=engine.scheduler.pool.used,
-            blocks_capacity=engine.scheduler.pool.capacity,
-            decode_nodes=[_node_info(node, self.adapters) for node in self.nodes],
+            since_last_step_ms=1e3 * (asyncio.get_running_loop().time() - engine.last_step_at),
+            blocks_used=engine.stats.blocks_used,
+            blocks_capacity=engine.config.num_blocks,
+            decode_nodes=[_node_info(node, self.core.adapters) for node in self.nodes],
         )
 
 

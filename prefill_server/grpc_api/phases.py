@@ -1,4 +1,4 @@
-"""`PhaseService`: a request's usual life, held at a gate once a decode node has loaded it."""
+"""`PhaseService`: a request that is held between LOAD_CACHE and GENERATE until `Decode`."""
 
 import asyncio
 import secrets
@@ -20,7 +20,7 @@ DEFAULT_TTL_MS, MAX_TTL_MS = 30_000, 600_000
 
 
 class Handle:
-    """Its request runs in a task of its own, which outlives the call that began it."""
+    """A held request. It runs in a task of its own, which outlives the `Prefill` call."""
 
     def __init__(
         self, generation: Generation, message: pb.PrefillRequest, traceparent: str
@@ -30,7 +30,13 @@ class Handle:
         self._context: Any = None
         self._claimed = asyncio.Event()
         self.task = asyncio.create_task(
-            generation.run(message.request, None, traceparent, self._write, self._run_request)
+            generation.run(
+                message.request,
+                deadline_s=None,
+                traceparent=traceparent,
+                write=self._write,
+                run_request=self._run_request,
+            )
         )
         self.task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
@@ -42,27 +48,31 @@ class Handle:
         await self._context.write(pb.DecodeResponse(response=response))
 
     async def _run_request(self, request: Request, router: Router, emit: Emit) -> None:
-        async def gate() -> None:
-            request.gate, stage = None, request.timeline.current
+        async def hold_until_claimed() -> None:
+            if not request.awaits_decode_call:
+                return
+            request.awaits_decode_call, stage = False, request.timeline.current
             request.timeline.enter("held")
             self.held.set_result(request)
             await self._claimed.wait()
-            request.last_token_s = request.timeline.elapsed_s  # The wait was no gap of ours.
+            request.last_token_s = request.timeline.elapsed_s  # The hold does not count as ITL.
             request.timeline.enter(stage if request.output.finished else "decode")
             await emit()
 
         async def emit_once_claimed() -> None:
-            if not request.gate:
+            if not request.awaits_decode_call:
                 await emit()
             elif request.output.finished:
-                await gate()
+                await hold_until_claimed()
 
-        request.gate, request.wanted_node = gate, self._wanted_node
-        await lifecycle.run_request(request, router, emit_once_claimed)
+        request.awaits_decode_call, request.wanted_node = True, self._wanted_node
+        await lifecycle.run_request(
+            request, router, emit_once_claimed, before_decode=hold_until_claimed
+        )
 
 
 class PhaseService:
-    def __init__(self, generation: Generation, server_name: str, enabled: bool) -> None:
+    def __init__(self, generation: Generation, *, server_name: str, enabled: bool) -> None:
         self._generation, self._server_name, self._enabled = generation, server_name, enabled
         self._handles: dict[str, tuple[Handle, asyncio.TimerHandle]] = {}
 
@@ -94,7 +104,7 @@ class PhaseService:
                 why = "this server has no such handle: it has expired, was used, or is another's"
                 raise RequestFailure(errors.ERROR_REASON_UNKNOWN_HANDLE, why)
             handle.claim(context)
-            await handle.task  # Cancelling this call cancels it.
+            await handle.task  # Cancelling this call cancels the request.
 
     async def Finish(self, message: pb.FinishRequest, context: Any) -> pb.FinishResponse:
         async with failures_as_status(context):

@@ -6,8 +6,8 @@ from common.errors import RequestFailure
 from common.settings import PrefillSettings
 from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.node import Node
-from prefill_server.input.limits import why_unfit
 from prefill_server.request import Request
+from prefill_server.routing.eligibility import why_ineligible
 
 
 class Candidates:
@@ -15,14 +15,14 @@ class Candidates:
         self._settings, self._nodes, self._block_size = settings, nodes, block_size
 
     def acceptable(self, request: Request, passed: set[Node]) -> Callable[[Node], bool] | None:
-        """Says which nodes may be asked, or is None if none may.
+        """Returns a filter for the nodes that may be asked, or None if there are none.
 
-        A suspect or a paused node is asked only if the request would otherwise fail. Among the
-        rest, those that keep others waiting, and then those that have failed it, come last.
+        A suspect or paused node is asked only if the request would otherwise fail. Of the rest,
+        those with overdue leases come next to last, and those that failed this request last.
         """
 
         def usable(node: Node) -> bool:
-            return not (node.why_unusable or why_unfit(node, request, self._block_size))
+            return not (node.why_unusable or why_ineligible(node, request, self._block_size))
 
         nodes = self._nodes
 
@@ -39,20 +39,20 @@ class Candidates:
         def untried(node: Node) -> bool:
             return able(node) and node.address not in request.faults.by_node
 
-        def prompt(node: Node) -> bool:
+        def responsive(node: Node) -> bool:
             return untried(node) and not node.overdue
 
         def wanted(node: Node) -> bool:
             return untried(node) and str(node.address) == request.wanted_node
 
-        tests = [wanted] * bool(request.wanted_node) + [prompt, untried, able]
+        tests = [wanted] * bool(request.wanted_node) + [responsive, untried, able]
         return next((test for test in tests if any(map(test, nodes))), None)
 
     def can_leave(self, request: Request, node: Node) -> bool:
         return self._settings.fallback or self.acceptable(request, {node}) is not None
 
     def unplaced(self, request: Request, message: str) -> RequestFailure:
-        """Its last fault is the reason, unless that was only how it learnt that no node is up."""
+        """The reason is the last fault after a failover or --max-attempts; else NO_DECODE_NODE."""
         faulted = request.route.failovers or request.faults.count >= self._settings.max_attempts
         reason = request.faults.reason if faulted else errors.ERROR_REASON_NO_DECODE_NODE
         return request.faults.failure(reason, message)
@@ -63,8 +63,8 @@ class Candidates:
                 return fault
             if node.why_unusable or node in full:
                 return node.why_unusable or "it is full"
-            if unfit := why_unfit(node, request, self._block_size):
-                return unfit
+            if ineligible := why_ineligible(node, request, self._block_size):
+                return ineligible
             return node.why_suspect or "--max-attempts or --retry-budget ran out"
 
         reasons = "; ".join(f"{node.address}: {why(node)}" for node in self._nodes)

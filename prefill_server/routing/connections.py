@@ -1,4 +1,4 @@
-"""The data link to each decode node and its token feed, made before a request needs them."""
+"""The data links and the token feed of each decode node, opened before a request needs them."""
 
 import logging
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 from common.addresses import Address
 from common.protocol import mismatch
-from engine.kv_cache.push import LinkSet
+from engine.kv_cache.links import LinkSet
 from kv_transfer.interface import Sender, TransferError
 from kv_transfer.lanes import has_lane
 from kvrelay.v1 import decode_pb2 as pb
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 class Connection:
     boot_id: str
     stub: Any
-    link: LinkSet
+    link_set: LinkSet
     feed: TokenFeedReader
 
 
@@ -31,47 +31,48 @@ class Connections:
         self,
         senders: Mapping[str, Sender],
         ranks: TPLeader,
+        *,
         fingerprint: Mapping[str, str],
-        lane: str | None,
+        required_lane: str | None,
     ) -> None:
-        self._senders, self._fingerprint, self._required_lane = senders, fingerprint, lane
+        self._senders, self._fingerprint, self._required_lane = senders, fingerprint, required_lane
         self._ranks = ranks
         self._connections: dict[Node, Connection] = {}
 
     def of(self, node: Node) -> Connection:
-        """Every usable node has one."""
+        """The connection to a node. Every usable node has one."""
         return self._connections[node]
 
     def forget(self, node: Node) -> None:
         if old := self._connections.pop(node, None):
-            old.link.close("the node is no longer used")
+            old.link_set.close("the node is no longer used")
             old.feed.close()
 
     async def prepare(self, node: Node, stub: Any, status: pb.GetStatusResponse) -> str:
         old = self._connections.get(node)
         if old and not ((old.boot_id, old.stub) == (status.boot_id, stub) and old.feed.open):
-            old.link.close("the node has restarted, or was cut off")
+            old.link_set.close("the node has restarted, or was cut off")
             old.feed.close()
             old = None
-        if old and old.link.open:
+        if old and old.link_set.open:
             return ""
         if difference := mismatch(self._fingerprint, status.fingerprint.parts):
             return difference
-        feed = (
-            old.feed if old else TokenFeedReader(stub)
-        )  # Generating requests need no link, and go on.
+        feed = old.feed if old else TokenFeedReader(stub)  # Keep it: streams need no data link.
         try:
             if not await feed.opened():
                 raise TransferError("its token feed did not open")
-            link = await self._connect(node, status)
+            link_set = await self._connect(node, status)
         except TransferError as error:
             if not old:
                 feed.close()
             return str(error)
-        self._connections[node] = Connection(status.boot_id, stub, link, feed)
-        lanes = ", ".join(dict.fromkeys(it for some in link.lanes for it in some.split(", ")))
-        node.lanes = f"{link.transport} {lanes}"
-        log.info("KV goes to %s over %s, on lanes %s", node.address, link.transport, lanes)
+        self._connections[node] = Connection(
+            boot_id=status.boot_id, stub=stub, link_set=link_set, feed=feed
+        )
+        lanes = ", ".join(dict.fromkeys(it for each in link_set.lanes for it in each.split(", ")))
+        node.lanes = f"{link_set.transport} {lanes}"
+        log.info("KV goes to %s over %s, on lanes %s", node.address, link_set.transport, lanes)
         return ""
 
     async def _connect(self, node: Node, status: pb.GetStatusResponse) -> LinkSet:
@@ -87,9 +88,9 @@ class Connections:
             for offer in offers
             if offer.name == name
         ]
-        link = await self._ranks.connect(self._senders[name], name, targets)
-        for lanes in link.lanes:
+        link_set = await self._ranks.connect(self._senders[name], transport=name, targets=targets)
+        for lanes in link_set.lanes:
             if (lane := self._required_lane) and not has_lane(lanes.split(", "), lane):
-                link.close("it lacks the required lane")
+                link_set.close("it lacks the required lane")
                 raise TransferError(f"UCX reaches it by {lanes}, not {lane} (--require-lane)")
-        return link
+        return link_set

@@ -1,4 +1,4 @@
-"""How a decode node fails a request, and how many such failures a request may have."""
+"""The ways in which a decode node fails a request, and each request's record of them."""
 
 from dataclasses import dataclass, field
 
@@ -6,7 +6,7 @@ from common.addresses import Address
 from common.errors import RequestFailure
 from kvrelay.v1 import errors_pb2 as errors
 
-# Once is chance. Twice running, with no token between, points at the request.
+# One node that dies as a request starts is chance. Two in a row point at the request.
 MAX_FATAL_STARTS = 2
 DEATHS = (
     errors.ERROR_REASON_CONNECTION_RESET,
@@ -30,15 +30,15 @@ class NodeFull(Exception):
 
 @dataclass
 class FaultHistory:
-    """One request's record."""
+    """The node faults that one request has met."""
 
     count: int = 0
-    by_node: dict[Address, str] = field(default_factory=dict)  # each one's last
+    by_node: dict[Address, str] = field(default_factory=dict)  # each node's latest fault
     fatal_starts: int = 0  # nodes in a row that died between GENERATE and its first token
-    reason: errors.ErrorReason = errors.ERROR_REASON_NO_DECODE_NODE  # of the last
+    reason: errors.ErrorReason = errors.ERROR_REASON_NO_DECODE_NODE  # of the latest fault
     _details: dict[str, str] = field(default_factory=dict)
 
-    def add(self, node: Address, stage: str, fault: NodeFault, at_start: bool) -> None:
+    def add(self, node: Address, fault: NodeFault, *, stage: str, at_start: bool) -> None:
         """Raises if the request seems to be what kills the nodes."""
         self.count += 1
         self.by_node[node], self.reason = str(fault), fault.reason

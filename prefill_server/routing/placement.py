@@ -1,4 +1,7 @@
-"""One placement of a request: what it holds here and on a decode node, and how it lets go."""
+"""One placement of a request: its blocks here, its lease on a decode node, and each stage's step.
+
+`stages.py` puts the steps in order.
+"""
 
 import asyncio
 import contextlib
@@ -23,7 +26,7 @@ from prefill_server.routing.stage_stream import CacheLoaded, Leased, Reply, Stag
 T = TypeVar("T")
 
 PROGRESS = cast(type[messages.Progress], messages.Progress)
-OVERDUE_AFTER_S = 0.25  # for a lease, which a node gives between two of its steps
+LEASE_OVERDUE_AFTER_S = 0.25  # A node grants leases between two of its steps.
 
 
 class Preemption(Exception):
@@ -32,105 +35,120 @@ class Preemption(Exception):
 
 @dataclass(frozen=True)
 class Flushed:
-    pass
+    """Every put has landed in the node's pool."""
+
+
+Mail = Event | Reply | Flushed
 
 
 class Placement:
-    """The engine and the node report to one inbox, so any wait also hears of any failure."""
+    """The engine and the node report to one inbox, so a failure of either ends any wait."""
 
     def __init__(self, context: RoutingContext, request: Request) -> None:
-        self.node: Node | None = None
-        self._context, self._request = context, request
-        self._inbox: asyncio.Queue[Event | Reply | Flushed] = asyncio.Queue()
-        self._post: Callable[[Event | Reply | Flushed], None] = self._inbox.put_nowait
-        if logprobs_params := request.sampling.logprobs_params:
-            self._max_mail = MAX_HELD_LOGPROB_BYTES // logprobs_params.size_bytes(
-                context.vocab_size
-            )
-            self._post = self._post_within_bounds
-        self._job_id = context.engine.open(self._post)
-        self.cached_tokens = self._counted_bytes = 0
-        self.starting = False  # GENERATE has gone, and no token has come of it
+        self.node: Node | None = None  # None if the request runs locally
+        self.cached_tokens = 0
+        self.awaits_first_token = False  # GENERATE has been sent, and no token has come back
+        self._context, self._engine, self._request = context, context.engine, request
+        self._inbox: asyncio.Queue[Mail] = asyncio.Queue()
+        self._post: Callable[[Mail], None] = self._inbox.put_nowait
+        if params := request.sampling.logprobs_params:
+            self._max_mail = MAX_HELD_LOGPROB_BYTES // params.size_bytes(context.vocab_size)
+            self._post = self._post_or_preempt
+        self._job_id = self._engine.open_job(self._post)
         self._reserved = Reserved([], {})
-        self._samples = 0  # tokens, and steps of a beam search, that have come
+        self._samples = 0  # tokens or beam steps received
+        self._counted_bytes = 0
         self._checksum: int | None = None
         self._closed = False
         self._stream: StageStream | None = None
+        self._push: KVPush | None = None
         self._destination: Destination | None = None
 
     async def reserve(self) -> None:
+        """Waits until this server's scheduler has given the request its blocks."""
         request, output = self._request, self._request.output
-        work = messages.JobInput(
-            *(request.prompt, request.cache_extras, output.outputs(), request.rank),
+        job_input = messages.JobInput(
+            prompt=request.prompt,
+            cache_extras=request.cache_extras,
+            outputs=output.outputs(),
+            arrived_at=request.queue_key,
             beam_width=request.sampling.beam_width,
             retention=request.retention,
             input_embeddings=request.input_embeddings,
         )
         reserve = messages.Reserve(
-            *(self._job_id, work, output.begun or request.probe, request.priority),
+            self._job_id,
+            job_input,
+            resumed=output.begun or request.probe,
+            priority=request.priority,
             readout=output.readout,
             pin_id=request.pin_id,
         )
-        self._context.engine.send(reserve)
+        self._engine.send(reserve)
         self._reserved = await self._expect(Reserved)
         cached = self._reserved.tables[0].cached_blocks * self._context.block_size
         self.cached_tokens = min(cached, len(request.prompt))
 
     async def allocate(
-        self, node: Node, connection: Connection, can_leave: Callable[[], bool]
+        self, node: Node, connection: Connection, *, can_leave: Callable[[], bool]
     ) -> None:
-        """A node that stalls is left only if `can_leave`. Waiting is better than failing."""
+        """ALLOCATE. If the node stalls later, the request leaves it only when `can_leave`.
 
-        def hear(reply: Reply) -> None:
+        With nowhere else to go, waiting is better than failing.
+        """
+
+        def on_reply(reply: Reply) -> None:
             if not isinstance(reply, Stalled):
                 self._post(reply)
             elif can_leave():
                 why = "its engine makes no progress"
                 self._post(NodeFault(errors.ERROR_REASON_NODE_STALLED, why))
 
-        self._stream = StageStream(connection, hear, lambda: self._context.engine.steps)
-        self._stream.allocate(self._request, self._context.fingerprint, self._context.ranks.count)
+        context = self._context
+        self._stream = StageStream(connection, post=on_reply, progress=lambda: self._engine.steps)
+        self._stream.allocate(self._request, context.fingerprint, ranks=context.ranks.count)
         self.node = node
         node.own_requests += 1
         lease = await self._await_lease(node)
-        push = KVPush(connection.link, lease.regions, lease.pool_blocks)
-        self._destination = Destination(push, lease.tables)
+        self._push = context.ranks.pushes.open(
+            connection.link_set, regions=lease.regions, pool_blocks=lease.pool_blocks
+        )
+        self._destination = Destination(self._push.id, lease.tables)
 
     async def prefill(self) -> None:
         """Computes each choice's next token, pushing each layer to the node if there is one."""
-        request, output, destination = self._request, self._request.output, self._destination
+        request, output = self._request, self._request.output
         if request.cached_tokens is None:
             request.cached_tokens = self.cached_tokens
-            if not request.probe:
-                self._context.telemetry.prompt_tokens.inc(len(request.prompt))
-                self._context.telemetry.cached_tokens.inc(self.cached_tokens)
+            self._context.metrics.note_prompt(request, self.cached_tokens)
         request.route.decode_node = str(self.node.address) if self.node else ""
-        request.route.transport = destination.push.link_set.transport if destination else ""
+        request.route.transport = self._push.link_set.transport if self._push else ""
         run = messages.Run(
-            *(self._job_id, request.sampling),
-            destination=destination,
-            matcher=request.matcher,
+            self._job_id,
+            request.sampling,
+            destination=self._destination,
+            grammar_id=request.grammar_id,
             beam_totals=output.beam_totals,
             probe=request.probe,
         )
-        self._context.engine.send(run)
-        due = output.unfinished if destination and not request.sampling.beam_width else 1
-        while self._samples < due and not output.finished:
+        self._engine.send(run)
+        expected = output.unfinished if self._push and not request.sampling.beam_width else 1
+        while self._samples < expected and not output.finished:
             await self.receive_tokens()
 
     async def flush(self) -> None:
-        self._context.spawn(self._report_flush())
+        """Waits until the KV has landed on the node, and then frees the blocks here."""
+        assert self._push and self._destination
+        self._context.cleanup.spawn(self._report_flush(self._push))
         await self._expect(Flushed)
-        self._count_bytes()
-        self._measure_transfer()
-        if self._context.checksums and self._destination:
+        self._count_bytes(self._push)
+        self._context.metrics.note_transfer(self._request, self._push)
+        if self._context.checksums:
             held, tables = self._reserved.blocks, self._destination.tables.values()
             sent = [block for it in tables for block in held[it.choice][it.cached_blocks :]]
-            parts = [
-                (it.source, it.source_heads) for it in self._destination.push.link_set.head_routes
-            ]
+            parts = [(it.source, it.source_heads) for it in self._push.link_set.head_routes]
             self._checksum = await self._context.ranks.checksum(sent, parts)
-        self._context.engine.release(self._job_id)  # The blocks stay as prefix cache.
+        self._engine.release(self._job_id)  # The blocks stay in the prefix cache.
 
     async def load_cache(self) -> None:
         assert self._stream
@@ -140,96 +158,72 @@ class Placement:
     def generate(self) -> None:
         assert self._stream
         self._stream.generate(self._request)
-        self.starting = self._inbox.empty()  # or the node had already failed
+        self.awaits_first_token = self._inbox.empty()  # Mail by now means that the node has failed.
 
     async def receive_tokens(self) -> None:
         """Waits for a token, and takes all that are ready with it."""
-        output = self._request.output
+        request, output = self._request, self._request.output
         while True:
             progress = await self._expect(PROGRESS)
             self._samples += isinstance(progress, (Token, BeamStep))
             if (ended := output.take(progress)) is not None and not output.finished:
-                self._stop(ended)
-            if self.starting:
-                self.starting, self._request.faults.fatal_starts = False, 0
-            self._context.deliveries += not self._request.probe
+                self._stop_choice(ended)
+            if self.awaits_first_token:
+                self.awaits_first_token, request.faults.fatal_starts = False, 0
             if self._inbox.empty() or output.finished:
-                return self._measure_tokens()
+                return self._context.metrics.note_delivery(request, has_tokens=self._samples > 0)
 
     def preempt(self) -> None:
-        """Lets go of everything, from outside. The request learns of it at its next wait."""
+        """Frees everything, from outside the request. Its next wait raises `Preemption`."""
         self._post(Preempted())
         self.close()
 
     def close(self) -> None:
-        """The one way out for all that it holds. It never waits, so it cannot be cut short."""
+        """The only way to free a placement. It never waits, so cancellation cannot interrupt it."""
         if self._closed:
             return
         self._closed = True
-        if self._destination:
-            self._destination.push.stop()
-            self._count_bytes()
+        if self._push:
+            self._context.ranks.pushes.close(self._push.id)
+            self._count_bytes(self._push)
         else:
-            self._context.engine.release(self._job_id)
+            self._engine.release(self._job_id)
         if self._stream and self.node:
             self.node.own_requests -= 1
-            self._context.spawn(self._wind_down(self._stream))
+            self._context.cleanup.spawn(self._wind_down(self._stream))
 
-    def _post_within_bounds(self, mail: Event | Reply | Flushed) -> None:
-        """Scores are large, and must not pile up for a client that reads them slowly."""
+    def _post_or_preempt(self, mail: Mail) -> None:
+        """Logprobs are large, so a client that lets too many pile up is preempted."""
         self._inbox.put_nowait(mail)
         if self._inbox.qsize() == self._max_mail:
             asyncio.get_running_loop().call_soon(self.preempt)
 
-    def _stop(self, choice: int) -> None:
-        """An engine does not know of stop strings, and would run on."""
+    def _stop_choice(self, choice: int) -> None:
+        """Engines know nothing of stop strings, so they have to be told."""
         if self._stream:
             self._stream.stop_choice(choice)
         else:
-            self._context.engine.send(messages.Stop(self._job_id, choice))
+            self._engine.send(messages.Stop(self._job_id, choice))
 
     async def _await_lease(self, node: Node) -> Leased:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(OVERDUE_AFTER_S):
+            async with asyncio.timeout(LEASE_OVERDUE_AFTER_S):
                 return await self._expect(Leased)
         # Requests that are bound for other nodes must not wait behind this one.
-        self._context.engine.send(messages.Park(self._job_id))
+        self._engine.send(messages.Park(self._job_id))
         node.overdue += 1
         try:
             return await self._expect(Leased)
         finally:
             node.overdue -= 1
 
-    def _measure_tokens(self) -> None:
-        request, telemetry = self._request, self._context.telemetry
-        if self._samples and not request.probe:
-            last_s, request.last_token_s = request.last_token_s, request.timeline.elapsed_s
-            if last_s is None:
-                telemetry.ttft_s.observe(request.last_token_s + (request.upstream_s or 0))
-            else:
-                telemetry.itl_s.observe(request.last_token_s - last_s)
+    def _count_bytes(self, push: KVPush) -> None:
+        counted, self._counted_bytes = self._counted_bytes, push.size_bytes
+        self._context.metrics.note_sent(self._request, push, self._counted_bytes - counted)
 
-    def _measure_transfer(self) -> None:
-        assert self._destination
-        if (push := self._destination.push).in_flight_s and not self._request.probe:
-            self._context.telemetry.transfer_bytes.observe(push.size_bytes)
-            self._context.telemetry.transfer_rate.observe(push.size_bytes / push.in_flight_s)
-
-    def _count_bytes(self) -> None:
-        assert self._destination
-        push = self._destination.push
-        new_bytes, self._counted_bytes = (
-            push.size_bytes - self._counted_bytes,
-            push.size_bytes,
-        )
-        self._request.route.transferred_bytes += new_bytes
-        if not self._request.probe:
-            self._context.sent_bytes[push.link_set.transport] += new_bytes
-
-    async def _report_flush(self) -> bool:
-        assert self._destination
+    async def _report_flush(self, push: KVPush) -> bool:
         try:
-            await self._destination.push.finish()
+            await push.finish()
         except TransferError as error:
             message = f"the KV transfer failed: {error}"
             self._post(NodeFault(errors.ERROR_REASON_TRANSFER_FAILED, message))
@@ -238,14 +232,14 @@ class Placement:
         return True
 
     async def _wind_down(self, stream: StageStream) -> None:
-        """Neither pool may reuse a block under a put in flight."""
-        landed = not self._destination or await self._report_flush()
-        self._context.engine.release(self._job_id)
+        """Frees both sides only after the puts have ended: neither may reuse a block under one."""
+        landed = not self._push or await self._report_flush(self._push)
+        self._engine.release(self._job_id)
         if landed:
             await stream.release()
         else:
             stream.abandon()  # Bytes may still be on their way, so the node must fence them.
-        if self._destination:
+        if self._push:
             self._context.wait_queue.note_room()
 
     async def _expect(self, kind: type[T]) -> T:

@@ -1,4 +1,4 @@
-"""Requests of the server's own: the deep health check, and the way back in for a failed node."""
+"""Synthetic requests: for the deep health check, and to readmit a node that has failed."""
 
 import asyncio
 import logging
@@ -15,6 +15,7 @@ from prefill_server.routing.connections import Connections
 from prefill_server.routing.context import RoutingContext
 from prefill_server.routing.faults import NodeFault, NodeFull
 from prefill_server.routing.placement import Placement, Preemption
+from prefill_server.routing.stages import run_stages
 
 log = logging.getLogger(__name__)
 
@@ -27,17 +28,17 @@ class Probes:
     def __init__(self, context: RoutingContext, connections: Connections) -> None:
         self.running = 0
         self._context, self._connections = context, connections
-        self._trials: dict[Node, asyncio.Task[None]] = {}
+        self._clearing: dict[Node, asyncio.Task[None]] = {}
         self._check: asyncio.Task[tuple[bool, str]] | None = None
 
     def suspect(self, node: Node, why: str) -> None:
         """Keeps requests from a node until a probe has gone through it."""
         node.why_suspect = node.why_unusable = why
-        if node not in self._trials:
-            self._trials[node] = asyncio.create_task(self._try_until_cleared(node))
+        if node not in self._clearing:
+            self._clearing[node] = asyncio.create_task(self._probe_until_cleared(node))
 
     async def check(self, nodes: Sequence[Node], local_too: bool) -> tuple[bool, str]:
-        """Whether a token can be had, and the story. Checks that overlap share one probe."""
+        """Whether a token can be generated, and why. Concurrent checks share one probe."""
         if not self._check or self._check.done():
             self._check = asyncio.create_task(self._check_any(nodes, local_too))
         return await asyncio.shield(self._check)
@@ -51,15 +52,18 @@ class Probes:
             return False, "no decode node is usable"
         if self._context.engine.paused or (best and best.paused):
             return True, "paused, so no token was asked for"
-        where, served = best.address if best else "this server alone", self._context.deliveries
+        where, served = (
+            best.address if best else "this server alone",
+            self._context.metrics.deliveries,
+        )
         if not (why_not := await self._probe(best)):
             return True, f"generated a token through {where}"
-        sound = not (self._context.engine.stalled_s or (best and best.why_suspect))
-        if sound and self._context.deliveries > served:
+        healthy = not (self._context.engine.stalled_s or (best and best.why_suspect))
+        if healthy and self._context.metrics.deliveries > served:
             return True, "too busy for a probe, but requests are getting tokens"
         return False, f"no token came through {where}: {why_not}"
 
-    async def _try_until_cleared(self, node: Node) -> None:
+    async def _probe_until_cleared(self, node: Node) -> None:
         pause_s = FIRST_PAUSE_S
         while node.why_suspect:  # A restart clears it too.
             await asyncio.sleep(pause_s)
@@ -68,11 +72,11 @@ class Probes:
                     log.info("decode node %s: passed a probe", node.address)
                     node.why_suspect = ""
                 pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
-        del self._trials[node]
+        del self._clearing[node]
 
     async def _probe(self, node: Node | None) -> str:
         """Returns what went wrong, or ""."""
-        placement = Placement(self._context, _request())
+        placement = Placement(self._context, request := _request())
         self.running += 1
         try:
             async with asyncio.timeout(PROBE_TIMEOUT_S):
@@ -80,13 +84,10 @@ class Probes:
                 if node and node.why_unusable:
                     return node.why_unusable
                 if node:
-                    await placement.allocate(node, self._connections.of(node), lambda: True)
-                await placement.prefill()
-                if node:
-                    await placement.flush()
-                    await placement.load_cache()
-                    placement.generate()
-                    await placement.receive_tokens()
+                    await placement.allocate(
+                        node, self._connections.of(node), can_leave=lambda: True
+                    )
+                await run_stages(request, placement)
             return ""
         except TimeoutError:
             return f"it took over {PROBE_TIMEOUT_S:g} s"
@@ -102,7 +103,16 @@ class Probes:
 
 
 def _request() -> Request:
-    name, salt = "probe", secrets.token_hex(8)  # A new salt, so that KV has to move.
+    name, salt = "probe", secrets.token_hex(8)  # A new salt defeats the cache, so KV has to move.
     output = OutputState([Choice(0, SAMPLING)])
     timeline = Timeline(name, asyncio.get_running_loop().time)
-    return Request(name, [0], CacheKeyExtras(salt), SAMPLING, output, False, timeline, probe=True)
+    return Request(
+        id=name,
+        prompt=[0],
+        cache_extras=CacheKeyExtras(salt),
+        sampling=SAMPLING,
+        output=output,
+        local_only=False,
+        timeline=timeline,
+        probe=True,
+    )

@@ -1,4 +1,4 @@
-"""Finds a request a place: blocks here and, unless it runs locally, a lease on a decode node."""
+"""Places a request: blocks here and, unless it runs locally, a lease on a decode node."""
 
 import asyncio
 import contextlib
@@ -18,13 +18,14 @@ from prefill_server.request import Request
 from prefill_server.routing.candidates import Candidates
 from prefill_server.routing.connections import Connections
 from prefill_server.routing.context import RoutingContext
+from prefill_server.routing.failover import Failover
 from prefill_server.routing.faults import NodeFault, NodeFull
 from prefill_server.routing.placement import Placement
 from prefill_server.routing.probes import Probes
 
 log = logging.getLogger(__name__)
 
-# A stream pauses while it looks for a new place, so few look at once, and none for long.
+# A stream pauses while it moves to another node, so only a few move at once, with a short timeout.
 MAX_MOVING = 16
 MOVE_TIMEOUT_S = 2.0
 
@@ -33,7 +34,7 @@ class AllFull(Exception):
     """Every node that could take the request is full or stalled for now."""
 
 
-class AdapterDue(Exception):
+class AdapterPending(Exception):
     """No node has the request's adapter yet, but it is on its way."""
 
 
@@ -46,6 +47,7 @@ class Router:
         self,
         settings: PrefillSettings,
         context: RoutingContext,
+        *,
         fleet: Fleet,
         connections: Connections,
         probes: Probes,
@@ -57,7 +59,7 @@ class Router:
         self._candidates = Candidates(settings, fleet.nodes, context.block_size)
         self._clock = asyncio.get_running_loop().time
         self._moving = 0
-        self._trial = asyncio.Lock()
+        self.failover = Failover(probes, context.telemetry)
 
     async def place(self, request: Request) -> Placement:
         request.timeline.enter("queue")
@@ -71,7 +73,7 @@ class Router:
             ) from None
 
     def should_move(self, request: Request, placement: Placement) -> bool:
-        """Off a draining node, or off this server once it is not the idle one that it was."""
+        """True on a draining node, or when `--split auto` kept it here and others have come."""
         if placement.node:
             wanted = placement.node.draining
         else:
@@ -86,7 +88,7 @@ class Router:
         )
 
     async def move(self, request: Request) -> Placement | None:
-        """A new place, taken before the old one is given up. None if there is none just now."""
+        """Makes a new placement while the old one still stands. None if there is no room now."""
         reason, faults = request.route.reason, request.faults.count
         request.timeline.enter("queue")
         self._moving += 1
@@ -98,36 +100,19 @@ class Router:
                     if not (self._settings.fallback and request.route.decode_node):
                         raise
                     placement = await self._fall_back(request)
-        except (TimeoutError, AllFull, AdapterDue, NoNode):
+        except (TimeoutError, AllFull, AdapterPending, NoNode):
             request.route.reason, request.stay_until = reason, self._clock() + MOVE_TIMEOUT_S
             request.timeline.enter("decode")
             return None
         finally:
             self._moving -= 1
-            request.faults.count = faults  # The request may yet need its attempts.
+            request.faults.count = faults  # A move does not use up --max-attempts.
         request.route.moves += 1
         return placement
 
     def note_preemption(self, request: Request) -> None:
         request.route.evictions += 1
         self._context.telemetry.preemptions.inc()
-
-    def note_failover(self, request: Request, placement: Placement, fault: NodeFault) -> None:
-        request.route.failovers += 1
-        self._context.telemetry.failovers.inc()
-        self._note_fault(request, placement, fault)
-
-    def _note_fault(self, request: Request, placement: Placement, fault: NodeFault) -> None:
-        node = placement.node
-        assert node
-        log.warning("request %s: decode node %s failed: %s", request.id, node.address, fault)
-        self._probes.suspect(node, str(fault))
-        at_start = placement.starting and not node.draining
-        request.faults.add(node.address, request.timeline.current, fault, at_start)
-
-    def turn_to_start(self, request: Request) -> contextlib.AbstractAsyncContextManager[None]:
-        """Requests that began as a node died start one by one, so that only one is blamed."""
-        return self._trial if request.faults.fatal_starts else contextlib.nullcontext()
 
     async def _place(self, request: Request) -> Placement:
         if request.local_only or self._settings.local_only:
@@ -151,39 +136,39 @@ class Router:
 
     async def _place_split(self, request: Request) -> Placement:
         while True:
-            with contextlib.suppress(AdapterDue):
-                return await self._place_in_turn(request)
-            await asyncio.sleep(REFRESH_INTERVAL_S)  # out of the line, where it would block others
+            with contextlib.suppress(AdapterPending):
+                return await self._place_in_order(request)
+            await asyncio.sleep(REFRESH_INTERVAL_S)  # outside the wait queue, so as to block nobody
 
-    async def _place_in_turn(self, request: Request) -> Placement:
+    async def _place_in_order(self, request: Request) -> Placement:
         wait_queue = self._context.wait_queue
         if not wait_queue:
             with contextlib.suppress(AllFull):
                 return await self._try_nodes(request)
-        async with wait_queue.join(request.rank) as first:
+        async with wait_queue.join(request.queue_key) as first:
             while True:
                 await first.wait()
                 with contextlib.suppress(AllFull):
                     return await self._try_nodes(request)
-                # Other prefill servers free room too, and nothing announces that.
+                # Poll as well: nothing announces the room that other prefill servers free.
                 await wait_queue.wait_for_room(max_s=REFRESH_INTERVAL_S)
 
     async def _try_nodes(self, request: Request) -> Placement:
-        """Gives its own blocks back after each refusal, so the pools never wait on each other."""
+        """Frees the local blocks after each refusal, so the two pools cannot deadlock."""
         full: set[Node] = set()
         clock, spent_s = self._clock, 0.0
         while request.faults.count < self._settings.max_attempts:
             if not (full or self._candidates.acceptable(request, full)):
-                # With somewhere else to run, no request waits for a node that has gone silent.
+                # Under --fallback the request can run here, so it does not wait for a silent node.
                 await self._fleet.recheck(slow_too=not self._settings.fallback)
             if not self._candidates.acceptable(request, full):
                 break
             placement = await self._reserve(request)
-            if self._stays(request, placement):
+            if self._stays_local(request, placement):
                 return placement
             accept, hints = self._candidates.acceptable(request, full), self._hints(request)
             if not (picked := accept and self._balancer.pick(accept, hints)):
-                placement.close()  # The nodes went while it waited for its turn.
+                placement.close()  # The nodes became unusable while it waited for its blocks.
                 continue
             (node, request.route.reason), began_at = picked, clock()
             self._balancer.remember(node, hints)
@@ -191,13 +176,12 @@ class Router:
             try:
                 with _closed_on_error(placement):
                     can_leave = partial(self._candidates.can_leave, request, node)
-                    await placement.allocate(node, self._connections.of(node), can_leave)
+                    await placement.allocate(node, self._connections.of(node), can_leave=can_leave)
                 return placement
             except NodeFull:
                 full.add(node)
             except NodeFault as fault:
-                self._context.telemetry.retries.inc()
-                self._note_fault(request, placement, fault)
+                self.failover.note_retry(request, placement, fault)
                 spent_s += clock() - began_at
             request.timeline.resume_queue()
             if spent_s > self._settings.retry_budget:
@@ -206,8 +190,8 @@ class Router:
         if not self._settings.fallback:
             if full or any(node.stalled and not node.draining for node in nodes):
                 raise AllFull
-            if any(self._adapter_sync.is_due(node, adapter) for node in nodes):
-                raise AdapterDue
+            if any(self._adapter_sync.is_pending(node, adapter) for node in nodes):
+                raise AdapterPending
         raise NoNode(self._candidates.explain(request, full))
 
     async def _reserve(self, request: Request) -> Placement:
@@ -216,9 +200,9 @@ class Router:
             await placement.reserve()
         return placement
 
-    def _stays(self, request: Request, placement: Placement) -> bool:
+    def _stays_local(self, request: Request, placement: Placement) -> bool:
         """Under `--split auto`, keeps a request here when splitting it would gain nothing."""
-        if self._settings.split == "always" or request.output.begun or request.gate:
+        if self._settings.split == "always" or request.output.begun or request.awaits_decode_call:
             return False
         if not self._is_alone():
             return False
@@ -229,7 +213,7 @@ class Router:
         return True
 
     def _is_alone(self) -> bool:
-        return self._context.engine.jobs - self._probes.running <= 1
+        return self._context.engine.open_jobs - self._probes.running <= 1
 
     def _hints(self, request: Request) -> Hints:
         if not self._balancer.takes_hints:

@@ -1,4 +1,4 @@
-"""The prefill server's end of the stream to a decode node. Protobuf and gRPC errors stop here."""
+"""The prefill server's end of a stage stream. It turns protobuf and gRPC errors into plain data."""
 
 import asyncio
 import math
@@ -49,20 +49,20 @@ class StageStream:
     """Sending never blocks. Replies, and the stream's failure, go to `post`."""
 
     def __init__(
-        self, connection: Connection, post: Callable[[Reply], None], progress: Callable[[], int]
+        self, connection: Connection, *, post: Callable[[Reply], None], progress: Callable[[], int]
     ) -> None:
-        self._link, self._feed = connection.link, connection.feed
+        self._link_set, self._feed = connection.link_set, connection.feed
         self._post, self._progress = post, progress
         self._outbox: asyncio.Queue[pb.RelayRequest | None] = asyncio.Queue()
         self._call = connection.stub.Relay(self._outgoing())
         self._silent_beats, self._heard, self._leased = 0, False, False
         self._tags: list[int] = []  # on the feed, from GENERATE on
-        self._lease_at_risk = True  # the node may hold blocks that it thinks we could write to
+        self._lease_at_risk = True  # The node may hold blocks that it thinks we could write to.
         self._loop = asyncio.get_running_loop()
-        self._timer = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._beat)
+        self._timer = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._heartbeat)
         self._reader = asyncio.create_task(self._read())
 
-    def allocate(self, request: Request, fingerprint: Mapping[str, str], ranks: int) -> None:
+    def allocate(self, request: Request, fingerprint: Mapping[str, str], *, ranks: int) -> None:
         left_s = request.deadline - self._loop.time()
         allocate = pb.Allocate(
             request_id=request.id,
@@ -79,8 +79,8 @@ class StageStream:
             probe=request.probe,
             linger=True,
             traceparent=request.traceparent,
-            transport=self._link.transport,
-            epochs=self._link.epochs,
+            transport=self._link_set.transport,
+            epochs=self._link_set.epochs,
             ranks=ranks,
             timeout_ms=max(1, math.ceil(1000 * left_s)) if left_s < 2**31 / 1000 else 0,
         )
@@ -96,7 +96,7 @@ class StageStream:
         self._outbox.put_nowait(pb.RelayRequest(generate=generate))
 
     def stop_choice(self, index: int) -> None:
-        if self._tags:  # Or GENERATE will leave it out.
+        if self._tags:  # Before GENERATE there is no need: that leaves the choice out.
             self._outbox.put_nowait(pb.RelayRequest(stop_choice=pb.StopChoice(index=index)))
 
     async def release(self) -> None:
@@ -108,14 +108,14 @@ class StageStream:
         self.abandon()
 
     def abandon(self) -> None:
-        """Ends the stream without giving our word that the writing has stopped."""
+        """Ends the stream without confirming that our puts have stopped."""
         self._timer.cancel()
         self._call.cancel()
         for tag in self._tags:
             self._feed.unsubscribe(tag)
         if self._lease_at_risk:
-            # Where the node cannot fence us, it waits for this.
-            self._link.close("a lease on it ended unconfirmed")
+            # A node that cannot fence the links, as on shared memory, waits for them to close.
+            self._link_set.close("a lease on it ended unconfirmed")
 
     async def _outgoing(self) -> AsyncIterator[pb.RelayRequest]:
         while (message := await self._outbox.get()) is not None:
@@ -131,8 +131,8 @@ class StageStream:
             reason = errors.ERROR_REASON_CONNECTION_RESET
             self._post(token or NodeFault(reason, "its token feed ended"))
 
-    def _beat(self) -> None:
-        # Beats are counted, not timed, so that a pause of this process is not blamed on the node.
+    def _heartbeat(self) -> None:
+        # Silence is counted in beats, so that a pause of this process is not blamed on the node.
         self._silent_beats += 1
         if self._silent_beats > SILENCE_LIMIT_BEATS:
             silence_s = SILENCE_LIMIT_BEATS * HEARTBEAT_INTERVAL_S
@@ -143,7 +143,7 @@ class StageStream:
         if not self._tags:
             heartbeat = pb.Heartbeat(progress=self._progress())
             self._outbox.put_nowait(pb.RelayRequest(heartbeat=heartbeat))
-        self._timer = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._beat)
+        self._timer = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._heartbeat)
 
     async def _read(self) -> None:
         ending: Ending = NodeFault(errors.ERROR_REASON_CONNECTION_RESET, "its stream ended early")
@@ -160,25 +160,25 @@ class StageStream:
         finally:  # also when the channel is closed, which arrives as a cancellation
             self._post(ending)
 
-    def _ending(self, told: int, message: str) -> Ending:
-        if told not in (errors.ERROR_REASON_UNSPECIFIED, errors.ERROR_REASON_LEASE_LOST):
+    def _ending(self, reason_sent: int, message: str) -> Ending:
+        if reason_sent not in (errors.ERROR_REASON_UNSPECIFIED, errors.ERROR_REASON_LEASE_LOST):
             self._lease_at_risk = False
-        # An adapter that has just gone is no fault either, and the next status will show it.
-        if told in (errors.ERROR_REASON_NODE_FULL, errors.ERROR_REASON_UNKNOWN_ADAPTER):
+        # An adapter that was just unloaded is no fault either: the next status will show it.
+        if reason_sent in (errors.ERROR_REASON_NODE_FULL, errors.ERROR_REASON_UNKNOWN_ADAPTER):
             return NodeFull(message)
-        if told == errors.ERROR_REASON_SAMPLING_FAILED:
+        if reason_sent == errors.ERROR_REASON_SAMPLING_FAILED:
             return Rejected(message)
-        return NodeFault(self._blame(told), message)
+        return NodeFault(self._client_reason(reason_sent), message)
 
-    def _blame(self, told: int) -> errors.ErrorReason:
-        """What a client should hear of the reason that the node gave, if it gave one."""
-        if not told:
+    def _client_reason(self, reason_sent: int) -> errors.ErrorReason:
+        """The reason to give the client, from the node's own, which is 0 if it sent none."""
+        if not reason_sent:
             reset = errors.ERROR_REASON_CONNECTION_RESET
             return reset if self._heard else errors.ERROR_REASON_CONNECT_FAILED
-        lost_in_transfer = told == errors.ERROR_REASON_LEASE_LOST and self._lease_at_risk
-        if lost_in_transfer or told == errors.ERROR_REASON_TRANSFER_FAILED:
+        lost_in_transfer = reason_sent == errors.ERROR_REASON_LEASE_LOST and self._lease_at_risk
+        if lost_in_transfer or reason_sent == errors.ERROR_REASON_TRANSFER_FAILED:
             return errors.ERROR_REASON_TRANSFER_FAILED
-        if self._leased or told == errors.ERROR_REASON_INTERNAL:
+        if self._leased or reason_sent == errors.ERROR_REASON_INTERNAL:
             return errors.ERROR_REASON_NODE_FAILED
         return errors.ERROR_REASON_ALLOCATION_REFUSED
 

@@ -16,8 +16,8 @@ from kvrelay.v1.decode_pb2 import FollowRequest, FollowResponse
 from serving import proto_convert
 
 OPEN_TIMEOUT_S = 4.0
-# gRPC accepts one new call in a turn of the event loop, so turns must stay short.
-STREAMS_A_TURN = 8
+# gRPC accepts only one new call in each iteration of the event loop, so yield to it often.
+STREAMS_PER_YIELD = 8
 
 Reader = Callable[[int | Logprobs | BeamStep | None], None]  # None: the feed has ended
 
@@ -55,8 +55,11 @@ class TokenFeedReader:
         self._call.cancel()
 
     async def _read(self) -> None:
-        """Asks for more only when it has dealt with the last. So when this server falls behind,
-        tokens gather on the node, and several go to a client in one message."""
+        """Asks for the next message only after delivering the last.
+
+        So if this server falls behind, tokens are batched on the node, and reach each client
+        several to a message.
+        """
         try:
             with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
                 while True:
@@ -78,5 +81,5 @@ class TokenFeedReader:
             if reader := self._readers.get(tag):
                 for token in tokens:
                     reader(token)
-            if count % STREAMS_A_TURN == 0:
+            if count % STREAMS_PER_YIELD == 0:
                 await asyncio.sleep(0)

@@ -1,4 +1,4 @@
-"""The line in which requests wait for room on a decode node."""
+"""The queue in which requests wait for free KV blocks on a decode node."""
 
 import asyncio
 import bisect
@@ -7,8 +7,10 @@ from collections.abc import AsyncIterator
 
 
 class WaitQueue:
-    """Only its oldest request may ask for room. So a large request is not passed by small ones for
-    ever, and one that was evicted in mid-answer goes before those that have not begun."""
+    """Only the request at the head may ask for a lease.
+
+    So small requests cannot starve a large one, and a preempted request goes before newer ones.
+    """
 
     def __init__(self) -> None:
         self._places: list[tuple[float, int, asyncio.Event]] = []
@@ -27,10 +29,10 @@ class WaitQueue:
         self._room_freed.clear()
 
     @contextlib.asynccontextmanager
-    async def join(self, rank: float) -> AsyncIterator[asyncio.Event]:
-        """Gives an event that is set while the request is first."""
+    async def join(self, queue_key: float) -> AsyncIterator[asyncio.Event]:
+        """Yields an event that is set while the request is at the head."""
         first = asyncio.Event()
-        place = (rank, id(first), first)
+        place = (queue_key, id(first), first)
         bisect.insort(self._places, place)
         self._mark_first()
         try:

@@ -1,1 +1,1 @@
-"""Tensor parallelism: rank 0 is the server, and the other ranks do as it says."""
+"""A server's other TP ranks: how they connect to rank 0, and how each moves its own heads' KV."""

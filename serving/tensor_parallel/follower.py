@@ -1,4 +1,4 @@
-"""A rank after the first: it makes each step that it is sent, and moves its own heads' KV."""
+"""A follower rank's side of KV transfer: it answers rank 0's calls, for its own heads."""
 
 import asyncio
 import contextlib
@@ -8,104 +8,86 @@ from socket import socket
 from typing import Any
 
 from common.addresses import Address
-from engine.batch import Batch
-from engine.distributed.sharding import HeadRoute, head_routes
-from engine.kv_cache.push import KVPush, LinkSet, open_links
-from engine.models.lora import AdapterFiles, parse_adapter
-from engine.plan import PushChunk
-from engine.startup import LoadedModel
-from kv_transfer.grpc_transport import GrpcReceiver
-from kv_transfer.interface import Link, Receiver, Region, Sender, TransferError
-from serving.tensor_parallel.channel import RpcChannel, StepChannel
+from engine.distributed.sharding import HeadRoute, Shard, head_routes
+from engine.kv_cache.links import LinkSet, open_links
+from engine.kv_cache.push import PushTable
+from engine.kv_cache.storage import KVStorage
+from kv_transfer.interface import Link, Receiver, Sender, TransferError
+from serving.tensor_parallel.rpc import RpcChannel
 
 
-class Follower:
+class TPFollower:
     def __init__(
         self,
-        model: LoadedModel,
         calls: socket,
+        *,
+        storage: KVStorage,
+        pushes: PushTable,
+        shard: Shard,
+        kv_heads: int,
         senders: Mapping[str, Sender],
         receivers: Mapping[str, Receiver],
     ) -> None:
         self.dismissed = False
-        self._model, self._senders, self._receivers = model, senders, receivers
+        self._storage, self._pushes, self._shard, self._kv_heads = storage, pushes, shard, kv_heads
+        self._senders, self._receivers = senders, receivers
         self._loop = asyncio.get_running_loop()
-        self._connecting: dict[int, asyncio.Task[dict[HeadRoute, Link]]] = {}  # by bundle
-        self._link_sets: dict[int, LinkSet] = {}
-        self._pushes: dict[int, KVPush] = {}  # unless their links had been closed
-        self._pushed, self._stepped = Counter[int](), asyncio.Event()
+        self._connecting: dict[int, asyncio.Task[dict[HeadRoute, Link]]] = {}  # by link set
+        self._chunks_pushed, self._stepped = Counter[int](), asyncio.Event()
         names = ("connect", "close_links", "finish_push", "fence", "checksum", "dismiss")
-        self.calls = RpcChannel(calls, {name: getattr(self, f"_{name}") for name in names})
-        if isinstance(receiver := receivers.get("grpc"), GrpcReceiver):
-            receiver.may_write = self._may_write
+        self.channel = RpcChannel(calls, {name: getattr(self, f"_{name}") for name in names})
 
-    def follow(self, steps: StepChannel) -> None:
-        """On a thread of its own. It ends only by raising."""
-        model = self._model
-        while True:
-            facts, parts = steps.receive()
-            if "adapter" in facts:
-                files = AdapterFiles(*parts) if parts else None
-                adapter = files and parse_adapter(files, model.lora_targets, model.hidden_size)
-                model.worker.set_adapter(facts["adapter"], adapter.deltas if adapter else {})
-                continue
-            push_chunks = filter(None, map(self._push_chunk, facts["push_chunks"]))
-            model.worker.run(Batch.unpack(facts, parts), list(push_chunks))
-            if numbers := [told["push"] for told in facts["push_chunks"]]:
-                self._loop.call_soon_threadsafe(self._note_pushed, numbers)
+    def note_pushed(self, push_ids: list[int]) -> None:
+        """Called on the thread that runs the steps, with the push id of each chunk of a step."""
 
-    def _push_chunk(self, told: dict[str, Any]) -> PushChunk | None:
-        if not (push := self._pushes.get(told["push"])):
-            if not (link_set := self._link_sets.get(told["link_set"])):
-                return None
-            regions = [Region(address, bytes.fromhex(key)) for address, key in told["regions"]]
-            push = KVPush(link_set, regions, told["pool_blocks"])
-            self._pushes[told["push"]] = push
-        return PushChunk(push, told["runs"])
+        def note() -> None:
+            self._chunks_pushed.update(push_ids)
+            self._stepped.set()
 
-    def _note_pushed(self, numbers: list[int]) -> None:
-        self._pushed.update(numbers)
-        self._stepped.set()
+        self._loop.call_soon_threadsafe(note)
 
-    async def _connect(self, link_set: int, transport: str, targets: list[str]) -> list[Any]:
-        shard = self._model.tp_group.shard
+    async def may_write(self, epoch: int, ranges: list[tuple[int, int]]) -> bool:
+        """Asks rank 0, which has the leases."""
+        blocks = self._storage.layout.blocks_at(ranges)
+        with contextlib.suppress(TransferError):
+            return bool(await self.channel.call("may_write", epoch=epoch, blocks=blocks))
+        return False
+
+    async def _connect(self, link_set_id: int, transport: str, targets: list[str]) -> list[Any]:
         if transport not in self._senders:
-            raise TransferError(f"rank {shard.rank} cannot send by {transport}")
-        every = head_routes(shard.ranks, len(targets), self._model.kv_heads)
-        addresses = list(map(Address.parse, targets))
-        opening = open_links(self._senders[transport], every, shard.rank, addresses)
-        self._connecting[link_set] = asyncio.create_task(opening)
-        links = await self._connecting[link_set]
-        self._link_sets[link_set] = LinkSet(links)
+            raise TransferError(f"rank {self._shard.rank} cannot send by {transport}")
+        opening = open_links(
+            self._senders[transport],
+            head_routes(self._shard.ranks, len(targets), self._kv_heads),
+            rank=self._shard.rank,
+            targets=list(map(Address.parse, targets)),
+        )
+        self._connecting[link_set_id] = asyncio.create_task(opening)
+        links = await self._connecting[link_set_id]
+        self._pushes.link_sets[link_set_id] = LinkSet(links)
         return [(link.epoch, link.lanes) for link in links.values()]
 
-    async def _close_links(self, link_set: int, cause: str) -> None:
-        if opening := self._connecting.pop(link_set, None):
+    async def _close_links(self, link_set_id: int, cause: str) -> None:
+        if opening := self._connecting.pop(link_set_id, None):
             with contextlib.suppress(TransferError):
                 await opening
-                self._link_sets.pop(link_set).close(cause)
+                self._pushes.link_sets.pop(link_set_id).close(cause)
 
-    async def _finish_push(self, push: int, push_chunks: int) -> int:
-        while self._pushed[push] < push_chunks:
+    async def _finish_push(self, push_id: int, chunks: int) -> int:
+        while self._chunks_pushed[push_id] < chunks:
             self._stepped.clear()
             await self._stepped.wait()
-        del self._pushed[push]
-        if not (finishing := self._pushes.pop(push, None)):
+        del self._chunks_pushed[push_id]
+        if not (push := self._pushes.close(push_id)):
             raise TransferError("its data connection had been closed")
-        await finishing.finish()
-        return finishing.size_bytes
+        await push.finish()
+        return push.size_bytes
 
     async def _fence(self, transport: str, epochs: list[int]) -> None:
         await asyncio.gather(*map(self._receivers[transport].fence, epochs))
 
     async def _checksum(self, blocks: list[int], heads: list[int]) -> int:
-        return await self._model.worker.storage.checksum(blocks, range(*heads))
+        return await self._storage.checksum(blocks, range(*heads))
 
     async def _dismiss(self) -> None:
         self.dismissed = True
-
-    async def _may_write(self, epoch: int, ranges: list[tuple[int, int]]) -> bool:
-        blocks = self._model.worker.storage.blocks_at(ranges)
-        with contextlib.suppress(TransferError):
-            return bool(await self.calls.call("may_write", epoch=epoch, blocks=blocks))
-        return False

@@ -7,36 +7,37 @@ import time
 from pathlib import Path
 
 from cli.main import main
+from engine.executor import Executor
+from engine.kv_cache.layout import KVLayout
 from engine.kv_cache.storage import KVStorage
-from engine.worker import Worker
 from kv_transfer.push import LinkPush
 
 POISON = [13, 13, 13]
 POISON_SEED = 666
-ranges, launch = KVStorage.ranges, Worker.launch
+ranges, launch = KVLayout.ranges, Executor.launch
 
 
-def wrong_ranges(pool, *arguments):
+def wrong_ranges(layout, *arguments):
     """The first block sent is overwritten with the bytes of the one after it."""
-    (source, target, _), *_ = right = ranges(pool, *arguments)
-    size = pool.shape.block_layer_bytes
+    (source, target, _), *_ = right = ranges(layout, *arguments)
+    size = layout.kv_heads * layout.head_bytes
     return [*right, (source + size, target, size)]
 
 
 def corrupt():
-    KVStorage.ranges = wrong_ranges
+    KVLayout.ranges = wrong_ranges
 
 
 def slow():
     """Every step takes a while, so that a test can act in the middle of an answer."""
-    Worker.launch = lambda worker, chunks: time.sleep(0.01) or launch(worker, chunks)
+    Executor.launch = lambda executor, chunks: time.sleep(0.01) or launch(executor, chunks)
 
 
 def switched():
     """Slow, and has whichever fault `Server.switch` last named."""
     switch = Path(os.environ["FAULT_SWITCH"])
 
-    def step(worker, chunks):
+    def step(executor, chunks):
         time.sleep(0.01 if sys.argv[2] == "decode" else 0)
         while switch.read_text() == "hang":
             time.sleep(0.05)
@@ -47,7 +48,7 @@ def switched():
         seeds = [draw.sampling.seed for chunk in chunks for draw in chunk.sample_requests]
         if sys.argv[2] == "decode" and POISON_SEED in seeds:
             raise RuntimeError("a planted fault")
-        return launch(worker, chunks)
+        return launch(executor, chunks)
 
     def switched_ranges(*arguments):
         if (fault := switch.read_text()) == "corrupt once":
@@ -58,7 +59,7 @@ def switched():
         due = time.monotonic() + 0.3
         return (lambda: time.monotonic() > due) if switch.read_text() == "late puts" else lambda: 1
 
-    Worker.launch, KVStorage.ranges, KVStorage.when_written = step, switched_ranges, late
+    Executor.launch, KVLayout.ranges, KVStorage.when_written = step, switched_ranges, late
 
 
 def drop_link():
@@ -75,12 +76,12 @@ def drop_link():
 
 
 def crash():
-    def step(worker, chunks):
+    def step(executor, chunks):
         if any(chunk.tokens == POISON for chunk in chunks):
             raise RuntimeError("a planted fault")
-        return launch(worker, chunks)
+        return launch(executor, chunks)
 
-    Worker.launch = step
+    Executor.launch = step
 
 
 if __name__ == "__main__":

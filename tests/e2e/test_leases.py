@@ -43,7 +43,7 @@ async def peer(request, node, model):
 
         async def allocate(**changes):
             fields = {
-                "fingerprint": {"parts": with_protocol(model.fingerprint)},
+                "fingerprint": {"parts": with_protocol(model.info.fingerprint)},
                 "prompt": [1] * 40,
                 "choices": [{}],
                 "sampling": {"max_tokens": 9, "top_p": 1},
@@ -110,7 +110,8 @@ async def test_the_grpc_transport_writes_only_within_a_lease(peer, model):
     push, pool = LinkPush(link, Region()), model.worker.storage
     leased = call.lease.tables[0].blocks
     push.put(
-        pool.ranges(1, [(0, block, 1) for block in leased], 8, *head_routes(1, 1, 2)), lambda: True
+        pool.layout.ranges(1, [(0, block, 1) for block in leased], 8, *head_routes(1, 1, 2)),
+        lambda: True,
     )
     await push.finish()
     push = LinkPush(link, Region())
@@ -123,7 +124,7 @@ async def test_the_grpc_transport_writes_only_within_a_lease(peer, model):
 async def test_bad_streams_are_refused(peer, model):
     allocate, _ = peer
     with fails("FAILED_PRECONDITION", "FINGERPRINT_MISMATCH", "protocol"):
-        await allocate(fingerprint={"parts": model.fingerprint | {"protocol": "0"}})
+        await allocate(fingerprint={"parts": model.info.fingerprint | {"protocol": "0"}})
     with fails("INVALID_ARGUMENT", "TOO_LONG", "128"):
         await allocate(prompt=[1] * 120)
     with fails("INVALID_ARGUMENT", "INVALID_FIELD", "generate came out of order"):

@@ -7,6 +7,7 @@ import pytest
 from common.errors import StartupError
 from common.settings import EngineSettings
 from engine import startup
+from engine.kv_cache import sizing
 from engine.startup import load_model
 from tests.engine.steps import random_prompts, run_shuffled, worst_error
 from tests.models import save_model, true_logits
@@ -63,15 +64,17 @@ def test_the_older_rope_keys_are_read(folder, scaling):
 
 def test_eos_ids_come_from_the_generation_config_first(folder):
     edit(folder, "generation_config.json", eos_token_id=[3, 4])
-    assert load(folder).eos_token_ids == {3, 4}
+    assert load(folder).info.eos_token_ids == {3, 4}
     (folder / "generation_config.json").unlink()
-    assert load(folder).eos_token_ids == {257}
+    assert load(folder).info.eos_token_ids == {257}
 
 
 def test_the_fingerprint_follows_content_not_files(tiny, folder, tmp_path):
     def differences(other, **settings):
-        theirs = load(other, **settings).fingerprint
-        return {part for part, value in load(tiny).fingerprint.items() if theirs[part] != value}
+        theirs = load(other, **settings).info.fingerprint
+        return {
+            part for part, value in load(tiny).info.fingerprint.items() if theirs[part] != value
+        }
 
     assert not differences(save_model(tmp_path / "sharded", shard_size="50KB"), kv_blocks=9)
     assert differences(save_model(tmp_path / "other", seed=1)) == {"weights"}
@@ -122,8 +125,8 @@ def test_weights_that_do_not_fit_are_refused_before_they_are_read(tiny, monkeypa
 def test_the_pool_takes_its_share_of_free_memory_and_warns_if_that_is_little(
     tiny, monkeypatch, caplog
 ):
-    monkeypatch.setattr(startup, "free_memory_bytes", lambda: 2**21)
+    monkeypatch.setattr(sizing, "free_memory_bytes", lambda: 2**21)
     model = load(tiny, kv_blocks=None, cpu_memory_utilization=0.5)
     assert model.worker.storage.size_bytes == 2**20
-    assert model.max_request_tokens == 512
+    assert model.info.max_request_tokens == 512
     assert "smaller than the context" in caplog.text

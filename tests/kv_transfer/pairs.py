@@ -17,12 +17,18 @@ TRANSPORTS = [pytest.param("ucx", marks=needs_ucx), "grpc"]
 _POOLS = []  # UCX keeps them registered for as long as the process lives.
 
 
+async def allow_all(epoch, ranges):
+    return True
+
+
 @contextlib.asynccontextmanager
 async def connected(transport, source, target, host="127.0.0.1"):
     _POOLS.extend([source, target])
     settings = ServerSettings(host, transport=transport)
     ucx, server = transports.load_ucx(settings), grpc.aio.server(options=SERVER_OPTIONS)
-    receiver = transports.open_receivers(settings, ucx, target, data_port=0)[transport]
+    receiver = transports.open_receivers(settings, ucx, target, data_port=0, may_write=allow_all)[
+        transport
+    ]
     if transport == "grpc":
         add_TransferServiceServicer_to_server(receiver, server)
     port = server.add_insecure_port(str(Address(host, 0)))

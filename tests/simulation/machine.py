@@ -5,8 +5,7 @@ from collections import Counter
 from types import SimpleNamespace
 
 from engine.engine import Engine
-from engine.scheduler.scheduler import Scheduler
-from engine.worker import Worker
+from engine.kv_cache.push import PushTable
 
 BLOCK = 4
 VOCABULARY = 40
@@ -26,13 +25,9 @@ def draw(kv, seed, choice, position):
 class Pool:
     """Its offsets and sizes count blocks."""
 
-    shape = SimpleNamespace(block_size=BLOCK, block_bytes=1, kv_heads=1)
-
     def __init__(self, blocks):
         self.blocks = [[0] * BLOCK for _ in range(blocks)]
-
-    def ranges(self, layer, runs, target_pool_blocks, route):
-        return runs
+        self.layout = SimpleNamespace(layers=1, head_bytes=1, ranges=lambda layer, runs, *_: runs)
 
     def when_written(self):
         return lambda: True
@@ -45,17 +40,24 @@ class Pool:
 class Machine(Engine):
     """Timers stand in for the thread. Like a GPU, a `lazy` one computes after it has launched."""
 
-    def __init__(self, world, blocks, lazy):
-        chance = world.chance
-        scheduler = Scheduler(blocks, BLOCK, chance.randint(3, 8), chance.randint(8, 24))
-        super().__init__(scheduler, self._begin, step_timeout_s=15, report=lambda _: None)
-        self.pool, self.hung = Pool(blocks), False
-        self._world, self._lazy, self._due, self._sampled = world, lazy, False, []
-        self._step_s = chance.choice([0.002, 0.02, 0.08])
+    def __init__(self, world, config, *, emit, watchdog):
+        self._loop = asyncio.get_running_loop()
+        super().__init__(
+            config,
+            SimpleNamespace(launch=self._launch, parse_adapter=None),
+            compile_grammar=None,
+            emit=emit,
+            watchdog=watchdog,
+            clock=self._loop.time,
+        )
+        self.pool, self.pushes, self.hung = Pool(config.num_blocks), PushTable(), False
+        self._world, self._lazy = world, world.chance.random() < 0.5
+        self._due, self._sampled = False, []
+        self._step_s = world.chance.choice([0.002, 0.02, 0.08])
 
-    def send(self, command):
-        super().send(command)
-        self._turn_soon()
+    def submit(self, command):
+        super().submit(command)
+        self._iterate_soon()
 
     def check_landing(self, block, content):
         """A put may land only in a block that awaits just that KV."""
@@ -69,27 +71,29 @@ class Machine(Engine):
         assert content[: len(expected)] == expected, "a put brought another request's KV"
 
     def _sequences(self):
-        return [it for job in self.scheduler.admitted.values() for it in job.sequences.values()]
+        return [it for job in self._scheduler.admitted.values() for it in job.sequences.values()]
 
-    def _turn_soon(self):
+    def _iterate_soon(self):
         if not self._due:
             self._due = True
-            self._loop.call_later(self._world.chance.uniform(0, self._step_s), self._take_turn)
+            self._loop.call_later(
+                self._world.chance.uniform(0, self._step_s), self._iterate_and_check
+            )
 
-    def _take_turn(self):
-        if self.hung or not self.live:
+    def _iterate_and_check(self):
+        if self.hung:
             self._watchdog.begin(self._loop.time())
             return
         self._due = False
-        if self._turn():
-            self._turn_soon()
-        scheduler = self.scheduler
+        if self._iterate():
+            self._iterate_soon()
+        scheduler = self._scheduler
         owners = Counter(b for b, _ in {(b, it.job) for it in self._sequences() for b in it.blocks})
         assert len(owners) == scheduler.pool.used, "a block is held by nobody"
         for block, count in owners.items():
             assert count == 1 or block in scheduler.pool._key_of, "an open block has two owners"
 
-    def _begin(self, chunks):
+    def _launch(self, chunks):
         tables = [list(chunk.blocks) for chunk in chunks]
         compute = lambda: self._compute(chunks, tables)  # noqa: E731
         return compute if self._lazy else compute()
@@ -105,7 +109,6 @@ class Machine(Engine):
                 blocks[table[at // BLOCK]][at % BLOCK] = kv[-1]
             for it in chunk.sample_requests:
                 self._sampled.append(draw(kv, it.sampling.seed, it.choice, it.position))
-        Worker(None, self.pool)._push_layer(
-            [chunk.push_chunk for chunk in chunks if chunk.push_chunk], 0
-        )
+        push_chunks = [chunk.push_chunk for chunk in chunks if chunk.push_chunk]
+        self.pushes.put_layer(self.pool, push_chunks, layer=0)
         return self._sampled

@@ -53,7 +53,7 @@ class Link:
         self._back.send(self.close, "the node closed the link")
 
     def _read_one(self):
-        ranges, blocks = self._unread.popleft().ranges, self._source.engine.pool.blocks
+        ranges, blocks = self._unread.popleft().ranges, self._source.machine.pool.blocks
         if self.open:
             read = {to + i: list(blocks[at + i]) for at, to, count in ranges for i in range(count)}
             self._out.send(self._land, read)
@@ -62,9 +62,9 @@ class Link:
         if self.stopped.is_set() or self._target.dead:
             return
         for block, content in contents.items():
-            self._target.engine.check_landing(block, content)
+            self._target.machine.check_landing(block, content)
             content[0] += self._world.damages()
-            self._target.engine.pool.blocks[block] = content
+            self._target.machine.pool.blocks[block] = content
         self._back.send(lambda: self.open and self._unsettled.popleft().delivered.set_result(None))
 
 

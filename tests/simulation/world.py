@@ -14,12 +14,15 @@ from common.addresses import Address
 from common.observability.telemetry import Telemetry
 from common.security import access
 from common.settings import DecodeSettings, PrefillSettings, ServerSettings
+from decode_server.leases import LeaseTable
 from decode_server.server import DecodeServer
+from engine.client import EngineClient
+from engine.config import ModelInfo, SchedulerConfig
 from kvrelay import error_reason
 from kvrelay.v1 import errors_pb2
 from kvrelay.v1 import inference_pb2 as pb
 from load_balancer.discovery import Static
-from prefill_server.server import Peers, PrefillServer
+from prefill_server.server import Frontend, Peers, PrefillServer
 from serving.adapters import AdapterRegistry
 from serving.core import ServerCore
 from serving.tensor_parallel.leader import TPLeader
@@ -33,7 +36,7 @@ MAX_TOKENS = 48
 TOKENIZER = SimpleNamespace(
     chat_template="", decode=lambda tokens, **_: "".join(f"{token} " for token in tokens)
 )
-GRAMMARS = SimpleNamespace(compile=None)
+FRONTEND = Frontend(tokenizer=TOKENIZER, vision=None, grammar_sandbox=None, why_no_grammars="")
 TELEMETRY = Telemetry(ServerSettings(), "prefill")
 # All that may end a request while its prefill server and one decode node come to no harm.
 OWN_ENDINGS = {"finished", "cancelled", "ABORTED", "TIMED_OUT", "QUEUE_FULL", "READER_TOO_SLOW"}
@@ -77,30 +80,56 @@ class Host(Process):
 
     def _start(self, world):
         chance = world.chance
-        self.engine = Machine(world, chance.choice([12, 16, 40]), lazy=chance.random() < 0.5)
-        tokens = self.engine.scheduler.pool.capacity * BLOCK
-        model = SimpleNamespace(
-            fingerprint={},
-            worker=SimpleNamespace(storage=self.engine.pool, processors={}),
-            generation_config={},
-            kv_heads=1,
-            vision=None,
-            vocab_size=VOCABULARY,
-            eos_token_ids=frozenset([EOS]),
-            **dict.fromkeys(["context_length", "pool_tokens", "max_request_tokens"], tokens),
+        config = SchedulerConfig(
+            num_blocks=chance.choice([12, 16, 40]),
+            block_size=BLOCK,
+            max_num_seqs=chance.randint(3, 8),
+            token_budget=chance.randint(8, 24),
         )
-        ranks = TPLeader(model, [], self.engine.fail)
-        adapters = AdapterRegistry(model, self.engine, ranks, most=0)
-        core = ServerCore(model, self.engine, ranks, adapters, GRAMMARS, TELEMETRY)
+
+        def start_machine(emit, watchdog):
+            self.machine = Machine(world, config, emit=emit, watchdog=watchdog)
+            return self.machine.submit
+
+        def halt(cause):
+            self.machine.hung = True
+
+        self.engine = EngineClient(config, start_machine, step_timeout_s=15, report_crash=halt)
+        model = ModelInfo(
+            name="simulated",
+            folder=None,
+            vocab_size=VOCABULARY,
+            hidden_size=1,
+            kv_heads=1,
+            context_length=config.num_blocks * BLOCK,
+            generation_config={},
+            eos_token_ids=frozenset([EOS]),
+            fingerprint={},
+            logits_processors=(),
+            scheduler=config,
+            kv_layout=self.machine.pool.layout,
+        )
+        core = ServerCore(
+            model=model,
+            engine=self.engine,
+            ranks=TPLeader(self.machine.pool, self.machine.pushes, kv_heads=1),
+            adapters=AdapterRegistry(self.engine, model_name=model.name, max_loras=0),
+            telemetry=TELEMETRY,
+        )
         if self.address in world.nodes:
             self.receiver = transport.Receiver(world, can_fence=chance.random() < 0.7)
+            settings = DecodeSettings(lease_timeout=4)
+            leases = LeaseTable(self.engine.release, settings.lease_timeout)
             self.server = DecodeServer(
-                DecodeSettings(lease_timeout=4), core, {"ucx": self.receiver}
+                settings, core, leases=leases, receivers={"ucx": self.receiver}
             )
         else:
-            senders = {"ucx": transport.Sender(world, self)}
-            peers = Peers(Static(world.nodes), access.Dialer(ServerSettings()), senders)
-            self.server = PrefillServer(world.settings, core, TOKENIZER, peers)
+            peers = Peers(
+                source=Static(world.nodes),
+                dialer=access.Dialer(ServerSettings()),
+                senders={"ucx": transport.Sender(world, self)},
+            )
+            self.server = PrefillServer(world.settings, core, frontend=FRONTEND, peers=peers)
         self.engine.died.add_done_callback(lambda _: self.stop.set())
         self._life = asyncio.create_task(self._exit_when_stopped(chance.choice([0.1, 30])))
 
@@ -111,7 +140,8 @@ class Host(Process):
         self.kill()
 
     def leftovers(self):
-        left = [self.engine.scheduler.pool.used, self.engine.jobs]
+        left = [self.machine._scheduler.pool.used, self.engine.stats.blocks_used]
+        left += [self.engine.open_jobs, len(self.machine.pushes)]
         if isinstance(self.server, DecodeServer):
             return [*left, len(self.server._node.leases.leases)]
         nodes = self.server._fleet.nodes
@@ -227,8 +257,8 @@ class World:
                 link.close()
             return
         if kind == "hang":
-            host.engine.hung = True
-            host.run(host.engine._turn_soon)
+            host.machine.hung = True
+            host.run(host.machine._iterate_soon)
         else:
             crash = lambda: host.engine.fail("a planted fault")  # noqa: E731
             host.run({"kill": host.kill, "drain": host.stop.set, "crash": crash}[kind])

@@ -8,13 +8,13 @@ from cli.bench.workload import Limits, Workload
 from cli.main import main
 from cli.plan.layouts import Capacities, Layout, for_machine, for_rate
 from cli.plan.simulation import Simulation
-from engine.scheduler.scheduler import Scheduler
+from engine.config import SchedulerConfig
 
 # A prompt takes 0.1 s, and a decode step 1 ms for each request in it.
 SIMULATION = Simulation(
     Workload(150, prompt_tokens=[100], output_tokens=[11]),
     Limits(first_token_s=1e6, gap_s=1e6),
-    lambda: Scheduler(5000, 16, 256, 512),
+    SchedulerConfig(num_blocks=5000, block_size=16, max_num_seqs=256, token_budget=512),
     lambda chunks: sum(len(chunk.tokens) for chunk in chunks) / 1000,
 )
 

@@ -2,6 +2,7 @@
 
 import random
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 from common.settings import EngineSettings
 from engine.distributed.sharding import head_routes
 from engine.kernels.cpu import native
-from engine.kv_cache.push import KVPush, LinkSet
+from engine.kv_cache.links import LinkSet
 from engine.messages import (
     CacheKeyExtras,
     Destination,
@@ -21,12 +22,21 @@ from engine.messages import (
     Run,
 )
 from engine.sampling.params import SamplingParams
+from engine.scheduler.scheduler import Scheduler
 from engine.startup import load_model
 from tests.engine.steps import random_prompts
 from tests.kv_transfer.pairs import TRANSPORTS, connected
 from tests.models import FAMILIES, save_family, save_model, true_logits
 
 SAMPLING = SamplingParams(max_tokens=6)
+
+
+def load_engine(settings):
+    """A model with a scheduler, which the test steps by hand."""
+    model = load_model(settings)
+    return SimpleNamespace(
+        info=model.info, worker=model.worker, scheduler=Scheduler(model.info.scheduler)
+    )
 
 
 def command(model, message):
@@ -49,11 +59,13 @@ def run(model, message):
 async def split_logits(prefill, decode, link, receiver, prompt):
     (here,) = command(prefill, Reserve(0, JobInput(prompt))).tables
     (there,) = command(decode, Receive(0, JobInput(prompt))).tables
-    link_set = LinkSet({head_routes(1, 1, prefill.kv_heads)[0]: link})
-    push = KVPush(link_set, [receiver.region], decode.worker.storage.blocks)
-    destination = Destination(push, {0: there})
+    link_set = LinkSet({head_routes(1, 1, prefill.info.kv_heads)[0]: link})
+    push = prefill.worker.pushes.open(
+        link_set, regions=[receiver.region], pool_blocks=decode.worker.storage.blocks
+    )
+    destination = Destination(push.id, {0: there})
     (first,) = run(prefill, Run(0, SAMPLING, destination=destination))
-    await push.finish()
+    await prefill.worker.pushes.close(push.id).finish()
     command(prefill, Release(0))
     command(decode, Load(0))
     rest = run(decode, Run(0, SAMPLING, {0: [int(first.argmax())]}))
@@ -68,7 +80,7 @@ async def test_split_and_cached_logits_equal_cold_local_ones(tiny, transport):
         pytest.skip(str(cause))
 
     def load(**settings):
-        model = load_model(EngineSettings(tiny, dtype="bfloat16", device="cpu", **settings))
+        model = load_engine(EngineSettings(tiny, dtype="bfloat16", device="cpu", **settings))
         model.worker.storage.tensor.fill_(torch.nan)
         return model
 
@@ -90,7 +102,9 @@ async def test_split_and_cached_logits_equal_cold_local_ones(tiny, transport):
 @pytest.mark.parametrize("kind", [*FAMILIES, "gpt2"])
 async def test_each_family_gives_transformers_logits_when_split(tmp_path, kind):
     folder = save_family(tmp_path, kind) if kind in FAMILIES else save_model(tmp_path, kind=kind)
-    prefill, decode = (load_model(EngineSettings(folder, device="cpu", kv_blocks=12)) for _ in "ab")
+    prefill, decode = (
+        load_engine(EngineSettings(folder, device="cpu", kv_blocks=12)) for _ in "ab"
+    )
     (prompt,) = random_prompts(0, [150])
     async with connected(
         "ucx" if sys.platform == "linux" else "grpc", prefill.worker.storage, decode.worker.storage

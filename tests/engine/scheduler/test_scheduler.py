@@ -6,6 +6,7 @@ from array import array
 
 import pytest
 
+from engine.config import SchedulerConfig
 from engine.kv_cache.block_pool import BlockKeys, BlockPool
 from engine.messages import (
     BlockTable,
@@ -18,6 +19,7 @@ from engine.messages import (
     PinSession,
     Preempted,
     Receive,
+    Rejected,
     Release,
     Reserve,
     Reserved,
@@ -39,8 +41,16 @@ def next_token(tokens, choice=0):
 class Rig:
     """Each slot records the whole prefix that it was computed from."""
 
-    def __init__(self, blocks=64, sequences=8, token_budget=16):
-        self.scheduler = Scheduler(blocks, SIZE, sequences, token_budget)
+    def __init__(self, blocks=64, sequences=8, token_budget=16, max_stall_tokens=None):
+        self.scheduler = Scheduler(
+            SchedulerConfig(
+                num_blocks=blocks,
+                block_size=SIZE,
+                max_num_seqs=sequences,
+                token_budget=token_budget,
+                max_stall_tokens=max_stall_tokens,
+            )
+        )
         self.slots, self.running, self.sampled = {}, [], []
 
     def step(self):
@@ -134,7 +144,7 @@ def test_random_requests_all_end_right_and_leak_nothing(seed, step):
     assert scheduler.pool.used == 0
 
 
-def test_decode_steps_are_planned_ahead_up_to_the_last_token():
+def test_decode_steps_overlap_up_to_the_last_token():
     rig = Rig()
     rig.start(0, [1, 2, 3], max_tokens=4)
     rig.step()
@@ -171,9 +181,9 @@ def test_received_blocks_are_cached_only_once_loaded():
     assert scheduler.pool.used == 4
 
 
-def test_each_block_that_the_destination_lacks_is_shipped_once_and_kept_until_release():
+def test_each_block_that_the_destination_lacks_is_pushed_once_and_kept_until_release():
     rig = Rig(token_budget=6)
-    destination = Destination(None, {0: BlockTable(0, cached_blocks=1, blocks=[50, 51, 52, 70])})
+    destination = Destination(0, {0: BlockTable(0, cached_blocks=1, blocks=[50, 51, 52, 70])})
     rig.start(0, list(range(18)), max_tokens=5, destination=destination)
     push_chunks = [chunk.push_chunk for _ in range(4) for chunk in rig.step()]
     assert [s and s.runs for s in push_chunks] == [None, [(1, 50, 2)], [(3, 52, 1), (4, 70, 1)]]
@@ -205,8 +215,7 @@ def test_a_prompt_gets_blocks_only_as_its_turn_nears_and_a_resumed_answer_at_onc
 
 
 def test_prompts_take_less_of_a_step_while_a_stream_waits_for_it():
-    rig = Rig()
-    rig.scheduler = Scheduler(64, SIZE, 8, token_budget=16, max_stall_tokens=5)
+    rig = Rig(max_stall_tokens=5)
     rig.start(0, [1] * 16, max_tokens=3)
     steps = [rig.step()]
     rig.start(1, [2] * 40)
@@ -214,7 +223,7 @@ def test_prompts_take_less_of_a_step_while_a_stream_waits_for_it():
     assert [[len(chunk.tokens) for chunk in step] for step in steps] == [[16], [1, 5], [1, 5], [16]]
 
 
-def test_a_full_pool_evicts_the_request_that_arrived_last():
+def test_a_full_pool_preempts_the_request_that_arrived_last():
     rig = Rig(blocks=5)
     for job_id in (1, 0):
         rig.start(job_id, [job_id] * 4, max_tokens=12)
@@ -303,6 +312,28 @@ def test_a_session_holds_its_blocks_until_it_closes_or_a_request_has_no_other_ro
     assert rig.start(3, [101] * 9).cached_blocks == 2
     rig.step()
     scheduler.handle(Release(101))
+    assert scheduler.pool.used == 0
+
+
+@pytest.mark.parametrize("stale", [Load(1), Park(1), Run(1, SamplingParams(1))])
+def test_a_command_for_a_job_that_is_gone_fails_that_job_alone(stale):
+    rig = Rig()
+    rig.start(0, [1, 2, 3])
+    rig.scheduler.handle(stale)
+    rig.step()
+    events = dict(rig.scheduler.take_events())
+    assert isinstance(events[1], Rejected)
+    assert events[0].token_id == next_token([1, 2, 3])
+
+
+def test_a_run_that_names_a_discarded_grammar_is_rejected():
+    scheduler = Rig().scheduler
+    scheduler.handle(Reserve(0, JobInput([1])))
+    scheduler.plan()
+    scheduler.handle(Run(0, SamplingParams(1), grammar_id=7))
+    assert not scheduler.plan()
+    assert dict(scheduler.take_events())[0] == Rejected("its grammar has been discarded")
+    scheduler.handle(Release(0))
     assert scheduler.pool.used == 0
 
 

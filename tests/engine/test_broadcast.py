@@ -1,10 +1,8 @@
-import asyncio
-
-from engine.events import BACKLOG, Broadcast
+from engine.broadcast import BACKLOG, Broadcast
 
 
 async def test_a_slow_subscriber_loses_the_oldest_entries_and_no_other_does():
-    broadcast = Broadcast(asyncio.get_running_loop())
+    broadcast = Broadcast()
     with broadcast.subscribe() as slow, broadcast.subscribe() as quick:
         for number in range(1, BACKLOG + 11):
             broadcast.publish(-number)

@@ -1,0 +1,159 @@
+"""Loads a server's model, and builds its engine and its role. Importing this imports torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from common.errors import RequestFailure, StartupError
+from common.security.access import Dialer
+from common.server.host import Host
+from common.settings import DecodeSettings, EngineSettings, PrefillSettings, ServerSettings
+from decode_server.leases import LeaseTable
+from decode_server.server import DecodeServer
+from engine.client import EngineClient
+from engine.distributed.sharding import RankInfo
+from engine.engine import Engine
+from engine.executor import Executor
+from engine.models.lora import AdapterFiles
+from engine.startup import LoadedModel, load_model
+from engine.structured_output.matcher import GrammarCompiler
+from engine.structured_output.sandbox import GrammarSandbox
+from kv_transfer import transports
+from kv_transfer.ucx.library import Ucx
+from load_balancer.discovery import Source
+from prefill_server.server import Frontend, Peers, PrefillServer
+from serving.adapters import AdapterRegistry, read_adapter
+from serving.core import ServerCore
+from serving.tensor_parallel.handshake import FollowerHandle, accept_followers
+from serving.tensor_parallel.leader import TPLeader
+from serving.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resources:
+    """What takes long to load."""
+
+    settings: EngineSettings
+    server: ServerSettings
+    ucx: Ucx | None
+    model: LoadedModel
+    tokenizer: Tokenizer
+    grammar_compiler: GrammarCompiler
+    followers: list[FollowerHandle]
+    adapters: list[tuple[str, AdapterFiles]]  # of --lora, until they are installed
+
+
+def load_resources(
+    settings: EngineSettings,
+    server: ServerSettings,
+    *,
+    prefill: PrefillSettings | None,
+    rank_info: RankInfo,
+) -> Resources:
+    adapters = []
+    for name, _, path in (flag.partition("=") for flag in settings.lora):
+        try:
+            adapters.append((name, read_adapter(path)))
+        except ValueError as error:
+            raise StartupError(f"--lora {name}: {error}") from None
+    ucx = None if prefill and prefill.local_only else transports.load_ucx(server)
+    model = load_model(settings, rank_info, images=bool(prefill))
+    info, vision = model.info, model.vision
+    template = (prefill and prefill.chat_template) or (vision and vision.chat_template)
+    tokenizer = Tokenizer(info.folder, template or None, wants_parts=bool(vision))
+    return Resources(
+        settings=settings,
+        server=server,
+        ucx=ucx,
+        model=model,
+        tokenizer=tokenizer,
+        grammar_compiler=GrammarCompiler(tokenizer.to_json(), info.vocab_size, info.eos_token_ids),
+        followers=accept_followers(model.tp_group, rank_info),
+        adapters=adapters,
+    )
+
+
+async def build_prefill(
+    resources: Resources, host: Host, *, settings: PrefillSettings, source: Source
+) -> tuple[ServerCore, PrefillServer]:
+    core = await _build_core(resources, host, _start_engine(resources, host))
+    model, server, tokenizer = resources.model, resources.server, resources.tokenizer
+    eos_token_ids = sorted(model.info.eos_token_ids)
+    frontend = Frontend(
+        tokenizer=tokenizer,
+        vision=model.vision,
+        grammar_sandbox=GrammarSandbox(tokenizer.to_json(), model.info.vocab_size, eos_token_ids),
+        why_no_grammars=resources.grammar_compiler.why_unsupported,
+    )
+    dialer = Dialer(server)
+    peers = Peers(
+        source=source,
+        dialer=dialer,
+        senders=transports.open_senders(server, resources.ucx, model.worker.storage, dialer),
+        required_lane=server.require_lane,
+    )
+    return core, PrefillServer(settings, core, frontend=frontend, peers=peers)
+
+
+async def build_decode(
+    resources: Resources, host: Host, *, settings: DecodeSettings
+) -> tuple[ServerCore, DecodeServer]:
+    engine, storage = _start_engine(resources, host), resources.model.worker.storage
+    leases = LeaseTable(engine.release, settings.lease_timeout)
+    core = await _build_core(resources, host, engine, may_write=leases.may_write)
+
+    async def may_write(epoch: int, ranges: list[tuple[int, int]]) -> bool:
+        return leases.may_write(epoch, storage.layout.blocks_at(ranges))
+
+    receivers = transports.open_receivers(
+        resources.server, resources.ucx, storage, data_port=settings.data_port, may_write=may_write
+    )
+    if settings.data_port and not resources.ucx:
+        host.grpc.add(settings.data_port, "--data-port")
+    return core, DecodeServer(settings, core, leases=leases, receivers=receivers)
+
+
+def _start_engine(resources: Resources, host: Host) -> EngineClient:
+    """The engine is a thread of this process. Nothing but this function depends on that."""
+    config = resources.model.info.scheduler
+    executor = Executor(resources.model, [follower.steps for follower in resources.followers])
+    return EngineClient(
+        config,
+        lambda emit, watchdog: Engine(
+            config,
+            executor,
+            compile_grammar=resources.grammar_compiler.compile,
+            emit=emit,
+            watchdog=watchdog,
+        ).start(),
+        step_timeout_s=resources.server.step_timeout,
+        report_crash=host.report,
+    )
+
+
+async def _build_core(
+    resources: Resources,
+    host: Host,
+    engine: EngineClient,
+    *,
+    may_write: Callable[[int, list[int]], bool] = lambda epoch, blocks: False,
+) -> ServerCore:
+    model = resources.model
+    ranks = TPLeader(
+        model.worker.storage,
+        model.worker.pushes,
+        kv_heads=model.info.kv_heads,
+        followers=resources.followers,
+        on_loss=engine.fail,
+        may_write=may_write,
+    )
+    adapters = AdapterRegistry(
+        engine, model_name=model.info.name, max_loras=resources.settings.max_loras
+    )
+    while resources.adapters:
+        try:
+            await adapters.load(*resources.adapters.pop(0))
+        except RequestFailure as failure:
+            raise StartupError(f"--lora: {failure}") from None
+    return ServerCore(
+        model=model.info, engine=engine, ranks=ranks, adapters=adapters, telemetry=host.telemetry
+    )

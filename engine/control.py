@@ -1,0 +1,92 @@
+"""Commands that belong to no job, and their replies. Plain data.
+
+A call is answered under its `call_id`: with `Done`, with `Rejected` if its input is bad, or with
+`Failed`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from engine.messages import Failed, Rejected
+
+
+@dataclass(frozen=True, slots=True)
+class CompileGrammar:
+    """Compiles a grammar, and keeps it under `call_id` for `Run` commands to name."""
+
+    call_id: int
+    grammar: str  # in llguidance's own format
+
+
+@dataclass(frozen=True, slots=True)
+class ParseAdapter:
+    """Parses a PEFT adapter, and keeps it under `call_id`. Returns an `AdapterInfo`."""
+
+    call_id: int
+    config: bytes
+    weights: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Discard:
+    """Frees a compiled grammar or a parsed adapter. It has no reply."""
+
+    resource_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class InstallAdapter:
+    """Loads a parsed adapter on every rank. Returns False if the GPU has no room for it."""
+
+    call_id: int
+    resource_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class RemoveAdapter:
+    """Unloads an adapter from every rank. Returns False, and keeps it, while a job uses it."""
+
+    call_id: int
+    digest: str
+
+
+@dataclass(frozen=True, slots=True)
+class SetPaused:
+    """A paused engine still handles commands, but runs no step."""
+
+    call_id: int
+    paused: bool
+
+
+@dataclass(frozen=True, slots=True)
+class FlushCache:
+    """Empties the prefix cache. Returns how many blocks it had."""
+
+    call_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class ListCache:
+    """Returns the number of the last `CacheEvent`, and the keys that are cached after it."""
+
+    call_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class AdapterInfo:
+    digest: str
+    virtual_tokens: NDArray[np.float32]  # prompt tuning's embeddings, which go before the prompt
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    result: Any = None
+
+
+Prepare = CompileGrammar | ParseAdapter  # These can take seconds, and run beside the step loop.
+BetweenSteps = InstallAdapter | RemoveAdapter | SetPaused | FlushCache | ListCache
+ControlCommand = Prepare | BetweenSteps | Discard
+Reply = Done | Rejected | Failed

@@ -1,0 +1,73 @@
+"""Runs the engine's steps on every TP rank: rank 0 broadcasts each one, and the others follow."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from engine.batch import Batch
+from engine.distributed.step_channel import StepChannel
+from engine.models.lora import Adapter, AdapterFiles, parse_adapter
+from engine.plan import Chunk, PushChunk, SampledTokens
+from engine.startup import LoadedModel
+
+
+class Executor:
+    """Rank 0's end. Adapters take the steps' channel, so all ranks switch at the same step."""
+
+    def __init__(self, model: LoadedModel, followers: Sequence[StepChannel] = ()) -> None:
+        self._model, self._worker, self._followers = model, model.worker, followers
+
+    def launch(self, chunks: list[Chunk]) -> SampledTokens:
+        if not self._followers:
+            return self._worker.launch(chunks)
+        # No overlap scheduling: the next step needs these tokens, and only rank 0 has them.
+        return self._worker.execute(chunks, broadcast=self._broadcast)
+
+    def parse_adapter(self, files: AdapterFiles) -> Adapter:
+        """May be called on any thread. Raises `ValueError`."""
+        adapter = parse_adapter(files, self._model.lora_targets, self._model.info.hidden_size)
+        if len(adapter.virtual_tokens) and not self._model.takes_virtual_tokens:
+            raise ValueError("this model cannot be prompt-tuned: its layers read token ids")
+        return adapter
+
+    def install_adapter(self, adapter: Adapter, files: AdapterFiles) -> bool:
+        """False if the GPU has no room for it."""
+        try:
+            self._worker.set_adapter(adapter.digest, adapter.deltas)
+        except torch.OutOfMemoryError:
+            return False
+        self._send({"adapter": adapter.digest}, [files.config, files.weights])
+        return True
+
+    def remove_adapter(self, digest: str) -> None:
+        # Rebuilding the GPU's stacked weights takes memory. Without it, the adapter keeps its slot.
+        with contextlib.suppress(torch.OutOfMemoryError):
+            self._worker.set_adapter(digest, {})
+            self._send({"adapter": digest})
+
+    def _broadcast(self, batch: Batch, push_chunks: list[PushChunk]) -> None:
+        header, parts = batch.pack()
+        self._send(header | {"push_chunks": self._worker.pushes.announce(push_chunks)}, parts)
+
+    def _send(self, header: dict[str, Any], parts: Sequence[bytes] = ()) -> None:
+        for follower in self._followers:
+            follower.send(header, parts)
+
+
+def follow_steps(
+    model: LoadedModel, channel: StepChannel, on_pushed: Callable[[list[int]], None]
+) -> NoReturn:
+    """A follower's end. After each step, `on_pushed` gets the push id of each of its chunks."""
+    worker, executor = model.worker, Executor(model)
+    while True:
+        header, parts = channel.receive()
+        if "adapter" in header:
+            deltas = executor.parse_adapter(AdapterFiles(*parts)).deltas if parts else {}
+            worker.set_adapter(header["adapter"], deltas)
+            continue
+        push_chunks = worker.pushes.adopt(header["push_chunks"])
+        worker.run(Batch.unpack(header, parts), push_chunks)
+        if push_chunks:
+            on_pushed([chunk.push_id for chunk in push_chunks])

@@ -1,0 +1,44 @@
+"""Whether a decode node has the features and the KV capacity that a request needs."""
+
+from engine.kv_cache.block_pool import max_tokens_per_choice
+from load_balancer.node import Node
+from prefill_server.request import Request
+
+
+def max_tokens_on(node: Node, *, block_size: int, prompt_tokens: int, num_sequences: int) -> int:
+    """The longest that each of the sequences can be on an empty node, prompt included."""
+    in_pool = max_tokens_per_choice(
+        pool_blocks=node.load.total_blocks,
+        block_size=block_size,
+        prompt_tokens=prompt_tokens,
+        choices=num_sequences,
+    )
+    return min(in_pool, node.max_request_tokens)
+
+
+def why_lacking(node: Node, num_sequences: int, processors: list[str]) -> str:
+    """Empty if the node takes that many sequences, and has those logits processors."""
+    if num_sequences > (max_choices := max(1, node.max_choices)):
+        return f"it takes {max_choices} choices or beams, not {num_sequences}"
+    missing = [name for name in processors if name not in node.processors]
+    return f"it has no logits processor {missing[0]!r}" if missing else ""
+
+
+def why_ineligible(node: Node, request: Request, block_size: int) -> str:
+    """Empty if the node could run the request, given free blocks."""
+    if not node.max_choices and (request.num_sequences > 1 or not request.sampling.plain):
+        return "it runs an older release, which lacks what this request uses"
+    processors = [name for name, _ in request.sampling.processors]
+    if why := why_lacking(node, request.num_sequences, processors):
+        return why
+    if request.cache_extras.adapter and request.cache_extras.adapter not in node.adapters:
+        return "it lacks the adapter, or has other weights under its name"
+    capacity = max_tokens_on(
+        node,
+        block_size=block_size,
+        prompt_tokens=len(request.prompt),
+        num_sequences=request.num_sequences,
+    )
+    if capacity < request.max_total_tokens:
+        return f"it holds {capacity} tokens, not {request.max_total_tokens}"
+    return ""
