@@ -1,1 +1,1 @@
-"""What makes either role a server: its gRPC and HTTP ports, health checks and errors."""
+"""The server scaffolding that both roles share: gRPC and HTTP ports, probes and HTTP errors."""
