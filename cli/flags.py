@@ -5,12 +5,15 @@ import math
 import typing
 from collections.abc import Callable, Collection
 from types import UnionType
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import click
 
 from cli import config
 from cli.help import GENERAL, TOPICS, Flag
+
+if TYPE_CHECKING:
+    from load_balancer.discovery import Source
 
 T = TypeVar("T")
 Command = Callable[..., Any]
@@ -50,6 +53,16 @@ def flags_under(topic: str, **flags: dict[str, Any]) -> Callable[[Command], Comm
 def source_of(name: str) -> str:
     """How an error names a setting of the running command: as its flag, or its key and file."""
     return config.origin(click.get_current_context(), name) or _spelling(name)
+
+
+def decode_source(targets: str) -> "Source":
+    """Turns the value of `--decode` into a source of decode nodes."""
+    from load_balancer.targets import parse_targets
+
+    try:
+        return parse_targets(targets)
+    except ValueError as error:
+        raise click.UsageError(f"{source_of('decode')}: {error}.") from None
 
 
 def settings_flags(

@@ -7,9 +7,8 @@ from typing import Any
 
 import click
 
-from cli.flags import flags_under, parse, settings_flags, source_of
+from cli.flags import decode_source, flags_under, parse, settings_flags, source_of
 from cli.help import Subcommand
-from cli.targets import decode_source
 from common.observability import logs
 from common.settings import (
     PREFILL_ONLY,

@@ -8,9 +8,8 @@ from typing import Any
 import click
 
 from cli.doctor.finding import Finding
-from cli.flags import flag, parse, settings_flags
+from cli.flags import decode_source, flag, parse, settings_flags
 from cli.help import Subcommand
-from cli.targets import decode_source
 from common.observability import logs
 from common.settings import EngineSettings, ServerSettings
 
