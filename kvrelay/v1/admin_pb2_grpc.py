@@ -91,15 +91,16 @@ class AdminServiceServicer(object):
     """
 
     def Pause(self, request, context):
-        """Stops the engine after its step, and returns then. Requests keep their place and new ones wait,
-        within their own timeouts. The server stays live and ready, and nothing fails over.
+        """Pauses the engine, and returns once its current step has finished. Running requests keep their
+        place and new ones wait, subject to their own timeouts. The server stays live and ready, and no
+        request fails over.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Resume(self, request, context):
-        """Lets the engine go on.
+        """Resumes a paused engine.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -113,44 +114,46 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
-        """Does what SIGTERM does: the server resumes, takes nothing new, and exits when it is empty. The
-        call returns at once.
+        """Does what SIGTERM does: the server resumes if paused, refuses new requests, and exits when none
+        is left. The call returns at once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WatchSteps(self, request, context):
-        """Streams the figures of each engine step from now on.
+        """Streams statistics for each engine step from now on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WatchCache(self, request, context):
-        """Streams the prefix cache's contents, and then every change to them.
+        """Streams KV cache events: the prefix cache's contents, and then every change to them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Profile(self, request, context):
-        """Samples the Python stack of every thread a hundred times a second, for a while.
+        """Samples the Python stack of every thread at 100 Hz, for `duration_ms`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def LoadAdapter(self, request, context):
-        """Loads a PEFT adapter. A prefill server also sends it to its decode nodes, and to any that comes
-        later or restarts. Loading the same name and weights again is no error.
+        """Loads a LoRA or other PEFT adapter. A prefill server also sends it to its decode nodes,
+        including any that joins or restarts later. Loading the same name and weights again is not an
+        error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UnloadAdapter(self, request, context):
-        """Unloads an adapter, unless a request is using it. A prefill server asks its nodes to as well.
+        """Unloads an adapter, unless a request is using it. A prefill server also asks its decode nodes
+        to unload it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

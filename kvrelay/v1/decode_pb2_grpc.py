@@ -67,18 +67,19 @@ class DecodeServiceServicer(object):
     """
 
     def Relay(self, request_iterator, context):
-        """Carries one placement of one request through ALLOCATE, LOAD_CACHE and GENERATE, in that order.
-        The stream owns a lease on KV blocks and should end with `Release`. A refusal ends it with a
-        status and an `ErrorReason`.
+        """Carries one placement (one attempt to run a request on this node) through ALLOCATE, LOAD_CACHE
+        and GENERATE, in that order. The stream owns a lease on KV blocks and should end with
+        `Release`. If the node refuses, the stream ends with a status and an `ErrorReason`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Follow(self, request_iterator, context):
-        """Streams the tokens of all of one prefill server's requests.
-        Each request gets one response. The first is empty, and says that the feed is open; each later
-        one waits for a token, and has all that have gathered since the one before.
+        """The token feed: one stream for the tokens of all of one prefill server's requests. Each
+        `FollowRequest` gets one response. The first response is empty, and confirms that the feed is
+        open. Each later one waits for a token, and holds all tokens generated since the previous
+        response.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -92,7 +93,7 @@ class DecodeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def PutAdapter(self, request_iterator, context):
-        """Loads an adapter whose files come in pieces, as `AdminService.LoadAdapter` would.
+        """Loads an adapter whose files are streamed in chunks, as `AdminService.LoadAdapter` would.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -105,36 +105,37 @@ class InferenceServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def OpenSession(self, request, context):
-        """Opens a session: a history that this server keeps, with its KV, so that each `Generate` sends
-        only the new turn.
+        """Opens a session. The server keeps the session's history and its KV, so that each `Generate`
+        sends only the new turn.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CloseSession(self, request, context):
-        """Forgets a session and frees its blocks. A turn that is running goes on.
+        """Closes a session and frees its KV blocks. A turn that is running continues.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Embed(self, request, context):
-        """Gives a vector for each input, from the model's last hidden states. It needs no decode node.
+        """Returns an embedding for each input, pooled from the model's last hidden states. Runs on the
+        prefill server alone.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """Gives the tokens that `Generate` would read for this input.
+        """Returns the prompt tokens that `Generate` would use for this input.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Detokenize(self, request, context):
-        """Gives the text of tokens.
+        """Turns token ids into text.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -148,7 +149,7 @@ class InferenceServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetServerInfo(self, request, context):
-        """Describes what this server and its decode nodes are doing now.
+        """Reports the current state and load of this server and its decode nodes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

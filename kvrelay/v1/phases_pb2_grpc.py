@@ -26,9 +26,9 @@ if _version_not_supported:
 
 
 class PhaseServiceStub(object):
-    """`Generate` in two calls, for a router that schedules the phases itself. A handle holds KV blocks
-    while nothing runs, so a prefill server offers this only with `--phases`. All calls for a handle
-    go to the server that made it.
+    """`Generate` as two calls, for a router that schedules prefill and decode itself. A handle holds KV
+    blocks while its request is idle, so a prefill server offers this service only with `--phases`.
+    All calls for a handle must go to the server that issued it.
     """
 
     def __init__(self, channel):
@@ -55,28 +55,29 @@ class PhaseServiceStub(object):
 
 
 class PhaseServiceServicer(object):
-    """`Generate` in two calls, for a router that schedules the phases itself. A handle holds KV blocks
-    while nothing runs, so a prefill server offers this only with `--phases`. All calls for a handle
-    go to the server that made it.
+    """`Generate` as two calls, for a router that schedules prefill and decode itself. A handle holds KV
+    blocks while its request is idle, so a prefill server offers this service only with `--phases`.
+    All calls for a handle must go to the server that issued it.
     """
 
     def Prefill(self, request, context):
-        """Computes the prompt into a decode node, and returns once that node has loaded it.
+        """Prefills the prompt and pushes its KV to a decode node. Returns once that node has loaded the
+        KV.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Decode(self, request, context):
-        """Streams the whole answer of a handle, which it uses up. If the node has been lost meanwhile,
-        the request is placed again.
+        """Streams the whole answer, and consumes the handle. If the decode node has been lost since
+        `Prefill`, the request is placed again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Finish(self, request, context):
-        """Gives a handle up, and frees its blocks.
+        """Releases a handle without decoding, and frees its KV blocks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -109,9 +110,9 @@ def add_PhaseServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class PhaseService(object):
-    """`Generate` in two calls, for a router that schedules the phases itself. A handle holds KV blocks
-    while nothing runs, so a prefill server offers this only with `--phases`. All calls for a handle
-    go to the server that made it.
+    """`Generate` as two calls, for a router that schedules prefill and decode itself. A handle holds KV
+    blocks while its request is idle, so a prefill server offers this service only with `--phases`.
+    All calls for a handle must go to the server that issued it.
     """
 
     @staticmethod

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class TransferServiceStub(object):
-    """Carries KV to a decode node where UCX is not in use.
+    """The gRPC transport, which carries KV to a decode node when UCX is not in use.
     """
 
     def __init__(self, channel):
@@ -43,13 +43,13 @@ class TransferServiceStub(object):
 
 
 class TransferServiceServicer(object):
-    """Carries KV to a decode node where UCX is not in use.
+    """The gRPC transport, which carries KV to a decode node when UCX is not in use.
     """
 
     def Put(self, request_iterator, context):
-        """One data connection. The node answers every message once its bytes are in the pool. The
-        first message has no ranges and only opens the epoch. A range that is not in a lease of that
-        epoch ends the stream with OUT_OF_RANGE.
+        """One data connection. The node answers each message once its bytes are in the KV pool. The first
+        message has no ranges, and only registers the connection's epoch. A range outside the leases of
+        that epoch ends the stream with OUT_OF_RANGE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -72,7 +72,7 @@ def add_TransferServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class TransferService(object):
-    """Carries KV to a decode node where UCX is not in use.
+    """The gRPC transport, which carries KV to a decode node when UCX is not in use.
     """
 
     @staticmethod
