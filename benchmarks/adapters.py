@@ -1,4 +1,4 @@
-"""What LoRA adapters cost the `batch` workload."""
+"""The throughput cost of LoRA adapters on the `batch` workload."""
 
 import asyncio
 import tempfile
@@ -44,7 +44,7 @@ async def _measure(layout: str, target: str, rounds: int) -> None:
 @click.option("--rank", default=16, show_default=True)
 @click.option("--rounds", default=3, show_default=True)
 def adapters(model: str, rank: int, rounds: int) -> None:
-    """`batch` with random adapters of every projection, beside `batch` with none."""
+    """`batch` with random LoRA adapters on every projection, against the base model."""
     with tempfile.TemporaryDirectory() as folder:
         _save_adapters(model, rank, Path(folder))
         loras = [f"--lora={name}={folder}/{name}" for name in NAMES]

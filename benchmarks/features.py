@@ -1,4 +1,4 @@
-"""What top-p, penalties and logprobs on every request cost the `batch` workload."""
+"""The throughput cost of top-p, penalties and logprobs on the `batch` workload."""
 
 import asyncio
 import random
@@ -9,7 +9,7 @@ from statistics import median
 import click
 
 from benchmarks import servers
-from benchmarks.workloads import AT_ONCE, OUTPUT_TOKENS, PROMPT_TOKENS, REQUESTS
+from benchmarks.workloads import CONCURRENCY, OUTPUT_TOKENS, PROMPT_TOKENS, REQUESTS
 from common.settings import EngineSettings
 from kvrelay import AsyncClient
 from kvrelay.fields import SamplingFields
@@ -30,16 +30,16 @@ RICH: SamplingFields = {
 async def batch_tokens_per_s(
     client: AsyncClient, sampling: SamplingFields, adapters: Sequence[str] = ("",)
 ) -> float:
-    """The requests take the adapters in turn."""
+    """Output tokens a second on `batch`. The requests use `adapters` round-robin."""
 
-    async def keep_asking(left: Iterator[int]) -> None:
-        for number in left:
+    async def keep_asking(remaining: Iterator[int]) -> None:
+        for number in remaining:
             prompt = random.choices(range(1000, 30000), k=PROMPT_TOKENS)
             adapter = adapters[number % len(adapters)]
             await client.complete(token_ids={"ids": prompt}, sampling=sampling, adapter=adapter)
 
-    began_at, left = time.monotonic(), iter(range(REQUESTS))
-    await asyncio.gather(*(keep_asking(left) for _ in range(AT_ONCE)))
+    began_at, remaining = time.monotonic(), iter(range(REQUESTS))
+    await asyncio.gather(*(keep_asking(remaining) for _ in range(CONCURRENCY)))
     return REQUESTS * OUTPUT_TOKENS / (time.monotonic() - began_at)
 
 
@@ -57,7 +57,7 @@ async def _measure(name: str, target: str, rounds: int) -> None:
 @click.option("--model", default=EngineSettings.model)
 @click.option("--rounds", default=3, show_default=True)
 def features(model: str, rounds: int) -> None:
-    """`batch` with top-p, three penalties and 5 logprobs, beside `batch` with none."""
+    """`batch` with top-p, three penalties and 5 logprobs, against greedy `batch`."""
     for name, flags in LAYOUTS.items():
         with servers.kvrelay(*flags, f"--model={model}") as server:
             asyncio.run(_measure(name, server.target, rounds))

@@ -1,4 +1,4 @@
-"""The `batch` workload through the OpenAI routes, beside the same through gRPC."""
+"""The `batch` workload through the OpenAI routes, compared with gRPC."""
 
 import asyncio
 from statistics import median
@@ -14,7 +14,13 @@ from common.settings import EngineSettings
 
 async def _tokens_per_s(target: str) -> float:
     async with connect(target, timeout_s=600) as ask:
-        workloads = Workloads(ask, Prompts(range(1000, 30000)), 1, Limits(1, 1), 1)
+        workloads = Workloads(
+            ask,
+            Prompts(range(1000, 30000)),
+            scale=1,
+            limits=Limits(ttft_s=1, itl_s=1),
+            first_rate=1,
+        )
         return (await workloads.batch())["batch tokens/s"]
 
 

@@ -1,4 +1,4 @@
-"""What refusing nine requests in ten costs the tenth."""
+"""Throughput under overload, when the server has to refuse nine requests in ten."""
 
 import asyncio
 import itertools
@@ -18,58 +18,58 @@ from common.settings import EngineSettings
 from kvrelay.v1.inference_pb2 import GenerateRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 
-HELD = 16
+MAX_REQUESTS = 16
 PROMPT_TOKENS = OUTPUT_TOKENS = 32
 OVERLOAD = 10
 WARM_UP_S, WINDOW_S = 7, 15
 ROUNDS = 7
 
 
-async def _ask(stub: Any, seen: Counter[str]) -> None:
+async def _ask(stub: Any, counts: Counter[str]) -> None:
     prompt = {"ids": random.choices(range(256), k=PROMPT_TOKENS)}
-    # Equal lengths would keep the clients in step, and one role idle while the other works.
+    # Equal lengths would keep the clients in lockstep, and one role idle while the other works.
     count = random.randint(OUTPUT_TOKENS // 4, 7 * OUTPUT_TOKENS // 4)
     sampling = {"max_tokens": count, "ignore_eos": True, "temperature": 0}
     try:
         async for message in stub.Generate(GenerateRequest(token_ids=prompt, sampling=sampling)):
-            seen["tokens"] += len(message.token_ids)
+            counts["tokens"] += len(message.token_ids)
     except grpc.aio.AioRpcError as error:
         if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
             raise
-        seen["refused"] += 1
+        counts["refused"] += 1
 
 
 async def _rates(stub: Any, offered_per_s: float | None) -> tuple[float, float]:
-    """Requests served and refused a second. With no rate, there are just enough clients."""
-    seen = Counter[str]()
+    """Requests served and refused a second. With no rate, runs MAX_REQUESTS closed-loop clients."""
+    counts = Counter[str]()
 
     async def keep_asking() -> None:
         while True:
-            await _ask(stub, seen)
+            await _ask(stub, counts)
 
     async def offer(rate: float) -> None:
         async with asyncio.TaskGroup() as group:
             began_at = time.monotonic()
             for count in itertools.count():
                 await asyncio.sleep(began_at + count / rate - time.monotonic())
-                group.create_task(_ask(stub, seen))
+                group.create_task(_ask(stub, counts))
 
-    work = [offer(offered_per_s)] if offered_per_s else [keep_asking() for _ in range(HELD)]
+    work = [offer(offered_per_s)] if offered_per_s else [keep_asking() for _ in range(MAX_REQUESTS)]
     async with asyncio.TaskGroup() as group:
         load = [group.create_task(each) for each in work]
         await asyncio.sleep(WARM_UP_S)
-        seen.clear()
+        counts.clear()
         await asyncio.sleep(WINDOW_S)
         for task in load:
             task.cancel()
-    return seen["tokens"] / OUTPUT_TOKENS / WINDOW_S, seen["refused"] / WINDOW_S
+    return counts["tokens"] / OUTPUT_TOKENS / WINDOW_S, counts["refused"] / WINDOW_S
 
 
 async def _measure(target: str) -> None:
     async with open_channel(Address.parse(target)) as channel:
         stub, ratios = InferenceServiceStub(channel), []
         for _ in range(ROUNDS):
-            capacity, _ = await _rates(stub, None)
+            capacity, _ = await _rates(stub, offered_per_s=None)
             served, refused = await _rates(stub, OVERLOAD * capacity)
             click.echo(
                 f"  {capacity:.3g} requests/s; overloaded {served:.3g}, refusing {refused:.3g}"
@@ -81,6 +81,6 @@ async def _measure(target: str) -> None:
 @click.command()
 @click.option("--model", default=EngineSettings.model)
 def overload(model: str) -> None:
-    """A split's throughput at ten times its capacity, beside that at its capacity."""
-    with servers.kvrelay("up", f"--model={model}", f"--max-requests={HELD}") as server:
+    """Split servers' throughput at ten times their capacity, against that at capacity."""
+    with servers.kvrelay("up", f"--model={model}", f"--max-requests={MAX_REQUESTS}") as server:
         asyncio.run(_measure(server.target))

@@ -1,4 +1,4 @@
-"""What a relayed token costs the prefill server, when the engine costs nothing."""
+"""The prefill server's CPU cost of relaying a token, measured with a no-op engine."""
 
 import asyncio
 from functools import partial
@@ -49,7 +49,7 @@ async def _measure(prefill: servers.Server, streams: int) -> None:
 
 @click.command()
 def relay() -> None:
-    """The prefill server's CPU time for each relayed token, text included."""
+    """The prefill server's CPU time for each relayed token, detokenizing included."""
     start = partial(servers.kvrelay, module="benchmarks.idle_engine")
     flags = (
         "--max-num-seqs=1024",
@@ -59,7 +59,7 @@ def relay() -> None:
     )
     with (
         start("decode", *flags) as decode,
-        start("prefill", *flags, f"--decode={decode.target}") as front,
+        start("prefill", *flags, f"--decode={decode.target}") as prefill,
     ):
         for streams in (100, 1000):
-            asyncio.run(_measure(front, streams))
+            asyncio.run(_measure(prefill, streams))

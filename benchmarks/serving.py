@@ -1,4 +1,4 @@
-"""kvrelay, split and local, beside llama.cpp at each of its settings, on the same cores."""
+"""kvrelay, split and local, against llama.cpp at each of its settings, on the same cores."""
 
 import asyncio
 import json
@@ -19,7 +19,7 @@ from common.machine import usable_cores
 from common.settings import EngineSettings
 from engine.models import hub
 
-# llama.cpp has no one best setting: small batches smooth its streams, and slow its prompts.
+# llama.cpp has no one best setting: small batches lower its ITL, but slow its prefill.
 PEER_SETTINGS = {
     "-fa on": ("solo", "prefill", "batch", "stall"),
     "-fa off -b 32 -ub 32": ("stall", "goodput"),
@@ -34,19 +34,19 @@ ENDING = "\n\nOnce upon a time there was a"
 
 
 @click.command()
-@click.option("--llama-server", default="", help="The peer's binary, built for this machine.")
-@click.option("--gguf", multiple=True, help="The same weights, for the peer. Repeatable.")
+@click.option("--llama-server", default="", help="llama.cpp's binary, built for this machine.")
+@click.option("--gguf", multiple=True, help="The same weights, for llama.cpp. Repeatable.")
 @click.option("--model", default=EngineSettings.model)
 @click.option("--only", default="solo,prefill,batch,stall,goodput,handoff", show_default=True)
-@click.option("--rounds", default=3, show_default=True, help="Of all but goodput, taking turns.")
+@click.option("--rounds", default=3, show_default=True, help="Interleaved; goodput runs once.")
 @click.option("--scale", default=1.0, help="Multiplies every prompt's length.")
-@click.option("--limit-scale", default=1.0, help="Multiplies goodput's limits of 8 s and 0.25 s.")
+@click.option("--limit-scale", default=1.0, help="Scales the limits: TTFT 8 s and ITL 0.25 s.")
 @click.option("--first-rate", default=0.4, help="Where the search for goodput starts.")
 @click.option("--output", type=Path, default=Path("build/bench"), show_default=True)
 def serving(
     llama_server: str, gguf: list[str], model: str, only: str, rounds: int, **options: Any
 ) -> None:
-    """Speed beside llama.cpp. Each figure is the median of its rounds."""
+    """Speed against llama.cpp. Each figure is the median of its rounds."""
     contenders = {
         f"kvrelay {name}": (partial(servers.kvrelay, *flags, f"--model={model}"), rows)
         for name, (flags, rows) in OUR_SETTINGS.items()
@@ -60,14 +60,20 @@ def serving(
             contenders[f"llama.cpp {Path(file).stem} {flags}"] = (start, rows)
     tokenizer = tokenizers.Tokenizer.from_file(str(hub.locate(model) / "tokenizer.json"))
     prompts = Prompts(range(1000, 30000), tokenizer.encode(ENDING, add_special_tokens=False).ids)
-    limits = Limits(8 * options["limit_scale"], 0.25 * options["limit_scale"])
+    limits = Limits(ttft_s=8 * options["limit_scale"], itl_s=0.25 * options["limit_scale"])
     figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     curves = {}
 
     async def measure(name: str, target: str, rows: list[str]) -> None:
         async with targets.connect(target, timeout_s=900) as ask:
-            workloads = Workloads(ask, prompts, options["scale"], limits, options["first_rate"])
-            await workloads.one(32, 8)
+            workloads = Workloads(
+                ask,
+                prompts,
+                scale=options["scale"],
+                limits=limits,
+                first_rate=options["first_rate"],
+            )
+            await workloads.one(prompt_tokens=32, output_tokens=8)
             for row in rows:
                 for figure, value in (await getattr(workloads, row)()).items():
                     figures[figure][name].append(value)

@@ -1,4 +1,4 @@
-"""KV transfer between two processes over UCX on TCP, beside ucx_perftest."""
+"""KV transfer between two processes over UCX on TCP, against ucx_perftest."""
 
 import asyncio
 import multiprocessing
@@ -25,7 +25,7 @@ from kv_transfer.ucx.sender import UcxSender
 SHAPE = KVShape(layers=30, kv_heads=3, head_dim=64, block_size=16, dtype=torch.bfloat16)
 POOL_BLOCKS = 512
 SAMPLE_BYTES = 2 << 30
-PARCEL_BYTES = 4 << 20
+BATCH_BYTES = 4 << 20
 ROUNDS = 5
 
 
@@ -45,7 +45,7 @@ def _receive(pipe: Connection) -> None:
 async def _gigabytes_per_s(link: Link, region: Region, batches: list[list[Range]]) -> float:
     push, began_at = LinkPush(link, region), time.perf_counter()
     for ranges in batches:
-        push.put(ranges, lambda: True)
+        push.put(ranges, written=lambda: True)
     await push.finish()
     return push.size_bytes / (time.perf_counter() - began_at) / 1e9
 
@@ -67,9 +67,9 @@ async def _measure(port: int, region: Region) -> None:
     ucx, pool = Ucx(), _pool()
     link = await UcxSender(ucx, pool).connect(Address("127.0.0.1", port))
     click.echo(f"UCX {ucx.version} on {link.lanes}; GB/s, the median of {ROUNDS} rounds")
-    # Like ucx_perftest, this sends one buffer again and again, so both work from the cache.
+    # Like ucx_perftest, this sends one buffer again and again, so both work from CPU cache.
     for size in (64 << 10, 1 << 20):
-        batches = [[(0, 0, size)] * (PARCEL_BYTES // size)] * (SAMPLE_BYTES // PARCEL_BYTES)
+        batches = [[(0, 0, size)] * (BATCH_BYTES // size)] * (SAMPLE_BYTES // BATCH_BYTES)
         rounds = [
             (await _gigabytes_per_s(link, region, batches), _perftest(ucx, size))
             for _ in range(ROUNDS)
@@ -78,11 +78,10 @@ async def _measure(port: int, region: Region) -> None:
         click.echo(
             f"  {size >> 10:4} KB pieces: {ours:.2f}, perftest {theirs:.2f}: {ours / theirs:.0%}"
         )
-    # As the engine sends it: four chunks of 32 blocks, each a layer at a time.
+    # A prompt's KV as the engine sends it: four chunks of 32 blocks, each a layer at a time.
+    (route,) = head_routes(1, 1, SHAPE.kv_heads)
     prompt = [
-        pool.layout.ranges(
-            layer, [(first, first, 32)], POOL_BLOCKS, *head_routes(1, 1, SHAPE.kv_heads)
-        )
+        pool.layout.ranges(layer, [(first, first, 32)], POOL_BLOCKS, route)
         for first in range(0, 128, 32)
         for layer in range(SHAPE.layers)
     ]
@@ -93,12 +92,13 @@ async def _measure(port: int, region: Region) -> None:
 
 @click.command()
 def transfer() -> None:
-    """KV transfer over UCX on TCP, beside ucx_perftest."""
+    """KV transfer over UCX on TCP, against ucx_perftest."""
     os.environ |= {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
     os.environ["LD_LIBRARY_PATH"] = str(Path(Ucx().path).parent)  # for ucx_perftest
     ours, theirs = multiprocessing.Pipe()
     multiprocessing.get_context("spawn").Process(
         target=_receive, args=[theirs], daemon=True
     ).start()
-    asyncio.run(_measure(*ours.recv()))
+    port, region = ours.recv()
+    asyncio.run(_measure(port, region))
     ours.send("stop")

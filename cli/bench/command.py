@@ -1,7 +1,6 @@
 """The `bench` command."""
 
 import json
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,13 +24,13 @@ OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     "concurrency",
     topic="Load",
     type=Several(click.IntRange(min=1), "N,..."),
-    help="Requests at once: a run each.",
+    help="Concurrent requests. One run for each value.",
 )
 @flag(
     "rate",
     topic="Load",
     type=Several(POSITIVE, "R,..."),
-    help="Poisson arrivals a second: a run each.",
+    help="Poisson arrivals a second. One run for each value.",
 )
 @flag(
     "trace",
@@ -44,15 +43,15 @@ OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     topic="Load",
     type=Several(POSITIVE, "X,..."),
     default="1",
-    help="The trace's speeds: a run each.",
+    help="Replay speed of the trace. One run for each value.",
 )
 @workload_flags(requests=32)
 @flag(
     "token_ids",
     topic="Workload",
-    type=Counts(least=0),
+    type=Counts(minimum=0),
     default="1000-29999",
-    help="What prompts are made of.",
+    help="Token ids to sample the prompts from.",
 )
 @flag(
     "served_model_name",
@@ -102,7 +101,7 @@ def bench(target: str, **values: Any) -> None:
 
 
 def _check(target: str, values: dict[str, Any]) -> None:
-    """Before the runs, so that none is lost to a bad flag."""
+    """Validates the flags up front, so that no run is wasted on a bad one."""
     if sum(bool(values[name]) for name in ("concurrency", "rate", "trace")) > 1:
         raise click.UsageError("Give one of --concurrency, --rate and --trace.")
     if values["plot"] and values["plot"].suffix.lower() not in (".png", ".svg", ".pdf"):
@@ -124,9 +123,14 @@ async def _measure(
     from cli.bench import load, report, targets
 
     console, runs = Console(markup=False, highlight=False, soft_wrap=True), []
-    account = (values["timeout"], values["served_model_name"], values["api_key"])
-    async with targets.connect(target, *account) as ask:
-        (warm_up,) = await load.send(ask, [BenchRequest(0, 8, 2)], Prompts(values["token_ids"]))
+    async with targets.connect(
+        target,
+        timeout_s=values["timeout"],
+        model=values["served_model_name"],
+        api_key=values["api_key"],
+    ) as ask:
+        short = BenchRequest(at_s=0, prompt_tokens=8, output_tokens=2)
+        (warm_up,) = await load.send(ask, [short], Prompts(values["token_ids"]))
         if warm_up.error:
             raise click.ClickException(f"{target} failed a first request: {warm_up.error}")
         for kind, level, jobs in loads:
@@ -135,13 +139,18 @@ async def _measure(
                 step = partial(
                     progress.advance, progress.add_task(f"{kind} {level:g}", total=len(jobs))
                 )
-                most = level if kind == "concurrency" else None
-                replies = await load.send(ask, jobs, Prompts(values["token_ids"]), most, step)
+                replies = await load.send(
+                    ask,
+                    jobs,
+                    Prompts(values["token_ids"]),
+                    concurrency=level if kind == "concurrency" else None,
+                    on_finished=step,
+                )
             runs.append({"load": kind, "level": level, **load.summarise(replies, limits)})
             report.print_run(console, runs[-1])
             # Written after each run, so that Ctrl-C keeps the finished ones.
             if values["json"]:
-                head = {"version": FORMAT_VERSION, "target": target, "limits": asdict(limits)}
+                head = {"version": FORMAT_VERSION, "target": target, "limits": limits.to_json()}
                 values["json"].write_text(json.dumps(head | {"runs": runs}, indent=2) + "\n")
             if values["plot"]:
                 report.plot({target: runs}, limits, values["plot"])

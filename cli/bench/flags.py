@@ -1,4 +1,4 @@
-"""The flags that describe a workload and its limits, for `bench` and `plan` alike."""
+"""The flags that describe a workload and its TTFT and ITL limits, for `bench` and `plan` alike."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -13,22 +13,22 @@ POSITIVE = FiniteFloat(min=0, min_open=True)
 
 
 class Several(click.ParamType):  # type: ignore[type-arg]
-    """Values with commas between them."""
+    """A comma-separated list of values."""
 
-    takes_commas = True  # So the settings file may give a list.
+    takes_commas = True  # tells cli.config to accept a TOML list
 
-    def __init__(self, each: Any, name: str) -> None:
-        self._each, self.name = each, name
+    def __init__(self, item_type: Any, name: str) -> None:
+        self._item_type, self.name = item_type, name
 
     def convert(self, value: Any, param: Any, ctx: Any) -> Sequence[Any]:
-        return [self._each.convert(part, param, ctx) for part in str(value).split(",")]
+        return [self._item_type.convert(part, param, ctx) for part in str(value).split(",")]
 
 
 class Counts(Several):
-    """The same, or a range."""
+    """A comma-separated list of integers, or an inclusive range A-B."""
 
-    def __init__(self, least: int = 1) -> None:
-        super().__init__(click.IntRange(least, MAX_TOKENS), "N|A,B|A-B")
+    def __init__(self, minimum: int = 1) -> None:
+        super().__init__(click.IntRange(minimum, MAX_TOKENS), "N|A,B|A-B")
 
     def convert(self, value: Any, param: Any, ctx: Any) -> Sequence[int]:
         if "-" not in str(value)[1:]:
@@ -44,8 +44,8 @@ def workload_flags(requests: int) -> Callable[[Command], Command]:
     shape = partial(flag, topic="Workload")
     flags = [
         shape("requests", type=count, default=requests, help="Requests in one run."),
-        shape("prompt_tokens", type=lengths, default="256", help="Prompt lengths to draw from."),
-        shape("output_tokens", type=lengths, default="64", help="Answer lengths to draw from."),
+        shape("prompt_tokens", type=lengths, default="256", help="Prompt lengths to sample."),
+        shape("output_tokens", type=lengths, default="64", help="Output lengths to sample."),
         shape(
             "shared_prefix_tokens",
             type=click.IntRange(min=0),
@@ -59,14 +59,15 @@ def workload_flags(requests: int) -> Callable[[Command], Command]:
             topic="Latency limits",
             type=POSITIVE,
             default=8.0,
-            help="Seconds to the first token.",
+            help="Limit on the time to first token (TTFT), in seconds.",
         ),
         flag(
             "gap_limit",
             topic="Latency limits",
             type=POSITIVE,
             default=0.25,
-            help="Seconds between tokens, averaged over an answer's longest tenth.",
+            help="Limit on the mean of a request's worst 10% of inter-token latencies (ITL), in "
+            "seconds.",
         ),
     ]
 
@@ -82,4 +83,4 @@ def parse_workload(values: dict[str, Any]) -> tuple[Workload, Limits]:
     workload = parse(Workload, values)
     if workload.shared_prefix_tokens > min(workload.prompt_tokens):
         raise click.UsageError("--shared-prefix-tokens is more than --prompt-tokens.")
-    return workload, Limits(values["first_token_limit"], values["gap_limit"])
+    return workload, Limits(ttft_s=values["first_token_limit"], itl_s=values["gap_limit"])

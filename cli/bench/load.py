@@ -11,7 +11,7 @@ import numpy as np
 from cli.bench.targets import Ask, Reply
 from cli.bench.workload import BenchRequest, Limits, Prompts
 
-IN_TIME_SHARE = 0.9  # of its requests, for a load to count as sustained
+IN_TIME_SHARE = 0.9  # a load is sustained if this share of its requests meets both limits
 
 
 async def send(
@@ -19,24 +19,24 @@ async def send(
     jobs: Sequence[BenchRequest],
     prompts: Prompts,
     concurrency: int | None = None,
-    finished: Callable[[], None] = lambda: None,
+    on_finished: Callable[[], None] = lambda: None,
 ) -> list[Reply]:
-    """Each job goes at its time, or as soon after as `concurrency` allows."""
-    room, began_at = asyncio.Semaphore(concurrency or len(jobs)), time.perf_counter()
+    """Sends each job at its arrival time, or as soon after as `concurrency` allows."""
+    slots, began_at = asyncio.Semaphore(concurrency or len(jobs)), time.perf_counter()
 
-    async def one(job: BenchRequest) -> Reply:
+    async def send_one(job: BenchRequest) -> Reply:
         try:
             return await ask(prompts.of(job), job.output_tokens)
         finally:
-            room.release()
-            finished()
+            slots.release()
+            on_finished()
 
     tasks = []
     async with asyncio.TaskGroup() as group:
         for job in jobs:
             await asyncio.sleep(began_at + job.at_s - time.perf_counter())
-            await room.acquire()
-            tasks.append(group.create_task(one(job)))
+            await slots.acquire()
+            tasks.append(group.create_task(send_one(job)))
     return [task.result() for task in tasks]
 
 
@@ -45,7 +45,7 @@ def summarise(replies: Sequence[Reply], limits: Limits) -> dict[str, Any]:
     began_at = min(reply.sent_at for reply in replies)
     ended_at = max((reply.arrivals[-1] for reply in served), default=time.perf_counter())
     duration_s = ended_at - began_at
-    in_time = sum(limits.met(reply.first_token_s, reply.gaps_s) for reply in served)
+    in_time = sum(limits.met(reply.ttft_s, reply.itls_s) for reply in served)
     stages = dict.fromkeys(name for reply in served for name in reply.stages_ms)
     return {
         "requests": len(replies),
@@ -56,8 +56,8 @@ def summarise(replies: Sequence[Reply], limits: Limits) -> dict[str, Any]:
         "output_tokens_per_s": sum(reply.output_tokens for reply in served) / duration_s,
         "share_in_time": in_time / len(replies),
         "goodput_per_s": in_time / duration_s,
-        "first_token_ms": percentiles([1e3 * reply.first_token_s for reply in served]),
-        "gap_ms": percentiles([1e3 * gap for reply in served for gap in reply.gaps_s]),
+        "first_token_ms": percentiles([1e3 * reply.ttft_s for reply in served]),
+        "gap_ms": percentiles([1e3 * itl_s for reply in served for itl_s in reply.itls_s]),
         "stages_ms": {name: percentiles([r.stages_ms[name] for r in served]) for name in stages},
     }
 

@@ -13,7 +13,7 @@ from cli.bench.workload import Limits
 
 Run = Mapping[str, Any]
 
-AXES = {"rate": "requests a second", "concurrency": "requests at once", "speed": "trace speed"}
+AXES = {"rate": "requests a second", "concurrency": "concurrent requests", "speed": "trace speed"}
 
 
 def print_run(console: Console, run: Run) -> None:
@@ -28,8 +28,8 @@ def print_run(console: Console, run: Run) -> None:
         table.add_column(name, justify="right")
     stages = {f"  {name}": figures for name, figures in run["stages_ms"].items()}
     for name, figures in {
-        "first token": run["first_token_ms"],
-        "gap": run["gap_ms"],
+        "TTFT (time to first token)": run["first_token_ms"],
+        "ITL (inter-token latency)": run["gap_ms"],
         **stages,
     }.items():
         table.add_row(name, *(f"{value:,.1f}" for value in figures.values()))
@@ -44,10 +44,10 @@ def plot(series: Mapping[str, Sequence[Run]], limits: Limits, path: Path) -> Non
 
     figure = Figure(figsize=(11, 3.4), layout="constrained")
     panels = (
-        ("first token, p90 (s)", lambda r: r["first_token_ms"]["p90"] / 1e3, limits.first_token_s),
-        ("gap between tokens, p99 (s)", lambda r: r["gap_ms"].get("p99", 0) / 1e3, limits.gap_s),
+        ("TTFT, p90 (s)", lambda r: r["first_token_ms"]["p90"] / 1e3, limits.ttft_s),
+        ("ITL, p99 (s)", lambda r: r["gap_ms"].get("p99", 0) / 1e3, limits.itl_s),
         ("share within both limits", lambda r: r["share_in_time"], IN_TIME_SHARE),
-    )  # fmt: skip
+    )
     for axes, (title, value, limit) in zip(figure.subplots(1, 3), panels, strict=True):
         for name, runs in series.items():
             served = sorted(

@@ -1,4 +1,4 @@
-"""The two kinds of server that can be measured, behind one call."""
+"""Clients for kvrelay's gRPC API and for OpenAI-style servers, behind one `Ask` signature."""
 
 import contextlib
 import itertools
@@ -31,15 +31,16 @@ class Reply:
     error: str = ""
 
     @property
-    def first_token_s(self) -> float:
+    def ttft_s(self) -> float:
         return self.arrivals[0] - self.sent_at
 
     @property
-    def gaps_s(self) -> list[float]:
+    def itls_s(self) -> list[float]:
         return [later - earlier for earlier, later in itertools.pairwise(self.arrivals)]
 
 
-# Streams a greedy answer of exactly that many tokens. A failure is in the reply, not raised.
+# Takes a prompt and an output length, and streams exactly that many greedy tokens. A failure is
+# returned in `Reply.error`, not raised.
 Ask = Callable[[list[int], int], Awaitable[Reply]]
 
 
@@ -64,8 +65,8 @@ async def connect(
         yield partial(_ask_http, session, base, model or await _first_model(session, base))
 
 
-async def _ask_grpc(stub: Any, timeout_s: float, prompt: list[int], count: int) -> Reply:
-    sampling = {"max_tokens": count, "temperature": 0, "ignore_eos": True}
+async def _ask_grpc(stub: Any, timeout_s: float, prompt: list[int], max_tokens: int) -> Reply:
+    sampling = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
     request = GenerateRequest(token_ids={"ids": prompt}, sampling=sampling)
     reply = Reply(len(prompt))
     try:
@@ -88,16 +89,16 @@ async def _first_model(session: aiohttp.ClientSession, base: str) -> str:
 
 
 async def _ask_http(
-    session: aiohttp.ClientSession, base: str, model: str, prompt: list[int], count: int
+    session: aiohttp.ClientSession, base: str, model: str, prompt: list[int], max_tokens: int
 ) -> Reply:
-    request = {"model": model, "prompt": prompt, "max_tokens": count, "temperature": 0}
+    request = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
     request |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
     reply = Reply(len(prompt))
     try:
         async with session.post(f"{base}/completions", json=request) as response:
             if response.status != 200:
                 raise ValueError(f"HTTP {response.status}: {(await response.text())[:200]}")
-            finished = [_take_event(reply, line, count) async for line in response.content]
+            finished = [_record_event(reply, line, max_tokens) async for line in response.content]
         if not (any(finished) and reply.arrivals):
             raise ValueError("the stream ended without a finished answer")
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
@@ -106,8 +107,8 @@ async def _ask_http(
     return reply
 
 
-def _take_event(reply: Reply, line: bytes, count: int) -> bool:
-    """Returns whether the line finishes the answer. An event counts as one token's arrival."""
+def _record_event(reply: Reply, line: bytes, max_tokens: int) -> bool:
+    """Records an SSE event as one token's arrival. Returns whether it has a finish reason."""
     kind, _, data = line.partition(b":")
     if kind != b"data" or data.strip() == b"[DONE]":
         return False
@@ -118,6 +119,6 @@ def _take_event(reply: Reply, line: bytes, count: int) -> bool:
         reply.output_tokens = usage.get("completion_tokens", 0)
         reply.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
     choices = event.get("choices") or []
-    if choices and len(reply.arrivals) < count:
+    if choices and len(reply.arrivals) < max_tokens:
         reply.arrivals.append(time.perf_counter())
     return any(choice.get("finish_reason") for choice in choices)

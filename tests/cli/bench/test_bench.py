@@ -34,8 +34,8 @@ def test_a_trace_gives_the_same_jobs_however_it_was_saved(tmp_path, saved):
     lines = [json.dumps(row | {"note": "a\u2028b\x85c"}, ensure_ascii=False) for row in TRACE]
     (path := tmp_path / "trace").write_bytes(saved("\n".join([*lines, ""])))
     assert read_trace(path) == [
-        BenchRequest(0, 700, 9, ((0, 512), (1, 512))),
-        BenchRequest(2, 600, 4, ((0, 512), (2, 512))),
+        BenchRequest(at_s=0, prompt_tokens=700, output_tokens=9, shared=((0, 512), (1, 512))),
+        BenchRequest(at_s=2, prompt_tokens=600, output_tokens=4, shared=((0, 512), (2, 512))),
     ]
 
 
@@ -56,7 +56,7 @@ def test_a_bad_trace_line_is_named(tmp_path, line, message):
 
 
 def test_arrivals_have_the_rate_asked_for():
-    jobs = Workload(5000, [8, 16], range(2, 5)).jobs(rate=50)
+    jobs = Workload(5000, prompt_tokens=[8, 16], output_tokens=range(2, 5)).jobs(rate=50)
     assert jobs[-1].at_s == pytest.approx(100, rel=0.05)
     assert {(job.prompt_tokens, job.output_tokens) for job in jobs} == {
         (prompt, output) for prompt in (8, 16) for output in (2, 3, 4)
@@ -65,12 +65,12 @@ def test_arrivals_have_the_rate_asked_for():
 
 def test_goodput_counts_only_requests_within_both_limits():
     replies = [
-        Reply(5, 0, [1, 1.1, 1.2], 3),
-        Reply(5, 0, [3, 3.1, 3.2], 3),
-        Reply(5, 0, [1, 1.1, 4], 3),
-        Reply(5, 0, error="refused"),
+        Reply(prompt_tokens=5, sent_at=0, arrivals=[1, 1.1, 1.2], output_tokens=3),
+        Reply(prompt_tokens=5, sent_at=0, arrivals=[3, 3.1, 3.2], output_tokens=3),
+        Reply(prompt_tokens=5, sent_at=0, arrivals=[1, 1.1, 4], output_tokens=3),
+        Reply(prompt_tokens=5, sent_at=0, error="refused"),
     ]
-    run = load.summarise(replies, Limits(first_token_s=2, gap_s=0.2))
+    run = load.summarise(replies, Limits(ttft_s=2, itl_s=0.2))
     assert (run["share_in_time"], run["goodput_per_s"], run["errors"]) == (
         0.25,
         0.25,
@@ -79,7 +79,11 @@ def test_goodput_counts_only_requests_within_both_limits():
     assert (run["first_token_ms"]["p50"], run["output_tokens_per_s"]) == (1000, 2.25)
 
 
-async def test_concurrency_is_reached_and_not_passed():
+def test_limits_keep_their_released_json_keys():
+    assert Limits(ttft_s=2, itl_s=0.2).to_json() == {"first_token_s": 2, "gap_s": 0.2}
+
+
+async def test_concurrency_is_reached_and_not_exceeded():
     running, peaks = set(), []
 
     async def ask(prompt, count):
@@ -89,7 +93,8 @@ async def test_concurrency_is_reached_and_not_passed():
             await asyncio.sleep(0)
         running.remove(token)
 
-    await load.send(ask, [BenchRequest(0, 4, 1)] * 12, Prompts(range(9)), concurrency=3)
+    jobs = [BenchRequest(at_s=0, prompt_tokens=4, output_tokens=1)] * 12
+    await load.send(ask, jobs, Prompts(range(9)), concurrency=3)
     assert (len(peaks), max(peaks)) == (12, 3)
 
 
@@ -116,7 +121,7 @@ async def test_an_openai_style_server_is_read_and_its_failures_are_reported():
     await (runner := web.AppRunner(app)).setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     async with targets.connect(
-        f"http://127.0.0.1:{runner.addresses[0][1]}/v1", 9, None, "key"
+        f"http://127.0.0.1:{runner.addresses[0][1]}/v1", timeout_s=9, api_key="key"
     ) as ask:
         whole, cut, refused = [await ask([token], 2) for token in (1, 2, 429)]
     await runner.cleanup()

@@ -13,7 +13,7 @@ from engine.config import SchedulerConfig
 # A prompt takes 0.1 s, and a decode step 1 ms for each request in it.
 SIMULATION = Simulation(
     Workload(150, prompt_tokens=[100], output_tokens=[11]),
-    Limits(first_token_s=1e6, gap_s=1e6),
+    Limits(ttft_s=1e6, itl_s=1e6),
     SchedulerConfig(num_blocks=5000, block_size=16, max_num_seqs=256, token_budget=512),
     lambda chunks: sum(len(chunk.tokens) for chunk in chunks) / 1000,
 )
@@ -24,12 +24,12 @@ def test_without_limits_capacity_is_throughput():
     assert rates == pytest.approx([10, 100, 1 / 0.11])
 
 
-def test_a_tight_gap_limit_hurts_a_local_server_and_not_a_split():
-    tight = replace(SIMULATION, limits=Limits(1e6, gap_s=0.05))
+def test_a_tight_itl_limit_hurts_a_local_server_and_not_a_split():
+    tight = replace(SIMULATION, limits=Limits(ttft_s=1e6, itl_s=0.05))
     assert tight.capacity("prefill") == pytest.approx(10)
     assert tight.capacity("decode") > 50
     assert 0 < tight.capacity("local") < 7
-    assert replace(SIMULATION, limits=Limits(0.09, 1)).capacity("prefill") == 0
+    assert replace(SIMULATION, limits=Limits(ttft_s=0.09, itl_s=1)).capacity("prefill") == 0
 
 
 def test_a_machine_is_divided_where_the_weaker_role_is_strongest():
