@@ -34,21 +34,23 @@ def option() -> click.Option:
 
 
 def origin(ctx: click.Context | None, name: str | None) -> str | None:
-    """The key and the file that a parameter's value came from, if it came from one."""
+    """Returns "KEY in FILE" if the parameter's value came from the config file, or else None."""
     if ctx and name and ctx.get_parameter_source(name) is ParameterSource.DEFAULT_MAP:
         return str(ctx.meta[ORIGINS][name])
     return None
 
 
-def keep_strongest(values: dict[str, Any], *rivals: str) -> None:
-    """Of settings that exclude each other, unsets those that a stronger source overrules."""
+def keep_strongest(values: dict[str, Any], *exclusive: str) -> None:
+    """Among mutually exclusive settings, keeps only those from the highest-precedence source."""
     ctx = click.get_current_context()
-    ranks = {
+    precedence = {
         name: STRONGEST_FIRST.index(ctx.get_parameter_source(name) or ParameterSource.DEFAULT)
-        for name in rivals
+        for name in exclusive
         if values[name] is not None and values[name] is not False
     }
-    values.update({name: None for name, rank in ranks.items() if rank > min(ranks.values())})
+    values.update(
+        {name: None for name, order in precedence.items() if order > min(precedence.values())}
+    )
 
 
 def _load(ctx: click.Context, _: click.Parameter, path: Path | None) -> None:
@@ -109,7 +111,7 @@ def _check_top(top: Mapping[str, Any], flags: Mapping[str, Mapping[str, Any]]) -
     known = {name for names in flags.values() for name in names}
     _check_once(top, "")
     for key in top:
-        if _dashed(key) == "api-key":  # Only bench has it, and it would seem to guard a server.
+        if _dashed(key) == "api-key":  # Only bench takes it; here it would seem to secure a server.
             raise ValueError(
                 f"{key} can only stand under [bench]; "
                 "the other commands take api-key-file, or KVRELAY_API_KEY"
@@ -142,7 +144,7 @@ def _check_once(table: Mapping[str, Any], where: str) -> None:
 
 
 def _typed(key: str, value: Any, param: click.Option) -> Any:
-    """Refuses what click would coerce, such as 1.5 for a port. Click checks the ranges."""
+    """Rejects wrong types that click would coerce, such as 1.5 for a port. Click checks ranges."""
     parts = value if isinstance(value, list) else [value]
     kinds: set[type] = {str}
     wanted = "a string in quotes"

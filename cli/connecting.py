@@ -11,8 +11,6 @@ from common.settings import ServerSettings
 if TYPE_CHECKING:
     from kvrelay import Client
 
-FLAGS = ("host", "port", "api_key_file", "tls_ca", "tls_cert", "tls_key")
-
 connection_flags = flags_under(
     "Connection",
     host={"default": ServerSettings.host, "help": "The prefill server's host."},
@@ -34,15 +32,16 @@ def connect(values: dict[str, Any]) -> tuple["Client", Address]:
     from common.security.keys import Keys
     from kvrelay import Client
 
-    host, port, key_file, *files = (values[name] for name in FLAGS)
-    if any(files) and not files[0]:
+    ca, certificate, tls_key = values["tls_ca"], values["tls_cert"], values["tls_key"]
+    if (certificate or tls_key) and not ca:
         raise click.UsageError("--tls-cert and --tls-key need --tls-ca.")
     try:
-        key, credentials = Keys("api-key", key_file).first, tls.client_credentials(*files)
+        api_key = Keys("api-key", values["api_key_file"]).first
+        credentials = tls.client_credentials(ca=ca, certificate=certificate, key=tls_key)
     except (StartupError, ValueError) as error:
         raise click.ClickException(str(error)) from None
-    address = Address(host, port)
-    return Client(str(address), api_key=key, credentials=credentials), address
+    address = Address(values["host"], values["port"])
+    return Client(str(address), api_key=api_key, credentials=credentials), address
 
 
 def explain(error: Any, address: Address) -> click.ClickException:

@@ -51,7 +51,7 @@ def flags_under(topic: str, **flags: dict[str, Any]) -> Callable[[Command], Comm
 
 
 def source_of(name: str) -> str:
-    """How an error names a setting of the running command: as its flag, or its key and file."""
+    """Names a setting for an error message: by its flag, or by its key and config file."""
     return config.origin(click.get_current_context(), name) or _spelling(name)
 
 
@@ -89,7 +89,7 @@ def to_arguments(*settings: Any) -> list[str]:
     arguments = []
     for name, value in (item for group in settings for item in vars(group).items()):
         for part in value if isinstance(value, tuple) else [value]:
-            if isinstance(part, bool):  # Or the child's environment could turn a switch on.
+            if isinstance(part, bool):  # Pass --no-X too, to override the child's environment.
                 arguments.append(_spelling(name if part else f"no_{name}"))
             elif part is not None:
                 arguments.append(f"{_spelling(name)}={part}")

@@ -64,7 +64,7 @@ class Subcommand(click.Command):
 
 
 class _ImportedOnUse(UserDict[str, Any]):
-    """Holds the name of each command's module, and gives the command."""
+    """Maps a command's name to the command, and imports its module only on lookup."""
 
     def __getitem__(self, name: str) -> Any:
         return getattr(importlib.import_module(self.data[name]), name)

@@ -1,4 +1,4 @@
-"""Reads text and JSONL files a line at a time, however an editor saved them."""
+"""Reads text and JSONL files a line at a time, in any Unicode encoding and line ending."""
 
 import io
 import json
@@ -7,26 +7,26 @@ from typing import IO, Any
 
 
 def numbered_lines(stream: IO[bytes]) -> Iterator[tuple[int, str]]:
-    """The lines that are not blank. Only CR and LF end one, since JSON strings may hold U+2028.
+    """Yields the non-blank lines. Only CR and LF end a line, since JSON strings may hold U+2028.
 
-    Bytes that are not UTF-8 come as surrogates, so that they spoil one line and not the file.
+    Invalid UTF-8 is decoded to surrogates, so that it fails one line and not the whole file.
     """
     source: Any = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
     text = io.TextIOWrapper(source, json.detect_encoding(source.peek(4)[:4]), "surrogateescape")
     try:
         for number, line in enumerate(text, 1):
-            # Files that were joined have a byte-order mark at each joint.
+            # Concatenated files have a byte-order mark at the start of each part.
             if (line := line.removeprefix("\ufeff").removesuffix("\n")).strip():
                 yield number, line
     finally:
-        if not text.closed:  # The stream stays the caller's to close.
+        if not text.closed:  # Detach the wrappers, or they would close the caller's stream.
             text.detach()
             if source is not stream:
                 source.detach()
 
 
 def json_object(line: str) -> dict[str, Any]:
-    """Raises `ValueError`, with a message that can follow the line's number."""
+    """Parses one line. Raises `ValueError`, with a message to print after the line's number."""
     try:
         line.encode()
         value = json.loads(line)

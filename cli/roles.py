@@ -29,7 +29,7 @@ supervised = click.option("--supervised", is_flag=True, hidden=True)
 @settings_flags(PrefillSettings)
 @supervised
 def prefill(supervised: bool, **values: Any) -> None:
-    """Run a prefill server: the front door, which routes to decode nodes."""
+    """Run a prefill server, which takes requests and routes them to decode nodes."""
     engine, server = _shared_settings("prefill", values)
     settings = parse(PrefillSettings, values)
     from load_balancer.discovery import Nowhere
@@ -83,7 +83,7 @@ def up(prefill_nodes: int, decode_nodes: int, supervised: bool, **values: Any) -
 
 def _shared_settings(role: str, values: dict[str, Any]) -> tuple[EngineSettings, ServerSettings]:
     engine, server = parse(EngineSettings, values), parse(ServerSettings, values)
-    if bad := [given for given in engine.lora if not all(given.partition("="))]:
+    if bad := [spec for spec in engine.lora if not all(spec.partition("="))]:
         raise click.UsageError(f"{source_of('lora')}: {bad[0]!r} is not NAME=PATH.")
     logs.configure(role, server.log_level, server.log_format)
     return engine, server
@@ -97,7 +97,7 @@ def _exit_with(run: Callable[[], int]) -> None:
     except StartupError as error:
         click.echo(f"Error: {error}", err=True)
         code = 1
-    # No interpreter teardown: it would unmap the pool under the engine's and UCX's threads.
+    # Skip interpreter teardown, which would unmap the KV pool while engine and UCX threads use it.
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)

@@ -48,7 +48,9 @@ def status(watch: bool, **values: Any) -> None:
 def _print_json(info: "GetServerInfoResponse", address: Address) -> None:
     from google.protobuf.json_format import MessageToDict
 
-    fields = MessageToDict(info, True, preserving_proto_field_name=True)
+    fields = MessageToDict(
+        info, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+    )
     click.echo(json.dumps({"version": FORMAT_VERSION, "address": str(address), "info": fields}))
 
 
@@ -64,14 +66,20 @@ def _print_table(info: "GetServerInfoResponse", address: Address) -> None:
     )
     running = info.requests_running + info.requests_loading
     table.add_row(
-        *("prefill", str(address), f"{running} (+{info.requests_waiting} waiting)"),
-        *(f"{info.blocks_used}/{info.blocks_capacity}", ""),
+        "prefill",
+        str(address),
+        f"{running} (+{info.requests_waiting} waiting)",
+        f"{info.blocks_used}/{info.blocks_capacity}",
+        "",
         "paused" if info.paused else info.why_not_ready.partition(". ")[0] or "ready",
     )
     for node in info.decode_nodes:
         table.add_row(
-            *("decode", node.address, str(node.requests)),
-            *(f"{node.total_blocks - node.free_blocks}/{node.total_blocks}", node.lanes),
+            "decode",
+            node.address,
+            str(node.requests),
+            f"{node.total_blocks - node.free_blocks}/{node.total_blocks}",
+            node.lanes,
             node.why_unusable or ("paused" if node.paused else "ready"),
         )
     Console(markup=False, width=None if sys.stdout.isatty() else 200).print(table)

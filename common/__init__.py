@@ -1,1 +1,1 @@
-"""What the folders above share: settings, errors, metrics, logs and gRPC set-up."""
+"""Code that the servers and the CLI share: settings, errors, metrics, logs and gRPC set-up."""

@@ -1,4 +1,4 @@
-"""Network addresses as flags and logs spell them."""
+"""Network addresses, in the `host:port` form of flags and logs."""
 
 from dataclasses import dataclass
 

@@ -8,11 +8,11 @@ class StartupError(Exception):
 
 
 class RankLost(StartupError):
-    """Another rank of this server has gone, while it was starting or later."""
+    """Another TP rank of this server has exited, during startup or later."""
 
 
 class RequestFailure(Exception):
-    """Ends one call. The reason fixes its gRPC status."""
+    """Fails one call. `reason` determines the gRPC status code."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, a container's limits included."""
+"""The cores and memory that this process may use, within any cgroup limits."""
 
 import math
 import os
@@ -24,12 +24,12 @@ def usable_cores(root: Path = ROOT) -> int:
 
 def free_memory_bytes(root: Path = ROOT) -> int:
     available_kb = _named_value(root / "proc/meminfo", "MemAvailable:")
-    # macOS reports no such figure, so half of its memory counts as free.
+    # macOS has no MemAvailable, so there half of the physical memory counts as free.
     limits = [available_kb * 1024 or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2]
     for group in _cgroups(root, "memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdecimal():
-            # File pages, such as the checkpoint just read, are given back on demand.
+            # The page cache (such as the checkpoint just read) is reclaimable, so counts as free.
             stat = group / "memory.stat"
             held = sum(_named_value(stat, name) for name in ("anon", "shmem", "total_rss"))
             limits.append(max(0, int(limit[0]) - held))
@@ -37,7 +37,7 @@ def free_memory_bytes(root: Path = ROOT) -> int:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's control group and its ancestors, in version 1 or 2."""
+    """The folders of this process's cgroup and its ancestors, under cgroup v1 or v2."""
     for line in _words(root / "proc/self/cgroup"):
         _, _, rest = line.partition(":")
         controllers, _, path = rest.partition(":")

@@ -1,15 +1,15 @@
-"""What both ends of the stage stream agree on."""
+"""The constants and rules that both ends of a `DecodeService.Relay` stream share."""
 
 from collections.abc import Mapping
 
 PROTOCOL_VERSION = "1"  # changes only when old and new servers cannot work together
 HEARTBEAT_INTERVAL_S = 1.0
-SECONDS_A_PRIORITY = 2.0
+HEAD_START_PER_PRIORITY_S = 2.0
 
 
 def head_start_s(priority: int) -> float:
-    """How much older than it is a request counts, in a line for room and against eviction."""
-    return -priority * SECONDS_A_PRIORITY
+    """Seconds that a priority adds to a request's age, in wait queues and for preemption."""
+    return -priority * HEAD_START_PER_PRIORITY_S
 
 
 def with_protocol(fingerprint: Mapping[str, str]) -> dict[str, str]:

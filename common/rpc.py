@@ -18,9 +18,10 @@ from kvrelay.v1 import errors_pb2 as pb
 log = logging.getLogger(__name__)
 
 MESSAGE_LIMIT_BYTES = 16 << 20
-CALLER_GONE = (grpc.aio.BaseError, grpc.aio.InternalError)  # what a write then raises
+CALLER_GONE = (grpc.aio.BaseError, grpc.aio.InternalError)  # raised by a write to a closed call
 MAX_TRACEPARENT = 128
-STATUS_TEXT_BYTES = 1100  # it travels twice, once escaped, in trailers that clients cap at 8 KB
+# An error's text is sent twice, once escaped, in trailers that clients cap at 8 KB.
+STATUS_TEXT_BYTES = 1100
 
 _BOTH_SIDES = [
     ("grpc.max_receive_message_length", MESSAGE_LIMIT_BYTES),
@@ -31,7 +32,7 @@ _BOTH_SIDES = [
 ]
 SERVER_OPTIONS = [
     *_BOTH_SIDES,
-    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+    ("grpc.so_reuseport", 0),  # otherwise a second server would silently share the port
     ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
     ("grpc.keepalive_permit_without_calls", 1),
     # gRPC silently cancels calls once 1,000 wait to be accepted, or one has waited for 30 s.
@@ -71,7 +72,7 @@ _CODES = {
     pb.ERROR_REASON_ADAPTER_IN_USE: grpc.StatusCode.FAILED_PRECONDITION,
     pb.ERROR_REASON_ADAPTER_NAME_IN_USE: grpc.StatusCode.ALREADY_EXISTS,
     pb.ERROR_REASON_TOO_MANY_ADAPTERS: grpc.StatusCode.FAILED_PRECONDITION,
-}  # Any other is UNAVAILABLE.
+}  # Any other reason is UNAVAILABLE.
 
 
 def code_of(failure: RequestFailure) -> Any:
@@ -81,8 +82,8 @@ def code_of(failure: RequestFailure) -> Any:
 def open_channel(address: Address, credentials: Any = None, server_name: str | None = None) -> Any:
     if not credentials:
         return grpc.aio.insecure_channel(str(address), _CHANNEL_OPTIONS)
-    named = [("grpc.ssl_target_name_override", server_name)] if server_name else []
-    return grpc.aio.secure_channel(str(address), credentials, [*_CHANNEL_OPTIONS, *named])
+    override = [("grpc.ssl_target_name_override", server_name)] if server_name else []
+    return grpc.aio.secure_channel(str(address), credentials, [*_CHANNEL_OPTIONS, *override])
 
 
 def traceparent_of(context: Any) -> str:
@@ -91,7 +92,7 @@ def traceparent_of(context: Any) -> str:
 
 @contextlib.asynccontextmanager
 async def failures_as_status(context: Any) -> AsyncIterator[None]:
-    """Ends the call with a reason. A bug's text goes to the log, not to the client."""
+    """Turns an exception into the call's status. An unexpected one's text is only logged."""
     try:
         yield
     except RequestFailure as failure:

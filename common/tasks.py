@@ -1,4 +1,4 @@
-"""Tasks that nobody awaits."""
+"""Fire-and-forget asyncio tasks."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -6,7 +6,7 @@ from typing import Any
 
 
 class Tasks(set[asyncio.Future[Any]]):
-    """Holds each until it is done, since the event loop keeps only weak references."""
+    """Holds each task until it is done, since the event loop keeps only weak references."""
 
     def spawn(self, work: Awaitable[object]) -> None:
         self.add(task := asyncio.ensure_future(work))

@@ -1,1 +1,1 @@
-"""Moves byte ranges from one server's pool to another's. Knows no model."""
+"""Moves byte ranges from one server's KV pool to another's. Model-agnostic."""

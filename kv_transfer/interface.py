@@ -1,4 +1,4 @@
-"""What the two transports have in common."""
+"""The interface that the UCX and gRPC transports implement."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -8,8 +8,8 @@ from typing import Protocol
 from common.addresses import Address
 
 CONNECT_TIMEOUT_S = 4.0
-STALL_TIMEOUT_S = 10.0  # with bytes outstanding and none confirmed
-WRITTEN_POLL_S = 0.001  # while a GPU is still writing the bytes to send
+STALL_TIMEOUT_S = 10.0  # a link fails after this long with puts in flight and none confirmed
+WRITTEN_POLL_S = 0.001  # the poll interval while a GPU is still writing the bytes to send
 
 Range = tuple[int, int, int]  # source offset, target offset and size, in bytes
 
@@ -28,7 +28,7 @@ class Pool(Protocol):
     def address(self) -> int: ...
 
     def bind_thread(self) -> None:
-        """Called first by each thread that will touch the memory."""
+        """Each thread must call this before it touches the memory."""
 
     def read(self, offset: int, size: int) -> bytes: ...
 
@@ -37,7 +37,7 @@ class Pool(Protocol):
 
 @dataclass(frozen=True)
 class Region:
-    """What a writer needs to reach a remote pool."""
+    """A remote pool's base address and UCX remote key, which a sender needs for its puts."""
 
     address: int = 0
     key: bytes = b""
@@ -52,7 +52,7 @@ class PutBatch:
 
 
 class Link(Protocol):
-    """One connection to a receiver. Once closed it stays closed: a new one has a new epoch."""
+    """One connection to a receiver. A closed link never reopens; a new link has a new epoch."""
 
     transport: str
     epoch: int
@@ -62,10 +62,10 @@ class Link(Protocol):
     def open(self) -> bool: ...
 
     def send(self, batch: PutBatch) -> None:
-        """From any thread, without blocking. Parcels settle in order.
+        """Queues a batch, from any thread and without blocking. Batches complete in order.
 
-        A parcel settles when its bytes are in the remote pool, or with a `TransferError` once the
-        link has stopped reading them.
+        `batch.delivered` resolves when the bytes are in the remote pool. It fails with a
+        `TransferError` only after the link has stopped reading the source bytes.
         """
 
     def close(self, cause: str) -> None: ...
@@ -82,4 +82,4 @@ class Receiver(Protocol):
     def is_open(self, epoch: int) -> bool: ...
 
     async def fence(self, epoch: int) -> None:
-        """Returns when no byte of that epoch can land any more."""
+        """Returns once the link with that epoch can no longer write to the pool."""

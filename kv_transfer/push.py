@@ -11,11 +11,12 @@ from kv_transfer.interface import Link, PutBatch, Range, Region
 
 
 class LinkPush:
-    """The engine's thread puts, while the request may stop the push at any moment."""
+    """Thread-safe: the engine thread calls `put`, and the request may call `stop` at any time."""
 
     def __init__(self, link: Link, region: Region) -> None:
         self.size_bytes = 0
-        self.in_flight_s = self._settled_at = 0.0  # without the waits for the next layer
+        self.in_flight_s = 0.0  # excludes time spent waiting for the next layer's KV
+        self._completed_at = 0.0
         self._link, self._region = link, region
         self._lock = threading.Lock()
         self._stopped = False
@@ -27,9 +28,9 @@ class LinkPush:
                 return
             self.size_bytes += sum(size for _, _, size in ranges)
             self._last = Future()
-            self._last.set_running_or_notify_cancel()  # A waiter that leaves cannot cancel it.
-            self._last.add_done_callback(partial(self._settle, time.monotonic()))
-            self._link.send(PutBatch(self._region, ranges, written, self._last))
+            self._last.set_running_or_notify_cancel()  # so a cancelled waiter cannot cancel it
+            self._last.add_done_callback(partial(self._on_complete, time.monotonic()))
+            self._link.send(PutBatch(self._region, ranges, written=written, delivered=self._last))
 
     def stop(self) -> None:
         """Ignores every later put."""
@@ -42,6 +43,6 @@ class LinkPush:
         if self._last:
             await asyncio.wrap_future(self._last)
 
-    def _settle(self, sent_at: float, _: object) -> None:
-        began_at, self._settled_at = max(sent_at, self._settled_at), time.monotonic()
-        self.in_flight_s += self._settled_at - began_at
+    def _on_complete(self, sent_at: float, _: object) -> None:
+        began_at, self._completed_at = max(sent_at, self._completed_at), time.monotonic()
+        self.in_flight_s += self._completed_at - began_at

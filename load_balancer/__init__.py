@@ -1,1 +1,1 @@
-"""Knows the decode nodes and their load, and picks one."""
+"""Discovers the decode nodes, tracks their load, and picks one for each request."""

@@ -24,7 +24,7 @@ class DiscoveryError(Exception):
 
 class Source(Protocol):
     def watch(self) -> AsyncIterator[list[Address]]:
-        """Gives the whole list, now and whenever it may have changed. Raises `DiscoveryError`."""
+        """Yields the full list, now and whenever it may have changed. Raises `DiscoveryError`."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Static:
 
 
 class Nowhere:
-    """For a server that never splits."""
+    """Never yields a list. For a server that runs with `--local-only`."""
 
     async def watch(self) -> AsyncIterator[list[Address]]:
         await asyncio.Event().wait()
@@ -83,33 +83,33 @@ class Dns:
             )
         except (OSError, UnicodeError) as error:
             raise DiscoveryError(f"cannot resolve {host}: {error}") from None
-        # A node with addresses of both families must count once.
+        # Prefer IPv4, so that a dual-stack node is listed only once.
         wanted = [entry for entry in found if entry[0] == socket.AF_INET] or found
         return [Address(str(entry[4][0]), port) for entry in wanted]
 
 
 async def follow(source: Source) -> AsyncIterator[list[Address]]:
-    """Gives each new list. While the source is down or empty, the last one stands."""
+    """Yields each changed list. While the source is down or empty, the last list stays in use."""
     last: set[Address] = set()
-    trouble = ""
+    last_problem = ""
 
-    def note(now: str) -> None:
-        nonlocal trouble
-        if now and now != trouble:
-            log.warning("discovery: %s; keeping the last %d decode nodes", now, len(last))
-        trouble = now
+    def warn_once(problem: str) -> None:
+        nonlocal last_problem
+        if problem and problem != last_problem:
+            log.warning("discovery: %s; keeping the last %d decode nodes", problem, len(last))
+        last_problem = problem
 
     while True:
         try:
             async for addresses in source.watch():
-                note("" if addresses else "no decode node is listed")
+                warn_once("" if addresses else "no decode node is listed")
                 if addresses and set(addresses) != last:
                     last = set(addresses)
                     yield addresses
         except DiscoveryError as error:
-            note(str(error))
-        except Exception as error:  # Whatever it is, discovery must go on.
-            note(f"{type(error).__name__}: {error}")
+            warn_once(str(error))
+        except Exception as error:  # Discovery must survive even an unexpected error.
+            warn_once(f"{type(error).__name__}: {error}")
         await asyncio.sleep(RETRY_PAUSE_S)
 
 

@@ -19,24 +19,24 @@ log = logging.getLogger(__name__)
 REFRESH_INTERVAL_S = 0.25
 STATUS_TIMEOUT_S = 4.0
 RECHECK_TIMEOUT_S = 1.0
-RETIRE_AFTER_S = 6.0  # for the last streams of a node that is no longer listed to wind down
+RETIRE_AFTER_S = 6.0  # lets the last streams of a delisted node finish
 
 
 class Links(Protocol):
     async def prepare(self, node: Node, stub: Any, status: pb.GetStatusResponse) -> str:
-        """Readies a node that has answered. Returns why it cannot be used, or ""."""
+        """Sets up KV transfer to a responding node. Returns why it cannot be used, or ""."""
 
     def forget(self, node: Node) -> None: ...
 
 
 class Monitor:
-    """Watches one node."""
+    """Polls one node's status, and keeps its `Node` up to date."""
 
     def __init__(self, node: Node, links: Links, dialer: Dialer) -> None:
         self.node, self.listed = node, True
         self._links, self._dialer, self._clock = links, dialer, asyncio.get_running_loop().time
         self._connect()
-        self._hurry = asyncio.Event()
+        self._check_now = asyncio.Event()
         self._waiters: list[asyncio.Future[None]] = []
         self._reported = self._boot_id = ""
         self._checking_since = self._last_check_s = 0.0
@@ -44,14 +44,14 @@ class Monitor:
 
     @property
     def slow(self) -> bool:
-        """Whether its last check, or the one under way, has outlasted a request's patience."""
+        """Whether the last or current status check took longer than a request waits for one."""
         running_s = self._checking_since and self._clock() - self._checking_since
         return max(running_s, self._last_check_s) > RECHECK_TIMEOUT_S
 
     def recheck(self) -> "asyncio.Future[None]":
-        """Done after a check that began later than this call."""
+        """Requests a status check. The future resolves after one that starts after this call."""
         self._waiters.append(asyncio.get_running_loop().create_future())
-        self._hurry.set()
+        self._check_now.set()
         return self._waiters[-1]
 
     async def close(self) -> None:
@@ -64,11 +64,11 @@ class Monitor:
     async def _watch(self) -> None:
         while True:
             waiters, self._waiters = self._waiters, []
-            self._hurry.clear()
+            self._check_now.clear()
             self._checking_since = self._clock()
             try:
                 why = await self._check()
-            except Exception:  # Or the node would keep its last state for ever.
+            except Exception:  # Keep polling, or the node's state would never change again.
                 log.exception("decode node %s: its check failed", self.node.address)
                 why = "its check met a bug: see the log"
             self.node.why_unusable = why
@@ -80,13 +80,14 @@ class Monitor:
                 waiter.set_result(None)
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(REFRESH_INTERVAL_S):
-                    await self._hurry.wait()
+                    await self._check_now.wait()
 
     async def _check(self) -> str:
+        """Fetches the node's status. Returns why the node is unusable, or ""."""
         try:
             status = await self._stub.GetStatus(pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_S)
         except grpc.aio.AioRpcError as error:
-            # Closing ends the node's streams, and a new channel looks its name up again.
+            # Replace the channel: that ends the node's streams, and resolves its name again.
             broken, self.node.stalled = self._channel, False
             self._connect()
             await broken.close()
@@ -105,7 +106,9 @@ class Monitor:
         if why := await self._links.prepare(self.node, self._stub, status):
             return why
         others = max(0, status.requests - self.node.own_requests)
-        self.node.load = Load(others, status.free_blocks, status.total_blocks)
+        self.node.load = Load(
+            other_requests=others, free_blocks=status.free_blocks, total_blocks=status.total_blocks
+        )
         self.node.max_request_tokens = status.max_request_tokens
         self.node.max_choices, self.node.paused = status.max_choices, status.paused
         self.node.adapters = frozenset(status.adapters)
@@ -115,14 +118,14 @@ class Monitor:
 
 class Fleet:
     def __init__(self, source: Source, links: Links, dialer: Dialer) -> None:
-        self.nodes: list[Node] = []  # changed in place
+        self.nodes: list[Node] = []  # mutated in place, since the balancer holds this list
         self._links, self._dialer = links, dialer
         self._monitors: dict[Address, Monitor] = {}
         self._retiring: dict[Address, asyncio.Task[None]] = {}
         self._following = asyncio.create_task(self._follow(source))
 
     async def recheck(self, slow_too: bool) -> None:
-        """Asks the unusable nodes now, so that none is given up on for a stale reason."""
+        """Checks the unusable nodes now, so that a request does not fail on stale status."""
         unusable = (it for it in self._monitors.values() if it.listed and it.node.why_unusable)
         checks = [monitor.recheck() for monitor in unusable if slow_too or not monitor.slow]
         if checks:
@@ -153,13 +156,13 @@ class Fleet:
             self.nodes.append(Node(address))
             self._monitors[address] = Monitor(self.nodes[-1], self._links, self._dialer)
 
-    def _has_successor(self) -> bool:
+    def _has_replacement(self) -> bool:
         return any(not (it.why_unusable or it.address in self._retiring) for it in self.nodes)
 
     async def _retire(self, monitor: Monitor) -> None:
-        """Its streams move as from a draining node, and it is kept for any that cannot."""
+        """Drains a delisted node, and forgets it once the streams that could not move are done."""
         node = monitor.node
-        while not (node.why_unusable or self._has_successor()):  # noqa: ASYNC110
+        while not (node.why_unusable or self._has_replacement()):  # noqa: ASYNC110
             await asyncio.sleep(REFRESH_INTERVAL_S)
         monitor.listed = False
         await asyncio.shield(monitor.recheck())
@@ -168,7 +171,7 @@ class Fleet:
         await asyncio.sleep(RETIRE_AFTER_S)
         del self._retiring[node.address], self._monitors[node.address]
         self.nodes.remove(node)
-        node.why_suspect = ""  # which ends its probes
+        node.why_suspect = ""  # Clearing this stops the node's probes.
         self._links.forget(node)
         log.info("decode node %s: forgotten", node.address)
         await monitor.close()

@@ -1,4 +1,4 @@
-"""A Service's endpoints, listed and then watched through the pod's own service account."""
+"""Discovery from a Kubernetes Service's EndpointSlices, through the pod's service account."""
 
 import json
 import os
@@ -15,9 +15,9 @@ from load_balancer.discovery import DiscoveryError
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 PORT_NAME = "grpc"
-WATCH_S = 10  # The API server ends a watch then, so a longer silence is a dead connection.
+WATCH_S = 10  # The API server ends each watch after this, so a longer silence is a dead link.
 TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=WATCH_S + 5)
-EXPIRED = 410
+EXPIRED = 410  # HTTP Gone: the resourceVersion is too old
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class EndpointSlices:
         if not (host := os.environ.get("KUBERNETES_SERVICE_HOST")):
             raise ValueError("k8s: works only in a pod, where KUBERNETES_SERVICE_HOST is set")
         port = int(os.environ.get("KUBERNETES_SERVICE_PORT", 443))
-        return cls(namespace, service, Address(host, port))
+        return cls(namespace, service, api_server=Address(host, port))
 
     async def watch(self) -> AsyncIterator[list[Address]]:
         try:
@@ -52,7 +52,7 @@ class EndpointSlices:
             raise DiscoveryError(f"the Kubernetes API at {self.api_server}: {cause}") from None
 
     async def _list_and_watch(self, session: aiohttp.ClientSession) -> AsyncIterator[Iterable[Any]]:
-        """Ends when its version has expired."""
+        """Yields all slices after each event. Ends when the resourceVersion has expired."""
         async with await self._get(session) as response:
             listed = await response.json()
         slices = {item["metadata"]["name"]: item for item in listed["items"] or ()}
@@ -92,7 +92,7 @@ class EndpointSlices:
         return response
 
     def _addresses(self, slices: Iterable[Any]) -> list[Address]:
-        """The ready endpoints. If there are none, those that are terminating but still serve."""
+        """The ready endpoints. If there are none, the terminating endpoints that still serve."""
         found: dict[tuple[bool, str], list[Address]] = {}
         for item in slices:
             ports = {port.get("name"): port.get("port") for port in item.get("ports") or ()}
@@ -107,4 +107,5 @@ class EndpointSlices:
                 if state.get("serving" if leaving else "ready", True):
                     group = found.setdefault((leaving, item["addressType"]), [])
                     group.append(Address(endpoint["addresses"][0], port))
-        return found[min(found)] if found else []  # one family, so that a node counts once
+        # Take one address family, so that a dual-stack node is listed only once.
+        return found[min(found)] if found else []

@@ -1,4 +1,4 @@
-"""What is known of one decode node."""
+"""A prefill server's view of one decode node."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ from common.addresses import Address
 
 @dataclass(frozen=True)
 class Load:
-    other_requests: int = 0  # of other prefill servers
+    other_requests: int = 0  # requests from other prefill servers
     free_blocks: int = 0
     total_blocks: int = 1
 
@@ -17,18 +17,18 @@ class Node:
     address: Address
     why_unusable: str = "it has not answered yet"  # empty while requests may go to it
     load: Load = Load()  # as last reported
-    own_requests: int = 0  # counted here as they come and go, so never stale
-    max_request_tokens: int = 0  # 0 until it has been usable once
+    own_requests: int = 0  # this server's requests on the node; counted here, so never stale
+    max_request_tokens: int = 0  # 0 until the node has been usable once
     max_choices: int = 0  # 0 from a node that takes only plain requests of one choice
-    processors: frozenset[str] = frozenset()
-    adapters: frozenset[str] = frozenset()  # their digests
-    lanes: str = ""  # how KV reaches it
-    why_suspect: str = ""  # it failed a request, and has not passed a probe or restarted since
+    processors: frozenset[str] = frozenset()  # the names of its logits processors
+    adapters: frozenset[str] = frozenset()  # the digests of its LoRA adapters
+    lanes: str = ""  # the transport and lanes that carry KV to the node
+    why_suspect: str = ""  # set when the node fails a request, until it passes a probe or restarts
     stalled: bool = False
     draining: bool = False
     paused: bool = False
-    overdue: int = 0  # leases that it has been slow to give, and are still awaited
-    credit: float = 0.0  # the policy's own
+    overdue: int = 0  # lease requests that the node is late in answering
+    credit: float = 0.0  # weighted round-robin state, owned by `policy.Rotation`
 
     @property
     def requests(self) -> int:

@@ -1,4 +1,4 @@
-"""Which node gets the next request."""
+"""Picks a decode node: weighted round-robin, with prefix-cache and routing-key affinity."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
@@ -7,8 +7,8 @@ from typing import Literal
 
 from load_balancer.node import Node
 
-# A familiar node is preferred until it weighs this many times less than the node whose turn it is:
-# until it has a little over twice the load.
+# A node with affinity is preferred until its weight is this many times lower than that of the
+# round-robin pick, which is when it has a little over twice the load.
 AFFINITY = 5.0
 MAX_HINTS = 100_000
 
@@ -17,24 +17,24 @@ Why = Literal["balanced", "prefix", "routing_key"]
 
 @dataclass(frozen=True)
 class Hints:
-    """What may tie a request to a node that has served its like."""
+    """The keys that give a request affinity to a node that has served similar requests."""
 
     routing_key: str = ""
-    block_keys: Sequence[bytes] = ()  # opaque, each covering the prompt up to its block's end
+    block_keys: Sequence[bytes] = ()  # opaque hashes, each of the prompt up to a block's end
 
 
 def idleness(node: Node) -> float:
-    """Squared, because weights merely inverse to the load would let an imbalance last."""
-    room = (node.load.free_blocks + 1) / (node.load.total_blocks + 1)
-    return room / (1 + node.requests) ** 2
+    """A node's weight. Load is squared, since a plain inverse would let an imbalance persist."""
+    free_fraction = (node.load.free_blocks + 1) / (node.load.total_blocks + 1)
+    return free_fraction / (1 + node.requests) ** 2
 
 
 class Rotation:
     """Smooth weighted round-robin, at a cost that does not grow with the fleet.
 
-    Each visit earns a node its weight over the highest weight lately seen, and a whole credit buys
-    a request. Prefill servers do not know of each other: if each took the idlest node, all would
-    pile on it until its next report, whereas shares spread them.
+    Each visit adds to a node's credit its weight divided by the highest recent weight, and a node
+    is picked when its credit reaches 1. Least-loaded routing would be worse: prefill servers do not
+    know of each other, so all would pile onto the same node until its next load report.
     """
 
     def __init__(self, nodes: Sequence[Node], weight: Callable[[Node], float]) -> None:
@@ -43,7 +43,8 @@ class Rotation:
         self._last_lap_best = self._lap_best = 0.0
 
     def next(self, accept: Callable[[Node], bool]) -> Node | None:
-        # The rest of this lap, one to learn the highest weight, and one in which that node wins.
+        # Three laps suffice: the rest of this one, one to find the highest weight, and one in which
+        # the node with that weight is picked.
         for _ in range(3 * len(self._nodes)):
             if self._cursor >= len(self._nodes):
                 self._cursor, self._last_lap_best, self._lap_best = 0, self._lap_best, 0.0
@@ -72,21 +73,21 @@ class Balancer:
     def pick(self, accept: Callable[[Node], bool], hints: Hints) -> tuple[Node, Why] | None:
         if (due := self._rotation.next(accept)) is None:
             return None
-        # A prefix counts from half of the prompt: less saves too little to be worth an imbalance.
+        # Only a prefix of at least half the prompt saves enough to be worth an imbalance.
         keys = hints.block_keys
-        halves = reversed(keys[(len(keys) - 1) // 2 :])
-        holder = next(filter(None, map(self._last_node.get, halves)), None)
-        familiar: dict[Why, Node | None] = {
+        long_prefixes = reversed(keys[(len(keys) - 1) // 2 :])
+        holder = next(filter(None, map(self._last_node.get, long_prefixes)), None)
+        affinities: dict[Why, Node | None] = {
             "routing_key": self._last_node.get(hints.routing_key),
             "prefix": holder,
         }
-        for why, node in familiar.items():
+        for why, node in affinities.items():
             if node and accept(node) and AFFINITY * idleness(node) >= idleness(due):
                 return node, why
         return due, "balanced"
 
     def remember(self, node: Node, hints: Hints) -> None:
-        """A hint may outlive the node's cache. Following it then costs only the usual transfer."""
+        """Records affinity to `node`. If its cache later evicts the prefix, all the KV is sent."""
         for key in filter(None, [*reversed(hints.block_keys), hints.routing_key]):
             self._last_node[key] = node
             self._last_node.move_to_end(key)

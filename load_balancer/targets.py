@@ -1,4 +1,4 @@
-"""Reads `--decode`."""
+"""Parses `--decode` into a discovery source."""
 
 from pathlib import Path
 
@@ -8,9 +8,9 @@ from load_balancer.kubernetes import EndpointSlices
 
 
 def parse_targets(targets: str) -> Source:
-    """Raises `ValueError`."""
+    """Takes `dns:`, `file:`, `k8s:` or a list of `host:port`. Raises `ValueError` otherwise."""
     kind, _, rest = targets.strip().partition(":")
-    if not rest.partition(",")[0].isdecimal():  # or it is a host of that name
+    if not rest.partition(",")[0].isdecimal():  # In "dns:50052", dns is a host name.
         if kind == "dns":
             return Dns(Address.parse(rest))
         if kind == "file":

@@ -27,9 +27,9 @@ def _all_but(kind: type[Any], *kept: str) -> list[str]:
 @settings_flags(EngineSettings, without=_all_but(EngineSettings, *ENGINE_FLAGS))
 @settings_flags(ServerSettings, without=_all_but(ServerSettings, *SERVER_FLAGS, *TLS_FLAGS))
 def doctor(decode: str | None, **values: Any) -> None:
-    """Check this machine and, with --decode, the way to each node. Exits 1 if a check fails.
+    """Check this machine and, with --decode, the connection to each node. Exits 1 on a failure.
 
-    Give it the flags that the prefill server has.
+    Pass the same flags as to the prefill server.
     """
     source = decode_source(decode) if decode else None
     import asyncio
@@ -49,4 +49,4 @@ def doctor(decode: str | None, **values: Any) -> None:
     if source:
         asyncio.run(nodes.examine(source, engine, server, report))
     sys.stdout.flush()
-    os._exit("FAIL" in levels)  # Teardown would unmap the pool under UCX's threads.
+    os._exit("FAIL" in levels)  # Teardown would unmap the KV pool while UCX threads use it.

@@ -1,4 +1,4 @@
-"""Checks of this machine alone."""
+"""Local checks: the device, the kernels, UCX and resource limits."""
 
 import resource
 import shutil

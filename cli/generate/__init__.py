@@ -1,1 +1,1 @@
-"""`kvrelay generate` and `kvrelay chat`: asking a running server."""
+"""`kvrelay generate` and `kvrelay chat`: clients of a running server."""

@@ -1,4 +1,4 @@
-"""`kvrelay generate --input`: answers many lines at once, and writes the results in their order."""
+"""`kvrelay generate --input`: sends many lines concurrently, and writes results in input order."""
 
 import contextlib
 import os
@@ -23,8 +23,8 @@ from kvrelay.client import Client
 from kvrelay.errors import Error
 from kvrelay.v1.errors_pb2 import ERROR_REASON_INTERNAL
 
-# Lines read but not yet written, for each request that may run. It bounds the memory, and lets
-# others go on while the oldest has a long answer.
+# At most WINDOW * concurrency lines are read but not yet written. That bounds memory, yet lets
+# later lines proceed while the oldest is still generating.
 WINDOW = 16
 
 
@@ -37,24 +37,26 @@ def answer_file(
     concurrency: int,
     with_stages: bool,
 ) -> int:
-    """The exit status."""
+    """Answers every line of the input file, and returns the exit status."""
     try:
         with click.open_file(input_name, "rb") as source:
             _refuse_to_overwrite(source, output_name)
-            served = client.model_info()  # Without a server, earlier results are spared.
+            served = client.model_info()  # With no server, fail before truncating the output.
             adapters = {name: name for name in served.adapters} | {served.model: ""}
             defaults = replace(defaults, adapters=adapters)
-            total = _count(source)
+            total = _count_lines(source)
             with (
                 click.open_file(output_name, "wb") as sink,
                 Progress(total, bar=not (sink.isatty() or source.isatty())) as progress,
             ):
-                batch = Batch(Sender(client), defaults, with_stages, sink, progress)
+                batch = Batch(
+                    Sender(client), defaults, with_stages=with_stages, sink=sink, progress=progress
+                )
                 batch.run(numbered_lines(source), concurrency)
     except Error as error:
         raise explain(error, address) from None
     except BrokenPipeError:
-        raise  # click leaves quietly, as `| head` expects.
+        raise  # click exits quietly, as `| head` expects.
     except OSError as error:
         raise click.ClickException(f"{error.filename or output_name}: {error.strerror}") from None
     except UnicodeError as error:
@@ -71,28 +73,28 @@ class Batch:
         sink: IO[bytes],
         progress: Progress,
     ) -> None:
-        self._told_of_model = threading.Lock()
+        self._model_warning = threading.Lock()  # taken once and never released
         self._sender, self._defaults, self._with_stages = sender, defaults, with_stages
         self._sink, self._progress = sink, progress
         self._stopped = False
         self._crash: Exception | None = None
 
     def run(self, lines: Iterable[tuple[int, str]], concurrency: int) -> None:
-        """This thread reads, and another writes, so a slow input holds back no result."""
-        room = threading.Semaphore(WINDOW * concurrency)
-        with ThreadPoolExecutor(concurrency) as askers, ThreadPoolExecutor(1) as writer:
+        """Reads on this thread and writes on another, so that slow input delays no result."""
+        window = threading.Semaphore(WINDOW * concurrency)
+        with ThreadPoolExecutor(concurrency) as senders, ThreadPoolExecutor(1) as writer:
             try:
                 for number, line in lines:
-                    room.acquire()
+                    window.acquire()
                     if self._stopped:
                         break
                     if self._sender.gave_up:
                         note = f"gave up on the server: the lines from {number} on were not sent"
                         writer.submit(self._progress.say, note)
                         break
-                    result = askers.submit(self._answer, line)
+                    result = senders.submit(self._answer, line)
                     writer.submit(self._write, number, result).add_done_callback(
-                        lambda _: room.release()
+                        lambda _: window.release()
                     )
                 writer.shutdown()
             except KeyboardInterrupt:
@@ -113,18 +115,18 @@ class Batch:
         except (ValueError, RecursionError) as error:
             record |= records.failure(str(error))
         except Error as error:
-            record |= records.failure(error.details(), error.code().name, error.reason)
-        except Exception as error:  # Not even a bug may lose the other lines.
-            record |= records.failure(repr(error), "INTERNAL", ERROR_REASON_INTERNAL)
+            record |= records.failure(error.details(), code=error.code().name, reason=error.reason)
+        except Exception as error:  # Even a bug fails only this line.
+            record |= records.failure(repr(error), code="INTERNAL", reason=ERROR_REASON_INTERNAL)
         if not self._stopped:
             tokens = record.get("usage", {}).get("completion_tokens", 0)
-            self._progress.count("error" in record, tokens)
+            self._progress.count(failed="error" in record, tokens=tokens)
         return record
 
     def _check_model(self, name: str) -> None:
-        """A file made for another service runs all the same, but not in silence."""
+        """Warns once about an unknown `model`. A file written for another service still runs."""
         known = name in ("", *self._defaults.adapters)
-        if not known and self._told_of_model.acquire(blocking=False):
+        if not known and self._model_warning.acquire(blocking=False):
             self._progress.say(
                 f"there is no model or adapter {name[:100]!r}, so `model` is ignored"
             )
@@ -138,7 +140,7 @@ class Batch:
                 self._progress.say(f"line {number}: {error['message']}")
             self._sink.write(records.encode(number, record))
             self._sink.flush()
-        except Exception as error:  # `run` raises it.
+        except Exception as error:  # `run` re-raises the error.
             self._crash = self._crash or error
             self._stop()
 
@@ -148,14 +150,14 @@ class Batch:
 
 
 def _refuse_to_overwrite(source: IO[bytes], output_name: str) -> None:
-    with contextlib.suppress(OSError):  # The output does not exist yet, or a stream is no file.
+    with contextlib.suppress(OSError):  # The output does not exist yet, or a stream has no fd.
         read = os.fstat(source.fileno())
         written = os.fstat(1) if output_name == "-" else os.stat(output_name)
         if stat.S_ISREG(read.st_mode) and os.path.samestat(read, written):
             raise click.UsageError("The output is the input file; give --output another name.")
 
 
-def _count(source: IO[bytes]) -> int | None:
+def _count_lines(source: IO[bytes]) -> int | None:
     if not source.seekable() or source.isatty():
         return None
     start = source.tell()

@@ -1,4 +1,8 @@
-"""A conversation. The history stays here, so it outlives a server; the prefix cache spares work."""
+"""`kvrelay chat`: an interactive conversation.
+
+The client keeps the history, so it survives a server restart. Each turn resends the history, and
+the prefix cache avoids recomputing it.
+"""
 
 import contextlib
 import re
@@ -40,12 +44,12 @@ class Chat:
     ) -> None:
         self._client, self._address, self._timeline = client, address, timeline
         self._system = system
-        # One node keeps the history's KV.
+        # The routing key sends every turn to the decode node that has the history's KV.
         self._fields = fields | {"routing_key": uuid.uuid4().hex}
         self._turns: list[dict[str, str]] = []  # questions and answers, in pairs
 
     def run(self) -> int:
-        """The exit status: 1 if a turn of piped input failed."""
+        """Runs the conversation, and returns the exit status: 1 if a turn of piped input failed."""
         try:
             model = self._client.model_info()
         except grpc.RpcError as error:
@@ -62,7 +66,7 @@ class Chat:
             if line.strip() in ("/exit", "/quit"):
                 break
             try:
-                self._take(line)
+                self._handle_line(line)
             except click.ClickException as error:
                 error.show()
                 failed = True
@@ -70,23 +74,28 @@ class Chat:
                 _note("[stopped]")
         return int(failed and not at_terminal)
 
-    def _take(self, line: str) -> None:
+    def _handle_line(self, line: str) -> None:
         try:
             line.encode()
         except UnicodeError:
             raise click.ClickException("that line is not valid UTF-8") from None
         if command := re.fullmatch(r"(/[a-zA-Z]+)(?:\s+(.*))?", line.strip()):
-            self._obey(command[1], command[2])
+            self._run_command(command[1], command[2])
         else:
             self._ask(re.sub(r"^/(?=/[a-zA-Z]+(\s|$))", "", line))
 
     def _ask(self, text: str) -> None:
-        """A turn that fails leaves no trace. One that is stopped keeps what was shown."""
+        """Runs one turn. A failed turn is dropped; an interrupted one keeps the text shown."""
         question, shown = {"role": "user", "content": text}, list[str]()
         chat = {"messages": [*self._messages(), question]}
         try:
             stream_answer(
-                self._client, self._address, self._timeline, shown, chat=chat, **self._fields
+                self._client,
+                self._address,
+                timeline=self._timeline,
+                shown=shown,
+                chat=chat,
+                **self._fields,
             )
         except Refused as error:
             shown.clear()
@@ -102,7 +111,7 @@ class Chat:
     def _messages(self) -> list[dict[str, str]]:
         return ([{"role": "system", "content": self._system}] if self._system else []) + self._turns
 
-    def _obey(self, command: str, rest: str | None) -> None:
+    def _run_command(self, command: str, rest: str | None) -> None:
         if command not in COMMANDS:
             hint = suggestion(command, COMMANDS) or f"; to send it as text, write /{command}"
             raise click.ClickException(f"unknown command {command}{hint}")
@@ -123,7 +132,7 @@ class Chat:
 
 
 def _note(text: str) -> None:
-    """Standard output has only the answers."""
+    """Prints to standard error, so that standard output has only the answers."""
     click.echo(text, err=True)
 
 
@@ -137,7 +146,7 @@ def _piped_lines() -> Iterator[str]:
 def _typed_lines() -> Iterator[str]:
     if editing := sys.stdout.isatty():
         with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (It gives `input` line editing and recall.)
+            import readline  # noqa: F401  (Importing it gives `input` line editing and history.)
     while True:
         try:
             if not editing:

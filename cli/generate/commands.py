@@ -17,7 +17,7 @@ FILE = click.Path(dir_okay=False, allow_dash=True)
 request_flags = flags_under(
     "Request",
     system={"help": "A system message."},
-    adapter={"metavar": "NAME", "help": "An adapter that the server has loaded."},
+    adapter={"metavar": "NAME", "help": "A LoRA adapter that the server has loaded."},
     local_only={"is_flag": True, "help": "Run on the prefill server alone."},
     timeline={"is_flag": True, "help": "Draw the stages and the route on standard error."},
 )
@@ -25,8 +25,8 @@ sampling_flags = flags_under(
     "Sampling",
     max_tokens={"type": click.IntRange(1, 2**31 - 1), "help": "Default: as many as fit."},
     temperature={"type": FiniteFloat(min=0), "help": "0 is greedy. Default: the model's."},
-    top_p={"type": FiniteFloat(0, 1, min_open=True), "help": "Keep this much probability."},
-    top_k={"type": click.IntRange(0, 2**31 - 1), "help": "Keep this many tokens."},
+    top_p={"type": FiniteFloat(0, 1, min_open=True), "help": "Nucleus sampling threshold."},
+    top_k={"type": click.IntRange(0, 2**31 - 1), "help": "Sample from the k likeliest tokens."},
     seed={"type": click.IntRange(-(2**63), 2**63 - 1), "help": "Makes sampling repeatable."},
     stop={"multiple": True, "help": "Stop at this text. Repeatable."},
 )
@@ -37,8 +37,8 @@ file_flags = flags_under(
     concurrency={
         "type": click.IntRange(1, 1024),
         "default": 32,
-        "help": "Requests at once.",
-        "envvar": None,  # KVRELAY_CONCURRENCY is bench's list.
+        "help": "Concurrent requests.",
+        "envvar": None,  # KVRELAY_CONCURRENCY belongs to bench, where it is a list.
     },
 )
 
@@ -89,7 +89,10 @@ def chat(**values: Any) -> None:
     fields = _request_fields(values)
     client, address = connect(values)
     with client:
-        sys.exit(Chat(client, address, values["system"], values["timeline"], fields).run())
+        conversation = Chat(
+            client, address, system=values["system"], timeline=values["timeline"], fields=fields
+        )
+        sys.exit(conversation.run())
 
 
 def _answer_prompt(values: dict[str, Any]) -> None:
@@ -103,10 +106,17 @@ def _answer_prompt(values: dict[str, Any]) -> None:
     text = sys.stdin.read() if values["prompt"] == "-" else values["prompt"]
     turns = [{"role": "system", "content": values["system"]}] if values["system"] else []
     turns.append({"role": "user", "content": text})
-    given = {"prompt": text} if values["raw"] else {"chat": {"messages": turns}}
+    inputs = {"prompt": text} if values["raw"] else {"chat": {"messages": turns}}
     client, address = connect(values)
     with client:
-        stream_answer(client, address, values["timeline"], [], **given, **_request_fields(values))
+        stream_answer(
+            client,
+            address,
+            timeline=values["timeline"],
+            shown=[],
+            **inputs,
+            **_request_fields(values),
+        )
 
 
 def _answer_file(values: dict[str, Any]) -> None:
@@ -115,11 +125,16 @@ def _answer_file(values: dict[str, Any]) -> None:
 
     defaults = Defaults(_request_fields(values), values["system"])
     client, address = connect(values)
-    files = values["input"], values["output"]
     with client:
         sys.exit(
             answer_file(
-                client, address, *files, defaults, values["concurrency"], values["timeline"]
+                client,
+                address,
+                input_name=values["input"],
+                output_name=values["output"],
+                defaults=defaults,
+                concurrency=values["concurrency"],
+                with_stages=values["timeline"],
             )
         )
 

@@ -1,4 +1,4 @@
-"""How far a file of requests has come, on standard error: a bar at a terminal, and else lines."""
+"""Progress through a file of requests, on standard error: a bar at a terminal, otherwise lines."""
 
 import threading
 import time
@@ -11,7 +11,7 @@ LINE_INTERVAL_S = 10.0
 
 
 class Progress:
-    """Threads may share it."""
+    """Counts answers, failures and tokens. Thread-safe."""
 
     def __init__(self, total: int | None, bar: bool) -> None:
         self.answered = self.failed = self._tokens = 0
@@ -19,7 +19,8 @@ class Progress:
         self._started = self._last_line = time.monotonic()
         self._console = Console(stderr=True, markup=False, emoji=False, highlight=False)
         self._bar = progress.Progress(
-            *(progress.BarColumn(), progress.TextColumn("{task.description}")),
+            progress.BarColumn(),
+            progress.TextColumn("{task.description}"),
             progress.TimeRemainingColumn(),
             console=self._console,
             transient=True,

@@ -11,7 +11,7 @@ from kvrelay.completion import Completion
 from kvrelay.v1.errors_pb2 import ERROR_REASON_INVALID_FIELD, ErrorReason
 
 FORMAT_VERSION = 1
-# JSON allows these in a string, but many readers would end the line at them.
+# JSON allows these characters in a string, but many readers treat them as line breaks.
 ESCAPES = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
 Record = dict[str, Any]
@@ -21,7 +21,7 @@ def answer(completion: Completion, with_stages: bool) -> Record:
     record = {
         "choices": [_choice(vars(choice)) for choice in completion.choices],
         "usage": _plain(completion.usage),
-        # Proto JSON would quote a count of 64 bits.
+        # Proto JSON writes a 64-bit integer as a string; keep `transferred_bytes` a number.
         "route": _plain(completion.route)
         | {"transferred_bytes": completion.route.transferred_bytes},
         "request_id": completion.request_id,
@@ -42,7 +42,7 @@ def failure(
 
 def encode(line: int, record: Record) -> bytes:
     text = json.dumps({"version": FORMAT_VERSION, "line": line} | record, ensure_ascii=False)
-    # Half a surrogate pair, in an id, goes back as the escape that it came as.
+    # A lone surrogate in an echoed id is written back as the JSON escape that the input had.
     return f"{text.translate(ESCAPES)}\n".encode(errors="backslashreplace")
 
 
@@ -56,7 +56,9 @@ def _choice(fields: dict[str, Any]) -> Record:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, Message):
-        return MessageToDict(value, True, preserving_proto_field_name=True)
+        return MessageToDict(
+            value, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+        )
     if isinstance(value, list):
         return list(map(_plain, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,6 +1,6 @@
 """Turns a line of a requests file into a `GenerateRequest`.
 
-A line is that message in proto JSON, or one of the flatter forms that OpenAI's API has made usual.
+A line is that message in proto JSON, or one of the flatter forms of OpenAI's API.
 """
 
 import dataclasses
@@ -25,9 +25,9 @@ ALIASES = {
     "chat_template_kwargs": "template_kwargs",
     "reasoning_content": "reasoning",
 }
-HOLD_JSON = ("json_schema", "parameters", "arguments", "template_kwargs")
+JSON_TEXT_FIELDS = ("json_schema", "parameters", "arguments", "template_kwargs")
 INPUTS = "prompt, messages, chat or token_ids"
-KINDS = {
+TYPE_DESCRIPTIONS = {
     FieldDescriptor.CPPTYPE_BOOL: "true or false",
     FieldDescriptor.CPPTYPE_STRING: "valid text",
     FieldDescriptor.CPPTYPE_DOUBLE: "a number",
@@ -43,7 +43,8 @@ KINDS = {
 class Defaults:
     fields: dict[str, Any]
     system: str | None = None  # for a conversation that has no system message
-    adapters: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by what `model` may say
+    # Maps a line's `model` to the adapter to use; "" is the base model.
+    adapters: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
 def model_of(line: dict[str, Any]) -> str:
@@ -52,7 +53,7 @@ def model_of(line: dict[str, Any]) -> str:
 
 
 def echoed(line: dict[str, Any]) -> dict[str, Any]:
-    """Raises `ValueError`."""
+    """The line's ids, to copy into its result. Raises `ValueError` if JSON cannot hold one."""
     ids = {name: line[name] for name in ECHOED if line.get(name) is not None}
     try:
         json.dumps(ids, allow_nan=False)
@@ -62,7 +63,7 @@ def echoed(line: dict[str, Any]) -> dict[str, Any]:
 
 
 def parse_request(line: dict[str, Any], defaults: Defaults) -> pb.GenerateRequest:
-    """Raises `ValueError`."""
+    """Applies the line's fields over `defaults`. Raises `ValueError` for a bad line."""
     request = generate_request(defaults.fields)
     if (model := model_of(line)) in defaults.adapters:
         request.adapter = defaults.adapters[model]
@@ -88,8 +89,8 @@ def parse_request(line: dict[str, Any], defaults: Defaults) -> pb.GenerateReques
 
 
 def _entries(line: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The line's fields, flat: those within `sampling` and `chat` have a dot in their keys."""
-    for key, value in _in_our_words(line).items():
+    """The line's fields, flattened: fields of `sampling` and `chat` get dotted keys."""
+    for key, value in _translate_openai(line).items():
         if key == "body" and isinstance(value, dict):  # a line of an OpenAI batch
             yield from _entries(value)
         elif ALIASES.get(key, key) in ("sampling", "chat") and isinstance(value, dict):
@@ -98,7 +99,7 @@ def _entries(line: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield key, value
 
 
-def _in_our_words(line: dict[str, Any]) -> dict[str, Any]:
+def _translate_openai(line: dict[str, Any]) -> dict[str, Any]:
     """Drops the nulls, and rewrites the OpenAI fields that differ by more than a name."""
     line = {key: value for key, value in line.items() if value is not None}
     if isinstance(line.get("logprobs"), bool):
@@ -111,7 +112,7 @@ def _in_our_words(line: dict[str, Any]) -> dict[str, Any]:
     if isinstance(line.get("parallel_tool_calls"), bool):
         line["single_tool_call"] = not line.pop("parallel_tool_calls")
     if "response_format" in line:
-        line |= _schema_of(line.pop("response_format"), "json_schema" in line)
+        line |= _schema_of(line.pop("response_format"), has_schema="json_schema" in line)
     return line
 
 
@@ -119,14 +120,14 @@ def _named_tool(choice: dict[str, Any]) -> dict[str, Any]:
     match choice:
         case {"function": {"name": name}}:
             return {"tool_choice": "required", "required_tool": name}
-    raise ValueError(f"tool_choice must name a function, not {_shown(choice)}")
+    raise ValueError(f"tool_choice must name a function, not {_excerpt(choice)}")
 
 
-def _schema_of(form: Any, has_one: bool) -> dict[str, Any]:
+def _schema_of(form: Any, has_schema: bool) -> dict[str, Any]:
     match form:
         case {"type": "text"}:
             return {}
-        case _ if has_one:
+        case _ if has_schema:
             raise ValueError("json_schema and response_format are the same field; keep one")
         case {"type": "json_object"}:
             return {"json_schema": form.get("schema") or {"type": "object"}}
@@ -134,7 +135,7 @@ def _schema_of(form: Any, has_one: bool) -> dict[str, Any]:
             return {"json_schema": schema}
     raise ValueError(
         f"response_format must be text, json_object or a json_schema with a schema, "
-        f"not {_shown(form)}"
+        f"not {_excerpt(form)}"
     )
 
 
@@ -154,35 +155,37 @@ def _locate(request: pb.GenerateRequest, key: str) -> tuple[Any, Any]:
 
 
 def _field(message: Any, name: str) -> Any:
-    if not name.isascii():  # Protobuf cannot look up half a surrogate pair.
+    if not name.isascii():  # Protobuf cannot look up a name with a lone surrogate.
         return None
     name, descriptor = ALIASES.get(name, name), message.DESCRIPTOR
     return descriptor.fields_by_name.get(name) or descriptor.fields_by_camelcase_name.get(name)
 
 
 def _set(message: Any, field: Any, value: Any, path: str) -> None:
-    held = getattr(message, field.name)
-    repeated = isinstance(held, MutableSequence)
+    target = getattr(message, field.name)
+    repeated = isinstance(target, MutableSequence)
     parts = value if isinstance(value, list) else [value]
     if not field.message_type or field.message_type.GetOptions().map_entry:
         _set_plain(message, field, parts if repeated else _as_text(field.name, value), path)
     elif repeated:
         for index, part in enumerate(parts):
-            _fill(held.add(), part, f"{path}[{index}]")
-    elif isinstance(held, pb.TokenIds) and isinstance(value, list):
-        _set_plain(held, _field(held, "ids"), value, path)
+            _fill(target.add(), part, f"{path}[{index}]")
+    elif isinstance(target, pb.TokenIds) and isinstance(value, list):
+        _set_plain(target, _field(target, "ids"), value, path)
     else:
-        _fill(held, {"messages": value} if field.name == "chat" and parts is value else value, path)
+        _fill(
+            target, {"messages": value} if field.name == "chat" and parts is value else value, path
+        )
 
 
-def _fill(message: Any, given: Any, path: str) -> None:
-    if not isinstance(given, dict):
-        raise ValueError(f"{path} must be an object, not {_shown(given)}")
-    if isinstance(message, pb.Tool | pb.ToolCall) and isinstance(given.get("function"), dict):
-        given = given | given["function"] | dict.fromkeys(("function", "type", "strict"))
+def _fill(message: Any, fields: Any, path: str) -> None:
+    if not isinstance(fields, dict):
+        raise ValueError(f"{path} must be an object, not {_excerpt(fields)}")
+    if isinstance(message, pb.Tool | pb.ToolCall) and isinstance(fields.get("function"), dict):
+        fields = fields | fields["function"] | dict.fromkeys(("function", "type", "strict"))
     message.SetInParent()
-    for key, value in given.items():
-        if value is None or key == "annotations":  # OpenAI adds those to its answers.
+    for key, value in fields.items():
+        if value is None or key == "annotations":  # OpenAI adds annotations to its messages.
             continue
         if not (field := _field(message, key)):
             hint = suggestion(key, message.DESCRIPTOR.fields_by_name)
@@ -191,14 +194,14 @@ def _fill(message: Any, given: Any, path: str) -> None:
 
 
 def _set_plain(message: Any, field: Any, value: Any, path: str) -> None:
-    wanted = KINDS.get(field.cpp_type, "a number")
+    wanted = TYPE_DESCRIPTIONS.get(field.cpp_type, "a number")
     if field.enum_type:
         wanted = "one of " + ", ".join(field.enum_type.values_by_name)
         if field.name == "tool_choice" and value in ("auto", "none", "required"):
             value = f"TOOL_CHOICE_{value.upper()}".replace("AUTO", "UNSPECIFIED")
     if isinstance(getattr(message, field.name), MutableSequence):
         wanted = f"a list, with each item {wanted}"
-    refusal = ValueError(f"{path} must be {wanted}, not {_shown(value)}")
+    refusal = ValueError(f"{path} must be {wanted}, not {_excerpt(value)}")
     if isinstance(value, bool) and field.cpp_type != FieldDescriptor.CPPTYPE_BOOL:
         raise refusal  # json_format would take true for 1.0.
     if field.enum_type and not str(value).isascii():
@@ -210,8 +213,8 @@ def _set_plain(message: Any, field: Any, value: Any, path: str) -> None:
 
 
 def _as_text(name: str, value: Any) -> Any:
-    """Some string fields are more naturally written as the JSON or the parts that they hold."""
-    if name in HOLD_JSON and isinstance(value, dict):
+    """Converts a JSON object, or a list of content parts, to the string that its field holds."""
+    if name in JSON_TEXT_FIELDS and isinstance(value, dict):
         return json.dumps(value, ensure_ascii=False)
     if name == "content" and isinstance(value, list):
         texts = [part.get("text") if isinstance(part, dict) else part for part in value]
@@ -224,6 +227,6 @@ def _are_ids(values: list[Any]) -> bool:
     return all(type(value) is int for value in values)
 
 
-def _shown(value: Any) -> str:
+def _excerpt(value: Any) -> str:
     text = json.dumps(value)
     return text if len(text) <= 60 else f"{text[:57]}..."

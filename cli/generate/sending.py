@@ -1,4 +1,4 @@
-"""Gets the answer to one request of many, waiting out a busy server and a short absence."""
+"""Sends one request of a batch, retrying while the server is busy or briefly unreachable."""
 
 import math
 import random
@@ -13,43 +13,44 @@ from kvrelay.v1.errors_pb2 import ERROR_REASON_DRAINING, ERROR_REASON_NO_DECODE_
 
 BUSY_LIMIT_S = 600.0
 ABSENT_LIMIT_S = 10.0
-NODELESS_LIMIT_S = 120.0  # for a decode node to start again
-MAX_NODE_FAULTS = 2  # A request may itself be their cause.
+NODELESS_LIMIT_S = 120.0  # long enough for a decode node to restart
+MAX_NODE_FAULTS = 2  # kept low, since the request itself may be causing the faults
 PAUSE_S = 0.25
-LONGEST_PAUSE_S = 5.0
+MAX_PAUSE_S = 5.0
 
 
 class Sender:
-    """Threads share it. Its limits count from the first refusal since any request was answered."""
+    """Shared by all threads. The retry limits count from the first error after the last success."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._since: dict[str, float] = {}
+        self._failing_since: dict[str, float] = {}
         self._stopped = threading.Event()
         self.gave_up = False
 
     def send(self, request: pb.GenerateRequest) -> Completion:
-        """Raises `kvrelay.Error`."""
+        """Raises `kvrelay.Error` if the error is not retryable, or the retries run out."""
         fields = {field.name: value for field, value in request.ListFields()} | {"whole": True}
         faults = 0
         while True:
             try:
                 completion = self._client.complete(**fields)  # type: ignore[arg-type]
             except Error as error:
-                trouble = self._trouble(error)
-                faults += trouble == "fault"
-                if faults > MAX_NODE_FAULTS or not self._wait_after(error, trouble):
+                kind = self._classify(error)
+                faults += kind == "fault"
+                if faults > MAX_NODE_FAULTS or not self._wait_after(error, kind):
                     raise
             else:
-                self._since.clear()
+                self._failing_since.clear()
                 return completion
 
     def stop(self) -> None:
-        """Cancels whatever runs or waits."""
+        """Cancels every running request and every pending retry."""
         self._stopped.set()
         self._client.close()
 
-    def _trouble(self, error: Error) -> str:
+    def _classify(self, error: Error) -> str:
+        """Returns "busy", "absent", "nodeless" or "fault", or "" if the error is not retryable."""
         if error.code().name != "UNAVAILABLE":
             return "busy" if isinstance(error, BusyError) else ""
         if error.reason in (0, ERROR_REASON_DRAINING):
@@ -62,16 +63,16 @@ class Sender:
         down = server.why_not_ready or any(node.why_unusable for node in server.decode_nodes)
         return "nodeless" if down and error.reason == ERROR_REASON_NO_DECODE_NODE else "fault"
 
-    def _wait_after(self, error: Error, trouble: str) -> bool:
-        """False if the request should not be sent again."""
-        if trouble != "absent":
-            self._since.pop("absent", None)
-        if not trouble:
+    def _wait_after(self, error: Error, kind: str) -> bool:
+        """Sleeps before a retry. Returns False if the request should not be retried."""
+        if kind != "absent":
+            self._failing_since.pop("absent", None)
+        if not kind:
             return False
         limits_s = {"absent": ABSENT_LIMIT_S, "nodeless": NODELESS_LIMIT_S, "busy": BUSY_LIMIT_S}
         now = time.monotonic()
-        if now - self._since.setdefault(trouble, now) >= limits_s.get(trouble, math.inf):
+        if now - self._failing_since.setdefault(kind, now) >= limits_s.get(kind, math.inf):
             self.gave_up = True
             return False
-        pause_s = min(retry_delay(error) or PAUSE_S, LONGEST_PAUSE_S)
+        pause_s = min(retry_delay(error) or PAUSE_S, MAX_PAUSE_S)
         return not self._stopped.wait(pause_s * random.uniform(0.5, 1.5))

@@ -23,7 +23,7 @@ class Refused(click.ClickException):
 def stream_answer(
     client: Client, address: Address, timeline: bool, shown: list[str], **fields: Any
 ) -> None:
-    """Adds each piece to `shown`, where the caller finds it even after an interruption."""
+    """Prints the answer and appends its text to `shown`, which survives an interruption."""
     last = GenerateResponse()
     try:
         with closing(client.generate(**fields)) as stream:
@@ -61,5 +61,5 @@ def draw_timeline(last: GenerateResponse) -> str:
         lines.append(f"finished on the prefill server; {moved}")
     lines[-1] += f" ({RouteReason.Name(route.reason).removeprefix('ROUTE_REASON_').lower()})"
     if route.failovers or route.evictions:
-        lines.append(f"{route.failovers} failovers, {route.evictions} evictions")
+        lines.append(f"{route.failovers} failovers, {route.evictions} preemptions")
     return "\n".join(lines)

@@ -8,11 +8,11 @@ import traceback
 
 log = logging.getLogger(__name__)
 
-MAX_REQUESTS = 32  # of those that have ended, and as many of those that are held
+MAX_REQUESTS = 32  # a report lists up to this many ended requests, and as many live ones
 
 
 def log_report(cause: str, requests: list[dict[str, str]]) -> None:
-    """Stacks show code and no values, so the report holds nothing that a client wrote but ids."""
+    """Logs `requests` and all stacks. Stacks show no values, so the only client data is ids."""
     lines = [f"crash report: {cause}", "recent requests, oldest first:"]
     lines += [f"  {json.dumps(facts)}" for facts in requests]
     frames = sys._current_frames()

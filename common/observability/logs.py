@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class JsonLines(logging.Formatter):
-    """A message that starts with "request %s" is about the request with that id."""
+    """One JSON object a line. A message that starts with "request %s" gets a `request_id`."""
 
     def __init__(self, role: str) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ def configure(role: str, level: str, form: str = "text") -> None:
 
 
 def progress(items: Sequence[T], label: str) -> Iterator[T]:
-    """Reports in whole lines, which stay readable where several servers share a terminal."""
+    """Logs progress as lines, which unlike a bar stay readable when servers share a terminal."""
     due = 0.0
     for done, item in enumerate(items):
         if time.monotonic() >= due:

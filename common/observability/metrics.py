@@ -1,4 +1,4 @@
-"""The metrics that are read off a server when they are wanted, and its summary line."""
+"""The metrics that are read from a server at scrape time, and its periodic summary line."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -23,22 +23,23 @@ class MetricsSnapshot:
     prompt_tokens_computed: int = 0
     tokens_generated: int = 0
     transferred_bytes: Counter[str] = field(default_factory=Counter)
-    usable_nodes: int | None = None  # on a prefill server that splits
-    nodes_cache_use: float = 0.0  # of those nodes' blocks
+    usable_nodes: int | None = None  # set only on a prefill server that uses decode nodes
+    nodes_cache_use: float = 0.0  # the fraction of the usable nodes' KV blocks in use
     block_size: int = 0
 
 
 def summary(before: MetricsSnapshot, now: MetricsSnapshot, seconds: float) -> str:
-    """Empty if the server was idle."""
-    read = now.prompt_tokens_computed - before.prompt_tokens_computed
-    written = now.tokens_generated - before.tokens_generated
+    """The log line for the `seconds` between two snapshots. Empty if the server was idle."""
+    prefilled = now.prompt_tokens_computed - before.prompt_tokens_computed
+    generated = now.tokens_generated - before.tokens_generated
     moved = now.transferred_bytes.total() - before.transferred_bytes.total()
-    if not (read or written or now.requests_running or now.requests_waiting):
+    if not (prefilled or generated or now.requests_running or now.requests_waiting):
         return ""
     return (
         f"{now.requests_running} running, {now.requests_waiting} waiting, "
-        f"KV {now.blocks_used / now.blocks_capacity:.0%} used; a second: {read / seconds:.1f} "
-        f"prompt tokens, {written / seconds:.1f} generated, {moved / seconds / 1e6:.1f} MB of KV"
+        f"KV {now.blocks_used / now.blocks_capacity:.0%} used; a second: "
+        f"{prefilled / seconds:.1f} prompt tokens, {generated / seconds:.1f} generated, "
+        f"{moved / seconds / 1e6:.1f} MB of KV"
     )
 
 
@@ -48,16 +49,16 @@ def families(now: MetricsSnapshot, info: dict[str, str]) -> Iterator[Metric]:
         ("kv_blocks_used", "KV blocks that a request, lease or session holds.", now.blocks_used),
         ("kv_blocks_capacity", "KV blocks in the pool.", now.blocks_capacity),
         ("requests_running", "Requests being computed or relayed.", now.requests_running),
-        ("requests_waiting", "Requests waiting for a turn, room or KV.", now.requests_waiting),
+        ("requests_waiting", "Requests queued, or waiting for blocks or KV.", now.requests_waiting),
     ):
         yield GaugeMetricFamily(f"kvrelay_{name}", text, value)
     for name, text, value in (
-        ("prompt_tokens_computed", "Prompt tokens run here.", now.prompt_tokens_computed),
+        ("prompt_tokens_computed", "Prompt tokens prefilled here.", now.prompt_tokens_computed),
         ("generated_tokens", "Tokens sampled here.", now.tokens_generated),
     ):
         yield CounterMetricFamily(f"kvrelay_{name}", text, value)
     if now.usable_nodes is not None:
-        text = "Decode nodes that are given requests."
+        text = "Decode nodes that can take requests."
         yield GaugeMetricFamily("kvrelay_decode_nodes_usable", text, now.usable_nodes)
     moved = CounterMetricFamily(
         "kvrelay_transfer_bytes", "KV bytes sent or received.", labels=["transport"]
@@ -68,14 +69,14 @@ def families(now: MetricsSnapshot, info: dict[str, str]) -> Iterator[Metric]:
 
 
 def vllm_families(now: MetricsSnapshot, model: str) -> Iterator[Metric]:
-    """What inference gateways and autoscalers read from vLLM."""
-    # A prefill server's own pool is nearly empty even while its nodes are full.
+    """The vLLM metrics that inference gateways and autoscalers read."""
+    # A prefill server's own pool is nearly empty even while its decode nodes are full.
     use = max(now.blocks_used / max(1, now.blocks_capacity), now.nodes_cache_use)
     pool = {"block_size": str(now.block_size), "num_gpu_blocks": str(now.blocks_capacity)}
     for name, text, value, labels in (
         ("num_requests_waiting", "As kvrelay_requests_waiting.", now.requests_waiting, {}),
         ("num_requests_running", "As kvrelay_requests_running.", now.requests_running, {}),
-        ("kv_cache_usage_perc", "Share of KV in use, here or on the decode nodes.", use, {}),
+        ("kv_cache_usage_perc", "KV cache usage, here or on the decode nodes (0 to 1).", use, {}),
         ("gpu_cache_usage_perc", "The older name of vllm:kv_cache_usage_perc.", use, {}),
         ("cache_config_info", "The size of this server's KV pool.", 1, pool),
     ):

@@ -22,14 +22,14 @@ STAGES = (
     "held",
     "decode",
 )
-SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
-GAPS = [0.0025, 0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10]
-SIZES = [4.0**power for power in range(7, 18)]
-RATES = [2.0**power for power in range(24, 39)]
+DURATION_BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+ITL_BUCKETS = [0.0025, 0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10]
+SIZE_BUCKETS = [4.0**power for power in range(7, 18)]
+RATE_BUCKETS = [2.0**power for power in range(24, 39)]
 
 
 class Telemetry:
-    """Every series is there from the start, at zero."""
+    """Every series is exported from startup, at zero."""
 
     def __init__(self, settings: ServerSettings, role: str) -> None:
         self.registry = registry = CollectorRegistry()
@@ -42,20 +42,28 @@ class Telemetry:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"kvrelay_{name}", text, labels, registry=registry)
 
-        self.ttft_s = histogram("first_token_seconds", "Arrival to first token.", SECONDS)
-        self.itl_s = histogram("token_gap_seconds", "Waits for a next token.", GAPS)
-        self.transfer_bytes = histogram("transfer_size_bytes", "KV sent for a placement.", SIZES)
+        self.ttft_s = histogram(
+            "first_token_seconds",
+            "Time to first token (TTFT), from the request's arrival.",
+            DURATION_BUCKETS,
+        )
+        self.itl_s = histogram("token_gap_seconds", "Inter-token latency (ITL).", ITL_BUCKETS)
+        self.transfer_bytes = histogram(
+            "transfer_size_bytes", "KV bytes sent for one placement.", SIZE_BUCKETS
+        )
         self.transfer_rate = histogram(
-            "transfer_rate_bytes_per_second", "KV sent, over the time it was in flight.", RATES
+            "transfer_rate_bytes_per_second",
+            "KV bytes sent, divided by their time in flight.",
+            RATE_BUCKETS,
         )
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of placed requests.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
-        self.retries = counter("retries", "Tries for a lease that a node's fault ended.")
+        self.retries = counter("retries", "Lease attempts that failed with a decode node fault.")
         self.fallbacks = counter("fallbacks", "Placements made locally under --fallback.")
-        self.failovers = counter("failovers", "Nodes that failed while they held a request.")
-        self.preemptions = counter("evictions", "Times that a request gave up its blocks.")
-        self._stage_s = histogram("stage_seconds", "Time in each stage.", SECONDS, "stage")
-        self._ended = counter("requests_ended", "Requests or leases that ended, however.")
+        self.failovers = counter("failovers", "Times that a request's decode node failed.")
+        self.preemptions = counter("evictions", "Preemptions: a request gave up its KV blocks.")
+        self._stage_s = histogram("stage_seconds", "Time in each stage.", DURATION_BUCKETS, "stage")
+        self._ended = counter("requests_ended", "Requests or leases ended, with any outcome.")
         self._errors = counter("errors", "Requests or leases that ended in an error.", "reason")
         for stage in STAGES if role == "prefill" else ():
             self._stage_s.labels(stage)
@@ -63,7 +71,7 @@ class Telemetry:
             self._errors.labels(_label(name))
 
     def count_error(self, reason: int) -> str:
-        """Returns its label."""
+        """Counts one error, and returns the label of its `ErrorReason`."""
         self._errors.labels(label := _label(ErrorReason.Name(reason))).inc()
         return label
 
@@ -74,16 +82,18 @@ class Telemetry:
         span: Span,
         stages: Iterable[tuple[str, float, float]] = (),
     ) -> None:
-        """`reason` is an `ErrorReason`, or 0."""
+        """Records a request that has ended. `reason` is an `ErrorReason`, or 0 for success."""
         error = self.count_error(reason) if reason else ""
         self._ended.inc()
         for name, _, duration_s in (stages := list(stages)):
             self._stage_s.labels(name).observe(duration_s)
         span.end(facts, error, stages)
         if log.isEnabledFor(self._level):
-            told = " ".join(f"{name}={it}" for name, it in facts.items() if name != "request_id")
+            text = " ".join(
+                f"{name}={value}" for name, value in facts.items() if name != "request_id"
+            )
             log.log(
-                self._level, "request %s: %s", facts["request_id"], told, extra={"facts": facts}
+                self._level, "request %s: %s", facts["request_id"], text, extra={"facts": facts}
             )
 
 

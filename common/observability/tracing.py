@@ -1,4 +1,4 @@
-"""OpenTelemetry spans. With no endpoint nothing is imported, and a `traceparent` passes on."""
+"""OpenTelemetry spans. With no endpoint the SDK is not imported, and `traceparent` is forwarded."""
 
 import os
 import time
@@ -10,15 +10,15 @@ FLUSH_TIMEOUT_MS = 2000
 
 
 class Span:
-    """One that is not recorded."""
+    """A no-op span, for when tracing is off."""
 
     def __init__(self, traceparent: str = "") -> None:
-        self.traceparent = traceparent  # for the next server
+        self.traceparent = traceparent  # the W3C trace context to send downstream
 
     def end(
         self, facts: Mapping[str, str], error: str, stages: Iterable[tuple[str, float, float]] = ()
     ) -> None:
-        """A stage is its name, its start in seconds since the span's, and its length."""
+        """Each stage is (name, start, duration), in seconds, from the start of the span."""
 
 
 class Tracer:
@@ -36,27 +36,29 @@ class Tracer:
             self._tracer = self._provider.get_tracer("kvrelay")
 
     def begin(self, name: str, traceparent: str) -> Span:
-        return _Recorded(self._tracer, name, traceparent) if self._provider else Span(traceparent)
+        return (
+            _RecordedSpan(self._tracer, name, traceparent) if self._provider else Span(traceparent)
+        )
 
     def flush(self) -> None:
-        """It may block for long if the collector is down."""
+        """Exports the pending spans. May block for a long time if the collector is down."""
         if self._provider:
             self._provider.force_flush(FLUSH_TIMEOUT_MS)
 
 
-class _Recorded(Span):
+class _RecordedSpan(Span):
     def __init__(self, tracer: Any, name: str, traceparent: str) -> None:
         from opentelemetry import trace
         from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-        headers, carrier = TraceContextTextMapPropagator(), dict[str, str]()
-        parent = headers.extract({"traceparent": traceparent})
+        propagator, carrier = TraceContextTextMapPropagator(), dict[str, str]()
+        parent = propagator.extract({"traceparent": traceparent})
         self._tracer, self._began_ns = tracer, time.time_ns()
         self._span = tracer.start_span(
             name, parent, trace.SpanKind.SERVER, start_time=self._began_ns
         )
         self._context = trace.set_span_in_context(self._span)
-        headers.inject(carrier, self._context)
+        propagator.inject(carrier, self._context)
         super().__init__(carrier.get("traceparent", ""))
 
     def end(

@@ -1,4 +1,4 @@
-"""Who may call a server, and how a prefill server shows its decode nodes that it may."""
+"""Authentication: of a server's callers, and of a prefill server to its decode nodes."""
 
 import contextlib
 from collections.abc import Awaitable, Callable
@@ -20,24 +20,24 @@ from kvrelay.v1 import errors_pb2 as errors
 
 
 class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
-    """Every service but health needs a key, so a new one is closed from the start."""
+    """Checks callers' keys. Only health is exempt, so a new service is protected by default."""
 
     def __init__(self, settings: ServerSettings, role: str, telemetry: Telemetry) -> None:
         self._telemetry, self._needs_tls = telemetry, bool(settings.tls_cert)
         self.admin_keys = Keys("admin-key", settings.admin_key_file)
         if role == "decode":
-            self.keys, self._name = (
+            self.keys, self._key_name = (
                 Keys("node-secret", settings.node_secret_file),
                 "the node secret",
             )
         else:
-            self.keys, self._name = Keys("api-key", settings.api_key_file), "an API key"
+            self.keys, self._key_name = Keys("api-key", settings.api_key_file), "an API key"
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], details: Any
     ) -> Any:
         authorization = str(dict(details.invocation_metadata or ()).get("authorization", ""))
-        if not (needed := self._lacking(details.method.split("/")[1], authorization)):
+        if not (needed := self._missing_key(details.method.split("/")[1], authorization)):
             return await continuation(details)
 
         self._telemetry.count_error(errors.ERROR_REASON_UNAUTHENTICATED)
@@ -52,20 +52,21 @@ class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     def check_http(self, request: web.Request) -> None:
         if self._needs_tls and not request.secure:
             raise HttpError(403, "tls_required", "this server has a certificate: use https")
-        if self.keys and not self.keys.opens(request.headers.get("Authorization", "")):
+        if self.keys and not self.keys.accepts(request.headers.get("Authorization", "")):
             self._telemetry.count_error(errors.ERROR_REASON_UNAUTHENTICATED)
             message = "this route needs an API key, as the header 'Authorization: Bearer KEY'"
             raise HttpError(401, "invalid_api_key", message)
 
-    def _lacking(self, service: str, authorization: str) -> str:
+    def _missing_key(self, service: str, authorization: str) -> str:
+        """Names the key that `service` needs and the caller lacks, or returns ""."""
         if service == "grpc.health.v1.Health":
             return ""
-        trusted = service == "kvrelay.v1.PhaseService" and self.admin_keys
-        if service == "kvrelay.v1.AdminService" or trusted:
-            return "" if self.admin_keys.opens(authorization) else "the administration key"
-        if service.startswith("grpc.reflection.") and self.admin_keys.opens(authorization):
+        admin_only = service == "kvrelay.v1.PhaseService" and self.admin_keys
+        if service == "kvrelay.v1.AdminService" or admin_only:
+            return "" if self.admin_keys.accepts(authorization) else "the administration key"
+        if service.startswith("grpc.reflection.") and self.admin_keys.accepts(authorization):
             return ""
-        return self._name if self.keys and not self.keys.opens(authorization) else ""
+        return self._key_name if self.keys and not self.keys.accepts(authorization) else ""
 
 
 class Dialer:
@@ -79,8 +80,8 @@ class Dialer:
             raise StartupError(str(error)) from None
 
     def open(self, address: Address, stub_class: Any) -> tuple[Any, Any]:
-        """The channel, and a stub on it."""
-        with contextlib.suppress(ValueError):  # The files are being replaced.
+        """Returns a new channel and a stub on it, with the TLS files read afresh."""
+        with contextlib.suppress(ValueError):  # During a rotation, keep the last credentials.
             self._credentials = self._read_credentials()
         channel = open_channel(address, self._credentials, self._settings.tls_server_name)
         stub = stub_class(channel)
@@ -88,4 +89,6 @@ class Dialer:
 
     def _read_credentials(self) -> Any:
         settings = self._settings
-        return tls.client_credentials(settings.tls_ca, settings.tls_cert, settings.tls_key)
+        return tls.client_credentials(
+            ca=settings.tls_ca, certificate=settings.tls_cert, key=settings.tls_key
+        )

@@ -1,4 +1,4 @@
-"""Secrets, from a file that may change or from the environment. None reaches a flag or a log."""
+"""Secrets, from a file that is reread or from the environment. Never in a flag or a log."""
 
 import hmac
 import logging
@@ -20,10 +20,10 @@ REREAD_AFTER_S = 1.0
 
 
 class Keys:
-    """Any of them opens, and the first is the one to send. So a key can be replaced gradually."""
+    """Any listed key is accepted and the first is sent, so keys can be rotated gradually."""
 
     def __init__(self, kind: str, path: str | None) -> None:
-        self._path, self._read_at, self._trouble = path, time.monotonic(), ""
+        self._path, self._read_at, self._last_error = path, time.monotonic(), ""
         variable = VARIABLES[kind]
         try:
             self._keys = self._read(path) if path else _parse(os.environ.get(variable, ""))
@@ -37,9 +37,9 @@ class Keys:
     def first(self) -> str:
         return next(iter(self._current()), "")
 
-    def opens(self, authorization: str) -> bool:
-        scheme, _, given = authorization.partition(" ")
-        raw = given.encode(errors="replace")
+    def accepts(self, authorization: str) -> bool:
+        scheme, _, token = authorization.partition(" ")
+        raw = token.encode(errors="replace")
         matches = [hmac.compare_digest(raw, key.encode()) for key in self._current()]
         return scheme.lower() == "bearer" and any(matches)
 
@@ -47,11 +47,11 @@ class Keys:
         if self._path and time.monotonic() - self._read_at > REREAD_AFTER_S:
             self._read_at = time.monotonic()
             try:
-                self._keys, self._trouble = self._read(self._path), ""
+                self._keys, self._last_error = self._read(self._path), ""
             except (OSError, ValueError) as error:
-                if str(error) != self._trouble:
+                if str(error) != self._last_error:
                     log.warning("keeping the last keys of %s: %s", self._path, error)
-                self._trouble = str(error)
+                self._last_error = str(error)
         return self._keys
 
     @staticmethod

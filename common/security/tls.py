@@ -1,4 +1,4 @@
-"""Credentials from PEM files. A renewed file serves the next connection."""
+"""TLS credentials from PEM files. Renewed files take effect at the next connection."""
 
 import logging
 import ssl
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def read_identity(certificate: str | None, key: str | None) -> tuple[bytes, bytes] | None:
-    """The key and its chain. Raises `ValueError` unless they belong together."""
+    """The private key and the certificate chain. Raises `ValueError` unless they match."""
     if not (certificate or key):
         return None
     if not (certificate and key):
@@ -32,20 +32,20 @@ def read_authorities(path: str, flag: str) -> bytes:
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class _ServerCredentials:
     files: list[bytes]
     for_grpc: Any
     for_http: ssl.SSLContext
 
 
 class ServerTls:
-    """What both of a server's ports show and demand."""
+    """The certificate that both of a server's ports present, and the CA for their clients."""
 
     def __init__(self, certificate: str | None, key: str | None, client_ca: str | None) -> None:
         if not (certificate and key):
-            alone = "--tls-client-ca needs --tls-cert and --tls-key"
+            only_ca = "--tls-client-ca needs --tls-cert and --tls-key"
             raise StartupError(
-                "--tls-cert and --tls-key go together" if certificate or key else alone
+                "--tls-cert and --tls-key go together" if certificate or key else only_ca
             )
         self._certificate, self._key, self._client_ca = certificate, key, client_ca
         try:
@@ -66,19 +66,19 @@ class ServerTls:
     def http_context(self) -> ssl.SSLContext:
         return self._current().for_http
 
-    def _current(self) -> _Loaded:
+    def _current(self) -> _ServerCredentials:
         try:
             if self._files() != self._loaded.files:
                 self._loaded = self._load()
                 log.info("loaded a new certificate")
-        except ValueError as error:  # as between the writes of a certificate and its key
+        except ValueError as error:  # e.g. the certificate is renewed, but not yet its key
             log.warning("keeping the last certificate: %s", error)
         return self._loaded
 
     def _files(self) -> list[bytes]:
         return [_read(path) for path in (self._key, self._certificate, self._client_ca) if path]
 
-    def _load(self) -> _Loaded:
+    def _load(self) -> _ServerCredentials:
         context, clients = _server_context(self._certificate, self._key), None
         if self._client_ca:
             clients = read_authorities(self._client_ca, "--tls-client-ca")
@@ -86,11 +86,11 @@ class ServerTls:
             context.verify_mode = ssl.CERT_REQUIRED
         files = self._files()
         for_grpc = grpc.ssl_server_certificate_configuration([(files[0], files[1])], clients)
-        return _Loaded(files, for_grpc, context)
+        return _ServerCredentials(files, for_grpc, context)
 
 
 def client_credentials(ca: str | None, certificate: str | None, key: str | None) -> Any:
-    """None for no TLS. Raises `ValueError`."""
+    """gRPC channel credentials, or None without a CA. Raises `ValueError` for a bad file."""
     if not ca:
         return None
     identity = read_identity(certificate, key) or (None, None)

@@ -1,4 +1,4 @@
-"""Listening: a guarded gRPC server, and binding with errors that name the flag."""
+"""The gRPC server with its authentication and TLS, and binding with errors that name the flag."""
 
 import errno
 import os
@@ -16,22 +16,27 @@ from common.settings import ServerSettings
 
 
 class GrpcPort:
-    """A gRPC server behind the keys and the certificate that the settings name."""
+    """A gRPC server that uses the keys and the certificate in the settings."""
 
     def __init__(self, settings: ServerSettings, role: str, telemetry: Telemetry) -> None:
         self._host, self.guard = settings.host, Guard(settings, role, telemetry)
-        files = (settings.tls_cert, settings.tls_key, settings.tls_client_ca)
-        self.tls = tls.ServerTls(*files) if any(files) else None
+        self.tls: tls.ServerTls | None = None
+        if settings.tls_cert or settings.tls_key or settings.tls_client_ca:
+            self.tls = tls.ServerTls(
+                certificate=settings.tls_cert,
+                key=settings.tls_key,
+                client_ca=settings.tls_client_ca,
+            )
         self._credentials = self.tls and self.tls.grpc_credentials()
         options = list(SERVER_OPTIONS)
-        if age_s := settings.max_connection_age:  # It cuts no call that has begun.
+        if age_s := settings.max_connection_age:  # Calls in progress are not cut off.
             options.append(("grpc.max_connection_age_ms", min(round(1000 * age_s), 2**31 - 1)))
         guards = [self.guard] if self.guard.keys or self.guard.admin_keys else []
         self.server = grpc.aio.server(options=options, interceptors=guards)
 
     def add(self, port: int, flag: str) -> int:
         address = Address(self._host, port)
-        bind(address, flag).close()  # gRPC's own failure does not say why.
+        bind(address, flag).close()  # A trial bind, since gRPC's own error gives no cause.
         try:
             if self._credentials:
                 return int(self.server.add_secure_port(str(address), self._credentials))

@@ -21,12 +21,13 @@ STATUSES = {
     grpc.StatusCode.NOT_FOUND: 404,
     grpc.StatusCode.ALREADY_EXISTS: 409,
     grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
-    grpc.StatusCode.CANCELLED: 499,  # not 5xx, which a client would send again
+    grpc.StatusCode.CANCELLED: 499,  # not 5xx, which a client would retry
     grpc.StatusCode.UNAVAILABLE: 503,
     grpc.StatusCode.DEADLINE_EXCEEDED: 504,
 }
 TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
-# HTTP bodies are flat, so a field loses its prefix. The caller's own words are quoted, and stay.
+# HTTP bodies are flat, so messages drop "sampling." and "chat." from field names. Quoted text is
+# the caller's own, and is left alone.
 NESTING = re.compile(r"""(?<![\w'"`./-])(sampling|chat)\.(?=[a-z])""")
 
 
@@ -39,7 +40,7 @@ class HttpError(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> "HttpError":
-        """A bug's text goes to the log, not to the client."""
+        """Converts any exception. An unexpected one's text is logged, not sent to the client."""
         if isinstance(error, HttpError):
             return error
         if not isinstance(error, RequestFailure):

@@ -1,4 +1,4 @@
-"""The HTTP port's listener. With a certificate it speaks TLS too, so that probes need not."""
+"""The HTTP listener. With a certificate it accepts TLS and plain HTTP, so probes need no TLS."""
 
 import asyncio
 import contextlib
@@ -17,20 +17,20 @@ log = logging.getLogger(__name__)
 TLS_HANDSHAKE = b"\x16"
 FIRST_BYTE_TIMEOUT_S = 60
 BACKLOG = 4096
-LAST_WRITES_S = 1.0
+SHUTDOWN_TIMEOUT_S = 1.0
 
 
 class HttpPort:
     def __init__(
         self, application: web.Application, tls: Callable[[], ssl.SSLContext] | None
     ) -> None:
-        log.addFilter(_is_our_fault)
+        log.addFilter(_is_server_error)
         self._runner = web.AppRunner(
             application,
             logger=log,
             access_log=None,
             handler_cancellation=True,  # A closed connection cancels its request.
-            shutdown_timeout=LAST_WRITES_S,
+            shutdown_timeout=SHUTDOWN_TIMEOUT_S,
         )
         self._tls = tls
         self._tasks = Tasks()
@@ -53,12 +53,13 @@ class HttpPort:
         while True:
             try:
                 connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:  # such as too many open files, which passes
+            except OSError:  # a transient error, such as too many open files
                 await asyncio.sleep(0.1)
             else:
-                self._tasks.spawn(self._greet(connection))
+                self._tasks.spawn(self._serve_connection(connection))
 
-    async def _greet(self, connection: socket.socket) -> None:
+    async def _serve_connection(self, connection: socket.socket) -> None:
+        """Peeks at the first byte to tell TLS from plain HTTP, then hands over to aiohttp."""
         assert self._tls and self._runner.server
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         with contextlib.suppress(OSError), contextlib.ExitStack() as unless_served:
@@ -75,7 +76,7 @@ class HttpPort:
             )
 
 
-def _is_our_fault(record: logging.LogRecord) -> bool:
-    """aiohttp logs a traceback for every client that sends it garbage."""
+def _is_server_error(record: logging.LogRecord) -> bool:
+    """A log filter that drops the traceback which aiohttp logs for each malformed request."""
     error = record.exc_info and record.exc_info[1]
     return not isinstance(error, (HttpProcessingError, web.RequestPayloadError))

@@ -25,7 +25,7 @@ def _struct(**fields: Any) -> type[ctypes.Structure]:
 
 
 class Params:
-    """Builds a structure whose mask names the fields given. `bits` says which bit names which."""
+    """Builds a structure and sets the mask bit of each field passed. `bits` maps field to bit."""
 
     def __init__(self, bits: dict[str, int], mask: Any = c_uint64, **fields: Any) -> None:
         self._type, self._bits = _struct(mask=mask, **fields), bits

@@ -52,7 +52,7 @@ class Ucx:
         raise TransferError(f"UCX does not load: {'; '.join(failures)}")
 
     def lanes(self) -> list[str]:
-        """Those that it can use on this machine. UCX tells them only in print."""
+        """The lanes usable on this machine, parsed from printed info: UCX has no query for them."""
         libc, handle = ctypes.CDLL(None), c_void_p()
         params = abi.context_params(features=abi.FEATURE_RMA)
         status = self.call.ucp_init_version(*abi.API_VERSION, byref(params), None, byref(handle))
@@ -74,7 +74,7 @@ class Ucx:
 
 
 class Reach(NamedTuple):
-    """The kind of address that a context's connections have."""
+    """The kind of address that a context's connections use: loopback or not, IPv4 or IPv6."""
 
     loopback: bool
     ipv6: bool
@@ -82,11 +82,11 @@ class Reach(NamedTuple):
     @classmethod
     def of(cls, resolved: Address) -> "Reach":
         host = ipaddress.ip_address(resolved.host)
-        return cls(host.is_loopback, host.version == 6)
+        return cls(loopback=host.is_loopback, ipv6=host.version == 6)
 
 
 class Context:
-    """A pool, registered once for every worker that will send from it or receive into it."""
+    """A UCP context with the pool registered once, shared by all workers that use the pool."""
 
     def __init__(self, ucx: Ucx, pool: Pool, reach: Reach) -> None:
         self.ucx, self.pool = ucx, pool
@@ -97,7 +97,8 @@ class Context:
         if reach.loopback and "UCX_NET_DEVICES" not in os.environ:
             # Otherwise each worker listens on every interface, and takes puts from any of them.
             call.ucp_config_modify(config, b"NET_DEVICES", b"lo")
-        if reach.ipv6:  # Otherwise UCX pairs it with an IPv4 interface, and corrupts its heap.
+        if reach.ipv6:
+            # Otherwise UCX pairs an IPv6 address with an IPv4 interface, and corrupts its heap.
             call.ucp_config_modify(config, b"TCP_AF_PRIO", b"inet6")
         params = abi.context_params(
             features=abi.FEATURE_RMA | abi.FEATURE_WAKEUP, shared_by_threads=1
@@ -108,7 +109,7 @@ class Context:
         attributes = abi.context_attributes(memory_types=0)
         ucx.check(call.ucp_context_query(self.handle, byref(attributes)), "list its memory types")
         if pool.on_gpu and not attributes.memory_types >> abi.MEMORY_TYPE_CUDA & 1:
-            # It would take the pool's address for host memory, and crash at the first put.
+            # UCX would treat the pool as host memory, and crash at the first put.
             raise TransferError(f"{ucx.path} has no CUDA: set --ucx-library or --transport grpc")
         params = abi.map_params(address=pool.address, length=pool.size_bytes)
         status = call.ucp_mem_map(self.handle, byref(params), byref(self.memory))
@@ -124,7 +125,7 @@ class Context:
 
 
 def _candidates() -> list[str]:
-    """The wheel's build has no RDMA, so beside an RDMA card the system's build comes first."""
+    """Libraries to try. The wheel's lacks RDMA, so with an RDMA card the system's comes first."""
     wheel = importlib.util.find_spec("libucx")
     bundled = [str(Path(wheel.origin).parent / "lib" / SONAME)] if wheel and wheel.origin else []
     return [SONAME, *bundled] if rdma_cards() else [*bundled, SONAME]

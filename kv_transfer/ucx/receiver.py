@@ -1,4 +1,4 @@
-"""The written side. Its threads never rest, because over TCP they are what applies the puts."""
+"""The receiving side. Its threads always progress their workers, which applies puts over TCP."""
 
 import asyncio
 import logging
@@ -16,21 +16,21 @@ from kv_transfer.ucx.worker import Endpoint, UcxWorker, resolve, socket_address
 
 log = logging.getLogger(__name__)
 
-# On these the writer reaches into the pool by itself, so closing this end does not stop it.
+# On these lanes the sender writes directly into the pool, so closing this end does not stop it.
 UNFENCED_LANES = frozenset({"cma", "cuda_ipc", "knem", "posix", "rocm_ipc", "sysv", "xpmem"})
 
 
-class Writer:
+class IncomingLink:
     """One incoming connection, on a worker of its own.
 
-    Force-closing a TCP endpoint is no fence: its worker goes on applying the puts that are already
-    in the socket. Destroying the worker is one.
+    Force-closing a TCP endpoint does not fence it: its worker keeps applying the puts that are
+    already in the socket. Only destroying the worker stops them.
     """
 
     def __init__(self, context: Context, connection: int) -> None:
         self.fenced = False
-        self.gone: Future[None] = Future()
-        self.gone.set_running_or_notify_cancel()
+        self.closed: Future[None] = Future()
+        self.closed.set_running_or_notify_cancel()
         self._worker = UcxWorker(context)
         try:
             self._endpoint = Endpoint(self._worker, connection=connection)
@@ -42,16 +42,16 @@ class Writer:
         self.fenced = True
         self._worker.wake()
 
-    def serve(self, forget: Callable[[], object]) -> None:
+    def serve(self, on_closed: Callable[[], object]) -> None:
         self._worker.context.pool.bind_thread()
-        # A writer that cannot be fenced is waited for, until it closes its end or dies.
+        # If the lanes cannot be fenced, wait until the sender closes its end or dies.
         while not (self._endpoint.failure or (self.fenced and self._can_be_fenced())):
-            self._worker.turn(None)
+            self._worker.progress(timeout_s=None)
         self.fenced = True
         self._endpoint.close()
         self._worker.destroy()
-        self.gone.set_result(None)
-        forget()
+        self.closed.set_result(None)
+        on_closed()
 
     def _can_be_fenced(self) -> bool:
         return UNFENCED_LANES.isdisjoint(transport for transport, _ in self._endpoint.lanes())
@@ -63,7 +63,7 @@ class UcxReceiver:
         self._context = Context(ucx, pool, Reach.of(resolved))
         self.region = self._context.region()
         self._worker = UcxWorker(self._context)
-        self._writers: dict[int, Writer] = {}
+        self._links: dict[int, IncomingLink] = {}
         self._handler = abi.ConnectionHandler(abi.ConnectionCallback(self._accept))
         listener = c_void_p()
         params = abi.listener_params(address=socket_address(resolved), handler=self._handler)
@@ -77,27 +77,27 @@ class UcxReceiver:
         threading.Thread(target=self._listen, name="ucx", daemon=True).start()
 
     def is_open(self, epoch: int) -> bool:
-        writer = self._writers.get(epoch)
-        return writer is not None and not writer.fenced
+        link = self._links.get(epoch)
+        return link is not None and not link.fenced
 
     async def fence(self, epoch: int) -> None:
-        if writer := self._writers.get(epoch):
-            writer.fence()
-            await asyncio.wrap_future(writer.gone)
+        if link := self._links.get(epoch):
+            link.fence()
+            await asyncio.wrap_future(link.closed)
 
     def _listen(self) -> None:
         self._context.pool.bind_thread()
         while True:
-            self._worker.turn(None)
+            self._worker.progress(timeout_s=None)
 
     def _accept(self, connection: int, _argument: int) -> None:
         attributes = abi.connection_attributes(client_id=0)
         self._context.ucx.call.ucp_conn_request_query(connection, byref(attributes))
         epoch = attributes.client_id
         try:
-            writer = self._writers[epoch] = Writer(self._context, connection)
+            link = self._links[epoch] = IncomingLink(self._context, connection)
         except TransferError as error:
             log.warning("a data connection was turned away: %s", error)
             return
-        forget = partial(self._writers.pop, epoch, None)
-        threading.Thread(target=writer.serve, args=[forget], name="ucx", daemon=True).start()
+        on_closed = partial(self._links.pop, epoch, None)
+        threading.Thread(target=link.serve, args=[on_closed], name="ucx", daemon=True).start()

@@ -1,4 +1,4 @@
-"""The writing side: a worker and a thread for each link, so that a slow node holds up no other."""
+"""The sending side: a worker and a thread for each link, so that a slow node blocks no other."""
 
 import asyncio
 import logging
@@ -96,7 +96,7 @@ class UcxLink:
                 flags=abi.EP_CLIENT_SERVER | abi.EP_SEND_CLIENT_ID,
                 address=socket_address(resolved),
             )
-            self._handshake(worker, endpoint, Reach.of(resolved).loopback)
+            self._handshake(worker, endpoint, loopback=Reach.of(resolved).loopback)
             self._pump(worker, endpoint)
         except Exception as error:
             self.close(str(error))
@@ -106,7 +106,8 @@ class UcxLink:
             self._stopped = True
             if self._worker:
                 self._worker.destroy()
-            for future in [self.connected, *(p.delivered for p in self._in_flight + self._queued)]:
+            pending = self._in_flight + self._queued
+            for future in [self.connected, *(batch.delivered for batch in pending)]:
                 if not future.done():
                     future.set_exception(TransferError(self._cause))
 
@@ -115,7 +116,7 @@ class UcxLink:
         while not worker.finished(request, "connect"):
             if time.monotonic() > deadline:
                 raise TransferError(f"UCX did not connect within {CONNECT_TIMEOUT_S:g} s")
-            worker.turn(0.1)
+            worker.progress(timeout_s=0.1)
         lanes = ["/".join(lane) for lane in endpoint.lanes()]
         self.lanes = ", ".join(lanes)
         if rdma_cards() and not (loopback or has_lane(lanes, "rdma")):
@@ -127,29 +128,29 @@ class UcxLink:
         self.connected.set_result(None)
 
     def _pump(self, worker: UcxWorker, endpoint: Endpoint) -> None:
-        flushes: deque[tuple[int, int]] = deque()  # each with the parcels that it confirms
-        moved_at = time.monotonic()
+        flushes: deque[tuple[int, int]] = deque()  # (UCX request, number of batches it confirms)
+        progressed_at = time.monotonic()
         while self.open:
             if endpoint.failure:
                 raise TransferError(f"the UCX connection failed: {endpoint.failure}")
             has_room = len(flushes) < MAX_FLUSHES
             if has_room and (batches := self._put_ready(endpoint)):
                 if not flushes:
-                    moved_at = time.monotonic()
+                    progressed_at = time.monotonic()
                 flushes.append((endpoint.flush(), batches))
             elif flushes and worker.finished(flushes[0][0], "deliver KV"):
                 for _ in range(flushes.popleft()[1]):
                     self._in_flight.popleft().delivered.set_result(None)
-                moved_at = time.monotonic()
-            elif flushes and time.monotonic() - moved_at > STALL_TIMEOUT_S:
+                progressed_at = time.monotonic()
+            elif flushes and time.monotonic() - progressed_at > STALL_TIMEOUT_S:
                 raise TransferError(f"no put was confirmed for {STALL_TIMEOUT_S:g} s")
             elif has_room and self._queued:
-                worker.turn(WRITTEN_POLL_S)
+                worker.progress(timeout_s=WRITTEN_POLL_S)
             else:
-                worker.turn(1.0 if flushes else None)
+                worker.progress(timeout_s=1.0 if flushes else None)
 
     def _put_ready(self, endpoint: Endpoint) -> int:
-        """Starts as many parcels as one flush should cover, and returns their number."""
+        """Starts as many ready batches as one flush should cover, and returns their number."""
         batches = size_bytes = 0
         while size_bytes < FLUSH_BYTES and self._queued and self._queued[0].written():
             self._in_flight.append(batch := self._queued.popleft())

@@ -1,4 +1,4 @@
-"""A UCX worker and its endpoints. Each belongs to one thread; only `wake` is for the others."""
+"""A UCX worker and its endpoints. Each belongs to one thread; only `wake` is thread-safe."""
 
 import contextlib
 import ctypes
@@ -23,7 +23,7 @@ MAX_LANES = 64
 
 
 def resolve(address: Address) -> Address:
-    """Prefers IPv4, which is what a node listens on unless it is told otherwise. May block."""
+    """Resolves a host name, preferring IPv4, on which nodes listen by default. May block."""
     try:
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
     except OSError as error:
@@ -58,8 +58,8 @@ class UcxWorker:
         self._poll.register(events.value, select.POLLIN)
         self._poll.register(self._wakeup, select.POLLIN)
 
-    def turn(self, timeout_s: float | None) -> None:
-        """Makes progress, or sleeps until there is some to make or `wake` is called."""
+    def progress(self, timeout_s: float | None) -> None:
+        """Progresses the worker. If it is idle, sleeps until an event, `wake` or the timeout."""
         call = self.ucx.call
         if call.ucp_worker_progress(self.handle) or call.ucp_worker_arm(self.handle) == abi.BUSY:
             return
@@ -74,7 +74,7 @@ class UcxWorker:
                 os.eventfd_write(self._wakeup, 1)
 
     def finished(self, request: int, doing: str) -> bool:
-        """Polls what a non-blocking call returned, and frees it once it has finished or failed."""
+        """Polls a non-blocking call's request, and frees it once it has finished or failed."""
         status = request
         if request > 0:
             if (status := self.ucx.call.ucp_request_check_status(request)) == abi.IN_PROGRESS:
@@ -91,7 +91,7 @@ class UcxWorker:
 
 
 class Endpoint:
-    """Made from a socket address, so that each end learns when the other closes or dies."""
+    """Connects by socket address, so that each end learns when the other closes or dies."""
 
     def __init__(self, worker: UcxWorker, **params: Any) -> None:
         self.failure: str | None = None
@@ -117,7 +117,7 @@ class Endpoint:
         return sorted({(it.transport.decode(), it.device.decode()) for it in lanes if it.device})
 
     def put(self, region: Region, ranges: list[Range]) -> None:
-        """Starts the puts. Only a later flush tells that they have landed."""
+        """Starts the puts. Only a later flush confirms their delivery."""
         call, source = self._ucx.call, self._worker.context.pool.address
         key = self._key(region.key)
         for offset, target, size in ranges:
@@ -132,7 +132,7 @@ class Endpoint:
         return int(self._ucx.call.ucp_ep_flush_nbx(self._handle, byref(abi.request_params())))
 
     def close(self) -> None:
-        """Drops the puts that have not been sent."""
+        """Force-closes the endpoint, dropping the puts that have not been sent."""
         params = abi.request_params(flags=abi.CLOSE_FORCE)
         request = self._ucx.call.ucp_ep_close_nbx(self._handle, byref(params))
         with contextlib.suppress(TransferError):

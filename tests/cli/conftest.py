@@ -36,7 +36,7 @@ class Status:
 
 
 class FakeClient:
-    """Answers with the input in capitals. `before` and `midway` get that input, and may raise."""
+    """Answers with the input in capitals. The hooks `before` and `midway` get it, and may raise."""
 
     def __init__(self):
         self.requests, self.why_not_ready = [], ""

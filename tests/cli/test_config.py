@@ -26,7 +26,7 @@ port = 7
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    """Gives the values that a command would run with, or else its error."""
+    """Returns the values that a command would run with, or else its error message."""
     monkeypatch.chdir(tmp_path)
 
     def run(text, name, *flags, **variables):
@@ -138,7 +138,7 @@ def test_a_missing_file_is_an_error_but_does_not_hide_the_help(run):
     assert not CliRunner().invoke(main, ["up", "-h"], env={"KVRELAY_CONFIG": "gone"}).exit_code
 
 
-def test_a_flag_overrules_a_rival_in_the_file(tmp_path, client):
+def test_a_flag_overrules_a_conflicting_key_in_the_file(tmp_path, client):
     (path := tmp_path / "my.toml").write_text("input = 'gone'\nsystem = 'Hi'\nconcurrency = 2")
     assert CliRunner().invoke(main, ["generate", "a", "--raw", f"--config={path}"]).output == "A\n"
     result = CliRunner().invoke(main, ["bench", "no target", "--rate=1", f"--config={path}"])

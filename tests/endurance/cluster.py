@@ -80,7 +80,7 @@ class Cluster:
     def kubectl(self, *arguments):
         flags = [f"--kubeconfig={self.folder}/config", f"--cache-dir={self.folder}/cache"]
         command = ["kubectl", *flags, "--namespace=kvrelay", *map(str, arguments)]
-        return subprocess.check_output(command, text=True, env=own_environment())
+        return subprocess.check_output(command, text=True, env=clean_environment())
 
     def api(self, path, body=None, method=None):
         kind = "strategic-merge-patch+json" if method == "PATCH" else "json"
@@ -96,17 +96,17 @@ class Cluster:
     def _run(self, *command):
         with (self.folder / f"{command[0]}.log").open("a") as log:
             self._processes[command[0]] = subprocess.Popen(
-                command, cwd=self.folder, stdout=log, stderr=log, env=own_environment()
+                command, cwd=self.folder, stdout=log, stderr=log, env=clean_environment()
             )
 
 
-def own_environment():
-    """Nothing of this machine's proxies, clusters or settings."""
+def clean_environment():
+    """Only PATH, so that no proxy, cluster or setting of this machine leaks into a child."""
     return {"PATH": os.environ["PATH"]}
 
 
 class Pod:
-    """Takes its arguments, environment, probe, token and way of stopping from its manifest."""
+    """A server process, with the arguments, environment, probe, token and preStop of a manifest."""
 
     def __init__(self, cluster, manifest, number):
         self.name, spec = manifest["metadata"]["name"], manifest["spec"]
@@ -171,13 +171,13 @@ class Pod:
         for variable in self._container.get("env", []):
             assert variable["valueFrom"]["fieldRef"]["fieldPath"] == "metadata.namespace"
             values[variable["name"]] = "kvrelay"
-        return own_environment() | values
+        return clean_environment() | values
 
 
 def run_kubelet(cluster, pods, done: threading.Event):
     numbers = itertools.count(1)
     while not done.wait(0.5):
-        with contextlib.suppress(OSError):  # The API server is away.
+        with contextlib.suppress(OSError):  # The API server is down.
             for manifest in cluster.api("/api/v1/namespaces/kvrelay/pods")["items"]:
                 name = manifest["metadata"]["name"]
                 if "nodeName" not in manifest["spec"]:

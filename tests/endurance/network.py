@@ -27,7 +27,7 @@ def _routes():
 
 
 def add_host(number):
-    """Returns its namespace's name and its address."""
+    """Adds a host to the bridge, and returns its namespace's name and its address."""
     name, host = f"m{number}", f"10.77.0.{number}"
     ip(f"netns add {name}")
     ip(f"link add {name} type veth peer name eth0 netns {name}")

@@ -34,13 +34,13 @@ class Machine:
         self._start = lambda: start(role, *arguments, fault=fault, within=within)
         self.server = self._start()
 
-    def suffer(self, kind, seconds):
+    def inject_fault(self, kind, seconds):
         process = self.server.process
         if kind == "freeze":
             process.send_signal(signal.SIGSTOP)
             time.sleep(seconds)
             process.send_signal(signal.SIGCONT)
-        elif kind == "partition":  # Packets vanish, with no word to either end.
+        elif kind == "partition":  # Packets are dropped, and neither end is notified.
             ip(f"link set {self.name} nomaster")
             time.sleep(seconds)
             ip(f"link set {self.name} master switch")
@@ -53,7 +53,7 @@ class Machine:
 
 
 def answer(client, request):
-    """Tokens, text, the last message, and the pauses before each message."""
+    """Returns (tokens, text), all messages, and the longest wait for a message."""
     times, messages = [time.monotonic()], []
     for message in client.generate(**request):
         times.append(time.monotonic())
@@ -63,60 +63,60 @@ def answer(client, request):
     return (tokens, "".join(message.text for message in messages)), messages, pause_s
 
 
-def test_every_answer_equals_its_calm_run(tiny, tmp_path):
+def test_every_answer_equals_its_fault_free_run(tiny, tmp_path):
     make_switch()
-    chance, done, counts, pauses = random.Random(SEED), threading.Event(), Counter(), {}
+    rng, done, counts, pauses = random.Random(SEED), threading.Event(), Counter(), {}
     requests = [
         {
             "token_ids": {"ids": prompt},
-            "sampling": {"max_tokens": chance.randint(2, 400), "seed": seed, "ignore_eos": True},
+            "sampling": {"max_tokens": rng.randint(2, 400), "seed": seed, "ignore_eos": True},
         }
         for seed, prompt in enumerate(random_prompts(SEED, range(1, 600, 6)))
     ]
 
     def keep_asking(seed):
-        draw = random.Random(seed)
+        rng = random.Random(seed)
         while not done.is_set():
-            index = draw.randrange(len(requests))
+            index = rng.randrange(len(requests))
             salted = requests[index] | {"cache_salt": str(time.monotonic() // 10)}
             got, messages, pause_s = answer(client, salted)
-            assert got == calm[index]
+            assert got == expected[index]
             resumes, route = sum(m.HasField("seed") for m in messages) - 1, messages[-1].route
             counts.update(answers=1, resumes=resumes, failovers=route.failovers, moves=route.moves)
             pauses.setdefault("resumed" if resumes else "not resumed", []).append(pause_s)
 
-    def do_harm(machines, count, seed):
-        draw = random.Random(seed)
-        for kind in draw.sample(KINDS * count, len(KINDS) * count):
+    def inject_faults(machines, count, seed):
+        rng = random.Random(seed)
+        for kind in rng.sample(KINDS * count, len(KINDS) * count):
             assert not any(task.done() for task in load), "a client has failed"
-            machine, seconds = draw.choice(machines), draw.choice([1, 4, 7, 12])
+            machine, seconds = rng.choice(machines), rng.choice([1, 4, 7, 12])
             print(f"{time.strftime('%X')} {kind} {machine.role} {machine.address}", flush=True)
-            machine.suffer(kind, seconds)
+            machine.inject_fault(kind, seconds)
             counts.update(faults=1)
-            time.sleep(draw.uniform(0.5, 2))
+            time.sleep(rng.uniform(0.5, 2))
 
     with launcher(tmp_path) as start, ThreadPoolExecutor(CLIENTS + 2) as threads:
         nodes = [Machine(number, start, "decode", tiny) for number in (1, 2, 3)]
         targets = "--decode=" + ",".join(node.address for node in nodes)
-        fronts = [Machine(number, start, "prefill", tiny, targets) for number in (4, 5)]
-        all_ready(*(machine.server for machine in nodes + fronts))
-        with Client([front.address for front in fronts], resume_within=60) as client:
-            calm = [answer(client, request | {"local_only": True})[0] for request in requests]
+        prefills = [Machine(number, start, "prefill", tiny, targets) for number in (4, 5)]
+        all_ready(*(machine.server for machine in nodes + prefills))
+        with Client([prefill.address for prefill in prefills], resume_within=60) as client:
+            expected = [answer(client, request | {"local_only": True})[0] for request in requests]
             load = [threads.submit(keep_asking, seed) for seed in range(CLIENTS)]
             rounds = FAULTS // len(KINDS)
-            harm = [
-                threads.submit(do_harm, nodes, rounds - rounds * 2 // 5, SEED),
-                threads.submit(do_harm, fronts, rounds * 2 // 5, SEED + 1),
+            injectors = [
+                threads.submit(inject_faults, nodes, rounds - rounds * 2 // 5, SEED),
+                threads.submit(inject_faults, prefills, rounds * 2 // 5, SEED + 1),
             ]
             try:
-                errors = [task.exception() for task in harm]
+                errors = [task.exception() for task in injectors]
             finally:
                 done.set()
-            for task in load + harm:
+            for task in load + injectors:
                 task.result()
         assert errors == [None, None]
-        assert_pools_empty(*(machine.server for machine in nodes + fronts))
-        print(f"\nEvery answer equalled its calm run: {dict(counts)}")
+        assert_pools_empty(*(machine.server for machine in nodes + prefills))
+        print(f"\nEvery answer equalled its fault-free run: {dict(counts)}")
         for kind, seconds in sorted(pauses.items()):
             print(f"The longest pause in an answer that was {kind}: {max(seconds):.1f} s")
     assert counts["failovers"] and counts["moves"]

@@ -43,13 +43,13 @@ def cluster(tmp_path_factory):
         cluster.stop()
 
 
-def over(overlay, folder, components=(), **changes):
-    """A user's own kustomization."""
-    given = {
+def kustomization(overlay, folder, components=(), **changes):
+    """Writes a user's kustomization on top of `overlay`, and returns its folder."""
+    base = {
         "resources": [os.path.relpath(DEPLOY / "overlays" / overlay, folder)],
         "components": [os.path.relpath(DEPLOY / "components" / it, folder) for it in components],
     }
-    (folder / "kustomization.yaml").write_text(yaml.dump(given | changes))
+    (folder / "kustomization.yaml").write_text(yaml.dump(base | changes))
     return folder
 
 
@@ -59,7 +59,7 @@ def test_an_overlay_applies_and_its_pods_are_admitted(cluster, overlay, tmp_path
         "apply",
         "--warnings-as-errors",
         "-k",
-        over(overlay, tmp_path, namespace=overlay),
+        kustomization(overlay, tmp_path, namespace=overlay),
         "-n",
         overlay,
     )
@@ -70,7 +70,9 @@ def test_an_overlay_applies_and_its_pods_are_admitted(cluster, overlay, tmp_path
 
 
 def test_the_components_build(cluster, tmp_path):
-    built = cluster.kubectl("kustomize", over("gpu", tmp_path, ["pod-monitor", "autoscaling"]))
+    built = cluster.kubectl(
+        "kustomize", kustomization("gpu", tmp_path, ["pod-monitor", "autoscaling"])
+    )
     kinds = Counter(item["kind"] for item in yaml.safe_load_all(built))
     assert (kinds["PodMonitor"], kinds["ScaledObject"], "replicas:" in built) == (1, 2, False)
 
@@ -78,10 +80,11 @@ def test_the_components_build(cluster, tmp_path):
 def test_no_request_fails_through_scaling_rollouts_and_an_api_server_restart(
     cluster, tiny, tmp_path
 ):
-    done, finished, pods, fronts, routes = threading.Event(), threading.Event(), {}, [], []
+    done, finished, pods, prefills, routes = threading.Event(), threading.Event(), {}, [], []
     settings = [f"KVRELAY_MODEL={tiny}", "KVRELAY_KV_BLOCKS=512", "KVRELAY_THREADS=1"]
-    folder = over(
-        *("cpu", tmp_path),
+    folder = kustomization(
+        "cpu",
+        tmp_path,
         replicas=[{"name": "kvrelay-decode", "count": 1}],
         configMapGenerator=[{"name": "kvrelay", "behavior": "merge", "literals": settings}],
     )
@@ -93,7 +96,7 @@ def test_no_request_fails_through_scaling_rollouts_and_an_api_server_restart(
         while not done.wait(0.5):
             with contextlib.suppress(OSError):
                 found = cluster.api(f"{SLICES}?labelSelector=kubernetes.io/service-name%3Dkvrelay")
-                fronts[:] = [
+                prefills[:] = [
                     (endpoint["addresses"][0], 50051)
                     for item in found["items"]
                     for endpoint in item["endpoints"] or ()
@@ -101,22 +104,24 @@ def test_no_request_fails_through_scaling_rollouts_and_an_api_server_restart(
                 ]
 
     def keep_asking(request):
-        """On one channel throughout. With one address, a client neither retries nor resumes."""
+        """Uses one channel throughout. With one address, a client neither retries nor resumes."""
         with Client(service, api_key=SECRETS["KVRELAY_API_KEY"]) as client:
-            calm = client.complete(**request, local_only=True).token_ids
+            expected = client.complete(**request, local_only=True).token_ids
             while not finished.wait(0.3):
                 answer = client.complete(**request, timeout=120)
-                assert answer.token_ids == calm
+                assert answer.token_ids == expected
                 routes.append(answer.route)
 
     def settle(role, count):
-        """Waits until the role has just these pods, and requests have gone through all nodes."""
+        """Waits until the role has `count` pods, and every decode node has served a request."""
 
-        def live(of):
-            for task in (*load, *helpers):
+        def live(pod_role):
+            for task in (*load, *background):
                 assert not task.done(), task.result()
             return [
-                it for name, it in pods.copy().items() if of in name and it.process.poll() is None
+                pod
+                for name, pod in pods.copy().items()
+                if pod_role in name and pod.process.poll() is None
             ]
 
         cluster.kubectl("rollout", "status", f"deployment/kvrelay-{role}", "--timeout=300s")
@@ -130,14 +135,16 @@ def test_no_request_fails_through_scaling_rollouts_and_an_api_server_restart(
         cluster.kubectl("scale", "deployment/kvrelay-decode", f"--replicas={count}")
         settle("decode", count)
 
-    with ThreadPoolExecutor(8) as threads, service_proxy(fronts) as service:
-        helpers = [
+    with ThreadPoolExecutor(8) as threads, service_proxy(prefills) as service:
+        background = [
             threads.submit(run_kubelet, cluster, pods, done),
             threads.submit(follow_the_service),
         ]
         load = []
         try:
-            wait_for(lambda: len(fronts) == 2 or (helpers[0].done() and helpers[0].result()), 180)
+            wait_for(
+                lambda: len(prefills) == 2 or (background[0].done() and background[0].result()), 180
+            )
             load += [threads.submit(keep_asking, request) for request in REQUESTS]
             scale_to(3)
             scale_to(1)
@@ -154,7 +161,7 @@ def test_no_request_fails_through_scaling_rollouts_and_an_api_server_restart(
             finished.set()
             failures = [task.exception() for task in load]
             done.set()
-            helpers[0].exception()
+            background[0].exception()
             for pod in pods.values():
                 pod.process.kill()
                 pod.process.wait()

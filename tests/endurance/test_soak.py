@@ -40,36 +40,36 @@ def pair(tiny, tmp_path):
         assert "failed" not in prefill.log.read_text()
 
 
-def request(chance, name, count):
-    prompt = [chance.randrange(256) for _ in range(chance.randint(1, 100))]
+def request(rng, name, count):
+    prompt = [rng.randrange(256) for _ in range(rng.randint(1, 100))]
     sampling = {"max_tokens": count, "ignore_eos": True}
     return pb.GenerateRequest(request_id=name, token_ids={"ids": prompt}, sampling=sampling)
 
 
 async def test_cancels_and_aborts_leave_the_servers_healthy_and_the_pools_empty(pair):
-    prefill, chance, names, endings = pair[0], random.Random(0), itertools.count(), Counter()
-    calm, slowest_s, held, calls = await ask(prefill, [1], 20), Counter(), [], []
+    prefill, rng, names, endings = pair[0], random.Random(0), itertools.count(), Counter()
+    expected, slowest_s, held, calls = await ask(prefill, [1], 20), Counter(), [], []
 
     def count_held():
         return prefill.metric("requests_running") + prefill.metric("requests_waiting")
 
     def begin(stub):
-        call = stub.Generate(request(chance, name := str(next(names)), 3000))
+        call = stub.Generate(request(rng, name := str(next(names)), 3000))
         calls.append((name, asyncio.create_task(rest_of(call))))
 
-    async def keep_leaving(stub):
+    async def keep_cancelling(stub):
         while endings.total() - endings["finished"] < COUNT:
-            name, readout = calls.pop(chance.randrange(len(calls)))
+            name, reader = calls.pop(rng.randrange(len(calls)))
             begin(stub)
             if int(name) % 2:  # An abort may overtake its request.
                 while not (
-                    (await stub.Abort(pb.AbortRequest(request_id=name))).found or readout.done()
+                    (await stub.Abort(pb.AbortRequest(request_id=name))).found or reader.done()
                 ):
-                    await asyncio.wait([readout], timeout=0.1)
+                    await asyncio.wait([reader], timeout=0.1)
             else:
-                readout.cancel()
+                reader.cancel()
             try:
-                await readout
+                await reader
                 endings["finished"] += 1
             except asyncio.CancelledError:
                 endings["cancelled"] += 1
@@ -85,10 +85,10 @@ async def test_cancels_and_aborts_leave_the_servers_healthy_and_the_pools_empty(
     address = Address.parse(prefill.address)
     async with open_channel(address) as channel, open_channel(address) as probes:
         stub = InferenceServiceStub(channel)
-        for _ in range(IN_FLIGHT + 600):  # Some are always on their way in.
+        for _ in range(IN_FLIGHT + 600):  # The extra 600 cover requests not yet admitted.
             begin(stub)
         await asyncio.to_thread(wait_for, lambda: count_held() >= IN_FLIGHT, timeout_s=300)
-        load = asyncio.gather(*(keep_leaving(stub) for _ in range(32)))
+        load = asyncio.gather(*(keep_cancelling(stub) for _ in range(32)))
         while not load.done():
             for server, path in itertools.product(pair, ("/live", "/ready")):
                 assert (await timed(path, asyncio.to_thread(server.get, path)))[0] == 200
@@ -97,27 +97,27 @@ async def test_cancels_and_aborts_leave_the_servers_healthy_and_the_pools_empty(
             held.append(await asyncio.to_thread(count_held))
             await asyncio.wait([load], timeout=1)
         await load
-        for _, readout in calls:
-            readout.cancel()
+        for _, reader in calls:
+            reader.cancel()
     print(f"\n{dict(endings)}; {median(held):.0f} held; slowest probes, s: {dict(slowest_s)}")
     assert median(held) >= IN_FLIGHT
     assert set(endings) <= {"cancelled", "ERROR_REASON_ABORTED", "finished"}
-    assert (await ask(prefill, [1], 20)).tokens == calm.tokens
+    assert (await ask(prefill, [1], 20)).tokens == expected.tokens
 
 
 async def test_memory_threads_and_descriptors_stay_flat(pair):
-    chance, samples = random.Random(0), []
+    rng, samples = random.Random(0), []
 
-    async def keep_asking(stub, left):
-        for _ in left:
-            assert (await rest_of(stub.Generate(request(chance, "", 4))))[-1].finish_reason
+    async def keep_asking(stub, remaining):
+        for _ in remaining:
+            assert (await rest_of(stub.Generate(request(rng, "", 4))))[-1].finish_reason
 
     for _ in range(10):
         async with contextlib.AsyncExitStack() as stack:
             channel = await stack.enter_async_context(open_channel(Address.parse(pair[0].address)))
-            left = iter(range(COUNT // 10))
+            remaining = iter(range(COUNT // 10))
             await asyncio.gather(
-                *(keep_asking(InferenceServiceStub(channel), left) for _ in range(32))
+                *(keep_asking(InferenceServiceStub(channel), remaining) for _ in range(32))
             )
         assert_pools_empty(*pair)
         processes = [psutil.Process(server.process.pid) for server in pair]
@@ -128,6 +128,6 @@ async def test_memory_threads_and_descriptors_stay_flat(pair):
     # The first two thousand requests fill the pools.
     for early, late in zip(samples[1], samples[-1], strict=True):
         assert all(
-            after - before <= most
-            for before, after, most in zip(early, late, (8, 2, 2), strict=True)
+            after - before <= max_growth
+            for before, after, max_growth in zip(early, late, (8, 2, 2), strict=True)
         )

@@ -43,7 +43,7 @@ async def test_a_file_is_followed_and_its_last_good_list_stands(tmp_path, caplog
     (path := tmp_path / "nodes").write_bytes(b"\xef\xbb\xbfa:1, b:2\r\n\r\n# c:3\r\n[::1]:4 # new")
     lists = follow(File(path))
     assert await names(lists) == ["[::1]:4", "a:1", "b:2"]
-    coming = asyncio.create_task(names(lists))
+    next_list = asyncio.create_task(names(lists))
     for text, words in (
         ("", "no decode node is listed"),
         ("a:1\nb", "line 2"),
@@ -52,7 +52,7 @@ async def test_a_file_is_followed_and_its_last_good_list_stands(tmp_path, caplog
         path.unlink() if text is None else path.write_text(text)
         await logged(caplog, words)
     path.write_text("d:5")
-    assert await coming == ["d:5"]
+    assert await next_list == ["d:5"]
 
 
 @pytest.mark.parametrize("saved", SAVED.values(), ids=SAVED)

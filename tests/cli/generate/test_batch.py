@@ -21,8 +21,8 @@ def prompts(*texts):
     return "".join(json.dumps({"prompt": str(it)}, ensure_ascii=False) + "\n" for it in texts)
 
 
-def run(given, *flags):
-    result = CliRunner().invoke(main, ["generate", "--input=-", *flags], input=given)
+def run(stdin, *flags):
+    result = CliRunner().invoke(main, ["generate", "--input=-", *flags], input=stdin)
     assert isinstance(result.exception, SystemExit | None), result.exception
     return result, [json.loads(line) for line in result.stdout.splitlines()]
 
@@ -94,7 +94,9 @@ def test_reading_stays_within_a_window_of_writing(client):
     window_full = threading.Event()
     client.before = lambda text: text != "1" or window_full.wait()
     sender = sending.Sender(client)
-    batch.Batch(sender, Defaults({}), False, sink, Progress(None, bar=False)).run(lines(), 2)
+    progress = Progress(total=None, bar=False)
+    runner = batch.Batch(sender, Defaults({}), with_stages=False, sink=sink, progress=progress)
+    runner.run(lines(), concurrency=2)
     assert (max(ahead), sink.getvalue().count(b"\n")) == (2 * batch.WINDOW + 1, 200)
 
 

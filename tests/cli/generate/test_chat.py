@@ -5,8 +5,8 @@ from cli.main import main
 from tests.cli.saving import SAVED
 
 
-def chat(given, *flags):
-    return CliRunner().invoke(main, ["chat", *flags], input=given)
+def chat(stdin, *flags):
+    return CliRunner().invoke(main, ["chat", *flags], input=stdin)
 
 
 def last_sent(client):

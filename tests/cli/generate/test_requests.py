@@ -5,7 +5,7 @@ from cli.generate.requests import Defaults, parse_request
 from kvrelay.v1.inference_pb2 import GenerateRequest
 
 HI = [{"role": "user", "content": "Hi"}]
-NONE = Defaults({})
+NO_DEFAULTS = Defaults({})
 
 
 @pytest.mark.parametrize("snake_case", [False, True])
@@ -17,7 +17,7 @@ def test_proto_json_is_read_as_it_is(snake_case):
         timeout_ms=5,
     )
     line = MessageToDict(request, preserving_proto_field_name=snake_case)
-    assert parse_request(line, NONE) == request
+    assert parse_request(line, NO_DEFAULTS) == request
 
 
 @pytest.mark.parametrize(
@@ -74,7 +74,7 @@ def test_proto_json_is_read_as_it_is(snake_case):
     ],
 )
 def test_the_usual_flat_forms_are_taken(line, fields):
-    assert parse_request(line, NONE) == GenerateRequest(**{"sampling": {}} | fields)
+    assert parse_request(line, NO_DEFAULTS) == GenerateRequest(**{"sampling": {}} | fields)
 
 
 def test_a_line_wins_over_the_defaults_field_by_field():
@@ -118,5 +118,5 @@ def test_a_line_wins_over_the_defaults_field_by_field():
 )
 def test_a_mistake_names_its_field(line, message):
     with pytest.raises(ValueError) as caught:
-        parse_request(line, NONE)
+        parse_request(line, NO_DEFAULTS)
     assert message in str(caught.value)
