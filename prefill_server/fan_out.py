@@ -1,24 +1,26 @@
-"""Runs the parts of one call as requests of their own."""
+"""Runs the prompts of one batched call as separate requests, with bounded concurrency."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 
-AT_ONCE = 32  # so that other requests get their turns between them
+MAX_CONCURRENCY = 32  # per call, so that a large batch does not starve other clients
 
 
-async def fan_out(run: Callable[[int], Awaitable[None]], parts: int, most: int = AT_ONCE) -> None:
-    """Runs each part by its number. The first failure ends them all."""
+async def fan_out(
+    run: Callable[[int], Awaitable[None]], parts: int, most: int = MAX_CONCURRENCY
+) -> None:
+    """Calls `run` with each index below `parts`. The first failure cancels the rest."""
     if parts == 1:
         return await run(0)
-    left = iter(range(parts))
+    remaining = iter(range(parts))
 
     async def work() -> None:
-        for part in left:
+        for part in remaining:
             await run(part)
 
     try:
         async with asyncio.TaskGroup() as group:
-            for _ in range(min(parts, most, AT_ONCE)):
+            for _ in range(min(parts, most, MAX_CONCURRENCY)):
                 group.create_task(work())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None

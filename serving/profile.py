@@ -1,4 +1,4 @@
-"""Samples every thread's Python stack."""
+"""A sampling profiler for the Python stacks of every thread."""
 
 import sys
 import threading
@@ -10,8 +10,8 @@ INTERVAL_S = 0.01
 
 
 def record(duration_s: float) -> Counter[str]:
-    """How often each stack was seen, as its thread and its functions joined by semicolons."""
-    seen, deadline = Counter[str](), time.monotonic() + duration_s
+    """Counts samples by folded stack: the thread's name and its functions, joined by semicolons."""
+    samples, deadline = Counter[str](), time.monotonic() + duration_s
     while time.monotonic() < deadline:
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         for thread, innermost in sys._current_frames().items():
@@ -20,6 +20,6 @@ def record(duration_s: float) -> Counter[str]:
                     f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname}"
                     for frame, _ in traceback.walk_stack(innermost)
                 ]
-                seen[";".join([names.get(thread, "native"), *reversed(calls)])] += 1
+                samples[";".join([names.get(thread, "native"), *reversed(calls)])] += 1
         time.sleep(INTERVAL_S)
-    return seen
+    return samples

@@ -1,4 +1,4 @@
-"""The engine's plain data as protobuf messages, and back."""
+"""Converts between the engine's dataclasses and protobuf messages."""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,34 +7,44 @@ from engine.sampling.params import Logprobs, LogprobsParams, SamplingParams
 from kvrelay.v1 import decode_pb2 as decode
 from kvrelay.v1 import inference_pb2 as pb
 
-SAME_NAMES = (
-    *("max_tokens", "temperature", "top_p", "top_k", "seed", "min_p", "min_tokens"),
-    *("presence_penalty", "frequency_penalty", "grammar", "beam_width"),
+# Fields that have the same name in `SamplingParams` and in `ResolvedSampling`.
+COPIED_FIELDS = (
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "seed",
+    "min_p",
+    "min_tokens",
+    "presence_penalty",
+    "frequency_penalty",
+    "grammar",
+    "beam_width",
 )
 
 
 def sampling_message(sampling: SamplingParams) -> decode.ResolvedSampling:
     message = decode.ResolvedSampling(
-        **{name: getattr(sampling, name) for name in SAME_NAMES},
+        **{name: getattr(sampling, name) for name in COPIED_FIELDS},
         stop_token_ids=sampling.stop_token_ids,
         repetition_penalty=sampling.repetition_penalty,
         logit_bias=dict(sampling.logit_bias),
         processors=[pb.ProcessorCall(name=n, argument=text) for n, text in sampling.processors],
     )
     if logprobs_params := sampling.logprobs_params:
-        wanted = pb.PromptScoring(
+        scoring = pb.PromptScoring(
             top=logprobs_params.top,
             token_ids=logprobs_params.token_ids,
             raw_logits=logprobs_params.logits,
         )
-        message.scoring.CopyFrom(wanted)
+        message.scoring.CopyFrom(scoring)
     return message
 
 
 def parse_sampling(message: decode.ResolvedSampling) -> SamplingParams:
     has = message.HasField
     return SamplingParams(
-        **{name: getattr(message, name) for name in SAME_NAMES},
+        **{name: getattr(message, name) for name in COPIED_FIELDS},
         stop_token_ids=frozenset(message.stop_token_ids),
         repetition_penalty=message.repetition_penalty if has("repetition_penalty") else 1.0,
         logit_bias=tuple(message.logit_bias.items()),
@@ -44,7 +54,9 @@ def parse_sampling(message: decode.ResolvedSampling) -> SamplingParams:
 
 
 def parse_logprobs_params(message: pb.PromptScoring) -> LogprobsParams:
-    return LogprobsParams(message.top, tuple(message.token_ids), message.raw_logits)
+    return LogprobsParams(
+        top=message.top, token_ids=tuple(message.token_ids), logits=message.raw_logits
+    )
 
 
 def retention_message(wish: Retention) -> pb.CacheRetention:
@@ -57,7 +69,7 @@ def retention_message(wish: Retention) -> pb.CacheRetention:
 def parse_retention(
     wishes: Iterable[pb.CacheRetention], prompt_tokens: int, virtual: int = 0
 ) -> list[Retention]:
-    """The wishes do not count the prompt's leading virtual tokens."""
+    """Shifts the client's ranges past the `virtual` leading tokens, which it cannot see."""
     return [
         Retention(
             start=wish.start and wish.start + virtual,
@@ -72,19 +84,23 @@ def parse_retention(
 def write_logprobs(logprobs: Logprobs, message: pb.TokenLogprobs) -> None:
     message.token_id, message.logprob = logprobs.token_id, logprobs.logprob
     message.logits = logprobs.logits
-    for field, options in ((message.top, logprobs.top), (message.named, logprobs.named)):
-        for token, logprob in options:
+    for field, entries in ((message.top, logprobs.top), (message.named, logprobs.named)):
+        for token, logprob in entries:
             field.add(token_id=token, logprob=logprob)
 
 
 def write_tokens(tag: int, event: Token | BeamStep, message: decode.FollowResponse) -> None:
     if isinstance(event, BeamStep):
         step = message.beam_steps.add(tag=tag)
-        for it in event.candidates:
-            candidate = step.picks.add(parent=it.parent, token_id=it.token_id, total=it.total)
-            candidate.ends = it.ends
-            if it.logprobs:
-                write_logprobs(it.logprobs, candidate.logprobs)
+        for candidate in event.candidates:
+            pick = step.picks.add(
+                parent=candidate.parent,
+                token_id=candidate.token_id,
+                total=candidate.total,
+                ends=candidate.ends,
+            )
+            if candidate.logprobs:
+                write_logprobs(candidate.logprobs, pick.logprobs)
     elif event.logprobs:
         write_logprobs(event.logprobs, message.scored.add(tag=tag).logprobs)
     else:
@@ -93,21 +109,29 @@ def write_tokens(tag: int, event: Token | BeamStep, message: decode.FollowRespon
 
 
 def parse_tokens(message: decode.FollowResponse) -> Iterator[tuple[int, int | Logprobs | BeamStep]]:
-    """Each with its tag, which tells its choice."""
+    """Yields each token or beam step after its tag, which identifies the choice."""
     yield from zip(message.tags, message.token_ids, strict=True)
     for scored in message.scored:
         yield scored.tag, _parse_logprobs(scored.logprobs)
     for step in message.beam_steps:
-        yield step.tag, BeamStep([_parse_pick(candidate) for candidate in step.picks])
+        yield step.tag, BeamStep([_parse_candidate(pick) for pick in step.picks])
 
 
-def _parse_pick(candidate: decode.BeamPick) -> BeamCandidate:
-    logprobs = _parse_logprobs(candidate.logprobs) if candidate.HasField("logprobs") else None
+def _parse_candidate(pick: decode.BeamPick) -> BeamCandidate:
     return BeamCandidate(
-        candidate.parent, candidate.token_id, candidate.total, candidate.ends, logprobs
+        parent=pick.parent,
+        token_id=pick.token_id,
+        total=pick.total,
+        ends=pick.ends,
+        logprobs=_parse_logprobs(pick.logprobs) if pick.HasField("logprobs") else None,
     )
 
 
 def _parse_logprobs(message: pb.TokenLogprobs) -> Logprobs:
-    top, named = ([(it.token_id, it.logprob) for it in of] for of in (message.top, message.named))
-    return Logprobs(message.token_id, message.logprob, top, named, message.logits)
+    return Logprobs(
+        token_id=message.token_id,
+        logprob=message.logprob,
+        top=[(it.token_id, it.logprob) for it in message.top],
+        named=[(it.token_id, it.logprob) for it in message.named],
+        logits=message.logits,
+    )

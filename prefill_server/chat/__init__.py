@@ -1,1 +1,1 @@
-"""Conversations: what the template is given, and the thinking and tool calls in an answer."""
+"""Chat: template rendering, tool-call grammars, and parsing of reasoning and tool calls."""

@@ -1,4 +1,4 @@
-"""A `Chat`, as the data that chat templates expect."""
+"""Converts a `Chat` to the messages and tools that chat templates expect, and renders it."""
 
 import json
 from collections.abc import Sequence
@@ -16,27 +16,27 @@ Turn = dict[str, Any]
 MAX_TOOLS = 512
 
 
-def render(chat: pb.Chat, turns: list[Turn], tokenizer: Tokenizer, form: ToolFormat) -> str:
-    """`turns` are the chat's own, after any of its session's."""
+def render(chat: pb.Chat, turns: list[Turn], tokenizer: Tokenizer, tool_format: ToolFormat) -> str:
+    """Applies the chat template to `turns`: the session's history, then the chat's messages."""
     if not chat.messages or not all(turn.role for turn in chat.messages):
         raise invalid_field("chat.messages needs at least one message, each with a role")
     tools, template = _tools(chat), tokenizer.chat_template
     if "developer" not in template:
         turns = [it | {"role": "system"} if it["role"] == "developer" else it for it in turns]
     if "tool_calls" not in template:
-        turns = [_calls_as_text(turn, form) for turn in turns]
+        turns = [_calls_as_text(turn, tool_format) for turn in turns]
     if tools and "tools" not in template:
-        turns, tools = _with_tools_described(turns, tools, form), []
+        turns, tools = _with_tools_described(turns, tools=tools, tool_format=tool_format), []
     if tokenizer.wants_parts:
         turns = [turn | {"content": _parts(turn["content"])} for turn in turns]
     variables = json_object("chat.template_kwargs", chat.template_kwargs)
     try:
         return tokenizer.render_chat(
             turns,
-            tools,
-            variables,
-            new_turn=chat.ending == pb.CHAT_ENDING_UNSPECIFIED,
-            continued=chat.ending == pb.CHAT_ENDING_CONTINUE,
+            tools=tools,
+            variables=variables,
+            add_generation_prompt=chat.ending == pb.CHAT_ENDING_UNSPECIFIED,
+            continue_final_message=chat.ending == pb.CHAT_ENDING_CONTINUE,
         )
     except ChatError as error:
         raise invalid_field(f"chat: {error}") from None
@@ -51,8 +51,8 @@ def turns_of(chat: pb.Chat) -> list[Turn]:
             "name": message.name,
             "reasoning_content": message.reasoning,
         }
-        given = {name: value for name, value in optional.items() if value}
-        turns.append({"role": message.role, "content": _content(message), **given})
+        present = {name: value for name, value in optional.items() if value}
+        turns.append({"role": message.role, "content": _content(message), **present})
     return turns
 
 
@@ -94,7 +94,7 @@ def _tools(chat: pb.Chat) -> list[dict[str, Any]]:
 
 
 def _content(message: pb.ChatMessage) -> str | list[dict[str, Any]]:
-    """Plain text unless it has an image, since most templates take nothing else."""
+    """A plain string unless the message has an image, since most templates take only strings."""
     parts = [pb.ContentPart(text=message.content)] * bool(message.content) + list(message.parts)
     if not any(part.HasField("image") for part in parts):
         return "\n".join(part.text for part in parts)
@@ -108,42 +108,47 @@ def _parts(content: str | list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-def _followed_by(content: str | list[dict[str, Any]], text: str, gap: str) -> Any:
+def _append_text(content: str | list[dict[str, Any]], text: str, separator: str) -> Any:
     if isinstance(content, str):
-        return gap.join(filter(None, [content, text]))
-    return content + _parts(gap + text)
+        return separator.join(filter(None, [content, text]))
+    return content + _parts(separator + text)
 
 
 def _call(call: pb.ToolCall) -> dict[str, Any]:
     try:
         arguments = from_json(call.arguments or "{}")
-    except ValueError:  # The model wrote them so, and the conversation must be able to go on.
+    except ValueError:  # The model may have written invalid JSON, and the chat must still go on.
         arguments = call.arguments
     function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _calls_as_text(turn: Turn, form: ToolFormat) -> Turn:
+def _calls_as_text(turn: Turn, tool_format: ToolFormat) -> Turn:
     if not (calls := [call["function"] for call in turn.get("tool_calls", ())]):
         return turn
-    lines = "\n".join(_written(call["name"], call["arguments"], form) for call in calls)
-    return {"role": turn["role"], "content": _followed_by(turn["content"], lines, "\n")}
+    lines = "\n".join(
+        _format_call(call["name"], arguments=call["arguments"], tool_format=tool_format)
+        for call in calls
+    )
+    return {"role": turn["role"], "content": _append_text(turn["content"], lines, separator="\n")}
 
 
-def _with_tools_described(turns: list[Turn], tools: list[Any], form: ToolFormat) -> list[Turn]:
+def _with_tools_described(
+    turns: list[Turn], tools: list[Any], tool_format: ToolFormat
+) -> list[Turn]:
     lines = [
         "You can call these functions:",
         *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),
         "To call one, answer in this form:",
-        _written("its name", {"a parameter": "its value"}, form),
+        _format_call("its name", arguments={"a parameter": "its value"}, tool_format=tool_format),
     ]
-    before, *rest = turns if turns[0]["role"] == "system" else [{"content": ""}, *turns]
-    content = _followed_by(before["content"], "\n".join(lines), "\n\n")
+    system, *rest = turns if turns[0]["role"] == "system" else [{"content": ""}, *turns]
+    content = _append_text(system["content"], "\n".join(lines), separator="\n\n")
     return [{"role": "system", "content": content}, *rest]
 
 
-def _written(name: str, arguments: object, form: ToolFormat) -> str:
-    call = json.dumps({"name": name, form.arguments_key: arguments}, ensure_ascii=False)
-    if form.listed:
-        return f"{form.opener}[{call}]"
-    return call if form.bare else f"{form.opener}\n{call}\n{form.closer}"
+def _format_call(name: str, arguments: object, tool_format: ToolFormat) -> str:
+    call = json.dumps({"name": name, tool_format.arguments_key: arguments}, ensure_ascii=False)
+    if tool_format.listed:
+        return f"{tool_format.opener}[{call}]"
+    return call if tool_format.bare else f"{tool_format.opener}\n{call}\n{tool_format.closer}"

@@ -12,12 +12,12 @@ class ToolFormat:
     opener: str
     closer: str = ""
     arguments_key: str = "arguments"
-    bare: bool = False  # An answer that starts with a call needs no opener.
-    listed: bool = False  # The calls stand in a JSON list, or each as `name[ARGS]{...}`.
-    prefers_names: bool = False  # the second of those
+    bare: bool = False  # A call at the very start of the output needs no opener.
+    listed: bool = False  # Calls come as one JSON list, or each as `name[ARGS]{...}`.
+    prefers_names: bool = False  # The template uses `name[ARGS]{...}`, so a grammar forces that.
 
     def new_id(self) -> str:
-        # Mistral's templates refuse any id but one of nine letters and digits.
+        # Mistral's templates accept only ids of exactly nine letters and digits.
         return secrets.token_hex(5)[:9] if self.listed else f"call_{secrets.token_hex(12)}"
 
 
@@ -30,6 +30,6 @@ FORMATS = {
 
 def choose_format(name: str, template: str) -> ToolFormat:
     if name == "auto":
-        signs = {"<tool_call>": "hermes", "[TOOL_CALLS]": "mistral", "ipython": "llama3_json"}
-        name = next((name for sign, name in signs.items() if sign in template), "hermes")
+        markers = {"<tool_call>": "hermes", "[TOOL_CALLS]": "mistral", "ipython": "llama3_json"}
+        name = next((name for marker, name in markers.items() if marker in template), "hermes")
     return replace(FORMATS[name], prefers_names=name == "mistral" and ARGS in template)

@@ -1,4 +1,4 @@
-"""Turns a request's text, conversation or ids into a checked prompt."""
+"""Turns a request's text, chat or token ids into a validated prompt."""
 
 import asyncio
 import math
@@ -18,8 +18,8 @@ from serving.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
-MAX_BYTES_A_TOKEN = 128  # longer text cannot fit, so it is refused without being tokenized
-INLINE_BYTES = 2048  # a longer request is tokenized off the event loop
+MAX_BYTES_PER_TOKEN = 128  # longer text cannot fit, so it is refused without being tokenized
+MAX_INLINE_BYTES = 2048  # a longer request is tokenized off the event loop
 
 
 @dataclass(frozen=True, order=True)
@@ -34,7 +34,7 @@ class TokenLimit:
 
 @dataclass(frozen=True)
 class History:
-    """What a session has had: tokens or a conversation, never both."""
+    """A session's earlier turns: token ids or chat messages, never both."""
 
     tokens: Sequence[int] = ()
     turns: Sequence[Turn] = ()
@@ -42,7 +42,7 @@ class History:
 
 @dataclass(frozen=True)
 class Prompt:
-    own: list[int]  # the tokens that its client knows of
+    own: list[int]  # the tokens that the client sees, without an adapter's virtual tokens
     prompt_images: Sequence[PromptImage] = ()
     adapter: LoadedAdapter | None = None
 
@@ -51,11 +51,11 @@ class Prompt:
         return len(self.adapter.virtual_tokens) if self.adapter else 0
 
     def tokens(self) -> list[int]:
-        """Virtual tokens repeat the first, so that penalties see no token that is not there."""
+        """The engine's prompt. Virtual tokens repeat the first id, so penalties see no extra id."""
         return self.own[:1] * self.virtual_tokens + self.own
 
     def cache_extras(self, salt: str) -> CacheKeyExtras:
-        images = [(self.virtual_tokens + it.places[0], it.digest) for it in self.prompt_images]
+        images = [(self.virtual_tokens + it.positions[0], it.digest) for it in self.prompt_images]
         return CacheKeyExtras(salt, self.adapter.digest if self.adapter else "", images)
 
 
@@ -66,13 +66,13 @@ class PromptProcessor:
     limit: TokenLimit
     tool_format: ToolFormat
     images: Images
-    # Its own, so that no stream's work queues behind huge prompts.
+    # A dedicated pool, so that running streams' work never queues behind huge prompts.
     _threads: ThreadPoolExecutor = field(
         default_factory=lambda: ThreadPoolExecutor(thread_name_prefix="tokenize")
     )
 
     async def offload_if_large(self, size_bytes: float, work: Callable[[], T]) -> T:
-        if size_bytes <= INLINE_BYTES:
+        if size_bytes <= MAX_INLINE_BYTES:
             return work()
         return await asyncio.wrap_future(self._threads.submit(work))
 
@@ -83,7 +83,7 @@ class PromptProcessor:
         adapter: LoadedAdapter | None = None,
         special: bool = True,
     ) -> Prompt:
-        """Of any message with an `input`."""
+        """Builds the prompt of any protobuf message that has an `input` oneof."""
         name, history = message.WhichOneof("input"), history or History()
         if name is None:
             raise invalid_field("one of prompt, token_ids and chat is required")
@@ -94,29 +94,33 @@ class PromptProcessor:
                 raise self.limit.refusal(f"the prompt has {count} tokens")
             new = Prompt(list(message.token_ids.ids))
         else:
-            new = self.encode(message, history.turns, special and not history.tokens)
+            new = self.encode(
+                message, earlier=history.turns, add_special_tokens=special and not history.tokens
+            )
         if not (tokens := [*history.tokens, *new.own]) or (name == "prompt" and not message.prompt):
             raise invalid_field(f"{name} is empty")
         self.check_ids(name, new.own)
-        return Prompt(tokens, new.prompt_images, adapter)
+        return Prompt(tokens, prompt_images=new.prompt_images, adapter=adapter)
 
     def encode(self, message: Any, earlier: Sequence[Turn], add_special_tokens: bool) -> Prompt:
         name, text, images = message.WhichOneof("input"), message.prompt, []
         if name == "chat":
             turns = [*earlier, *turns_of(message.chat)]
             self.images.check_count(len(images := images_in(turns)))
-            text = render(message.chat, turns, self.tokenizer, self.tool_format)
-        if (size := len(text.encode())) > MAX_BYTES_A_TOKEN * self.limit.tokens + (1 << 19):
+            text = render(
+                message.chat, turns=turns, tokenizer=self.tokenizer, tool_format=self.tool_format
+            )
+        if (size := len(text.encode())) > MAX_BYTES_PER_TOKEN * self.limit.tokens + (1 << 19):
             raise self.limit.refusal(f"{name} has {size} bytes")
         tokens = self.tokenizer.encode(text, add_special_tokens and name != "chat")
         return Prompt(*self.images.expand(tokens, images)) if images else Prompt(tokens)
 
     async def embeddings(self, prompt: Prompt) -> list[InputEmbeddings]:
-        """Those that do not come from its tokens."""
-        given = await self.images.embed(prompt.prompt_images, prompt.virtual_tokens)
+        """The input embeddings that replace token lookups: images and virtual tokens."""
+        embeddings = await self.images.embed(prompt.prompt_images, prompt.virtual_tokens)
         if prompt.adapter and prompt.virtual_tokens:
-            given.append(InputEmbeddings(0, prompt.adapter.virtual_tokens))
-        return given
+            embeddings.append(InputEmbeddings(0, prompt.adapter.virtual_tokens))
+        return embeddings
 
     def check_ids(self, name: str, ids: Iterable[int]) -> None:
         for extreme in (min(ids, default=0), max(ids, default=0)):
@@ -127,7 +131,7 @@ class PromptProcessor:
 
 
 def effort(*messages: Any) -> float:
-    """What reading their inputs takes, as bytes of text. Even a tiny image takes long."""
+    """The cost of preprocessing the messages, in bytes of text. Even a tiny image is slow."""
     turns = (turn for message in messages for turn in message.chat.messages)
-    pictured = any(part.HasField("image") for turn in turns for part in turn.parts)
-    return math.inf if pictured else sum(message.ByteSize() for message in messages)
+    has_image = any(part.HasField("image") for turn in turns for part in turn.parts)
+    return math.inf if has_image else sum(message.ByteSize() for message in messages)

@@ -1,4 +1,4 @@
-"""The sampling that applies where a request is silent."""
+"""Defaults for the sampling parameters that a request leaves unset, from generation_config.json."""
 
 import logging
 from collections.abc import Mapping
@@ -14,11 +14,11 @@ NEUTRAL = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetiti
 
 
 def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
-    given = {name: generation_config.get(name) for name in NEUTRAL}
+    configured = {name: generation_config.get(name) for name in NEUTRAL}
     if generation_config.get("do_sample") is False:
-        given["temperature"] = 0.0
+        configured["temperature"] = 0.0
     defaults = dict(NEUTRAL)
-    for name, value in given.items():
+    for name, value in configured.items():
         if value is None:
             continue
         try:

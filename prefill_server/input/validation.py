@@ -11,7 +11,7 @@ from prefill_server.registry import MAX_ID_CHARACTERS
 MAX_SALT_CHARACTERS = 1024
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
-MAX_NAMED_TOKENS = 1024
+MAX_TOKEN_IDS = 1024
 MAX_BIASES = 4096
 MAX_LOGPROBS = 128
 MAX_GRAMMAR_BYTES = 256 << 10
@@ -21,14 +21,14 @@ MAX_RETENTION_RANGES = 16
 DAY_MS = 86_400_000
 GRAMMAR_FIELDS: Final = ("json_schema", "regex", "grammar")
 
-# A field, whether it is bad, and what it must be.
+# A field's name, whether its value is invalid, and the requirement for the error message.
 Rule = tuple[str, object, str]
 
 
 def enforce(rules: Iterable[Rule], prefix: str = "") -> None:
-    for field, bad, allowed in rules:
-        if bad:
-            raise invalid_field(f"{prefix}{field} must be {allowed}")
+    for field, invalid, requirement in rules:
+        if invalid:
+            raise invalid_field(f"{prefix}{field} must be {requirement}")
 
 
 def short(field: str, text: str, most: int) -> Rule:
@@ -41,7 +41,7 @@ def within(field: str, value: float, low: float, high: float) -> Rule:
 
 def check_request(message: pb.GenerateRequest, max_choices: int) -> None:
     enforce(_request_rules(message))
-    enforce(sampling_rules(message.sampling, max_choices), "sampling.")
+    enforce(sampling_rules(message.sampling, max_choices), prefix="sampling.")
 
 
 def _request_rules(message: pb.GenerateRequest) -> Iterator[Rule]:
@@ -50,28 +50,32 @@ def _request_rules(message: pb.GenerateRequest) -> Iterator[Rule]:
     yield short("cache_salt", message.cache_salt, MAX_SALT_CHARACTERS)
     yield within("priority", message.priority, -10, 10)
     yield "arrival_unix_ms", not math.isfinite(message.arrival_unix_ms), "finite"
-    numbers, n = {choice.index for choice in message.resume}, max(1, message.sampling.n)
-    bad = len(numbers) < len(message.resume) or max(numbers, default=0) >= n
-    yield "resume", bad, "at most one entry for each choice, numbered from 0"
+    indices, n = {choice.index for choice in message.resume}, max(1, message.sampling.n)
+    invalid = len(indices) < len(message.resume) or max(indices, default=0) >= n
+    yield "resume", invalid, "at most one entry for each choice, numbered from 0"
     yield "sampling.n", message.session_id and n > 1, "1 in a session"
-    chatting = message.session_id and message.HasField("chat")
-    bad = bool(chatting and message.sampling.keep_special_tokens)
-    yield "sampling.keep_special_tokens", bad, "unset in a chat session, whose history is text"
-    wishes = message.cache_retention
-    yield "cache_retention", wishes[MAX_RETENTION_RANGES:], f"{MAX_RETENTION_RANGES} at most"
-    for wish in wishes:
-        yield "cache_retention.end", wish.HasField("end") and wish.end <= wish.start, "after start"
-        yield within("cache_retention.priority", wish.priority, 0, 100)
-        yield within("cache_retention.duration_ms", wish.duration_ms, 1, DAY_MS)
+    chat_session = message.session_id and message.HasField("chat")
+    invalid = bool(chat_session and message.sampling.keep_special_tokens)
+    yield "sampling.keep_special_tokens", invalid, "unset in a chat session, whose history is text"
+    ranges = message.cache_retention
+    yield "cache_retention", ranges[MAX_RETENTION_RANGES:], f"{MAX_RETENTION_RANGES} at most"
+    for retention in ranges:
+        yield (
+            "cache_retention.end",
+            retention.HasField("end") and retention.end <= retention.start,
+            "after start",
+        )
+        yield within("cache_retention.priority", retention.priority, 0, 100)
+        yield within("cache_retention.duration_ms", retention.duration_ms, 1, DAY_MS)
 
 
-def sampling_rules(given: pb.Sampling, max_choices: int) -> Iterator[Rule]:
-    """Only for the fields that are set, since most requests set few."""
-    for described, value in given.ListFields():
-        match field := described.name:
+def sampling_rules(sampling: pb.Sampling, max_choices: int) -> Iterator[Rule]:
+    """Yields rules only for the fields that are set, since most requests set few."""
+    for descriptor, value in sampling.ListFields():
+        match field := descriptor.name:
             case "max_tokens":
                 yield field, value < 0, "0 or more"
-                yield "min_tokens", given.min_tokens > value, "at most max_tokens"
+                yield "min_tokens", sampling.min_tokens > value, "at most max_tokens"
             case "temperature":
                 yield field, not 0 <= value < math.inf, "finite, and 0 or more"
             case "top_p":
@@ -91,15 +95,15 @@ def sampling_rules(given: pb.Sampling, max_choices: int) -> Iterator[Rule]:
             case "logprobs":
                 yield within(field, value, 0, MAX_LOGPROBS)
             case "stop_token_ids" | "logprob_token_ids":
-                yield field, len(value) > MAX_NAMED_TOKENS, f"at most {MAX_NAMED_TOKENS} ids"
+                yield field, len(value) > MAX_TOKEN_IDS, f"at most {MAX_TOKEN_IDS} ids"
             case "prompt_logprobs":
                 yield within(f"{field}.top", value.top, 0, MAX_LOGPROBS)
-                bad = len(value.token_ids) > MAX_NAMED_TOKENS
-                yield f"{field}.token_ids", bad, f"at most {MAX_NAMED_TOKENS} ids"
+                invalid = len(value.token_ids) > MAX_TOKEN_IDS
+                yield f"{field}.token_ids", invalid, f"at most {MAX_TOKEN_IDS} ids"
             case "stop":
                 yield field, len(value) > MAX_STOP_STRINGS, f"at most {MAX_STOP_STRINGS} strings"
-                bad = not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in value)
-                yield field, bad, f"strings of 1 to {MAX_STOP_CHARACTERS} characters"
+                invalid = not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in value)
+                yield field, invalid, f"strings of 1 to {MAX_STOP_CHARACTERS} characters"
             case "logit_bias":
                 yield field, len(value) > MAX_BIASES, f"for at most {MAX_BIASES} tokens"
                 yield from (within(field, bias, -100, 100) for bias in value.values())
@@ -109,11 +113,11 @@ def sampling_rules(given: pb.Sampling, max_choices: int) -> Iterator[Rule]:
                     yield short("processors.argument", call.argument, MAX_ARGUMENT_CHARACTERS)
             case "beam_width":
                 yield within(field, value, 2, max_choices)
-                yield "n", given.n > value, "at most beam_width"
-                yield "stop", given.stop, "empty in a beam search; use stop_token_ids"
-                yield "raw_logits", given.raw_logits, "unset in a beam search"
+                yield "n", sampling.n > value, "at most beam_width"
+                yield "stop", sampling.stop, "empty in a beam search; use stop_token_ids"
+                yield "raw_logits", sampling.raw_logits, "unset in a beam search"
             case "json_schema" | "regex" | "grammar" | "one_of":
-                kinds = sum(map(given.HasField, GRAMMAR_FIELDS)) + bool(given.one_of)
+                kinds = sum(map(sampling.HasField, GRAMMAR_FIELDS)) + bool(sampling.one_of)
                 yield field, kinds > 1, "the only one set of json_schema, regex, grammar and one_of"
                 size = len((value if isinstance(value, str) else "|".join(value)).encode())
                 yield field, size > MAX_GRAMMAR_BYTES, f"at most {MAX_GRAMMAR_BYTES} bytes"

@@ -1,1 +1,1 @@
-"""The OpenAI routes: JSON in and out, around the calls that gRPC makes."""
+"""The OpenAI-compatible HTTP API: a JSON layer over the code that serves gRPC."""

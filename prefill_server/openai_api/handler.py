@@ -1,4 +1,4 @@
-"""Runs the prompts of one chat or completion, and sends their answers, streamed or whole."""
+"""Runs the prompts of one chat or completion request, and responds with or without streaming."""
 
 import time
 from collections.abc import Awaitable, Callable
@@ -20,7 +20,7 @@ from prefill_server.openai_api.sse import EventStream
 @dataclass
 class CompletionHandler:
     generation: Generation
-    body: schemas.Generating
+    body: schemas.GenerationBody
     formatter: ResponseFormatter
     requests: list[pb.GenerateRequest]
     request_id: str
@@ -29,40 +29,47 @@ class CompletionHandler:
     created: int = field(default_factory=lambda: int(time.time()))
     usages: dict[int, pb.Usage] = field(default_factory=dict)
 
-    async def whole(self, extras: Callable[[Completion], Json]) -> web.Response:
+    async def respond(self, extras: Callable[[Completion], Json]) -> web.Response:
         received: list[list[pb.GenerateResponse]] = [[] for _ in self.requests]
 
-        async def keep(prompt: int, message: pb.GenerateResponse) -> None:
-            received[prompt].append(message)
+        async def collect(prompt_index: int, message: pb.GenerateResponse) -> None:
+            received[prompt_index].append(message)
 
-        def word() -> bytes:
-            answers = [Completion.of(messages) for messages in received]
+        def serialize() -> bytes:
+            completions = [Completion.of(messages) for messages in received]
             choices = [
-                self.formatter.whole(prompt, index, choice, answer.prompt_logprobs)
-                for prompt, answer in enumerate(answers)
-                for index, choice in enumerate(answer.choices)
+                self.formatter.full_choice(
+                    choice,
+                    prompt_index=prompt_index,
+                    index=index,
+                    prompt_logprobs=completion.prompt_logprobs,
+                )
+                for prompt_index, completion in enumerate(completions)
+                for index, choice in enumerate(completion.choices)
             ]
-            whole = self._envelope(self.formatter.whole_object, choices)
-            return to_json(whole | {"usage": _usage(*self.usages.values())} | extras(answers[0]))
+            envelope = self._envelope(self.formatter.full_object, choices)
+            return to_json(
+                envelope | {"usage": _usage(*self.usages.values())} | extras(completions[0])
+            )
 
-        await self._run(keep)
+        await self._run(collect)
         size = sum(message.ByteSize() for messages in received for message in messages)
-        data = await self.generation.admission.inputs.offload_if_large(size, word)
+        data = await self.generation.admission.inputs.offload_if_large(size, serialize)
         return web.Response(body=data, content_type="application/json")
 
-    async def streamed(self, events: EventStream) -> web.StreamResponse:
+    async def stream(self, events: EventStream) -> web.StreamResponse:
         options, kind = self.body.stream_options, self.formatter.chunk_object
-        running = options.include_usage and options.continuous_usage_stats
+        running_usage = options.include_usage and options.continuous_usage_stats
 
-        async def send(prompt: int, message: pb.GenerateResponse) -> None:
-            usage = {"usage": _usage(message.usage) if running else None}
+        async def send(prompt_index: int, message: pb.GenerateResponse) -> None:
+            usage = {"usage": _usage(message.usage) if running_usage else None}
             await events.send(
                 self._envelope(kind, [choice]) | (usage if options.include_usage else {})
-                for choice in self.formatter.chunks(prompt, message)
+                for choice in self.formatter.chunks(prompt_index, message)
             )
 
         for request in self.requests:
-            request.running_usage = running
+            request.running_usage = running_usage
         async with events.until_done():
             await self._run(send)
             if options.include_usage:
@@ -70,20 +77,24 @@ class CompletionHandler:
                 await events.send([self._envelope(kind, []) | {"usage": usage}])
         return events.response
 
-    async def _run(self, take: Callable[[int, pb.GenerateResponse], Awaitable[None]]) -> None:
-        async def write(prompt: int, message: pb.GenerateResponse) -> None:
+    async def _run(self, on_message: Callable[[int, pb.GenerateResponse], Awaitable[None]]) -> None:
+        async def write(prompt_index: int, message: pb.GenerateResponse) -> None:
             if message.HasField("route"):
-                self.usages[prompt] = message.usage
-            await take(prompt, message)
+                self.usages[prompt_index] = message.usage
+            await on_message(prompt_index, message)
 
-        async def run(prompt: int) -> None:
-            request, writer = self.requests[prompt], partial(write, prompt)
+        async def run(prompt_index: int) -> None:
+            request, writer = self.requests[prompt_index], partial(write, prompt_index)
             await self.generation.run(
-                request, None, self.traceparent, writer, singly=self.body.stream
+                request,
+                deadline_s=None,
+                traceparent=self.traceparent,
+                write=writer,
+                singly=self.body.stream,
             )
 
         room = self.generation.registry.room
-        await fan_out(run, len(self.requests), max(1, room // 2))
+        await fan_out(run, parts=len(self.requests), most=max(1, room // 2))
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -96,10 +107,11 @@ class CompletionHandler:
 
 
 def _usage(*parts: pb.Usage) -> Json:
-    read, written = sum(it.prompt_tokens for it in parts), sum(it.completion_tokens for it in parts)
+    prompt_tokens = sum(it.prompt_tokens for it in parts)
+    completion_tokens = sum(it.completion_tokens for it in parts)
     return {
-        "prompt_tokens": read,
-        "completion_tokens": written,
-        "total_tokens": read + written,
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": sum(it.cached_tokens for it in parts)},
     }

@@ -1,4 +1,4 @@
-"""The protocol's responses, as the choices of a chat or a completion."""
+"""Formats `GenerateResponse` messages as the choices of a chat or completion response."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,41 +10,47 @@ from prefill_server.openai_api import schemas
 from serving.tokenizer import Tokenizer
 
 Json = dict[str, Any]
-Score = pb.TokenLogprobs | pb.TopLogprob
+LogprobEntry = pb.TokenLogprobs | pb.TopLogprob
 
 MIN_LOGPROB = -9999.0  # JSON has no infinity.
 
 
 class ResponseFormatter(Protocol):
-    """One route's names and shapes. `prompt` numbers the prompts of a batch."""
+    """The response format of one route. `prompt_index` is a prompt's position in its batch."""
 
     id_prefix: str
-    whole_object: str
+    full_object: str
     chunk_object: str
 
-    def whole(self, prompt: int, index: int, choice: Choice, scored: Sequence[Any]) -> Json: ...
+    def full_choice(
+        self, choice: Choice, prompt_index: int, index: int, prompt_logprobs: Sequence[Any]
+    ) -> Json: ...
 
-    def chunks(self, prompt: int, message: pb.GenerateResponse) -> Iterator[Json]: ...
+    def chunks(self, prompt_index: int, message: pb.GenerateResponse) -> Iterator[Json]: ...
 
 
 class ChatFormatter:
-    id_prefix, whole_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
+    id_prefix, full_object, chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, body: schemas.ChatBody, tokenizer: Tokenizer) -> None:
-        self._body, self._spelling = body, TokenText(tokenizer, body)
-        self._begun: set[int] = set()
+        self._body, self._token_text = body, TokenText(tokenizer, body)
+        self._started: set[int] = set()
 
-    def whole(self, prompt: int, index: int, choice: Choice, scored: Sequence[Any]) -> Json:
+    def full_choice(
+        self, choice: Choice, prompt_index: int, index: int, prompt_logprobs: Sequence[Any]
+    ) -> Json:
         content = choice.text or (None if choice.tool_calls else "")
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         message |= _reasoning(choice)
         if choice.tool_calls:
             message["tool_calls"] = [_call(call) for call in choice.tool_calls]
-        return self._choice(index, choice, choice.finish_reason, message=message)
+        return self._choice(
+            choice, index=index, finish_reason=choice.finish_reason, message=message
+        )
 
-    def chunks(self, prompt: int, message: pb.GenerateResponse) -> Iterator[Json]:
-        if (index := message.index) not in self._begun:
-            self._begun.add(index)
+    def chunks(self, prompt_index: int, message: pb.GenerateResponse) -> Iterator[Json]:
+        if (index := message.index) not in self._started:
+            self._started.add(index)
             opening = {"role": "assistant", "content": ""}
             yield {"index": index, "delta": opening, "logprobs": None, "finish_reason": None}
         delta = _reasoning(message)
@@ -52,28 +58,34 @@ class ChatFormatter:
             delta["tool_calls"] = [{"index": it.index} | _call(it) for it in message.tool_calls]
         if message.text or not delta:
             delta["content"] = message.text
-        yield self._choice(index, message, _finish_reason(message), delta=delta)
+        yield self._choice(message, index=index, finish_reason=_finish_reason(message), delta=delta)
 
     def _choice(
-        self, index: int, said: Choice | pb.GenerateResponse, ending: str | None, **words: Json
+        self,
+        output: Choice | pb.GenerateResponse,
+        index: int,
+        finish_reason: str | None,
+        **fields: Json,
     ) -> Json:
-        choice = {"index": index, **words, "logprobs": None, "finish_reason": ending}
+        choice = {"index": index, **fields, "logprobs": None, "finish_reason": finish_reason}
         if self._body.logprobs:
-            scores = [
-                self._score(it) | {"top_logprobs": list(map(self._score, it.top))}
-                for it in said.logprobs
+            entries = [
+                self._logprob_entry(it) | {"top_logprobs": list(map(self._logprob_entry, it.top))}
+                for it in output.logprobs
             ]
-            choice["logprobs"] = {"content": scores, "refusal": None}
-        return choice | ({"token_ids": list(said.token_ids)} if self._body.return_token_ids else {})
+            choice["logprobs"] = {"content": entries, "refusal": None}
+        return choice | (
+            {"token_ids": list(output.token_ids)} if self._body.return_token_ids else {}
+        )
 
-    def _score(self, score: Score) -> Json:
-        token, spelling = score.token_id, self._spelling
-        raw = list(spelling.tokenizer.bytes_of(token))
-        return {"token": spelling.of(token), "logprob": _logprob(score), "bytes": raw}
+    def _logprob_entry(self, entry: LogprobEntry) -> Json:
+        token, token_text = entry.token_id, self._token_text
+        raw = list(token_text.tokenizer.bytes_of(token))
+        return {"token": token_text.of(token), "logprob": _logprob(entry), "bytes": raw}
 
 
 class CompletionFormatter:
-    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
+    id_prefix, full_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def __init__(
         self,
@@ -81,70 +93,90 @@ class CompletionFormatter:
         tokenizer: Tokenizer,
         prompts: list[tuple[str, list[int]]],
     ) -> None:
-        """`prompts` are their texts and tokens, if the body asks for either back."""
-        self._body, self._spelling, self._prompts = body, TokenText(tokenizer, body), prompts
-        self._scored: dict[int, list[pb.TokenLogprobs]] = {}
-        self._characters = Counter[int]()  # that each choice has had
+        """`prompts` has each prompt's text and token ids, if the response must include them."""
+        self._body, self._token_text, self._prompts = body, TokenText(tokenizer, body), prompts
+        self._prompt_logprobs: dict[int, list[pb.TokenLogprobs]] = {}
+        self._text_lengths = Counter[int]()  # the length of each choice's text so far
 
-    def whole(self, prompt: int, index: int, choice: Choice, scored: Sequence[Any]) -> Json:
-        return self._choice(prompt, index, choice, choice.finish_reason, scored)
+    def full_choice(
+        self, choice: Choice, prompt_index: int, index: int, prompt_logprobs: Sequence[Any]
+    ) -> Json:
+        return self._choice(
+            choice,
+            prompt_index=prompt_index,
+            index=index,
+            finish_reason=choice.finish_reason,
+            prompt_logprobs=prompt_logprobs,
+        )
 
-    def chunks(self, prompt: int, message: pb.GenerateResponse) -> Iterator[Json]:
-        scored = self._scored.setdefault(prompt, [])
-        scored += message.prompt_logprobs
+    def chunks(self, prompt_index: int, message: pb.GenerateResponse) -> Iterator[Json]:
+        prompt_logprobs = self._prompt_logprobs.setdefault(prompt_index, [])
+        prompt_logprobs += message.prompt_logprobs
         if message.token_ids or message.finish_reason:
-            yield self._choice(prompt, message.index, message, _finish_reason(message), scored)
+            yield self._choice(
+                message,
+                prompt_index=prompt_index,
+                index=message.index,
+                finish_reason=_finish_reason(message),
+                prompt_logprobs=prompt_logprobs,
+            )
 
     def _choice(
         self,
-        prompt: int,
+        output: Choice | pb.GenerateResponse,
+        prompt_index: int,
         index: int,
-        said: Choice | pb.GenerateResponse,
-        ending: str | None,
-        scored: Sequence[pb.TokenLogprobs],
+        finish_reason: str | None,
+        prompt_logprobs: Sequence[pb.TokenLogprobs],
     ) -> Json:
-        body, index = self._body, prompt * self._body.n + index
-        first = index not in self._characters
-        echoed, tokens = self._prompts[prompt] if first and body.echo else ("", [])
-        self._characters[index] += len(echoed)
-        choice: Json = {"index": index, "text": echoed + said.text, "finish_reason": ending}
+        body, index = self._body, prompt_index * self._body.n + index
+        first = index not in self._text_lengths
+        echoed, tokens = self._prompts[prompt_index] if first and body.echo else ("", [])
+        self._text_lengths[index] += len(echoed)
+        choice: Json = {
+            "index": index,
+            "text": echoed + output.text,
+            "finish_reason": finish_reason,
+        }
         choice["logprobs"] = None
         if body.logprobs is not None:
-            scores = [None, *scored, *said.logprobs] if tokens else list(said.logprobs)
+            entries = (
+                [None, *prompt_logprobs, *output.logprobs] if tokens else list(output.logprobs)
+            )
             choice["logprobs"] = {
-                "tokens": [self._spelling.of(token) for token in (*tokens, *said.token_ids)],
-                "token_logprobs": [it and _logprob(it) for it in scores],
-                "top_logprobs": [it and self._alternatives(it) for it in scores],
+                "tokens": [self._token_text.of(token) for token in (*tokens, *output.token_ids)],
+                "token_logprobs": [it and _logprob(it) for it in entries],
+                "top_logprobs": [it and self._top_logprobs(it) for it in entries],
                 "text_offset": [
-                    *self._spelling.offsets(tokens, echoed),
-                    *self._advance(index, said.token_ids),
+                    *self._token_text.offsets(tokens, echoed),
+                    *self._output_offsets(index, output.token_ids),
                 ],
             }
         if body.return_token_ids:
-            choice["token_ids"] = list(said.token_ids)
-            choice["prompt_token_ids"] = self._prompts[prompt][1] if first else None
+            choice["token_ids"] = list(output.token_ids)
+            choice["prompt_token_ids"] = self._prompts[prompt_index][1] if first else None
         if first and body.prompt_logprobs is not None:
-            choice["prompt_logprobs"] = self._spelling.by_token_id(scored)
+            choice["prompt_logprobs"] = self._token_text.by_token_id(prompt_logprobs)
         return choice
 
-    def _advance(self, index: int, tokens: Sequence[int]) -> Iterator[int]:
-        """Where each begins. A stream's text cannot tell, since some of it may be held back."""
-        tokenizer = self._spelling.tokenizer
+    def _output_offsets(self, index: int, tokens: Sequence[int]) -> Iterator[int]:
+        """Each output token's text offset, counted from bytes: streamed text may be held back."""
+        tokenizer = self._token_text.tokenizer
         for token in tokens:
-            yield self._characters[index]
+            yield self._text_lengths[index]
             if not (self._body.skip_special_tokens and token in tokenizer.special):
-                self._characters[index] += _characters_begun(tokenizer.bytes_of(token))
+                self._text_lengths[index] += _count_characters(tokenizer.bytes_of(token))
 
-    def _alternatives(self, score: pb.TokenLogprobs) -> dict[str, float]:
-        """The chosen token is always among them."""
-        every: list[Score] = [*score.top[: self._body.logprobs], score]
-        return {self._spelling.of(it.token_id): _logprob(it) for it in every}
+    def _top_logprobs(self, entry: pb.TokenLogprobs) -> dict[str, float]:
+        """The top logprobs at one position, which always include the sampled token."""
+        entries: list[LogprobEntry] = [*entry.top[: self._body.logprobs], entry]
+        return {self._token_text.of(it.token_id): _logprob(it) for it in entries}
 
 
 class TokenText:
-    """Single tokens as text."""
+    """Renders single tokens as the strings that logprobs show."""
 
-    def __init__(self, tokenizer: Tokenizer, body: schemas.Generating) -> None:
+    def __init__(self, tokenizer: Tokenizer, body: schemas.GenerationBody) -> None:
         self.tokenizer, self._as_ids = tokenizer, body.return_tokens_as_token_ids
 
     def of(self, token: int) -> str:
@@ -156,35 +188,39 @@ class TokenText:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
     def offsets(self, tokens: Sequence[int], text: str) -> Iterator[int]:
-        """Where each begins in `text`, which may lack special tokens and a leading space."""
-        raw, at, start = text.encode(), 0, 0
+        """Each token's offset in `text`, which may lack special tokens and a leading space."""
+        raw, position, start = text.encode(), 0, 0
         for token in tokens:
             yield start
-            whole = self.tokenizer.bytes_of(token)
-            for piece in (whole, whole.removeprefix(b" ")):
-                if raw.startswith(piece, at):
-                    at += len(piece)
-                    start += _characters_begun(piece)
+            token_bytes = self.tokenizer.bytes_of(token)
+            for piece in (token_bytes, token_bytes.removeprefix(b" ")):
+                if raw.startswith(piece, position):
+                    position += len(piece)
+                    start += _count_characters(piece)
                     break
 
-    def by_token_id(self, scored: Sequence[pb.TokenLogprobs]) -> list[Json | None]:
-        """A prompt's scores as vLLM gives them. A token outside the top has no rank."""
+    def by_token_id(self, prompt_logprobs: Sequence[pb.TokenLogprobs]) -> list[Json | None]:
+        """Prompt logprobs in vLLM's format. A token outside the top k has no rank."""
         positions: list[Json | None] = [None]
-        for score in scored:
-            ranked: list[tuple[int | None, Score]] = [(None, score), *enumerate(score.top, 1)]
+        for entry in prompt_logprobs:
+            ranked: list[tuple[int | None, LogprobEntry]] = [
+                (None, entry),
+                *enumerate(entry.top, 1),
+            ]
             positions.append({str(it.token_id): self._ranked(rank, it) for rank, it in ranked})
         return positions
 
-    def _ranked(self, rank: int | None, score: Score) -> Json:
-        return {"logprob": _logprob(score), "rank": rank, "decoded_token": self.of(score.token_id)}
+    def _ranked(self, rank: int | None, entry: LogprobEntry) -> Json:
+        return {"logprob": _logprob(entry), "rank": rank, "decoded_token": self.of(entry.token_id)}
 
 
-def _characters_begun(raw: bytes) -> int:
+def _count_characters(raw: bytes) -> int:
+    """Counts the UTF-8 characters that start in `raw`."""
     return sum(byte & 0xC0 != 0x80 for byte in raw)
 
 
-def _logprob(score: Score) -> float:
-    return score.logprob if score.logprob > MIN_LOGPROB else MIN_LOGPROB
+def _logprob(entry: LogprobEntry) -> float:
+    return entry.logprob if entry.logprob > MIN_LOGPROB else MIN_LOGPROB
 
 
 def _finish_reason(message: pb.GenerateResponse) -> str | None:
@@ -193,8 +229,8 @@ def _finish_reason(message: pb.GenerateResponse) -> str | None:
     return pb.FinishReason.Name(message.finish_reason).removeprefix("FINISH_REASON_").lower()
 
 
-def _reasoning(said: Choice | pb.GenerateResponse) -> Json:
-    return {"reasoning_content": said.reasoning} if said.reasoning else {}
+def _reasoning(output: Choice | pb.GenerateResponse) -> Json:
+    return {"reasoning_content": output.reasoning} if output.reasoning else {}
 
 
 def _call(call: pb.ToolCall) -> Json:

@@ -1,4 +1,4 @@
-"""Each route, from its body to its response."""
+"""The HTTP routes: each parses its body, runs the request and builds the response."""
 
 import base64
 import time
@@ -41,7 +41,7 @@ class OpenAiRoutes:
     def __init__(self, inference: InferenceService) -> None:
         self._inference, self._inputs = inference, inference.inputs
         self._created = int(time.time())
-        self._posts = {
+        self._post_routes = {
             "/v1/chat/completions": self._chat,
             "/v1/completions": self._complete,
             "/v1/embeddings": self._embed,
@@ -51,17 +51,17 @@ class OpenAiRoutes:
 
     async def answer(self, request: web.Request) -> web.StreamResponse:
         path = request.path.removesuffix("/")
-        lists = f"{path}/".startswith(f"{MODELS}/")
-        if not (lists or path in self._posts):
-            known = ", ".join([*self._posts, MODELS])
+        is_models_route = f"{path}/".startswith(f"{MODELS}/")
+        if not (is_models_route or path in self._post_routes):
+            known = ", ".join([*self._post_routes, MODELS])
             raise HttpError(404, "unknown_url", f"there is no such route. There are: {known}")
-        if request.method != (method := "GET" if lists else "POST"):
+        if request.method != (method := "GET" if is_models_route else "POST"):
             raise HttpError(405, "method_not_allowed", f"this route takes {method}")
-        if lists:
+        if is_models_route:
             return self._models(path.removeprefix(MODELS).removeprefix("/"))
-        return await self._posts[path](request)
+        return await self._post_routes[path](request)
 
-    def _models(self, wanted: str) -> web.Response:
+    def _models(self, model_name: str) -> web.Response:
         model = self._inference.model_info()
         cards = {
             name: {
@@ -74,8 +74,10 @@ class OpenAiRoutes:
             }
             for name in (model.model, *model.adapters)
         }
-        self._adapter(wanted)
-        return _json(cards[wanted] if wanted else {"object": "list", "data": [*cards.values()]})
+        self._adapter(model_name)
+        return _json(
+            cards[model_name] if model_name else {"object": "list", "data": [*cards.values()]}
+        )
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         body = await self._read(request, schemas.ChatBody)
@@ -83,62 +85,75 @@ class OpenAiRoutes:
         if body.stream and body.prompt_logprobs is not None:
             raise invalid_field("a chat that streams cannot have prompt_logprobs")
 
-        known: Json = {}
+        prompt_fields: Json = {}
         if body.return_token_ids and not body.stream:
-            read = partial(self._inputs.prompt, message)
-            known["prompt_token_ids"] = (
-                await self._inputs.offload_if_large(effort(message), read)
-            ).own
+            tokenize = partial(self._inputs.prompt, message)
+            prompt = await self._inputs.offload_if_large(effort(message), tokenize)
+            prompt_fields["prompt_token_ids"] = prompt.own
 
         def extras(answer: Completion) -> Json:
-            fields = known.copy()
+            fields = prompt_fields.copy()
             if body.prompt_logprobs is not None:
-                spelling = TokenText(self._inputs.tokenizer, body)
-                fields["prompt_logprobs"] = spelling.by_token_id(answer.prompt_logprobs)
+                token_text = TokenText(self._inputs.tokenizer, body)
+                fields["prompt_logprobs"] = token_text.by_token_id(answer.prompt_logprobs)
             return fields
 
         formatter = ChatFormatter(body, self._inputs.tokenizer)
-        return await self._generate(request, body, formatter, [message], extras)
+        return await self._generate(
+            request, body=body, formatter=formatter, messages=[message], extras=extras
+        )
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         body = await self._read(request, schemas.CompletionBody)
         request_id, batch = _request_id(request, body), len(body.prompt) > 1
 
         def prepare() -> tuple[list[pb.GenerateRequest], ResponseFormatter]:
-            # Tokenizing a batch now refuses its bad prompt before another's stream has begun.
-            early = batch or body.echo or body.return_token_ids or not body.add_special_tokens
-            known = [self._prompt(body, at) for at in range(len(body.prompt))] if early else []
-            stem = request_id[: MAX_ID_CHARACTERS - 5]
+            # A batch is tokenized up front, so that a bad prompt fails before any other streams.
+            tokenize_now = (
+                batch or body.echo or body.return_token_ids or not body.add_special_tokens
+            )
+            tokenized = (
+                [self._prompt(body, index) for index in range(len(body.prompt))]
+                if tokenize_now
+                else []
+            )
+            id_prefix = request_id[: MAX_ID_CHARACTERS - 5]
             messages = [
                 to_proto.completion_request(
-                    body, f"{stem}-{at}" if batch else request_id, known[at][1] if early else prompt
+                    body,
+                    request_id=f"{id_prefix}-{index}" if batch else request_id,
+                    prompt=tokenized[index][1] if tokenize_now else prompt,
                 )
-                for at, prompt in enumerate(body.prompt)
+                for index, prompt in enumerate(body.prompt)
             ]
-            return messages, CompletionFormatter(body, self._inputs.tokenizer, known)
+            return messages, CompletionFormatter(body, self._inputs.tokenizer, prompts=tokenized)
 
         messages, formatter = await self._inputs.offload_if_large(
             len(await request.read()), prepare
         )
-        return await self._generate(request, body, formatter, messages, lambda _: {})
+        return await self._generate(
+            request, body=body, formatter=formatter, messages=messages, extras=lambda _: {}
+        )
 
-    def _prompt(self, body: schemas.CompletionBody, at: int) -> tuple[str, list[int]]:
-        given, inputs = body.prompt[at], self._inputs
+    def _prompt(self, body: schemas.CompletionBody, index: int) -> tuple[str, list[int]]:
+        prompt, inputs = body.prompt[index], self._inputs
         try:
-            fields = input_fields(given)
+            fields = input_fields(prompt)
             tokens = inputs.prompt(pb.EmbedInput(**fields), special=body.add_special_tokens).own
-            if len(tokens) + (more := max(0, body.max_tokens or 0)) > inputs.limit.tokens:
-                raise inputs.limit.refusal(f"it has {len(tokens)} tokens and max_tokens is {more}")
+            if len(tokens) + (max_tokens := max(0, body.max_tokens or 0)) > inputs.limit.tokens:
+                raise inputs.limit.refusal(
+                    f"it has {len(tokens)} tokens and max_tokens is {max_tokens}"
+                )
         except RequestFailure as failure:
-            raise RequestFailure(failure.reason, f"prompt[{at}]: {failure}") from None
-        if isinstance(given, str):
-            return given, tokens
-        return inputs.tokenizer.decode_long(tokens, True) if body.echo else "", tokens
+            raise RequestFailure(failure.reason, f"prompt[{index}]: {failure}") from None
+        if isinstance(prompt, str):
+            return prompt, tokens
+        return inputs.tokenizer.decode_long(tokens, keep_special=True) if body.echo else "", tokens
 
     async def _generate(
         self,
         request: web.Request,
-        body: schemas.Generating,
+        body: schemas.GenerationBody,
         formatter: ResponseFormatter,
         messages: list[pb.GenerateRequest],
         extras: Callable[[Completion], Json],
@@ -146,13 +161,18 @@ class OpenAiRoutes:
         adapter = self._adapter(body.model)
         for message in messages:
             message.adapter = adapter
-        answering = CompletionHandler(
-            *(self._inference.generation, body, formatter, messages),
-            *(request[REQUEST_ID], body.model, _traceparent(request)),
+        handler = CompletionHandler(
+            generation=self._inference.generation,
+            body=body,
+            formatter=formatter,
+            requests=messages,
+            request_id=request[REQUEST_ID],
+            model=body.model,
+            traceparent=_traceparent(request),
         )
-        return await (
-            answering.streamed(EventStream(request)) if body.stream else answering.whole(extras)
-        )
+        if body.stream:
+            return await handler.stream(EventStream(request))
+        return await handler.respond(extras)
 
     async def _embed(self, request: web.Request) -> web.Response:
         body = await self._read(request, schemas.EmbeddingBody)
@@ -168,7 +188,7 @@ class OpenAiRoutes:
         )
         result = await embed(message, self._inference.generation, _traceparent(request))
 
-        def word() -> web.Response:
+        def serialize() -> web.Response:
             data = []
             for index, embedding in enumerate(result.embeddings):
                 values: object = list(embedding.values)
@@ -178,7 +198,7 @@ class OpenAiRoutes:
             usage = dict.fromkeys(("prompt_tokens", "total_tokens"), result.usage.prompt_tokens)
             return _json({"object": "list", "model": body.model, "data": data, "usage": usage})
 
-        return await self._inputs.offload_if_large(result.ByteSize(), word)
+        return await self._inputs.offload_if_large(result.ByteSize(), serialize)
 
     async def _tokenize(self, request: web.Request) -> web.Response:
         body = await self._read(request, schemas.TokenizeBody)
@@ -201,7 +221,7 @@ class OpenAiRoutes:
         message = pb.DetokenizeRequest(token_ids=body.tokens, keep_special_tokens=True)
         return _json({"prompt": (await self._inference.detokenize(message)).text})
 
-    async def _read(self, request: web.Request, shape: type[B]) -> B:
+    async def _read(self, request: web.Request, body_type: type[B]) -> B:
         try:
             if (request.content_length or 0) > MESSAGE_LIMIT_BYTES:
                 raise web.HTTPRequestEntityTooLarge(MESSAGE_LIMIT_BYTES, 0)
@@ -213,24 +233,25 @@ class OpenAiRoutes:
             raise HttpError(
                 400, "invalid_body", "the body is cut short or wrongly encoded"
             ) from None
-        body = await self._inputs.offload_if_large(len(data), lambda: shape.parse(data))
+        body = await self._inputs.offload_if_large(len(data), lambda: body_type.parse(data))
         self._adapter(body.model)
         body.model = body.model or self._inference.model_info().model
         return body
 
     def _adapter(self, name: str) -> str:
-        """The one that a model's name stands for, if any."""
+        """The adapter that a `model` name selects, or "" for the base model. Others are a 404."""
         model = self._inference.model_info()
         if name in ("", model.model):
             return ""
         if name in model.adapters:
             return name
         known = ", ".join([model.model, *model.adapters])
-        message = f"the model {name[: schemas.MAX_SHOWN]!r} is not served here. There is: {known}"
-        raise HttpError(404, "model_not_found", message, "model")
+        quoted = name[: schemas.MAX_QUOTED_CHARACTERS]
+        message = f"the model {quoted!r} is not served here. There is: {known}"
+        raise HttpError(404, "model_not_found", message, param="model")
 
 
-def _request_id(request: web.Request, body: schemas.Generating) -> str:
+def _request_id(request: web.Request, body: schemas.GenerationBody) -> str:
     if body.request_id and "X-Request-Id" not in request.headers:
         request[REQUEST_ID] = body.request_id
     return request[REQUEST_ID]

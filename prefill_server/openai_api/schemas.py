@@ -1,4 +1,4 @@
-"""The shapes of request bodies. The limits on their values are checked where gRPC's are."""
+"""Pydantic models of the request bodies. Value limits are in `input/validation.py`, as for gRPC."""
 
 import re
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -9,20 +9,20 @@ from pydantic_core import from_json
 from common.server.http_errors import HttpError
 
 MAX_PROMPTS = 2048
-MAX_SHOWN = 100  # characters of a caller's own words in an error
+MAX_QUOTED_CHARACTERS = 100  # of a caller's input that an error message repeats
 
 
-def _listed(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _batched(value: Any) -> Any:
+def _as_batch(value: Any) -> Any:
     single = isinstance(value, list) and value and isinstance(value[0], int)
-    return [value] if single else _listed(value)
+    return [value] if single else _as_list(value)
 
 
-def _in_parts(value: Any) -> Any:
-    if not isinstance(value := _listed(value), list):
+def _as_parts(value: Any) -> Any:
+    if not isinstance(value := _as_list(value), list):
         return value
     return [{"type": "text", "text": it} if isinstance(it, str) else it for it in value]
 
@@ -31,12 +31,12 @@ Int = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Ids = list[Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]]
 Prompts = Annotated[
-    list[str | Ids], BeforeValidator(_batched), Field(min_length=1, max_length=MAX_PROMPTS)
+    list[str | Ids], BeforeValidator(_as_batch), Field(min_length=1, max_length=MAX_PROMPTS)
 ]
 Schema = dict[str, Any]
 
 
-class Shape(BaseModel):
+class RequestModel(BaseModel):
     """A null counts as absent. An unknown field is ignored, unless that would change the answer."""
 
     unsupported: ClassVar[tuple[str, ...]] = ()
@@ -44,45 +44,45 @@ class Shape(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        for name in filter(given.get, cls.unsupported):
-            raise HttpError(400, "unsupported_field", f"{name} is not supported", name)
-        return {name: it for name, it in given.items() if it is not None or name in cls.nullable}
+    def _without_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for name in filter(data.get, cls.unsupported):
+            raise HttpError(400, "unsupported_field", f"{name} is not supported", param=name)
+        return {name: it for name, it in data.items() if it is not None or name in cls.nullable}
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
         try:
-            given = from_json(body.removeprefix(b"\xef\xbb\xbf"))
+            data = from_json(body.removeprefix(b"\xef\xbb\xbf"))
         except ValueError as error:
             raise HttpError(400, "invalid_json", f"the body is not JSON: {error}") from None
-        if not isinstance(given, dict):
+        if not isinstance(data, dict):
             raise HttpError(400, "invalid_json", "the body must be a JSON object")
         try:
-            return cls.model_validate(given)
+            return cls.model_validate(data)
         except ValidationError as errors:
-            # Of the ways that a union could have matched, the deepest says the most.
+            # A union gives one error per member. The one with the longest path is the most useful.
             all_errors = errors.errors(include_url=False, include_context=False)
-            rivals = [it for it in all_errors if it["loc"][:1] == all_errors[0]["loc"][:1]]
-            worst = max(rivals, key=lambda it: len(it["loc"]))
-            steps = [str(step)[:MAX_SHOWN] for step in worst["loc"]]
+            field_errors = [it for it in all_errors if it["loc"][:1] == all_errors[0]["loc"][:1]]
+            deepest = max(field_errors, key=lambda it: len(it["loc"]))
+            steps = [str(step)[:MAX_QUOTED_CHARACTERS] for step in deepest["loc"]]
             path = ".".join(it for it in steps if it not in ("str", "Tool") and "[" not in it)
-            why = re.sub(r"^Value error, | or instance of \w+$", "", worst["msg"])
-            raise HttpError(400, "invalid_field", f"{path}: {why}", path) from None
+            reason = re.sub(r"^Value error, | or instance of \w+$", "", deepest["msg"])
+            raise HttpError(400, "invalid_field", f"{path}: {reason}", param=path) from None
 
 
-class Body(Shape):
+class Body(RequestModel):
     model: str = ""
 
 
-class StreamOptions(Shape):
+class StreamOptions(RequestModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(Shape):
-    given: Schema = Field({"type": "object"}, alias="schema")
+class JsonSchema(RequestModel):
+    definition: Schema = Field({"type": "object"}, alias="schema")
 
 
 class ResponseFormat(JsonSchema):
@@ -92,18 +92,21 @@ class ResponseFormat(JsonSchema):
     json_schema: JsonSchema | None = None
 
 
-class StructuredOutputs(Shape):
+class StructuredOutputs(RequestModel):
     unsupported = ("structural_tag",)
-    given: Schema | str | None = Field(default=None, alias="json")
+    json_schema: Schema | str | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: list[str] = []
     grammar: str | None = None
 
 
-class Generating(Body):
+class GenerationBody(Body):
     unsupported: ClassVar[tuple[str, ...]] = (
-        *("allowed_token_ids", "bad_words", "logits_processors", "prompt_embeds"),
+        "allowed_token_ids",
+        "bad_words",
+        "logits_processors",
+        "prompt_embeds",
         "truncate_prompt_tokens",
     )
     max_tokens: Int | None = None
@@ -112,7 +115,7 @@ class Generating(Body):
     n: Int = 1
     best_of: Int | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[list[str], BeforeValidator(_listed)] = []
+    stop: Annotated[list[str], BeforeValidator(_as_list)] = []
     presence_penalty: float = 0
     frequency_penalty: float = 0
     logit_bias: dict[Int, float] = {}
@@ -120,7 +123,7 @@ class Generating(Body):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     prompt_cache_key: str = ""
-    # The rest are vLLM's.
+    # The rest are vLLM's extensions.
     top_k: Int | None = None
     min_p: float | None = None
     min_tokens: Count = 0
@@ -144,9 +147,9 @@ class Generating(Body):
     guided_grammar: str | None = None
 
 
-class CompletionBody(Generating):
-    unsupported = (*Generating.unsupported, "suffix")
-    nullable = ("max_tokens",)  # which then means as many as fit
+class CompletionBody(GenerationBody):
+    unsupported = (*GenerationBody.unsupported, "suffix")
+    nullable = ("max_tokens",)  # An explicit null means as many tokens as fit.
     prompt: Prompts
     max_tokens: Int | None = 16
     echo: bool = False
@@ -154,62 +157,62 @@ class CompletionBody(Generating):
     add_special_tokens: bool = True
 
 
-class ImageUrl(Shape):
+class ImageUrl(RequestModel):
     url: str
 
 
-class Part(Shape):
+class Part(RequestModel):
     type: Literal["text", "refusal", "image_url"]
     image_url: ImageUrl | str = ""
     text: str = ""
     refusal: str = ""
 
     @model_validator(mode="after")
-    def _holds_its_type(self) -> Self:
+    def _check_typed_field(self) -> Self:
         if self.type not in self.model_fields_set:
             raise ValueError(f"a part of type {self.type} needs the field {self.type}")
         return self
 
 
-class Called(Shape):
+class FunctionCall(RequestModel):
     name: str
     arguments: str | Schema = ""
 
 
-class Call(Shape):
+class ToolCall(RequestModel):
     id: str = ""
-    function: Called
+    function: FunctionCall
 
 
-class Message(Shape):
+class Message(RequestModel):
     unsupported = ("function_call", "audio")
     role: str
-    content: Annotated[list[Part], BeforeValidator(_in_parts)] = []
+    content: Annotated[list[Part], BeforeValidator(_as_parts)] = []
     name: str = ""
-    tool_calls: list[Call] = []
+    tool_calls: list[ToolCall] = []
     tool_call_id: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
 
     @model_validator(mode="after")
-    def _asks_something(self) -> Self:
+    def _check_user_content(self) -> Self:
         if self.role == "user" and "content" not in self.model_fields_set:
             raise ValueError("a user's message needs content")
         return self
 
 
-class Function(Shape):
+class Function(RequestModel):
     name: str
     description: str = ""
     parameters: Schema = {}
 
 
-class Tool(Shape):
+class Tool(RequestModel):
     type: Literal["function"] = "function"
     function: Function
 
 
-class Conversation(Shape):
+class Conversation(RequestModel):
     messages: list[Message]
     tools: list[Tool] = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
@@ -220,10 +223,15 @@ class Conversation(Shape):
     continue_final_message: bool = False
 
 
-class ChatBody(Generating, Conversation):
+class ChatBody(GenerationBody, Conversation):
     unsupported = (
-        *Generating.unsupported,
-        *("audio", "chat_template", "echo", "function_call", "functions", "web_search_options"),
+        *GenerationBody.unsupported,
+        "audio",
+        "chat_template",
+        "echo",
+        "function_call",
+        "functions",
+        "web_search_options",
     )
     max_completion_tokens: Int | None = None
     logprobs: bool = False

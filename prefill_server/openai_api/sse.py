@@ -14,15 +14,15 @@ HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # or nginx would hold the tokens back
 }
-LAST_WORDS_S = 1.0
+ERROR_WRITE_TIMEOUT_S = 1.0  # for writing the error event that ends a failed stream
 
 
 class EventStream:
-    """The headers go with the first event, so that a failure before it has its own status."""
+    """Sends the headers with the first event, so that an earlier failure gets its HTTP status."""
 
     def __init__(self, request: web.Request) -> None:
         self.response = web.StreamResponse(headers=HEADERS)
-        self._request, self._turn = request, asyncio.Lock()
+        self._request, self._write_lock = request, asyncio.Lock()
 
     async def send(self, events: Iterable[object]) -> None:
         if data := b"".join(b"data: %b\n\n" % to_json(event) for event in events):
@@ -36,7 +36,7 @@ class EventStream:
             if not self.response.prepared:
                 raise
             try:
-                async with asyncio.timeout(LAST_WORDS_S):
+                async with asyncio.timeout(ERROR_WRITE_TIMEOUT_S):
                     await self.send([HttpError.of(error).body()])
             except TimeoutError:  # The client has stopped reading.
                 if transport := self._request.transport:
@@ -46,7 +46,7 @@ class EventStream:
 
     async def _write(self, data: bytes) -> None:
         try:
-            async with self._turn:
+            async with self._write_lock:
                 await self.response.prepare(self._request)
                 await self.response.write(data)
         except ConnectionError:

@@ -1,4 +1,4 @@
-"""A request's body, as the protocol's messages."""
+"""Converts OpenAI request bodies to protobuf messages."""
 
 import base64
 import json
@@ -10,10 +10,22 @@ from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.openai_api import schemas
 from prefill_server.registry import MAX_ID_CHARACTERS
 
-SAME_NAMES = (
-    *("max_tokens", "temperature", "top_p", "top_k", "min_p", "n", "min_tokens", "ignore_eos"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "length_penalty"),
-    *("logit_bias", "stop_token_ids"),
+# Fields that have the same name in a request body and in `pb.Sampling`.
+COPIED_FIELDS = (
+    "max_tokens",
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "n",
+    "min_tokens",
+    "ignore_eos",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "length_penalty",
+    "logit_bias",
+    "stop_token_ids",
 )
 TOOL_CHOICES = {"none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
 
@@ -63,24 +75,24 @@ def chat(body: schemas.Conversation) -> pb.Chat:
     return result
 
 
-def _message(given: schemas.Message) -> pb.ChatMessage:
+def _message(message: schemas.Message) -> pb.ChatMessage:
     return pb.ChatMessage(
-        role=given.role,
-        parts=map(_part, given.content),
-        name=given.name,
-        tool_call_id=given.tool_call_id,
-        reasoning=given.reasoning_content or given.reasoning,
+        role=message.role,
+        parts=map(_part, message.content),
+        name=message.name,
+        tool_call_id=message.tool_call_id,
+        reasoning=message.reasoning_content or message.reasoning,
         tool_calls=[
             pb.ToolCall(id=it.id, name=it.function.name, arguments=_json(it.function.arguments))
-            for it in given.tool_calls
+            for it in message.tool_calls
         ],
     )
 
 
-def _part(given: schemas.Part) -> pb.ContentPart:
-    if given.type != "image_url":
-        return pb.ContentPart(text=given.text or given.refusal)
-    url = given.image_url if isinstance(given.image_url, str) else given.image_url.url
+def _part(part: schemas.Part) -> pb.ContentPart:
+    if part.type != "image_url":
+        return pb.ContentPart(text=part.text or part.refusal)
+    url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
     head, _, data = url.partition(",")
     if not (head.lower().startswith("data:") and head.lower().endswith(";base64")):
         raise invalid_field("image_url must be a base64 data URL: the server fetches nothing")
@@ -90,9 +102,9 @@ def _part(given: schemas.Part) -> pb.ContentPart:
         raise invalid_field(f"image_url is not base64: {error}") from None
 
 
-def _request(body: schemas.Generating, request_id: str, **prompt: Any) -> pb.GenerateRequest:
+def _request(body: schemas.GenerationBody, request_id: str, **prompt: Any) -> pb.GenerateRequest:
     sampling = pb.Sampling(
-        **{name: getattr(body, name) for name in SAME_NAMES},
+        **{name: getattr(body, name) for name in COPIED_FIELDS},
         **_grammar(body),
         stop=filter(None, body.stop),
         keep_stop=body.include_stop_str_in_output,
@@ -100,7 +112,7 @@ def _request(body: schemas.Generating, request_id: str, **prompt: Any) -> pb.Gen
     )
     if body.seed is not None:
         sampling.seed = (body.seed + 2**63) % 2**64 - 2**63
-    if body.top_p == 0:  # OpenAI takes it to mean the likeliest token.
+    if body.top_p == 0:  # OpenAI treats this as greedy decoding.
         sampling.top_p, sampling.top_k = 1, 1
     if body.prompt_logprobs is not None:
         sampling.prompt_logprobs.top = body.prompt_logprobs
@@ -121,27 +133,29 @@ def _request(body: schemas.Generating, request_id: str, **prompt: Any) -> pb.Gen
     )
 
 
-def _grammar(body: schemas.Generating) -> dict[str, Any]:
-    form, structured = body.response_format, body.structured_outputs
-    schemas = [body.guided_json, structured.given]
-    if form and form.type == "json_schema":
-        if not form.json_schema:
+def _grammar(body: schemas.GenerationBody) -> dict[str, Any]:
+    response_format, structured = body.response_format, body.structured_outputs
+    json_schemas = [body.guided_json, structured.json_schema]
+    if response_format and response_format.type == "json_schema":
+        if not response_format.json_schema:
             raise invalid_field("response_format.json_schema is required for that type")
-        schemas.append(form.json_schema.given)
-    if form and form.type == "json_object":
-        schemas.append(form.given)
+        json_schemas.append(response_format.json_schema.definition)
+    if response_format and response_format.type == "json_object":
+        json_schemas.append(response_format.definition)
     elif structured.json_object:
-        schemas.append({"type": "object"})
-    offers: dict[str, list[Any]] = {
-        "json_schema": [_json(schema) for schema in schemas if schema is not None],
+        json_schemas.append({"type": "object"})
+    candidates: dict[str, list[Any]] = {
+        "json_schema": [_json(schema) for schema in json_schemas if schema is not None],
         "regex": [body.guided_regex, structured.regex],
         "grammar": [body.guided_grammar, structured.grammar],
         "one_of": [body.guided_choice, structured.choice],
     }
-    given = [(kind, value) for kind, values in offers.items() for value in values if value]
-    if len(given) > 1:
+    constraints = [
+        (kind, value) for kind, values in candidates.items() for value in values if value
+    ]
+    if len(constraints) > 1:
         raise invalid_field("set only one of response_format, structured_outputs and guided_*")
-    return dict(given)
+    return dict(constraints)
 
 
 def _json(value: str | schemas.Schema) -> str:

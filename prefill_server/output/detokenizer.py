@@ -1,22 +1,26 @@
-"""Turns tokens into text as they come, and finds stop strings in it."""
+"""Incremental detokenization, and stop-string matching on its text."""
 
 from collections.abc import Callable, Sequence
 
-UNFINISHED = "\ufffd"  # what a tokenizer makes of a character whose bytes are not all there yet
+REPLACEMENT_CHARACTER = "\ufffd"  # what an incomplete UTF-8 sequence decodes to
 MAX_CONTEXT_TOKENS = 8
 MAX_WINDOW_TOKENS = 32
 MAX_UNFINISHED_BYTES = 3
 
 
 class Detokenizer:
-    """A token's text depends on the one before it (SentencePiece drops a leading space), so each
-    is decoded after some context, whose own text is then cut off."""
+    """Decodes each token after a few tokens of context, and strips the context's text.
+
+    A token's text depends on its predecessor: SentencePiece drops a leading space.
+    """
 
     def __init__(self, decode: Callable[[list[int]], str], prompt: list[int]) -> None:
         self._decode = decode
         self._window: list[int] = []
-        self._context = 0  # leading tokens of the window
-        self._given = 0  # characters of the window's text that are not new
+        self._context_tokens = 0  # the window's leading tokens that are only context
+        self._read_offset = (
+            0  # the window's leading characters that are context or already returned
+        )
         for count in range(1, MAX_CONTEXT_TOKENS + 1):
             if self._restart(prompt[-count:]):
                 break
@@ -24,32 +28,36 @@ class Detokenizer:
     def add(self, token: int) -> str:
         self._window.append(token)
         text = self._decode(self._window)
-        settled = text.rstrip(UNFINISHED)
-        new, self._given = settled[self._given :], max(self._given, len(settled))
-        if settled == text and self._restart(self._window[self._context :]):
+        settled = text.rstrip(REPLACEMENT_CHARACTER)
+        new, self._read_offset = settled[self._read_offset :], max(self._read_offset, len(settled))
+        if settled == text and self._restart(self._window[self._context_tokens :]):
             return new
         if len(self._window) <= MAX_WINDOW_TOKENS:
             return new
-        # Special tokens or invalid bytes give it no place to restart, and each next token would
-        # cost more than the last.
+        # A run of special tokens or invalid bytes has no point at which to restart the window.
+        # Bound the window, or each token would take longer to decode than the last.
         if settled == text and not new:
             self._window.pop()
             return ""
-        return new + self._shorten(text[self._given :])
+        return new + self._shorten(text[self._read_offset :])
 
     def _shorten(self, withheld: str) -> str:
-        """Returns what of the withheld text can no longer be the start of a character."""
-        self._window, self._context = self._window[-MAX_CONTEXT_TOKENS:], 0
+        """Shrinks the window. Returns the withheld text that can no longer start a character."""
+        self._window, self._context_tokens = self._window[-MAX_CONTEXT_TOKENS:], 0
         text = self._decode(self._window)
         kept = min(len(withheld), len(text), MAX_UNFINISHED_BYTES)
-        self._given = len(text) - kept
+        self._read_offset = len(text) - kept
         return withheld[: len(withheld) - kept]
 
     def _restart(self, context: list[int]) -> bool:
         text = self._decode(context)
-        if not text or text.startswith(UNFINISHED) or text.endswith(UNFINISHED):
+        if (
+            not text
+            or text.startswith(REPLACEMENT_CHARACTER)
+            or text.endswith(REPLACEMENT_CHARACTER)
+        ):
             return False
-        self._window, self._context, self._given = context, len(context), len(text)
+        self._window, self._context_tokens, self._read_offset = context, len(context), len(text)
         return True
 
 
@@ -67,7 +75,7 @@ class StopStrings:
             return new
         text = self.held + new
         if found := [(at + len(s), at) for s in self._stops if (at := text.find(s)) >= 0]:
-            # The one that ends first, so that the cut does not depend on where tokens end.
+            # Take the match that ends first, so that the cut is independent of token boundaries.
             self.matched, self.held = True, ""
             end, start = min(found)
             return text[: end if self._keep_match else start]

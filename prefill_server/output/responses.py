@@ -1,4 +1,4 @@
-"""Writes what is new in a request to its client."""
+"""Writes a request's new output to its client, as `GenerateResponse` messages."""
 
 import asyncio
 import sys
@@ -13,7 +13,8 @@ from prefill_server.request import Request
 from serving import proto_convert
 
 FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENGTH}
-SCORE_BYTES_A_MESSAGE = 1_750_000  # for the prompt's and for the output's. Clients take 4 MiB.
+# Applies to prompt logprobs and to output logprobs separately. gRPC clients accept 4 MiB a message.
+MAX_LOGPROB_BYTES_PER_MESSAGE = 1_750_000
 
 Write = Callable[[pb.GenerateResponse], Awaitable[None]]
 
@@ -25,23 +26,23 @@ class ResponseWriter:
         asked: pb.GenerateRequest,
         write: Write,
         vocabulary: int,
-        singly: bool = False,  # one token a message
+        singly: bool = False,  # send one token per message
     ) -> None:
         self._request, self._write = request, write
         self._whole, self._omit_text = asked.whole, asked.omit_text
         self._running_usage = asked.running_usage
-        self._begun = False
-        self._open = list(request.output.choices)  # whose finish reason has not been sent
+        self._started = False
+        self._open = list(request.output.choices)  # choices with no finish reason sent yet
         readout = request.output.readout
-        self._max_prompt_scores = _max_scores(
+        self._max_prompt_logprobs = _logprobs_per_message(
             readout.logprobs_params if readout else None, vocabulary
         )
         self._max_tokens = (
-            1 if singly else _max_scores(request.sampling.logprobs_params, vocabulary)
+            1 if singly else _logprobs_per_message(request.sampling.logprobs_params, vocabulary)
         )
         self._parsers: dict[int, OutputParser] = {}
         if request.parser_config and not asked.omit_text:
-            for choice in self._open:  # A resumed choice's splitter catches up first.
+            for choice in self._open:  # For a resumed choice, replay the text already sent.
                 parser = self._parsers[choice.index] = OutputParser(request.parser_config)
                 received = pb.GenerateResponse(text="".join(choice.pieces[: choice.sent]))
                 parser.split(received, last=bool(choice.finish_reason))
@@ -52,12 +53,12 @@ class ResponseWriter:
             return
         for response in self._responses():
             request.unread_s = 0
-            await (self._write(response) if self._begun else self._write_first(response))
+            await (self._write(response) if self._started else self._write_first(response))
         request.unread_s = None
 
     async def _write_first(self, response: pb.GenerateResponse) -> None:
-        """It carries the headers. If it were cut short, no status could follow."""
-        self._begun = True
+        """Shields the first write: it carries the headers, without which no status can follow."""
+        self._started = True
         response.request_id, response.seed = self._request.id, self._request.sampling.seed
         first = asyncio.ensure_future(self._write(response))
         first.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -68,26 +69,28 @@ class ResponseWriter:
             raise
 
     def _responses(self) -> Iterator[pb.GenerateResponse]:
-        while len(self._request.output.unsent_prompt_logprobs) > self._max_prompt_scores:
+        while len(self._request.output.unsent_prompt_logprobs) > self._max_prompt_logprobs:
             yield self._new_response(self._open[0])
         for choice in self._open.copy():
             while choice.sent < len(choice.output) or choice.finish_reason:
                 response = self._new_response(choice)
                 self._add_tokens(response, choice)
-                last = choice.finish_reason if choice.sent == len(choice.output) else None
+                finish_reason = choice.finish_reason if choice.sent == len(choice.output) else None
                 if parser := self._parsers.get(choice.index):
-                    parser.split(response, bool(last))
-                if last:
-                    called = last == "stop" and parser and parser.calls
-                    reason = pb.FINISH_REASON_TOOL_CALLS if called else FINISH_REASONS[last]
-                    yield self._finish(response, choice, reason)
+                    parser.split(response, last=bool(finish_reason))
+                if finish_reason:
+                    called = finish_reason == "stop" and parser and parser.num_calls
+                    reason = (
+                        pb.FINISH_REASON_TOOL_CALLS if called else FINISH_REASONS[finish_reason]
+                    )
+                    yield self._finish(response, choice=choice, reason=reason)
                     break
                 yield response
 
     def _new_response(self, choice: Choice) -> pb.GenerateResponse:
         response = pb.GenerateResponse(index=choice.index)
         if logprobs := self._request.output.unsent_prompt_logprobs:
-            for _ in range(min(len(logprobs), self._max_prompt_scores)):
+            for _ in range(min(len(logprobs), self._max_prompt_logprobs)):
                 proto_convert.write_logprobs(logprobs.popleft(), response.prompt_logprobs.add())
         if self._running_usage:
             write_usage(self._request, response.usage)
@@ -119,11 +122,11 @@ class ResponseWriter:
                 "reason": f"ROUTE_REASON_{route.reason.upper()}"
             }
             response.route.CopyFrom(pb.Route(disaggregated=bool(route.decode_node), **fields))
-            before_ms = 1e3 * (request.upstream_s or 0)
+            upstream_ms = 1e3 * (request.upstream_s or 0)
             if request.upstream_s is not None:
-                response.stages.add(name="upstream", duration_ms=before_ms)
+                response.stages.add(name="upstream", duration_ms=upstream_ms)
             for stage in request.timeline.stages:
-                start_ms, duration_ms = before_ms + 1e3 * stage.start_s, 1e3 * stage.duration_s
+                start_ms, duration_ms = upstream_ms + 1e3 * stage.start_s, 1e3 * stage.duration_s
                 response.stages.add(name=stage.name, start_ms=start_ms, duration_ms=duration_ms)
         return response
 
@@ -134,7 +137,7 @@ def write_usage(request: Request, usage: pb.Usage) -> None:
     usage.completion_tokens = request.output.output_tokens
 
 
-def _max_scores(logprobs_params: LogprobsParams | None, vocabulary: int) -> int:
+def _logprobs_per_message(logprobs_params: LogprobsParams | None, vocabulary: int) -> int:
     if not logprobs_params:
         return sys.maxsize
-    return max(1, SCORE_BYTES_A_MESSAGE // logprobs_params.size_bytes(vocabulary))
+    return max(1, MAX_LOGPROB_BYTES_PER_MESSAGE // logprobs_params.size_bytes(vocabulary))

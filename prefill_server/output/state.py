@@ -1,4 +1,4 @@
-"""What a request has produced so far, and what of it has not been sent."""
+"""A request's output so far, and how much of it has been sent."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from prefill_server.output.beam_search import BeamSearch
 from prefill_server.output.detokenizer import Detokenizer, StopStrings
 
 MAX_HELD_LOGPROB_BYTES = 64 << 20
-TOKENS_A_SLICE = 256
+TOKENS_PER_YIELD = 256
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Choice:
         self.output: list[int] = []
         self.pieces: list[str] = []  # the text that each token released
         self.unsent_logprobs: deque[Logprobs] = deque()
-        self.sent = 0
+        self.sent = 0  # output tokens that the client has been sent
         self.finish_reason: Literal["stop", "length"] | None = None
         self.beam_score: float | None = None
         self._sampling, self._text = sampling, text
@@ -59,10 +59,10 @@ class OutputState:
     ) -> None:
         self.choices = choices
         self.unfinished = sum(not choice.finish_reason for choice in choices)
-        self.readout = readout  # what is left to read of the prompt
+        self.readout = readout  # the prompt positions whose logprobs or states are still due
         self.unsent_prompt_logprobs: deque[Logprobs] = deque()
-        self.state_total: Any = 0.0  # of the states that have been read
-        self.states = 0
+        self.state_total: Any = 0.0  # the sum of the hidden states so far, for pooling
+        self.states = 0  # how many that sum holds
         self._search = search
 
     @property
@@ -84,13 +84,13 @@ class OutputState:
         return [beam.total for beam in self._search.running] if self._search else ()
 
     def outputs(self) -> dict[int, list[int]]:
-        """What a placement goes on from."""
+        """The tokens of each unfinished choice or beam, from which a new placement resumes."""
         if self._search:
             return {index: beam.tokens for index, beam in enumerate(self._search.running)}
         return {it.index: it.output.copy() for it in self.choices if not it.finish_reason}
 
     def take(self, progress: Progress) -> int | None:
-        """Returns the index of a choice that this has ended."""
+        """Applies an engine event. If its token finished a choice, returns that choice's index."""
         if isinstance(progress, Token):
             self.readout, choice = None, self.choices[progress.choice]
             if choice.finish_reason:
@@ -99,38 +99,38 @@ class OutputState:
             self.unfinished -= bool(choice.finish_reason)
             return choice.index if choice.finish_reason else None
         if isinstance(progress, BeamStep):
-            self._branch(progress)
+            self._advance_beams(progress)
         elif isinstance(progress, PromptLogprobs):
             self.unsent_prompt_logprobs += progress.logprobs
-            self._read_on(len(progress.logprobs))
+            self._advance_readout(len(progress.logprobs))
         elif isinstance(progress, PooledStates):
             self.state_total = self.state_total + progress.total
             self.states += progress.rows
-            self._read_on(progress.rows)
+            self._advance_readout(progress.rows)
         else:
             self._finish("length")
         return None
 
-    def _read_on(self, rows: int) -> None:
+    def _advance_readout(self, rows: int) -> None:
         assert self.readout
         self.readout = PromptReadout(self.readout.first + rows, self.readout.logprobs_params)
 
-    def _branch(self, step: BeamStep) -> None:
+    def _advance_beams(self, step: BeamStep) -> None:
         search = self._search
         assert search
         self.readout = None
-        search.take(step.candidates)
-        if search.over:
+        search.advance(step.candidates)
+        if search.finished:
             self.unfinished = 0
 
     def spell_out(self) -> Iterator[None]:
-        """Makes choices of a finished search's beams. It is long work, so it yields often."""
+        """Turns a finished search's beams into choices. Yields often, as detokenizing is slow."""
         if search := self._search:
             for choice, beam in zip(self.choices, search.best, strict=False):
                 choice.beam_score = search.score(beam)
-                for at in range(len(choice.output), len(beam.tokens)):
-                    choice.add(beam.tokens[at], beam.logprobs[at])
-                    if at % TOKENS_A_SLICE == 0:
+                for position in range(len(choice.output), len(beam.tokens)):
+                    choice.add(beam.tokens[position], beam.logprobs[position])
+                    if position % TOKENS_PER_YIELD == 0:
                         yield
             self._finish("stop")
 
