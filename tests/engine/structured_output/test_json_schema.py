@@ -3,9 +3,9 @@ from llguidance import LLMatcher
 from engine.structured_output.json_schema import ENFORCED_FORMATS, without_notes
 
 
-def test_only_what_constrains_nothing_is_dropped():
-    def schema(**notes):
-        path = {"type": "string", **notes}
+def test_only_annotations_that_constrain_nothing_are_dropped():
+    def schema(**annotations):
+        path = {"type": "string", **annotations}
         named = {"format": {"const": {"format": "x"}}, "default": {"anyOf": [path]}}
         return {"properties": named, "$defs": {"day": {"format": "date"}}}
 

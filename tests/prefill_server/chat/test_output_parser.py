@@ -37,14 +37,26 @@ CASES = [
     ("mistral", f"Hm.[TOOL_CALLS]f[ARGS]{AWKWARD}[TOOL_CALLS]g{{}}", "", "Hm.", BOTH),
     ("mistral", "[TOOL_CALLS] no call [1]", "", "[TOOL_CALLS] no call [1]", []),
 ]  # fmt: skip
-SCRAPS = [
-    *("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", F, G),
-    *("<|python_tag|>", '{"name": "f", "arguments": ', *'{}[]<>",;:\\ \nf'),
+FRAGMENTS = [
+    "<think>",
+    "</think>",
+    "<tool_call>",
+    "</tool_call>",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    F,
+    G,
+    "<|python_tag|>",
+    '{"name": "f", "arguments": ',
+    *'{}[]<>",;:\\ \nf',
 ]
 
 
 def split(form, pieces, thinking="may", single=False):
-    parser, messages = OutputParser(ParserConfig(thinking, FORMATS[form], {"f", "g"}, single)), []
+    config = ParserConfig(
+        thinking=thinking, tool_format=FORMATS[form], tool_names={"f", "g"}, single_call=single
+    )
+    parser, messages = OutputParser(config), []
     for number, piece in enumerate(pieces, 1):
         messages.append(GenerateResponse(text=piece))
         parser.split(messages[-1], last=number == len(pieces))
@@ -54,16 +66,16 @@ def split(form, pieces, thinking="may", single=False):
 
 
 @pytest.mark.parametrize(("form", "answer", "reasoning", "text", "calls"), CASES)
-def test_an_answer_splits_alike_wherever_it_is_cut(form, answer, reasoning, text, calls):
+def test_parsing_does_not_depend_on_chunk_boundaries(form, answer, reasoning, text, calls):
     halves = [[answer[:at], answer[at:]] for at in range(len(answer) + 1)]
     for pieces in ([answer], list(answer), *halves):
         assert split(form, pieces) == (reasoning, text, calls), pieces
 
 
 @settings(max_examples=400, derandomize=True, deadline=None)
-@given(st.sampled_from(list(FORMATS)), st.lists(st.sampled_from(SCRAPS), max_size=12), st.data())
-def test_any_text_splits_alike_wherever_it_is_cut_and_none_is_lost(form, scraps, data):
-    answer = "".join(scraps)
+@given(st.sampled_from(list(FORMATS)), st.lists(st.sampled_from(FRAGMENTS), max_size=12), st.data())
+def test_random_text_parses_the_same_in_any_chunks_and_none_is_lost(form, fragments, data):
+    answer = "".join(fragments)
     cuts = [0, *sorted(data.draw(st.lists(st.integers(0, len(answer))))), len(answer)]
     whole = split(form, [answer])
     assert split(form, [answer[a:b] for a, b in itertools.pairwise(cuts)]) == whole
@@ -82,10 +94,9 @@ def test_thinking_that_the_prompt_began_needs_no_opener():
     assert split("hermes", ["a\n</think>\nb"], "begun") == ("a", "b", [])
 
 
-def test_a_thought_that_the_client_began_keeps_its_first_space():
-    OutputParser(ParserConfig("begun", mid_thought=True)).split(
-        rest := GenerateResponse(text=" is"), True
-    )
+def test_reasoning_that_the_client_began_keeps_its_leading_space():
+    rest = GenerateResponse(text=" is")
+    OutputParser(ParserConfig("begun", mid_thought=True)).split(rest, last=True)
     assert rest.reasoning == " is"
 
 
@@ -95,7 +106,7 @@ def test_a_resumed_answer_may_begin_with_a_later_call():
     assert [(it.index, it.name, it.arguments) for it in choice.tool_calls] == [(1, "f", "{}")]
 
 
-def test_a_single_call_is_the_first():
+def test_single_call_keeps_only_the_first_call():
     assert split("mistral", [f"[TOOL_CALLS][{F},{G}]"], single=True) == ("", "", BOTH[:1])
 
 

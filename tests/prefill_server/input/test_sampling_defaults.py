@@ -13,5 +13,5 @@ from prefill_server.input.sampling_defaults import NEUTRAL, sampling_defaults
         ({"top_k": -1, "top_p": 0, "temperature": "hot", "min_p": [1]}, {}),
     ],
 )
-def test_defaults_come_from_the_generation_config_where_it_is_sound(config, changes):
+def test_defaults_come_from_the_generation_config_where_it_is_valid(config, changes):
     assert sampling_defaults(config) == NEUTRAL | changes

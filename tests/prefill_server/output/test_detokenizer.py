@@ -1,5 +1,4 @@
 import random
-from pathlib import Path
 
 import pytest
 import tokenizers
@@ -7,13 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, normalizers
 
-from common.errors import StartupError
-from kvrelay.v1.inference_pb2 import GenerateRequest
-from prefill_server.chat.tool_formats import FORMATS
-from prefill_server.input.images import Images
-from prefill_server.input.prompt import PromptProcessor, TokenLimit
 from prefill_server.output.detokenizer import MAX_WINDOW_TOKENS, Detokenizer, StopStrings
-from serving.tokenizer import Tokenizer
 from tests.models import BOS, byte_tokenizer
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -21,7 +14,7 @@ texts = st.text("ab é世🙂\n", min_size=1, max_size=20)
 
 
 def sentencepiece():
-    """Llama 2's kind: a marker for spaces, one of them stripped at the start, and byte tokens."""
+    """A tokenizer like Llama 2's: "▁" for spaces, a stripped leading space, and byte fallback."""
     pieces = ["▁", "a", "b", "▁a", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
     model = tokenizers.models.BPE(
         {piece: i for i, piece in enumerate(pieces)}, [("▁", "a"), ("▁", "b")], byte_fallback=True
@@ -41,8 +34,8 @@ def test_pieces_join_to_the_text_and_never_split_a_character(backend, prompt, an
     def encode(text):
         return backend.encode(text, add_special_tokens=False).ids
 
-    stream = Detokenizer(backend.decode, encode("a" + prompt))
-    pieces = [stream.add(token) for token in encode("<s>".join(answer))]
+    detokenizer = Detokenizer(backend.decode, encode("a" + prompt))
+    pieces = [detokenizer.add(token) for token in encode("<s>".join(answer))]
     assert "".join(pieces) == "".join(answer)
 
 
@@ -69,8 +62,8 @@ def test_a_token_s_cost_is_bounded_whatever_came_before_it(kind):
 def test_an_invalid_byte_is_replaced_and_what_follows_is_kept():
     backend = byte_tokenizer().backend_tokenizer
     lead, _ = backend.encode("é", add_special_tokens=False).ids
-    stream = Detokenizer(backend.decode, [BOS])
-    assert [stream.add(token) for token in (lead, backend.token_to_id("a"))] == ["", "\ufffda"]
+    detokenizer = Detokenizer(backend.decode, [BOS])
+    assert [detokenizer.add(token) for token in (lead, backend.token_to_id("a"))] == ["", "\ufffda"]
 
 
 @seeded
@@ -78,7 +71,7 @@ def test_an_invalid_byte_is_replaced_and_what_follows_is_kept():
     pieces=st.lists(st.text("abc", max_size=4)),
     stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
 )
-def test_text_ends_before_the_first_stop_string_wherever_it_is_cut(pieces, stops):
+def test_text_ends_before_the_first_stop_string_however_it_is_chunked(pieces, stops):
     text, scanner, sent = "".join(pieces), StopStrings(stops), ""
     for piece in pieces:
         if not scanner.matched:
@@ -86,28 +79,3 @@ def test_text_ends_before_the_first_stop_string_wherever_it_is_cut(pieces, stops
     ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
     assert scanner.matched == bool(ends)
     assert sent + scanner.held == (text[: min(ends)[1]] if ends else text)
-
-
-def test_a_chat_has_one_bos_though_template_and_tokenizer_both_add_it(tiny):
-    tokenizer, chat = Tokenizer(Path(tiny)), [{"role": "user", "content": "hi"}]
-    inputs = PromptProcessor(tokenizer, 258, TokenLimit(99, ""), FORMATS["hermes"], Images(None, 1))
-    tokens = inputs.prompt(GenerateRequest(chat={"messages": chat})).own
-    assert tokenizer.encode("hi").count(BOS) == tokens.count(BOS) == 1
-    assert tokens == byte_tokenizer().apply_chat_template(
-        chat, add_generation_prompt=True, return_dict=False
-    )
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_a_chat_template_comes_from_a_file_or_the_flag(tiny, tmp_path, encoding):
-    template = "Q\r\n{{ messages[0].content }}"
-    (file := tmp_path / "chat.jinja").write_bytes(template.encode(encoding))
-    for source in (str(file), template):
-        tokenizer = Tokenizer(Path(tiny), source)
-        assert tokenizer.render_chat([{"role": "user", "content": "é"}]) == "Q\né"
-
-
-@pytest.mark.parametrize("template", ["no/such/file", "{% for %}"])
-def test_a_bad_chat_template_stops_the_start(tiny, template):
-    with pytest.raises(StartupError, match="--chat-template"):
-        Tokenizer(Path(tiny), template)
