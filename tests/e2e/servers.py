@@ -108,7 +108,7 @@ class Server:
 
 @contextlib.contextmanager
 def launcher(folder):
-    """Gives a function that starts a server. None may log a traceback but a planted one."""
+    """Yields a function that starts a server. Any traceback but a planted fault's fails."""
     started, numbers = [], itertools.count()
 
     def start(*arguments, **options):
@@ -130,7 +130,7 @@ def all_ready(*servers):
 
 
 def seen_usable(prefill, *nodes):
-    """A condition: the prefill server would give each node a request."""
+    """Returns a condition that holds once the prefill server's log shows every node as usable."""
 
     def usable(node):
         name, state, suspect = f"node {node.address}", "", False
@@ -169,7 +169,7 @@ class Answer:
 
 @contextlib.asynccontextmanager
 async def stream(server, prompt, count=8, deadline_s=None, sampling=None, options=(), **fields):
-    """Greedy and past EOS unless `sampling` says otherwise."""
+    """Opens a `Generate` call, which is greedy and ignores EOS unless `sampling` overrides it."""
     defaults = {"max_tokens": count, "temperature": 0, "ignore_eos": True}
     if prompt is not None:
         fields |= {"prompt": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}
@@ -197,7 +197,7 @@ async def ask(*arguments, **fields):
 
 
 async def ask_across(harm, *arguments, **fields):
-    """Does the harm once a decode node has given tokens."""
+    """Calls `harm` once a decode node has streamed tokens, and expects exactly one failover."""
     async with stream(*arguments, **fields) as call:
         early = [await call.read() for _ in range(3)]
         harm()

@@ -32,7 +32,7 @@ from tests.engine.steps import random_prompts
 from tests.models import true_greedy
 
 PROMPT = list(range(40))
-LONG = 3000  # tokens, which the slow decode node takes half a minute over
+LONG = 3000  # output tokens: about half a minute on the slow decode node
 
 
 @pytest.fixture(scope="module")
@@ -94,15 +94,15 @@ async def test_the_first_token_can_end_a_request(prefill, tiny):
         assert (stopped.tokens, stopped.finish_reason) == (expected[:count], FINISH_REASON_STOP)
 
 
-async def test_a_seed_gives_the_same_tokens_split_local_and_in_a_crowd(prefill):
+async def test_a_seed_gives_the_same_tokens_split_local_and_batched(prefill):
     def sample(seed, **fields):
         sampling = {"temperature": 1.5, "top_p": 0.9, "top_k": 50, "seed": seed}
         return ask(prefill, "Hello", 30, sampling=sampling, **fields)
 
     alone = [await sample(seed, local_only=True) for seed in (-1, 0, 2**62)]
-    crowd = await asyncio.gather(*(sample(seed) for seed in (-1, 0, 2**62, None, None)))
-    assert [answer.tokens for answer in crowd[:3]] == [answer.tokens for answer in alone]
-    assert len({tuple(answer.tokens) for answer in crowd}) == 5
+    batch = await asyncio.gather(*(sample(seed) for seed in (-1, 0, 2**62, None, None)))
+    assert [answer.tokens for answer in batch[:3]] == [answer.tokens for answer in alone]
+    assert len({tuple(answer.tokens) for answer in batch}) == 5
 
 
 async def test_without_max_tokens_the_answer_fills_the_context(prefill):
@@ -155,7 +155,7 @@ async def test_without_max_tokens_the_answer_fills_the_context(prefill):
         pytest.param("a" * 5_000_000, {}, "TOO_LONG", "4096", id="huge"),
     ],
 )
-async def test_a_bad_request_is_refused_by_its_field(prefill, prompt, sampling, reason, word):
+async def test_a_bad_request_s_error_names_its_field(prefill, prompt, sampling, reason, word):
     with fails("INVALID_ARGUMENT", reason, word):
         await ask(prefill, prompt, sampling=sampling)
 
@@ -165,11 +165,14 @@ async def test_an_answer_resumed_at_any_message_has_the_same_tokens_and_text(pre
     whole = await ask(prefill, "Hello", 24, sampling={"temperature": 2, "stop": stop})
     sampling = {"temperature": 2, "stop": stop, "seed": whole.messages[0].seed}
     for cut in range(len(whole.messages) + 1):
-        had = Answer(whole.messages[:cut])
+        received = Answer(whole.messages[:cut])
         rest = await ask(
-            prefill, "Hello", 24, sampling=sampling, resume=[{"token_ids": had.tokens}]
+            prefill, "Hello", 24, sampling=sampling, resume=[{"token_ids": received.tokens}]
         )
-        assert (had.tokens + rest.tokens, had.text + rest.text) == (whole.tokens, whole.text)
+        assert (received.tokens + rest.tokens, received.text + rest.text) == (
+            whole.tokens,
+            whole.text,
+        )
         assert rest.finish_reason == whole.finish_reason
 
 
@@ -182,20 +185,22 @@ async def test_an_answer_resumed_at_any_message_has_the_same_tokens_and_text(pre
         ([{}, {}], "resume"),
     ],
 )
-async def test_a_resume_that_cannot_be_is_refused(prefill, resume, word):
+async def test_an_invalid_resume_is_refused(prefill, resume, word):
     with fails("INVALID_ARGUMENT", "INVALID_FIELD", word):
         await ask(prefill, "a", 8, resume=resume)
 
 
 async def test_bad_requests_do_not_harm_their_batch(prefill):
-    calm = await ask(prefill, PROMPT, 60, sampling=SEEDED)
-    odd = [{"temperature": t, "top_p": p} for t in (1e-30, 1e308, math.nan) for p in (1e-300, 1)]
-    crowd = [ask(prefill, PROMPT, 60, sampling=sampling) for sampling in [SEEDED, *odd]]
-    crowd += [
+    baseline = await ask(prefill, PROMPT, 60, sampling=SEEDED)
+    extreme = [
+        {"temperature": t, "top_p": p} for t in (1e-30, 1e308, math.nan) for p in (1e-300, 1)
+    ]
+    batch = [ask(prefill, PROMPT, 60, sampling=sampling) for sampling in [SEEDED, *extreme]]
+    batch += [
         ask(prefill, prompt) for prompt in ("\u00e9" * 400_000, "a" * 17_000_000, [1] * 10**5)
     ]
-    good, *others = await asyncio.gather(*crowd, return_exceptions=True)
-    assert good.tokens == calm.tokens
+    good, *others = await asyncio.gather(*batch, return_exceptions=True)
+    assert good.tokens == baseline.tokens
     assert [isinstance(other, Answer) for other in others] == [True] * 4 + [False] * 5
     assert "16777216" in others[-2].details()
 
@@ -270,11 +275,11 @@ async def test_past_max_requests_the_server_refuses(prefill):
 
 @pytest.mark.parametrize("seed", range(3))
 async def test_cancelling_a_third_of_32_streams_harms_no_other_and_leaks_nothing(prefill, seed):
-    chance = random.Random(seed)
-    prompts = random_prompts(seed, [chance.randint(1, 600) for _ in range(32)])
+    rng = random.Random(seed)
+    prompts = random_prompts(seed, [rng.randint(1, 600) for _ in range(32)])
     tasks = [asyncio.create_task(ask(prefill, prompt, 40)) for prompt in prompts]
     for task in tasks[::3]:
-        asyncio.get_running_loop().call_later(chance.uniform(0, 0.7), task.cancel)
+        asyncio.get_running_loop().call_later(rng.uniform(0, 0.7), task.cancel)
     await asyncio.wait(tasks)
     for prompt, task in zip(prompts, tasks, strict=True):
         if not task.cancelled():

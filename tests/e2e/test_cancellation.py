@@ -1,4 +1,4 @@
-"""A request is cancelled while its puts are on their way, and its blocks are wanted at once."""
+"""A request is cancelled with KV puts in flight, and the next one reuses its blocks at once."""
 
 import pytest
 
@@ -14,33 +14,33 @@ def servers(start_shared, tiny):
         patch.setenv("UCX_POSIX_ERROR_HANDLING", "y")
         node = start_shared("decode", tiny, "--kv-blocks=16")
 
-        def front(*flags):
+        def prefill(*flags):
             flags += (f"--decode={node.address}", "--kv-blocks=16")
             return start_shared("prefill", tiny, *flags, fault="switched")
 
-        fronts = {"posix": front(), "grpc": front("--transport=grpc")}
-    fronts["tcp"] = front()
-    all_ready(*fronts.values())
-    return node, fronts
+        prefills = {"posix": prefill(), "grpc": prefill("--transport=grpc")}
+    prefills["tcp"] = prefill()
+    all_ready(*prefills.values())
+    return node, prefills
 
 
 @pytest.mark.parametrize(
     "lane", ["grpc", *(pytest.param(name, marks=needs_ucx) for name in ("tcp", "posix"))]
 )
 async def test_no_late_put_lands_in_the_next_owner_s_blocks(servers, lane):
-    node, fronts = servers
-    front, other = fronts[lane], fronts["tcp" if lane == "grpc" else "grpc"]
-    assert ("posix" in front.log.read_text()) == (lane == "posix")
-    for seed, next_front in enumerate([front, other]):
+    node, prefills = servers
+    prefill, other = prefills[lane], prefills["tcp" if lane == "grpc" else "grpc"]
+    assert ("posix" in prefill.log.read_text()) == (lane == "posix")
+    for seed, next_prefill in enumerate([prefill, other]):
         cancelled, prompt = random_prompts(f"{lane}{seed}", [190, 190])
-        front.switch("late puts")
-        async with stream(front, cancelled, 60) as call:
+        prefill.switch("late puts")
+        async with stream(prefill, cancelled, 60) as call:
             await call.read()
-            front.switch("")
+            prefill.switch("")
             call.cancel()
-        await until(lambda: not front.metric("requests_running"))
-        answer = await ask(next_front, prompt, 60)
-        assert_pools_empty(node, front)
-        again = await ask(next_front, prompt, 60)  # from the node's cache, after every put
-        calm = await ask(other, prompt, 60, local_only=True, cache_salt="cold")
-        assert answer.tokens == again.tokens == calm.tokens
+        await until(lambda: not prefill.metric("requests_running"))
+        answer = await ask(next_prefill, prompt, 60)
+        assert_pools_empty(node, prefill)
+        again = await ask(next_prefill, prompt, 60)  # a prefix cache hit, after all puts landed
+        baseline = await ask(other, prompt, 60, local_only=True, cache_salt="cold")
+        assert answer.tokens == again.tokens == baseline.tokens

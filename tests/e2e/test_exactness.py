@@ -13,7 +13,7 @@ TEXT = (
     "The lighthouse keeper climbed the stairs every evening, lit the lamp, and wrote in his log "
     "which ships had passed, where they were bound, and how the weather had turned since noon."
 )
-EDGES = [1, 15, 16, 17, 31, 32, 33]
+BLOCK_EDGE_LENGTHS = [1, 15, 16, 17, 31, 32, 33]
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def servers(start_shared):
     return servers
 
 
-@pytest.mark.parametrize("length", EDGES)
+@pytest.mark.parametrize("length", BLOCK_EDGE_LENGTHS)
 @pytest.mark.parametrize("way", [*TRANSPORTS, "local"])
 async def test_greedy_equals_transformers_cold_and_cached(servers, tokenizer, way, length):
     prompt, local = tokenizer.encode(TEXT)[:length], way == "local"
@@ -78,7 +78,7 @@ async def test_a_chat_stops_at_eos(servers, tokenizer):
 
 
 @pytest.mark.parametrize("count", range(3, 7))
-async def test_text_comes_in_whole_characters_wherever_the_answer_ends(servers, tokenizer, count):
+async def test_text_comes_in_whole_characters_wherever_the_output_ends(servers, tokenizer, count):
     answer = await ask(servers["ucx"], "你好🙂" * 6, count)
     assert answer.text == tokenizer.decode(answer.tokens).rstrip("\ufffd")
     assert not answer.text.isascii()

@@ -1,4 +1,4 @@
-"""Two decode nodes that are alive but faulty, and clients that are."""
+"""Failover between two decode nodes that are alive but faulty, and clients that read slowly."""
 
 import asyncio
 
@@ -40,13 +40,13 @@ def prefill(servers):
 
 
 async def test_a_stalled_node_loses_its_stream_and_is_probed_back_in(prefill, servers):
-    calm = await ask(prefill, [1], 200, sampling=SEEDED, local_only=True)
+    baseline = await ask(prefill, [1], 200, sampling=SEEDED, local_only=True)
     async with stream(prefill, [1], 200, sampling=SEEDED) as call:
         before = [await call.read() for _ in range(3)]
         (stalled,) = (node for node in servers[1:] if node.metric("requests_running"))
         stalled.switch("hang")
         answer = Answer(before + await rest_of(call))
-    assert (answer.tokens, answer.route.failovers) == (calm.tokens, 1)
+    assert (answer.tokens, answer.route.failovers) == (baseline.tokens, 1)
     assert stalled.get("/ready") == (503, "the engine makes no progress\n")
     stalled.switch("")
     await until(seen_usable(prefill, stalled))
@@ -87,7 +87,7 @@ async def test_a_node_that_is_slow_to_give_a_lease_delays_no_other_request(prefi
         await waiting
 
 
-async def test_damaged_kv_is_sent_again_until_the_attempts_run_out(prefill, servers):
+async def test_corrupt_kv_is_sent_again_until_the_attempts_run_out(prefill, servers):
     first, second = random_prompts(1, [100, 100])
     prefill.switch("corrupt once")
     answer = await ask(prefill, first, 20)
@@ -101,23 +101,23 @@ async def test_damaged_kv_is_sent_again_until_the_attempts_run_out(prefill, serv
     assert details["node"] in (servers[1].address, servers[2].address)
 
 
-async def test_a_reader_that_stops_is_paused_then_goes_on_or_is_dropped(prefill, servers):
-    def held():
+async def test_a_slow_reader_s_request_is_paused_then_resumed_or_dropped(prefill, servers):
+    def blocks_used():
         return sum(server.metric("kv_blocks_used") for server in servers)
 
-    calm = await ask(prefill, [1], 3000, local_only=True)
+    baseline = await ask(prefill, [1], 3000, local_only=True)
     async with (
         stream(prefill, [1], 3000, options=SMALL_WINDOW) as lagging,
         stream(prefill, [1], 3000, options=SMALL_WINDOW) as stopped,
     ):
         before = [await lagging.read()]
         await stopped.read()
-        assert (await ask(prefill, [1], 50)).tokens == calm.tokens[:50]
-        await until(lambda: not held())
+        assert (await ask(prefill, [1], 50)).tokens == baseline.tokens[:50]
+        await until(lambda: not blocks_used())
         assert prefill.metric("requests_running") == 2
         while len(Answer(before).tokens) < 900:
             before.append(await lagging.read())
-        assert Answer(before).tokens == calm.tokens[: len(Answer(before).tokens)]
+        assert Answer(before).tokens == baseline.tokens[: len(Answer(before).tokens)]
         lagging.cancel()
         await until(lambda: not prefill.metric("requests_running"))
         with fails("RESOURCE_EXHAUSTED", "READER_TOO_SLOW", "--slow-reader-timeout"):

@@ -11,7 +11,7 @@ from tests.engine.steps import random_prompts
 
 PROCESSOR = "--logits-processor=no_repeats=examples.no_repeats:ban_recent"
 SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 4, "maxItems": 6}
-# All keep an answer going past its sixth token, at which the node dies.
+# Every case generates past its sixth token, which is where the decode node dies.
 SAMPLING = {
     "plain": {},
     "greedy": {"temperature": 0},
@@ -53,12 +53,12 @@ GRAMMARS = {"json_schema", "regex", "grammar", "one_of"}
 
 
 def request(names, seed):
-    chance, fields = random.Random(seed), {}
+    rng, fields = random.Random(seed), {}
     sampling = {"max_tokens": 20, "temperature": 1.3, "seed": seed, "ignore_eos": True}
     for name in names:
         sampling |= SAMPLING.get(name, {})
         fields |= CONTROL.get(name, {})
-    (prompt,) = random_prompts(seed, [chance.choice([4, 15, 16, 17, 32, 33, 70])])
+    (prompt,) = random_prompts(seed, [rng.choice([4, 15, 16, 17, 32, 33, 70])])
     return {"token_ids": {"ids": prompt}, "sampling": sampling, **fields}
 
 
@@ -70,17 +70,17 @@ def is_allowed(sampling):
     return grammars < 2 and not (grammars and {"stop_token_ids", "processors"} & sampling.keys())
 
 
-def table():
-    names, chance = [*SAMPLING, *CONTROL], random.Random(0)
+def make_cases():
+    names, rng = [*SAMPLING, *CONTROL], random.Random(0)
     cases = {name: request([name], seed) for seed, name in enumerate(names)}
     while len(cases) < len(names) + 40:
-        some = chance.sample(names, chance.randint(2, 6))
-        if is_allowed((case := request(some, len(cases)))["sampling"]):
-            cases[" + ".join(some)] = case
+        combination = rng.sample(names, rng.randint(2, 6))
+        if is_allowed((case := request(combination, len(cases)))["sampling"]):
+            cases[" + ".join(combination)] = case
     return cases
 
 
-CASES = table()
+CASES = make_cases()
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def results(start_shared, tiny):
         split = client.complete_batch(CASES.values(), cache_salt="split")
         assert_pools_empty(prefill, first)
 
-        first.admin("Pause")  # so that all are at the same token when it dies
+        first.admin("Pause")  # so that every request is at the same token when the node dies
         first.switch("die at the sixth token")
         futures = [client.submit(**case, cache_salt="failover") for case in CASES.values()]
         wait_for(lambda: first.metric("requests_running") == len(CASES))

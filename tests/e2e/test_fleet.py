@@ -1,4 +1,4 @@
-"""Several decode nodes, and their deaths."""
+"""Load balancing over several decode nodes, and the loss of nodes."""
 
 import asyncio
 import contextlib
@@ -30,28 +30,28 @@ async def test_balancing_and_the_loss_of_one_node_then_both(start, tiny):
     data_port = f"--data-port={free_port()}"
     busy, idle = start("decode", tiny, data_port, fault="slow"), start("decode", tiny, fault="slow")
     targets = f"--decode={busy.address},{idle.address}"
-    turns = start("prefill", tiny, targets, "--balancer=round-robin")
+    round_robin = start("prefill", tiny, targets, "--balancer=round-robin")
     weighted = start("prefill", tiny, targets, "--fallback")
-    await until(seen_usable(turns, busy, idle))
+    await until(seen_usable(round_robin, busy, idle))
     await until(seen_usable(weighted, busy, idle))
     prompts = random_prompts(0, [5] * 20)
 
     async def nodes(server):
         return [(await ask(server, prompt, 2)).route.decode_node for prompt in prompts]
 
-    assert await nodes(turns) == [busy.address, idle.address] * 10
+    assert await nodes(round_robin) == [busy.address, idle.address] * 10
 
     async with contextlib.AsyncExitStack() as on_busy:
         for _ in range(6):
-            await (await on_busy.enter_async_context(stream(turns, [1], 3000))).read()
-            await ask(turns, [1], 2)
+            await (await on_busy.enter_async_context(stream(round_robin, [1], 3000))).read()
+            await ask(round_robin, [1], 2)
         await until(lambda: busy.metric("requests_running") == 6)
-        for _ in range(2):  # 40 steps of a slow node outlast a refresh of the load
+        for _ in range(2):  # 40 steps of a slow node outlast the load-refresh interval
             await nodes(weighted)
         assert Counter(await nodes(weighted))[idle.address] >= 15
 
     await until(lambda: busy.metric("requests_running") == 0)
-    await ask(weighted, [1], 50)  # outlasts a refresh
+    await ask(weighted, [1], 50)  # outlasts the load-refresh interval
     for reason, prompt, key in (
         (pb.ROUTE_REASON_PREFIX, [7] * 40, ""),
         (pb.ROUTE_REASON_ROUTING_KEY, [7], "chat"),
@@ -60,43 +60,47 @@ async def test_balancing_and_the_loss_of_one_node_then_both(start, tiny):
         routes = {(answer.route.decode_node, answer.route.reason) for answer in rest}
         assert routes == {(first.route.decode_node, reason)}
 
-    calm = await ask(turns, [1, 2], 150, sampling=SEEDED, local_only=True)
-    async with stream(turns, [1, 2], 150, sampling=SEEDED) as call:
+    baseline = await ask(round_robin, [1, 2], 150, sampling=SEEDED, local_only=True)
+    async with stream(round_robin, [1, 2], 150, sampling=SEEDED) as call:
         before = [await call.read() for _ in range(5)]
         busy.kill()
         answer = Answer(before + await rest_of(call))
-    assert answer.tokens == calm.tokens
+    assert answer.tokens == baseline.tokens
     assert (answer.route.failovers, answer.route.decode_node) == (1, idle.address)
-    assert set(await nodes(turns)) == set(await nodes(weighted)) == {idle.address}
+    assert set(await nodes(round_robin)) == set(await nodes(weighted)) == {idle.address}
 
     idle.kill()
     with fails("UNAVAILABLE", "NO_DECODE_NODE", busy.address, idle.address):
-        await ask(turns, [1])
-    assert (turns.ready(), turns.get("/live")[0], weighted.ready()) == (False, 200, True)
+        await ask(round_robin, [1])
+    assert (round_robin.ready(), round_robin.get("/live")[0], weighted.ready()) == (
+        False,
+        200,
+        True,
+    )
     local = await ask(weighted, [1, 2], 150, sampling=SEEDED)
-    assert (local.tokens, local.route.reason) == (calm.tokens, pb.ROUTE_REASON_FALLBACK)
+    assert (local.tokens, local.route.reason) == (baseline.tokens, pb.ROUTE_REASON_FALLBACK)
 
     port = f"--port={busy.address.rpartition(':')[2]}"
-    again = start("decode", tiny, data_port, port, "--kv-blocks=10")
-    all_ready(again)
-    assert (await ask(turns, [1, 2], 150, sampling=SEEDED)).tokens == calm.tokens
-    for server in (turns, weighted):  # The default length follows the nodes that are up.
-        await until(seen_usable(server, again))
+    restarted = start("decode", tiny, data_port, port, "--kv-blocks=10")
+    all_ready(restarted)
+    assert (await ask(round_robin, [1, 2], 150, sampling=SEEDED)).tokens == baseline.tokens
+    for server in (round_robin, weighted):  # The default max_tokens fits the live nodes' pools.
+        await until(seen_usable(server, restarted))
         answer = await ask(server, [1] * 150, None)
         assert (len(answer.tokens), answer.route.disaggregated) == (10, True)
-    assert_pools_empty(turns, weighted, again)
+    assert_pools_empty(round_robin, weighted, restarted)
 
 
 async def test_a_frozen_node_loses_its_stream_and_a_killed_prefill_server_its_leases(start, tiny):
     decode = start("decode", tiny, fault="slow")
     prefill = start("prefill", tiny, f"--decode={decode.address}", "--fallback")
     await until(seen_usable(prefill, decode))
-    calm = await ask(prefill, [3], 100, local_only=True)
+    baseline = await ask(prefill, [3], 100, local_only=True)
     async with stream(prefill, [3], 100) as call:
         before = [await call.read() for _ in range(3)]
         decode.process.send_signal(signal.SIGSTOP)
         answer = Answer(before + await rest_of(call))
-    assert (answer.tokens, answer.route.failovers) == (calm.tokens, 1)
+    assert (answer.tokens, answer.route.failovers) == (baseline.tokens, 1)
     await until(lambda: "did not answer" in prefill.log.read_text().rpartition(": usable")[2])
     decode.process.send_signal(signal.SIGCONT)
     await until(seen_usable(prefill, decode))
@@ -127,13 +131,13 @@ async def test_a_failed_transfer_is_fenced_and_retried_and_auto_splits_only_when
         pb.ROUTE_REASON_SHORT_PROMPT,
     ]
 
-    calm = await ask(prefill, [5], 3000, sampling=SEEDED)
+    baseline = await ask(prefill, [5], 3000, sampling=SEEDED)
     async with stream(prefill, [5], 3000, sampling=SEEDED) as call:
         before = [await call.read()]
         await ask(prefill, [6] * 2000)
         moved = Answer(before + await rest_of(call))
-    assert (calm.route.disaggregated, moved.route.disaggregated) == (False, True)
-    assert moved.tokens == calm.tokens
+    assert (baseline.route.disaggregated, moved.route.disaggregated) == (False, True)
+    assert moved.tokens == baseline.tokens
     assert_pools_empty(prefill, decode)
 
 

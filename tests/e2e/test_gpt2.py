@@ -1,4 +1,4 @@
-"""A real model that runs through transformers' own code."""
+"""A real model on the transformers backend."""
 
 import asyncio
 

@@ -25,21 +25,21 @@ from tests.models import save_vision_model
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 # 30,000 pixels square, with a frame that is cleared to the background as the file is opened.
-VAST_GIF = b"GIF89a0u0u\x80\0\0\0\0\0\xff\0\xff!\xf9\4\x08\0\0\0\0,\0\0\0\x000u0u\0\2\2D\1\0;"
+HUGE_GIF = b"GIF89a0u0u\x80\0\0\0\0\0\xff\0\xff!\xf9\4\x08\0\0\0\0,\0\0\0\x000u0u\0\2\2D\1\0;"
 
 
-def encoded(image, form="PNG"):
-    image.save(data := io.BytesIO(), form)
+def encoded(image, image_format="PNG"):
+    image.save(data := io.BytesIO(), image_format)
     return data.getvalue()
 
 
-def noise(seed, width=50, height=40, form="PNG"):
+def noise(seed, width=50, height=40, image_format="PNG"):
     pixels = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
-    return encoded(Image.fromarray(pixels), form)
+    return encoded(Image.fromarray(pixels), image_format)
 
 
-def claiming(width, height):
-    """A PNG whose header says so."""
+def png_claiming_size(width, height):
+    """A small PNG whose header claims this size."""
     header = b"IHDR" + struct.pack(">II", width, height) + (data := noise(0))[24:29]
     return data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:]
 
@@ -50,13 +50,13 @@ def chat(*parts):
 
 
 @functools.lru_cache(1)
-def truth(model):
+def reference_model(model):
     loaded = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
     return AutoProcessor.from_pretrained(model), loaded
 
 
 def true_answer(model, count, *parts):
-    processor, loaded = truth(model)
+    processor, loaded = reference_model(model)
     content = [
         {"type": "text", "text": it} if isinstance(it, str) else {"type": "image"} for it in parts
     ]
@@ -70,10 +70,10 @@ def true_answer(model, count, *parts):
 
 
 @pytest.fixture(scope="module")
-def site(start_shared, tmp_path_factory):
+def cluster(start_shared, tmp_path_factory):
     model = save_vision_model(tmp_path_factory.mktemp("vision"))
     nodes = [start_shared("decode", model, "--kv-blocks=256", fault="slow") for _ in range(2)]
-    flags = ["--kv-blocks=256", "--max-num-batched-tokens=7"]  # Steps end within an image.
+    flags = ["--kv-blocks=256", "--max-num-batched-tokens=7"]  # Prefill chunks end mid-image.
     prefill = start_shared(
         "prefill", model, *flags, f"--decode={nodes[0].address},{nodes[1].address}"
     )
@@ -91,76 +91,78 @@ def site(start_shared, tmp_path_factory):
     ],
     ids=["none", "one", "two"],
 )
-async def test_an_answer_is_transformers(site, parts):
-    answer = await ask(site.prefill, None, 12, chat=chat(*parts))
-    assert answer.tokens == true_answer(site.model, 12, *parts) and answer.route.disaggregated
+async def test_greedy_output_matches_transformers(cluster, parts):
+    answer = await ask(cluster.prefill, None, 12, chat=chat(*parts))
+    assert answer.tokens == true_answer(cluster.model, 12, *parts) and answer.route.disaggregated
     assert ("encode" in [stage.name for stage in answer.stages]) == (len(parts) > 1)
 
 
-async def test_two_images_under_the_same_words_share_only_what_comes_before_them(site):
-    async def tell(seed):
+async def test_prompts_that_differ_in_an_image_share_only_the_prefix_before_it(cluster):
+    async def describe(seed):
         parts = [
             "Thirty-two tokens or more lead.",
             noise(seed),
             "Say what it shows, in a few words.",
         ]
-        answer = await ask(site.prefill, None, chat=chat(*parts), routing_key="same node")
-        assert answer.tokens == true_answer(site.model, 8, *parts)
+        answer = await ask(cluster.prefill, None, chat=chat(*parts), routing_key="same node")
+        assert answer.tokens == true_answer(cluster.model, 8, *parts)
         return answer
 
-    first, other, again = await tell(4), await tell(5), await tell(4)
+    first, other, again = await describe(4), await describe(5), await describe(4)
     assert first.tokens != other.tokens
     assert [it.usage.cached_tokens for it in (first, other)] == [0, 32]
     assert again.usage.cached_tokens > 80
     assert again.route.transferred_bytes < other.route.transferred_bytes
 
 
-async def test_a_data_url_is_an_image_and_no_other_url_is_fetched(site):
+async def test_a_data_url_is_an_image_and_no_other_url_is_fetched(cluster):
     def post(url):
         content = [
             {"type": "image_url", "image_url": {"url": url}},
             {"type": "text", "text": "What?"},
         ]
         body = {"messages": [{"role": "user", "content": content}], "return_token_ids": True}
-        return site.prefill.post("/v1/chat/completions", body | {"temperature": 0, "max_tokens": 5})
+        return cluster.prefill.post(
+            "/v1/chat/completions", body | {"temperature": 0, "max_tokens": 5}
+        )
 
     _, answer = post(f"data:image/png;base64,{base64.b64encode(noise(1)).decode()}")
-    assert answer["choices"][0]["token_ids"] == true_answer(site.model, 5, noise(1), "What?")
+    assert answer["choices"][0]["token_ids"] == true_answer(cluster.model, 5, noise(1), "What?")
     assert len(answer["prompt_token_ids"]) == answer["usage"]["prompt_tokens"]
     for url, words in (
-        (f"http://{site.prefill.http}/live", "fetches nothing"),
+        (f"http://{cluster.prefill.http}/live", "fetches nothing"),
         ("data:;base64,a", "base64"),
     ):
         status, refusal = post(url)
         assert status == 400 and words in refusal["error"]["message"]
 
 
-async def test_a_bad_image_is_refused_with_its_cause(site):
+async def test_a_bad_image_is_refused_with_its_cause(cluster):
     for parts, words in [
         ([b"no image"], "none of JPEG"),
         ([b""], "none of JPEG"),
         ([noise(0), noise(0)[:-999]], "image 2 cannot be used"),
-        ([noise(0, form="TIFF")], "none of JPEG"),
-        ([claiming(6001, 6000)], "limit of 36,000,000 pixels"),
-        ([VAST_GIF], "limit of 36,000,000 pixels"),
+        ([noise(0, image_format="TIFF")], "none of JPEG"),
+        ([png_claiming_size(6001, 6000)], "limit of 36,000,000 pixels"),
+        ([HUGE_GIF], "limit of 36,000,000 pixels"),
         ([noise(0)] * 17, "the limit is 16"),
         ([noise(0), "<image>"], "image token 2 times"),
     ]:
         with fails("INVALID_ARGUMENT", "INVALID_FIELD", words):
-            await ask(site.prefill, None, chat=chat(*parts))
+            await ask(cluster.prefill, None, chat=chat(*parts))
 
 
-async def test_an_answer_about_an_image_outlives_its_node(site):
+async def test_a_request_with_an_image_survives_a_failover(cluster):
     def kill():
-        next(node for node in site.nodes if node.metric("requests_running")).kill()
+        next(node for node in cluster.nodes if node.metric("requests_running")).kill()
 
-    assert_pools_empty(*site.nodes)
-    answer = await ask_across(kill, site.prefill, None, 90, chat=chat(noise(6), "Go on."))
-    assert answer.tokens == true_answer(site.model, 90, noise(6), "Go on.")
+    assert_pools_empty(*cluster.nodes)
+    answer = await ask_across(kill, cluster.prefill, None, 90, chat=chat(noise(6), "Go on."))
+    assert answer.tokens == true_answer(cluster.model, 90, noise(6), "Go on.")
 
 
 @pytest.mark.weights
-async def test_smolvlm_gives_transformers_answer(start):
+async def test_smolvlm_matches_transformers(start):
     picture = Image.new("RGB", (400, 100), "white")
     ImageDraw.Draw(picture).ellipse((160, 10, 240, 90), "red")
     flags, parts = (

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 DEBIAN_GO = Path("/usr/share/gocode")
 KEY = "the-examples-key"
 CHAT = {"messages": [{"role": "user", "content": "Name three rivers."}]}
-LONG_TOKENS = 1000  # what the examples ask for in the calls that they cut short
+LONG_TOKENS = 1000  # max_tokens of the calls that the examples cancel or let time out
 OUTPUT = re.compile(
     r"(?P<text>.*)\ntokens: (?P<tokens>\d+)\n"
     r"deadline: (DeadlineExceeded|DEADLINE_EXCEEDED)\n"
@@ -55,7 +55,7 @@ def go(examples):
     else:
         run("go", "mod", "tidy", cwd=folder)
         mode = {}
-    unoptimised = "-gcflags=google.golang.org/...=-N -l"  # with GOGC, it halves a first build
+    unoptimised = "-gcflags=google.golang.org/...=-N -l"  # With GOGC, halves a cold build.
     run("go", "build", unoptimised, "-o", program, cwd=folder, GOGC="800", **mode)
     return [program]
 

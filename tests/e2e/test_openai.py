@@ -27,7 +27,7 @@ UNENFORCEABLE = {"function": {"name": "c", "parameters": {"not": {"required": ["
 
 
 @pytest.fixture(scope="module")
-def site(start_shared, tiny):
+def cluster(start_shared, tiny):
     flags = ["--kv-blocks=2048", "--served-model-name=org/tiny", "--vllm-metrics"]
     decode = start_shared("decode", tiny, *flags)
     prefill = start_shared(
@@ -64,9 +64,9 @@ def site(start_shared, tiny):
     assert_pools_empty(prefill)
 
 
-def test_a_chat_gives_grpc_s_tokens_whole_and_streamed(site):
+def test_a_chat_gives_grpc_s_tokens_whole_and_streamed(cluster):
     sampling = {"max_tokens": 24, "temperature": 1, "seed": 5, "n": 2, "top_k": 40, "min_tokens": 9}
-    truth = site.grpc.complete(chat={"messages": ASK}, sampling=sampling | {"logprobs": 2})
+    truth = cluster.grpc.complete(chat={"messages": ASK}, sampling=sampling | {"logprobs": 2})
     assert truth.route.disaggregated
     body = sampling | {
         "messages": ASK,
@@ -74,57 +74,65 @@ def test_a_chat_gives_grpc_s_tokens_whole_and_streamed(site):
         "top_logprobs": 2,
         "return_token_ids": True,
     }
-    whole = ChatCompletion.model_validate(site.post(CHAT, body)[1], strict=True)
-    events = site.post(CHAT, body | {"stream": True, "stream_options": {"include_usage": True}})[1]
+    whole = ChatCompletion.model_validate(cluster.post(CHAT, body)[1], strict=True)
+    events = cluster.post(CHAT, body | {"stream": True, "stream_options": {"include_usage": True}})[
+        1
+    ]
     *chunks, last = (ChatCompletionChunk.model_validate(it, strict=True) for it in events)
-    for index, wanted in enumerate(truth.choices):
+    for index, expected in enumerate(truth.choices):
         choice = whole.choices[index]
         parts = [it.choices[0] for it in chunks if it.choices[0].index == index]
-        assert choice.token_ids == [it.token_ids[0] for it in parts[1:]] == wanted.token_ids
-        assert choice.message.content == "".join(it.delta.content for it in parts) == wanted.text
-        assert [it.finish_reason for it in parts if it.finish_reason] == [wanted.finish_reason]
+        assert choice.token_ids == [it.token_ids[0] for it in parts[1:]] == expected.token_ids
+        assert choice.message.content == "".join(it.delta.content for it in parts) == expected.text
+        assert [it.finish_reason for it in parts if it.finish_reason] == [expected.finish_reason]
         assert parts[0].delta.role == "assistant"
-        scores = choice.logprobs.content
-        assert scores == [it.logprobs.content[0] for it in parts[1:]]
-        assert [it.logprob for it in scores] == [it.logprob for it in wanted.logprobs]
-        raw = b"".join(bytes(it.bytes) for it in scores if it.token not in ("<s>", "</s>"))
-        assert raw.decode(errors="replace").startswith(wanted.text)
+        logprobs = choice.logprobs.content
+        assert logprobs == [it.logprobs.content[0] for it in parts[1:]]
+        assert [it.logprob for it in logprobs] == [it.logprob for it in expected.logprobs]
+        raw = b"".join(bytes(it.bytes) for it in logprobs if it.token not in ("<s>", "</s>"))
+        assert raw.decode(errors="replace").startswith(expected.text)
     assert last.usage == whole.usage and not last.choices and not any(it.usage for it in chunks)
     assert whole.usage.completion_tokens == truth.usage.completion_tokens
     assert whole.usage.prompt_tokens_details.cached_tokens == 48
 
 
-def test_the_package_s_own_forms_and_nulls_are_taken(site):
-    asking = {"model": "org/tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
-    plain = site.api.chat.completions.create(messages=ASK, max_tokens=30, **asking)
+def test_the_openai_package_s_request_forms_and_nulls_are_accepted(cluster):
+    fields = {"model": "org/tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
+    plain = cluster.api.chat.completions.create(messages=ASK, max_tokens=30, **fields)
     text = plain.choices[0].message.content
     stop = next(mark for mark in text[3:] if mark != "\ufffd")
     parts = [{"role": "user", "content": [{"type": "text", "text": ASK[0]["content"]}]}]
-    idle = dict.fromkeys(("tools", "tool_choice", "n", "seed", "logit_bias", "max_tokens"))
-    other = site.api.chat.completions.create(
-        messages=parts, max_completion_tokens=30, stop=stop, user="u", store=False, **idle, **asking
+    nulls = dict.fromkeys(("tools", "tool_choice", "n", "seed", "logit_bias", "max_tokens"))
+    other = cluster.api.chat.completions.create(
+        messages=parts,
+        max_completion_tokens=30,
+        stop=stop,
+        user="u",
+        store=False,
+        **nulls,
+        **fields,
     )
     assert other.choices[0].message.content == text.partition(stop)[0]
     assert (plain.choices[0].finish_reason, other.choices[0].finish_reason) == ("length", "stop")
 
 
-def test_a_batch_echoes_its_prompts_with_transformers_logprobs(site, tiny):
+def test_a_batch_echoes_its_prompts_with_transformers_logprobs(cluster, tiny):
     prompts = [[BOS, 5, 6, 7], [BOS, *range(40, 70)], *([BOS, it] for it in range(6))]
     body = {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 2, "n": 2, "seed": 1}
     body |= {"return_token_ids": True, "ignore_eos": True}
-    whole, events = site.post(TEXT, body)[1], site.post(TEXT, body | {"stream": True})[1]
+    whole, events = cluster.post(TEXT, body)[1], cluster.post(TEXT, body | {"stream": True})[1]
     assert [choice["index"] for choice in whole["choices"]] == list(range(16))
     for index, choice in enumerate(whole["choices"]):
-        tokens, scores = prompts[index // 2] + choice["token_ids"], choice["logprobs"]
+        tokens, logprobs = prompts[index // 2] + choice["token_ids"], choice["logprobs"]
         truth = true_logits(tiny, tokens).log_softmax(-1)[range(len(tokens) - 1), tokens[1:]]
-        assert scores["token_logprobs"][0] is scores["top_logprobs"][0] is None
-        assert scores["token_logprobs"][1:] == pytest.approx(truth.tolist(), abs=1e-3)
-        assert {len(column) for column in scores.values()} == {len(tokens)}
+        assert logprobs["token_logprobs"][0] is logprobs["top_logprobs"][0] is None
+        assert logprobs["token_logprobs"][1:] == pytest.approx(truth.tolist(), abs=1e-3)
+        assert {len(column) for column in logprobs.values()} == {len(tokens)}
         parts = [it["choices"][0] for it in events if it["choices"][0]["index"] == index]
         assert "".join(part["text"] for part in parts) == choice["text"]
-        assert [it for part in parts for it in part["logprobs"]["tokens"]] == scores["tokens"]
+        assert [it for part in parts for it in part["logprobs"]["tokens"]] == logprobs["tokens"]
     assert whole["usage"]["prompt_tokens"] == sum(map(len, prompts))
-    scored = site.api.completions.create(
+    scored = cluster.api.completions.create(
         model="", prompt="héy", echo=True, logprobs=0, max_tokens=0
     )
     assert scored.choices[0].text == "héy"
@@ -132,92 +140,115 @@ def test_a_batch_echoes_its_prompts_with_transformers_logprobs(site, tiny):
     assert scored.choices[0].logprobs.text_offset == [0, 0, 1, 2, 2]
 
 
-def test_a_stream_that_holds_text_back_has_the_whole_answers_offsets(site):
+def test_a_stream_that_holds_text_back_has_the_whole_answers_offsets(cluster):
     body = {"prompt": "a", "guided_choice": ["abéd"], "stop": "bézz", "logprobs": 0}
-    whole = site.post(TEXT, body)[1]["choices"][0]["logprobs"]["text_offset"]
-    chunks = [it["choices"][0]["logprobs"] for it in site.post(TEXT, body | {"stream": True})[1]]
+    whole = cluster.post(TEXT, body)[1]["choices"][0]["logprobs"]["text_offset"]
+    chunks = [it["choices"][0]["logprobs"] for it in cluster.post(TEXT, body | {"stream": True})[1]]
     assert [at for it in chunks for at in it["text_offset"]] == whole == [0, 1, 2, 3, 3, 4]
 
 
-def test_a_completion_has_16_tokens_unless_told_otherwise(site):
+def test_a_completion_defaults_to_16_tokens(cluster):
     body = {"prompt": "a", "ignore_eos": True, "temperature": 0, "logprobs": 2}
-    answer = Completion.model_validate(site.post(TEXT, body)[1], strict=True)
-    truth = site.grpc.complete(
+    answer = Completion.model_validate(cluster.post(TEXT, body)[1], strict=True)
+    truth = cluster.grpc.complete(
         prompt="a", sampling={"max_tokens": 16, "ignore_eos": True, "top_k": 1}
     )
     assert (answer.choices[0].text, answer.usage.completion_tokens) == (truth.text, 16)
 
 
-def test_a_response_format_is_enforced(site):
-    form = {"type": "json_schema", "json_schema": {"name": "s", "schema": {"enum": [{"a": 1}]}}}
-    answer = site.api.chat.completions.create(model="org/tiny", messages=ASK, response_format=form)
+def test_a_response_format_is_enforced(cluster):
+    response_format = {
+        "type": "json_schema",
+        "json_schema": {"name": "s", "schema": {"enum": [{"a": 1}]}},
+    }
+    answer = cluster.api.chat.completions.create(
+        model="org/tiny", messages=ASK, response_format=response_format
+    )
     assert json.loads(answer.choices[0].message.content) == {"a": 1}
     body = {"prompt": "a", "structured_outputs": {"choice": ["yes"]}}
-    assert site.post(TEXT, body)[1]["choices"][0]["text"] == "yes"
-    form = {"type": "json_object", "schema": {"type": "string", "const": "a", "format": "path"}}
+    assert cluster.post(TEXT, body)[1]["choices"][0]["text"] == "yes"
+    response_format = {
+        "type": "json_object",
+        "schema": {"type": "string", "const": "a", "format": "path"},
+    }
     assert (
-        site.post(TEXT, {"prompt": "a", "response_format": form})[1]["choices"][0]["text"] == '"a"'
+        cluster.post(TEXT, {"prompt": "a", "response_format": response_format})[1]["choices"][0][
+            "text"
+        ]
+        == '"a"'
     )
 
 
-@pytest.mark.parametrize("wish", ["required", {"type": "function", "function": {"name": "b"}}])
-def test_a_required_call_comes_whole_and_streamed_and_can_be_answered(site, wish):
-    asking = {"model": "org/tiny", "messages": ASK, "tools": TOOLS, "tool_choice": wish, "seed": 3}
-    asking["stop"] = "\n"  # which the call's own markup has
-    whole = ChatCompletion.model_validate(site.post(CHAT, asking)[1], strict=True).choices[0]
-    with site.api.chat.completions.stream(**asking) as stream:
+@pytest.mark.parametrize(
+    "tool_choice", ["required", {"type": "function", "function": {"name": "b"}}]
+)
+def test_a_required_call_comes_whole_and_streamed_and_can_be_answered(cluster, tool_choice):
+    fields = {
+        "model": "org/tiny",
+        "messages": ASK,
+        "tools": TOOLS,
+        "tool_choice": tool_choice,
+        "seed": 3,
+    }
+    fields["stop"] = "\n"  # occurs in the call's markup, which must not be cut short
+    whole = ChatCompletion.model_validate(cluster.post(CHAT, fields)[1], strict=True).choices[0]
+    with cluster.api.chat.completions.stream(**fields) as stream:
         streamed = stream.get_final_completion().choices[0]
     calls = [
         [(it.function.name, json.loads(it.function.arguments)) for it in choice.message.tool_calls]
         for choice in (whole, streamed)
     ]
-    assert calls[0] == calls[1] and all(list(given) == ["on"] for _, given in calls[0])
-    assert wish == "required" or [name for name, _ in calls[0]] == ["b"]
+    assert calls[0] == calls[1] and all(list(arguments) == ["on"] for _, arguments in calls[0])
+    assert tool_choice == "required" or [name for name, _ in calls[0]] == ["b"]
     assert {whole.finish_reason, streamed.finish_reason} == {"tool_calls"}
     assert whole.message.content is None
     result = {"role": "tool", "tool_call_id": whole.message.tool_calls[0].id, "content": "done"}
-    asking |= {"messages": [*ASK, whole.message, result], "tool_choice": "auto", "max_tokens": 1}
-    assert site.api.chat.completions.create(**asking).usage.completion_tokens == 1
+    fields |= {"messages": [*ASK, whole.message, result], "tool_choice": "auto", "max_tokens": 1}
+    assert cluster.api.chat.completions.create(**fields).usage.completion_tokens == 1
 
 
-def test_a_call_that_is_resumed_half_way_joins_up(site):
+def test_a_tool_call_resumed_half_way_continues_its_arguments(cluster):
     tools = [{"name": "a", "parameters": json.dumps(SWITCH)}]
-    asking = {
+    fields = {
         "chat": {"messages": ASK, "tools": tools, "required_tool": "a"},
         "sampling": {"seed": 1},
     }
-    truth = site.grpc.complete(**asking)
+    truth = cluster.grpc.complete(**fields)
     resume = [{"token_ids": truth.token_ids[: len('<tool_call>\n{"name": "a", "arguments": {"o')]}]
     rest = [
-        it for message in site.grpc.generate(**asking, resume=resume) for it in message.tool_calls
+        it
+        for message in cluster.grpc.generate(**fields, resume=resume)
+        for it in message.tool_calls
     ]
     assert '{"o' + "".join(it.arguments for it in rest) == truth.choices[0].tool_calls[0].arguments
     assert not any(it.id or it.index for it in rest)
 
 
-def test_thinking_that_the_prompt_leaves_open_comes_as_reasoning(site):
+def test_thinking_that_the_prompt_leaves_open_comes_as_reasoning(cluster):
     body = {"messages": [*ASK, {"role": "assistant", "content": "<think>"}], "max_tokens": 9}
     body |= {"continue_final_message": True, "logit_bias": {"64": 100}}
-    message = site.post(CHAT, body)[1]["choices"][0]["message"]
+    message = cluster.post(CHAT, body)[1]["choices"][0]["message"]
     assert (message["reasoning_content"], message["content"]) == ("a" * 9, "")
-    deltas = [it["choices"][0]["delta"] for it in site.post(CHAT, body | {"stream": True})[1]]
+    deltas = [it["choices"][0]["delta"] for it in cluster.post(CHAT, body | {"stream": True})[1]]
     assert "".join(it.get("reasoning_content", "") for it in deltas) == "a" * 9
 
 
-def test_embeddings_models_and_tokens(site):
-    truth = torch.tensor([list(it) for it in site.grpc.embed(["one", "two"])])
-    packed = site.api.embeddings.create(model="org/tiny", input=["one", "two"])
-    plain = site.post("/v1/embeddings", {"input": ["one", "two"]})[1]
+def test_embeddings_models_and_tokens(cluster):
+    truth = torch.tensor([list(it) for it in cluster.grpc.embed(["one", "two"])])
+    packed = cluster.api.embeddings.create(model="org/tiny", input=["one", "two"])
+    plain = cluster.post("/v1/embeddings", {"input": ["one", "two"]})[1]
     for answer in (packed, CreateEmbeddingResponse.model_validate(plain, strict=True)):
         assert torch.equal(torch.tensor([it.embedding for it in answer.data]), truth)
         assert answer.usage.total_tokens == 8
-    (model,) = site.api.models.list()
-    assert Model.model_validate(model.to_dict()) == site.api.models.retrieve("org/tiny")
-    counted = site.post("/tokenize", {"messages": ASK})[1]
+    (model,) = cluster.api.models.list()
+    assert Model.model_validate(model.to_dict()) == cluster.api.models.retrieve("org/tiny")
+    counted = cluster.post("/tokenize", {"messages": ASK})[1]
     assert (counted["count"], counted["max_model_len"]) == (len(counted["tokens"]), 4096)
-    text = site.post("/detokenize", {"tokens": counted["tokens"]})[1]["prompt"]
+    text = cluster.post("/detokenize", {"tokens": counted["tokens"]})[1]["prompt"]
     assert text == f"<s>[user]{ASK[0]['content']}[assistant]"
-    assert site.post("/tokenize", {"prompt": "a", "add_special_tokens": False})[1]["tokens"] == [64]
+    assert cluster.post("/tokenize", {"prompt": "a", "add_special_tokens": False})[1]["tokens"] == [
+        64
+    ]
 
 
 @pytest.mark.parametrize(
@@ -263,59 +294,59 @@ def test_embeddings_models_and_tokens(site):
         ("/v1/other", {}, 404, CHAT),
     ],
 )
-def test_an_error_has_its_status_and_openai_s_shape(site, path, body, status, words):
-    response, answer = site.post(path, body)
+def test_an_error_has_its_status_and_openai_s_shape(cluster, path, body, status, words):
+    response, answer = cluster.post(path, body)
     assert (response.status, set(answer["error"])) == (status, {"message", "type", "param", "code"})
     assert words in answer["error"]["message"]
 
 
-def test_garbage_is_refused_without_a_traceback(site):
-    assert site.post(TEXT, b"{}", Content_Encoding="gzip")[0].status == 400
-    with site.send(TEXT, b"{}", Content_Length="many") as link:
+def test_garbage_is_refused_without_a_traceback(cluster):
+    assert cluster.post(TEXT, b"{}", Content_Encoding="gzip")[0].status == 400
+    with cluster.send(TEXT, b"{}", Content_Length="many") as link:
         assert link.getresponse().status == 400
-    assert "Traceback" not in site.prefill.log.read_text()
+    assert "Traceback" not in cluster.prefill.log.read_text()
 
 
-def test_a_loading_server_says_so(site):
-    status, text = site.while_loading
+def test_a_loading_server_returns_503(cluster):
+    status, text = cluster.while_loading
     assert (status, json.loads(text)["error"]["code"]) == (503, "loading")
 
 
-def test_a_full_server_refuses_and_a_closed_connection_cancels(site):
+def test_a_full_server_refuses_and_a_closed_connection_cancels(cluster):
     def gauge(name):
         line = f'vllm:{name}{{model_name="org/tiny"}} '
-        return float(site.prefill.get("/metrics")[1].partition(f"\n{line}")[2].split()[0])
+        return float(cluster.prefill.get("/metrics")[1].partition(f"\n{line}")[2].split()[0])
 
     with contextlib.ExitStack() as links:
         for number in range(4):
             body = LONG | {"stream": number > 1}
-            links.enter_context(site.send(TEXT, body, X_Request_Id=f"id{number}"))
-        wait_for(lambda: site.decode.metric("requests_running") == 4)
-        site.decode.admin("Pause")
-        before = site.decode.metric("generated_tokens_total")
+            links.enter_context(cluster.send(TEXT, body, X_Request_Id=f"id{number}"))
+        wait_for(lambda: cluster.decode.metric("requests_running") == 4)
+        cluster.decode.admin("Pause")
+        before = cluster.decode.metric("generated_tokens_total")
         wait_for(lambda: gauge("kv_cache_usage_perc") > 0)
         assert (gauge("num_requests_running"), gauge("num_requests_waiting")) == (4, 0)
-        response, _ = site.post(TEXT, LONG | {"stream": True})
+        response, _ = cluster.post(TEXT, LONG | {"stream": True})
         assert response.status == 429 and int(response.headers["Retry-After"]) >= 1
-        assert site.post(TEXT, LONG, X_Request_Id="id0")[0].status == 409
-    assert_pools_empty(site.prefill, site.decode)
-    site.decode.admin("Resume")
-    assert site.decode.metric("generated_tokens_total") <= before + 4
+        assert cluster.post(TEXT, LONG, X_Request_Id="id0")[0].status == 409
+    assert_pools_empty(cluster.prefill, cluster.decode)
+    cluster.decode.admin("Resume")
+    assert cluster.decode.metric("generated_tokens_total") <= before + 4
 
 
-def test_a_request_keeps_its_id_and_a_late_failure_is_an_event(site):
+def test_a_request_keeps_its_id_and_a_mid_stream_failure_is_an_sse_event(cluster):
     with ThreadPoolExecutor(1) as thread:
-        answer = thread.submit(site.post, TEXT, LONG | {"stream": True}, X_Request_Id="mine")
-        wait_for(lambda: site.decode.metric("requests_running"))
-        site.prefill.call(InferenceServiceStub, "Abort", pb.AbortRequest(request_id="mine"))
+        answer = thread.submit(cluster.post, TEXT, LONG | {"stream": True}, X_Request_Id="mine")
+        wait_for(lambda: cluster.decode.metric("requests_running"))
+        cluster.prefill.call(InferenceServiceStub, "Abort", pb.AbortRequest(request_id="mine"))
         response, events = answer.result()
     assert (response.headers["X-Request-Id"], events[0]["id"]) == ("mine", "cmpl-mine")
     assert events[-1]["error"]["code"] == "aborted"
 
 
-def test_without_a_decode_node_the_status_is_503(site):
-    site.decode.admin("Drain")
-    wait_for(lambda: not site.prefill.ready())
+def test_without_a_decode_node_the_status_is_503(cluster):
+    cluster.decode.admin("Drain")
+    wait_for(lambda: not cluster.prefill.ready())
     with pytest.raises(openai.InternalServerError) as caught:
-        site.api.chat.completions.create(model="org/tiny", messages=ASK, stream=True)
-    assert caught.value.status_code == 503 and site.decode.address in caught.value.message
+        cluster.api.chat.completions.create(model="org/tiny", messages=ASK, stream=True)
+    assert caught.value.status_code == 503 and cluster.decode.address in caught.value.message

@@ -1,4 +1,4 @@
-"""Servers with all that operators turn on: mutual TLS, keys, a file of nodes, traces, JSON logs."""
+"""Servers with every operator feature on: mutual TLS, keys, file discovery, traces, JSON logs."""
 
 import contextlib
 import http.client
@@ -35,13 +35,13 @@ ENVIRONMENT = {f"KVRELAY_{name}": key for name, key in KEYS.items()}
 SHORT = {"max_tokens": 8, "ignore_eos": True, "temperature": 0}
 
 
-def bearing(name):
+def bearer(name):
     return [("authorization", f"Bearer {KEYS.get(name, name)}")]
 
 
 @pytest.fixture(scope="module")
-def site(start_shared, tiny, tmp_path_factory):
-    folder, authority, spans = tmp_path_factory.mktemp("site"), trustme.CA(), []
+def cluster(start_shared, tiny, tmp_path_factory):
+    folder, authority, spans = tmp_path_factory.mktemp("cluster"), trustme.CA(), []
 
     def issue(*names):
         identity = authority.issue_cert("127.0.0.1", "nodes.test", *names)
@@ -115,14 +115,14 @@ def site(start_shared, tiny, tmp_path_factory):
 
 class WithKey(grpc.StreamStreamClientInterceptor):
     def intercept_stream_stream(self, continuation, details, requests):
-        return continuation(details._replace(metadata=bearing("ADMIN_KEY")), requests)
+        return continuation(details._replace(metadata=bearer("ADMIN_KEY")), requests)
 
 
 @pytest.mark.parametrize("role", ["prefill", "decode"])
-def test_every_method_and_route_is_closed_without_its_credential(site, role):
-    server, closed = getattr(site, role), 0
+def test_every_method_and_route_is_closed_without_its_credential(cluster, role):
+    server, closed = getattr(cluster, role), 0
     opens = {"Inference": "API_KEY", "Phase": "ADMIN_KEY", "Admin": "ADMIN_KEY"}
-    with site.channel(server) as channel:
+    with cluster.channel(server) as channel:
         database = ProtoReflectionDescriptorDatabase(grpc.intercept_channel(channel, WithKey()))
         pool = DescriptorPool(database)
         for service in map(pool.FindServiceByName, database.get_services()):
@@ -131,7 +131,7 @@ def test_every_method_and_route_is_closed_without_its_credential(site, role):
                 right = {"ADMIN_KEY", "API_KEY" if role == "prefill" else "NODE_SECRET"}
             for method in service.methods if service.name != "Health" else ():
                 call = channel.stream_stream(f"/{service.full_name}/{method.name}")
-                for metadata in [[], bearing("s3cret"), *map(bearing, KEYS.keys() - right)]:
+                for metadata in [[], bearer("s3cret"), *map(bearer, KEYS.keys() - right)]:
                     with fails("UNAUTHENTICATED", "UNAUTHENTICATED"):
                         next(call(iter([]), metadata=metadata, timeout=10))
                 closed += 1
@@ -145,17 +145,17 @@ def test_every_method_and_route_is_closed_without_its_credential(site, role):
         assert server.get(path)[0] == {"prefill": 403, "decode": 404}[role]
 
 
-def test_the_openai_routes_need_tls_a_certificate_and_a_key(site):
+def test_the_openai_routes_need_tls_a_certificate_and_a_key(cluster):
     def models(key, certified=True):
-        context = ssl.create_default_context(cafile=site.folder / "ca")
+        context = ssl.create_default_context(cafile=cluster.folder / "ca")
         if certified:
-            context.load_cert_chain(site.folder / "cert", site.folder / "key")
-        connection = http.client.HTTPSConnection(site.prefill.http, context=context, timeout=30)
+            context.load_cert_chain(cluster.folder / "cert", cluster.folder / "key")
+        connection = http.client.HTTPSConnection(cluster.prefill.http, context=context, timeout=30)
         with contextlib.closing(connection):
             connection.request("GET", "/v1/models", headers={"Authorization": f"Bearer {key}"})
             return (response := connection.getresponse()).status, json.load(response)
 
-    assert models(KEYS["API_KEY"])[1]["data"][0]["id"] == site.tiny
+    assert models(KEYS["API_KEY"])[1]["data"][0]["id"] == cluster.tiny
     for key in ("", "wr\xf6ng", KEYS["ADMIN_KEY"], KEYS["NODE_SECRET"]):
         status, body = models(key)
         assert (status, body["error"]["code"]) == (401, "invalid_api_key")
@@ -163,47 +163,49 @@ def test_the_openai_routes_need_tls_a_certificate_and_a_key(site):
         models(KEYS["API_KEY"], certified=False)
 
 
-def test_a_caller_needs_tls_and_a_certificate_and_a_new_one_is_served_at_once(site):
-    anonymous = grpc.ssl_channel_credentials((site.folder / "ca").read_bytes())
+def test_a_caller_needs_mutual_tls_and_a_rotated_certificate_is_served_at_once(cluster):
+    anonymous = grpc.ssl_channel_credentials((cluster.folder / "ca").read_bytes())
     for credentials in (None, anonymous):
-        client = kvrelay.Client(site.prefill.address, api_key="other", credentials=credentials)
+        client = kvrelay.Client(cluster.prefill.address, api_key="other", credentials=credentials)
         with client, pytest.raises(kvrelay.ServerError):
             client.model_info()
 
     def check():
-        with site.channel(site.prefill, ("grpc.ssl_target_name_override", "new.test")) as channel:
+        with cluster.channel(
+            cluster.prefill, ("grpc.ssl_target_name_override", "new.test")
+        ) as channel:
             return health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
 
     with pytest.raises(grpc.RpcError):
         check()
-    site.issue("new.test")
+    cluster.issue("new.test")
     assert check().status == 1
 
 
-def test_keys_follow_their_file(site):
+def test_api_keys_are_reloaded_when_their_file_changes(cluster):
     def opens(key):
-        with site.client(key) as client:
+        with cluster.client(key) as client:
             try:
                 return bool(client.model_info().model)
             except kvrelay.RequestError:
                 return False
 
     assert (opens("other"), opens("third")) == (True, False)
-    (site.folder / "api-keys").write_text("s3cret-client\nthird\n")
+    (cluster.folder / "api-keys").write_text("s3cret-client\nthird\n")
     wait_for(lambda: opens("third"))
     assert not opens("other")
 
 
-def test_a_request_has_one_trace_and_its_id_in_both_logs_without_its_text(site):
+def test_a_request_has_one_trace_and_its_id_in_both_logs_without_its_text(cluster):
     trace_id, parent_id = os.urandom(16), os.urandom(8)
-    metadata = [*bearing("API_KEY"), ("traceparent", f"00-{trace_id.hex()}-{parent_id.hex()}-01")]
-    sampling = SHORT | {"max_tokens": 250}  # It outlasts --max-connection-age.
+    metadata = [*bearer("API_KEY"), ("traceparent", f"00-{trace_id.hex()}-{parent_id.hex()}-01")]
+    sampling = SHORT | {"max_tokens": 250}  # runs longer than --max-connection-age
     request = inference_pb2.GenerateRequest(request_id="mine", prompt="private", sampling=sampling)
-    with site.channel(site.prefill) as channel:
+    with cluster.channel(cluster.prefill) as channel:
         list(inference_pb2_grpc.InferenceServiceStub(channel).Generate(request, metadata=metadata))
 
     def traced():
-        found = {(name, it.name): it for name, it in site.spans if it.trace_id == trace_id}
+        found = {(name, it.name): it for name, it in cluster.spans if it.trace_id == trace_id}
         return len(found) == 9 and found
 
     spans = wait_for(traced)
@@ -213,7 +215,7 @@ def test_a_request_has_one_trace_and_its_id_in_both_logs_without_its_text(site):
     )
     assert (whole.parent_span_id, lease.parent_span_id) == (parent_id, whole.span_id)
     assert spans["kvrelay-prefill", "transfer"].parent_span_id == whole.span_id
-    for server in (site.prefill, site.decode):
+    for server in (cluster.prefill, cluster.decode):
         lines = [
             json.loads(line) for line in server.log.read_text().splitlines() if line[:1] == "{"
         ]
@@ -223,25 +225,27 @@ def test_a_request_has_one_trace_and_its_id_in_both_logs_without_its_text(site):
         assert "private" not in server.log.read_text()
 
 
-def test_status_shows_the_fleet_and_a_profile_its_threads(site):
-    port = f"--port={site.prefill.address.rpartition(':')[2]}"
-    table, as_json = site.run("status", port), site.run("status", port, "--json")
-    assert re.search(rf"decode +{site.decode.address} +0 +0/512 +ucx tcp/lo +ready", table.stdout)
+def test_status_shows_the_fleet_and_a_profile_its_threads(cluster):
+    port = f"--port={cluster.prefill.address.rpartition(':')[2]}"
+    table, as_json = cluster.run("status", port), cluster.run("status", port, "--json")
+    assert re.search(
+        rf"decode +{cluster.decode.address} +0 +0/512 +ucx tcp/lo +ready", table.stdout
+    )
     assert json.loads(as_json.stdout)["info"]["decode_nodes"][0]["total_blocks"] == 512
-    assert site.run("generate", "Hi", port, "--max-tokens=2").returncode == 0
-    assert "needs an API key" in site.run("status", port, KVRELAY_API_KEY="").stderr
-    with site.channel(site.decode) as channel:
+    assert cluster.run("generate", "Hi", port, "--max-tokens=2").returncode == 0
+    assert "needs an API key" in cluster.run("status", port, KVRELAY_API_KEY="").stderr
+    with cluster.channel(cluster.decode) as channel:
         request, stub = (
             admin_pb2.ProfileRequest(duration_ms=100),
             admin_pb2_grpc.AdminServiceStub(channel),
         )
-        stacks = stub.Profile(request, metadata=bearing("ADMIN_KEY")).folded_stacks
+        stacks = stub.Profile(request, metadata=bearer("ADMIN_KEY")).folded_stacks
     assert re.search(r"^engine;.*engine\.loop\.Engine\._serve \d+$", stacks, re.MULTILINE)
 
 
-def test_the_doctor_times_a_transfer_to_each_node_and_says_what_to_change(site, tiny):
-    nodes = [site.decode.address, site.spare.address, f"127.0.0.1:{free_port()}"]
-    result = site.run("doctor", f"--model={tiny}", f"--decode={','.join(nodes)}")
+def test_the_doctor_times_a_transfer_to_each_node_and_says_what_to_change(cluster, tiny):
+    nodes = [cluster.decode.address, cluster.spare.address, f"127.0.0.1:{free_port()}"]
+    result = cluster.run("doctor", f"--model={tiny}", f"--decode={','.join(nodes)}")
     assert result.returncode == 1
     for pattern in (
         r"ok +lanes: .*tcp/lo",
@@ -250,21 +254,21 @@ def test_the_doctor_times_a_transfer_to_each_node_and_says_what_to_change(site, 
         rf"FAIL {nodes[2]}: UNAVAILABLE.*\n +-> check that it runs",
     ):
         assert re.search(pattern, result.stdout), result.stdout + result.stderr
-    assert site.decode.metric("kv_blocks_used") == 0
+    assert cluster.decode.metric("kv_blocks_used") == 0
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus and promtool")
-def test_prometheus_has_every_series_that_the_dashboard_and_the_rules_name(site, tmp_path):
+def test_prometheus_has_every_series_that_the_dashboard_and_the_rules_name(cluster, tmp_path):
     rules, port = DEPLOY / "monitoring/alerts.yaml", free_port()
     subprocess.check_call(["promtool", "check", "rules", rules])
     subprocess.run(
         ["promtool", "check", "metrics"],
-        input=site.prefill.get("/metrics")[1],
+        input=cluster.prefill.get("/metrics")[1],
         text=True,
         check=True,
     )
     targets = [
-        {"targets": [getattr(site, it).http], "labels": {"role": it}}
+        {"targets": [getattr(cluster, it).http], "labels": {"role": it}}
         for it in ("prefill", "decode")
     ]
     job = {"job_name": "kvrelay", "static_configs": targets, "scrape_interval": "1s"}
@@ -309,33 +313,33 @@ def test_prometheus_has_every_series_that_the_dashboard_and_the_rules_name(site,
             server.kill()
 
 
-def test_the_metrics_count_what_happened(site):
+def test_the_metrics_count_what_happened(cluster):
     names = ["first_token_seconds_count", "transfer_size_bytes_sum", "prompt_tokens_total"]
     names += ["cached_tokens_total", "transfer_rate_bytes_per_second_count", "requests_ended_total"]
-    before = [site.prefill.metric(name) for name in names]
-    with site.client() as client:
+    before = [cluster.prefill.metric(name) for name in names]
+    with cluster.client() as client:
         answers = [client.complete(token_ids={"ids": [3] * 40}, sampling=SHORT) for _ in range(2)]
         with pytest.raises(kvrelay.RequestError):
             client.complete(prompt="")
     moved = sum(answer.route.transferred_bytes for answer in answers)
-    counted = [site.prefill.metric(name) - was for name, was in zip(names, before, strict=True)]
+    counted = [cluster.prefill.metric(name) - was for name, was in zip(names, before, strict=True)]
     assert counted == [2, moved, 80, 32, 2, 3]
-    assert site.prefill.metric("errors_total", reason="invalid_field") == 1
+    assert cluster.prefill.metric("errors_total", reason="invalid_field") == 1
 
 
-def test_a_stream_moves_off_a_node_that_is_no_longer_listed(site):
-    with site.client() as client:
+def test_a_stream_moves_off_a_node_that_is_no_longer_listed(cluster):
+    with cluster.client() as client:
         sampling = SHORT | {"max_tokens": 600}
         answer = client.submit(prompt="a", sampling=sampling)
-        wait_for(lambda: site.decode.metric("requests_running") == 1)
-        (site.folder / "nodes").write_text(site.spare.address)
+        wait_for(lambda: cluster.decode.metric("requests_running") == 1)
+        (cluster.folder / "nodes").write_text(cluster.spare.address)
         route = answer.result().route
-        assert (route.decode_node, route.transport) == (site.spare.address, "grpc")
+        assert (route.decode_node, route.transport) == (cluster.spare.address, "grpc")
         assert (route.moves, route.failovers) == (1, 0)
         assert (
             answer.result().text
             == client.complete(prompt="a", sampling=sampling, local_only=True).text
         )
         wait_for(lambda: len(client.server_info().decode_nodes) == 1)
-        (site.folder / "nodes").write_text(f"{site.spare.address}\n{site.decode.address}")
-        wait_for(lambda: site.prefill.metric("decode_nodes_usable") == 2)
+        (cluster.folder / "nodes").write_text(f"{cluster.spare.address}\n{cluster.decode.address}")
+        wait_for(lambda: cluster.prefill.metric("decode_nodes_usable") == 2)

@@ -1,4 +1,4 @@
-"""Pools that hold about two requests."""
+"""Preemption and queueing, with KV pools that hold about two requests."""
 
 import asyncio
 
@@ -17,17 +17,17 @@ def servers(start_shared, tiny):
 
 
 @pytest.mark.parametrize("local", [False, True])
-async def test_twenty_requests_all_finish_as_they_would_alone(servers, local):
+async def test_twenty_requests_give_their_solo_output_despite_preemption(servers, local):
     def request(seed, prompt):
         sampling = {"temperature": 1, "seed": seed}
         return ask(servers[0], prompt, 100, sampling=sampling, local_only=local)
 
     prompts = list(enumerate(random_prompts(0, range(30, 70, 2))))
-    crowd = await asyncio.gather(*(request(*item) for item in prompts))
-    for item, answer in zip(prompts, crowd, strict=True):
+    batch = await asyncio.gather(*(request(*item) for item in prompts))
+    for item, answer in zip(prompts, batch, strict=True):
         assert answer.tokens == (await request(*item)).tokens
         assert (answer.route.disaggregated, answer.route.failovers) == (not local, 0)
-    assert any(answer.route.evictions for answer in crowd)
+    assert any(answer.route.evictions for answer in batch)
     assert servers[1].metric("prompt_tokens_computed_total") == 0
     assert_pools_empty(*servers)
 
@@ -42,7 +42,7 @@ async def test_a_request_may_fill_a_pool_and_a_larger_one_is_refused(servers):
         await ask(prefill, prompt, 125, local_only=True)
 
 
-async def test_waiting_for_room_has_a_limit(start, tiny):
+async def test_a_queued_request_fails_after_max_wait(start, tiny):
     decode = start("decode", tiny, "--max-num-seqs=1", fault="slow")
     prefill = start("prefill", tiny, f"--decode={decode.address}", "--max-wait=1")
     all_ready(prefill)

@@ -1,4 +1,4 @@
-"""The request API on one split pair of a tiny float32 model, beside transformers."""
+"""The request API on one prefill/decode pair with a tiny float32 model, against transformers."""
 
 import asyncio
 import gc
@@ -53,7 +53,7 @@ def channel(pair):
         yield channel
 
 
-def assert_scores(entries, tokens, logits, top, named):
+def assert_logprobs(entries, tokens, logits, top, named):
     assert [entry.token_id for entry in entries] == tokens
     for entry, row in zip(entries, logits, strict=True):
         logprobs = row.log_softmax(-1)
@@ -64,12 +64,12 @@ def assert_scores(entries, tokens, logits, top, named):
         assert np.frombuffer(entry.logits, "<f4") == pytest.approx(row.numpy(), abs=1e-3)
 
 
-def test_logprobs_are_the_models_own(client, tiny):
-    scores = {"logprobs": 4, "logprob_token_ids": [9, 3], "raw_logits": True}
+def test_logprobs_come_from_the_raw_logits_before_sampling_changes_them(client, tiny):
+    logprobs = {"logprobs": 4, "logprob_token_ids": [9, 3], "raw_logits": True}
     changes = {"temperature": 3, "top_k": 5, "repetition_penalty": 2, "regex": "[a-z]{12}"}
-    (choice,) = client.complete(token_ids=IDS, sampling=GREEDY | scores | changes).choices
+    (choice,) = client.complete(token_ids=IDS, sampling=GREEDY | logprobs | changes).choices
     logits = true_logits(tiny, PROMPT + choice.token_ids)[len(PROMPT) - 1 : -1]
-    assert_scores(choice.logprobs, choice.token_ids, logits, 4, [9, 3])
+    assert_logprobs(choice.logprobs, tokens=choice.token_ids, logits=logits, top=4, named=[9, 3])
 
 
 @pytest.mark.parametrize(("offset", "cached"), [(0, 0), (17, 16), (32, 16), (69, 64), (70, 64)])
@@ -79,17 +79,17 @@ def test_prompt_logprobs_come_once_and_are_right_on_a_cache_hit(
 ):
     warmed = client.complete(token_ids=IDS, sampling={"max_tokens": 0})
     assert (warmed.token_ids, warmed.choices[0].finish_reason) == ([], "length")
-    scoring = {"offset": offset, "top": 2, "token_ids": [5], "raw_logits": True}
-    sampling = GREEDY | {"max_tokens": max_tokens, "n": 2, "prompt_logprobs": scoring}
+    prompt_logprobs = {"offset": offset, "top": 2, "token_ids": [5], "raw_logits": True}
+    sampling = GREEDY | {"max_tokens": max_tokens, "n": 2, "prompt_logprobs": prompt_logprobs}
     first, *rest = messages = list(client.generate(token_ids=IDS, sampling=sampling))
     start = max(1, offset)
     logits = true_logits(tiny, PROMPT)[start - 1 : -1]
-    assert_scores(first.prompt_logprobs, PROMPT[start:], logits, 2, [5])
+    assert_logprobs(first.prompt_logprobs, tokens=PROMPT[start:], logits=logits, top=2, named=[5])
     assert not any(message.prompt_logprobs for message in rest)
     assert messages[-1].usage.cached_tokens == cached
 
 
-def test_large_scores_are_cut_into_messages_that_any_client_takes(client, channel):
+def test_large_logprobs_are_split_into_messages_under_grpc_s_size_limit(client, channel):
     sampling = GREEDY | {"max_tokens": 400, "logprob_token_ids": [1] * 1024}
     sampling |= {"prompt_logprobs": {"token_ids": [2] * 1024}}
     request = pb.GenerateRequest(token_ids={"ids": PROMPT * 9}, sampling=sampling, whole=True)
@@ -108,7 +108,7 @@ def generate(tiny, **settings):
     return truth(tiny).generate(ids, attention_mask=torch.ones_like(ids), **settings)
 
 
-def test_the_repetition_penalty_and_min_tokens_are_transformers(client, tiny):
+def test_the_repetition_penalty_and_min_tokens_match_transformers(client, tiny):
     stops = list(range(128))
     expected = generate(tiny, repetition_penalty=1.8, min_new_tokens=15, eos_token_id=stops)
     sampling = {"max_tokens": 24, "repetition_penalty": 1.8, "min_tokens": 15}
@@ -116,7 +116,7 @@ def test_the_repetition_penalty_and_min_tokens_are_transformers(client, tiny):
     assert answer.token_ids == expected[0, len(PROMPT) :].tolist()
 
 
-def test_presence_frequency_and_bias_are_openais(client, tiny):
+def test_presence_and_frequency_penalties_and_logit_bias_follow_openai(client, tiny):
     output = []
     for _ in range(24):
         counts = torch.bincount(torch.tensor(output, dtype=torch.long), minlength=258)
@@ -141,10 +141,10 @@ def test_min_p_keeps_what_transformers_keeps(client, tiny):
     ("width", "length_penalty", "stops", "repetition"),
     [(4, 1.0, [], 1.0), (3, 0.0, range(0, 256, 9), 1.0), (5, 2.0, range(0, 256, 5), 1.3)],
 )
-def test_beams_are_transformers(client, tiny, width, length_penalty, stops, repetition):
+def test_beam_search_matches_transformers(client, tiny, width, length_penalty, stops, repetition):
     shared = {"length_penalty": length_penalty, "repetition_penalty": repetition}
     expected = generate(
-        *(tiny,),
+        tiny,
         **shared | {"num_beams": width, "num_return_sequences": 3, "eos_token_id": [EOS, *stops]},
         return_dict_in_generate=True,
         output_scores=True,
@@ -160,7 +160,7 @@ def test_beams_are_transformers(client, tiny, width, length_penalty, stops, repe
 
 @pytest.mark.parametrize("pooling", ["mean", "last"])
 @pytest.mark.parametrize("normalize", [False, True])
-def test_embeddings_are_transformers(client, tiny, pooling, normalize):
+def test_embeddings_match_transformers(client, tiny, pooling, normalize):
     prompts = [PROMPT, *random_prompts(1, [1, 16, 130] + [5] * 40)]
     vectors = client.embed(prompts, pooling=pooling, normalize=normalize)
     for prompt, vector in zip(prompts, vectors, strict=True):
@@ -173,7 +173,7 @@ def test_embeddings_are_transformers(client, tiny, pooling, normalize):
         client.embed(["a", ""])
 
 
-def test_eight_choices_compute_and_move_the_prompt_once(client, pair):
+def test_eight_choices_prefill_and_transfer_the_prompt_once(client, pair):
     before = pair[0].metric("prompt_tokens_computed_total")
     sampling = GREEDY | {"n": 8, "temperature": 1, "seed": 3}
     messages = list(client.generate(token_ids=IDS, sampling=sampling, cache_salt="eight"))
@@ -191,8 +191,10 @@ def test_several_choices_resume_at_any_message(client, extra):
     sampling = GREEDY | {"n": 3, "temperature": 1, "seed": 1, "frequency_penalty": 1} | extra
     messages = list(client.generate(token_ids=IDS, sampling=sampling))
     for cut in range(1, len(messages) + 1):
-        had = [[t for m in messages[:cut] if m.index == n for t in m.token_ids] for n in range(3)]
-        resume = [{"index": index, "token_ids": tokens} for index, tokens in enumerate(had)]
+        received = [
+            [t for m in messages[:cut] if m.index == n for t in m.token_ids] for n in range(3)
+        ]
+        resume = [{"index": index, "token_ids": tokens} for index, tokens in enumerate(received)]
         rest = list(client.generate(token_ids=IDS, sampling=sampling, resume=resume))
         joined, whole = (kvrelay.Completion.of(it) for it in (messages[:cut] + rest, messages))
         assert joined.choices == whole.choices
@@ -240,13 +242,13 @@ def test_a_hostile_grammar_is_refused_while_other_requests_are_served(client, gr
 
 def test_a_grammar_that_turns_slow_in_mid_answer_fails_alone(client):
     slow = client.submit(prompt="a", sampling={"regex": "x{5}" + "a?" * 10_000})
-    calm = client.complete(token_ids=IDS, sampling=GREEDY | {"max_tokens": 100})
+    healthy = client.complete(token_ids=IDS, sampling=GREEDY | {"max_tokens": 100})
     with fails("INVALID_ARGUMENT", "SAMPLING_FAILED", "the grammar"):
         slow.result()
-    assert (len(calm.token_ids), calm.route.failovers) == (100, 0)
+    assert (len(healthy.token_ids), healthy.route.failovers) == (100, 0)
 
 
-def test_scores_do_not_pile_up_for_a_client_that_is_not_reading(client, channel, pair):
+def test_a_request_whose_unread_logprobs_pile_up_is_preempted(client, channel, pair):
     sampling = GREEDY | {"max_tokens": 1100, "logprob_token_ids": [1] * 1024}
     request = {"token_ids": IDS, "sampling": sampling, "local_only": True}
     held = PhaseServiceStub(channel).Prefill(phases_pb2.PrefillRequest(request=request))
@@ -270,7 +272,7 @@ def test_a_failing_processor_fails_only_its_own_request(client, pair, local):
     assert len(set(good.result().token_ids)) == 40
 
 
-def test_whole_replies_ids_alone_running_usage_and_arrival_time(client):
+def test_whole_omit_text_running_usage_and_arrival_time(client):
     streamed = client.complete(token_ids=IDS, sampling=GREEDY)
     arrived = {"arrival_unix_ms": 1000 * (time.time() - 5)}
     (whole,) = client.generate(token_ids=IDS, sampling=GREEDY, whole=True, **arrived)
@@ -290,7 +292,7 @@ def test_a_sessions_second_turn_computes_only_what_the_server_has_not_seen(clien
     with client.session(cache_salt="mine") as session:
         first = client.complete(session_id=session, token_ids={"ids": PROMPT[:64]}, sampling=GREEDY)
         wait_for(lambda: pair[0].metric("kv_blocks_used") == 4)
-        client.complete_batch(  # Twice the pool passes through the cache.
+        client.complete_batch(  # Twice the pool's size, to evict every unpinned block.
             [{"token_ids": {"ids": prompt}} for prompt in random_prompts(5, [1400] * 6)],
             sampling={"max_tokens": 0},
         )
@@ -311,13 +313,16 @@ def test_a_chat_session_equals_the_whole_conversation(client):
     with client.session() as session:
         for words in ("Hello there, how are you?", "And then?"):
             turns.append({"role": "user", "content": words})
-            said = client.complete(
+            reply = client.complete(
                 session_id=session, chat={"messages": turns[-1:]}, sampling=sampling
             )
             whole = client.complete(chat={"messages": turns}, sampling=sampling, cache_salt="apart")
-            assert (said.text, said.usage.prompt_tokens) == (whole.text, whole.usage.prompt_tokens)
-            turns.append({"role": "assistant", "content": said.text})
-    assert said.usage.cached_tokens >= 32
+            assert (reply.text, reply.usage.prompt_tokens) == (
+                whole.text,
+                whole.usage.prompt_tokens,
+            )
+            turns.append({"role": "assistant", "content": reply.text})
+    assert reply.usage.cached_tokens >= 32
 
 
 def test_sessions_are_bounded_and_expire(client, pair):
@@ -369,7 +374,7 @@ def test_a_handle_that_is_finished_or_expires_frees_its_blocks(client, channel, 
         prefill_only(channel, {"top_p": 2})
 
 
-def test_tokenizing_and_the_descriptions(client, pair):
+def test_tokenize_detokenize_model_info_and_server_info(client, pair):
     chat = [{"role": "user", "content": "é"}]
     assert client.detokenize(client.tokenize("é!"), keep_special_tokens=True) == "<s>é!"
     assert client.detokenize(client.tokenize(chat)) == "[user]é[assistant]"
@@ -385,7 +390,7 @@ def test_tokenizing_and_the_descriptions(client, pair):
     assert (server.requests_running, server.requests_waiting, server.requests_loading) == (1, 0, 0)
     (node,) = server.decode_nodes
     assert (node.address, node.requests, node.total_blocks) == (pair[1].address, 1, 256)
-    del stream  # Dropping it aborts it, or the pools would not empty.
+    del stream  # Dropping a stream must abort its request, or the pools would not empty.
     gc.collect()
 
 
@@ -396,7 +401,7 @@ def test_a_pause_trips_no_health_check_and_no_failover(client, pair, tiny):
         server.admin("Pause")
     generated = pair[1].metric("generated_tokens_total")
     waiting = client.submit(token_ids=IDS, sampling=GREEDY)
-    wait_for(lambda: client.server_info().since_last_step_ms > 5000)  # beyond every silence limit
+    wait_for(lambda: client.server_info().since_last_step_ms > 5000)  # past every stall timeout
     info = client.server_info()
     assert (info.paused, info.decode_nodes[0].paused, info.requests_waiting) == (True, True, 1)
     for path in ("/live", "/ready", "/health/deep"):

@@ -27,12 +27,15 @@ PASSAGES = [
     "Ein Café in Köln verkauft Crêpes für 4 €. 東京の朝は早い。",
     " ".join(f"On day {day} the river rose by {day * 7 % 11} inches." for day in range(24)),
 ]
-WINDOW_TOKENS = 128  # the last passage takes several
-ASKING = {"doc_to_text": "Question: {{question}}\nAnswer:", "doc_to_target": "{{choices[0]}}"}
+WINDOW_TOKENS = 128  # The last passage spans several windows.
+QUESTION_TASK = {
+    "doc_to_text": "Question: {{question}}\nAnswer:",
+    "doc_to_target": "{{choices[0]}}",
+}
 TASKS = {
-    "choosing": ASKING
+    "choosing": QUESTION_TASK
     | {"output_type": "multiple_choice", "doc_to_choice": "choices", "doc_to_target": 0},
-    "answering": ASKING
+    "answering": QUESTION_TASK
     | {
         "output_type": "generate_until",
         "generation_kwargs": {"until": ["\n", "."], "max_gen_toks": 24, "do_sample": False},
@@ -98,7 +101,7 @@ def test_guidellm_gets_every_token_that_it_asks_for(servers, tmp_path, route):
 
 @pytest.fixture(scope="module")
 def evaluate(tmp_path_factory):
-    """Gives a function that runs the tasks on a back end, and gives each task's responses."""
+    """Returns a function that runs the tasks on an lm-eval back end and collects the responses."""
     tasks = tmp_path_factory.mktemp("tasks")
     questions = [{"question": question, "choices": choices} for question, choices in QUESTIONS]
     for name, task in TASKS.items():
@@ -153,12 +156,12 @@ def test_lm_eval_agrees_with_its_own_back_end(servers, evaluate, expected, batch
     )
     got = evaluate("local-completions", settings, batch_size)
 
-    scores, greedy = zip(*got["choosing"], strict=True)
-    true_scores, true_greedy = zip(*expected["choosing"], strict=True)
-    choices = largest_difference(scores, true_scores)
+    logprobs, greedy = zip(*got["choosing"], strict=True)
+    true_logprobs, true_greedy = zip(*expected["choosing"], strict=True)
+    choices = largest_difference(logprobs, true_logprobs)
     passages = largest_difference(got["reading"], expected["reading"])
     print(f"\nlargest difference: {choices:.1e} for a choice, {passages:.1e} for a passage")
-    assert (len(scores), len(got["reading"])) == (3 * len(QUESTIONS), len(PASSAGES))
+    assert (len(logprobs), len(got["reading"])) == (3 * len(QUESTIONS), len(PASSAGES))
     assert max(choices, passages) < TOLERANCE
     assert greedy == true_greedy and set(greedy) == {"True", "False"}
     assert got["answering"] == expected["answering"] and any(got["answering"])
