@@ -72,7 +72,7 @@ class Workloads:
             run = {"load": "rate", "level": rate, **load.summarise(replies, self.limits)}
             self.goodput_runs.append(run)
             print(f"  {rate:.3g} requests/s: {run['share_in_time']:.0%} in time", file=sys.stderr)
-            sustained[rate] = run["share_in_time"] >= load.IN_TIME_SHARE
+            sustained[rate] = run["share_in_time"] >= load.SLO_ATTAINMENT
             rate *= GOODPUT_STEP if sustained[rate] else 1 / GOODPUT_STEP
         return {"goodput requests/s": max((r for r in sustained if sustained[r]), default=0.0)}
 

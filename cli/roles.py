@@ -32,9 +32,9 @@ def prefill(supervised: bool, **values: Any) -> None:
     """Run a prefill server, which takes requests and routes them to decode nodes."""
     engine, server = _shared_settings("prefill", values)
     settings = parse(PrefillSettings, values)
-    from load_balancer.discovery import Nowhere
+    from load_balancer.discovery import NoNodes
 
-    source = Nowhere() if settings.local_only else decode_source(settings.decode)
+    source = NoNodes() if settings.local_only else decode_source(settings.decode)
     from cli.launch.server import run_prefill
 
     _exit_with(lambda: run_prefill(engine, server, settings, source, supervised))

@@ -152,7 +152,7 @@ class DecodeServer:
     def recent_requests(self) -> list[dict[str, str]]:
         return self._node.leases.recent()
 
-    async def check_deeply(self) -> tuple[bool, str]:
+    async def deep_health_check(self) -> tuple[bool, str]:
         return True, "ready; a prefill server's deep check generates a token"
 
     def metrics_snapshot(self) -> MetricsSnapshot:

@@ -36,7 +36,7 @@ class Static:
         await asyncio.Event().wait()
 
 
-class Nowhere:
+class NoNodes:
     """Never yields a list. For a server that runs with `--local-only`."""
 
     async def watch(self) -> AsyncIterator[list[Address]]:

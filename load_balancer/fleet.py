@@ -124,10 +124,10 @@ class Fleet:
         self._retiring: dict[Address, asyncio.Task[None]] = {}
         self._following = asyncio.create_task(self._follow(source))
 
-    async def recheck(self, slow_too: bool) -> None:
+    async def recheck(self, include_slow: bool) -> None:
         """Checks the unusable nodes now, so that a request does not fail on stale status."""
         unusable = (it for it in self._monitors.values() if it.listed and it.node.why_unusable)
-        checks = [monitor.recheck() for monitor in unusable if slow_too or not monitor.slow]
+        checks = [monitor.recheck() for monitor in unusable if include_slow or not monitor.slow]
         if checks:
             await asyncio.wait(checks, timeout=RECHECK_TIMEOUT_S)
 

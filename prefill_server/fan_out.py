@@ -7,12 +7,12 @@ MAX_CONCURRENCY = 32  # per call, so that a large batch does not starve other cl
 
 
 async def fan_out(
-    run: Callable[[int], Awaitable[None]], parts: int, most: int = MAX_CONCURRENCY
+    run: Callable[[int], Awaitable[None]], count: int, max_concurrency: int = MAX_CONCURRENCY
 ) -> None:
-    """Calls `run` with each index below `parts`. The first failure cancels the rest."""
-    if parts == 1:
+    """Calls `run` with each index below `count`. The first failure cancels the rest."""
+    if count == 1:
         return await run(0)
-    remaining = iter(range(parts))
+    remaining = iter(range(count))
 
     async def work() -> None:
         for part in remaining:
@@ -20,7 +20,7 @@ async def fan_out(
 
     try:
         async with asyncio.TaskGroup() as group:
-            for _ in range(min(parts, most, MAX_CONCURRENCY)):
+            for _ in range(min(count, max_concurrency, MAX_CONCURRENCY)):
                 group.create_task(work())
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None

@@ -35,11 +35,12 @@ class Generation:
     async def run(
         self,
         message: pb.GenerateRequest,
+        *,
         deadline_s: float | None,
         traceparent: str,
         write: Write,
         run_request: Callable[[Request, Router, Emit], Awaitable[None]] = lifecycle.run_request,
-        singly: bool = False,
+        one_token_per_message: bool = False,
     ) -> None:
         request_id, upstream_s = message.request_id or uuid.uuid4().hex, None
         timeout_s = message.timeout_ms / 1000 or math.inf
@@ -66,7 +67,7 @@ class Generation:
             request.deadline, entry.request = entry.timeline.arrived_at + timeout_s, request
             request.upstream_s, request.traceparent = upstream_s, entry.span.traceparent
             writer = ResponseWriter(
-                request, message, write, self.admission.inputs.vocab_size, singly
+                request, message, write, self.admission.inputs.vocab_size, one_token_per_message
             )
 
             async def emit_turn() -> None:

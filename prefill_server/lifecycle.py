@@ -34,7 +34,7 @@ async def run_request(
             placement.close()
         if not output.finished:
             await emit()  # the tokens that came just before the placement ended
-    for _ in output.spell_out():
+    for _ in output.finalize_beams():
         await asyncio.sleep(0)
     request.timeline.enter("done")
     await emit()

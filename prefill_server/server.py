@@ -19,14 +19,14 @@ from kvrelay.v1.phases_pb2_grpc import add_PhaseServiceServicer_to_server
 from load_balancer.discovery import Source
 from load_balancer.fleet import Fleet
 from prefill_server.adapter_sync import AdapterSync
-from prefill_server.chat.tool_formats import choose_format
+from prefill_server.chat.tool_formats import choose_tool_format
 from prefill_server.generation import Generation
 from prefill_server.grpc_api.inference import InferenceService
 from prefill_server.grpc_api.info import InfoReporter
 from prefill_server.grpc_api.phases import PhaseService
 from prefill_server.input.admission import Admission
 from prefill_server.input.grammars import GrammarLoader
-from prefill_server.input.images import Images
+from prefill_server.input.images import ImageProcessor
 from prefill_server.input.limits import RequestLimits
 from prefill_server.input.prompt import PromptProcessor, TokenLimit
 from prefill_server.input.sampling_defaults import sampling_defaults
@@ -160,7 +160,7 @@ class PrefillServer:
     def recent_requests(self) -> list[dict[str, str]]:
         return self._registry.recent()
 
-    async def check_deeply(self) -> tuple[bool, str]:
+    async def deep_health_check(self) -> tuple[bool, str]:
         return await self._probes.check(self._fleet.nodes, local_too=not self._needs_node)
 
     def register(self, server: grpc.aio.Server) -> list[str]:
@@ -187,8 +187,8 @@ class PrefillServer:
                 tokenizer=tokenizer,
                 vocab_size=model.vocab_size,
                 limit=limit,
-                tool_format=choose_format(settings.tool_call_parser, tokenizer.chat_template),
-                images=Images(frontend.vision, settings.max_wait),
+                tool_format=choose_tool_format(settings.tool_call_parser, tokenizer.chat_template),
+                images=ImageProcessor(frontend.vision, settings.max_wait),
             ),
             grammars=GrammarLoader(
                 engine=core.engine,

@@ -10,8 +10,8 @@ from common.errors import RequestFailure, invalid_field
 from engine.client import EngineClient
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.template import turns_of
-from prefill_server.input.prompt import History
+from prefill_server.chat.template import template_messages
+from prefill_server.input.prompt import SessionHistory
 from prefill_server.request import Request
 
 
@@ -23,10 +23,13 @@ class Session:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     turns_held: int = 0  # running or waiting
     expiry: asyncio.TimerHandle | None = None
-    history: History = field(default_factory=History)
-    last_turn: tuple[str, History] = ("", History())  # request id, and the history before it
+    history: SessionHistory = field(default_factory=SessionHistory)
+    last_turn: tuple[str, SessionHistory] = (
+        "",
+        SessionHistory(),
+    )  # request id, and the history before it
 
-    def history_for(self, request_id: str) -> History:
+    def history_for(self, request_id: str) -> SessionHistory:
         """Reusing the last turn's request id replaces that turn, so that a client can retry."""
         return self.last_turn[1] if request_id == self.last_turn[0] else self.history
 
@@ -43,10 +46,14 @@ class Session:
         before, (choice,) = self.history_for(request.id), request.output.choices
         self.last_turn = (request.id, before)
         if not message.HasField("chat"):
-            self.history = History(tokens=request.prompt[request.virtual_tokens :] + choice.output)
+            self.history = SessionHistory(
+                tokens=request.prompt[request.virtual_tokens :] + choice.output
+            )
             return
         answer = [{"role": "assistant", "content": "".join(choice.pieces)}] if choice.output else []
-        self.history = History(turns=[*before.turns, *turns_of(message.chat), *answer])
+        self.history = SessionHistory(
+            turns=[*before.turns, *template_messages(message.chat), *answer]
+        )
 
 
 class Sessions:

@@ -59,25 +59,30 @@ def parse_logprobs_params(message: pb.PromptScoring) -> LogprobsParams:
     )
 
 
-def retention_message(wish: Retention) -> pb.CacheRetention:
-    duration_ms = round(1000 * wish.duration_s)
+def retention_message(retention: Retention) -> pb.CacheRetention:
+    duration_ms = round(1000 * retention.duration_s)
     return pb.CacheRetention(
-        start=wish.start, end=wish.end, priority=wish.priority, duration_ms=duration_ms
+        start=retention.start,
+        end=retention.end,
+        priority=retention.priority,
+        duration_ms=duration_ms,
     )
 
 
 def parse_retention(
-    wishes: Iterable[pb.CacheRetention], prompt_tokens: int, virtual: int = 0
+    ranges: Iterable[pb.CacheRetention], prompt_tokens: int, num_virtual_tokens: int = 0
 ) -> list[Retention]:
-    """Shifts the client's ranges past the `virtual` leading tokens, which it cannot see."""
+    """Shifts the ranges past the leading virtual tokens, which the client cannot see."""
     return [
         Retention(
-            start=wish.start and wish.start + virtual,
-            end=min(wish.end + virtual, prompt_tokens) if wish.HasField("end") else prompt_tokens,
-            priority=wish.priority,
-            duration_s=wish.duration_ms / 1000,
+            start=retention.start and retention.start + num_virtual_tokens,
+            end=min(retention.end + num_virtual_tokens, prompt_tokens)
+            if retention.HasField("end")
+            else prompt_tokens,
+            priority=retention.priority,
+            duration_s=retention.duration_ms / 1000,
         )
-        for wish in wishes
+        for retention in ranges
     ]
 
 

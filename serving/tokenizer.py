@@ -26,9 +26,11 @@ class Tokenizer:
     """Safe to call from several threads."""
 
     def __init__(
-        self, folder: Path, chat_template: str | None = None, wants_parts: bool = False
+        self, folder: Path, chat_template: str | None = None, content_as_parts: bool = False
     ) -> None:
-        self.wants_parts = wants_parts  # The template reads each message as a list of parts.
+        self.content_as_parts = (
+            content_as_parts  # The template reads each message as a list of parts.
+        )
         try:
             self._hf_tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._backend = self._hf_tokenizer.backend_tokenizer
@@ -44,7 +46,7 @@ class Tokenizer:
         if chat_template:
             self._hf_tokenizer.chat_template = _read_template(chat_template)
             try:
-                hello = [{"type": "text", "text": "Hello"}] if wants_parts else "Hello"
+                hello = [{"type": "text", "text": "Hello"}] if content_as_parts else "Hello"
                 self.render_chat([{"role": "user", "content": hello}])
             except ChatError as error:
                 raise StartupError(f"--chat-template: {error}") from None
@@ -89,14 +91,14 @@ class Tokenizer:
         text: str = self._backend.decode(tokens, not keep_special)
         return text
 
-    def decoder_showing(self, markers: Iterable[str]) -> Callable[[list[int]], str]:
+    def decoder_keeping(self, markers: Iterable[str]) -> Callable[[list[int]], str]:
         """A decode function that skips every special token except `markers`."""
         hidden = self.special - {self.added.get(marker) for marker in markers}
         return lambda tokens: self.decode(
             [it for it in tokens if it not in hidden], keep_special=True
         )
 
-    def decode_long(self, tokens: list[int], keep_special: bool) -> str:
+    def decode_without_gil(self, tokens: list[int], keep_special: bool) -> str:
         """Like `decode`, but releases the GIL."""
         text: str = self._backend.decode_batch([tokens], not keep_special)[0]
         return text

@@ -155,7 +155,7 @@ async def _measure(
             if values["plot"]:
                 report.plot({target: runs}, limits, values["plot"])
     if len(runs) > 1:
-        sustained = [run["level"] for run in runs if run["share_in_time"] >= load.IN_TIME_SHARE]
+        sustained = [run["level"] for run in runs if run["share_in_time"] >= load.SLO_ATTAINMENT]
         best = f"{max(sustained):g}" if sustained else "none of these"
-        console.print(f"The highest {kind} with {load.IN_TIME_SHARE:.0%} in time: {best}")
+        console.print(f"The highest {kind} with {load.SLO_ATTAINMENT:.0%} in time: {best}")
     return runs

@@ -11,7 +11,7 @@ import numpy as np
 from cli.bench.targets import Ask, Reply
 from cli.bench.workload import BenchRequest, Limits, Prompts
 
-IN_TIME_SHARE = 0.9  # a load is sustained if this share of its requests meets both limits
+SLO_ATTAINMENT = 0.9  # a load is sustained if this share of its requests meets both limits
 
 
 async def send(

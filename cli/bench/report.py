@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from cli.bench.load import IN_TIME_SHARE
+from cli.bench.load import SLO_ATTAINMENT
 from cli.bench.workload import Limits
 
 Run = Mapping[str, Any]
@@ -46,7 +46,7 @@ def plot(series: Mapping[str, Sequence[Run]], limits: Limits, path: Path) -> Non
     panels = (
         ("TTFT, p90 (s)", lambda r: r["first_token_ms"]["p90"] / 1e3, limits.ttft_s),
         ("ITL, p99 (s)", lambda r: r["gap_ms"].get("p99", 0) / 1e3, limits.itl_s),
-        ("share within both limits", lambda r: r["share_in_time"], IN_TIME_SHARE),
+        ("share within both limits", lambda r: r["share_in_time"], SLO_ATTAINMENT),
     )
     for axes, (title, value, limit) in zip(figure.subplots(1, 3), panels, strict=True):
         for name, runs in series.items():

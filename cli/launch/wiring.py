@@ -59,7 +59,7 @@ def load_resources(
     model = load_model(settings, rank_info, images=bool(prefill))
     info, vision = model.info, model.vision
     template = (prefill and prefill.chat_template) or (vision and vision.chat_template)
-    tokenizer = Tokenizer(info.folder, template or None, wants_parts=bool(vision))
+    tokenizer = Tokenizer(info.folder, template or None, content_as_parts=bool(vision))
     return Resources(
         settings=settings,
         server=server,

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from cli.bench.load import IN_TIME_SHARE
+from cli.bench.load import SLO_ATTAINMENT
 from cli.bench.workload import Limits, Prompts, Workload
 from engine.config import SchedulerConfig
 from engine.messages import JobInput, Load, Receive, Reserve, Reserved, Run, Token
@@ -32,14 +32,14 @@ class Simulation:
         # A finite run can absorb a burst, but no rate above the node's throughput can last.
         high = self.workload.requests / self._run(role, math.inf, patient=True)[1]
         low = high
-        while self._run(role, low)[0] < IN_TIME_SHARE:
-            if low < 1e-3 * high or self._run(role, 1e-9)[0] < IN_TIME_SHARE:
+        while self._run(role, low)[0] < SLO_ATTAINMENT:
+            if low < 1e-3 * high or self._run(role, 1e-9)[0] < SLO_ATTAINMENT:
                 return 0.0
             low /= 2
         high = min(high, 2 * low)
         for _ in range(SEARCH_STEPS if high > low else 0):
             middle = math.sqrt(low * high)
-            sustained = self._run(role, middle)[0] >= IN_TIME_SHARE
+            sustained = self._run(role, middle)[0] >= SLO_ATTAINMENT
             low, high = (middle, high) if sustained else (low, middle)
         return low
 

@@ -14,7 +14,7 @@ class HealthSource(Protocol):
     @property
     def why_not_ready(self) -> str: ...
 
-    async def check_deeply(self) -> tuple[bool, str]:
+    async def deep_health_check(self) -> tuple[bool, str]:
         """Tries to generate a token. Returns whether that worked, and a report of the attempt."""
 
 
@@ -44,7 +44,7 @@ class HttpProbes:
     async def deep_health(self, request: web.Request) -> web.Response:
         if not (role := self._get_role()) or role.why_not_ready:
             return await self.ready(request)
-        healthy, report = await role.check_deeply()
+        healthy, report = await role.deep_health_check()
         return web.Response(status=200 if healthy else 503, text=f"{report}\n")
 
     async def metrics(self, _: web.Request) -> web.Response:

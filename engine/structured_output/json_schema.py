@@ -29,21 +29,21 @@ SCHEMA_MAP_KEYWORDS = (
 DATA_KEYWORDS = ("const", "enum", "default", "examples")
 
 
-def without_notes(schema: Any) -> Any:
+def strip_annotations(schema: Any) -> Any:
     """Drops annotations that constrain nothing but that llguidance rejects.
 
     Pydantic and Zod emit them: an unknown `format`, or a trivial `propertyNames`.
     """
     if isinstance(schema, list):
-        return list(map(without_notes, schema))
+        return list(map(strip_annotations, schema))
     if not isinstance(schema, dict):
         return schema
     kept = {}
     for key, value in schema.items():
         if key in SCHEMA_MAP_KEYWORDS and isinstance(value, dict):
-            kept[key] = {name: without_notes(it) for name, it in value.items()}
+            kept[key] = {name: strip_annotations(it) for name, it in value.items()}
         elif not _is_annotation(key, value):
-            kept[key] = value if key in DATA_KEYWORDS else without_notes(value)
+            kept[key] = value if key in DATA_KEYWORDS else strip_annotations(value)
     return kept
 
 

@@ -47,15 +47,15 @@ class LLGuidanceMatcher:
 class GrammarCompiler:
     """Compiles grammars for one vocabulary. `compile` can take seconds, and caches its result."""
 
-    def __init__(self, tokenizer_json: str, vocabulary: int, eos_tokens: Collection[int]) -> None:
+    def __init__(self, tokenizer_json: str, vocab_size: int, eos_tokens: Collection[int]) -> None:
         self.why_unsupported = ""
-        self._vocabulary = vocabulary
+        self._vocabulary = vocab_size
         self._mask_threads = ThreadPoolExecutor(MASK_THREADS, thread_name_prefix="mask")
         self.compile = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
         try:
             if not eos_tokens:
                 raise ValueError("it has no end-of-sequence token")
-            self._tokenizer = LLTokenizer(tokenizer_json, vocabulary, sorted(eos_tokens))
+            self._tokenizer = LLTokenizer(tokenizer_json, vocab_size, sorted(eos_tokens))
         except ValueError as error:
             self.why_unsupported = f"this model cannot follow a grammar: {error}"
 

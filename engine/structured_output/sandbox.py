@@ -19,7 +19,7 @@ import llguidance
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from engine.sampling.params import SamplingError
-from engine.structured_output.json_schema import JSON_STYLE, without_notes
+from engine.structured_output.json_schema import JSON_STYLE, strip_annotations
 
 Kind = Literal["json_schema", "regex", "grammar", "one_of"]
 
@@ -101,7 +101,7 @@ def _try(tokenizer: LLTokenizer, kind: Kind, text: str) -> tuple[str, str]:
             grammar = LLMatcher.grammar_from_lark(f"start: OPTION\nOPTION: {' | '.join(options)}")
         elif kind == "json_schema":
             with contextlib.suppress(ValueError, RecursionError):  # The compiler says it better.
-                text = json.dumps(without_notes(json.loads(text)))
+                text = json.dumps(strip_annotations(json.loads(text)))
             grammar = LLMatcher.grammar_from_json_schema(text, JSON_STYLE)  # type: ignore[arg-type]
         else:
             grammar = llguidance.grammar_from(kind, text)

@@ -73,14 +73,14 @@ class Ucx:
             raise TransferError(f"UCX could not {doing}: {self.describe(status)}")
 
 
-class Reach(NamedTuple):
+class AddressKind(NamedTuple):
     """The kind of address that a context's connections use: loopback or not, IPv4 or IPv6."""
 
     loopback: bool
     ipv6: bool
 
     @classmethod
-    def of(cls, resolved: Address) -> "Reach":
+    def of(cls, resolved: Address) -> "AddressKind":
         host = ipaddress.ip_address(resolved.host)
         return cls(loopback=host.is_loopback, ipv6=host.version == 6)
 
@@ -88,16 +88,16 @@ class Reach(NamedTuple):
 class Context:
     """A UCP context with the pool registered once, shared by all workers that use the pool."""
 
-    def __init__(self, ucx: Ucx, pool: Pool, reach: Reach) -> None:
+    def __init__(self, ucx: Ucx, pool: Pool, address_kind: AddressKind) -> None:
         self.ucx, self.pool = ucx, pool
         self.handle, self.memory, config = c_void_p(), c_void_p(), c_void_p()
         call = ucx.call
         pool.bind_thread()
         ucx.check(call.ucp_config_read(None, None, byref(config)), "read its settings")
-        if reach.loopback and "UCX_NET_DEVICES" not in os.environ:
+        if address_kind.loopback and "UCX_NET_DEVICES" not in os.environ:
             # Otherwise each worker listens on every interface, and takes puts from any of them.
             call.ucp_config_modify(config, b"NET_DEVICES", b"lo")
-        if reach.ipv6:
+        if address_kind.ipv6:
             # Otherwise UCX pairs an IPv6 address with an IPv4 interface, and corrupts its heap.
             call.ucp_config_modify(config, b"TCP_AF_PRIO", b"inet6")
         params = abi.context_params(

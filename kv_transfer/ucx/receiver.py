@@ -11,7 +11,7 @@ from functools import partial
 from common.addresses import Address
 from kv_transfer.interface import Pool, TransferError
 from kv_transfer.ucx import abi
-from kv_transfer.ucx.library import Context, Reach, Ucx
+from kv_transfer.ucx.library import AddressKind, Context, Ucx
 from kv_transfer.ucx.worker import Endpoint, UcxWorker, resolve, socket_address
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class IncomingLink:
 class UcxReceiver:
     def __init__(self, ucx: Ucx, pool: Pool, address: Address) -> None:
         resolved = resolve(address)
-        self._context = Context(ucx, pool, Reach.of(resolved))
+        self._context = Context(ucx, pool, AddressKind.of(resolved))
         self.region = self._context.region()
         self._worker = UcxWorker(self._context)
         self._links: dict[int, IncomingLink] = {}

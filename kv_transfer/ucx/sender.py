@@ -19,7 +19,7 @@ from kv_transfer.interface import (
 )
 from kv_transfer.lanes import has_lane
 from kv_transfer.ucx import abi
-from kv_transfer.ucx.library import Context, Reach, Ucx, rdma_cards
+from kv_transfer.ucx.library import AddressKind, Context, Ucx, rdma_cards
 from kv_transfer.ucx.worker import Endpoint, UcxWorker, resolve, socket_address
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ MAX_FLUSHES = 4
 class UcxSender:
     def __init__(self, ucx: Ucx, pool: Pool) -> None:
         self._ucx, self._pool = ucx, pool
-        self._contexts: dict[Reach, Context] = {}
+        self._contexts: dict[AddressKind, Context] = {}
         self._lock = threading.Lock()
 
     async def connect(self, address: Address) -> "UcxLink":
@@ -44,11 +44,11 @@ class UcxSender:
             raise
         return link
 
-    def context(self, reach: Reach) -> Context:
+    def context(self, address_kind: AddressKind) -> Context:
         with self._lock:
-            if reach not in self._contexts:
-                self._contexts[reach] = Context(self._ucx, self._pool, reach)
-            return self._contexts[reach]
+            if address_kind not in self._contexts:
+                self._contexts[address_kind] = Context(self._ucx, self._pool, address_kind)
+            return self._contexts[address_kind]
 
 
 class UcxLink:
@@ -88,7 +88,7 @@ class UcxLink:
         endpoint = None
         try:
             resolved = resolve(address)
-            context = sender.context(Reach.of(resolved))
+            context = sender.context(AddressKind.of(resolved))
             context.pool.bind_thread()
             worker = self._worker = UcxWorker(context, client_id=self.epoch)
             endpoint = Endpoint(
@@ -96,7 +96,7 @@ class UcxLink:
                 flags=abi.EP_CLIENT_SERVER | abi.EP_SEND_CLIENT_ID,
                 address=socket_address(resolved),
             )
-            self._handshake(worker, endpoint, loopback=Reach.of(resolved).loopback)
+            self._handshake(worker, endpoint, loopback=AddressKind.of(resolved).loopback)
             self._pump(worker, endpoint)
         except Exception as error:
             self.close(str(error))

@@ -11,12 +11,14 @@ from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.chat.tool_formats import ToolFormat
 from serving.tokenizer import ChatError, Tokenizer
 
-Turn = dict[str, Any]
+TemplateMessage = dict[str, Any]
 
 MAX_TOOLS = 512
 
 
-def render(chat: pb.Chat, turns: list[Turn], tokenizer: Tokenizer, tool_format: ToolFormat) -> str:
+def render(
+    chat: pb.Chat, turns: list[TemplateMessage], tokenizer: Tokenizer, tool_format: ToolFormat
+) -> str:
     """Applies the chat template to `turns`: the session's history, then the chat's messages."""
     if not chat.messages or not all(turn.role for turn in chat.messages):
         raise invalid_field("chat.messages needs at least one message, each with a role")
@@ -27,7 +29,7 @@ def render(chat: pb.Chat, turns: list[Turn], tokenizer: Tokenizer, tool_format: 
         turns = [_calls_as_text(turn, tool_format) for turn in turns]
     if tools and "tools" not in template:
         turns, tools = _with_tools_described(turns, tools=tools, tool_format=tool_format), []
-    if tokenizer.wants_parts:
+    if tokenizer.content_as_parts:
         turns = [turn | {"content": _parts(turn["content"])} for turn in turns]
     variables = json_object("chat.template_kwargs", chat.template_kwargs)
     try:
@@ -42,7 +44,7 @@ def render(chat: pb.Chat, turns: list[Turn], tokenizer: Tokenizer, tool_format: 
         raise invalid_field(f"chat: {error}") from None
 
 
-def turns_of(chat: pb.Chat) -> list[Turn]:
+def template_messages(chat: pb.Chat) -> list[TemplateMessage]:
     turns = []
     for message in chat.messages:
         optional = {
@@ -56,7 +58,7 @@ def turns_of(chat: pb.Chat) -> list[Turn]:
     return turns
 
 
-def images_in(turns: Sequence[Turn]) -> list[bytes]:
+def images_in(turns: Sequence[TemplateMessage]) -> list[bytes]:
     return [part["image"] for turn in turns for part in _parts(turn["content"]) if "image" in part]
 
 
@@ -123,7 +125,7 @@ def _call(call: pb.ToolCall) -> dict[str, Any]:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _calls_as_text(turn: Turn, tool_format: ToolFormat) -> Turn:
+def _calls_as_text(turn: TemplateMessage, tool_format: ToolFormat) -> TemplateMessage:
     if not (calls := [call["function"] for call in turn.get("tool_calls", ())]):
         return turn
     lines = "\n".join(
@@ -134,8 +136,8 @@ def _calls_as_text(turn: Turn, tool_format: ToolFormat) -> Turn:
 
 
 def _with_tools_described(
-    turns: list[Turn], tools: list[Any], tool_format: ToolFormat
-) -> list[Turn]:
+    turns: list[TemplateMessage], tools: list[Any], tool_format: ToolFormat
+) -> list[TemplateMessage]:
     lines = [
         "You can call these functions:",
         *(json.dumps(tool["function"], ensure_ascii=False) for tool in tools),

@@ -28,7 +28,7 @@ FORMATS = {
 }
 
 
-def choose_format(name: str, template: str) -> ToolFormat:
+def choose_tool_format(name: str, template: str) -> ToolFormat:
     if name == "auto":
         markers = {"<tool_call>": "hermes", "[TOOL_CALLS]": "mistral", "ipython": "llama3_json"}
         name = next((name for marker, name in markers.items() if marker in template), "hermes")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from common.errors import invalid_field
-from engine.structured_output.json_schema import JSON_STYLE, without_notes
+from engine.structured_output.json_schema import JSON_STYLE, strip_annotations
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.chat.output_parser import ParserConfig
 from prefill_server.chat.template import json_object, offered_tools
@@ -23,8 +23,8 @@ OPEN_ENDED_KEYWORDS = {
 }
 
 
-def expect(
-    message: pb.GenerateRequest, prompt: list[int], tokenizer: Tokenizer, form: ToolFormat
+def parser_config_and_grammar(
+    message: pb.GenerateRequest, prompt: list[int], tokenizer: Tokenizer, tool_format: ToolFormat
 ) -> tuple[ParserConfig | None, str]:
     """Returns the output parser's config, and a Lark grammar that replaces the request's own.
 
@@ -43,7 +43,7 @@ def expect(
     begun = just_opened or _continues_thinking(chat)
     parser_config = ParserConfig(
         thinking="no" if not chat.separate_reasoning else "begun" if begun else "may",
-        tool_format=form if tools else None,
+        tool_format=tool_format if tools else None,
         tool_names={tool.name for tool in tools},
         single_call=chat.single_tool_call or bool(chat.required_tool),
         required=required,
@@ -58,14 +58,16 @@ def expect(
         return parser_config, ""
     lark, bodies = _LarkBuilder(tokenizer.added), []
     if tools:
-        bodies.append(lark.calls(_callable_tools(chat), form, single=parser_config.single_call))
+        bodies.append(
+            lark.calls(_callable_tools(chat), tool_format, single=parser_config.single_call)
+        )
     if not required:
         bodies.append(lark.json(json_object("sampling.json_schema", sampling.json_schema)))
     reasoning = lark.thinking(begun=parser_config.thinking == "begun") if thinks else ""
     return parser_config, "\n".join([f"start: {reasoning} ({' | '.join(bodies)})", *lark.rules])
 
 
-def schemas_in(message: pb.GenerateRequest) -> Iterator[tuple[str, str]]:
+def grammar_schemas(message: pb.GenerateRequest) -> Iterator[tuple[str, str]]:
     """The JSON schemas in the request's grammar, each after the field name for its errors."""
     for tool in _callable_tools(message.chat):
         yield f"chat.tools: the parameters of {tool.name[:100]!r}", tool.parameters or "{}"
@@ -93,7 +95,7 @@ class _LarkBuilder:
         self._added_tokens = added_tokens
 
     def json(self, schema: dict[str, Any]) -> str:
-        text = json.dumps({"x-guidance": JSON_STYLE} | without_notes(schema))
+        text = json.dumps({"x-guidance": JSON_STYLE} | strip_annotations(schema))
         return self._rule(f"%json {text}")
 
     def thinking(self, begun: bool) -> str:
@@ -104,26 +106,26 @@ class _LarkBuilder:
         rest += r" /\n{1,2}/?"
         return rest if begun else f"({self._marker(THINK)} {rest})?"
 
-    def calls(self, tools: Sequence[pb.Tool], form: ToolFormat, single: bool) -> str:
-        options, opener = [], self._marker(form.opener)
+    def calls(self, tools: Sequence[pb.Tool], tool_format: ToolFormat, single: bool) -> str:
+        options, opener = [], self._marker(tool_format.opener)
         for tool in tools:
             arguments = self.json(_closed_schema(json_object("parameters", tool.parameters)))
-            if form.prefers_names:
+            if tool_format.prefers_names:
                 options.append(f"{_quote(tool.name)} {self._marker(ARGS)} {arguments}")
             else:
-                head = f'{{"name": {_quote(tool.name)}, "{form.arguments_key}": '
+                head = f'{{"name": {_quote(tool.name)}, "{tool_format.arguments_key}": '
                 options.append(f'{_quote(head)} {arguments} "}}"')
         call = self._rule(" | ".join(options))
-        if form.bare:  # Llama's templates accept only one call per message in the history.
+        if tool_format.bare:  # Llama's templates accept only one call per message in the history.
             return call
-        if form.prefers_names:
+        if tool_format.prefers_names:
             return f"({opener} {call}){'' if single else '+'}"
-        if not form.listed:
-            call = self._rule(rf'{opener} "\n" {call} "\n" {self._marker(form.closer)}')
+        if not tool_format.listed:
+            call = self._rule(rf'{opener} "\n" {call} "\n" {self._marker(tool_format.closer)}')
         if not single:
-            separator = _quote(", " if form.listed else "\n")
+            separator = _quote(", " if tool_format.listed else "\n")
             call = f"{call} ({separator} {call})*"
-        return f'{opener} " "? "[" {call} "]"' if form.listed else call
+        return f'{opener} " "? "[" {call} "]"' if tool_format.listed else call
 
     def _marker(self, text: str) -> str:
         return f"<[{self._added_tokens[text]}]>" if text in self._added_tokens else _quote(text)

@@ -15,9 +15,9 @@ from prefill_server import lifecycle
 from prefill_server.fan_out import fan_out
 from prefill_server.generation import Generation
 from prefill_server.input import validation
-from prefill_server.input.prompt import Prompt, PromptProcessor, effort
+from prefill_server.input.prompt import Prompt, PromptProcessor, preprocessing_cost
 from prefill_server.output.responses import write_usage
-from prefill_server.output.state import Choice, OutputState
+from prefill_server.output.state import ChoiceState, OutputState
 from prefill_server.registry import MAX_ID_CHARACTERS
 from prefill_server.request import Request, Timeline
 from serving.adapters import LoadedAdapter
@@ -31,9 +31,9 @@ async def embed(
 ) -> pb.EmbedResponse:
     validation.enforce(
         [
-            validation.within("the number of inputs", len(message.inputs), 1, MAX_INPUTS),
-            validation.short("request_id", message.request_id, MAX_ID_CHARACTERS),
-            validation.short("cache_salt", message.cache_salt, validation.MAX_SALT_CHARACTERS),
+            validation.in_range("the number of inputs", len(message.inputs), 1, MAX_INPUTS),
+            validation.max_length("request_id", message.request_id, MAX_ID_CHARACTERS),
+            validation.max_length("cache_salt", message.cache_salt, validation.MAX_SALT_CHARACTERS),
             ("pooling", message.pooling not in pb.Pooling.values(), "mean or last"),
         ]
     )
@@ -45,7 +45,7 @@ async def embed(
     ):
         adapter = held.enter_context(generation.adapters.using(message.adapter))
         prompts = await inputs.offload_if_large(
-            effort(*message.inputs),
+            preprocessing_cost(*message.inputs),
             lambda: [_prompt(inputs, adapter, *it) for it in enumerate(message.inputs)],
         )
         entry.timeline.enter("prefill")
@@ -54,7 +54,7 @@ async def embed(
             request = _request(entry.id, prompts[index], message)
             request.input_embeddings = await inputs.embeddings(prompts[index])
             await lifecycle.run_request(request, generation.router, emit=lambda: asyncio.sleep(0))
-            vector = request.output.state_total / request.output.states
+            vector = request.output.hidden_state_sum / request.output.num_hidden_states
             if message.normalize or not message.HasField("normalize"):
                 vector /= max(float(np.linalg.norm(vector)), 1e-12)
             response.embeddings[index].values.extend(vector.tolist())
@@ -71,17 +71,19 @@ def _prompt(
 ) -> Prompt:
     try:
         prompt = inputs.prompt(value, adapter=adapter)
-        if (length := len(prompt.tokens())) > inputs.limit.tokens:
-            raise inputs.limit.refusal(f"it has {length} tokens")
+        if (length := len(prompt.engine_token_ids())) > inputs.limit.tokens:
+            raise inputs.limit.too_long(f"it has {length} tokens")
     except RequestFailure as failure:
         raise RequestFailure(failure.reason, f"inputs[{index}]: {failure}") from None
     return prompt
 
 
 def _request(name: str, prompt: Prompt, message: pb.EmbedRequest) -> Request:
-    tokens, virtual = prompt.tokens(), prompt.virtual_tokens
+    tokens, virtual = prompt.engine_token_ids(), prompt.virtual_tokens
     first = len(tokens) - 1 if message.pooling == pb.POOLING_LAST else virtual
-    output = OutputState([Choice(0, NO_TOKENS)], readout=PromptReadout(first, logprobs_params=None))
+    output = OutputState(
+        [ChoiceState(0, NO_TOKENS)], readout=PromptReadout(first, logprobs_params=None)
+    )
     timeline = Timeline(name, asyncio.get_running_loop().time)
     return Request(
         id=name,

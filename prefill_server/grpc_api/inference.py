@@ -12,7 +12,7 @@ from kvrelay.v1 import info_pb2 as info
 from prefill_server.generation import Generation
 from prefill_server.grpc_api.embed import embed
 from prefill_server.input import validation
-from prefill_server.input.prompt import PromptProcessor, effort
+from prefill_server.input.prompt import PromptProcessor, preprocessing_cost
 
 DEFAULT_SESSION_TTL_MS = 300_000
 MAX_DETOKENIZED = 1 << 20
@@ -43,11 +43,11 @@ class InferenceService:
         self, message: pb.OpenSessionRequest, context: Any
     ) -> pb.OpenSessionResponse:
         async with failures_as_status(context):
-            salt = validation.short(
+            salt = validation.max_length(
                 "cache_salt", message.cache_salt, validation.MAX_SALT_CHARACTERS
             )
             validation.enforce(
-                [salt, validation.within("ttl_ms", message.ttl_ms, 0, validation.DAY_MS)]
+                [salt, validation.in_range("ttl_ms", message.ttl_ms, 0, validation.DAY_MS)]
             )
             self.generation.registry.refuse_if_draining()
             ttl_s = (message.ttl_ms or DEFAULT_SESSION_TTL_MS) / 1000
@@ -91,18 +91,18 @@ class InferenceService:
         def work() -> pb.TokenizeResponse:
             if not message.WhichOneof("input"):
                 raise invalid_field("one of prompt and chat is required")
-            return pb.TokenizeResponse(token_ids=self.inputs.encode(message, (), special).own)
+            return pb.TokenizeResponse(token_ids=self.inputs.encode(message, (), special).token_ids)
 
-        return await self.inputs.offload_if_large(effort(message), work)
+        return await self.inputs.offload_if_large(preprocessing_cost(message), work)
 
     async def detokenize(self, message: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
         def work() -> pb.DetokenizeResponse:
-            count = validation.within(
+            count = validation.in_range(
                 "the number of ids", len(message.token_ids), 0, MAX_DETOKENIZED
             )
             validation.enforce([count])
             self.inputs.check_ids("token_ids", tokens := list(message.token_ids))
-            text = self.inputs.tokenizer.decode_long(tokens, message.keep_special_tokens)
+            text = self.inputs.tokenizer.decode_without_gil(tokens, message.keep_special_tokens)
             return pb.DetokenizeResponse(text=text)
 
         return await self.inputs.offload_if_large(len(message.token_ids), work)

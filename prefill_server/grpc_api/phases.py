@@ -79,7 +79,7 @@ class PhaseService:
     async def Prefill(self, message: pb.PrefillRequest, context: Any) -> pb.PrefillResponse:
         async with failures_as_status(context):
             self._check_enabled()
-            validation.enforce([validation.within("ttl_ms", message.ttl_ms, 0, MAX_TTL_MS)])
+            validation.enforce([validation.in_range("ttl_ms", message.ttl_ms, 0, MAX_TTL_MS)])
             handle = Handle(self._generation, message, traceparent_of(context))
             try:
                 either: list[asyncio.Future[Any]] = [handle.held, handle.task]

@@ -13,16 +13,21 @@ from engine.messages import PromptReadout
 from engine.sampling.params import LogprobsParams, SamplingParams
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.chat.output_parser import ParserConfig
-from prefill_server.chat.tool_grammar import expect
+from prefill_server.chat.tool_grammar import parser_config_and_grammar
 from prefill_server.input.grammars import GrammarLoader, grammar_kind
 from prefill_server.input.limits import RequestLimits
-from prefill_server.input.prompt import History, Prompt, PromptProcessor, effort
+from prefill_server.input.prompt import Prompt, PromptProcessor, SessionHistory, preprocessing_cost
 from prefill_server.input.validation import (
     check_request,
 )
 from prefill_server.output.beam_search import BeamSearch
 from prefill_server.output.detokenizer import Detokenizer, StopStrings
-from prefill_server.output.state import MAX_HELD_LOGPROB_BYTES, Choice, OutputState, Text
+from prefill_server.output.state import (
+    MAX_HELD_LOGPROB_BYTES,
+    ChoiceState,
+    OutputState,
+    TextDecoder,
+)
 from prefill_server.request import Request, Timeline
 from serving import proto_convert
 from serving.adapters import LoadedAdapter
@@ -50,7 +55,7 @@ class Admission:
         *,
         request_id: str,
         timeline: Timeline,
-        history: History | None,
+        history: SessionHistory | None,
         adapter: LoadedAdapter | None,
         held: contextlib.AsyncExitStack,
     ) -> Request:
@@ -60,8 +65,8 @@ class Admission:
             check_request(message, self.max_choices)
             self._check_names(message.sampling)
             prompt = self.inputs.prompt(message, history, adapter)
-            parser_config, chat_grammar = expect(
-                message, prompt.own, self.inputs.tokenizer, self.inputs.tool_format
+            parser_config, chat_grammar = parser_config_and_grammar(
+                message, prompt.token_ids, self.inputs.tokenizer, self.inputs.tool_format
             )
             request = self._request(
                 message,
@@ -73,7 +78,7 @@ class Admission:
             )
             return prompt, request, chat_grammar
 
-        size = math.inf if message.resume or history else effort(message)
+        size = math.inf if message.resume or history else preprocessing_cost(message)
         prompt, request, chat_grammar = await self.inputs.offload_if_large(size, read)
         if grammar := await self.grammars.load(message, chat_grammar):
             held.callback(self.grammars.discard, grammar)
@@ -94,12 +99,12 @@ class Admission:
         parser_config: ParserConfig | None,
         constrained: bool,
     ) -> Request:
-        asked, tokens = message.sampling, prompt.tokens()
+        asked, tokens = message.sampling, prompt.engine_token_ids()
         cache_extras = prompt.cache_extras(message.cache_salt)
         max_tokens = self.limits.max_tokens(len(tokens), message, cache_extras.adapter)
         sampling = self._sampling(asked, max_tokens=max_tokens, constrained=constrained)
         choices = [
-            Choice(index, sampling, self._text(message, tokens, parser_config))
+            ChoiceState(index, sampling, self._text(message, tokens, parser_config))
             for index in range(asked.n or 1)
         ]
         for received in message.resume:
@@ -173,19 +178,21 @@ class Admission:
 
     def _text(
         self, message: pb.GenerateRequest, prompt: list[int], parser_config: ParserConfig | None
-    ) -> Text | None:
+    ) -> TextDecoder | None:
         asked = message.sampling
         if message.omit_text and not (asked.stop or message.session_id):
             return None
         decode: Any = partial(self.inputs.tokenizer.decode, keep_special=asked.keep_special_tokens)
         if parser_config and not asked.keep_special_tokens:
-            decode = self.inputs.tokenizer.decoder_showing(parser_config.markers)
+            decode = self.inputs.tokenizer.decoder_keeping(parser_config.markers)
         stops = StopStrings(
             () if parser_config and parser_config.required else tuple(asked.stop), asked.keep_stop
         )
-        return Text(Detokenizer(decode, prompt), stops, asked.keep_stop)
+        return TextDecoder(Detokenizer(decode, prompt), stops, asked.keep_stop)
 
-    def _replay(self, received: Sequence[int], choice: Choice, sampling: SamplingParams) -> None:
+    def _replay(
+        self, received: Sequence[int], choice: ChoiceState, sampling: SamplingParams
+    ) -> None:
         """Rebuilds a resumed choice's text state, so that new text continues what was sent."""
         self.inputs.check_ids("resume", received)
         for count, token in enumerate(received):
@@ -198,7 +205,7 @@ class Admission:
         choice.sent = len(choice.output)
 
     def _readout(self, asked: pb.PromptScoring, prompt: Prompt) -> PromptReadout:
-        if asked.offset > (prompt_tokens := len(prompt.own)):
+        if asked.offset > (prompt_tokens := len(prompt.token_ids)):
             raise invalid_field(
                 f"sampling.prompt_logprobs.offset is past the prompt's {prompt_tokens} tokens"
             )

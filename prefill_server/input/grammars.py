@@ -9,7 +9,7 @@ from engine.sampling.params import SamplingError
 from engine.structured_output.sandbox import GrammarSandbox, Kind
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.tool_grammar import schemas_in
+from prefill_server.chat.tool_grammar import grammar_schemas
 from prefill_server.input.validation import GRAMMAR_FIELDS, MAX_GRAMMAR_BYTES, enforce
 
 
@@ -46,7 +46,7 @@ class GrammarLoader:
         except RequestFailure as failure:
             if failure.reason == errors.ERROR_REASON_INVALID_FIELD:
                 # Compile each schema alone, so that the error names the one at fault.
-                for name, schema in schemas_in(message):
+                for name, schema in grammar_schemas(message):
                     self.discard(await self._compile("json_schema", schema, field=name))
             raise
 

@@ -30,7 +30,7 @@ class PromptImage:
     positions: list[int]  # in the prompt, one for each embedding
 
 
-class Images:
+class ImageProcessor:
     def __init__(self, vision: "Vision | None", max_wait_s: float) -> None:
         self._vision, self._max_wait_s = vision, max_wait_s
         self._encoder_lock, self._thread = asyncio.Lock(), ThreadPoolExecutor(1, "vision")

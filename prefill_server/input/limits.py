@@ -57,7 +57,7 @@ class RequestLimits:
         if prompt_tokens + needed > limit.tokens:
             wanted = f"sampling.max_tokens is {asked}"
             wanted = f"an answer needs {needed} more" if asked is None else wanted
-            raise limit.refusal(f"the prompt has {prompt_tokens} tokens and {wanted}")
+            raise limit.too_long(f"the prompt has {prompt_tokens} tokens and {wanted}")
         if asked is not None:
             return asked
         # Only what can never fit is refused, but the default has to fit a node that is up now.

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 from common.errors import RequestFailure, invalid_field
 from engine.messages import CacheKeyExtras, InputEmbeddings
 from kvrelay.v1 import errors_pb2 as errors
-from prefill_server.chat.template import Turn, images_in, render, turns_of
+from prefill_server.chat.template import TemplateMessage, images_in, render, template_messages
 from prefill_server.chat.tool_formats import ToolFormat
-from prefill_server.input.images import Images, PromptImage
+from prefill_server.input.images import ImageProcessor, PromptImage
 from serving.adapters import LoadedAdapter
 from serving.tokenizer import Tokenizer
 
@@ -27,22 +27,22 @@ class TokenLimit:
     tokens: int
     name: str
 
-    def refusal(self, size: str) -> RequestFailure:
+    def too_long(self, size: str) -> RequestFailure:
         message = f"{size}, but {self.name} holds {self.tokens} tokens"
         return RequestFailure(errors.ERROR_REASON_TOO_LONG, message)
 
 
 @dataclass(frozen=True)
-class History:
+class SessionHistory:
     """A session's earlier turns: token ids or chat messages, never both."""
 
     tokens: Sequence[int] = ()
-    turns: Sequence[Turn] = ()
+    turns: Sequence[TemplateMessage] = ()
 
 
 @dataclass(frozen=True)
 class Prompt:
-    own: list[int]  # the tokens that the client sees, without an adapter's virtual tokens
+    token_ids: list[int]  # the tokens that the client sees, without an adapter's virtual tokens
     prompt_images: Sequence[PromptImage] = ()
     adapter: LoadedAdapter | None = None
 
@@ -50,9 +50,9 @@ class Prompt:
     def virtual_tokens(self) -> int:
         return len(self.adapter.virtual_tokens) if self.adapter else 0
 
-    def tokens(self) -> list[int]:
+    def engine_token_ids(self) -> list[int]:
         """The engine's prompt. Virtual tokens repeat the first id, so penalties see no extra id."""
-        return self.own[:1] * self.virtual_tokens + self.own
+        return self.token_ids[:1] * self.virtual_tokens + self.token_ids
 
     def cache_extras(self, salt: str) -> CacheKeyExtras:
         images = [(self.virtual_tokens + it.positions[0], it.digest) for it in self.prompt_images]
@@ -65,7 +65,7 @@ class PromptProcessor:
     vocab_size: int
     limit: TokenLimit
     tool_format: ToolFormat
-    images: Images
+    images: ImageProcessor
     # A dedicated pool, so that running streams' work never queues behind huge prompts.
     _threads: ThreadPoolExecutor = field(
         default_factory=lambda: ThreadPoolExecutor(thread_name_prefix="tokenize")
@@ -79,39 +79,43 @@ class PromptProcessor:
     def prompt(
         self,
         message: Any,
-        history: History | None = None,
+        history: SessionHistory | None = None,
         adapter: LoadedAdapter | None = None,
         special: bool = True,
     ) -> Prompt:
         """Builds the prompt of any protobuf message that has an `input` oneof."""
-        name, history = message.WhichOneof("input"), history or History()
+        name, history = message.WhichOneof("input"), history or SessionHistory()
         if name is None:
             raise invalid_field("one of prompt, token_ids and chat is required")
         if history.tokens if name == "chat" else history.turns:
             raise invalid_field("all of a session's turns must be chat, or none")
         if name == "token_ids":
             if (count := len(message.token_ids.ids)) > self.limit.tokens:
-                raise self.limit.refusal(f"the prompt has {count} tokens")
+                raise self.limit.too_long(f"the prompt has {count} tokens")
             new = Prompt(list(message.token_ids.ids))
         else:
             new = self.encode(
                 message, earlier=history.turns, add_special_tokens=special and not history.tokens
             )
-        if not (tokens := [*history.tokens, *new.own]) or (name == "prompt" and not message.prompt):
+        if not (tokens := [*history.tokens, *new.token_ids]) or (
+            name == "prompt" and not message.prompt
+        ):
             raise invalid_field(f"{name} is empty")
-        self.check_ids(name, new.own)
+        self.check_ids(name, new.token_ids)
         return Prompt(tokens, prompt_images=new.prompt_images, adapter=adapter)
 
-    def encode(self, message: Any, earlier: Sequence[Turn], add_special_tokens: bool) -> Prompt:
+    def encode(
+        self, message: Any, earlier: Sequence[TemplateMessage], add_special_tokens: bool
+    ) -> Prompt:
         name, text, images = message.WhichOneof("input"), message.prompt, []
         if name == "chat":
-            turns = [*earlier, *turns_of(message.chat)]
+            turns = [*earlier, *template_messages(message.chat)]
             self.images.check_count(len(images := images_in(turns)))
             text = render(
                 message.chat, turns=turns, tokenizer=self.tokenizer, tool_format=self.tool_format
             )
         if (size := len(text.encode())) > MAX_BYTES_PER_TOKEN * self.limit.tokens + (1 << 19):
-            raise self.limit.refusal(f"{name} has {size} bytes")
+            raise self.limit.too_long(f"{name} has {size} bytes")
         tokens = self.tokenizer.encode(text, add_special_tokens and name != "chat")
         return Prompt(*self.images.expand(tokens, images)) if images else Prompt(tokens)
 
@@ -130,7 +134,7 @@ class PromptProcessor:
                 )
 
 
-def effort(*messages: Any) -> float:
+def preprocessing_cost(*messages: Any) -> float:
     """The cost of preprocessing the messages, in bytes of text. Even a tiny image is slow."""
     turns = (turn for message in messages for turn in message.chat.messages)
     has_image = any(part.HasField("image") for turn in turns for part in turn.parts)

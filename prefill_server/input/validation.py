@@ -31,11 +31,11 @@ def enforce(rules: Iterable[Rule], prefix: str = "") -> None:
             raise invalid_field(f"{prefix}{field} must be {requirement}")
 
 
-def short(field: str, text: str, most: int) -> Rule:
-    return field, len(text) > most, f"at most {most} characters"
+def max_length(field: str, text: str, limit: int) -> Rule:
+    return field, len(text) > limit, f"at most {limit} characters"
 
 
-def within(field: str, value: float, low: float, high: float) -> Rule:
+def in_range(field: str, value: float, low: float, high: float) -> Rule:
     return field, not low <= value <= high, f"from {low} to {high}"
 
 
@@ -45,10 +45,10 @@ def check_request(message: pb.GenerateRequest, max_choices: int) -> None:
 
 
 def _request_rules(message: pb.GenerateRequest) -> Iterator[Rule]:
-    yield short("request_id", message.request_id, MAX_ID_CHARACTERS)
-    yield short("routing_key", message.routing_key, MAX_ID_CHARACTERS)
-    yield short("cache_salt", message.cache_salt, MAX_SALT_CHARACTERS)
-    yield within("priority", message.priority, -10, 10)
+    yield max_length("request_id", message.request_id, MAX_ID_CHARACTERS)
+    yield max_length("routing_key", message.routing_key, MAX_ID_CHARACTERS)
+    yield max_length("cache_salt", message.cache_salt, MAX_SALT_CHARACTERS)
+    yield in_range("priority", message.priority, -10, 10)
     yield "arrival_unix_ms", not math.isfinite(message.arrival_unix_ms), "finite"
     indices, n = {choice.index for choice in message.resume}, max(1, message.sampling.n)
     invalid = len(indices) < len(message.resume) or max(indices, default=0) >= n
@@ -65,8 +65,8 @@ def _request_rules(message: pb.GenerateRequest) -> Iterator[Rule]:
             retention.HasField("end") and retention.end <= retention.start,
             "after start",
         )
-        yield within("cache_retention.priority", retention.priority, 0, 100)
-        yield within("cache_retention.duration_ms", retention.duration_ms, 1, DAY_MS)
+        yield in_range("cache_retention.priority", retention.priority, 0, 100)
+        yield in_range("cache_retention.duration_ms", retention.duration_ms, 1, DAY_MS)
 
 
 def sampling_rules(sampling: pb.Sampling, max_choices: int) -> Iterator[Rule]:
@@ -83,21 +83,21 @@ def sampling_rules(sampling: pb.Sampling, max_choices: int) -> Iterator[Rule]:
             case "top_k":
                 yield field, value < -1, "1 or more, or 0 or -1 for no limit"
             case "min_p":
-                yield within(field, value, 0, 1)
+                yield in_range(field, value, 0, 1)
             case "n":
-                yield within(field, value, 1, max_choices)
+                yield in_range(field, value, 1, max_choices)
             case "repetition_penalty":
-                yield within(field, value, 0.01, 100)
+                yield in_range(field, value, 0.01, 100)
             case "presence_penalty" | "frequency_penalty":
-                yield within(field, value, -2, 2)
+                yield in_range(field, value, -2, 2)
             case "length_penalty":
-                yield within(field, value, -10, 10)
+                yield in_range(field, value, -10, 10)
             case "logprobs":
-                yield within(field, value, 0, MAX_LOGPROBS)
+                yield in_range(field, value, 0, MAX_LOGPROBS)
             case "stop_token_ids" | "logprob_token_ids":
                 yield field, len(value) > MAX_TOKEN_IDS, f"at most {MAX_TOKEN_IDS} ids"
             case "prompt_logprobs":
-                yield within(f"{field}.top", value.top, 0, MAX_LOGPROBS)
+                yield in_range(f"{field}.top", value.top, 0, MAX_LOGPROBS)
                 invalid = len(value.token_ids) > MAX_TOKEN_IDS
                 yield f"{field}.token_ids", invalid, f"at most {MAX_TOKEN_IDS} ids"
             case "stop":
@@ -106,13 +106,13 @@ def sampling_rules(sampling: pb.Sampling, max_choices: int) -> Iterator[Rule]:
                 yield field, invalid, f"strings of 1 to {MAX_STOP_CHARACTERS} characters"
             case "logit_bias":
                 yield field, len(value) > MAX_BIASES, f"for at most {MAX_BIASES} tokens"
-                yield from (within(field, bias, -100, 100) for bias in value.values())
+                yield from (in_range(field, bias, -100, 100) for bias in value.values())
             case "processors":
                 yield field, len(value) > MAX_PROCESSORS, f"at most {MAX_PROCESSORS}"
                 for call in value:
-                    yield short("processors.argument", call.argument, MAX_ARGUMENT_CHARACTERS)
+                    yield max_length("processors.argument", call.argument, MAX_ARGUMENT_CHARACTERS)
             case "beam_width":
-                yield within(field, value, 2, max_choices)
+                yield in_range(field, value, 2, max_choices)
                 yield "n", sampling.n > value, "at most beam_width"
                 yield "stop", sampling.stop, "empty in a beam search; use stop_token_ids"
                 yield "raw_logits", sampling.raw_logits, "unset in a beam search"

@@ -90,11 +90,11 @@ class CompletionHandler:
                 deadline_s=None,
                 traceparent=self.traceparent,
                 write=writer,
-                singly=self.body.stream,
+                one_token_per_message=self.body.stream,
             )
 
         room = self.generation.registry.room
-        await fan_out(run, parts=len(self.requests), most=max(1, room // 2))
+        await fan_out(run, count=len(self.requests), max_concurrency=max(1, room // 2))
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {

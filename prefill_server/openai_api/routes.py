@@ -19,7 +19,7 @@ from kvrelay.fields import input_fields
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.grpc_api.embed import embed
 from prefill_server.grpc_api.inference import InferenceService
-from prefill_server.input.prompt import effort
+from prefill_server.input.prompt import preprocessing_cost
 from prefill_server.openai_api import schemas, to_proto
 from prefill_server.openai_api.handler import CompletionHandler
 from prefill_server.openai_api.responses import (
@@ -88,8 +88,8 @@ class OpenAiRoutes:
         prompt_fields: Json = {}
         if body.return_token_ids and not body.stream:
             tokenize = partial(self._inputs.prompt, message)
-            prompt = await self._inputs.offload_if_large(effort(message), tokenize)
-            prompt_fields["prompt_token_ids"] = prompt.own
+            prompt = await self._inputs.offload_if_large(preprocessing_cost(message), tokenize)
+            prompt_fields["prompt_token_ids"] = prompt.token_ids
 
         def extras(answer: Completion) -> Json:
             fields = prompt_fields.copy()
@@ -139,16 +139,20 @@ class OpenAiRoutes:
         prompt, inputs = body.prompt[index], self._inputs
         try:
             fields = input_fields(prompt)
-            tokens = inputs.prompt(pb.EmbedInput(**fields), special=body.add_special_tokens).own
+            tokens = inputs.prompt(
+                pb.EmbedInput(**fields), special=body.add_special_tokens
+            ).token_ids
             if len(tokens) + (max_tokens := max(0, body.max_tokens or 0)) > inputs.limit.tokens:
-                raise inputs.limit.refusal(
+                raise inputs.limit.too_long(
                     f"it has {len(tokens)} tokens and max_tokens is {max_tokens}"
                 )
         except RequestFailure as failure:
             raise RequestFailure(failure.reason, f"prompt[{index}]: {failure}") from None
         if isinstance(prompt, str):
             return prompt, tokens
-        return inputs.tokenizer.decode_long(tokens, keep_special=True) if body.echo else "", tokens
+        return inputs.tokenizer.decode_without_gil(
+            tokens, keep_special=True
+        ) if body.echo else "", tokens
 
     async def _generate(
         self,

@@ -8,7 +8,7 @@ from typing import Any
 from engine.sampling.params import LogprobsParams
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.chat.output_parser import OutputParser
-from prefill_server.output.state import Choice
+from prefill_server.output.state import ChoiceState
 from prefill_server.request import Request
 from serving import proto_convert
 
@@ -25,8 +25,8 @@ class ResponseWriter:
         request: Request,
         asked: pb.GenerateRequest,
         write: Write,
-        vocabulary: int,
-        singly: bool = False,  # send one token per message
+        vocab_size: int,
+        one_token_per_message: bool = False,  # send one token per message
     ) -> None:
         self._request, self._write = request, write
         self._whole, self._omit_text = asked.whole, asked.omit_text
@@ -35,10 +35,12 @@ class ResponseWriter:
         self._open = list(request.output.choices)  # choices with no finish reason sent yet
         readout = request.output.readout
         self._max_prompt_logprobs = _logprobs_per_message(
-            readout.logprobs_params if readout else None, vocabulary
+            readout.logprobs_params if readout else None, vocab_size
         )
         self._max_tokens = (
-            1 if singly else _logprobs_per_message(request.sampling.logprobs_params, vocabulary)
+            1
+            if one_token_per_message
+            else _logprobs_per_message(request.sampling.logprobs_params, vocab_size)
         )
         self._parsers: dict[int, OutputParser] = {}
         if request.parser_config and not asked.omit_text:
@@ -87,7 +89,7 @@ class ResponseWriter:
                     break
                 yield response
 
-    def _new_response(self, choice: Choice) -> pb.GenerateResponse:
+    def _new_response(self, choice: ChoiceState) -> pb.GenerateResponse:
         response = pb.GenerateResponse(index=choice.index)
         if logprobs := self._request.output.unsent_prompt_logprobs:
             for _ in range(min(len(logprobs), self._max_prompt_logprobs)):
@@ -96,7 +98,7 @@ class ResponseWriter:
             write_usage(self._request, response.usage)
         return response
 
-    def _add_tokens(self, response: pb.GenerateResponse, choice: Choice) -> None:
+    def _add_tokens(self, response: pb.GenerateResponse, choice: ChoiceState) -> None:
         new = slice(choice.sent, min(len(choice.output), choice.sent + self._max_tokens))
         choice.sent = new.stop
         response.token_ids.extend(choice.output[new])
@@ -108,7 +110,7 @@ class ResponseWriter:
             response.usage.completion_tokens = sum(it.sent for it in self._request.output.choices)
 
     def _finish(
-        self, response: pb.GenerateResponse, choice: Choice, reason: pb.FinishReason
+        self, response: pb.GenerateResponse, choice: ChoiceState, reason: pb.FinishReason
     ) -> pb.GenerateResponse:
         request, route = self._request, self._request.route
         response.finish_reason = reason
@@ -137,7 +139,7 @@ def write_usage(request: Request, usage: pb.Usage) -> None:
     usage.completion_tokens = request.output.output_tokens
 
 
-def _logprobs_per_message(logprobs_params: LogprobsParams | None, vocabulary: int) -> int:
+def _logprobs_per_message(logprobs_params: LogprobsParams | None, vocab_size: int) -> int:
     if not logprobs_params:
         return sys.maxsize
-    return max(1, MAX_LOGPROB_BYTES_PER_MESSAGE // logprobs_params.size_bytes(vocabulary))
+    return max(1, MAX_LOGPROB_BYTES_PER_MESSAGE // logprobs_params.size_bytes(vocab_size))

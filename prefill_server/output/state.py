@@ -15,7 +15,7 @@ TOKENS_PER_YIELD = 256
 
 
 @dataclass(frozen=True)
-class Text:
+class TextDecoder:
     """How one choice's tokens become text."""
 
     detokenizer: Detokenizer
@@ -23,8 +23,10 @@ class Text:
     keep_stop_token: bool = False
 
 
-class Choice:
-    def __init__(self, index: int, sampling: SamplingParams, text: Text | None = None) -> None:
+class ChoiceState:
+    def __init__(
+        self, index: int, sampling: SamplingParams, text: TextDecoder | None = None
+    ) -> None:
         self.index = index
         self.output: list[int] = []
         self.pieces: list[str] = []  # the text that each token released
@@ -53,7 +55,7 @@ class Choice:
 class OutputState:
     def __init__(
         self,
-        choices: list[Choice],
+        choices: list[ChoiceState],
         search: BeamSearch | None = None,
         readout: PromptReadout | None = None,
     ) -> None:
@@ -61,8 +63,8 @@ class OutputState:
         self.unfinished = sum(not choice.finish_reason for choice in choices)
         self.readout = readout  # the prompt positions whose logprobs or states are still due
         self.unsent_prompt_logprobs: deque[Logprobs] = deque()
-        self.state_total: Any = 0.0  # the sum of the hidden states so far, for pooling
-        self.states = 0  # how many that sum holds
+        self.hidden_state_sum: Any = 0.0  # the sum of the hidden states so far, for pooling
+        self.num_hidden_states = 0  # how many that sum holds
         self._search = search
 
     @property
@@ -70,7 +72,7 @@ class OutputState:
         return not self.unfinished
 
     @property
-    def begun(self) -> bool:
+    def has_output(self) -> bool:
         if self._search:
             return any(beam.tokens for beam in self._search.running)
         return any(choice.output for choice in self.choices)
@@ -83,13 +85,13 @@ class OutputState:
     def beam_totals(self) -> Sequence[float]:
         return [beam.total for beam in self._search.running] if self._search else ()
 
-    def outputs(self) -> dict[int, list[int]]:
+    def unfinished_outputs(self) -> dict[int, list[int]]:
         """The tokens of each unfinished choice or beam, from which a new placement resumes."""
         if self._search:
             return {index: beam.tokens for index, beam in enumerate(self._search.running)}
         return {it.index: it.output.copy() for it in self.choices if not it.finish_reason}
 
-    def take(self, progress: Progress) -> int | None:
+    def apply(self, progress: Progress) -> int | None:
         """Applies an engine event. If its token finished a choice, returns that choice's index."""
         if isinstance(progress, Token):
             self.readout, choice = None, self.choices[progress.choice]
@@ -104,8 +106,8 @@ class OutputState:
             self.unsent_prompt_logprobs += progress.logprobs
             self._advance_readout(len(progress.logprobs))
         elif isinstance(progress, PooledStates):
-            self.state_total = self.state_total + progress.total
-            self.states += progress.rows
+            self.hidden_state_sum = self.hidden_state_sum + progress.total
+            self.num_hidden_states += progress.rows
             self._advance_readout(progress.rows)
         else:
             self._finish("length")
@@ -123,7 +125,7 @@ class OutputState:
         if search.finished:
             self.unfinished = 0
 
-    def spell_out(self) -> Iterator[None]:
+    def finalize_beams(self) -> Iterator[None]:
         """Turns a finished search's beams into choices. Yields often, as detokenizing is slow."""
         if search := self._search:
             for choice, beam in zip(self.choices, search.best, strict=False):

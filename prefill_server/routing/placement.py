@@ -70,7 +70,7 @@ class Placement:
         job_input = messages.JobInput(
             prompt=request.prompt,
             cache_extras=request.cache_extras,
-            outputs=output.outputs(),
+            outputs=output.unfinished_outputs(),
             arrived_at=request.queue_key,
             beam_width=request.sampling.beam_width,
             retention=request.retention,
@@ -79,7 +79,7 @@ class Placement:
         reserve = messages.Reserve(
             self._job_id,
             job_input,
-            resumed=output.begun or request.probe,
+            resumed=output.has_output or request.probe,
             priority=request.priority,
             readout=output.readout,
             pin_id=request.pin_id,
@@ -166,7 +166,7 @@ class Placement:
         while True:
             progress = await self._expect(PROGRESS)
             self._samples += isinstance(progress, (Token, BeamStep))
-            if (ended := output.take(progress)) is not None and not output.finished:
+            if (ended := output.apply(progress)) is not None and not output.finished:
                 self._stop_choice(ended)
             if self.awaits_first_token:
                 self.awaits_first_token, request.faults.fatal_starts = False, 0

@@ -9,7 +9,7 @@ from common.errors import RequestFailure
 from engine.messages import CacheKeyExtras
 from engine.sampling.params import SamplingParams
 from load_balancer.node import Node
-from prefill_server.output.state import Choice, OutputState
+from prefill_server.output.state import ChoiceState, OutputState
 from prefill_server.request import Request, Timeline
 from prefill_server.routing.connections import Connections
 from prefill_server.routing.context import RoutingContext
@@ -104,7 +104,7 @@ class Probes:
 
 def _request() -> Request:
     name, salt = "probe", secrets.token_hex(8)  # A new salt defeats the cache, so KV has to move.
-    output = OutputState([Choice(0, SAMPLING)])
+    output = OutputState([ChoiceState(0, SAMPLING)])
     timeline = Timeline(name, asyncio.get_running_loop().time)
     return Request(
         id=name,

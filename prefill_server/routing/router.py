@@ -160,7 +160,7 @@ class Router:
         while request.faults.count < self._settings.max_attempts:
             if not (full or self._candidates.acceptable(request, full)):
                 # Under --fallback the request can run here, so it does not wait for a silent node.
-                await self._fleet.recheck(slow_too=not self._settings.fallback)
+                await self._fleet.recheck(include_slow=not self._settings.fallback)
             if not self._candidates.acceptable(request, full):
                 break
             placement = await self._reserve(request)
@@ -202,7 +202,11 @@ class Router:
 
     def _stays_local(self, request: Request, placement: Placement) -> bool:
         """Under `--split auto`, keeps a request here when splitting it would gain nothing."""
-        if self._settings.split == "always" or request.output.begun or request.awaits_decode_call:
+        if (
+            self._settings.split == "always"
+            or request.output.has_output
+            or request.awaits_decode_call
+        ):
             return False
         if not self._is_alone():
             return False

@@ -205,5 +205,5 @@ def _choices(request: Request) -> list[pb.ChoiceTokens]:
     totals = request.output.beam_totals
     return [
         pb.ChoiceTokens(index=index, token_ids=output, beam_total=totals[index] if totals else 0)
-        for index, output in request.output.outputs().items()
+        for index, output in request.output.unfinished_outputs().items()
     ]

@@ -25,7 +25,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
 import kvrelay
-from common.server.host import ROUTES
+from common.server.http_probes import ROUTES
 from kvrelay.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 from tests.e2e.servers import HTTP, KVRELAY, all_ready, fails, free_port, wait_for
 
@@ -240,7 +240,7 @@ def test_status_shows_the_fleet_and_a_profile_its_threads(cluster):
             admin_pb2_grpc.AdminServiceStub(channel),
         )
         stacks = stub.Profile(request, metadata=bearer("ADMIN_KEY")).folded_stacks
-    assert re.search(r"^engine;.*engine\.loop\.Engine\._serve \d+$", stacks, re.MULTILINE)
+    assert re.search(r"^engine;.*engine\.engine\.Engine\._run \d+$", stacks, re.MULTILINE)
 
 
 def test_the_doctor_times_a_transfer_to_each_node_and_says_what_to_change(cluster, tiny):

@@ -1,6 +1,6 @@
 from llguidance import LLMatcher
 
-from engine.structured_output.json_schema import ENFORCED_FORMATS, without_notes
+from engine.structured_output.json_schema import ENFORCED_FORMATS, strip_annotations
 
 
 def test_only_annotations_that_constrain_nothing_are_dropped():
@@ -9,8 +9,8 @@ def test_only_annotations_that_constrain_nothing_are_dropped():
         named = {"format": {"const": {"format": "x"}}, "default": {"anyOf": [path]}}
         return {"properties": named, "$defs": {"day": {"format": "date"}}}
 
-    assert without_notes(schema(format="path", propertyNames={"type": "string"})) == schema()
-    assert without_notes(kept := schema(propertyNames={"maxLength": 2})) == kept
+    assert strip_annotations(schema(format="path", propertyNames={"type": "string"})) == schema()
+    assert strip_annotations(kept := schema(propertyNames={"maxLength": 2})) == kept
 
 
 def test_the_compiler_knows_the_formats_that_are_kept():

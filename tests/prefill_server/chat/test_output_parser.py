@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from kvrelay.completion import Completion
 from kvrelay.v1.inference_pb2 import GenerateResponse
 from prefill_server.chat.output_parser import OutputParser, ParserConfig
-from prefill_server.chat.tool_formats import FORMATS, choose_format
+from prefill_server.chat.tool_formats import FORMATS, choose_tool_format
 
 AWKWARD = json.dumps({"q": 'a } " \\ </tool_call> é', "deep": {"list": [1, {}]}})
 F, G = f'{{"name": "f", "arguments": {AWKWARD}}}', '{"name": "g", "arguments": {}}'
@@ -120,4 +120,4 @@ def test_single_call_keeps_only_the_first_call():
     ],
 )
 def test_the_format_follows_the_template(template, name):
-    assert choose_format("auto", template) == FORMATS[name]
+    assert choose_tool_format("auto", template) == FORMATS[name]

@@ -2,7 +2,7 @@ import pytest
 
 from common.errors import RequestFailure
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.template import render, turns_of
+from prefill_server.chat.template import render, template_messages
 from prefill_server.chat.tool_formats import FORMATS
 from serving.tokenizer import Tokenizer
 from tests.prefill_server.chat.chats import ASK, TOOLS
@@ -17,7 +17,10 @@ HISTORY = [
 def rendered(tiny, template, **chat):
     message, tokenizer = pb.Chat(**chat), Tokenizer(tiny, template)
     return render(
-        message, turns=turns_of(message), tokenizer=tokenizer, tool_format=FORMATS["hermes"]
+        message,
+        turns=template_messages(message),
+        tokenizer=tokenizer,
+        tool_format=FORMATS["hermes"],
     )
 
 

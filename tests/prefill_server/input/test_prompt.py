@@ -2,7 +2,7 @@ from pathlib import Path
 
 from kvrelay.v1.inference_pb2 import GenerateRequest
 from prefill_server.chat.tool_formats import FORMATS
-from prefill_server.input.images import Images
+from prefill_server.input.images import ImageProcessor
 from prefill_server.input.prompt import PromptProcessor, TokenLimit
 from serving.tokenizer import Tokenizer
 from tests.models import BOS, byte_tokenizer
@@ -15,9 +15,9 @@ def test_a_chat_has_one_bos_though_template_and_tokenizer_both_add_it(tiny):
         vocab_size=258,
         limit=TokenLimit(99, ""),
         tool_format=FORMATS["hermes"],
-        images=Images(vision=None, max_wait_s=1),
+        images=ImageProcessor(vision=None, max_wait_s=1),
     )
-    tokens = inputs.prompt(GenerateRequest(chat={"messages": chat})).own
+    tokens = inputs.prompt(GenerateRequest(chat={"messages": chat})).token_ids
     assert tokenizer.encode("hi").count(BOS) == tokens.count(BOS) == 1
     assert tokens == byte_tokenizer().apply_chat_template(
         chat, add_generation_prompt=True, return_dict=False
