@@ -3,8 +3,8 @@
 from typing import Any
 
 import grpc
-from google.rpc import error_details_pb2, status_pb2
 
+from kvrelay._status import ErrorInfo, RetryInfo, Status
 from kvrelay.v1 import errors_pb2
 
 __all__ = [
@@ -75,18 +75,18 @@ def error_details(error: Any) -> dict[str, str]:
 
 def retry_delay(error: Any) -> float | None:
     """The seconds after which a busy server asks to be tried again, if it does."""
-    hint = _detail(error, error_details_pb2.RetryInfo())
+    hint = _detail(error, RetryInfo())
     return hint.retry_delay.ToMilliseconds() / 1000 or None
 
 
 def _info(error: Any) -> Any:
-    info = _detail(error, error_details_pb2.ErrorInfo())
-    return info if info.domain == ERROR_DOMAIN else error_details_pb2.ErrorInfo()
+    info = _detail(error, ErrorInfo())
+    return info if info.domain == ERROR_DOMAIN else ErrorInfo()
 
 
 def _detail(error: Any, empty: Any) -> Any:
     """Fills `empty` from the status detail of its type, if there is one."""
     for key, value in error.trailing_metadata() or ():
         if key == DETAILS_KEY:
-            any(detail.Unpack(empty) for detail in status_pb2.Status.FromString(value).details)
+            any(detail.Unpack(empty) for detail in Status.FromString(value).details)
     return empty
