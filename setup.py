@@ -1,21 +1,37 @@
-"""Builds the CPU kernels. Where that fails, kvrelay installs and runs its reference kernels."""
+"""Installs the server's folders inside the `kvrelay` package, and builds the CPU kernels.
 
+If the kernels do not compile, kvrelay still installs, and runs its reference kernels.
+"""
+
+import runpy
 from glob import glob
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
+
+entry = runpy.run_path("kvrelay/_entry.py")
+private = f"kvrelay.{entry['PRIVATE_FOLDER']}"
+folders = {"kvrelay": "kvrelay"} | {f"{private}.{name}": name for name in entry["SERVER_PACKAGES"]}
 
 setup(
+    package_dir=folders,
+    packages=[
+        *folders,
+        *(f"{top}.{name}" for top, folder in folders.items() for name in find_packages(folder)),
+    ],
+    # A wheel takes every file under the build folder. In the default one, a checkout that once
+    # built an older version may still hold the server's packages at the top level.
+    options={"build": {"build_base": "build/server"}},
     ext_modules=[
         Extension(
-            "engine.kernels.cpu._native",
+            f"{private}.engine.kernels.cpu._native",
             sources=sorted(glob("engine/kernels/cpu/csrc/*.c")),
             depends=sorted(glob("engine/kernels/cpu/csrc/*.h")),
-            # The compiler may not fuse a multiply and an add by itself: where it chose to would
-            # depend on the tile's shape, and results would depend on the batch.
+            # -ffp-contract=off keeps results batch-invariant: otherwise the compiler would fuse
+            # multiplies and adds in some tile shapes and not in others.
             extra_compile_args=["-O3", "-g0", "-std=gnu11", "-fopenmp", "-ffp-contract=off"],
             extra_link_args=["-fopenmp"],
             libraries=["m"],
             optional=True,
         )
-    ]
+    ],
 )

@@ -25,7 +25,7 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def kvrelay(*arguments: str, module: str = "cli.main") -> contextlib.AbstractContextManager[Server]:
+def kvrelay(*arguments: str, module: str = "kvrelay") -> contextlib.AbstractContextManager[Server]:
     port, http_port = free_port(), free_port()
     command = [
         sys.executable,

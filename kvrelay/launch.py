@@ -4,12 +4,13 @@ import contextlib
 import re
 import signal
 import subprocess
-import sys
 import threading
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
+
+from kvrelay._entry import NO_SERVER, kvrelay_command, server_folder
 
 __all__ = ["Deployment", "StartError", "serve"]
 
@@ -44,10 +45,11 @@ def serve(
     `None` or `False` leaves a flag out. The servers' log is copied to `log`. They stop when the
     block ends, or this process is killed.
     """
-    given = {"model": model, "port": 0, "http_port": 0} | flags
-    command = [sys.executable, "-P", "-m", "cli.main", "up", "--supervised", *_arguments(given)]
+    if not server_folder():
+        raise StartError(NO_SERVER)
+    flags = {"model": model, "port": 0, "http_port": 0} | flags
     with subprocess.Popen(
-        command,
+        kvrelay_command("up", "--supervised", *_arguments(flags)),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,

@@ -7,7 +7,6 @@ import os
 import re
 import secrets
 import signal
-import sys
 from asyncio.subprocess import PIPE, Process
 from dataclasses import dataclass, replace
 from typing import Any
@@ -28,6 +27,7 @@ from common.settings import (
     ServerSettings,
 )
 from engine.models import hub
+from kvrelay._entry import kvrelay_command
 
 log = logging.getLogger(__name__)
 
@@ -133,9 +133,7 @@ class LocalCluster:
             gpu_memory_utilization=self._engine.gpu_memory_utilization / servers,
         )
         process = await asyncio.create_subprocess_exec(
-            # -P: or a `common/` in the user's folder would shadow ours.
-            *(sys.executable, "-P", "-m", "cli.main", role, "--supervised"),
-            *to_arguments(engine, server, settings),
+            *kvrelay_command(role, "--supervised", *to_arguments(engine, server, settings)),
             stdin=PIPE,
             stdout=PIPE,
             env=self._environment,

@@ -12,6 +12,7 @@ from typing import Any
 from cli.launch.signals import first_of
 from common.errors import RankLost, StartupError
 from engine.distributed.sharding import SINGLE_RANK, RankInfo, Shard
+from kvrelay._entry import kvrelay_command
 
 RENDEZVOUS = "KVRELAY_RENDEZVOUS"  # set for the ranks that a server starts itself
 
@@ -62,7 +63,7 @@ class Children:
                 for scope in ("", "LOCAL_")
             }
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "cli.main", *arguments, "--supervised"),
+                *kvrelay_command(*arguments, "--supervised"),
                 stdin=PIPE,
                 stdout=PIPE,
                 env=os.environ | environment | {RENDEZVOUS: rank_info.rendezvous},

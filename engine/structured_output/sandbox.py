@@ -1,7 +1,6 @@
 """Translates and tries a client's grammar in a process that can be lost.
 
 A grammar can overflow llguidance's stack, or keep its Python parts busy for minutes with the GIL.
-Run as a module, this is that process: it reads the tokenizer, then answers each line of JSON.
 """
 
 import asyncio
@@ -20,6 +19,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from engine.sampling.params import SamplingError
 from engine.structured_output.json_schema import JSON_STYLE, strip_annotations
+from kvrelay._entry import GRAMMAR_SANDBOX, kvrelay_command
 
 Kind = Literal["json_schema", "regex", "grammar", "one_of"]
 
@@ -78,7 +78,7 @@ class GrammarSandbox:
 
 async def _start(tokenizer_arguments: object) -> Process:
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "engine.structured_output.sandbox"),
+        *kvrelay_command(GRAMMAR_SANDBOX),
         stdin=PIPE,
         stdout=PIPE,
         stderr=DEVNULL,
@@ -112,7 +112,8 @@ def _try(tokenizer: LLTokenizer, kind: Kind, text: str) -> tuple[str, str]:
     return grammar, matcher.get_error()
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """The subprocess: reads the tokenizer's arguments, then answers each line of JSON."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(STACK_BYTES)
     vocabulary = LLTokenizer(*json.loads(sys.stdin.readline()))
