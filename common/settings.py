@@ -42,7 +42,9 @@ class EngineSettings:
     lora: tuple[str, ...] = setting((), "A PEFT adapter, NAME=PATH. Repeatable.")
     max_loras: int = setting(64, "Most adapters loaded at once.", min=0)
     logits_processor: tuple[str, ...] = setting(
-        (), "A function that requests may name, NAME=module:function. Repeatable."
+        (),
+        "A logits processor that requests may name: NAME=FILE.py:function or "
+        "NAME=module:function. Repeatable.",
     )
     kv_blocks: int | None = setting(
         None, "Blocks in the KV pool. Default: sized from free memory.", min=1

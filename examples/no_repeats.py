@@ -1,6 +1,6 @@
-"""A logits processor. With this folder on PYTHONPATH, give each server
+"""A logits processor. To load it, start each server with
 
---logits-processor no_repeats=no_repeats:ban_recent
+--logits-processor no_repeats=examples/no_repeats.py:ban_recent
 """
 
 import torch

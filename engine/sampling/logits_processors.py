@@ -1,14 +1,24 @@
-"""The operator's logits processors: loading them, and keeping one request's failure its own."""
+"""Loads the functions that --logits-processor names, and applies them to a batch's logits."""
 
+import hashlib
+import importlib.util
 import logging
+import operator
 import pkgutil
+import re
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 from torch import Tensor
 
 from common.errors import StartupError
 from engine.plan import SampleRequest
+from kvrelay._entry import SERVER_PACKAGES
 from kvrelay.logits import LogitsProcessor, LogitsRow
 
 log = logging.getLogger(__name__)
@@ -17,17 +27,56 @@ log = logging.getLogger(__name__)
 def load_processors(flags: Sequence[str]) -> dict[str, LogitsProcessor]:
     processors = {}
     for flag in flags:
-        name, _, path = flag.partition("=")
-        if not (name and path) or name in processors:
-            raise StartupError(f"--logits-processor {flag!r}: give a new NAME=module:function")
+        name, _, target = flag.partition("=")
+        if not (name and target) or target.endswith(".py") or name in processors:
+            forms = "NAME=module:function or NAME=FILE.py:function"
+            raise StartupError(f"--logits-processor {flag!r}: give a new {forms}")
         try:
-            processors[name] = pkgutil.resolve_name(path)
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise StartupError(f"--logits-processor {name}: cannot load {path} ({cause})") from None
+            processors[name] = _resolve(target)
+        except (Exception, SystemExit) as error:  # A script may call sys.exit as it is imported.
+            message = f"--logits-processor {name}: cannot load {target} ({_cause(error)})"
+            raise StartupError(message) from None
         if not callable(processors[name]):
-            raise StartupError(f"--logits-processor {name}: {path} is not a function")
+            raise StartupError(f"--logits-processor {name}: {target} is not a function")
     return processors
+
+
+def _resolve(target: str) -> Any:
+    """The object that `module:function` or `FILE.py:function` names."""
+    file, _, function = target.rpartition(":")
+    if file.endswith(".py"):
+        return operator.attrgetter(function)(_import_file(Path(file).expanduser().resolve()))
+    if (package := re.split("[.:]", target)[0]) in SERVER_PACKAGES:
+        raise ImportError(
+            f"in a server, {package} is kvrelay's own package; "
+            "name your file instead, as NAME=FILE.py:function"
+        )
+    return pkgutil.resolve_name(target)
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Runs a file once, under a module name of its own, so that it may be called `common.py`."""
+    name = f"logits_processor_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    if name not in sys.modules:
+        # The file can import the modules beside it. They come last, so they shadow nothing.
+        sys.path.append(str(path.parent))
+        loader = SourceFileLoader(name, str(path))
+        spec = importlib.util.spec_from_loader(name, loader)
+        assert spec
+        # Registered before it runs, because dataclasses look their module up there.
+        sys.modules[name] = importlib.util.module_from_spec(spec)
+        loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+
+def _cause(error: BaseException) -> str:
+    cause = f"{type(error).__name__}: {error}"
+    if (
+        isinstance(error, ImportError)
+        and (package := (error.name or "").partition(".")[0]) in SERVER_PACKAGES
+    ):
+        return f"{cause}; in a server, {package} is kvrelay's own package, so rename yours"
+    return cause
 
 
 def apply_processors(
@@ -51,7 +100,7 @@ def apply_processors(
                 for row in rows:
                     apply(place, name, [row])
                 return
-            cause = f"the logits processor {name} failed: {type(error).__name__}: {error}"
+            cause = f"the logits processor {name} failed: {_cause(error)}"
             log.warning("%s", cause)
             requests[rows[0]].error = cause
 

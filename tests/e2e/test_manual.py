@@ -12,6 +12,7 @@ import pytest
 
 import kvrelay
 from tests.e2e.servers import wait_for
+from tests.e2e.users_folder import is_alive
 
 ROOT = Path(__file__).parents[2]
 WORD = {"type": "string", "maxLength": 12}
@@ -44,12 +45,9 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def servers():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(ROOT / "examples"))
-        with kvrelay.serve(
-            phases=True, logits_processor=["no_repeats=no_repeats:ban_recent"]
-        ) as up:
-            yield up
+    processor = f"no_repeats={ROOT / 'examples/no_repeats.py'}:ban_recent"
+    with kvrelay.serve(phases=True, logits_processor=[processor]) as up:
+        yield up
 
 
 def test_fifty_sampled_answers_follow_their_schemas(servers):
@@ -88,15 +86,8 @@ def test_servers_stop_when_the_script_that_started_them_is_killed(tiny):
         assert process.stdout.readline() == b"up\n"
         servers = psutil.Process(process.pid).children(recursive=True)
         process.kill()
-
-    def is_gone(server):
-        try:
-            return server.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
     assert len(servers) == 3
-    wait_for(lambda: all(map(is_gone, servers)))
+    wait_for(lambda: not any(map(is_alive, servers)))
 
 
 def test_servers_that_cannot_start_say_why():
