@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 CPU_TORCH := torch==2.13.0+cpu
-# Stubs from an old generator load on old and new gRPC alike. It pins an old protobuf, so it has
-# an environment of its own.
+# Stubs from an old generator load on old and new gRPC alike. That generator pins an old protobuf,
+# so it has a virtual environment of its own.
 STUB_GENERATOR := grpcio-tools==1.66.2
 TOOLS := guidellm==0.8.1 'lm-eval[api,hf]==0.4.13'
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
@@ -16,8 +16,8 @@ define ISOLATED
 	unshare --net --mount $$([ "$$(id -u)" = 0 ] || echo --map-root-user) $(BIN)/pytest -s $(1)
 endef
 
-.PHONY: install demo test test-slow test-models test-languages test-tools test-kubernetes chaos soak \
-	lint stubs baseline bench gpu-check
+.PHONY: install demo test test-slow test-tensor-parallel test-models test-languages test-tools \
+	test-kubernetes chaos soak lint stubs baseline bench gpu-check
 
 install: .venv/installed
 
@@ -40,7 +40,7 @@ install: .venv/installed
 	.venv/stubs/bin/pip install -q '$(STUB_GENERATOR)' 'setuptools<80'
 	touch $@
 
-# The tools find torch and transformers in the main environment, and change nothing there.
+# guidellm and lm-eval borrow torch and transformers from the main environment, without changing it.
 .venv/tools/installed: | .venv/installed
 	$(PYTHON) -m venv .venv/tools
 	$(BIN)/python -c '$(SITE_PACKAGES)' >"$$(.venv/tools/bin/python -c '$(SITE_PACKAGES)')/main.pth"
@@ -51,10 +51,14 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not (gpu or slow or weights or endurance or languages or tools)'
+	$(BIN)/pytest -n 2 --dist loadfile \
+		-m 'not (gpu or slow or tensor_parallel or weights or endurance or languages or tools)'
 
 test-slow: install
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 --dist loadgroup -m slow
+
+test-tensor-parallel: install
+	$(BIN)/pytest -m tensor_parallel
 
 test-models: install
 	$(BIN)/pytest -n 2 --dist loadfile -m weights
@@ -91,9 +95,10 @@ lint: install .venv/stubs/installed
 stubs: .venv/stubs/installed
 	$(call PROTOC,.)
 
-# Run at a release: `make lint` then refuses any change that would break that release's clients.
+# Run at a release: `make lint` and `make test` then fail on a change that would break its users.
 baseline: install
 	$(BIN)/buf build protos --exclude-source-info -o $(BASELINE)
+	$(BIN)/python -m tests.release.record
 
 # make bench LLAMA_SERVER=path/to/llama-server GGUF='f16.gguf bf16.gguf' FLAGS='--scale 0.5'
 bench: install

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
+import kvrelay
 from tests.e2e.servers import (
     KVRELAY,
     all_ready,
@@ -22,6 +23,7 @@ from tests.e2e.servers import (
     until,
     wait_for,
 )
+from tests.e2e.users_folder import write_users_folder
 from tests.engine.steps import random_prompts
 from tests.models import (
     FEW_HEADS,
@@ -32,7 +34,7 @@ from tests.models import (
     true_logits,
 )
 
-pytestmark = pytest.mark.weights
+pytestmark = pytest.mark.tensor_parallel
 PROMPTS = random_prompts(0, [1, 16, 33, 150])
 
 
@@ -169,7 +171,6 @@ def test_sigterm_drains_a_server_and_ends_its_ranks(site):
     wait_for(lambda: not rank.is_running() or rank.status() == "zombie", timeout_s=5)
 
 
-@pytest.mark.slow  # so that CI, which has no time for the others, runs ranks too
 async def test_three_ranks_share_two_kv_heads_and_an_adapter_of_every_projection(start, tmp_path):
     model = save_model(tmp_path / "model", **FEW_HEADS | {"hidden_size": 54})
     adapter = save_lora(tmp_path / "lora", model)
@@ -179,6 +180,20 @@ async def test_three_ranks_share_two_kv_heads_and_an_adapter_of_every_projection
     truth = true_logits(model, PROMPTS[3] + answer.tokens, adapter).log_softmax(-1)[-9:-1]
     scores = [it.logprob for message in answer.messages for it in message.logprobs]
     assert scores == pytest.approx(truth.amax(1).tolist(), abs=1e-4)
+
+
+def test_every_process_starts_among_a_users_modules_of_the_same_names(tiny, tmp_path, monkeypatch):
+    """`up`, both roles, their TP ranks and the grammar sandbox, with a processor's relative path."""
+    folder = write_users_folder(tmp_path)
+    (folder / "decode_server.py").write_text("def force(logits, rows): logits[:, 7] += 1e4")
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    flags = {"tensor_parallel": 2, "logits_processor": "force=decode_server.py:force"}
+    with kvrelay.serve(tiny, kv_blocks=64, **flags) as up, kvrelay.Client(up.prefill) as client:
+        sampling = {"max_tokens": 4, "processors": [{"name": "force"}]}
+        answer = client.complete(prompt="Hi", sampling=sampling)
+        assert (answer.token_ids, answer.route.disaggregated) == ([7] * 4, True)
+        assert client.complete(prompt="Hi", sampling={"regex": "ab", "max_tokens": 4}).text == "ab"
 
 
 def test_ranks_that_cannot_start_give_one_message(tiny):
