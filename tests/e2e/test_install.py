@@ -24,7 +24,8 @@ import sys
 path = list(sys.path)
 import kvrelay
 with kvrelay.serve(sys.argv[1], kv_blocks=64) as servers, kvrelay.Client(servers.prefill) as client:
-    assert client.complete(prompt="Hi", sampling={"max_tokens": 4}).route.disaggregated
+    answer = client.complete(prompt="Hi", sampling={"max_tokens": 4, "regex": "ab"})
+    assert answer.text == "ab" and answer.route.disaggregated
 assert sys.path == path and "common" not in sys.modules
 from common import util
 print(util.OWNER)
@@ -134,9 +135,8 @@ def test_an_installed_copy_takes_one_name_and_runs_from_a_users_folder(
     assert list(environment.site_packages.glob("kvrelay/_server/engine/kernels/cpu/_native*"))
     environment.borrow_dependencies()
     program, folder = environment.bin / "kvrelay", write_users_folder(tmp_path)
-    with running_up(program, folder, tiny, generate_flags=["--regex=ab"]) as (up, children, answer):
+    with running_up(program, folder, tiny) as (up, children, answer):
         assert b"to the decode node" in answer.stderr
-        assert answer.stdout.strip() == b"ab"
         libraries = {it.path for child in children for it in child.memory_maps()}
         (kernels,) = (Path(path) for path in libraries if "kernels/cpu/_native" in path)
         assert kernels.is_relative_to(environment.site_packages)

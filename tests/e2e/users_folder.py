@@ -21,7 +21,7 @@ def write_users_folder(parent):
 
 
 @contextlib.contextmanager
-def running_up(program, folder, model, *flags, generate_flags=()):
+def running_up(program, folder, model, *flags):
     """Yields the `up` process, its descendants, and the result of one `kvrelay generate`.
 
     `folder` is the working folder and is on PYTHONPATH. No descendant may outlive the block.
@@ -36,7 +36,7 @@ def running_up(program, folder, model, *flags, generate_flags=()):
             ready = next(filter(None, (re.match(r"prefill.*?:(\d+)", line) for line in up.stdout)))
             generate = ["generate", "Hi", f"--port={ready[1]}", "--max-tokens=4", "--timeline"]
             answer = subprocess.run(
-                [program, *generate, *generate_flags], capture_output=True, check=True, **options
+                [program, *generate], capture_output=True, check=True, **options
             )
             children = psutil.Process(up.pid).children(recursive=True)
             yield up, children, answer
