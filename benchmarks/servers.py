@@ -1,4 +1,4 @@
-"""Starts a server on free loopback ports for the length of a `with` block."""
+"""Starts a server on free loopback ports for the duration of a `with` block."""
 
 import contextlib
 import socket
@@ -35,12 +35,13 @@ def kvrelay(*arguments: str, module: str = "kvrelay") -> contextlib.AbstractCont
         f"--port={port}",
         f"--http-port={http_port}",
     ]
-    return _running(command, f"127.0.0.1:{port}", http_port)
+    return _running(command, target=f"127.0.0.1:{port}", http_port=http_port)
 
 
 def llama_cpp(binary: str, *flags: str) -> contextlib.AbstractContextManager[Server]:
     port = free_port()
-    return _running([binary, *flags, "--port", str(port)], f"http://127.0.0.1:{port}", port)
+    command = [binary, *flags, "--port", str(port)]
+    return _running(command, target=f"http://127.0.0.1:{port}", http_port=port)
 
 
 @contextlib.contextmanager

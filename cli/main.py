@@ -1,4 +1,4 @@
-"""Entry point. A command loads when named, and its heavy modules as it runs, so help is quick."""
+"""The click group. Commands and their heavy modules are imported lazily, so --help is quick."""
 
 import os
 
@@ -9,7 +9,7 @@ from cli.help import Program
 COMMANDS = {
     "Serve a model": [
         ("up", "cli.roles", "Run both roles on this machine."),
-        ("prefill", "cli.roles", "Run a prefill server, the front door."),
+        ("prefill", "cli.roles", "Run a prefill server, which clients connect to."),
         ("decode", "cli.roles", "Run a decode node."),
     ],
     "Ask it": [
@@ -18,7 +18,7 @@ COMMANDS = {
     ],
     "Check and measure": [
         ("status", "cli.status", "Show a prefill server and its decode nodes."),
-        ("doctor", "cli.doctor.command", "Check this machine and the way to each node."),
+        ("doctor", "cli.doctor.command", "Check this machine and the connection to each node."),
         ("bench", "cli.bench.command", "Measure a server under load."),
         ("plan", "cli.plan.command", "Say how many nodes of each role a workload needs."),
     ],
@@ -35,7 +35,8 @@ def main() -> None:
     """Serves language models with prefill and decode on separate servers.
 
     Every flag can also be set in the environment (--kv-blocks as KVRELAY_KV_BLOCKS), or in the TOML
-    file that a command's --config names. Flags win over the environment, and that over the file.
+    file that a command's --config names. Flags override the environment, which overrides
+    the file.
     """
     if os.environ.get("KVRELAY_PORT", "").startswith("tcp://"):
         del os.environ["KVRELAY_PORT"]  # Kubernetes sets this wherever a Service is named kvrelay.

@@ -20,7 +20,7 @@ def main() -> int:
             print(flush=True)
             return status
     except kvrelay.StartError:
-        return 1  # The log has said why.
+        return 1  # The servers' log, on stderr, gives the cause.
 
 
 if __name__ == "__main__":

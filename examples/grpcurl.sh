@@ -34,7 +34,7 @@ generate "$long" -max-time 0.5 >/dev/null 2>&1 || status=$?
 expect $((64 + 4)) $status
 echo "deadline: DEADLINE_EXCEEDED"
 
-# Ending grpcurl cancels its call. Here jq leaves after five messages, and SIGPIPE ends grpcurl.
+# Ending grpcurl cancels its call. Here jq exits after five messages, and SIGPIPE ends grpcurl.
 status=0
 generate "$long" | jq -n 'limit(5; inputs)' >/dev/null || status=$?
 expect $((128 + 13)) $status

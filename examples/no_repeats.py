@@ -9,6 +9,6 @@ from kvrelay.logits import LogitsRow
 
 
 def ban_recent(logits: torch.Tensor, rows: list[LogitsRow]) -> None:
-    """Bans each row's last few tokens. Its argument says how many."""
+    """Bans each row's last few tokens. The request's `argument` says how many."""
     for index, row in enumerate(rows):
         logits[index, row.output[-int(row.argument or 1) :]] = -torch.inf

@@ -1,4 +1,4 @@
-"""What the two clients share: which server is next, and how a broken answer goes on. No I/O."""
+"""Retry logic of both clients, without I/O: picking a server, and resuming a broken stream."""
 
 import itertools
 import math
@@ -14,81 +14,86 @@ from kvrelay.v1 import errors_pb2
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 
-MAX_AT_ONCE = 256  # of a batch, or of a blocking client's futures
+MAX_CONCURRENCY = 256  # running requests of one async batch, or of one blocking client's futures
 READY_POLL_S = 0.1
-RESUME_WITHIN_S = 30.0  # with several addresses
-ROUND_PAUSE_S = 0.25  # after every server has failed
-# The request itself may be the cause of these, so it is not sent after them for ever.
-DEATHS = (
+RESUME_WITHIN_S = 30.0  # the default for a client with several addresses
+ROUND_PAUSE_S = 0.25  # the backoff once every server has failed in turn
+# The request itself may be what crashes the servers, so retries after these errors are limited.
+CRASH_REASONS = (
     errors_pb2.ERROR_REASON_INTERNAL,
     errors_pb2.ERROR_REASON_CONNECTION_RESET,
     errors_pb2.ERROR_REASON_NODE_STALLED,
     errors_pb2.ERROR_REASON_NODE_FAILED,
 )
-MAX_DEATHS = 2
-OPTIONS = [
+MAX_CRASHES = 2
+CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
-# These notice a frozen server within seconds.
-WATCHFUL = [
+# These detect a frozen server within seconds.
+KEEPALIVE_OPTIONS = [
     ("grpc.keepalive_time_ms", 2000),
     ("grpc.keepalive_timeout_ms", 3000),
     ("grpc.http2.ping_timeout_ms", 3000),
     ("grpc.http2.max_pings_without_data", 0),
-    ("grpc.min_reconnect_backoff_ms", 3000),  # also the time that connecting may take
+    ("grpc.min_reconnect_backoff_ms", 3000),  # gRPC also uses it as the connect timeout
 ]
 
 
 class Servers:
+    """The channels and stubs of one client. `grpc_module` is `grpc` or `grpc.aio`."""
+
     def __init__(
         self,
         address: str | Sequence[str],
+        *,
         resume_within: float | None,
         api_key: str | None,
         credentials: Any,
-        library: Any,
+        grpc_module: Any,
     ) -> None:
         addresses = [address] if isinstance(address, str) else list(address)
         if not addresses:
             raise ValueError("a client needs the address of at least one prefill server")
         if resume_within is None:
             resume_within = RESUME_WITHIN_S if len(addresses) > 1 else 0.0
-        options = OPTIONS + (WATCHFUL if resume_within else [])
+        options = CHANNEL_OPTIONS + (KEEPALIVE_OPTIONS if resume_within else [])
         self.channels = [
-            library.secure_channel(each, credentials, options)
+            grpc_module.secure_channel(target, credentials, options)
             if credentials
-            else library.insecure_channel(each, options)
-            for each in addresses
+            else grpc_module.insecure_channel(target, options)
+            for target in addresses
         ]
         self.stubs: list[Any] = [InferenceServiceStub(channel) for channel in self.channels]
         if api_key:
             self.stubs = [with_key(stub, lambda: api_key) for stub in self.stubs]
-        self._resume_within, self._turns = resume_within, itertools.count()
-        self._homes: dict[str, Any] = {}  # the stub of each session opened here
+        self._resume_within, self._round_robin = resume_within, itertools.count()
+        self._session_stubs: dict[str, Any] = {}  # the stub of each session opened here
 
     def attempts(self, timeout: float | None, session_id: str = "") -> "Attempts":
-        first = next(self._turns) % len(self.stubs)
+        first = next(self._round_robin) % len(self.stubs)
         stubs = self.stubs[first:] + self.stubs[:first]
-        home = self._homes.get(session_id)
-        return Attempts([home] if home else stubs, self._resume_within, timeout)
+        pinned = self._session_stubs.get(session_id)
+        return Attempts(
+            [pinned] if pinned else stubs, resume_within=self._resume_within, timeout=timeout
+        )
 
     def note_session(self, session_id: str, stub: Any) -> None:
-        self._homes[session_id] = stub
+        self._session_stubs[session_id] = stub
 
     def forget_session(self, session_id: str) -> None:
-        self._homes.pop(session_id, None)
+        self._session_stubs.pop(session_id, None)
 
 
 class Attempts:
-    """One call's tries."""
+    """The retry state of one call."""
 
     def __init__(self, stubs: list[Any], resume_within: float, timeout: float | None) -> None:
         self.resumes = bool(resume_within)
         self._stubs, self._resume_within = stubs, resume_within
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
-        self._failures, self._deaths, self._give_up_at = 0, 0, math.inf
+        self._failures, self._crashes, self._give_up_at = 0, 0, math.inf
 
     @property
     def stub(self) -> Any:
@@ -102,38 +107,39 @@ class Attempts:
         self._give_up_at = math.inf
 
     def pause_after(self, cause: Any) -> float:
-        """The seconds to wait before the next try. Raises if there is to be none."""
+        """The seconds to wait before the next attempt. Raises the typed error to give up."""
         error, now = typed(cause), time.monotonic()
         self._give_up_at = min(self._give_up_at, now + self._resume_within)
         self._failures += 1
-        self._deaths += error.reason in DEATHS
+        self._crashes += error.reason in CRASH_REASONS
         pause_s = 0.0
         if self._failures % len(self._stubs) == 0:
             pause_s = (retry_delay(error) or ROUND_PAUSE_S) * random.uniform(1, 1.5)
-        hopeless = self._deaths > MAX_DEATHS or now + pause_s >= self._give_up_at
-        if hopeless or not self._can_pass(error):
+        hopeless = self._crashes > MAX_CRASHES or now + pause_s >= self._give_up_at
+        if hopeless or not self._is_retryable(error):
             raise error from None
         return max(0, min(pause_s, self._deadline - now))
 
-    def _can_pass(self, error: Error) -> bool:
+    def _is_retryable(self, error: Error) -> bool:
         if error.reason == errors_pb2.ERROR_REASON_REQUEST_ID_IN_USE:
-            return self._failures > 1  # The server has not yet noticed that the last try is gone.
+            return self._failures > 1  # The server has not yet noticed that the last attempt ended.
         return isinstance(error, ServerError)
 
 
 class Resumable:
-    """Keeps a request ready to go on after the messages that it has been shown."""
+    """Records a stream's progress in its request, so that resending the request resumes it."""
 
     def __init__(self, request: pb.GenerateRequest, attempts: Attempts) -> None:
         self.request, self.finished = request, False
         self._attempts = attempts
         self._received = {choice.index: choice for choice in request.resume}
         self._ended: set[int] = set()
-        if request.session_id and not request.request_id:  # so that a repeated turn replaces itself
+        # With a request id, a retried chat turn replaces its first attempt in the session.
+        if request.session_id and not request.request_id:
             request.request_id = uuid.uuid4().hex
 
     def take(self, message: pb.GenerateResponse) -> bool:
-        """False for a message that only repeats the end of a choice."""
+        """Records a message. Returns False if it only repeats the end of a finished choice."""
         if not self._attempts.resumes:
             return True
         request, index = self.request, message.index
@@ -141,9 +147,9 @@ class Resumable:
         self.finished = message.HasField("route")
         if message.HasField("seed"):
             request.request_id, request.sampling.seed = message.request_id, message.seed
-        if scored := len(message.prompt_logprobs):
-            scoring = request.sampling.prompt_logprobs
-            scoring.offset = max(1, scoring.offset) + scored
+        if count := len(message.prompt_logprobs):
+            params = request.sampling.prompt_logprobs
+            params.offset = max(1, params.offset) + count
         if index not in self._received:
             self._received[index] = request.resume.add(index=index)
         self._received[index].token_ids.extend(message.token_ids)

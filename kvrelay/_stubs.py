@@ -1,4 +1,4 @@
-"""Stubs whose every call carries a key."""
+"""Wraps a gRPC stub so that every call carries a bearer key."""
 
 from collections.abc import Callable
 from types import SimpleNamespace

@@ -1,4 +1,4 @@
-"""The client for asyncio. `Client` explains the methods."""
+"""The client for asyncio. `Client` documents the methods."""
 
 import asyncio
 import contextlib
@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack, cast
 
 import grpc
 
-from kvrelay._attempts import MAX_AT_ONCE, READY_POLL_S, Resumable, Servers
+from kvrelay._attempts import MAX_CONCURRENCY, READY_POLL_S, Resumable, Servers
 from kvrelay.completion import Completion
 from kvrelay.errors import typed
 from kvrelay.fields import (
@@ -26,7 +26,7 @@ __all__ = ["AsyncClient"]
 
 
 class AsyncClient:
-    """`Client`, with coroutines. Make it on the event loop that uses it."""
+    """`Client`, with coroutines. Create it on the event loop that uses it."""
 
     def __init__(
         self,
@@ -36,7 +36,13 @@ class AsyncClient:
         api_key: str | None = None,
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
-        self._servers = Servers(address, resume_within, api_key, credentials, grpc.aio)
+        self._servers = Servers(
+            address,
+            resume_within=resume_within,
+            api_key=api_key,
+            credentials=credentials,
+            grpc_module=grpc.aio,
+        )
 
     async def wait_until_ready(self, timeout: float = 300.0) -> None:
         deadline = time.monotonic() + timeout
@@ -77,10 +83,10 @@ class AsyncClient:
         timeout: float | None = None,
         **shared: Unpack[RequestFields],
     ) -> list[Completion]:
-        turns = asyncio.Semaphore(MAX_AT_ONCE)
+        slots = asyncio.Semaphore(MAX_CONCURRENCY)
 
         async def complete(message: pb.GenerateRequest) -> Completion:
-            async with turns:
+            async with slots:
                 return await self._complete(message, timeout)
 
         messages = [generate_request(shared, fields) for fields in requests]
@@ -94,13 +100,13 @@ class AsyncClient:
     @contextlib.asynccontextmanager
     async def session(self, *, ttl: float = 300.0, cache_salt: str = "") -> AsyncIterator[str]:
         request = pb.OpenSessionRequest(ttl_ms=round(1000 * ttl), cache_salt=cache_salt)
-        opened, stub = await self._call("OpenSession", request, 10.0)
+        opened, stub = await self._call("OpenSession", request, timeout=10.0)
         self._servers.note_session(opened.session_id, stub)
         try:
             yield opened.session_id
         finally:
             self._servers.forget_session(opened.session_id)
-            with contextlib.suppress(grpc.RpcError):  # Then it expires, or is gone already.
+            with contextlib.suppress(grpc.RpcError):  # The session will expire, or already has.
                 closing = pb.CloseSessionRequest(session_id=opened.session_id)
                 await stub.CloseSession(closing, timeout=10)
 
@@ -114,7 +120,9 @@ class AsyncClient:
         adapter: str = "",
         timeout: float | None = None,
     ) -> list[list[float]]:
-        request = embed_request(inputs, pooling, normalize, cache_salt, adapter)
+        request = embed_request(
+            inputs, pooling=pooling, normalize=normalize, cache_salt=cache_salt, adapter=adapter
+        )
         response, _ = await self._call("Embed", request, timeout)
         return [list(it.values) for it in response.embeddings]
 
@@ -185,7 +193,7 @@ class AsyncClient:
                         yield message
                 return
             except grpc.RpcError as error:
-                if answer.finished:  # Only the status was lost.
+                if answer.finished:  # Every message arrived; only the final status was lost.
                     return
                 await asyncio.sleep(attempts.pause_after(error))
             finally:

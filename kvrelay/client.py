@@ -8,7 +8,7 @@ from typing import Any, Self, Unpack, cast
 
 import grpc
 
-from kvrelay._attempts import MAX_AT_ONCE, READY_POLL_S, Resumable, Servers
+from kvrelay._attempts import MAX_CONCURRENCY, READY_POLL_S, Resumable, Servers
 from kvrelay.completion import Completion
 from kvrelay.errors import error_details, error_reason, retry_delay, typed
 from kvrelay.fields import (
@@ -26,11 +26,11 @@ __all__ = ["Client", "error_details", "error_reason", "retry_delay"]
 
 
 class Client:
-    """Connections to prefill servers, which take requests in turn. Threads may share it.
+    """Sends requests to one or more prefill servers, round robin. It is thread-safe.
 
-    A call whose server fails or is too busy goes on at the next, until `resume_within` seconds have
-    passed with no new message. That is 30 with several addresses, and otherwise 0, unless it is
-    given. A call that fails for good raises `RequestError` or `ServerError`. `credentials`, from
+    If a server fails or is too busy, the call resumes on the next one, until `resume_within`
+    seconds pass with no new message. The default is 30 with several addresses, and 0 with one.
+    A call that gives up raises `RequestError` or `ServerError`. `credentials`, from
     `grpc.ssl_channel_credentials`, turn TLS on.
     """
 
@@ -42,8 +42,14 @@ class Client:
         api_key: str | None = None,
         credentials: grpc.ChannelCredentials | None = None,
     ) -> None:
-        self._servers = Servers(address, resume_within, api_key, credentials, grpc)
-        self._threads = ThreadPoolExecutor(MAX_AT_ONCE, thread_name_prefix="kvrelay")
+        self._servers = Servers(
+            address,
+            resume_within=resume_within,
+            api_key=api_key,
+            credentials=credentials,
+            grpc_module=grpc,
+        )
+        self._threads = ThreadPoolExecutor(MAX_CONCURRENCY, thread_name_prefix="kvrelay")
         self._submitted: set[Future[Completion]] = set()
 
     def wait_until_ready(self, timeout: float = 300.0) -> None:
@@ -70,7 +76,7 @@ class Client:
 
         Closing the iterator, or dropping it, cancels the request.
         """
-        yield from self._stream(generate_request(fields), timeout, lambda _: None)
+        yield from self._stream(generate_request(fields), timeout, on_call=lambda _: None)
 
     def complete(
         self, *, timeout: float | None = None, **fields: Unpack[RequestFields]
@@ -91,7 +97,7 @@ class Client:
         timeout: float | None = None,
         **shared: Unpack[RequestFields],
     ) -> list[Completion]:
-        """Runs requests together, each with its own fields over the shared ones.
+        """Runs requests concurrently, each with its own fields overriding the shared ones.
 
         The answers are in the requests' order. The first failure cancels the rest and is raised.
         """
@@ -107,15 +113,15 @@ class Client:
 
     @contextlib.contextmanager
     def session(self, *, ttl: float = 300.0, cache_salt: str = "") -> Iterator[str]:
-        """Gives a `session_id`, whose requests this client sends to the session's server."""
+        """Opens a session and yields its id. Its requests all go to the server that holds it."""
         request = pb.OpenSessionRequest(ttl_ms=round(1000 * ttl), cache_salt=cache_salt)
-        opened, stub = self._call("OpenSession", request, 10.0)
+        opened, stub = self._call("OpenSession", request, timeout=10.0)
         self._servers.note_session(opened.session_id, stub)
         try:
             yield opened.session_id
         finally:
             self._servers.forget_session(opened.session_id)
-            with contextlib.suppress(grpc.RpcError):  # Then it expires, or is gone already.
+            with contextlib.suppress(grpc.RpcError):  # The session will expire, or already has.
                 stub.CloseSession(pb.CloseSessionRequest(session_id=opened.session_id), timeout=10)
 
     def embed(
@@ -128,7 +134,9 @@ class Client:
         adapter: str = "",
         timeout: float | None = None,
     ) -> list[list[float]]:
-        request = embed_request(inputs, pooling, normalize, cache_salt, adapter)
+        request = embed_request(
+            inputs, pooling=pooling, normalize=normalize, cache_salt=cache_salt, adapter=adapter
+        )
         return [list(it.values) for it in self._call("Embed", request, timeout)[0].embeddings]
 
     def tokenize(
@@ -149,7 +157,7 @@ class Client:
         return cast(info.GetModelInfoResponse, response)
 
     def server_info(self, *, timeout: float | None = 10.0) -> info.GetServerInfoResponse:
-        """Of the server whose turn it is."""
+        """Describes one server: the next in round-robin order."""
         response, _ = self._call("GetServerInfo", info.GetServerInfoRequest(), timeout)
         return cast(info.GetServerInfoResponse, response)
 
@@ -191,17 +199,17 @@ class Client:
                 time.sleep(attempts.pause_after(error))
 
     def _stream(
-        self, request: pb.GenerateRequest, timeout: float | None, watch: Callable[[Any], object]
+        self, request: pb.GenerateRequest, timeout: float | None, on_call: Callable[[Any], object]
     ) -> Iterator[pb.GenerateResponse]:
         attempts = self._servers.attempts(timeout, request.session_id)
         answer = Resumable(request, attempts)
         while True:
-            watch(call := attempts.stub.Generate(request, timeout=attempts.timeout))
+            on_call(call := attempts.stub.Generate(request, timeout=attempts.timeout))
             try:
                 yield from filter(answer.take, call)
                 return
             except grpc.RpcError as error:
-                if answer.finished:  # Only the status was lost.
+                if answer.finished:  # Every message arrived; only the final status was lost.
                     return
                 time.sleep(attempts.pause_after(error))
             finally:
@@ -211,13 +219,13 @@ class Client:
         future = Future[Completion]()
 
         def run() -> None:
-            def watch(call: Any) -> None:
+            def on_call(call: Any) -> None:
                 future.add_done_callback(lambda _: call.cancel())
 
-            with contextlib.suppress(InvalidStateError):  # It has been cancelled.
+            with contextlib.suppress(InvalidStateError):  # The future was cancelled meanwhile.
                 try:
                     if not future.done():
-                        future.set_result(Completion.of(self._stream(request, timeout, watch)))
+                        future.set_result(Completion.of(self._stream(request, timeout, on_call)))
                 except Exception as error:
                     future.set_exception(error)
 
@@ -226,7 +234,7 @@ class Client:
             if future.cancelled():
                 future.set_running_or_notify_cancel()  # or `as_completed` would wait for ever
 
-        # It is never marked as running, since such a future cannot be cancelled.
+        # The future is never marked as running, because a running future cannot be cancelled.
         self._submitted.add(future)
         future.add_done_callback(forget)
         self._threads.submit(run)

@@ -1,4 +1,4 @@
-"""A finished answer, put together from its messages."""
+"""A finished answer, assembled from its streamed messages."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -31,17 +31,17 @@ class Completion:
 
     @property
     def text(self) -> str:
-        """The first choice's."""
+        """The first choice's text."""
         return self.choices[0].text
 
     @property
     def token_ids(self) -> list[int]:
-        """The first choice's."""
+        """The first choice's token ids."""
         return self.choices[0].token_ids
 
     @classmethod
     def of(cls, stream: Iterable[pb.GenerateResponse]) -> "Completion":
-        """Takes all the messages of one answer."""
+        """Assembles a completion from all the messages of one stream."""
         messages = list(stream)
         choices = [Choice() for _ in range(1 + max(message.index for message in messages))]
         for message in messages:
@@ -51,7 +51,7 @@ class Completion:
             choice.logprobs += message.logprobs
             choice.reasoning += message.reasoning
             for part in message.tool_calls:
-                calls = choice.tool_calls  # A resumed answer's need not begin at 0.
+                calls = choice.tool_calls  # In a resumed stream, the first index may be above 0.
                 if not calls or calls[-1].index != part.index:
                     calls.append(pb.ToolCall(index=part.index, id=part.id, name=part.name))
                 calls[-1].arguments += part.arguments
@@ -60,8 +60,13 @@ class Completion:
                 choice.finish_reason = name.removeprefix("FINISH_REASON_").lower()
             if message.HasField("beam_score"):
                 choice.beam_score = message.beam_score
-        scores, last = [it for message in messages for it in message.prompt_logprobs], messages[-1]
+        last = messages[-1]
         return cls(
-            *(choices, scores, last.request_id, messages[0].seed),
-            *(last.usage, last.route, list(last.stages)),
+            choices=choices,
+            prompt_logprobs=[it for message in messages for it in message.prompt_logprobs],
+            request_id=last.request_id,
+            seed=messages[0].seed,
+            usage=last.usage,
+            route=last.route,
+            stages=list(last.stages),
         )

@@ -1,4 +1,4 @@
-"""Why a call failed: exceptions that tell a failed request from a failed server."""
+"""Why a call failed: exceptions that distinguish a bad request from a failed server."""
 
 from typing import Any
 
@@ -46,11 +46,11 @@ class RequestError(Error):
 
 
 class ServerError(Error):
-    """The server is down, failed or cannot serve now. The request can go on at another."""
+    """The server is down, failed or cannot serve now. Another server can resume the request."""
 
 
 class BusyError(ServerError):
-    """The server has no room now. `retry_delay` may say when to try again."""
+    """The server is at capacity. `retry_delay` may say when to try again."""
 
 
 grpc.Call.register(Error)
@@ -74,7 +74,7 @@ def error_details(error: Any) -> dict[str, str]:
 
 
 def retry_delay(error: Any) -> float | None:
-    """The seconds after which a busy server asks to be tried again, if it does."""
+    """The seconds that a busy server asks the caller to wait, or None if it gave no hint."""
     hint = _detail(error, RetryInfo())
     return hint.retry_delay.ToMilliseconds() / 1000 or None
 

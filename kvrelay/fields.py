@@ -1,4 +1,4 @@
-"""The fields of a request as keyword arguments, for type checkers. The protos explain them."""
+"""The fields of a request as keyword arguments, for type checkers. The protos document them."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
@@ -65,15 +65,15 @@ class RequestFields(TypedDict, total=False):
 
 
 def generate_request(*layers: Fields) -> pb.GenerateRequest:
-    """Later fields replace earlier ones, and within `sampling` one by one."""
+    """Merges the layers, later ones overriding earlier ones. `sampling` merges field by field."""
     fields: dict[str, Any] = {}
     sampling: dict[str, Any] = {}
     for layer in layers:
         fields |= layer
-        given = fields.pop("sampling", None) or {}
-        if isinstance(given, pb.Sampling):
-            given = {field.name: value for field, value in given.ListFields()}
-        sampling |= given
+        overrides = fields.pop("sampling", None) or {}
+        if isinstance(overrides, pb.Sampling):
+            overrides = {field.name: value for field, value in overrides.ListFields()}
+        sampling |= overrides
     return pb.GenerateRequest(**fields, sampling=pb.Sampling(**sampling))
 
 
@@ -91,7 +91,7 @@ def embed_request(
     if isinstance(inputs, str):
         raise TypeError("embed takes a list of inputs; for one text, pass [text]")
     return pb.EmbedRequest(
-        inputs=[input_fields(given) for given in inputs],
+        inputs=[input_fields(item) for item in inputs],
         pooling=f"POOLING_{pooling.upper()}",
         normalize=normalize,
         cache_salt=cache_salt,

@@ -19,16 +19,16 @@ LOG_LINES = 20
 
 
 class StartError(Exception):
-    """The servers did not start. The message ends with the last lines of their log."""
+    """The servers did not start. If they ran, the message ends with their last log lines."""
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """Addresses as "host:port"."""
+    """The addresses of the running servers, as "host:port"."""
 
     prefill: list[str]  # gRPC: give these to a client
     decode: list[str]
-    http: list[str]  # of the prefill servers
+    http: list[str]  # the prefill servers' HTTP ports
 
 
 @contextlib.contextmanager
@@ -39,11 +39,11 @@ def serve(
     log: IO[str] | None = None,
     **flags: object,
 ) -> Iterator[Deployment]:
-    """Runs `kvrelay up` on free ports, and gives its addresses once it is ready.
+    """Runs `kvrelay up` on free ports, and yields its addresses once it is ready.
 
     Keywords are its flags: `decode_nodes=2`, `fallback=True`, or a list for one that repeats.
-    `None` or `False` leaves a flag out. The servers' log is copied to `log`. They stop when the
-    block ends, or this process is killed.
+    `None` or `False` leaves a flag out. The servers' log is copied to `log`. The servers stop when
+    the block ends, or when this process is killed.
     """
     if not server_folder():
         raise StartError(NO_SERVER)
@@ -71,7 +71,7 @@ def serve(
 
 class _Output:
     def __init__(self, process: "subprocess.Popen[str]", log: IO[str] | None) -> None:
-        self._found = Deployment([], [], [])
+        self._found = Deployment(prefill=[], decode=[], http=[])
         self._last_lines = deque[str](maxlen=LOG_LINES)
         self._ready, self._settled = False, threading.Event()
         self.reader = threading.Thread(target=self._read, args=(process.stdout, log), daemon=True)
@@ -94,7 +94,7 @@ class _Output:
                 self._ready = True
                 self._settled.set()
             if log:
-                with contextlib.suppress(OSError, ValueError):  # The pipe must still be emptied.
+                with contextlib.suppress(OSError, ValueError):  # Keep draining the pipe anyway.
                     log.write(line)
         self._settled.set()
 

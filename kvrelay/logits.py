@@ -1,4 +1,4 @@
-"""What a function given to `--logits-processor` is called with."""
+"""The interface of a function that `--logits-processor` loads."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ __all__ = ["LogitsProcessor", "LogitsRow"]
 
 @dataclass(frozen=True)
 class LogitsRow:
-    """One choice of one request, about to get its next token."""
+    """The sequence that one row of the logits belongs to."""
 
     prompt: list[int]
     output: list[int]

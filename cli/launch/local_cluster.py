@@ -31,8 +31,8 @@ from kvrelay._entry import kvrelay_command
 
 log = logging.getLogger(__name__)
 
-EXIT_MARGIN_S = 5.0  # beyond its grace period, before a child is killed
-WILDCARDS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+EXIT_MARGIN_S = 5.0  # how long a child may run past its grace period before it is killed
+LOOPBACK_FOR_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 @dataclass
@@ -43,9 +43,9 @@ class Child:
     grpc: Address | None = None
     http: Address | None = None
 
-    def signal(self, number: int) -> None:
+    def signal(self, signum: int) -> None:
         with contextlib.suppress(ProcessLookupError):
-            self.process.send_signal(number)
+            self.process.send_signal(signum)
 
 
 class LocalCluster:
@@ -58,16 +58,16 @@ class LocalCluster:
     ) -> None:
         self._engine, self._server, self._prefill, self._decode = engine, server, prefill, decode
         self._children: list[Child] = []
-        # Every setting is in the children's flags, but for the secrets.
+        # Children get their settings as flags. Of the KVRELAY_ variables they inherit only secrets.
         self._environment = {
             name: value
             for name, value in os.environ.items()
             if not name.startswith("KVRELAY_") or name in VARIABLES.values()
         }
-        self._guarded = (
+        self._authenticates = (
             server.api_key_file or server.tls_client_ca or os.environ.get(VARIABLES["api-key"])
         )
-        if self._guarded and not os.environ.get(VARIABLES["node-secret"]):
+        if self._authenticates and not os.environ.get(VARIABLES["node-secret"]):
             self._environment[VARIABLES["node-secret"]] = secrets.token_hex(16)
 
     def run(self, prefill_nodes: int, decode_nodes: int) -> int:
@@ -90,21 +90,22 @@ class LocalCluster:
 
     def _ask_for_reports(self) -> None:
         for child in self._children:
-            if child.grpc:  # Until it has named its ports, the signal would kill it.
+            if child.grpc:  # SIGQUIT would kill a child that has not yet printed its ports.
                 child.signal(signal.SIGQUIT)
 
     async def _serve(self, prefill_nodes: int, decode_nodes: int) -> None:
-        """Returns only by raising, when the servers can no longer serve."""
+        """Starts the servers and watches them. Never returns; raises once they cannot serve."""
         await in_thread(lambda: hub.locate(self._engine.model, self._engine.revision))
-        servers = prefill_nodes + decode_nodes
+        num_servers = prefill_nodes + decode_nodes
         for index in range(decode_nodes):
             settings = replace(self._decode, data_port=0) if index else self._decode
-            await self._start("decode", servers, self._node_settings(), settings)
-        await asyncio.gather(*map(self._learn_ports, self._children))
+            await self._start("decode", self._node_settings(), settings, num_servers=num_servers)
+        await asyncio.gather(*map(self._read_ports, self._children))
         prefill = replace(self._prefill, decode=",".join(str(c.grpc) for c in self._children))
         for index in range(prefill_nodes):
             server = replace(self._server, port=0, http_port=0) if index else self._server
-            await self._learn_ports(await self._start("prefill", servers, server, prefill))
+            child = await self._start("prefill", server, prefill, num_servers=num_servers)
+            await self._read_ports(child)
         await self._wait_until_ready()
         for child in self._children:
             print(f"{child.role} ready: grpc={child.grpc} http={child.http}", flush=True)
@@ -112,42 +113,43 @@ class LocalCluster:
         await self._watch()
 
     def _node_settings(self) -> ServerSettings:
-        """The nodes have TLS only if the prefill servers will use it."""
+        """Decode nodes serve TLS only if the prefill servers connect with it (--tls-ca)."""
         unset = [
             *PREFILL_ONLY,
             *([] if self._server.tls_ca else ["tls_cert", "tls_key", "tls_client_ca"]),
         ]
         changes: dict[str, Any] = dict.fromkeys(unset)
-        if self._guarded:  # or their data ports would be a way round the guard
+        if self._authenticates:  # Stay on loopback, or the data ports would bypass authentication.
             changes["host"] = ServerSettings.host
         return replace(self._server, port=0, http_port=0, **changes)
 
     async def _start(
-        self, role: str, servers: int, server: ServerSettings, settings: object
+        self, role: str, server: ServerSettings, settings: object, *, num_servers: int
     ) -> Child:
-        cores = (usable_cores() + len(self._children)) // servers  # The last get those left over.
+        # Cores that do not divide evenly go to the servers that start last.
+        cores = (usable_cores() + len(self._children)) // num_servers
         engine = replace(
             self._engine,
             threads=self._engine.threads or max(1, cores // self._engine.tensor_parallel),
-            cpu_memory_utilization=self._engine.cpu_memory_utilization / servers,
-            gpu_memory_utilization=self._engine.gpu_memory_utilization / servers,
+            cpu_memory_utilization=self._engine.cpu_memory_utilization / num_servers,
+            gpu_memory_utilization=self._engine.gpu_memory_utilization / num_servers,
         )
         process = await asyncio.create_subprocess_exec(
             *kvrelay_command(role, "--supervised", *to_arguments(engine, server, settings)),
             stdin=PIPE,
             stdout=PIPE,
             env=self._environment,
-            start_new_session=True,  # A signal to our group reaches children only through us.
+            start_new_session=True,  # so that Ctrl-C reaches only `up`, which stops them in order
         )
         self._children.append(Child(role, process, asyncio.create_task(process.wait())))
         return self._children[-1]
 
-    async def _learn_ports(self, child: Child) -> None:
+    async def _read_ports(self, child: Child) -> None:
         assert child.process.stdout
         async for line in child.process.stdout:
             if found := re.search(r"listening: grpc=(\S+) http=(\S+)", line.decode()):
                 child.grpc, child.http = (
-                    replace(address, host=WILDCARDS.get(address.host, address.host))
+                    replace(address, host=LOOPBACK_FOR_WILDCARD.get(address.host, address.host))
                     for address in map(Address.parse, found.groups())
                 )
                 return
@@ -175,10 +177,10 @@ class LocalCluster:
             running = [child for child in running if not child.exited.done()]
         raise StartupError(f"no {lost.pop()} server is left")
 
-    async def _stop(self, number: int, *roles: str) -> None:
+    async def _stop(self, signum: int, *roles: str) -> None:
         children = [child for child in self._children if child.role in roles]
-        grace_s = self._server.grace_period if number == signal.SIGTERM else 0
-        for sent, wait_s in ((number, grace_s + EXIT_MARGIN_S), (signal.SIGKILL, EXIT_MARGIN_S)):
+        grace_s = self._server.grace_period if signum == signal.SIGTERM else 0
+        for sent, wait_s in ((signum, grace_s + EXIT_MARGIN_S), (signal.SIGKILL, EXIT_MARGIN_S)):
             if children := [child for child in children if not child.exited.done()]:
                 for child in children:
                     child.signal(sent)

@@ -1,4 +1,4 @@
-"""The processes of a server's ranks: this one's seat, and starting the others."""
+"""Finds this process's TP rank, and starts the other ranks when no launcher has."""
 
 import asyncio
 import contextlib
@@ -18,32 +18,37 @@ RENDEZVOUS = "KVRELAY_RENDEZVOUS"  # set for the ranks that a server starts itse
 
 
 def launched_rank(tensor_parallel: int) -> RankInfo | None:
-    """If torchrun, or rank 0, has started this process."""
-    given = os.environ
-    launcher = "TORCHELASTIC_RUN_ID" in given or tensor_parallel > 1
-    if not (launcher and "RANK" in given and given.get("WORLD_SIZE", "1") != "1"):
+    """The rank that torchrun or rank 0 gave this process, or None if neither started it."""
+    env = os.environ
+    has_launcher = "TORCHELASTIC_RUN_ID" in env or tensor_parallel > 1
+    if not (has_launcher and "RANK" in env and env.get("WORLD_SIZE", "1") != "1"):
         return None
     try:
-        shard = Shard(int(given["RANK"]), int(given["WORLD_SIZE"]))
-        local = Shard(int(given.get("LOCAL_RANK", 0)), int(given.get("LOCAL_WORLD_SIZE", 1)))
+        shard = Shard(int(env["RANK"]), int(env["WORLD_SIZE"]))
+        local = Shard(int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)))
     except ValueError as error:
         raise StartupError(f"RANK, WORLD_SIZE or their LOCAL_ forms: {error}") from None
     if tensor_parallel not in (1, shard.ranks):
         raise StartupError(f"--tensor-parallel is {tensor_parallel}, but WORLD_SIZE {shard.ranks}")
-    return RankInfo(shard, local, given.get(RENDEZVOUS, "env://"), given.get("MASTER_ADDR", ""))
+    return RankInfo(
+        shard=shard,
+        local=local,
+        rendezvous=env.get(RENDEZVOUS, "env://"),
+        leader_host=env.get("MASTER_ADDR", ""),
+    )
 
 
 class Children:
-    """The other ranks, where this server has to start them. They exit when it does."""
+    """The follower ranks that rank 0 starts as child processes. They exit when rank 0 does."""
 
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
         self._processes: list[Process] = []
-        self._last_words: list[asyncio.Task[str]] = []
+        self._exit_messages: list[asyncio.Task[str]] = []
 
     @contextlib.contextmanager
     def meeting(self) -> Iterator[RankInfo]:
-        """They find each other through a private file, and talk over loopback."""
+        """Yields rank 0's `RankInfo`. The ranks rendezvous in a private file, and use loopback."""
         if self._ranks == 1:
             yield SINGLE_RANK
             return
@@ -52,14 +57,15 @@ class Children:
                 f"{library}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo"
             )
         with tempfile.TemporaryDirectory(prefix="kvrelay-") as folder:
-            yield RankInfo(Shard(0, self._ranks), Shard(0, self._ranks), f"file://{folder}/ranks")
+            shard = Shard(0, self._ranks)
+            yield RankInfo(shard=shard, local=shard, rendezvous=f"file://{folder}/ranks")
 
     async def start(self, rank_info: RankInfo, arguments: list[str]) -> None:
         for rank in range(1, self._ranks):
             numbers = {"RANK": rank, "WORLD_SIZE": self._ranks}
             environment = {
-                f"{scope}{name}": str(it)
-                for name, it in numbers.items()
+                f"{scope}{name}": str(value)
+                for name, value in numbers.items()
                 for scope in ("", "LOCAL_")
             }
             process = await asyncio.create_subprocess_exec(
@@ -70,19 +76,20 @@ class Children:
                 start_new_session=True,
             )
             self._processes.append(process)
-            self._last_words.append(asyncio.create_task(_last_words(rank, process)))
+            self._exit_messages.append(asyncio.create_task(_exit_message(rank, process)))
 
     async def watch(self, work: asyncio.Future[Any], until: asyncio.Future[None]) -> None:
-        """Waits for either. If a rank fails meanwhile, raises its cause: the work would hang."""
-        await first_of(work, until, *self._last_words)
-        if work.done() and isinstance(work.exception(), RankLost) and self._last_words:
-            await asyncio.wait(self._last_words, timeout=2, return_when=asyncio.FIRST_COMPLETED)
-        for words in self._last_words:
-            if words.done():
-                raise StartupError(words.result())
+        """Waits for `work` or `until`. Raises a failed rank's error, since `work` would hang."""
+        await first_of(work, until, *self._exit_messages)
+        if work.done() and isinstance(work.exception(), RankLost) and self._exit_messages:
+            await asyncio.wait(self._exit_messages, timeout=2, return_when=asyncio.FIRST_COMPLETED)
+        for message in self._exit_messages:
+            if message.done():
+                raise StartupError(message.result())
 
 
-async def _last_words(rank: int, process: Process) -> str:
+async def _exit_message(rank: int, process: Process) -> str:
+    """Waits for a rank to exit. A rank that cannot start prints the cause as its last line."""
     assert process.stdout
-    said = (await process.stdout.read()).decode(errors="replace").strip().rpartition("\n")[2]
-    return f"rank {rank}: {said or f'it exited with {await process.wait()}'}"
+    cause = (await process.stdout.read()).decode(errors="replace").strip().rpartition("\n")[2]
+    return f"rank {rank}: {cause or f'it exited with {await process.wait()}'}"

@@ -1,4 +1,4 @@
-"""How a serving process starts slow work, and how it learns that it should stop."""
+"""Stop signals for a server process, and background threads that never delay its exit."""
 
 import asyncio
 import os
@@ -31,9 +31,9 @@ class StopSignals:
                 future.set_result(None)
 
 
-def on_sigquit(act: Callable[[], object]) -> None:
-    """Acts on a thread, so that it works while the event loop is stuck in Python code."""
-    signal.signal(signal.SIGQUIT, lambda *_: in_thread(act))
+def on_sigquit(handler: Callable[[], object]) -> None:
+    """Runs `handler` on a thread, so it works even if the event loop is stuck in Python code."""
+    signal.signal(signal.SIGQUIT, lambda *_: in_thread(handler))
 
 
 async def first_of(*futures: asyncio.Future[Any]) -> None:
@@ -56,7 +56,7 @@ def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
 
 
 def exit_with_parent() -> None:
-    """The parent holds our standard input open, so its end means that the parent was killed."""
+    """Exits at EOF on stdin. The parent holds that pipe open, so EOF means the parent is gone."""
 
     def watch() -> None:
         while os.read(0, 1):

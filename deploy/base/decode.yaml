@@ -16,7 +16,7 @@ spec:
         - name: kvrelay
           args: [decode, --host=0.0.0.0, --data-port=50053, --grace-period=60]
           lifecycle:
-            preStop:  # Its streams start to move before it is signalled.
+            preStop:  # Lets the node's streams start to move to other nodes before SIGTERM.
               sleep: {seconds: 5}
           ports:
             - {name: grpc, containerPort: 50052}

@@ -1,4 +1,4 @@
-# All that a prefill server may do in the cluster.
+# A prefill server's only permissions in the cluster, for discovering decode nodes.
 apiVersion: v1
 kind: ServiceAccount
 metadata:

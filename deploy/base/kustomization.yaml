@@ -6,7 +6,7 @@ patches:
   - path: server.yaml
     target: {kind: Deployment}
 configMapGenerator:
-  # A flag that is not in the args can be set here, for both roles. A change rolls them.
+  # A flag that is not in the args can be set here, for both roles. A change restarts the pods.
   - name: kvrelay
     literals:
       - KVRELAY_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct

@@ -20,7 +20,7 @@ spec:
             - --grace-period=60
             - --max-connection-age=10
           lifecycle:
-            preStop:  # Outlasts every connection, so no client calls it once it refuses calls.
+            preStop:  # Longer than --max-connection-age, so clients have left before the drain.
               sleep: {seconds: 15}
           env:
             - name: POD_NAMESPACE
@@ -30,7 +30,7 @@ spec:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8000}
 ---
-# Spreads connections, which --max-connection-age renews.
+# Balances connections, not calls. --max-connection-age makes clients reconnect, so load spreads.
 apiVersion: v1
 kind: Service
 metadata:

@@ -9,7 +9,7 @@ spec:
   template:
     spec:
       enableServiceLinks: false
-      # preStop, 60 s of --grace-period, and time to exit.
+      # Covers preStop, 60 s of --grace-period, and time to exit.
       terminationGracePeriodSeconds: 85
       securityContext:
         runAsNonRoot: true
@@ -27,7 +27,7 @@ spec:
           resources:
             requests: {cpu: "2", memory: 4Gi}
             limits: {cpu: "2", memory: 4Gi}
-          startupProbe:  # It listens before it loads, and is live while it downloads a model.
+          startupProbe:  # A server listens first, so it is live while it downloads and loads the model.
             httpGet: {path: /live, port: http}
             periodSeconds: 5
             timeoutSeconds: 5

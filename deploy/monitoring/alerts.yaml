@@ -1,4 +1,4 @@
-# For targets with the labels job="kvrelay" and role, as components/pod-monitor gives them.
+# For targets with the labels job="kvrelay" and role, which components/pod-monitor sets.
 groups:
   - name: kvrelay
     rules:
@@ -33,9 +33,9 @@ groups:
         expr: sum(rate(kvrelay_evictions_total{role="decode"}[5m])) > 0
         for: 15m
         labels: {severity: warning}
-        annotations: {summary: Decode nodes keep running out of KV blocks. Add nodes or memory.}
+        annotations: {summary: Decode nodes keep preempting requests for lack of KV blocks. Add nodes or memory.}
       - alert: KvrelaySlowFirstToken
         expr: histogram_quantile(0.9, sum by (le) (rate(kvrelay_first_token_seconds_bucket[5m]))) > 8
         for: 10m
         labels: {severity: warning}
-        annotations: {summary: A tenth of first tokens take over 8 s. The stages show where.}
+        annotations: {summary: The p90 TTFT is over 8 s. The stage histograms show where the time goes.}

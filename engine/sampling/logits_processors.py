@@ -82,32 +82,36 @@ def _cause(error: BaseException) -> str:
 def apply_processors(
     logits: Tensor, requests: list[SampleRequest], processors: Mapping[str, LogitsProcessor]
 ) -> None:
-    """Makes one call for all the rows that name a processor at the same place in their lists."""
+    """Batches the rows that name the same processor at the same index of their lists.
+
+    If a batched call fails, each row is retried alone, so only the request at fault fails.
+    """
     batches = defaultdict(list)
     for row, request in enumerate(requests):
-        for place, (name, _) in enumerate(request.sampling.processors):
-            batches[place, name].append(row)
+        for index, (name, _) in enumerate(request.sampling.processors):
+            batches[index, name].append(row)
 
-    def apply(place: int, name: str, rows: list[int]) -> None:
+    def apply(index: int, name: str, rows: list[int]) -> None:
         try:
-            given = logits[rows]  # a copy, so that a failure leaves no trace
-            result = processors[name](given, [_row(requests[row], place) for row in rows])
-            if result is not None and result.shape != given.shape:
+            batch = logits[rows]  # a copy, so that a failed call leaves `logits` unchanged
+            result = processors[name](batch, [_row(requests[row], index) for row in rows])
+            if result is not None and result.shape != batch.shape:
                 raise ValueError(f"it returned the shape {tuple(result.shape)}")
-            logits[rows] = given if result is None else result.to(given)
+            logits[rows] = batch if result is None else result.to(batch)
         except Exception as error:
             if len(rows) > 1:
                 for row in rows:
-                    apply(place, name, [row])
+                    apply(index, name, [row])
                 return
             cause = f"the logits processor {name} failed: {_cause(error)}"
             log.warning("%s", cause)
             requests[rows[0]].error = cause
 
-    for (place, name), rows in sorted(batches.items()):
-        apply(place, name, rows)
+    for (index, name), rows in sorted(batches.items()):
+        apply(index, name, rows)
 
 
-def _row(request: SampleRequest, place: int) -> LogitsRow:
+def _row(request: SampleRequest, index: int) -> LogitsRow:
     prompt = list(request.history[: len(request.history) - request.position])
-    return LogitsRow(prompt, request.output, request.sampling.processors[place][1])
+    _, argument = request.sampling.processors[index]
+    return LogitsRow(prompt=prompt, output=request.output, argument=argument)

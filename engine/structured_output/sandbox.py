@@ -1,6 +1,6 @@
-"""Translates and tries a client's grammar in a process that can be lost.
+"""Translates and test-compiles a client's grammar in a subprocess, which may safely crash.
 
-A grammar can overflow llguidance's stack, or keep its Python parts busy for minutes with the GIL.
+A grammar can overflow llguidance's stack, or hold the GIL for minutes in its Python code.
 """
 
 import asyncio
@@ -24,19 +24,19 @@ from kvrelay._entry import GRAMMAR_SANDBOX, kvrelay_command
 Kind = Literal["json_schema", "regex", "grammar", "one_of"]
 
 LIMITS = LLParserLimits(verbose_errors=False)
-CACHED_GRAMMARS = 32  # Clients send the same few again and again.
+CACHED_GRAMMARS = 32  # Clients tend to repeat a few grammars.
 MAX_CPU_S = 3
-STACK_BYTES = 3 << 19  # less than any thread of a server has
+STACK_BYTES = 3 << 19  # smaller than any server thread's stack, so an overflow happens here first
 LINE_BYTES = 64 << 20
 
 
 class GrammarSandbox:
-    """The server's end. The process starts at the first grammar, and ends with the server."""
+    """The server's side. The subprocess starts at the first grammar, and exits with the server."""
 
     def __init__(self, *tokenizer_arguments: object) -> None:
         self._tokenizer_arguments = tokenizer_arguments
         self._process: Process | None = None
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._cache: dict[tuple[Kind, str], str] = {}  # least recently used first
 
     async def translate(self, kind: Kind, text: str) -> str:
@@ -54,8 +54,8 @@ class GrammarSandbox:
         return grammar
 
     async def _ask_process(self, kind: Kind, text: str) -> tuple[str, str]:
-        """The grammar in llguidance's own format, and what is wrong with it, if anything."""
-        async with self._turn:
+        """Returns the grammar in llguidance's format, and an error message or ""."""
+        async with self._lock:
             if not self._process or self._process.returncode is not None:
                 self._process = await _start(self._tokenizer_arguments)
             process = self._process
@@ -65,7 +65,7 @@ class GrammarSandbox:
                 if line := await process.stdout.readline():
                     grammar, error = json.loads(line)
                     return grammar, error
-            except asyncio.CancelledError:  # Its answer would go to the next caller.
+            except asyncio.CancelledError:  # Kill it, or the next caller would read this reply.
                 self._process = None
                 with contextlib.suppress(ProcessLookupError):
                     process.kill()
@@ -83,7 +83,7 @@ async def _start(tokenizer_arguments: object) -> Process:
         stdout=PIPE,
         stderr=DEVNULL,
         limit=LINE_BYTES,
-        start_new_session=True,  # A signal to the server's group means a drain, not its end.
+        start_new_session=True,  # It must survive a SIGTERM to the group while the server drains.
     )
     assert process.stdin
     process.stdin.write(_line(tokenizer_arguments))
@@ -94,13 +94,13 @@ def _line(value: object) -> bytes:
     return json.dumps(value).encode() + b"\n"
 
 
-def _try(tokenizer: LLTokenizer, kind: Kind, text: str) -> tuple[str, str]:
+def _test_compile(tokenizer: LLTokenizer, kind: Kind, text: str) -> tuple[str, str]:
     try:
         if kind == "one_of":  # As one terminal, there can be any number of them.
             options = (json.dumps(option, ensure_ascii=False) for option in json.loads(text))
             grammar = LLMatcher.grammar_from_lark(f"start: OPTION\nOPTION: {' | '.join(options)}")
         elif kind == "json_schema":
-            with contextlib.suppress(ValueError, RecursionError):  # The compiler says it better.
+            with contextlib.suppress(ValueError, RecursionError):  # llguidance reports these.
                 text = json.dumps(strip_annotations(json.loads(text)))
             grammar = LLMatcher.grammar_from_json_schema(text, JSON_STYLE)  # type: ignore[arg-type]
         else:
@@ -116,9 +116,9 @@ def main() -> None:
     """The subprocess: reads the tokenizer's arguments, then answers each line of JSON."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(STACK_BYTES)
-    vocabulary = LLTokenizer(*json.loads(sys.stdin.readline()))
+    tokenizer = LLTokenizer(*json.loads(sys.stdin.readline()))
     with ThreadPoolExecutor(1) as thread:
         for request in sys.stdin:
             signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)
-            answer = thread.submit(_try, vocabulary, *json.loads(request)).result()
+            answer = thread.submit(_test_compile, tokenizer, *json.loads(request)).result()
             print(json.dumps(answer), flush=True)

@@ -84,7 +84,7 @@ func (client example) readReason(ctx context.Context) {
 	fmt.Printf("error: %s: %s\n", reasonOf(failure), failure.Message())
 }
 
-// generate hands over each message, and returns nil only if the answer is complete.
+// generate calls back with each message, and returns nil only if the answer is complete.
 func (client example) generate(ctx context.Context, request *pb.GenerateRequest, take func(*pb.GenerateResponse)) error {
 	stream, err := client.Generate(ctx, request)
 	if err != nil {
@@ -101,7 +101,7 @@ func (client example) generate(ctx context.Context, request *pb.GenerateRequest,
 	}
 }
 
-// reasonOf gives UNSPECIFIED for a status that gRPC made itself, or a reason newer than the stubs.
+// reasonOf returns UNSPECIFIED for a status that gRPC made itself, or a reason newer than the stubs.
 func reasonOf(failure *status.Status) pb.ErrorReason {
 	for _, detail := range failure.Details() {
 		if info, ok := detail.(*errdetails.ErrorInfo); ok && info.Domain == "kvrelay" {

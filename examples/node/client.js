@@ -31,7 +31,7 @@ const { Status, ErrorInfo } = protobuf.parse(`
   message ErrorInfo { string reason = 1; string domain = 2; map<string, string> metadata = 3; }
 `).root;
 
-// Gives undefined for a status that gRPC made itself, such as for a refused connection.
+// Returns undefined for a status that gRPC made itself, such as for a refused connection.
 function reasonOf(error) {
   return error.metadata
     .get("grpc-status-details-bin")
@@ -50,7 +50,7 @@ function generate(sampling, options = {}) {
   return client.generate({ chat, sampling }, metadata, options);
 }
 
-// Reads a call that should end with `code`, and gives its error.
+// Reads a call that should end with `code`, and returns its error.
 async function failureOf(call, code, take = () => {}) {
   try {
     for await (const message of call) take(message);

@@ -1,4 +1,4 @@
-"""The default model, as a user meets it: the examples of docs/api.md, and structured answers."""
+"""Runs the examples of docs/api.md, and structured output, on the default model."""
 
 import json
 import re
@@ -67,10 +67,10 @@ def test_fifty_sampled_answers_follow_their_schemas(servers):
 
 
 def test_every_example_runs_and_every_call_has_one(servers):
-    page, names = (ROOT / "docs/api.md").read_text(), {}
+    page, namespace = (ROOT / "docs/api.md").read_text(), {}
     before = set(psutil.Process().children())
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        exec(example.replace("127.0.0.1:50051", servers.prefill[0]), names)
+        exec(example.replace("127.0.0.1:50051", servers.prefill[0]), namespace)
     assert set(psutil.Process().children()) <= before
     for name in ("inference", "phases", "admin"):
         for call in re.findall(

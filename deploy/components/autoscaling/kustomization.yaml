@@ -2,6 +2,6 @@ apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources: [scalers.yaml]
 patches:
-  - target: {kind: Deployment}  # or each apply would undo the scaling
+  - target: {kind: Deployment}  # With `replicas` set, each apply would undo the scaling.
     patch: |
       - {op: remove, path: /spec/replicas}

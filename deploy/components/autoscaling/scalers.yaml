@@ -9,7 +9,7 @@ spec:
   minReplicaCount: 2
   maxReplicaCount: 8
   triggers:
-    # Prompts being read, on average. The queue is left out: it also grows when decode nodes are full.
+    # Average concurrent prefills. Not the queue length, which also grows when decode nodes are full.
     - type: prometheus
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
@@ -26,13 +26,13 @@ spec:
   minReplicaCount: 2
   maxReplicaCount: 8
   triggers:
-    # Whole pools' worth of KV in use.
+    # KV cache usage summed over the nodes, where 1 is one node's whole cache.
     - type: prometheus
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090
         query: sum(kvrelay_kv_blocks_used{job="kvrelay", role="decode"} / (kvrelay_kv_blocks_capacity > 0))
         threshold: "0.7"
-    # Streams, since they slow each other before a large pool fills.
+    # Running requests, because ITL rises with the batch before a large KV cache fills.
     - type: prometheus
       metadata:
         serverAddress: http://prometheus-operated.monitoring:9090

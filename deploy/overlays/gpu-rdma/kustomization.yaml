@@ -12,6 +12,6 @@ patches:
       - {op: replace, path: /spec/template/spec/securityContext/runAsNonRoot, value: false}
       - {op: replace, path: /spec/template/spec/securityContext/runAsUser, value: 0}
   - target: {kind: Namespace}
-    # No lower level allows IPC_LOCK.
+    # No stricter Pod Security level allows IPC_LOCK.
     patch: |
       - {op: replace, path: /metadata/labels, value: {pod-security.kubernetes.io/enforce: privileged}}
