@@ -47,7 +47,7 @@ def _resolve(target: str) -> Any:
     if file.endswith(".py"):
         return operator.attrgetter(function)(_import_file(Path(file).expanduser().resolve()))
     if (package := re.split("[.:]", target)[0]) in SERVER_PACKAGES:
-        raise ImportError(
+        raise StartupError(
             f"in a server, {package} is kvrelay's own package; "
             "name your file instead, as NAME=FILE.py:function"
         )
@@ -56,6 +56,8 @@ def _resolve(target: str) -> Any:
 
 def _import_file(path: Path) -> ModuleType:
     """Runs a file once, under a module name of its own, so that it may be called `common.py`."""
+    if not path.is_file():
+        raise StartupError(f"there is no file {path}")
     name = f"logits_processor_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
     if name not in sys.modules:
         # The file can import the modules beside it. They come last, so they shadow nothing.
@@ -70,6 +72,8 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _cause(error: BaseException) -> str:
+    if isinstance(error, StartupError):
+        return str(error)
     cause = f"{type(error).__name__}: {error}"
     if (
         isinstance(error, ImportError)

@@ -39,7 +39,7 @@ def test_up_stops_when_one_child_cannot_start(tiny):
         (["decode", "--kv-blocks=0"], "--kv-blocks"),
         (["decode", "--tensor-parallel=0"], "--tensor-parallel"),
         (["decode", "--lora=a=b"], "--lora"),
-        (["decode", "--port=0", "--http-port=0", "--logits-processor=a=no.py:f"], "No such file"),
+        (["decode", "--port=0", "--http-port=0", "--logits-processor=a=no.py:f"], "no file /"),
         (["prefill", "--decode=nowhere"], "not host:port"),
         (["prefill", "--decode=k8s:decode"], "k8s:namespace/service"),
         (["decode", "--port=0", "--http-port=0", "--require-lane=warp"], "has only"),

@@ -59,7 +59,7 @@ def test_a_file_imports_the_modules_beside_it(tmp_path):
 @pytest.mark.parametrize(
     ("flag", "source", "message"),
     [
-        ("a=missing.py:f", "", r"No such file or directory: '.*/missing\.py'"),
+        ("a=missing.py:f", "", r"there is no file /.*/missing\.py"),
         ("a=mine.py:f", "", "has no attribute 'f'"),
         ("a=mine.py:f", "f = 3", "mine.py:f is not a function"),
         ("a=mine.py:f", "def f(", "SyntaxError"),
