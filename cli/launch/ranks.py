@@ -47,7 +47,7 @@ class Children:
         self._exit_messages: list[asyncio.Task[str]] = []
 
     @contextlib.contextmanager
-    def meeting(self) -> Iterator[RankInfo]:
+    def rendezvous(self) -> Iterator[RankInfo]:
         """Yields rank 0's `RankInfo`. The ranks rendezvous in a private file, and use loopback."""
         if self._ranks == 1:
             yield SINGLE_RANK

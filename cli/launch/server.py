@@ -90,7 +90,7 @@ async def _run(
     thresholds = gc.get_threshold()
     gc.set_threshold(500_000)  # Garbage collection during torch's import would cost seconds.
     children = ranks.Children(1 if launched else engine.tensor_parallel)
-    with contextlib.nullcontext(launched) if launched else children.meeting() as rank_info:
+    with contextlib.nullcontext(launched) if launched else children.rendezvous() as rank_info:
         await children.start(rank_info, [name, *to_arguments(engine, server, settings)])
         await children.watch(loading := in_thread(load), until=stop.drain)
     if stop.drain.done():
