@@ -17,7 +17,6 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 from engine.batch import Batch
 from engine.kernels.cuda.ops import Counts, GpuOps, Tiling
 from engine.kernels.cuda.runner import CudaGraphs, GpuKernels, Staging
-from engine.kernels.interface import Attention
 from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models.config import reduce_config
 from engine.models.llama import Llama
@@ -71,24 +70,24 @@ def chunks(sequences: int, length: int, start: int) -> list[Chunk]:
 def decode_attention(config: Any, device: torch.device, sequences: int, context: int) -> Any:
     """Our time, SDPA's on contiguous KV, and the bytes that both read."""
     heads, kv_heads, head_dim = config.heads, config.kv_heads, config.head_dim
-    pool = KVStorage(KVShape(1, kv_heads, head_dim, 16, DTYPE), sequences * context // 16, device)
-    pool.tensor.normal_()
-    staging = Staging(pool, sequences, pool.blocks)
-    staging.fill(Batch(chunks(sequences, 1, context - 1), 16), sequences, [], sequences)
-    counts = Counts(sequences, sequences, sequences, 0)
-    ops = GpuOps(
-        Attention(heads, torch.empty(0)), pool, Tiling(heads, pool), staging.arrays, counts
-    )
+    shape = KVShape(layers=1, kv_heads=kv_heads, head_dim=head_dim, block_size=16, dtype=DTYPE)
+    storage = KVStorage(shape, blocks=sequences * context // 16, device=device)
+    storage.tensor.normal_()
+    staging = Staging(storage, max_rows=sequences, max_table_entries=storage.blocks)
+    batch = Batch(chunks(sequences, length=1, start=context - 1), block_size=16)
+    staging.fill(batch, decoding=sequences, tiles=[], padded_rows=sequences)
+    counts = Counts(rows=sequences, sampled=sequences, decoding=sequences, tiles=0)
+    ops = GpuOps(heads, storage, Tiling(heads, storage), staging.arrays, counts)
     qkv = torch.randn(sequences, (heads + 2 * kv_heads) * head_dim, dtype=DTYPE, device=device)
     out, query = torch.empty_like(qkv), qkv.view(sequences, -1, 1, head_dim)[:, :heads]
-    keys, values = pool.tensor.view(2, sequences, kv_heads, context, head_dim)
+    keys, values = storage.tensor.view(2, sequences, kv_heads, context, head_dim)
     return (
-        seconds(lambda: ops.attend_decoding(qkv, pool.tensor[0], out), 20),
+        seconds(lambda: ops.decode_attention(qkv, storage.tensor[0], out), 20),
         seconds(
             lambda: functional.scaled_dot_product_attention(query, keys, values, enable_gqa=True),
             20,
         ),
-        pool.size_bytes,
+        storage.size_bytes,
     )
 
 
@@ -126,9 +125,9 @@ def main(device: torch.device, shapes: dict[str, Any], context: int, graphs: Any
     model = Llama(config, Weights(peer), kernels, 2 * context)  # type: ignore[arg-type]
     shape = KVShape(config.layers, config.kv_heads, config.head_dim, 16, DTYPE)
     short, streams = context // 8, max(1, context // 16)
-    pool = KVStorage(shape, max(context // 16, streams * (short // 16 + 1)), device)
-    pool.tensor.normal_()
-    worker = Worker(kernels.runner(model, pool, context, streams), pool)
+    storage = KVStorage(shape, max(context // 16, streams * (short // 16 + 1)), device)
+    storage.tensor.normal_()
+    worker = Worker(kernels.runner(model, storage, context, streams), storage)
     ids = torch.ones(1, context, dtype=torch.long, device=device)
     for length in (max(2, context // 32), short, context):
         ours_s = seconds(partial(worker.execute, chunks(1, length, 0)), 2)

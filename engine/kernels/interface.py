@@ -1,4 +1,4 @@
-"""What a model may ask of kernels."""
+"""The kernel interface: the operations that models are written against, and what runs them."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,50 +10,58 @@ from engine.batch import Batch
 from engine.kv_cache.storage import KVStorage
 from engine.plan import SampledTokens, SampleRequest
 
-# Each implementation has its own forms of these. A model only passes them on.
+# Each back end has its own types for these. A model only passes them on.
 Rows = Any  # activations: a row for each token
-Matrix = Any  # hashed by its identity
-Stack = Any  # of matrices of one shape
-Scale = Any
+Matrix = Any  # a weight matrix and its bias, hashed by identity
+Stack = Any  # matrices of one shape, one for each expert
+Scale = Any  # a norm's weight
+RotaryTable = Any
+
+# Called with a layer's index once that layer's KV write has been launched.
+OnKVWritten = Callable[[int], None]
 
 
-@dataclass(frozen=True)
-class Attention:
-    """The part of a model that attention needs, besides the pool's shape."""
+@dataclass(frozen=True, eq=False)
+class AttentionSpec:
+    """What may differ between the attention layers of one model."""
 
-    heads: int
-    rotary: torch.Tensor  # float32, for each position: head_dim / 2 cosines, then as many sines
+    window: int = 0  # how many keys a query sees, its own included; 0 is full attention
+    rotary: RotaryTable | None = None  # None if the layer does not call `Ops.rope`
 
 
 @dataclass(frozen=True)
 class Experts:
-    """Gated networks, of which a router picks a few for each row."""
+    """An MoE layer: gated MLPs, of which a router picks `top_k` for each row."""
 
     router: Matrix
     gate_up: Stack
     down: Stack
-    chosen: int
-    normalized: bool  # The chosen ones' weights are scaled to add up to 1.
+    top_k: int
+    normalized: bool  # whether a row's `top_k` routing weights are rescaled to add up to 1
 
 
 @dataclass(frozen=True)
 class LoRAWeights:
-    """Adds `up @ down` to a matrix, for the rows of one adapter."""
+    """One adapter's delta to one matrix: `up @ down`, which PEFT calls lora_B and lora_A."""
 
     down: torch.Tensor
     up: torch.Tensor
 
 
 class Ops(Protocol):
-    """One step's operations. Except for `select`, a call may overwrite its own last result."""
+    """One step's operations. Except for `select`, a call may overwrite its own last result.
+
+    A row of `qkv` holds its query heads, then its key heads, then its value heads.
+    """
 
     def embed(self, table: Matrix) -> Rows:
-        """The rows that the batch gives take the place of their tokens'."""
+        """Looks up the step's tokens. The batch's input embeddings replace their tokens' rows."""
 
-    def norm(self, x: Rows, scale: Scale, eps: float) -> Rows: ...
+    def norm(self, x: Rows, scale: Scale, eps: float) -> Rows:
+        """RMSNorm."""
 
     def norm_heads(self, qkv: Rows, scales: Scale, eps: float) -> None:
-        """Normalises a row's leading heads in place, one for each row of `scales`."""
+        """QK norm: normalises a row's leading heads in place, one for each row of `scales`."""
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
 
@@ -65,67 +73,81 @@ class Ops(Protocol):
 
     def add_experts(self, total: Rows, x: Rows, experts: Experts) -> None: ...
 
-    def attend(self, qkv: Rows, layer: int, window: int = 0) -> Rows:
-        """Rotates queries and keys, writes keys and values to the pool, and attends.
+    def rope(self, qkv: Rows, table: RotaryTable) -> None:
+        """Rotates the queries and keys in place.
 
-        With a window, a query sees only so many keys, its own included.
+        A back end may defer this until the next operation, to fuse it with `write_kv`.
         """
 
+    def write_kv(self, qkv: Rows, layer: int) -> None:
+        """Writes the keys and values to the KV cache. Only the queries of `qkv` stay valid."""
+
+    def attention(self, qkv: Rows, layer: int, spec: AttentionSpec) -> Rows:
+        """Causal attention of the queries over the layer's KV cache, scaled by head_dim ** -0.5."""
+
     def select(self, x: Rows) -> Rows:
-        """The rows that sample. From the first call on, every operation is on those."""
+        """Keeps only the batch's `sampled_rows`. All later operations work on those rows."""
 
     def call(self, function: Callable[[torch.Tensor], Any], x: Rows, width: int = 0) -> Rows:
-        """Gives torch the rows, to change in place or else to return rows of `width`."""
+        """Runs torch code that changes `x` in place or, given a `width`, returns rows that wide."""
 
 
 class Model(Protocol):
-    attention: Attention
-    # If so, all steps make the same calls and touch rows only through them. If not, rows are
-    # tensors, and `ops` is a `TensorOps`.
+    heads: int  # query heads on this rank
+    context_length: int
+    # Whether every step makes the same calls and touches rows only through `Ops`, so that a back
+    # end can record the calls once. Otherwise rows are tensors, and `ops` is a `TensorOps`.
     replayable: bool
-    # Whether it is replayable, and every rank would pad a step to the same size.
+    # Whether CUDA graphs can run it: it is replayable, and all TP ranks pad a step to one size.
     paddable: bool
 
     def forward(self, ops: Any) -> tuple[Rows, Rows]:
-        """The sampled rows' last states and their logits."""
+        """The final hidden states and the logits of the sampled rows."""
 
 
 class TensorOps(Ops, Protocol):
+    """What a model that computes in torch needs besides `Ops`."""
+
     tokens: torch.Tensor
     positions: torch.Tensor
 
     def insert_embeddings(self, embedded: torch.Tensor) -> None:
-        """Overwrites those that the batch gives."""
+        """Overwrites the rows for which the batch has input embeddings."""
 
     def add_lora(self, out: torch.Tensor, x: torch.Tensor, matrix: Matrix) -> None: ...
 
 
 class Runner(Protocol):
-    states: torch.Tensor  # beside the last step's logits, if its batch needed them
+    states: torch.Tensor  # the last step's final hidden states, if its batch set `needs_states`
 
-    def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> torch.Tensor:
-        """Float32 logits, valid until the next step. `stored` hears of each layer's KV write."""
+    def __call__(self, batch: Batch, on_kv_written: OnKVWritten | None = None) -> torch.Tensor:
+        """Runs one step. Returns float32 logits, which are valid until the next step."""
 
     def sample(self, logits: torch.Tensor, requests: Sequence[SampleRequest]) -> SampledTokens: ...
 
     def set_adapter(self, slot: int, deltas: Mapping[Matrix, LoRAWeights]) -> None:
-        """For the rows that name this slot. No changes free it."""
+        """Loads a LoRA adapter into a slot, which rows then name. Empty `deltas` free the slot."""
 
     def warm_up(self) -> None:
         """Does ahead of time whatever would make the first step of some size slow."""
 
 
 class Kernels(Protocol):
+    """A back end: converts weights to its own layout and device, and makes a model's runner."""
+
     name: str
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix: ...
 
     def gated_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
-        """The first half of the rows is the gate, and the second half is up."""
+        """The first half of the rows is the gate projection, and the second half is up."""
 
     def stack(self, weights: Iterable[torch.Tensor], count: int, gated: bool) -> Stack: ...
 
     def scale(self, weight: torch.Tensor) -> Scale: ...
+
+    def rotary_table(self, table: torch.Tensor, /) -> RotaryTable:
+        """`table` has a row for each position: head_dim / 2 cosines, then as many sines."""
 
     def runner(
         self, model: Model, storage: KVStorage, max_rows: int, max_sampled: int

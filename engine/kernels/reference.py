@@ -1,4 +1,4 @@
-"""Plain torch: the truth for the other kernels, and the path that runs anywhere."""
+"""The reference back end, in plain torch. It runs anywhere, and the others are tested by it."""
 
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.batch import Batch
-from engine.kernels.interface import Attention, Experts, LoRAWeights, Model, Runner
+from engine.kernels.interface import AttentionSpec, Experts, LoRAWeights, Model, OnKVWritten, Runner
 from engine.kv_cache.storage import KVStorage
 from engine.plan import SampleRequest
 from engine.sampling.reference import sample
@@ -30,13 +30,14 @@ class ReferenceOps:
 
     def __init__(
         self,
-        attention: Attention,
+        heads: int,
         storage: KVStorage,
         batch: Batch,
-        stored: Callable[[int], None] | None,
+        on_kv_written: OnKVWritten | None,
         adapters: Adapters,
     ) -> None:
-        self.attention, self.storage, self.batch, self.stored = attention, storage, batch, stored
+        self.heads, self.storage, self.batch = heads, storage, batch
+        self.on_kv_written = on_kv_written
         self._adapters, self._row_slots = adapters, batch.adapters
         self.insert_embeddings = batch.insert_embeddings
         arrays = (batch.tokens, batch.positions, batch.slots, batch.tables, batch.sampled_rows)
@@ -63,7 +64,7 @@ class ReferenceOps:
     def add_lora(self, out: Tensor, x: Tensor, matrix: object) -> None:
         for slot in set(self._row_slots) - {-1}:
             if delta := self._adapters[slot].get(matrix):
-                rows = [row for row, named in enumerate(self._row_slots) if named == slot]
+                rows = [row for row, row_slot in enumerate(self._row_slots) if row_slot == slot]
                 out[rows] += (x[rows].to(delta.up.dtype) @ delta.down.T @ delta.up.T).to(out)
 
     def add_linear(self, total: Tensor, x: Tensor, matrix: Matrix) -> None:
@@ -89,29 +90,23 @@ class ReferenceOps:
     def call(self, function: Callable[[Tensor], Any], x: Tensor, width: int = 0) -> Any:
         return function(x)
 
-    def attend(self, qkv: Tensor, layer: int, window: int = 0) -> Tensor:
-        queries = self.store_kv(qkv.float(), layer)
-        if self.stored:
-            self.stored(layer)
-        return self.attend_stored(queries, layer, window).flatten(1)
-
-    def store_kv(self, qkv: Tensor, layer: int) -> Tensor:
-        """Returns the rotated queries."""
-        shape = self.storage.shape
-        heads = [self.attention.heads, shape.kv_heads, shape.kv_heads]
-        queries, keys, values = qkv.unflatten(1, (-1, shape.head_dim)).split(heads, dim=1)
-        cos, sin = self.attention.rotary.index_select(0, self.positions).unsqueeze(1).chunk(2, -1)
-
-        def rotate(x: Tensor) -> Tensor:
+    def rope(self, qkv: Tensor, table: Tensor) -> None:
+        queries, keys, _ = self._split_heads(qkv)
+        cos, sin = table.index_select(0, self.positions).unsqueeze(1).chunk(2, -1)
+        for x in (queries, keys):
             first, second = x.chunk(2, dim=-1)
-            return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+            x.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
 
+    def write_kv(self, qkv: Tensor, layer: int) -> None:
+        shape, (_, keys, values) = self.storage.shape, self._split_heads(qkv)
         where = (self.slots // shape.block_size, self.slots % shape.block_size)
-        self.storage.keys[layer].permute(0, 3, 1, 2).index_put_(where, rotate(keys).to(shape.dtype))
+        self.storage.keys[layer].permute(0, 3, 1, 2).index_put_(where, keys.to(shape.dtype))
         self.storage.values[layer].transpose(1, 2).index_put_(where, values.to(shape.dtype))
-        return rotate(queries)
+        if self.on_kv_written:
+            self.on_kv_written(layer)
 
-    def attend_stored(self, queries: Tensor, layer: int, window: int) -> Tensor:
+    def attention(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
+        queries = self._split_heads(qkv)[0].float()
         batch, outputs = self.batch, []
         for i in range(batch.sequences):
             rows = slice(batch.row_starts[i], batch.row_starts[i + 1])
@@ -125,16 +120,22 @@ class ReferenceOps:
                 queries[None, rows].transpose(1, 2),
                 keys.flatten(1, 2)[None, :, :length].float(),
                 values.flatten(1, 2)[None, :, :length].float(),
-                attn_mask=(age >= 0) & (age < (window or length)),
+                attn_mask=(age >= 0) & (age < (spec.window or length)),
                 enable_gqa=True,
             )
             outputs.append(output[0].transpose(0, 1))
-        return torch.cat(outputs)
+        return torch.cat(outputs).flatten(1)
+
+    def _split_heads(self, qkv: Tensor) -> Sequence[Tensor]:
+        """Views of the queries, keys and values, each [row, head, dimension]."""
+        shape = self.storage.shape
+        heads = [self.heads, shape.kv_heads, shape.kv_heads]
+        return torch.split(qkv.unflatten(1, (-1, shape.head_dim)), heads, dim=1)
 
 
 def route(scores: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
-    """Each row's weights, and the experts that they are for."""
-    weights, chosen = scores.softmax(-1, dtype=torch.float32).topk(experts.chosen)
+    """Each row's top-k routing weights, and the indices of their experts."""
+    weights, chosen = scores.softmax(-1, dtype=torch.float32).topk(experts.top_k)
     return weights / weights.sum(-1, keepdim=True) if experts.normalized else weights, chosen
 
 
@@ -142,17 +143,15 @@ class ReferenceRunner:
     def __init__(self, model: Model, storage: KVStorage) -> None:
         self.states = torch.empty(0)
         self._model, self.storage = model, storage
-        rotary = model.attention.rotary.to(storage.tensor.device)
-        self.attention = Attention(model.attention.heads, rotary)
         self.adapters: dict[int, Mapping[Any, LoRAWeights]] = {}
 
-    def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> Tensor:
-        results: tuple[Tensor, Tensor] = self._model.forward(self.ops(batch, stored))
+    def __call__(self, batch: Batch, on_kv_written: OnKVWritten | None = None) -> Tensor:
+        results: tuple[Tensor, Tensor] = self._model.forward(self.ops(batch, on_kv_written))
         self.states, logits = results
         return logits.float()
 
-    def ops(self, batch: Batch, stored: Callable[[int], None] | None) -> ReferenceOps:
-        return ReferenceOps(self.attention, self.storage, batch, stored, self.adapters)
+    def ops(self, batch: Batch, on_kv_written: OnKVWritten | None) -> ReferenceOps:
+        return ReferenceOps(self._model.heads, self.storage, batch, on_kv_written, self.adapters)
 
     def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> list[int]:
         return sample(logits, requests)
@@ -190,6 +189,8 @@ class ReferenceKernels:
 
     def scale(self, weight: Tensor) -> Tensor:
         return weight.to(self._device, torch.float32, copy=True)
+
+    rotary_table = scale
 
     def runner(self, model: Model, storage: KVStorage, max_rows: int, max_sampled: int) -> Runner:
         return ReferenceRunner(model, storage)

@@ -7,7 +7,16 @@ from torch.nn import functional
 
 from common.observability.logs import progress
 from engine.distributed.tp_group import TPGroup
-from engine.kernels.interface import Attention, Experts, Kernels, Matrix, Ops, Rows, Scale
+from engine.kernels.interface import (
+    AttentionSpec,
+    Experts,
+    Kernels,
+    Matrix,
+    Ops,
+    RotaryTable,
+    Rows,
+    Scale,
+)
 from engine.models.checkpoint import Checkpoint
 from engine.models.config import ModelConfig
 from engine.models.projections import Projections, Span
@@ -26,7 +35,7 @@ class Layer:
     attention_norm: Scale
     qkv: Matrix
     head_norms: Scale | None
-    window: int
+    attention: AttentionSpec
     output: Matrix
     mlp_norm: Scale
     mlp: Dense | Experts
@@ -47,14 +56,17 @@ class Llama:
     ) -> None:
         self._config, self._tp_group = config, tp_group or TPGroup()
         loader = _Loader(config, checkpoint, kernels, self._tp_group)
-        self.attention = Attention(len(loader.heads), config.rotary_table(context_length))
+        self.heads, self.context_length = len(loader.heads), context_length
+        rotary = kernels.rotary_table(config.rotary_table(context_length))
         ranks = self._tp_group.shard.ranks
         self.paddable = (
             ranks <= config.kv_heads or ranks % config.kv_heads == config.heads % ranks == 0
         )
         self._embedding, self._head = loader.tables()
         self._norm = loader.scale(f"{config.prefix}.norm")
-        self._layers = [loader.layer(n) for n in progress(range(config.layers), "loading layers")]
+        self._layers = [
+            loader.layer(n, rotary) for n in progress(range(config.layers), "loading layers")
+        ]
         self.lora_targets = loader.projections.lora_targets
 
     def forward(self, ops: Ops) -> tuple[Rows, Rows]:
@@ -63,7 +75,9 @@ class Llama:
             qkv = ops.linear(ops.norm(x, layer.attention_norm, eps), layer.qkv)
             if layer.head_norms is not None:
                 ops.norm_heads(qkv, layer.head_norms, eps)
-            attended = ops.attend(qkv, index, layer.window)
+            ops.rope(qkv, layer.attention.rotary)
+            ops.write_kv(qkv, index)
+            attended = ops.attention(qkv, index, layer.attention)
             if layer is self._layers[-1]:  # All KV is written, so only rows that sample go on.
                 x, attended = ops.select(x), ops.select(attended)
             with self._tp_group.all_reduce(ops, x):
@@ -109,7 +123,7 @@ class _Loader:
     def scale(self, name: str) -> Scale:
         return self._kernels.scale(self._checkpoint.tensor(f"{name}.weight", self._hidden.size))
 
-    def layer(self, index: int) -> Layer:
+    def layer(self, index: int, rotary: RotaryTable) -> Layer:
         config, matrix = self._config, self.projections.matrix
         prefix = f"{config.prefix}.layers.{index}"
         attention = f"{prefix}.self_attn"
@@ -121,7 +135,7 @@ class _Loader:
             attention_norm=self.scale(f"{prefix}.input_layernorm"),
             qkv=matrix(self._hidden, qkv, config.attention_bias or config.family.qkv_bias),
             head_norms=self._head_norms(attention) if config.family.head_norms else None,
-            window=config.windows[index] if config.windows else 0,
+            attention=AttentionSpec(config.windows[index] if config.windows else 0, rotary),
             output=matrix(queries, {f"{attention}.o_proj": self._hidden}, config.attention_bias),
             mlp_norm=self.scale(f"{prefix}.post_attention_layernorm"),
             mlp=self._experts(prefix) if sparse else self._dense(f"{prefix}.mlp"),
@@ -161,7 +175,7 @@ class _Loader:
             router=self._kernels.matrix(read(hidden, {f"{prefix}.gate": Span.whole(count)})),
             gate_up=self._kernels.stack(ins, count, gated=True),
             down=self._kernels.stack(outs, count, gated=False),
-            chosen=moe.chosen,
+            top_k=moe.chosen,
             normalized=moe.normalized,
         )
 

@@ -89,8 +89,8 @@ def _open_generic(
         TransformersModel,  # Its imports take a second or two.
     )
 
-    model = TransformersModel(checkpoint.folder, device, dtype)
-    model.set_context(max(context, length := len(model.trial_tokens)))
+    model = TransformersModel(checkpoint.folder, device, dtype, context)
+    length = len(model.trial_tokens)
     storage = KVStorage(
         KVShape(model.layers, model.kv_heads, model.head_dim, length, dtype), 2, device
     )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from engine.kernels.interface import Attention, TensorOps
+from engine.kernels.interface import AttentionSpec, TensorOps
 from engine.models.config import layer_windows
 from engine.models.projections import LoRATarget, Span
 
@@ -37,7 +37,10 @@ class TransformersModel:
 
     replayable = paddable = False
 
-    def __init__(self, folder: object, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, folder: object, device: torch.device, dtype: torch.dtype, context_length: int
+    ) -> None:
+        self.context_length = context_length
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             str(folder), dtype=dtype, use_safetensors=True, output_loading_info=True
         )
@@ -48,29 +51,24 @@ class TransformersModel:
             raise ValueError(f"{type(model).__name__} has no attention that ours can replace")
         self._model: Any = model.eval().requires_grad_(False).to(device)
         self._config = self._model.config.get_text_config()
-        self._windows = layer_windows(self._config, self._config.num_hidden_layers)
+        windows = layer_windows(self._config, self._config.num_hidden_layers)
         self.vocab_size, self.hidden_size = self._model.get_output_embeddings().weight.shape
         self.trial_tokens = [(7 + 13 * n) % self.vocab_size for n in range(TRIAL_TOKENS)]
         trial = torch.tensor([self.trial_tokens], device=device)
         self.trial_logits = self._own_logits(trial)
-        masks_windows = any(self._windows) and self._masks_windows(trial)
+        masks_windows = any(windows) and self._masks_windows(trial)
         self.takes_virtual_tokens = not getattr(self._config, "hidden_size_per_layer_input", 0)
         self._pass = _Pass(None)
         self.lora_targets: dict[str, LoRATarget] = {}
         self._plug_in()
         self._model(trial, use_cache=False)
-        if self._pass.layers != len(self._windows) or len(self._pass.shapes) != 1:
+        if self._pass.layers != len(windows) or len(self._pass.shapes) != 1:
             raise ValueError("its layers are not all the same attention, and need another cache")
-        self._heads, self.kv_heads, self.head_dim = self._pass.shapes.pop()
-        self.layers = len(self._windows)
-        if not (masks_windows or self._pass.windowed):  # The key is a leftover.
-            self._windows = (0,) * self.layers
-        self.attention = Attention(self._heads, torch.empty(0))
-
-    def set_context(self, length: int) -> None:
-        """The model has turned its queries and keys already, so our table turns nothing."""
-        still = torch.arange(self.head_dim) < self.head_dim // 2
-        self.attention = Attention(self._heads, still.float().repeat(length, 1))
+        self.heads, self.kv_heads, self.head_dim = self._pass.shapes.pop()
+        self.layers = len(windows)
+        if not (masks_windows or self._pass.windowed):  # The model ignores its `sliding_window`.
+            windows = (0,) * self.layers
+        self._specs = [AttentionSpec(window) for window in windows]
 
     def forward(self, ops: TensorOps) -> tuple[Tensor, Tensor]:
         self._pass = _Pass(ops)
@@ -123,7 +121,9 @@ class TransformersModel:
         if (scaling := asked.get("scaling")) not in (None, size**-0.5):
             query = query * (scaling * size**0.5)
         qkv = torch.cat([query[0], key[0], value[0]]).transpose(0, 1).reshape(rows, -1)
-        out: Tensor = now.ops.attend(qkv.to(value.dtype).contiguous(), layer, self._windows[layer])
+        qkv = qkv.to(value.dtype).contiguous()
+        now.ops.write_kv(qkv, layer)  # The model has applied its own RoPE, if it has any.
+        out: Tensor = now.ops.attention(qkv, layer, self._specs[layer])
         return out.to(value.dtype).view(1, rows, heads, size)
 
     def _insert_embeddings(self, module: nn.Module, inputs: object, embedded: Tensor) -> None:

@@ -3,6 +3,7 @@
 import random
 from array import array
 from pathlib import Path
+from unittest.mock import Mock
 
 import torch
 
@@ -19,20 +20,52 @@ from engine.worker import Worker
 GREEDY = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
 
 
-def make_worker(folder, kernels, dtype, block_size=16, device="cpu", tokens=1024, adapters=()):
-    """Its pool is full of NaN, so that reading an unused slot shows."""
-    on = torch.device(device)
-    model = build_model(Checkpoint(Path(folder)), kernels, on, dtype, tokens, TPGroup())
+def make_worker(
+    folder, kernels, dtype, block_size=16, device="cpu", tokens=1024, adapters=(), unfused=False
+):
+    """The worker's KV cache starts full of NaN, so that a read of an unused slot shows."""
+    device, checkpoint = torch.device(device), Checkpoint(Path(folder))
+    model = build_model(
+        checkpoint, kernels, device, dtype, max_model_len=tokens, tp_group=TPGroup()
+    )
     shape = KVShape(model.layers, model.kv_heads, model.head_dim, block_size, dtype)
-    storage = KVStorage(shape, tokens // block_size + 16, on)
+    storage = KVStorage(shape, tokens // block_size + 16, device)
     storage.tensor.fill_(torch.nan)
-    worker = Worker(kernels.runner(model.model, storage, tokens, 16), storage)
+    runner = kernels.runner(
+        Unfused(model.model) if unfused else model.model, storage, max_rows=tokens, max_sampled=16
+    )
+    worker = Worker(runner, storage)
     for path in filter(None, adapters):
         adapter = parse_adapter(
             AdapterFiles.read(Path(path)), model.lora_targets, model.hidden_size
         )
         worker.set_adapter(path, adapter.deltas)
     return worker
+
+
+class Unfused:
+    """A model with a pause after each RoPE, so that no back end can fuse it with the KV write."""
+
+    def __init__(self, model):
+        self._model = model
+
+    def __getattr__(self, name):
+        return getattr(self._model, name)
+
+    def forward(self, ops):
+        def rope(qkv, table):
+            ops.rope(qkv, table)
+            ops.call(lambda rows: None, qkv)
+
+        return self._model.forward(Mock(wraps=ops, rope=rope))
+
+
+def fused_and_unfused(folder, kernels, dtype, lengths, device="cpu"):
+    """For each way to run RoPE and the KV write: its worker, its logits and its KV cache."""
+    for unfused in (False, True):
+        worker = make_worker(folder, kernels, dtype, device=device, unfused=unfused)
+        logits = run_shuffled(worker, random_prompts(0, lengths), seed=0, singles=1)
+        yield worker, torch.stack(list(logits.values())), worker.storage.tensor.nan_to_num()
 
 
 def random_prompts(seed, lengths):

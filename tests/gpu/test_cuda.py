@@ -33,6 +33,13 @@ def test_each_family_matches_the_reference_under_adapters(tmp_path, kind, dtype)
     compare_with_reference(folder, dtype, 16, "cuda", CudaGraphs, adapters)
 
 
+def test_rope_and_the_kv_write_agree_fused_or_apart(ragged):
+    from tests.engine.kernels.triton_checks import compare_unfused_with_fused
+
+    # The compiler may contract multiplies and adds differently in the two kernels.
+    compare_unfused_with_fused(ragged, torch.float32, "cuda", tolerance=1e-4)
+
+
 def test_a_model_loaded_with_device_cuda_matches_transformers(tiny):
     model = load_model(EngineSettings(tiny, device="cuda", gpu_memory_utilization=0.1))
     prompts = random_prompts(0, [700, 33, 1])

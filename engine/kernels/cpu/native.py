@@ -1,4 +1,4 @@
-"""Loads the C kernels, and mirrors csrc/step.h."""
+"""Loads the C kernels through ctypes, and mirrors the structures of csrc/step.h."""
 
 import ctypes
 import enum
@@ -16,12 +16,12 @@ from engine.sampling.reference import uniform
 
 INSTRUCTION_SETS = ("avx512", "avx2")  # fastest first
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-ITEM_PANELS = 4
+ITEM_PANELS = 4  # as in csrc/matmul.h
 
 Kind = enum.IntEnum(
     "Kind",
-    "EMBED NORM NORM_HEADS LINEAR LINEAR_ADD GATED STORE_KV ATTEND SELECT "
-    "REDUCE ROUTE SORT GATHER COMBINE",
+    "EMBED NORM NORM_HEADS LINEAR LINEAR_ADD GATED ROPE WRITE_KV ATTENTION SELECT "
+    "LORA_SHRINK ROUTE SORT GATHER COMBINE",
     start=0,
 )
 
@@ -31,13 +31,13 @@ class Op(ctypes.Structure):
         *((name, c_int32) for name in ("kind", "sampled_only", "in_width", "out_width")),
         *((name, c_int32) for name in ("count", "experts", "normalized")),
         ("eps", c_float),
-        *((name, c_void_p) for name in ("input", "output", "weight", "bias")),
-        *((name, c_void_p) for name in ("adapters", "slots", "reduced", "routes", "starts")),
+        *((name, c_void_p) for name in ("input", "output", "weight", "bias", "rotary")),
+        *((name, c_void_p) for name in ("adapters", "slots", "shrunk", "routes", "starts")),
     )
 
     @classmethod
     def of(cls, kind: Kind, x: torch.Tensor, out: torch.Tensor, **more: Any) -> "Op":
-        """It keeps no tensor alive."""
+        """Stores only the tensors' addresses, so the caller must keep them alive."""
         fields = {"input": x, "output": out, **more}
         plain = {k: it.data_ptr() if torch.is_tensor(it) else it for k, it in fields.items()}
         return cls(kind, in_width=x.shape[1], out_width=out.shape[1], **plain)
@@ -46,7 +46,6 @@ class Op(ctypes.Structure):
 class Step(ctypes.Structure):
     _fields_ = (
         *((name, c_int32) for name in ("dtype", "heads", "kv_heads", "head_dim", "block_size")),
-        ("rotary", c_void_p),
         *((name, c_int32) for name in ("rows", "sequences", "sampled")),
         *((name, c_void_p) for name in ARRAYS),
     )
@@ -89,17 +88,27 @@ class Library:
         self, logits: torch.Tensor, requests: Sequence[SampleRequest], threads: int
     ) -> list[int]:
         values = logits.contiguous().numpy()
-        tokens, rows, wanted = values.argmax(-1), [], []
+        tokens, rows, params = values.argmax(-1), [], []  # Greedy rows keep their argmax.
         for row, request in enumerate(requests):
-            given, peak = request.sampling, values[row, tokens[row]]
-            if (temperature := given.safe_temperature) and np.isfinite(peak):
+            sampling, peak = request.sampling, values[row, tokens[row]]
+            if (temperature := sampling.safe_temperature) and np.isfinite(peak):
                 rows.append(row)
-                wanted.append((row, peak, temperature, given.top_k, given.top_p, uniform(request)))
+                params.append(  # a sample_request_t
+                    (row, peak, temperature, sampling.top_k, sampling.top_p, uniform(request))
+                )
         if rows:
-            table, drawn = np.array(wanted, np.float64), np.empty(len(rows), np.int32)
-            arguments = (values.ctypes.data, values.shape[1], table.ctypes.data, len(rows))
-            if self._sample(self._isa, *arguments, drawn.ctypes.data, threads):
+            table, sampled = np.array(params, np.float64), np.empty(len(rows), np.int32)
+            failed = self._sample(
+                self._isa,
+                values.ctypes.data,
+                values.shape[1],
+                table.ctypes.data,
+                len(rows),
+                sampled.ctypes.data,
+                threads,
+            )
+            if failed:
                 raise MemoryError("the CPU sampler could not allocate its scratch memory")
-            tokens[rows] = drawn
-        chosen: list[int] = tokens.tolist()
-        return chosen
+            tokens[rows] = sampled
+        token_ids: list[int] = tokens.tolist()
+        return token_ids

@@ -1,6 +1,6 @@
-"""The tuned path without a GPU: runs a whole step in one call into C."""
+"""The CPU back end and its runners. A native model's whole step is one call into C."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -9,10 +9,10 @@ from torch import Tensor
 from engine.batch import ARRAYS, Batch
 from engine.kernels.cpu.native import DTYPE_CODES, Kind, Library, Op, Step
 from engine.kernels.cpu.packing import Matrix, Packer, Stack
-from engine.kernels.cpu.tape import Adapters, Buffers, Tape
+from engine.kernels.cpu.tape import Buffers, PackedAdapters, Tape
 from engine.kernels.host_memory import Arena
-from engine.kernels.interface import Attention, LoRAWeights, Model, Runner
-from engine.kernels.reference import ReferenceOps, ReferenceRunner
+from engine.kernels.interface import AttentionSpec, LoRAWeights, Model, OnKVWritten, Runner
+from engine.kernels.reference import Adapters, ReferenceOps, ReferenceRunner
 from engine.kv_cache.storage import KVStorage
 from engine.plan import SampleRequest
 
@@ -34,17 +34,19 @@ class CpuKernels:
     def scale(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
 
+    rotary_table = scale
+
     def runner(self, model: Model, storage: KVStorage, max_rows: int, max_sampled: int) -> Runner:
         if model.replayable:
-            return Program(self, model, storage, Buffers(max_rows, max_sampled))
-        return AttendingRunner(self, model, storage)
+            return TapeRunner(self, model, storage, Buffers(max_rows, max_sampled))
+        return EagerRunner(self, model, storage)
 
     def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> list[int]:
         return self.library.sample(logits, requests, self.threads)
 
 
-class Program:
-    """Replays a model's operations for every batch.
+class TapeRunner:
+    """Replays a model's recorded operations for every batch.
 
     Between two calls into C the engine must win the GIL back from the network thread. Replaying
     makes that once a step instead of several times a layer.
@@ -53,48 +55,47 @@ class Program:
     def __init__(
         self, kernels: CpuKernels, model: Model, storage: KVStorage, buffers: Buffers
     ) -> None:
-        # The operations hold bare addresses of the model's weights and of the pool.
+        # The tapes hold bare addresses, so the model and the KV cache must be kept alive here.
         self._kernels, self._model, self._storage, self._buffers = kernels, model, storage, buffers
         self.sample = kernels.sample
-        self._adapters: Adapters = {}
-        self._plain = self._adapted = Tape(model, storage, buffers, {})
-        self.states = self._plain.states
+        self._adapters: PackedAdapters = {}
+        self._base_tape = self._lora_tape = Tape(model, storage, buffers, adapters={})
+        self.states = self._base_tape.states
 
-    def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> Tensor:
+    def __call__(self, batch: Batch, on_kv_written: OnKVWritten | None = None) -> Tensor:
         counts = {False: len(batch.tokens), True: len(batch.sampled_rows)}
-        if any(counts[kind] > most for kind, most in self._buffers.capacity.items()):
+        if any(counts[key] > capacity for key, capacity in self._buffers.capacity.items()):
             raise ValueError("the batch is larger than the buffers that were set aside for it")
-        tape, step = self._plain, describe_step(self._model.attention, self._storage, batch)
+        tape, step = self._base_tape, describe_step(self._model.heads, self._storage, batch)
         if batch.adapters:
-            tape, slots = self._adapted, np.asarray(batch.adapters)
-            self._buffers.slots[False][: counts[False]] = slots
-            self._buffers.slots[True][: counts[True]] = slots[batch.sampled_rows]
+            tape, slots = self._lora_tape, np.asarray(batch.adapters)
+            self._buffers.lora_slots[False][: counts[False]] = slots
+            self._buffers.lora_slots[True][: counts[True]] = slots[batch.sampled_rows]
         library, threads, done = self._kernels.library, self._kernels.threads, 0
-        for end, act in tape.pauses(batch, counts, stored):
-            library.run(tape.ops, done, end, step, threads)
-            act()
+        for end, callback in tape.pauses(batch, counts, on_kv_written):
+            library.run(tape.ops, first=done, end=end, step=step, threads=threads)
+            callback()
             done = end
-        library.run(tape.ops, done, len(tape.ops), step, threads)
+        library.run(tape.ops, first=done, end=len(tape.ops), step=step, threads=threads)
         self.states = tape.states
         return tape.logits[: counts[True]]
 
     def set_adapter(self, slot: int, deltas: Mapping[Matrix, LoRAWeights]) -> None:
-        # Not in the arena, which never gives memory back.
-        pack = Packer(
-            self._kernels.library.lanes, self._storage.shape.dtype, Tensor.contiguous
-        ).pack
+        # Adapters can be unloaded, so they stay out of the arena, which never frees memory.
+        lanes, dtype = self._kernels.library.lanes, self._storage.shape.dtype
+        packer = Packer(lanes, dtype, keep=Tensor.contiguous)
         self._adapters[slot] = {
-            matrix: (pack(delta.down), pack(delta.up, gated=matrix.gated))
+            matrix: (packer.pack(delta.down), packer.pack(delta.up, gated=matrix.gated))
             for matrix, delta in deltas.items()
         }
-        self._adapted = Tape(self._model, self._storage, self._buffers, self._adapters)
+        self._lora_tape = Tape(self._model, self._storage, self._buffers, self._adapters)
 
     def warm_up(self) -> None:
         pass
 
 
-class AttendingRunner(ReferenceRunner):
-    """For a model that torch runs: only attention and sampling are in C."""
+class EagerRunner(ReferenceRunner):
+    """For a model that torch runs: only the KV write, attention and sampling are in C."""
 
     def __init__(self, kernels: CpuKernels, model: Model, storage: KVStorage) -> None:
         super().__init__(model, storage)
@@ -103,32 +104,57 @@ class AttendingRunner(ReferenceRunner):
     def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> list[int]:
         return self._kernels.sample(logits, requests)
 
-    def ops(self, batch: Batch, stored: Callable[[int], None] | None) -> ReferenceOps:
-        ops = AttendingOps(self.attention, self.storage, batch, stored, self.adapters)
-        ops.kernels, ops.step = self._kernels, describe_step(self.attention, self.storage, batch)
-        return ops
+    def ops(self, batch: Batch, on_kv_written: OnKVWritten | None) -> ReferenceOps:
+        return EagerOps(
+            kernels=self._kernels,
+            heads=self._model.heads,
+            storage=self.storage,
+            batch=batch,
+            on_kv_written=on_kv_written,
+            adapters=self.adapters,
+        )
 
 
-class AttendingOps(ReferenceOps):
-    kernels: CpuKernels
-    step: Step
+class EagerOps(ReferenceOps):
+    def __init__(
+        self,
+        kernels: CpuKernels,
+        heads: int,
+        storage: KVStorage,
+        batch: Batch,
+        on_kv_written: OnKVWritten | None,
+        adapters: Adapters,
+    ) -> None:
+        super().__init__(heads, storage, batch, on_kv_written, adapters)
+        self._kernels, self._step = kernels, describe_step(heads, storage, batch)
 
-    def attend(self, qkv: Tensor, layer: int, window: int = 0) -> Tensor:
+    def write_kv(self, qkv: Tensor, layer: int) -> None:
         qkv = qkv.float().contiguous()
-        out = qkv.new_empty(len(qkv), self.attention.heads * self.storage.shape.head_dim)
-        cache, kinds = self.storage.tensor[layer], (Kind.STORE_KV, Kind.ATTEND)
-        ops = (Op * 2)(*(Op.of(kind, qkv, out, weight=cache, count=window) for kind in kinds))
-        self.kernels.library.run(ops, 0, 2, self.step, self.kernels.threads)
-        if self.stored:
-            self.stored(layer)
+        self._run(Op.of(Kind.WRITE_KV, qkv, qkv, weight=self.storage.tensor[layer]))
+        if self.on_kv_written:
+            self.on_kv_written(layer)
+
+    def attention(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
+        queries = qkv[:, : self.heads * self.storage.shape.head_dim].float().contiguous()
+        out, cache = torch.empty_like(queries), self.storage.tensor[layer]
+        self._run(Op.of(Kind.ATTENTION, queries, out, weight=cache, count=spec.window))
         return out
 
+    def _run(self, op: Op) -> None:
+        library, threads = self._kernels.library, self._kernels.threads
+        library.run((Op * 1)(op), first=0, end=1, step=self._step, threads=threads)
 
-def describe_step(attention: Attention, storage: KVStorage, batch: Batch) -> Step:
+
+def describe_step(heads: int, storage: KVStorage, batch: Batch) -> Step:
     shape = storage.shape
     return Step(
-        *(DTYPE_CODES[shape.dtype], attention.heads, shape.kv_heads, shape.head_dim),
-        *(shape.block_size, attention.rotary.data_ptr()),
-        *(len(batch.tokens), batch.sequences, len(batch.sampled_rows)),
-        *(getattr(batch, name).buffer_info()[0] for name in ARRAYS),
+        dtype=DTYPE_CODES[shape.dtype],
+        heads=heads,
+        kv_heads=shape.kv_heads,
+        head_dim=shape.head_dim,
+        block_size=shape.block_size,
+        rows=len(batch.tokens),
+        sequences=batch.sequences,
+        sampled=len(batch.sampled_rows),
+        **{name: getattr(batch, name).buffer_info()[0] for name in ARRAYS},
     )

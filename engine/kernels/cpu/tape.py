@@ -12,11 +12,11 @@ from torch import Tensor
 from engine.batch import Batch
 from engine.kernels.cpu.native import Kind, Op
 from engine.kernels.cpu.packing import Matrix
-from engine.kernels.interface import Experts, Model
+from engine.kernels.interface import AttentionSpec, Experts, Model, OnKVWritten
 from engine.kv_cache.storage import KVStorage
 
-Adapters = dict[int, dict[Matrix, tuple[Matrix, Matrix]]]  # by slot: each change's down and up
-Counts = dict[bool, int]  # of all rows, and of those that sample
+PackedAdapters = dict[int, dict[Matrix, tuple[Matrix, Matrix]]]  # by slot: each delta's down and up
+Counts = dict[bool, int]  # by `sampled_only`: the number of all rows, and of sampled rows
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,11 @@ class Rows:
 
 
 class Buffers:
-    """Every layer uses the same few, so that they stay in the cache."""
+    """Activation buffers. All layers share the same few, so that they stay in the CPU's cache."""
 
     def __init__(self, max_rows: int, max_sampled: int) -> None:
-        self.capacity = {False: max_rows, True: max_sampled}
-        self.slots = {kind: np.zeros(most, np.int32) for kind, most in self.capacity.items()}
+        self.capacity: Counts = {False: max_rows, True: max_sampled}
+        self.lora_slots = {key: np.zeros(rows, np.int32) for key, rows in self.capacity.items()}
         self._rows: dict[Hashable, Rows] = {}
 
     def rows(self, use: Hashable, width: int, sampled_only: bool, times: int = 1) -> Rows:
@@ -45,18 +45,16 @@ class Buffers:
 
 
 class Tape:
+    """An `Ops` that records the model's calls instead of running them."""
+
     def __init__(
-        self, model: Model, storage: KVStorage, buffers: Buffers, adapters: Adapters
+        self, model: Model, storage: KVStorage, buffers: Buffers, adapters: PackedAdapters
     ) -> None:
-        self._model, self._storage, self._buffers, self._adapters = (
-            model,
-            storage,
-            buffers,
-            adapters,
-        )
+        self._model, self._storage = model, storage
+        self._buffers, self._adapters = buffers, adapters
         self._recorded: list[Op] = []
-        self._kept: list[Tensor] = []  # that only the operations point to
-        # Where Python may have something to do: after so many operations, why, and with what.
+        self._kept: list[Tensor] = []  # keeps alive the tensors that only operations point to
+        # Where a replay may return to Python: (operations run so far, reason, its argument).
         self._pauses: list[tuple[int, str, Any]] = []
         states, logits = model.forward(self)
         self.states: Tensor = states.buffer
@@ -64,15 +62,16 @@ class Tape:
         self.ops = (Op * len(self._recorded))(*self._recorded)
 
     def pauses(
-        self, batch: Batch, counts: Counts, stored: Callable[[int], None] | None
+        self, batch: Batch, counts: Counts, on_kv_written: OnKVWritten | None
     ) -> Iterator[tuple[int, Callable[[], object]]]:
-        for end, why, subject in self._pauses:
-            if why == "stored" and stored:
-                yield end, partial(stored, subject)
-            elif why == "embedded" and batch.input_embeddings:
-                yield end, partial(batch.insert_embeddings, subject)
-            elif why == "call":
-                yield end, partial(subject, counts)
+        """The callbacks that this step needs, each with the number of operations before it."""
+        for end, reason, argument in self._pauses:
+            if reason == "kv_written" and on_kv_written:
+                yield end, partial(on_kv_written, argument)
+            elif reason == "embedded" and batch.input_embeddings:
+                yield end, partial(batch.insert_embeddings, argument)
+            elif reason == "call":
+                yield end, partial(argument, counts)
 
     def embed(self, table: Matrix) -> Rows:
         out = self._buffers.rows(Kind.EMBED, table.inputs, sampled_only=False)
@@ -99,13 +98,14 @@ class Tape:
         return self._multiply(Kind.GATED, x, out, matrix)
 
     def add_experts(self, total: Rows, x: Rows, experts: Experts) -> None:
-        rows, only, chosen = self._buffers.rows, x.sampled_only, experts.chosen
-        scores = rows("scores", experts.router.outputs, only)
-        grouped = rows("grouped", x.width, only, chosen)
-        hidden = rows("hidden", experts.gate_up.matrices[0].outputs, only, chosen)
-        # A thread that lags counts an operation's items late, so each layer keeps its own starts.
+        rows, top_k = partial(self._buffers.rows, sampled_only=x.sampled_only), experts.top_k
+        scores = rows("scores", experts.router.outputs)
+        grouped = rows("grouped", x.width, times=top_k)
+        hidden = rows("hidden", experts.gate_up.matrices[0].outputs, times=top_k)
+        # Each layer has its own `starts`: a lagging thread may still read them, to count an old
+        # operation's items, while the other threads are already sorting for the next layer.
         starts = self._keep(torch.zeros(scores.width + 1, dtype=torch.int32))
-        routes = {"count": chosen, "routes": rows("routes", 3, only, chosen).buffer}
+        routes = {"count": top_k, "routes": rows("routes", width=3, times=top_k).buffer}
         by_expert = {"starts": starts, "experts": scores.width}
         self._multiply(Kind.LINEAR, x, scores, experts.router)
         self._record(Kind.ROUTE, scores, scores, **routes, normalized=experts.normalized)
@@ -115,15 +115,19 @@ class Tape:
         self._record(Kind.LINEAR, hidden, grouped, weight=experts.down.addresses, **by_expert)
         self._record(Kind.COMBINE, grouped, total, **routes)
 
-    def attend(self, qkv: Rows, layer: int, window: int = 0) -> Rows:
-        width, cache = (
-            self._model.attention.heads * self._storage.shape.head_dim,
-            self._storage.tensor,
-        )
-        self._record(Kind.STORE_KV, qkv, qkv, weight=cache[layer])
-        self._pause("stored", layer)
-        out = self._buffers.rows(Kind.ATTEND, width, sampled_only=False)
-        return self._record(Kind.ATTEND, qkv, out, weight=cache[layer], count=window)
+    def rope(self, qkv: Rows, table: Tensor) -> None:
+        self._record(Kind.ROPE, qkv, qkv, rotary=table)
+
+    def write_kv(self, qkv: Rows, layer: int) -> None:
+        # WRITE_KV rotates first if it has a table, which saves a pass and a wait for all threads.
+        rotary = self._recorded.pop().rotary if self._ends_with_rope(qkv) else None
+        self._record(Kind.WRITE_KV, qkv, qkv, weight=self._storage.tensor[layer], rotary=rotary)
+        self._pause("kv_written", layer)
+
+    def attention(self, qkv: Rows, layer: int, spec: AttentionSpec) -> Rows:
+        width, cache = self._model.heads * self._storage.shape.head_dim, self._storage.tensor[layer]
+        out = self._buffers.rows(Kind.ATTENTION, width, sampled_only=False)
+        return self._record(Kind.ATTENTION, qkv, out, weight=cache, count=spec.window)
 
     def select(self, x: Rows) -> Rows:
         out = self._buffers.rows((Kind.SELECT, id(x)), x.width, sampled_only=True)
@@ -132,36 +136,42 @@ class Tape:
     def call(self, function: Callable[[Tensor], Any], x: Rows, width: int = 0) -> Rows:
         out = self._buffers.rows("call", width, x.sampled_only) if width else x
 
-        def act(counts: Counts) -> None:
+        def callback(counts: Counts) -> None:
             result = function(x.buffer[: (rows := counts[x.sampled_only])])
             if width:
                 out.buffer[:rows] = result
 
-        self._pause("call", act)
+        self._pause("call", callback)
         return out
+
+    def _ends_with_rope(self, qkv: Rows) -> bool:
+        """Whether RoPE on `qkv` was the last thing recorded, with no pause after it."""
+        last = self._recorded[-1]
+        paused = any(end == len(self._recorded) for end, _, _ in self._pauses)
+        return last.kind == Kind.ROPE and last.input == qkv.buffer.data_ptr() and not paused
 
     def _multiply(self, kind: Kind, x: Rows, out: Rows, matrix: Matrix) -> Rows:
         deltas = {slot: it[matrix] for slot, it in self._adapters.items() if matrix in it}
-        adapted: dict[str, Any] = {}
+        lora: dict[str, Any] = {}
         if deltas:
             table = self._keep(torch.zeros(max(self._adapters) + 1, 3, dtype=torch.int64))
             for slot, (down, up) in deltas.items():
-                entry = (down.panels.data_ptr(), up.panels.data_ptr(), down.outputs)
+                entry = (down.panels.data_ptr(), up.panels.data_ptr(), down.outputs)  # a lora_t
                 table[slot] = torch.tensor(entry)
             width = max(len(down.panels) * down.panels[0, 0].numel() for down, _ in deltas.values())
-            reduced = self._buffers.rows(Kind.REDUCE, width, x.sampled_only)
-            slots = torch.from_numpy(self._buffers.slots[x.sampled_only])
-            adapted = {"adapters": table, "slots": slots, "reduced": reduced.buffer, "count": width}
-            self._record(Kind.REDUCE, x, reduced, **adapted)
-        return self._record(kind, x, out, weight=matrix.panels, bias=matrix.bias, **adapted)
+            shrunk = self._buffers.rows(Kind.LORA_SHRINK, width, x.sampled_only)
+            slots = torch.from_numpy(self._buffers.lora_slots[x.sampled_only])
+            lora = {"adapters": table, "slots": slots, "shrunk": shrunk.buffer, "count": width}
+            self._record(Kind.LORA_SHRINK, x, shrunk, **lora)
+        return self._record(kind, x, out, weight=matrix.panels, bias=matrix.bias, **lora)
 
     def _record(self, kind: Kind, x: Rows, out: Rows, **more: Any) -> Rows:
         op = Op.of(kind, x.buffer, out.buffer, sampled_only=out.sampled_only, **more)
         self._recorded.append(op)
         return out
 
-    def _pause(self, why: str, subject: object) -> None:
-        self._pauses.append((len(self._recorded), why, subject))
+    def _pause(self, reason: str, argument: object) -> None:
+        self._pauses.append((len(self._recorded), reason, argument))
 
     def _keep(self, tensor: Tensor) -> Tensor:
         self._kept.append(tensor)

@@ -13,7 +13,7 @@ from engine.batch import ARRAYS, Batch
 from engine.kernels.cuda import sampler as cuda_sampler
 from engine.kernels.cuda.grouped_gemm import LoRAStacks
 from engine.kernels.cuda.ops import Counts, GpuOps, Tiling
-from engine.kernels.interface import Attention, LoRAWeights, Model, Runner
+from engine.kernels.interface import LoRAWeights, Model, OnKVWritten, Runner
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache.storage import KVStorage
 from engine.plan import SampledTokens, SampleRequest
@@ -23,7 +23,7 @@ from engine.plan import SampledTokens, SampleRequest
 DECODE_ROWS = (1, 2, 4, 8, *range(16, 257, 16))
 MIXED_ROWS = (*range(32, 256, 32), *range(256, 1025, 64))
 MAX_GRAPH_PROMPTS = 16
-# A padding row attends nothing, stores no KV and has no adapter.
+# A padding row attends to nothing, writes no KV and has no adapter.
 PADDING = {"tokens": 0, "positions": 0, "sampled_rows": 0, "slots": -1, "adapters": -1}
 
 # Records what a function launches, and returns a function that launches it again.
@@ -45,7 +45,7 @@ class GpuKernels(ReferenceKernels):
 
 
 class CudaGraphs:
-    """A `Capture`. Its graphs share their scratch memory, because only one runs at a time."""
+    """A `Capture`. Its graphs share one memory pool, because only one runs at a time."""
 
     def __init__(self) -> None:
         self._memory = torch.cuda.graph_pool_handle()
@@ -74,7 +74,9 @@ class Staging:
         self.arrays["sampled_tokens"] = self._device.new_zeros(max_rows)  # the sampler fills it
 
     def fill(self, batch: Batch, decoding: int, tiles: list[int], padded_rows: int) -> None:
-        while not self._copied():  # The last step may have been launched before its turn came.
+        # Wait for the last host-to-device copy before reusing the pinned buffer: with overlap
+        # scheduling, the last step may not have started yet.
+        while not self._copied():
             time.sleep(1e-4)
         host, more = self._host.numpy(), {"counts": [decoding, len(tiles) // 2], "tiles": tiles}
         for name, start in self._starts.items():
@@ -96,26 +98,30 @@ class GpuRunner:
         max_sampled: int,
         capture: Capture | None,
     ) -> None:
-        heads, rotary = model.attention.heads, model.attention.rotary
         self._model, self._storage, self._capture = model, storage, capture
-        self._attention = Attention(heads, rotary.to(storage.tensor.device))
-        self._tiling = Tiling(heads, storage)
+        self._tiling = Tiling(model.heads, storage)
         self._decode_shapes = [
-            Counts(rows, rows, rows, tiles=0) for rows in _sizes(DECODE_ROWS, max_sampled)
+            Counts(rows, sampled=rows, decoding=rows, tiles=0)
+            for rows in _sizes(DECODE_ROWS, max_sampled)
         ]
+        max_decoding = self._decode_shapes[-1].rows
         self._mixed_shapes = [
-            Counts(rows, sequences, sequences, rows // self._tiling.tile_tokens + MAX_GRAPH_PROMPTS)
+            Counts(
+                rows,
+                sampled=min(rows, max_decoding),
+                decoding=min(rows, max_decoding),
+                tiles=rows // self._tiling.tile_tokens + MAX_GRAPH_PROMPTS,
+            )
             for rows in _sizes(MIXED_ROWS, max_rows)
-            for sequences in [min(rows, self._decode_shapes[-1].rows)]
         ]
-        max_rows = max(max_rows, self._decode_shapes[-1].rows, self._mixed_shapes[-1].rows)
-        table_entries = max_sampled * -(-len(rotary) // storage.shape.block_size)
+        max_rows = max(max_rows, max_decoding, self._mixed_shapes[-1].rows)
+        table_entries = max_sampled * -(-model.context_length // storage.shape.block_size)
         self._staging = Staging(storage, max_rows, table_entries)
         self._adapters = LoRAStacks(storage.tensor)
-        self._graphs: dict[tuple[Counts, bool], Callable[[], None]] = {}  # with adapters or without
+        self._graphs: dict[tuple[Counts, bool], Callable[[], None]] = {}  # by shape and use of LoRA
         self.states = self._graph_logits = torch.empty(0)
 
-    def __call__(self, batch: Batch, stored: Callable[[int], None] | None = None) -> Tensor:
+    def __call__(self, batch: Batch, on_kv_written: OnKVWritten | None = None) -> Tensor:
         rows, starts = len(batch.tokens), batch.row_starts
         decoding = next((i for i in range(batch.sequences) if starts[i + 1] != i + 1), rows)
         tiles = [
@@ -124,47 +130,64 @@ class GpuRunner:
             for row in range(starts[sequence], starts[sequence + 1], self._tiling.tile_tokens)
             for part in (sequence, row)
         ]
-        counts = Counts(rows, len(batch.sampled_rows), decoding, len(tiles) // 2)
+        counts = Counts(
+            rows, sampled=len(batch.sampled_rows), decoding=decoding, tiles=len(tiles) // 2
+        )
         shapes = self._mixed_shapes if tiles else self._decode_shapes
         shape = next((shape for shape in shapes if shape.covers(counts)), None)
         adapted = bool(batch.adapters)
         if batch.needs_states or batch.input_embeddings or not (shape and self._capture):
-            self._staging.fill(batch, decoding, tiles, rows)
+            self._staging.fill(batch, decoding, tiles, padded_rows=rows)
             self.states, logits = self._model.forward(
-                self._ops(counts, adapted, stored=stored, insert_embeddings=batch.insert_embeddings)
+                self._ops(
+                    counts,
+                    adapted,
+                    on_kv_written=on_kv_written,
+                    insert_embeddings=batch.insert_embeddings,
+                )
             )
             floats: Tensor = logits.float()
             return floats
-        self._staging.fill(batch, decoding, tiles, shape.rows)
+        self._staging.fill(batch, decoding, tiles, padded_rows=shape.rows)
         self._graph(shape, adapted, self._capture)()
-        if stored:  # A graph's puts wait for its end.
+        if on_kv_written:  # A graph cannot call back, so every layer is reported after it.
             for layer in range(self._storage.shape.layers):
-                stored(layer)
+                on_kv_written(layer)
         return self._graph_logits[: counts.sampled]
 
     def warm_up(self) -> None:
         if not self._capture:
             return
-        # The largest first, so that the others fit in its memory.
+        # Capture the largest graph first, so that the others fit in its memory.
         for shape in reversed(self._decode_shapes + self._mixed_shapes):
-            self._staging.fill(Batch([], 1), 0, [], shape.rows)
-            self._graph(shape, False, self._capture)
+            self._staging.fill(
+                Batch([], block_size=1), decoding=0, tiles=[], padded_rows=shape.rows
+            )
+            self._graph(shape, adapted=False, capture=self._capture)
 
     def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> SampledTokens:
         return cuda_sampler.sample(logits, requests, self._staging.arrays["sampled_tokens"])
 
     def set_adapter(self, slot: int, deltas: Mapping[Any, LoRAWeights]) -> None:
-        """The graphs that read the old stacks go, and each is captured anew when it is needed."""
+        """Drops the graphs that read the old LoRA stacks. Each is captured again when needed."""
         self._adapters.set(slot, deltas)
         self._graphs = {key: graph for key, graph in self._graphs.items() if not key[1]}
 
     def _ops(self, counts: Counts, adapted: bool, **more: Any) -> GpuOps:
-        shared = (self._attention, self._storage, self._tiling, self._staging.arrays)
-        return GpuOps(*shared, counts, adapters=self._adapters if adapted else None, **more)
+        return GpuOps(
+            heads=self._model.heads,
+            storage=self._storage,
+            tiling=self._tiling,
+            arrays=self._staging.arrays,
+            counts=counts,
+            adapters=self._adapters if adapted else None,
+            **more,
+        )
 
     def _graph(self, counts: Counts, adapted: bool, capture: Capture) -> Callable[[], None]:
         if (counts, adapted) not in self._graphs:
-            # Compiles what the capture will launch. Running a step twice writes the same KV twice.
+            # An eager run compiles the kernels before the capture. Running the step twice is
+            # harmless, because it writes the same KV.
             _, logits = self._model.forward(self._ops(counts, adapted))
             if not len(self._graph_logits):
                 shape = (self._decode_shapes[-1].rows, logits.shape[1])
@@ -178,6 +201,6 @@ class GpuRunner:
         return self._graphs[counts, adapted]
 
 
-def _sizes(sizes: Sequence[int], most: int) -> Sequence[int]:
-    """Up to the first that holds `most`."""
-    return sizes[: bisect_left(sizes, most) + 1]
+def _sizes(sizes: Sequence[int], max_rows: int) -> Sequence[int]:
+    """The graph sizes up to the first that holds `max_rows`."""
+    return sizes[: bisect_left(sizes, max_rows) + 1]

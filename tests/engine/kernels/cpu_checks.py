@@ -6,11 +6,12 @@ from functools import partial
 
 import torch
 
-from engine.kernels.cpu.native import Library
+from engine.kernels.cpu.native import Kind, Library
 from engine.kernels.cpu.runner import CpuKernels
 from engine.kernels.reference import ReferenceKernels
 from tests.engine.steps import (
     compare_with_reference_sampler,
+    fused_and_unfused,
     make_worker,
     random_prompts,
     relative_error,
@@ -46,6 +47,15 @@ def is_bit_identical(library, folder, dtype, seed, adapters=("",)):
             assert torch.equal(row, alone[i][0, position]), (threads, block_size, i, position)
 
 
+def unfused_equals_fused(library, folder, dtype):
+    kernels = CpuKernels(library, dtype, threads=2)
+    workers, logits, caches = zip(*fused_and_unfused(folder, kernels, dtype, [70, 9]), strict=True)
+    tapes = [[op.kind for op in worker._runner._base_tape.ops] for worker in workers]
+    assert [kinds.count(Kind.ROPE) for kinds in tapes] == [0, workers[0].storage.shape.layers]
+    assert torch.equal(*logits)
+    assert torch.equal(*caches)
+
+
 def samples_like_the_reference(library):
     for vocabulary, threads in ((2, 1), (256, 1), (301, 3), (50_000, 2)):
         compare_with_reference_sampler(partial(library.sample, threads=threads), vocabulary, 12)
@@ -60,4 +70,5 @@ if __name__ == "__main__":
         is_bit_identical(Library(name, path), tiny, torch.bfloat16, seed=0)
         is_bit_identical(Library(name, path), ragged, torch.float32, seed=0)
         matches_reference(Library(name, path), experts, torch.float32, 5, [adapter, ""])
+        unfused_equals_fused(Library(name, path), ragged, torch.float16)
         samples_like_the_reference(Library(name, path))

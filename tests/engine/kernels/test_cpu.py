@@ -44,6 +44,11 @@ def test_logits_are_bit_identical_however_they_are_computed(request, library, mo
     cpu_checks.is_bit_identical(library, request.getfixturevalue(model), dtype, seed)
 
 
+@pytest.mark.parametrize("dtype", cpu_checks.TOLERANCE)
+def test_rope_and_the_kv_write_give_the_same_bits_fused_or_apart(library, ragged, dtype):
+    cpu_checks.unfused_equals_fused(library, ragged, dtype)
+
+
 def test_the_tuned_sampler_picks_what_the_reference_picks(library):
     cpu_checks.samples_like_the_reference(library)
 

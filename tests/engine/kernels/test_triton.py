@@ -11,8 +11,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from engine.batch import ARRAYS, Batch
-from engine.kernels.interface import Attention
-from engine.kernels.reference import ReferenceKernels
+from engine.kernels.interface import AttentionSpec
+from engine.kernels.reference import Matrix, ReferenceKernels
 from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models.checkpoint import Checkpoint
 from engine.models.config import read_config, reduce_config
@@ -47,6 +47,49 @@ def test_interpreted_kernels_run_windows_norms_experts_adapters_and_other_models
     check("interpret", folder, "float32", 16, *adapters, interpret=True)
 
 
+def test_rope_and_the_kv_write_give_the_same_bits_fused_or_apart(ragged):
+    check("interpret_unfused", ragged, interpret=True)
+
+
+def test_rope_is_fused_only_with_a_kv_write_of_the_same_rows_right_after_it(monkeypatch):
+    from engine.kernels.cuda.ops import Counts, GpuOps, Tiling
+
+    launched = []
+
+    def launch(kernel, *_, ROPE=False, WRITE_KV=False, **options):
+        launched.append((ROPE, WRITE_KV))
+
+    monkeypatch.setattr(triton.JITFunction, "run", launch)
+    shape = KVShape(layers=1, kv_heads=1, head_dim=16, block_size=16, dtype=torch.float32)
+    storage = KVStorage(shape, 1, torch.device("cpu"))
+    arrays = dict.fromkeys([*ARRAYS, "counts"], torch.zeros(1, dtype=torch.int32))
+    counts = Counts(rows=1, sampled=1, decoding=1, tiles=0)
+    qkv, table, matrix = torch.zeros(1, 48), torch.zeros(1, 16), Matrix(torch.zeros(48, 48), None)
+
+    def launches_after_rope(operation, *arguments):
+        launched.clear()
+        ops = GpuOps(1, storage, Tiling(1, storage), arrays, counts)
+        ops.rope(qkv, table)
+        getattr(ops, operation)(*arguments)
+        return launched
+
+    assert launches_after_rope("write_kv", qkv, 0) == [(True, True)]
+    assert launches_after_rope("write_kv", qkv.clone(), 0) == [(True, False), (False, True)]
+    for call in [
+        ("rope", qkv, table),
+        ("attention", qkv, 0, AttentionSpec()),
+        ("norm", qkv, qkv[0], 1e-5),
+        ("norm_heads", qkv, table, 1e-5),
+        ("linear", qkv, matrix),
+        ("add_linear", qkv, qkv, matrix),
+        ("gated", qkv, matrix),
+        ("add_lora", qkv, qkv, matrix),
+        ("select", qkv),
+        ("call", len, qkv),
+    ]:
+        assert launches_after_rope(*call)[:1] == [(True, False)], call[0]
+
+
 def test_the_interpreted_sampler_matches_the_reference_and_feeds_the_next_step(tiny):
     check("interpret_sampling", tiny, interpret=True)
 
@@ -66,8 +109,9 @@ def test_every_tensor_of_a_step_is_on_the_device(tiny, monkeypatch):
 
     device, dtype, devices = torch.device("lazy:0"), torch.bfloat16, []
 
-    def launch(kernel, *arguments, **_):
-        devices.extend(value.device for value in arguments if isinstance(value, torch.Tensor))
+    def launch(kernel, *arguments, **keywords):
+        values = [*arguments, *keywords.values()]
+        devices.extend(value.device for value in values if isinstance(value, torch.Tensor))
 
     monkeypatch.setattr(triton.JITFunction, "run", launch)
     checkpoint = Checkpoint(Path(tiny))
@@ -77,13 +121,13 @@ def test_every_tensor_of_a_step_is_on_the_device(tiny, monkeypatch):
     batch = Batch([Chunk(0, [1, 2, 3], 0, array("i", [0]), [GREEDY])], 16)
     with FakeTensorMode(allow_non_fake_inputs=True):
         kernels = ReferenceKernels(device, dtype)
-        model = Llama(config, checkpoint, kernels, 64)
+        model = Llama(config, checkpoint, kernels, context_length=64)
         storage = KVStorage(KVShape(config.layers, config.kv_heads, 64, 16, dtype), 4, device)
-        assert kernels.runner(model, storage, 16, 4)(batch).device == device
+        assert kernels.runner(model, storage, max_rows=16, max_sampled=4)(batch).device == device
 
         names = [*ARRAYS, "counts", "tiles", "sampled_tokens"]
         arrays = {name: torch.zeros(8, dtype=torch.int32, device=device) for name in names}
-        attention = Attention(config.heads, model.attention.rotary.to(device))
-        ops = GpuOps(attention, storage, Tiling(config.heads, storage), arrays, Counts(4, 2, 1, 1))
+        counts = Counts(rows=4, sampled=2, decoding=1, tiles=1)
+        ops = GpuOps(config.heads, storage, Tiling(config.heads, storage), arrays, counts)
         assert model.forward(ops)[1].device == device
     assert set(devices) == {device}

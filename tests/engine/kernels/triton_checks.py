@@ -21,7 +21,7 @@ from engine.kernels.cuda import runner as cuda_runner
 from engine.kernels.cuda import sampler as cuda_sampler
 from engine.kernels.cuda.grouped_gemm import Grouping
 from engine.kernels.cuda.runner import GpuKernels
-from engine.kernels.interface import Attention
+from engine.kernels.interface import AttentionSpec
 from engine.kernels.reference import Matrix, ReferenceKernels
 from engine.kv_cache.storage import KVShape, KVStorage
 from engine.messages import InputEmbeddings
@@ -30,6 +30,7 @@ from engine.sampling.params import LogprobsParams, SamplingParams
 from tests.engine.steps import (
     GREEDY,
     compare_with_reference_sampler,
+    fused_and_unfused,
     make_worker,
     random_prompts,
     relative_error,
@@ -105,6 +106,13 @@ def compare_scores_and_states(folder, device, capture):
     assert torch.allclose(*found, atol=1e-3)
 
 
+def compare_unfused_with_fused(folder, dtype, device, tolerance):
+    kernels = GpuKernels(torch.device(device), dtype, graphs=None)
+    _, logits, caches = zip(*fused_and_unfused(folder, kernels, dtype, [7], device), strict=True)
+    torch.testing.assert_close(*logits, atol=tolerance, rtol=0)
+    torch.testing.assert_close(*caches, atol=tolerance, rtol=0)
+
+
 def compare_samplers(device, vocabulary, repeats):
     def on_device(logits, sample_requests):
         out = torch.zeros(len(sample_requests), dtype=torch.int32, device=device)
@@ -114,10 +122,15 @@ def compare_samplers(device, vocabulary, repeats):
 
 
 def interpret_sampling(folder):
-    cuda_ops.PROGRAMS_WANTED, cuda_sampler.TILE = 1, 128
+    cuda_ops.TARGET_PROGRAMS, cuda_sampler.TILE = 1, 128
     compare_samplers("cpu", vocabulary=301, repeats=2)
     compare_steps_launched_ahead(folder, "cpu", None)
     compare_scores_and_states(folder, "cpu", None)
+
+
+def interpret_unfused(folder):
+    cuda_ops.TARGET_PROGRAMS = 1
+    compare_unfused_with_fused(folder, torch.float16, "cpu", tolerance=0)
 
 
 def round_like_a_gpu():
@@ -134,7 +147,7 @@ def round_like_a_gpu():
 
 def interpret(folder, dtype, block_size, *adapters):
     round_like_a_gpu()
-    cuda_ops.PROGRAMS_WANTED = 8  # The interpreter runs programs one by one.
+    cuda_ops.TARGET_PROGRAMS = 8  # The interpreter runs programs one by one.
     cuda_runner.MIXED_ROWS, cuda_runner.MAX_GRAPH_PROMPTS, sizes = (24,), 3, set()
 
     def capture(launch):
@@ -151,7 +164,7 @@ def interpret(folder, dtype, block_size, *adapters):
 
 def rehearse_benchmark():
     """Runs the GPU benchmark's code at toy sizes, so that it does not rot between cards."""
-    cuda_ops.PROGRAMS_WANTED = 1
+    cuda_ops.TARGET_PROGRAMS = 1
     benchmark.seconds = lambda work, _: (work(), 1.0)[1]
     shapes = dict.fromkeys(benchmark.LLAMA_8B, 1) | {"vocab_size": 8, "hidden_size": 16}
     benchmark.main(torch.device("cpu"), shapes, context=16, graphs=None)
@@ -166,17 +179,22 @@ def launches(dtype):
     storage = KVStorage(KVShape(1, 8, 128, 16, dtype), 1, torch.device("cpu"))
     names = [*ARRAYS, "counts", "tiles", "sampled_tokens"]
     arrays = dict.fromkeys(names, torch.zeros(4, dtype=torch.int32))
-    attention, counts = Attention(32, torch.zeros(1, 128)), cuda_ops.Counts(2, 2, 1, 1)
-    ops = cuda_ops.GpuOps(attention, storage, cuda_ops.Tiling(32, storage), arrays, counts)
+    counts = cuda_ops.Counts(rows=2, sampled=2, decoding=1, tiles=1)
+    ops = cuda_ops.GpuOps(32, storage, cuda_ops.Tiling(32, storage), arrays, counts)
     matrix = Matrix(torch.zeros(1, dtype=dtype).expand(28672, 4096), None)
     ops.embed(matrix)
     ops.gated(torch.zeros(2, 4096, dtype=dtype), matrix)
     cuda_sampler.sample(torch.zeros(1, 128256), [GREEDY], arrays["sampled_tokens"])
     ops.norm(torch.zeros(2, 4096), torch.zeros(4096), 1e-5)
     ops.gated(torch.zeros(99, 8, dtype=dtype), Matrix(torch.zeros(28672, 8, dtype=dtype), None))
-    ops.attend(torch.zeros(2, 48 * 128, dtype=dtype), 0)
-    ops.attend(torch.zeros(2, 48 * 128, dtype=dtype), 0, window=4096)
-    ops.norm_heads(torch.zeros(2, 48 * 128, dtype=dtype), torch.zeros(40, 128), 1e-5)
+    qkv, rotary = torch.zeros(2, 48 * 128, dtype=dtype), torch.zeros(1, 128)
+    for window in (0, 4096):
+        ops.rope(qkv, rotary)
+        ops.write_kv(qkv, layer=0)
+        ops.attention(qkv, layer=0, spec=AttentionSpec(window))
+    ops.write_kv(qkv, layer=0)  # These two are not fused.
+    ops.rope(qkv, rotary)
+    ops.norm_heads(qkv, torch.zeros(40, 128), 1e-5)
     for rows, total in ((2, None), (999, torch.zeros(999, 768))):
         grouping = Grouping(torch.zeros(rows), 8, ops.tiling.dot_type)
         stack = matrix.weight[:768].expand(8, -1, -1)
@@ -187,7 +205,7 @@ def launches(dtype):
 def compile_for(capability, dtype):
     cuda_ops.is_hopper = lambda _: capability == "90"
     seen = launches(getattr(torch, dtype))
-    assert len(seen) == 16
+    assert len(seen) == 18
     for kernel, args, named in seen:
         options = {name: named.pop(name) for name in list(named) if name not in kernel.arg_names}
         given = dict(zip(kernel.arg_names, args, strict=False)) | named

@@ -10,7 +10,7 @@
 #define KEY_GROUP 16 /* keys that are contiguous in a tile's view */
 #define KEY_VECTORS (KEY_TILE / LANES)
 #define ITEM_QUERIES 192
-#define MOST_VECTORS 4 /* the widest tile of sums */
+#define MAX_VECTORS 4 /* the widest tile of sums */
 
 /* One tile of keys ([dimension][key]) and values ([key][dimension]), in the pool or in scratch. */
 typedef struct {
@@ -28,22 +28,22 @@ typedef struct {
 } state_t;
 
 static int padded_width(const step_t *s) {
-    return CEIL_DIV(s->head_dim, MOST_VECTORS * LANES) * MOST_VECTORS * LANES;
+    return CEIL_DIV(s->head_dim, MAX_VECTORS * LANES) * MAX_VECTORS * LANES;
 }
 
 static int item_tokens(const step_t *s) { return MAX(1, ITEM_QUERIES / (s->heads / s->kv_heads)); }
 
-static size_t most_queries(const step_t *s) {
+static size_t max_queries(const step_t *s) {
     return CEIL_DIV(MAX(ITEM_QUERIES, s->heads / s->kv_heads), 8 * TILE_ROWS) * 8 * TILE_ROWS;
 }
 
 static size_t scratch_floats(const step_t *s) {
-    return most_queries(s) * (2 * padded_width(s) + KEY_TILE + LANES + 2) + 2 * KEY_TILE * padded_width(s);
+    return max_queries(s) * (2 * padded_width(s) + KEY_TILE + LANES + 2) + 2 * KEY_TILE * padded_width(s);
 }
 
 static state_t carve_state(const step_t *s, int count, int window, float *scratch) {
     state_t t = {count, s->heads / s->kv_heads, s->head_dim, padded_width(s), window};
-    size_t most = most_queries(s);
+    size_t most = max_queries(s);
     t.queries = scratch;
     t.weights = t.queries + most * t.width;
     t.outputs = t.weights + most * KEY_TILE;
@@ -61,7 +61,7 @@ INLINE char *head_block(const step_t *s, const op_t *op, int block, int kv_head)
     return (char *)op->weight + ((size_t)block * s->kv_heads + kv_head) * bytes;
 }
 
-INLINE int vectors_for(int rows) { return rows * MOST_VECTORS <= SUM_REGISTERS ? MOST_VECTORS : 2; }
+INLINE int vectors_for(int rows) { return rows * MAX_VECTORS <= SUM_REGISTERS ? MAX_VECTORS : 2; }
 
 INLINE void score_rows(const state_t *t, const view_t *view, int row, int rows, int count, int dtype,
                        int in_pool) {
@@ -69,7 +69,7 @@ INLINE void score_rows(const state_t *t, const view_t *view, int row, int rows, 
     const size_t depth = t->head_dim, stride = view->key_stride;
     const float *queries = t->queries + row * depth;
     for (int key = 0; key < count; key += vectors * LANES) {
-        vec sums[TILE_ROWS][MOST_VECTORS];
+        vec sums[TILE_ROWS][MAX_VECTORS];
         const char *const *keys = view->keys + key / KEY_GROUP, *const *values = view->values + key / KEY_GROUP;
         EACH_SUM(rows, vectors) sums[r][v] = splat(0);
         for (size_t d = 0; d < depth; d++) {
@@ -121,7 +121,7 @@ INLINE void mix_rows(const state_t *t, const view_t *view, int row, int rows, in
     const size_t width = t->width, stride = view->value_stride;
     const float *weights = t->weights + row * KEY_TILE;
     for (int d = 0; d < t->head_dim; d += vectors * LANES) {
-        vec sums[TILE_ROWS][MOST_VECTORS];
+        vec sums[TILE_ROWS][MAX_VECTORS];
         float *outputs = t->outputs + row * width + d;
         EACH_SUM(rows, vectors) sums[r][v] = AT(outputs + r * width + v * LANES) * t->rescales[row + r];
         for (ptrdiff_t key = 0; key < count;) {

@@ -6,7 +6,7 @@
  *
  * Every output is one chain of multiply-adds along the input, whatever tile computes it. */
 #pragma once
-#include "low_rank.h"
+#include "lora.h"
 
 #define ITEM_PANELS 4            /* cpu_packing.py pads matrices to a multiple of this */
 #define ROW_BLOCK_BYTES 196608   /* the input rows of an item stay in the L2 cache */
@@ -62,7 +62,7 @@ INLINE void multiply_tile(const op_t *op, int row, int rows, int panel, int pane
         MULTIPLY_ADD(sums, rows, in + k, depth, vectors, WEIGHTS)
     }
     EACH_SUM(rows, vectors) result[r * vectors + v] = sums[r][v];
-    if (op->adapters) add_adapters(op, result, row, rows, panel, panels, dtype);
+    if (op->adapters) lora_expand(op, result, row, rows, panel, panels, dtype);
     finish_tile(op, result, row, rows, panel, panels);
 }
 

@@ -16,10 +16,10 @@ static void normalize(const float *in, float *out, const float *scale, int width
     for (i = 0; i < width; i++) out[i] = in[i] * inverse * scale[i];
 }
 
-/* Rotates the row's queries and keys in place, then writes its keys and values to the pool. */
-INLINE void store_kv_row(const op_t *op, const step_t *s, int row, int dtype) {
-    const int head_dim = s->head_dim, half = head_dim / 2, block_size = s->block_size;
-    const float *cosines = s->rotary + (size_t)s->positions[row] * head_dim, *sines = cosines + half;
+/* Rotates the row's queries and keys in place. */
+static void rope_row(const op_t *op, const step_t *s, int row) {
+    const int head_dim = s->head_dim, half = head_dim / 2;
+    const float *cosines = op->rotary + (size_t)s->positions[row] * head_dim, *sines = cosines + half;
     float *qkv = op->in + (size_t)row * op->in_width;
     for (int head = 0; head < s->heads + s->kv_heads; head++) {
         float *x = qkv + head * head_dim, *y = x + half;
@@ -29,6 +29,11 @@ INLINE void store_kv_row(const op_t *op, const step_t *s, int row, int dtype) {
             y[d] = second * cosines[d] + first * sines[d];
         }
     }
+}
+
+INLINE void write_kv_row(const op_t *op, const step_t *s, int row, int dtype) {
+    const int head_dim = s->head_dim, block_size = s->block_size;
+    const float *qkv = op->in + (size_t)row * op->in_width;
     const size_t slot = s->slots[row] % block_size;
     for (int head = 0; head < s->kv_heads; head++) {
         char *block = head_block(s, op, s->slots[row] / block_size, head);
@@ -59,9 +64,11 @@ static void run_row(const op_t *op, const step_t *s, size_t row) {
         memcpy(op->out + row * op->out_width, op->in + (size_t)s->sampled_rows[row] * op->in_width,
                sizeof(float) * op->in_width);
         break;
-    case STORE_KV:
-#define STORE(type) store_kv_row(op, s, row, type)
-        WITH_DTYPE(s->dtype, STORE)
+    case ROPE: rope_row(op, s, row); break;
+    case WRITE_KV:
+        if (op->rotary) rope_row(op, s, row); /* fused with the ROPE before it */
+#define WRITE(type) write_kv_row(op, s, row, type)
+        WITH_DTYPE(s->dtype, WRITE)
     }
 }
 
@@ -72,17 +79,17 @@ static int is_matmul(const op_t *op) {
 static int rows_of(const op_t *op, const step_t *s) { return op->sampled_only ? s->sampled : s->rows; }
 
 static int count_items(const op_t *op, const step_t *s) {
-    if (op->kind == ATTEND) return attention_items(s);
+    if (op->kind == ATTENTION) return attention_items(s);
     if (op->kind == SORT) return 1;
     if (is_matmul(op)) return op->starts ? grouped_items(op) : matmul_items(op, rows_of(op, s));
-    return CEIL_DIV(rows_of(op, s), op->kind == REDUCE ? TILE_ROWS : ITEM_ROWS);
+    return CEIL_DIV(rows_of(op, s), op->kind == LORA_SHRINK ? TILE_ROWS : ITEM_ROWS);
 }
 
 static void run_item(const op_t *op, const step_t *s, int item, float *scratch) {
     int rows = rows_of(op, s);
-    if (op->kind == ATTEND) attention_item(op, s, item, scratch);
+    if (op->kind == ATTENTION) attention_item(op, s, item, scratch);
     else if (op->kind == SORT) sort_routes(op, rows);
-    else if (op->kind == REDUCE) reduce_rows(op, item * TILE_ROWS, MIN(rows, (item + 1) * TILE_ROWS), s->dtype);
+    else if (op->kind == LORA_SHRINK) lora_shrink(op, item * TILE_ROWS, MIN(rows, (item + 1) * TILE_ROWS), s->dtype);
     else if (op->starts) grouped_item(op, item, s->dtype);
     else if (is_matmul(op)) matmul_item(op, rows, item, s->dtype);
     else

@@ -70,7 +70,7 @@ int kvrelay_run(const isa_t *isa, const op_t *ops, int count, const step_t *step
 }
 
 /* Gives each draw its token. Returns 0, or -1 if memory ran out. */
-int kvrelay_sample(const isa_t *isa, const float *logits, int vocabulary, const draw_t *draws,
+int kvrelay_sample(const isa_t *isa, const float *logits, int vocabulary, const sample_request_t *draws,
                    int count, int32_t *tokens, int threads) {
     size_t floats = 2 * (size_t)(vocabulary / STRETCH + 1) * STRETCH;
     float *scratch = aligned_alloc(64, threads * floats * sizeof(float));

@@ -58,7 +58,7 @@ static int token_at(const row_t *row, double target) {
     return found;
 }
 
-static int sample_row(const float *logits, int vocabulary, const draw_t *draw, float *scratch) {
+static int sample_row(const float *logits, int vocabulary, const sample_request_t *draw, float *scratch) {
     const int length = CEIL_DIV(vocabulary, STRETCH) * STRETCH;
     row_t row = {scratch, scratch + length, length, 0, draw->peak};
     memcpy(row.logits, logits, sizeof(float) * vocabulary);

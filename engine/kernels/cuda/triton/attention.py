@@ -20,14 +20,14 @@ def _attend_keys(
     KEY_TILE: tl.constexpr,
     WINDOW: tl.constexpr,
 ):
-    """A running softmax over keys `first` to `end`, in base 2. `storage` points at one KV head.
+    """Online softmax over keys `first` to `end`, in base 2. `storage` points at one KV head.
 
-    Every query sees the keys before `shared_end`, so without a window their tiles need no mask.
+    Every query sees all keys before `shared_end`, so without a window those tiles need no mask.
     Returns the unnormalised outputs, and each query's peak score and total weight.
     """
     SCALE: tl.constexpr = 1.4426950409 / HEAD_DIM**0.5
     d = tl.arange(0, queries.shape[1])
-    real = d < HEAD_DIM
+    in_head = d < HEAD_DIM
     outputs = tl.zeros(queries.shape, tl.float32)
     peaks = tl.full([queries.shape[0]], -1e30, tl.float32)
     totals = tl.zeros([queries.shape[0]], tl.float32)
@@ -43,7 +43,7 @@ def _attend_keys(
             block = tl.load(table + key // BLOCK_SIZE, held, 0).to(tl.int64)
             base = block * (KV_HEADS * 2 * BLOCK_SIZE * HEAD_DIM)
             at = (base + key % BLOCK_SIZE)[None, :] + d[:, None] * BLOCK_SIZE
-            keys = tl.load(storage + at, held[None, :] & real[:, None], 0).to(queries.dtype)
+            keys = tl.load(storage + at, held[None, :] & in_head[:, None], 0).to(queries.dtype)
             scores = tl.dot(queries, keys, input_precision="ieee")
             if masked:
                 seen = (key[None, :] <= positions[:, None]) & used[None, :]
@@ -54,7 +54,7 @@ def _attend_keys(
             rescale = tl.exp2(peaks - new_peaks)
             weights = tl.exp2(scores * SCALE - new_peaks[:, None])
             at = (base + (BLOCK_SIZE + key % BLOCK_SIZE) * HEAD_DIM)[:, None] + d[None, :]
-            values = tl.load(storage + at, used[:, None] & real[None, :], 0).to(queries.dtype)
+            values = tl.load(storage + at, used[:, None] & in_head[None, :], 0).to(queries.dtype)
             outputs *= rescale[:, None]
             outputs = tl.dot(weights.to(queries.dtype), values, outputs, input_precision="ieee")
             peaks, totals = new_peaks, totals * rescale + tl.sum(weights, 1)
@@ -64,12 +64,12 @@ def _attend_keys(
 
 @triton.jit
 def _first_key(position, KEY_TILE: tl.constexpr, WINDOW: tl.constexpr):
-    """Where the tile starts that holds the oldest key in a query's window."""
+    """The start of the tile that holds the oldest key in a query's sliding window."""
     return tl.maximum(0, position + 1 - WINDOW) // KEY_TILE * KEY_TILE
 
 
 @triton.jit
-def attend_prompts(
+def prefill_attention(
     qkv,
     storage,
     out,
@@ -89,10 +89,11 @@ def attend_prompts(
     DOT_TYPE: tl.constexpr,
     WINDOW: tl.constexpr,
 ):
-    """`tiles` has a sequence and a first row for each tile of queries. Grid: tiles times KV heads.
+    """Attention for the sequences that have several rows. Grid: query tiles times KV heads.
 
-    The last tiles have the most keys, so they start first. `counts` has the decoding sequences and
-    the tiles, which may be fewer than the grid has room for.
+    `tiles` holds each query tile's sequence and first row. The last tiles have the most keys, so
+    they start first. `counts` holds the numbers of decoding sequences and of tiles; a padded grid
+    has more programs than that.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     program = tl.load(counts + 1) * KV_HEADS - 1 - tl.program_id(0)
@@ -105,8 +106,8 @@ def attend_prompts(
     query, d = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
     row = (first_row + query // GROUP).to(tl.int64)[:, None]
     column = (kv_head * GROUP + query % GROUP)[:, None] * HEAD_DIM + d
-    real = (query // GROUP < tokens)[:, None] & (d < HEAD_DIM)
-    queries = tl.load(qkv + row * ((HEADS + 2 * KV_HEADS) * HEAD_DIM) + column, real, 0)
+    mask = (query // GROUP < tokens)[:, None] & (d < HEAD_DIM)
+    queries = tl.load(qkv + row * ((HEADS + 2 * KV_HEADS) * HEAD_DIM) + column, mask, 0)
     outputs, _, totals = _attend_keys(
         queries.to(DOT_TYPE),
         position + query // GROUP,
@@ -121,23 +122,23 @@ def attend_prompts(
         KEY_TILE,
         WINDOW,
     )
-    tl.store(out + row * (HEADS * HEAD_DIM) + column, outputs / totals[:, None], real)
+    tl.store(out + row * (HEADS * HEAD_DIM) + column, outputs / totals[:, None], mask)
 
 
 @triton.jit
-def _count_shares(counts, KV_HEADS: tl.constexpr, PROGRAMS: tl.constexpr, MAX_SPLITS: tl.constexpr):
-    """The decoding sequences, and into how many shares each one's keys are cut."""
+def _count_splits(counts, KV_HEADS: tl.constexpr, PROGRAMS: tl.constexpr, MAX_SPLITS: tl.constexpr):
+    """The number of decoding sequences, and the number of splits of each one's keys."""
     rows = tl.load(counts)
     return rows, tl.maximum(1, tl.minimum(MAX_SPLITS, PROGRAMS // tl.maximum(1, rows * KV_HEADS)))
 
 
 @triton.jit
-def attend_split(
+def decode_attention(
     qkv,
     storage,
     out,
     partial_outputs,
-    partial_weights,
+    partial_lse,
     positions,
     table_starts,
     tables,
@@ -154,53 +155,53 @@ def attend_split(
     PROGRAMS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ):
-    """One share of the keys of a sequence that has one row, so that few sequences fill the GPU.
+    """Split-K attention for the sequences that have one row, so that a few still fill the GPU.
 
-    Writes the share's output, and the logarithm of its weight; or the result, if there is one
-    share. Grid: at least rows times KV heads times shares.
+    A program takes one split of a sequence's keys, and writes its partial output and log-sum-exp,
+    or the final result if there is one split. Grid: at least rows times KV heads times splits.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
-    rows, shares = _count_shares(counts, KV_HEADS, PROGRAMS, MAX_SPLITS)
+    rows, splits = _count_splits(counts, KV_HEADS, PROGRAMS, MAX_SPLITS)
     kv_head, piece = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
-    row, share = piece // shares, piece % shares
+    row, split = piece // splits, piece % splits
     if row >= rows:
         return
     length = tl.load(positions + row) + 1
     first = _first_key(length - 1, KEY_TILE, WINDOW) if WINDOW > 0 else 0
-    span = tl.cdiv(length - first, shares * KEY_TILE) * KEY_TILE
+    span = tl.cdiv(length - first, splits * KEY_TILE) * KEY_TILE
     member, d = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
     head = kv_head * GROUP + member
-    real = (member < GROUP)[:, None] & (d < HEAD_DIM)
+    mask = (member < GROUP)[:, None] & (d < HEAD_DIM)
     table = tables + tl.load(table_starts + row)
-    queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_DIM + d, real, 0)
+    queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_DIM + d, mask, 0)
     outputs, peaks, totals = _attend_keys(
         queries.to(DOT_TYPE),
         length - 1 + 0 * member,
         storage + kv_head * (2 * BLOCK_SIZE * HEAD_DIM),
         table,
-        first + share * span,
+        first + split * span,
         None,
-        tl.minimum(length, first + (share + 1) * span),
+        tl.minimum(length, first + (split + 1) * span),
         KV_HEADS,
         HEAD_DIM,
         BLOCK_SIZE,
         KEY_TILE,
         WINDOW,
     )
-    totals = tl.maximum(totals, 1e-30)  # A share with no keys gets an output and a weight of 0.
+    totals = tl.maximum(totals, 1e-30)  # A split with no keys gets an output and a weight of 0.
     outputs /= totals[:, None]
-    if shares == 1:
-        tl.store(out + (row * HEADS + head)[:, None] * HEAD_DIM + d, outputs, real)
+    if splits == 1:
+        tl.store(out + (row * HEADS + head)[:, None] * HEAD_DIM + d, outputs, mask)
     else:
-        at = (row * HEADS + head) * shares + share
-        tl.store(partial_outputs + at[:, None] * HEAD_DIM + d, outputs, real)
-        tl.store(partial_weights + at, peaks + tl.log2(totals), member < GROUP)
+        at = (row * HEADS + head) * splits + split
+        tl.store(partial_outputs + at[:, None] * HEAD_DIM + d, outputs, mask)
+        tl.store(partial_lse + at, peaks + tl.log2(totals), member < GROUP)
 
 
 @triton.jit
 def merge_splits(
     partial_outputs,
-    partial_weights,
+    partial_lse,
     out,
     counts,
     HEADS: tl.constexpr,
@@ -210,14 +211,14 @@ def merge_splits(
     PROGRAMS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ):
-    """Grid: at least rows times heads, unless there is one share."""
-    rows, shares = _count_shares(counts, KV_HEADS, PROGRAMS, MAX_SPLITS)
-    head, share, d = tl.program_id(0), tl.arange(0, MAX_SPLITS), tl.arange(0, DIM_TILE)
-    at = head * shares + share
-    if (shares > 1) & (head < rows * HEADS):
-        weights = tl.load(partial_weights + at, share < shares, float("-inf"))
-        real = (share < shares)[:, None] & (d < HEAD_DIM)[None, :]
-        outputs = tl.load(partial_outputs + at[:, None] * HEAD_DIM + d[None, :], real, 0)
+    """Combines the partial outputs. Grid: at least rows times heads, unless there is one split."""
+    rows, splits = _count_splits(counts, KV_HEADS, PROGRAMS, MAX_SPLITS)
+    head, split, d = tl.program_id(0), tl.arange(0, MAX_SPLITS), tl.arange(0, DIM_TILE)
+    at = head * splits + split
+    if (splits > 1) & (head < rows * HEADS):
+        weights = tl.load(partial_lse + at, split < splits, float("-inf"))
+        mask = (split < splits)[:, None] & (d < HEAD_DIM)[None, :]
+        outputs = tl.load(partial_outputs + at[:, None] * HEAD_DIM + d[None, :], mask, 0)
         weights = tl.exp2(weights - tl.max(weights))
-        all_gather = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights)
-        tl.store(out + head * HEAD_DIM + d, all_gather, d < HEAD_DIM)
+        merged = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights)
+        tl.store(out + head * HEAD_DIM + d, merged, d < HEAD_DIM)

@@ -37,7 +37,7 @@ def norm_heads(qkv, scales, eps, WIDTH: tl.constexpr, HEAD_DIM: tl.constexpr, BL
 
 
 @triton.jit
-def silu_gate(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def silu_and_mul(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """Grid: rows, blocks of columns."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -47,7 +47,16 @@ def silu_gate(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def rotate_and_store(
+def _rotate_in_place(heads, mask, cos, sin, HALF: tl.constexpr):
+    first = tl.load(heads, mask, 0).to(tl.float32)
+    second = tl.load(heads + HALF, mask, 0).to(tl.float32)
+    tl.debug_barrier()  # A small tile is loaded by several warps, and all must see the old values.
+    tl.store(heads, first * cos - second * sin, mask)
+    tl.store(heads + HALF, second * cos + first * sin, mask)
+
+
+@triton.jit
+def rope_and_write_kv(
     qkv,
     storage,
     rotary,
@@ -59,41 +68,40 @@ def rotate_and_store(
     BLOCK_SIZE: tl.constexpr,
     GROUP_TILE: tl.constexpr,
     DIM_TILE: tl.constexpr,
+    ROPE: tl.constexpr,
+    WRITE_KV: tl.constexpr,
 ):
-    """Rotates queries in place, and writes rotated keys and values to one layer of the pool.
+    """RoPE in place, the write to one layer of the KV cache, or both. Grid: rows, KV heads.
 
-    A row whose slot is negative is padding, and writes nothing there. Grid: rows, KV heads.
+    With both, the rotated keys go only to the cache. A row whose slot is negative is padding, and
+    writes no KV.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     HALF: tl.constexpr = HEAD_DIM // 2
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     d, member = tl.arange(0, DIM_TILE // 2)[None, :], tl.arange(0, GROUP_TILE)[:, None]
     inside = d < HALF
-    waves = rotary + tl.load(positions + row) * HEAD_DIM + d
-    cos, sin = tl.load(waves, inside, 0), tl.load(waves + HALF, inside, 0)
+    if ROPE:
+        cos_sin = rotary + tl.load(positions + row) * HEAD_DIM + d
+        cos, sin = tl.load(cos_sin, inside, 0), tl.load(cos_sin + HALF, inside, 0)
     slot = tl.load(slots + row).to(tl.int64)
     qkv += row * (HEADS + 2 * KV_HEADS) * HEAD_DIM + d
 
-    queries, real = qkv + (kv_head * GROUP + member) * HEAD_DIM, inside & (member < GROUP)
-    first = tl.load(queries, real, 0).to(tl.float32)
-    second = tl.load(queries + HALF, real, 0).to(tl.float32)
-    tl.debug_barrier()  # A small tile is loaded by several warps, and all must see the old values.
-    tl.store(queries, first * cos - second * sin, real)
-    tl.store(queries + HALF, second * cos + first * sin, real)
+    if ROPE:
+        queries = qkv + (kv_head * GROUP + member) * HEAD_DIM
+        _rotate_in_place(queries, inside & (member < GROUP), cos, sin, HALF)
 
-    if slot >= 0:
-        key, value = (
-            qkv + (HEADS + kv_head) * HEAD_DIM,
-            qkv + (HEADS + KV_HEADS + kv_head) * HEAD_DIM,
-        )
+    if not WRITE_KV:
+        _rotate_in_place(qkv + (HEADS + kv_head) * HEAD_DIM, inside, cos, sin, HALF)
+    elif slot >= 0:
+        key = qkv + (HEADS + kv_head) * HEAD_DIM
+        value = qkv + (HEADS + KV_HEADS + kv_head) * HEAD_DIM
         block = storage + (slot // BLOCK_SIZE * KV_HEADS + kv_head) * (2 * BLOCK_SIZE * HEAD_DIM)
         keys = block + d * BLOCK_SIZE + slot % BLOCK_SIZE
         values = block + (BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_DIM + d
-        low, high = (
-            tl.load(key, inside, 0).to(tl.float32),
-            tl.load(key + HALF, inside, 0).to(tl.float32),
-        )
-        tl.store(keys, low * cos - high * sin, inside)
-        tl.store(keys + HALF * BLOCK_SIZE, high * cos + low * sin, inside)
+        low = tl.load(key, inside, 0).to(tl.float32)
+        high = tl.load(key + HALF, inside, 0).to(tl.float32)
+        tl.store(keys, low * cos - high * sin if ROPE else low, inside)
+        tl.store(keys + HALF * BLOCK_SIZE, high * cos + low * sin if ROPE else high, inside)
         tl.store(values, tl.load(value, inside, 0), inside)
         tl.store(values + HALF, tl.load(value + HALF, inside, 0), inside)

@@ -1,4 +1,4 @@
-/* Adapters. REDUCE multiplies each row by its adapter's `down`. A matmul then goes on with each
+/* Adapters. LORA_SHRINK multiplies each row by its adapter's `down`. A matmul then goes on with each
  * output's chain of multiply-adds through `up`, before any activation. Neighbouring rows of one
  * adapter share a tile, which changes no result. */
 #pragma once
@@ -35,28 +35,28 @@ static void add_panels(vec *out, size_t out_stride, int rows, const float *in, s
 }
 
 /* The adapter of the row, if it changes this matrix, and how many rows before `end` share it. */
-static const low_rank_t *adapter_run(const op_t *op, int row, int end, int *rows) {
+static const lora_t *adapter_run(const op_t *op, int row, int end, int *rows) {
     const int slot = op->slots[row];
     for (*rows = 1; row + *rows < end && op->slots[row + *rows] == slot;) ++*rows;
     return slot >= 0 && op->adapters[slot].rank ? &op->adapters[slot] : NULL;
 }
 
-static void reduce_rows(const op_t *op, int row, int end, int dtype) {
+static void lora_shrink(const op_t *op, int row, int end, int dtype) {
     for (int rows; row < end; row += rows) {
-        const low_rank_t *adapter = adapter_run(op, row, end, &rows);
+        const lora_t *adapter = adapter_run(op, row, end, &rows);
         if (!adapter) continue;
-        float *out = op->reduced + (size_t)row * op->count;
+        float *out = op->shrunk + (size_t)row * op->count;
         memset(out, 0, sizeof(float) * rows * op->count);
         add_panels((vec *)out, op->count / LANES, rows, op->in + (size_t)row * op->in_width, op->in_width,
                    op->in_width, adapter->down, 0, CEIL_DIV(adapter->rank, 2 * LANES), dtype);
     }
 }
 
-static void add_adapters(const op_t *op, vec *sums, int first, int count, int panel, int panels, int dtype) {
+static void lora_expand(const op_t *op, vec *sums, int first, int count, int panel, int panels, int dtype) {
     for (int row = first, rows; row < first + count; row += rows) {
-        const low_rank_t *adapter = adapter_run(op, row, first + count, &rows);
+        const lora_t *adapter = adapter_run(op, row, first + count, &rows);
         if (adapter)
-            add_panels(sums + (row - first) * 2 * panels, 2 * panels, rows, op->reduced + (size_t)row * op->count,
+            add_panels(sums + (row - first) * 2 * panels, 2 * panels, rows, op->shrunk + (size_t)row * op->count,
                        op->count, adapter->rank, adapter->up, panel, panels, dtype);
     }
 }
