@@ -1,0 +1,126 @@
+"""Loads one TP rank's shard of a native model's weights, in the layout of its kernels."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.nn import functional
+
+from common.observability.logs import progress
+from engine.distributed.sharding import Shard
+from engine.kernels.interface import AttentionSpec, Experts, Kernels, Matrix, RotaryTable, Scale
+from engine.models.checkpoint import Checkpoint
+from engine.models.config import ModelConfig
+from engine.models.projections import Projections, Span
+
+LM_HEAD = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class DenseMLP:
+    gate_up: Matrix
+    down: Matrix
+
+
+@dataclass(frozen=True)
+class Layer:
+    attention_norm: Scale
+    qkv: Matrix
+    head_norms: Scale | None
+    attention: AttentionSpec
+    output: Matrix
+    mlp_norm: Scale
+    mlp: DenseMLP | Experts
+
+
+class WeightLoader:
+    def __init__(
+        self, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, shard: Shard
+    ) -> None:
+        self._config, self._checkpoint, self._kernels = config, checkpoint, kernels
+        self._shard, self._hidden = shard, Span.whole(config.hidden_size)
+        self.projections = Projections(checkpoint, kernels)
+        self.heads = shard.query_heads(config.heads, config.kv_heads)
+        self._kv_heads = shard.kv_heads(config.kv_heads)
+
+    def embedding_and_lm_head(self) -> tuple[Matrix, Matrix]:
+        """Every rank has the whole embedding, and a slice of the LM head's vocabulary."""
+        config, checkpoint, shard = self._config, self._checkpoint, self._shard
+        shape = (config.vocab_size, config.hidden_size)
+        head = embedding = checkpoint.tensor(f"{config.prefix}.embed_tokens.weight", *shape)
+        if LM_HEAD in checkpoint or not config.tied_head:
+            head = checkpoint.tensor(LM_HEAD, *shape)
+        table = self._kernels.matrix(embedding)
+        if shard.ranks == 1 and (head is embedding or torch.equal(head, embedding)):
+            return table, table
+        rows = -(-len(head) // shard.ranks)  # An all-gather needs the same size on every rank.
+        part = head[shard.rank * rows :][:rows]
+        if len(part) < rows:
+            part = functional.pad(part, (0, 0, 0, rows - len(part)))
+        return table, self._kernels.matrix(part)
+
+    def final_norm(self) -> Scale:
+        return self._norm(f"{self._config.prefix}.norm")
+
+    def layers(self, context_length: int) -> list[Layer]:
+        rotary = self._kernels.rotary_table(self._config.rotary_table(context_length))
+        indices = progress(range(self._config.layers), "loading layers")
+        return [self._layer(index, rotary) for index in indices]
+
+    def _layer(self, index: int, rotary: RotaryTable) -> Layer:
+        config, matrix = self._config, self.projections.matrix
+        prefix = f"{config.prefix}.layers.{index}"
+        attention = f"{prefix}.self_attn"
+        queries = Span.of(config.heads, self.heads, unit=config.head_dim)
+        keys = Span.of(config.kv_heads, self._kv_heads, unit=config.head_dim)
+        qkv = {f"{attention}.{it}_proj": queries if it == "q" else keys for it in "qkv"}
+        output = {f"{attention}.o_proj": self._hidden}
+        sparse = config.moe and index in config.moe.layers
+        return Layer(
+            attention_norm=self._norm(f"{prefix}.input_layernorm"),
+            qkv=matrix(self._hidden, qkv, biased=config.attention_bias or config.family.qkv_bias),
+            head_norms=self._head_norms(attention) if config.family.head_norms else None,
+            attention=AttentionSpec(config.windows[index] if config.windows else 0, rotary),
+            output=matrix(queries, output, biased=config.attention_bias),
+            mlp_norm=self._norm(f"{prefix}.post_attention_layernorm"),
+            mlp=self._experts(prefix) if sparse else self._dense_mlp(f"{prefix}.mlp"),
+        )
+
+    def _norm(self, name: str) -> Scale:
+        return self._kernels.scale(self._checkpoint.tensor(f"{name}.weight", self._hidden.size))
+
+    def _head_norms(self, prefix: str) -> Scale:
+        size, counts = self._config.head_dim, {"q": len(self.heads), "k": len(self._kv_heads)}
+        rows = [
+            self._checkpoint.tensor(f"{prefix}.{name}_norm.weight", size).expand(count, size)
+            for name, count in counts.items()
+        ]
+        return self._kernels.scale(torch.cat(rows))
+
+    def _dense_mlp(self, prefix: str) -> DenseMLP:
+        inner, matrix = self._inner(self._config.intermediate_size), self.projections.matrix
+        gate_up = {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}
+        return DenseMLP(
+            gate_up=matrix(self._hidden, gate_up, biased=self._config.mlp_bias, gated=True),
+            down=matrix(inner, {f"{prefix}.down_proj": self._hidden}, biased=self._config.mlp_bias),
+        )
+
+    def _experts(self, layer: str) -> Experts:
+        moe, names = self._config.moe, self._config.family.experts
+        assert moe and names
+        hidden, inner, read = self._hidden, self._inner(moe.inner_size), self.projections.weights
+        prefix, count = f"{layer}.{names.block}", moe.experts
+        experts = [f"{prefix}.experts.{number}" for number in range(count)]
+        gate_ups = (
+            read(hidden, {f"{it}.{names.gate}": inner, f"{it}.{names.up}": inner}) for it in experts
+        )
+        downs = (read(inner, {f"{it}.{names.down}": hidden}) for it in experts)
+        return Experts(
+            router=self._kernels.matrix(read(hidden, {f"{prefix}.gate": Span.whole(count)})),
+            gate_up=self._kernels.stack(gate_ups, count, gated=True),
+            down=self._kernels.stack(downs, count, gated=False),
+            top_k=moe.chosen,
+            normalized=moe.normalized,
+        )
+
+    def _inner(self, size: int) -> Span:
+        return Span.of(size, self._shard.part(size))
