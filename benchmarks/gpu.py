@@ -33,7 +33,7 @@ LLAMA_8B: dict[str, Any] = {
     "num_key_value_heads": 8,
 }
 DTYPE = torch.bfloat16
-GREEDY = SampleRequest(SamplingParams(1), 0, 0)
+GREEDY = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
 
 
 class Weights:
@@ -68,7 +68,7 @@ def chunks(sequences: int, length: int, start: int) -> list[Chunk]:
 
 
 def decode_attention(config: Any, device: torch.device, sequences: int, context: int) -> Any:
-    """Our time, SDPA's on contiguous KV, and the bytes that both read."""
+    """The paged kernel's time, SDPA's time on contiguous KV, and the bytes that both read."""
     heads, kv_heads, head_dim = config.heads, config.kv_heads, config.head_dim
     shape = KVShape(layers=1, kv_heads=kv_heads, head_dim=head_dim, block_size=16, dtype=DTYPE)
     storage = KVStorage(shape, blocks=sequences * context // 16, device=device)
@@ -92,15 +92,15 @@ def decode_attention(config: Any, device: torch.device, sequences: int, context:
 
 
 def decode_step(worker: Worker, step: list[Chunk]) -> float:
-    """As the engine runs them: each step is launched, then the last one's tokens are awaited."""
+    """A step's time with overlap scheduling: launch one, then await the previous one's tokens."""
     waits = [worker.launch(step)]
 
-    def turn() -> None:
+    def advance() -> None:
         waits.append(worker.launch(step))
         if callable(wait := waits.pop(0)):
             wait()
 
-    return seconds(turn, 30)
+    return seconds(advance, 30)
 
 
 @torch.inference_mode()
@@ -127,22 +127,22 @@ def main(device: torch.device, shapes: dict[str, Any], context: int, graphs: Any
     short, streams = context // 8, max(1, context // 16)
     storage = KVStorage(shape, max(context // 16, streams * (short // 16 + 1)), device)
     storage.tensor.normal_()
-    worker = Worker(kernels.runner(model, storage, context, streams), storage)
+    worker = Worker(kernels.runner(model, storage, max_rows=context, max_sampled=streams), storage)
     ids = torch.ones(1, context, dtype=torch.long, device=device)
     for length in (max(2, context // 32), short, context):
-        ours_s = seconds(partial(worker.execute, chunks(1, length, 0)), 2)
+        ours_s = seconds(partial(worker.execute, chunks(1, length, start=0)), 2)
         peer_s = seconds(partial(peer, ids[:, :length], logits_to_keep=1), 2)
         print(f"a prompt of {length}: {1e3 * ours_s:.1f} ms; transformers {1e3 * peer_s:.1f} ms")
     read = [p for name, p in peer.named_parameters() if "embed" not in name]
     floor_s, cache = sum(p.nbytes for p in read) / bandwidth, peer(ids[:, :128]).past_key_values
-    ours_s = decode_step(worker, chunks(1, 1, context // 32))
+    ours_s = decode_step(worker, chunks(1, length=1, start=context // 32))
     peer_s = seconds(lambda: peer(ids[:, :1], past_key_values=cache).logits.argmax().item(), 10)
     print(
         f"a batch-1 step: {1e3 * ours_s:.2f} ms, {ours_s / floor_s:.2f} x the time to read the "
         f"weights (goal 1.3); transformers {1e3 * peer_s:.2f} ms"
     )
     for count in (max(1, streams // 16), streams):
-        step_s = decode_step(worker, chunks(count, 1, short))
+        step_s = decode_step(worker, chunks(count, length=1, start=short))
         print(f"a step of {count} streams at {short} tokens: {1e3 * step_s:.2f} ms")
 
 

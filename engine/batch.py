@@ -15,7 +15,7 @@ ARRAYS = ("tokens", "positions", "slots", "row_starts", "table_starts", "tables"
 
 
 class Batch:
-    """One row for each token of each chunk. Every array is int32."""
+    """One step's input: a row for each token of each chunk. Every array is int32."""
 
     def __init__(
         self,
@@ -29,20 +29,20 @@ class Batch:
         self.tables = array("i")  # the sequences' block tables, one after another
         self.table_starts = array("i", accumulate((len(c.blocks) for c in chunks), initial=0))
         self.row_starts = array("i", accumulate((len(c.tokens) for c in chunks), initial=0))
-        self.sampled_rows = array("i")
+        self.sampled_rows = array("i")  # the rows whose logits or hidden states are needed
         self.needs_states = any(
             chunk.readout and not chunk.readout.logprobs_params for chunk in chunks
         )
         self.copies = [chunk.copy for chunk in chunks if chunk.copy]
-        self.adapters = array("i")  # each row's slot, or -1. Empty if no row has one.
+        self.adapters = array("i")  # each row's LoRA slot, or -1. Empty if no row has one.
         if adapter_slots and any(chunk.adapter in adapter_slots for chunk in chunks):
             for chunk in chunks:
                 self.adapters.extend([adapter_slots.get(chunk.adapter, -1)] * len(chunk.tokens))
         self.input_embeddings: list[InputEmbeddings] = []
         for chunk in chunks:
-            for given in chunk.input_embeddings:
+            for span in chunk.input_embeddings:
                 self.input_embeddings.append(
-                    InputEmbeddings(len(self.tokens) + given.start, given.rows)
+                    InputEmbeddings(len(self.tokens) + span.start, span.rows)
                 )
             blocks, positions = chunk.blocks, range(chunk.start, chunk.start + len(chunk.tokens))
             for row in chunk.sampled_rows:
@@ -59,23 +59,24 @@ class Batch:
         return len(self.row_starts) - 1
 
     def insert_embeddings(self, embedded: torch.Tensor) -> None:
-        for given in self.input_embeddings:
-            embedded[given.start : given.start + len(given.rows)] = torch.from_numpy(given.rows)
+        for span in self.input_embeddings:
+            embedded[span.start : span.start + len(span.rows)] = torch.from_numpy(span.rows)
 
     def pack(self) -> tuple[dict[str, Any], list[bytes]]:
-        """For another rank: JSON, and the bytes that go with it."""
-        given = [(it.start, len(it.rows)) for it in self.input_embeddings]
+        """Serialises the batch for the other TP ranks: a JSON header, and the arrays' bytes."""
+        spans = [(it.start, len(it.rows)) for it in self.input_embeddings]
         arrays = [getattr(self, name) for name in (*ARRAYS, "adapters")]
-        facts = {"needs_states": self.needs_states, "copies": self.copies, "given": given}
-        return facts, [it.tobytes() for it in (*arrays, *(it.rows for it in self.input_embeddings))]
+        arrays += [it.rows for it in self.input_embeddings]
+        header = {"needs_states": self.needs_states, "copies": self.copies, "given": spans}
+        return header, [it.tobytes() for it in arrays]
 
     @classmethod
-    def unpack(cls, facts: dict[str, Any], parts: Sequence[bytes]) -> "Batch":
-        batch, left = cls([], 1), iter(parts)
+    def unpack(cls, header: dict[str, Any], parts: Sequence[bytes]) -> "Batch":
+        batch, remaining = cls([], block_size=1), iter(parts)
         for name in (*ARRAYS, "adapters"):
-            setattr(batch, name, array("i", next(left)))
-        batch.needs_states, batch.copies = facts["needs_states"], facts["copies"]
-        for (start, rows), data in zip(facts["given"], left, strict=True):
+            setattr(batch, name, array("i", next(remaining)))
+        batch.needs_states, batch.copies = header["needs_states"], header["copies"]
+        for (start, rows), data in zip(header["given"], remaining, strict=True):
             batch.input_embeddings.append(
                 InputEmbeddings(start, np.frombuffer(data, np.float32).reshape(rows, -1).copy())
             )

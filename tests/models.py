@@ -63,12 +63,12 @@ def save_model(folder, seed=0, shard_size="5GB", kind="llama", base=TINY, **chan
 
 
 def save_family(folder, kind, **changes):
-    """Every key for a bias is set, though only some families obey it."""
+    """Sets `attention_bias` and `mlp_bias`, though only some families obey them."""
     return save_model(folder, kind=kind, **FEW_HEADS | FAMILIES[kind] | changes)
 
 
 def save_adapted(folder, kind):
-    """A model of two layers, two adapters for it, and the name of none."""
+    """Returns a two-layer model, and a list of two LoRA adapters and "" for the base model."""
     if kind in FAMILIES:
         model = save_family(folder / kind, kind, num_hidden_layers=2, num_key_value_heads=1)
     else:
@@ -79,16 +79,16 @@ def save_adapted(folder, kind):
 
 
 def save_vision_model(folder):
-    """SmolVLM's kind, with tiles of 32 pixels and 4 tokens."""
+    """SmolVLM's architecture, with tiles of 32 pixels and 4 tokens."""
     from transformers import Idefics3ImageProcessorPil, Idefics3Processor
 
     tokenizer, sizes = byte_tokenizer(), {"num_hidden_layers": 1, "num_attention_heads": 2}
     tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
     tokenizer.add_tokens(["<image>", "<fake_token_around_image>", "<global-img>", *tiles], True)
-    images_PIC = Idefics3ImageProcessorPil(
+    image_processor = Idefics3ImageProcessorPil(
         size={"longest_edge": 64}, max_image_size={"longest_edge": 32}
     )
-    Idefics3Processor(images_PIC, tokenizer, 4, PARTS_TEMPLATE).save_pretrained(folder)
+    Idefics3Processor(image_processor, tokenizer, 4, PARTS_TEMPLATE).save_pretrained(folder)
     config = AutoConfig.for_model(
         "idefics3",
         text_config=TINY | {"vocab_size": 301, "eos_token_id": EOS, "pad_token_id": 0},

@@ -1,4 +1,4 @@
-"""The ranks that share one model, and the sums and gathers between them."""
+"""The tensor-parallel (TP) process group, and its all-reduce and all-gather."""
 
 import contextlib
 import json
@@ -12,11 +12,11 @@ from common.errors import RankLost
 from engine.distributed.sharding import Shard
 from engine.kernels.interface import Ops, Rows
 
-NOTE_BYTES = 4096
+JSON_BYTES = 4096
 
 
 class TPGroup:
-    """By default, one rank alone."""
+    """The ranks that share one model. By default a single rank, whose collectives do nothing."""
 
     def __init__(
         self, shard: Shard | None = None, rendezvous: str = "", cuda: bool = False
@@ -24,30 +24,30 @@ class TPGroup:
         self.shard = shard = shard or Shard()
         if shard.ranks > 1:
             backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
-            with _minding_ranks():
+            with _raising_rank_lost():
                 distributed.init_process_group(
                     backend, rendezvous, rank=shard.rank, world_size=shard.ranks
                 )
 
-    def all_gather_json(self, note: Any) -> list[Any]:
-        """Every rank's, in order. As JSON, since torch's own way is pickle."""
+    def all_gather_json(self, value: Any) -> list[Any]:
+        """Every rank's value, in rank order. Uses JSON, because `all_gather_object` unpickles."""
         if self.shard.ranks == 1:
-            return [note]
-        text = bytearray(json.dumps(note).encode().ljust(NOTE_BYTES))
-        notes = self._gather(torch.frombuffer(text, dtype=torch.uint8))
-        return [json.loads(each.numpy().tobytes()) for each in notes]
+            return [value]
+        text = bytearray(json.dumps(value).encode().ljust(JSON_BYTES))
+        texts = self._gather(torch.frombuffer(text, dtype=torch.uint8))
+        return [json.loads(each.numpy().tobytes()) for each in texts]
 
     @contextlib.contextmanager
     def all_reduce(self, ops: Ops, total: Rows) -> Iterator[None]:
-        """What each rank adds to `total` within, all have afterwards."""
-        if self.shard.rank:
+        """All-reduces what the block adds to `total`."""
+        if self.shard.rank:  # Only rank 0 keeps the old value, so that the sum counts it once.
             ops.call(Tensor.zero_, total)
         yield
         if self.shard.ranks > 1:
-            ops.call(self._add_up, total)
+            ops.call(self._sum_in_place, total)
 
     def all_gather(self, ops: Ops, part: Rows, width: int) -> Rows:
-        """The ranks' columns side by side, without the last one's padding."""
+        """All-gathers the ranks' columns side by side, and cuts off the padding beyond `width`."""
         if self.shard.ranks == 1:
             return part
         return ops.call(
@@ -56,27 +56,28 @@ class TPGroup:
             width,
         )
 
-    def _add_up(self, x: Tensor) -> None:
+    def _sum_in_place(self, x: Tensor) -> None:
         if x.is_cuda and len(x):
-            with _minding_ranks():
+            with _raising_rank_lost():
                 distributed.all_reduce(x)
             return
-        # In rank order. A ring's order depends on a row's place, and so on its batch.
+        # Sum in rank order, to stay batch-invariant: in a ring all-reduce, the order of a row's
+        # additions depends on where the row lies in the batch.
         first, *others = self._gather(x)
         x.copy_(first)
         for other in others:
             x.add_(other)
 
     def _gather(self, x: Tensor) -> Tensor:
-        every = x.new_empty(self.shard.ranks, *x.shape)
+        gathered = x.new_empty(self.shard.ranks, *x.shape)
         if len(x):
-            with _minding_ranks():
-                distributed.all_gather(list(every), x)
-        return every
+            with _raising_rank_lost():
+                distributed.all_gather(list(gathered), x)
+        return gathered
 
 
 @contextlib.contextmanager
-def _minding_ranks() -> Iterator[None]:
+def _raising_rank_lost() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

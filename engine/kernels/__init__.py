@@ -1,1 +1,1 @@
-"""The kernel interface and its reference, CPU and GPU implementations."""
+"""The kernel interface and its back ends: reference, CPU and CUDA."""

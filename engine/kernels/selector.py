@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def select_device(name: str, local_rank: int = 0) -> torch.device:
-    """A machine's ranks take neighbouring GPUs, from the named one on."""
+    """The TP ranks of one machine take consecutive GPUs, starting at the named one."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
@@ -41,13 +41,10 @@ def select_kernels(
             return CpuKernels(Library(None if name == "auto" else name), dtype, threads)
         if name != "auto":
             raise Unsupported("they need --device cpu")
-        from engine.kernels.cuda import (
-            runner as cuda_runner,  # Triton is installed only beside a GPU.
-        )
+        # Imported late, because Triton is installed only on a machine with a GPU.
+        from engine.kernels.cuda.runner import CudaGraphs, GpuKernels
 
-        return cuda_runner.GpuKernels(
-            device, dtype, None if settings.enforce_eager else cuda_runner.CudaGraphs
-        )
+        return GpuKernels(device, dtype, graphs=None if settings.enforce_eager else CudaGraphs)
     except (Unsupported, ImportError) as cause:
         if name != "auto":
             raise StartupError(f"cannot use --kernels {name}: {cause}") from None

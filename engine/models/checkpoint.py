@@ -50,23 +50,23 @@ class Checkpoint:
         return DTYPES[stored]
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        """The file is mapped anew each time, so that its pages go with the tensor."""
+        """Maps the file anew for each tensor, so that dropping the tensor frees its pages."""
         self.dtype_of(name)
         with self._open(name) as file:
             tensor: torch.Tensor = file.get_tensor(name)
         if tensor.shape != shape:
             raise self.error(f"{name} has shape {tuple(tensor.shape)}; config.json implies {shape}")
-        self._note(name, tensor)
+        self._record_digest(name, tensor)
         return tensor
 
     def read_all(self) -> None:
-        """For the digest of weights that transformers has loaded."""
+        """Hashes every tensor for `weights_digest`, when transformers has loaded them itself."""
         for name in self._files:
             with self._open(name) as file:
-                self._note(name, file.get_tensor(name))
+                self._record_digest(name, file.get_tensor(name))
 
     def main_dtype(self) -> torch.dtype:
-        """That of its largest tensor."""
+        """The dtype of the largest tensor."""
         if not self._sizes:
             raise self.error("it has no weights")
         return self.dtype_of(max(self._sizes, key=self._sizes.__getitem__))
@@ -99,7 +99,7 @@ class Checkpoint:
     def error(self, cause: str) -> StartupError:
         return StartupError(f"cannot load the model in {self.folder}: {cause}")
 
-    def _note(self, name: str, tensor: torch.Tensor) -> None:
+    def _record_digest(self, name: str, tensor: torch.Tensor) -> None:
         data = tensor.flatten().view(torch.uint8).numpy().data
         self._digests[name] = hashlib.sha256(data).digest()
 

@@ -12,21 +12,23 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from engine.models.checkpoint import Checkpoint
 from engine.models.families import FAMILIES, TEXT_PREFIXES, Family
 
-# The others change their frequencies as a sequence grows, which would void its cached keys.
+# Other RoPE types change their frequencies as a sequence grows, which invalidates its cached keys.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 
 
 @dataclass(frozen=True)
 class MoEConfig:
     experts: int
-    chosen: int
+    chosen: int  # top-k: the experts that each token is routed to
     normalized: bool
     inner_size: int
-    layers: tuple[int, ...]  # that have experts
+    layers: tuple[int, ...]  # the indices of the MoE layers
 
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The fingerprint hashes the names of these fields, and of `Family`'s and `MoEConfig`'s."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -39,22 +41,23 @@ class ModelConfig:
     mlp_bias: bool
     tied_head: bool
     context_length: int
-    rope: dict[str, Any]  # as configured: the frequencies' last bits may differ between machines
+    # The fingerprint has `rope`, not the frequencies, whose last bits may differ between machines.
+    rope: dict[str, Any]
     rope_frequencies: tuple[float, ...]
     rope_scale: float
     family: Family = FAMILIES["llama"]
     prefix: str = "model"
-    windows: tuple[int, ...] = ()  # by layer, if any has one
+    windows: tuple[int, ...] = ()  # each layer's sliding window; empty if no layer has one
     moe: MoEConfig | None = None
 
     def rotary_table(self, positions: int) -> torch.Tensor:
         angles = torch.outer(torch.arange(positions).float(), torch.tensor(self.rope_frequencies))
-        # Worked in float64, so that any machine's cosine rounds to the same float32.
-        waves = torch.cat([angles.double().cos(), angles.double().sin()], dim=1)
-        return (waves * self.rope_scale).float()
+        # Computed in float64, so that any machine's cosine rounds to the same float32.
+        cos_sin = torch.cat([angles.double().cos(), angles.double().sin()], dim=1)
+        return (cos_sin * self.rope_scale).float()
 
     def architecture(self) -> dict[str, Any]:
-        """For the fingerprint. Defaults are left out, so that a new field changes no old one."""
+        """What the fingerprint hashes. Defaults are left out, so adding a field changes no hash."""
         plain = dataclasses.asdict(self)
         return {
             field.name: plain[field.name]
@@ -64,12 +67,12 @@ class ModelConfig:
 
 
 def read_config(checkpoint: Checkpoint) -> Any:
-    """Transformers' own form, of a causal model whose code transformers has."""
-    given, kind = checkpoint.config, str(checkpoint.config.get("model_type"))
+    """The transformers config. Refuses all but causal models whose code is in transformers."""
+    raw, kind = checkpoint.config, str(checkpoint.config.get("model_type"))
     own_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
-    remote = (given.get("auto_map") or {}).get("AutoModelForCausalLM", "")
+    remote = (raw.get("auto_map") or {}).get("AutoModelForCausalLM", "")
     if (remote and remote.rpartition(".")[2] != own_class) or (
-        kind not in CONFIG_MAPPING and given.get("auto_map")
+        kind not in CONFIG_MAPPING and raw.get("auto_map")
     ):
         raise checkpoint.error("it needs remote code (auto_map), which kvrelay never runs")
     if not (own_class or kind in TEXT_PREFIXES):
@@ -87,8 +90,9 @@ def read_config(checkpoint: Checkpoint) -> Any:
     return config
 
 
-def why_not_tuned(whole: Any) -> str:
-    config = whole.get_text_config() if whole.model_type in TEXT_PREFIXES else whole
+def why_not_native(hf_config: Any) -> str:
+    """Why the model needs the transformers back end, or "" if llama.py can run it."""
+    config = hf_config.get_text_config() if hf_config.model_type in TEXT_PREFIXES else hf_config
     if config.model_type not in FAMILIES:
         return f"its model_type is {config.model_type!r}"
     if config.hidden_act != "silu":
@@ -98,9 +102,9 @@ def why_not_tuned(whole: Any) -> str:
     return ""
 
 
-def reduce_config(whole: Any) -> ModelConfig:
-    """Raises `ValueError`."""
-    config = whole.get_text_config()
+def reduce_config(hf_config: Any) -> ModelConfig:
+    """For a native family. Raises `ValueError` if the config contradicts itself."""
+    config = hf_config.get_text_config()
     family, rope = FAMILIES[config.model_type], dict(config.rope_parameters)
     head_dim, layers = _head_dim(config), config.num_hidden_layers
     if config.num_attention_heads % config.num_key_value_heads:
@@ -122,20 +126,20 @@ def reduce_config(whole: Any) -> ModelConfig:
         norm_eps=config.rms_norm_eps,
         attention_bias="attention_bias" in family.biases and config.attention_bias,
         mlp_bias="mlp_bias" in family.biases and config.mlp_bias,
-        tied_head=whole.tie_word_embeddings,
+        tied_head=hf_config.tie_word_embeddings,
         context_length=config.max_position_embeddings,
         rope={k: float(v) if isinstance(v, int) else v for k, v in rope.items() if k != "type"},
         rope_frequencies=tuple(frequencies.tolist()),
         rope_scale=scale,
         family=family,
-        prefix=TEXT_PREFIXES.get(whole.model_type, "model"),
+        prefix=TEXT_PREFIXES.get(hf_config.model_type, "model"),
         windows=windows if any(windows) else (),
         moe=_moe_config(config, family.experts.size_key) if family.experts else None,
     )
 
 
 def layer_windows(config: Any, layers: int) -> tuple[int, ...]:
-    """0 for a layer that sees every key. Raises `ValueError`."""
+    """Each layer's sliding window, or 0 for full attention. Other layers raise `ValueError`."""
     window = getattr(config, "sliding_window", None) or 0
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * layers
     if unknown := set(kinds) - {"full_attention", "sliding_attention"}:
@@ -154,4 +158,6 @@ def _moe_config(config: Any, size_key: str) -> MoEConfig:
         raise ValueError(f"num_experts_per_tok is {chosen}, but there are {experts} experts")
     layers = [n for n in range(config.num_hidden_layers) if n not in dense and (n + 1) % every == 0]
     normalized = getattr(config, "norm_topk_prob", True)
-    return MoEConfig(experts, chosen, normalized, getattr(config, size_key), tuple(layers))
+    return MoEConfig(
+        experts, chosen, normalized, inner_size=getattr(config, size_key), layers=tuple(layers)
+    )

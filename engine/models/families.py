@@ -1,23 +1,25 @@
-"""The families that run on the tuned path, each as its differences from Llama."""
+"""The native families, which llama.py runs, each as its differences from Llama."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class ExpertNames:
-    block: str  # within a layer
+    """What a family's checkpoints call the parts of an MoE layer."""
+
+    block: str  # the MoE module within a layer
     gate: str
     up: str
     down: str
-    size_key: str  # in the configuration, for an expert's inner size
+    size_key: str  # the config's key for an expert's intermediate size
 
 
 @dataclass(frozen=True)
 class Family:
-    biases: tuple[str, ...] = ()  # of "attention_bias" and "mlp_bias", the keys that it obeys
-    qkv_bias: bool = False  # always, and on no other projection
-    head_norms: bool = False  # on each head of the queries and keys
-    windows: bool = False  # It obeys `sliding_window` and `layer_types`.
+    biases: tuple[str, ...] = ()  # which of the keys "attention_bias" and "mlp_bias" it obeys
+    qkv_bias: bool = False  # Q, K and V always have a bias, and no other projection has one.
+    head_norms: bool = False  # QK norm: an RMSNorm on each query and key head
+    windows: bool = False  # whether it obeys `sliding_window` and `layer_types`
     experts: ExpertNames | None = None
 
 
@@ -25,7 +27,10 @@ FAMILIES = {
     "llama": Family(biases=("attention_bias", "mlp_bias")),
     "mistral": Family(windows=True),
     "mixtral": Family(
-        windows=True, experts=ExpertNames("block_sparse_moe", "w1", "w3", "w2", "intermediate_size")
+        windows=True,
+        experts=ExpertNames(
+            "block_sparse_moe", gate="w1", up="w3", down="w2", size_key="intermediate_size"
+        ),
     ),
     "qwen2": Family(qkv_bias=True, windows=True),
     "qwen3": Family(biases=("attention_bias",), head_norms=True, windows=True),
@@ -33,8 +38,14 @@ FAMILIES = {
         biases=("attention_bias",),
         head_norms=True,
         windows=True,
-        experts=ExpertNames("mlp", "gate_proj", "up_proj", "down_proj", "moe_intermediate_size"),
+        experts=ExpertNames(
+            "mlp",
+            gate="gate_proj",
+            up="up_proj",
+            down="down_proj",
+            size_key="moe_intermediate_size",
+        ),
     ),
 }
-# Models with images, and where each keeps its language model's weights.
+# Vision-language models, and where each keeps its language model's weights.
 TEXT_PREFIXES = {"idefics3": "model.text_model"}

@@ -7,7 +7,7 @@ from huggingface_hub import errors, snapshot_download
 
 from common.errors import StartupError
 
-WANTED = [
+DOWNLOAD_PATTERNS = [
     "*.json",
     "model*.safetensors",
     "adapter_model.safetensors",
@@ -18,14 +18,14 @@ WANTED = [
 
 
 def locate(model: str, revision: str | None = None, flag: str = "--model") -> Path:
-    """Honours HF_TOKEN, HF_HOME and HF_HUB_OFFLINE, and uses the cache when the hub is away."""
+    """Honours HF_TOKEN, HF_HOME and HF_HUB_OFFLINE, and uses the cache if the hub is down."""
     folder = Path(os.path.expanduser(model))
     if model and os.path.isdir(folder):
         return folder
     try:
         return Path(
             snapshot_download(
-                model, revision=revision, allow_patterns=WANTED, ignore_patterns=["*/*"]
+                model, revision=revision, allow_patterns=DOWNLOAD_PATTERNS, ignore_patterns=["*/*"]
             )
         )
     except errors.HFValidationError:

@@ -1,4 +1,4 @@
-"""Reads a PEFT adapter: LoRA as changes to this rank's matrices, or prompt tuning as embeddings."""
+"""Reads a PEFT adapter: LoRA as deltas to this rank's matrices, or prompt tuning as embeddings."""
 
 import hashlib
 import json
@@ -22,12 +22,13 @@ from engine.models.projections import LoRATarget
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 MAX_BYTES = 2 << 30
 LORA_WEIGHT = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-# Options that make an adapter more than `up @ down`. PEFT names its new ones in these ways too.
+# Options that make an adapter more than `up @ down`. The wildcards also catch PEFT's future ones.
 BEYOND_LORA = re.compile(
     r"use_(?!rslora).*|(?!eva|runtime|megatron).*_config|modules_to_save|lora_bias|"
     r"layer_replication|alora_.*|target_parameters|trainable_token_indices"
 )
-PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")  # The others rewrite the base model.
+# The values of `init_lora_weights` that leave the base model's weights as they are.
+PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class AdapterFiles:
 
 @dataclass(frozen=True)
 class Adapter:
-    digest: str  # of what it does, not of its files
+    digest: str  # of the scaled weights, so that config keys without effect do not change it
     deltas: Mapping[Matrix, LoRAWeights]
     virtual_tokens: NDArray[np.float32]  # embeddings that go before the prompt
 
@@ -55,7 +56,7 @@ class Adapter:
 def parse_adapter(
     files: AdapterFiles, lora_targets: Mapping[str, LoRATarget], hidden_size: int
 ) -> Adapter:
-    """Raises `ValueError`."""
+    """Raises `ValueError` for an adapter that is damaged, unsupported or another model's."""
     try:
         config, tensors = dict(json.loads(files.config)), safetensors.torch.load(files.weights)
     except (ValueError, TypeError, KeyError, safetensors.SafetensorError) as error:
@@ -64,7 +65,7 @@ def parse_adapter(
     deltas, virtual = {}, torch.empty(0, hidden_size)
     match kind := config.get("peft_type"):
         case "LORA":
-            _scale(config, tensors)
+            _fold_scaling(config, tensors)
             deltas = _deltas(tensors, lora_targets)
         case "PROMPT_TUNING":
             if others := tensors.keys() - {"prompt_embeddings"}:
@@ -80,23 +81,25 @@ def parse_adapter(
     return Adapter(digest(hashes, characters=64), deltas, virtual.numpy())
 
 
-def _scale(config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
-    """Folds each projection's scaling into its `up`."""
+def _fold_scaling(config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+    """Refuses what is not plain LoRA, and multiplies each lora_B by its scaling in place."""
     unsupported = [name for name, value in config.items() if value and BEYOND_LORA.fullmatch(name)]
     unsupported += ["bias"] * (config.get("bias", "none") != "none")
     unsupported += ["init_lora_weights"] * (
-        config.get("init_lora_weights", True) not in PLAIN_STARTS
+        config.get("init_lora_weights", True) not in PLAIN_INITS
     )
     if unsupported:
         raise ValueError(f"its {unsupported[0]} is not supported")
     for name, tensor in tensors.items():
-        if not (found := LORA_WEIGHT.fullmatch(name)) or tensor.ndim != 2 or not tensor.numel():
+        if not (matched := LORA_WEIGHT.fullmatch(name)) or tensor.ndim != 2 or not tensor.numel():
             raise ValueError(f"its {name} is no LoRA weight of a projection")
-        if found[2] == "B":
+        if matched[2] == "B":
             try:
                 patterns = (config.get("alpha_pattern") or {}).items()
-                own = (it for key, it in patterns if re.fullmatch(rf"(.*\.)?({key})", found[1]))
-                alpha, rank = next(own, config.get("lora_alpha", 8)), tensor.shape[1]
+                alphas = (
+                    it for key, it in patterns if re.fullmatch(rf"(.*\.)?({key})", matched[1])
+                )
+                alpha, rank = next(alphas, config.get("lora_alpha", 8)), tensor.shape[1]
                 tensor *= alpha / (rank**0.5 if config.get("use_rslora") else rank)
             except (TypeError, AttributeError, re.error):
                 raise ValueError("its lora_alpha or alpha_pattern is not valid") from None
@@ -105,7 +108,7 @@ def _scale(config: dict[str, Any], tensors: dict[str, Tensor]) -> None:
 def _deltas(
     tensors: dict[str, Tensor], lora_targets: Mapping[str, LoRATarget]
 ) -> dict[Matrix, LoRAWeights]:
-    """Projections that share a matrix get one change, in which each has columns of its own."""
+    """Projections fused in one matrix, such as QKV, get one delta, whose rank is their sum."""
     parts = defaultdict[Matrix, list[LoRAWeights]](list)
     for module in sorted({LORA_WEIGHT.sub(r"\1", name) for name in tensors}):
         if not (target := lora_targets.get(module)):
@@ -120,7 +123,7 @@ def _deltas(
         parts[target.matrix].append(LoRAWeights(down[:, target.inputs.held], placed))
     return {
         matrix: LoRAWeights(
-            torch.cat([it.down for it in some]), torch.cat([it.up for it in some], 1)
+            torch.cat([it.down for it in loras]), torch.cat([it.up for it in loras], 1)
         )
-        for matrix, some in parts.items()
+        for matrix, loras in parts.items()
     }

@@ -1,4 +1,4 @@
-"""Reads one rank's share of a checkpoint's projections, and notes where each has gone."""
+"""Reads one TP rank's shard of linear projections, and records each as a target for LoRA."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Span:
 
 @dataclass(frozen=True)
 class LoRATarget:
-    """Where a projection lies in a matrix, for adapters to find."""
+    """Where a checkpoint's projection lies within a matrix, which may fuse several."""
 
     matrix: Matrix
     inputs: Span
@@ -46,15 +46,12 @@ class Projections:
         self._checkpoint, self._kernels = checkpoint, kernels
 
     def weights(self, inputs: Span, outputs: Mapping[str, Span]) -> Tensor:
-        """Projections of the same input, one under the other."""
-        return torch.cat(
-            [
-                self._checkpoint.tensor(f"{name}.weight", it.size, inputs.size)[
-                    it.held, inputs.held
-                ]
-                for name, it in outputs.items()
-            ]
-        )
+        """Fuses projections of the same input, by stacking their rows."""
+        parts = []
+        for name, span in outputs.items():
+            weight = self._checkpoint.tensor(f"{name}.weight", span.size, inputs.size)
+            parts.append(weight[span.held, inputs.held])
+        return torch.cat(parts)
 
     def matrix(
         self, inputs: Span, outputs: Mapping[str, Span], biased: bool, gated: bool = False
@@ -64,11 +61,15 @@ class Projections:
             bias = torch.cat(
                 [read(f"{name}.bias", it.size)[it.held] for name, it in outputs.items()]
             )
-            if inputs.held.start:  # The ranks' results are added up, so only the first adds it.
+            if (
+                inputs.held.start
+            ):  # The output is all-reduced, so only the first rank adds the bias.
                 bias = None
         matrix = (self._kernels.gated_matrix if gated else self._kernels.matrix)(weight, bias)
         row = 0
         for name, span in outputs.items():
-            self.lora_targets[name] = LoRATarget(matrix, inputs, span, row, len(weight))
+            self.lora_targets[name] = LoRATarget(
+                matrix, inputs=inputs, outputs=span, first_row=row, matrix_rows=len(weight)
+            )
             row += len(span)
         return matrix

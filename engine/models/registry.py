@@ -1,4 +1,4 @@
-"""Builds the model that a checkpoint holds: a tuned family, or else through transformers."""
+"""Builds the model that a checkpoint holds: a native family, or else the transformers back end."""
 
 import logging
 from array import array
@@ -15,7 +15,7 @@ from engine.kernels.interface import Kernels, Model
 from engine.kernels.reference import ReferenceRunner
 from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models.checkpoint import Checkpoint
-from engine.models.config import read_config, reduce_config, why_not_tuned
+from engine.models.config import read_config, reduce_config, why_not_native
 from engine.models.families import TEXT_PREFIXES
 from engine.models.llama import Llama
 from engine.models.projections import LoRATarget
@@ -48,16 +48,16 @@ def build_model(
     max_model_len: int | None,
     tp_group: TPGroup,
 ) -> BuiltModel:
-    given = read_config(checkpoint)
-    context = _context_length(given, max_model_len)
+    hf_config = read_config(checkpoint)
+    context = _context_length(hf_config, max_model_len)
     try:
-        if why := why_not_tuned(given):
-            if tp_group.shard.ranks > 1 or given.model_type in TEXT_PREFIXES:
+        if why := why_not_native(hf_config):
+            if tp_group.shard.ranks > 1 or hf_config.model_type in TEXT_PREFIXES:
                 what = "--tensor-parallel" if tp_group.shard.ranks > 1 else "a model with images"
                 raise ValueError(f"{what} needs a tuned family, but {why}")
             log.info("running transformers' own code, with paged attention, since %s", why)
-            return _open_generic(checkpoint, device, dtype, context)
-        config = reduce_config(given)
+            return _build_transformers_model(checkpoint, device, dtype, context)
+        config = reduce_config(hf_config)
     except (StartupError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
@@ -65,54 +65,70 @@ def build_model(
     if tp_group.shard.ranks > config.heads:
         raise StartupError(f"--tensor-parallel is more than the model's {config.heads} heads")
     model = Llama(config, checkpoint, kernels, context, tp_group)
-    sizes = (config.vocab_size, config.hidden_size, config.layers, config.kv_heads, config.head_dim)
-    return BuiltModel(model, model.lora_targets, *sizes, context, config.architecture())
+    return BuiltModel(
+        model=model,
+        lora_targets=model.lora_targets,
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        layers=config.layers,
+        kv_heads=config.kv_heads,
+        head_dim=config.head_dim,
+        context_length=context,
+        architecture=config.architecture(),
+    )
 
 
-def _context_length(config: Any, asked: int | None) -> int:
-    most = getattr(text := config.get_text_config(), "max_position_embeddings", None)
+def _context_length(config: Any, max_model_len: int | None) -> int:
+    limit = getattr(text := config.get_text_config(), "max_position_embeddings", None)
     rope = getattr(text, "rope_parameters", None) or {}
-    if most and rope.get("rope_type") == "yarn":  # Its users often leave that number as it was.
-        original = rope.get("original_max_position_embeddings") or most
-        most = max(most, int(original * (rope.get("factor") or 1)))
-    if not (length := asked or most):
+    # Configs that turn on YaRN often leave max_position_embeddings at the unscaled length.
+    if limit and rope.get("rope_type") == "yarn":
+        original = rope.get("original_max_position_embeddings") or limit
+        limit = max(limit, int(original * (rope.get("factor") or 1)))
+    if not (length := max_model_len or limit):
         raise StartupError("the model names no context length: set --max-model-len")
-    if length > (most or length):
-        raise StartupError(f"--max-model-len {length} is beyond the model's {most} tokens")
+    if length > (limit or length):
+        raise StartupError(f"--max-model-len {length} is beyond the model's {limit} tokens")
     return int(length)
 
 
-def _open_generic(
+def _build_transformers_model(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, context: int
 ) -> BuiltModel:
-    from engine.models.transformers_backend import (
-        TransformersModel,  # Its imports take a second or two.
-    )
+    # Imported late, because its own imports take a second or two.
+    from engine.models.transformers_backend import TransformersModel
 
     model = TransformersModel(checkpoint.folder, device, dtype, context)
-    length = len(model.trial_tokens)
-    storage = KVStorage(
-        KVShape(model.layers, model.kv_heads, model.head_dim, length, dtype), 2, device
-    )
+    block_size = len(model.trial_tokens)
+    shape = KVShape(model.layers, model.kv_heads, model.head_dim, block_size, dtype)
+    storage = KVStorage(shape, blocks=2, device=device)
     _check_by_trial(ReferenceRunner(model, storage), model.trial_tokens, model.trial_logits)
     checkpoint.read_all()
-    sizes = (model.vocab_size, model.hidden_size, model.layers, model.kv_heads, model.head_dim)
     ignored = ("transformers_version", "_name_or_path", "dtype", "torch_dtype")
     architecture = {name: it for name, it in checkpoint.config.items() if name not in ignored}
     return BuiltModel(
-        model, model.lora_targets, *sizes, context, architecture, model.takes_virtual_tokens
+        model=model,
+        lora_targets=model.lora_targets,
+        vocab_size=model.vocab_size,
+        hidden_size=model.hidden_size,
+        layers=model.layers,
+        kv_heads=model.kv_heads,
+        head_dim=model.head_dim,
+        context_length=context,
+        architecture=architecture,
+        takes_virtual_tokens=model.takes_virtual_tokens,
     )
 
 
 @torch.inference_mode()
 def _check_by_trial(runner: ReferenceRunner, tokens: list[int], expected: torch.Tensor) -> None:
-    """In pieces, and behind another sequence, it must give what its own attention gave."""
+    """A chunked prefill, batched behind another sequence, must match transformers' own logits."""
     pieces, length = [], len(tokens)
     for start, end in ((0, length - 4), (length - 4, length - 1), (length - 1, length)):
-        other = Chunk(0, tokens[::-2], 0, array("i", [0]))
-        read = ChunkReadout(range(end - start), None, [])
-        ours = Chunk(1, tokens[start:end], start, array("i", [1]), readout=read)
-        pieces.append(runner(Batch([other, ours], length)).cpu())
+        other = Chunk(0, tokens[::-2], start=0, blocks=array("i", [0]))
+        readout = ChunkReadout(range(end - start), logprobs_params=None, next_tokens=[])
+        trial = Chunk(1, tokens[start:end], start=start, blocks=array("i", [1]), readout=readout)
+        pieces.append(runner(Batch([other, trial], block_size=length)).cpu())
     got, expected = (it - it.mean(1, keepdim=True) for it in (torch.cat(pieces), expected))
     if not (got - expected).norm() <= TRIAL_TOLERANCE[runner.storage.shape.dtype] * expected.norm():
         raise ValueError("it is not causal, or keeps a state besides its keys and values")

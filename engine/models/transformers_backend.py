@@ -1,4 +1,4 @@
-"""Any other causal model: transformers' own code, with our paged attention in the place of its."""
+"""Runs a model of no native family: transformers' own code, with kvrelay's paged attention."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,14 +13,14 @@ from engine.kernels.interface import AttentionSpec, TensorOps
 from engine.models.config import layer_windows
 from engine.models.projections import LoRATarget, Span
 
-PAGED = "kvrelay"
-BEYOND_US = {"softcap": "capped scores", "s_aux": "attention sinks", "position_bias": "a bias"}
+ATTENTION_NAME = "kvrelay"
+UNSUPPORTED = {"softcap": "capped scores", "s_aux": "attention sinks", "position_bias": "a bias"}
 TRIAL_TOKENS = 12
 
 
 @dataclass
-class _Pass:
-    """One call of the model. Without operations, it only notes what attention is asked."""
+class _ForwardPass:
+    """The state of one forward pass. Without `ops` it is a dry run, which records the layers."""
 
     ops: TensorOps | None
     layers: int = 0
@@ -30,7 +30,7 @@ class _Pass:
 
 
 class TransformersModel:
-    """All of a step's rows pass as one sequence, so only attention may look from row to row.
+    """A step's rows go through the model as one sequence, so only attention may mix rows.
 
     Raises `ValueError` for a model that it cannot run.
     """
@@ -55,12 +55,12 @@ class TransformersModel:
         self.vocab_size, self.hidden_size = self._model.get_output_embeddings().weight.shape
         self.trial_tokens = [(7 + 13 * n) % self.vocab_size for n in range(TRIAL_TOKENS)]
         trial = torch.tensor([self.trial_tokens], device=device)
-        self.trial_logits = self._own_logits(trial)
+        self.trial_logits = self._original_logits(trial)
         masks_windows = any(windows) and self._masks_windows(trial)
         self.takes_virtual_tokens = not getattr(self._config, "hidden_size_per_layer_input", 0)
-        self._pass = _Pass(None)
+        self._pass = _ForwardPass(None)
         self.lora_targets: dict[str, LoRATarget] = {}
-        self._plug_in()
+        self._install_hooks()
         self._model(trial, use_cache=False)
         if self._pass.layers != len(windows) or len(self._pass.shapes) != 1:
             raise ValueError("its layers are not all the same attention, and need another cache")
@@ -71,27 +71,27 @@ class TransformersModel:
         self._specs = [AttentionSpec(window) for window in windows]
 
     def forward(self, ops: TensorOps) -> tuple[Tensor, Tensor]:
-        self._pass = _Pass(ops)
+        self._pass = _ForwardPass(ops)
         ids, positions = ops.tokens.long()[None], ops.positions.long()[None]
         logits = self._model(input_ids=ids, position_ids=positions, use_cache=False).logits[0]
         return self._pass.states, logits
 
-    def _own_logits(self, trial: Tensor) -> Tensor:
-        """Before our attention is plugged in."""
+    def _original_logits(self, trial: Tensor) -> Tensor:
+        """The logits with transformers' own attention. Call it before `_install_hooks`."""
         logits: Tensor = self._model(trial, use_cache=False).logits[0]
         return logits.float().cpu()
 
     def _masks_windows(self, trial: Tensor) -> bool:
-        """Whether `sliding_window` matters. The trial is too short to show it at its own size."""
+        """Whether the model obeys `sliding_window`, by trying one shorter than the trial."""
         window = self._config.sliding_window
         self._config.sliding_window = 3 if window == 2 else 2
-        logits = self._own_logits(trial)
+        logits = self._original_logits(trial)
         self._config.sliding_window = window
         return not torch.equal(logits, self.trial_logits)
 
-    def _plug_in(self) -> None:
-        AttentionInterface.register(PAGED, _attend)
-        self._model.set_attn_implementation(PAGED)
+    def _install_hooks(self) -> None:
+        AttentionInterface.register(ATTENTION_NAME, _attend)
+        self._model.set_attn_implementation(ATTENTION_NAME)
         head = self._model.get_output_embeddings()
         head.register_forward_pre_hook(self._select)
         self._model.get_input_embeddings().register_forward_hook(self._insert_embeddings)
@@ -101,36 +101,40 @@ class TransformersModel:
             if type(module).forward in (nn.Linear.forward, Conv1D.forward) and module is not head:
                 outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
                 self.lora_targets[name] = LoRATarget(
-                    module, Span.whole(inputs), Span.whole(outputs), 0, outputs
+                    module,
+                    Span.whole(inputs),
+                    Span.whole(outputs),
+                    first_row=0,
+                    matrix_rows=outputs,
                 )
-                module.register_forward_hook(self._adapt)
+                module.register_forward_hook(self._add_lora)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor, **asked: Any) -> Tensor:
-        """Each is [1, head, row, dimension]."""
-        now, (_, heads, rows, size) = self._pass, query.shape
-        layer, now.layers = now.layers, now.layers + 1
-        if not now.ops:
-            for name in asked.keys() & BEYOND_US.keys():
-                if asked[name] is not None:
-                    raise ValueError(f"its attention has {BEYOND_US[name]} ({name})")
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        """Replaces a layer's attention. Each input is [1, head, row, dimension]."""
+        current, (_, heads, rows, size) = self._pass, query.shape
+        layer, current.layers = current.layers, current.layers + 1
+        if not current.ops:
+            for name in options.keys() & UNSUPPORTED.keys():
+                if options[name] is not None:
+                    raise ValueError(f"its attention has {UNSUPPORTED[name]} ({name})")
             if size % 2 or value.shape != key.shape:
                 raise ValueError("its keys and values differ in size, or are of odd size")
-            now.windowed |= bool(asked.get("sliding_window"))
-            now.shapes.add((heads, key.shape[1], size))
+            current.windowed |= bool(options.get("sliding_window"))
+            current.shapes.add((heads, key.shape[1], size))
             return query.transpose(1, 2).contiguous()
-        if (scaling := asked.get("scaling")) not in (None, size**-0.5):
+        if (scaling := options.get("scaling")) not in (None, size**-0.5):
             query = query * (scaling * size**0.5)
         qkv = torch.cat([query[0], key[0], value[0]]).transpose(0, 1).reshape(rows, -1)
         qkv = qkv.to(value.dtype).contiguous()
-        now.ops.write_kv(qkv, layer)  # The model has applied its own RoPE, if it has any.
-        out: Tensor = now.ops.attention(qkv, layer, self._specs[layer])
+        current.ops.write_kv(qkv, layer)  # The model has applied its own RoPE, if it has any.
+        out: Tensor = current.ops.attention(qkv, layer, self._specs[layer])
         return out.to(value.dtype).view(1, rows, heads, size)
 
     def _insert_embeddings(self, module: nn.Module, inputs: object, embedded: Tensor) -> None:
         if ops := self._pass.ops:
             ops.insert_embeddings(embedded[0])
 
-    def _adapt(self, module: nn.Module, inputs: tuple[Tensor], out: Tensor) -> None:
+    def _add_lora(self, module: nn.Module, inputs: tuple[Tensor], out: Tensor) -> None:
         if ops := self._pass.ops:
             rows = partial(torch.flatten, end_dim=-2)
             ops.add_lora(rows(out), rows(inputs[0]).contiguous(), module)
@@ -143,6 +147,6 @@ class TransformersModel:
 
 
 def _attend(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: object, **asked: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_: object, **options: Any
 ) -> tuple[Tensor, None]:
-    return module.paged_attention(query, key, value, **asked), None
+    return module.paged_attention(query, key, value, **options), None

@@ -1,4 +1,4 @@
-"""Images to tokens and embeddings, by transformers' processor and vision tower."""
+"""Turns images into tokens and embeddings, with transformers' processor and vision tower."""
 
 import hashlib
 import io
@@ -16,8 +16,8 @@ from engine.models.checkpoint import Checkpoint
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 MAX_PIXELS = 6000 * 6000
-# Pillow warns at this, and refuses twice it. A check of ours would come too late for a GIF, whose
-# frame is allocated as it is opened.
+# Pillow warns at its limit, and refuses an image of twice that. A check after opening would come
+# too late for a GIF, whose frame is allocated as it is opened.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
@@ -47,11 +47,11 @@ class Vision:
         self._identity = f"{checkpoint.weights_digest()} {self._dtype} {settings}".encode()
 
     def digest(self, data: bytes) -> bytes:
-        """Covers the tower too, of which a decode node knows nothing."""
+        """The image's cache key. It covers the vision tower, which the fingerprint does not."""
         return hashlib.sha256(self._identity + data).digest()
 
     def tokens(self, data: bytes) -> list[int]:
-        """What stands for the image in a prompt: `image_token` wherever an embedding goes."""
+        """The image's placeholder tokens, with `image_token` wherever an embedding goes."""
         tokens: list[int] = self._process(data)["input_ids"][0].tolist()
         return tokens
 

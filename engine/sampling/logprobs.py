@@ -9,7 +9,7 @@ from torch import Tensor
 from engine.messages import PooledStates, PromptLogprobs
 from engine.plan import ChunkReadout, SampledTokens, SampleRequest
 from engine.sampling.params import Logprobs, LogprobsParams
-from engine.sampling.penalties import shape
+from engine.sampling.penalties import adjust_logits
 from kvrelay.logits import LogitsProcessor
 
 Sample = Callable[[Tensor, Sequence[SampleRequest]], SampledTokens]
@@ -84,7 +84,7 @@ def pick(
     for place, row in enumerate(rows):
         if requests[row].sampling.beam_width:  # Penalties act on a beam's log probabilities.
             logits[row] = own.logprobs[place]
-    shape(logits, requests, processors)
+    adjust_logits(logits, requests, processors)
     sampled = sample(logits, requests)
     tokens = sampled() if callable(sampled) else sampled
     options = [

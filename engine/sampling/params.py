@@ -1,4 +1,4 @@
-"""How a request's tokens are chosen, and what is reported with them. Plain data."""
+"""Sampling parameters and logprobs, as plain data."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,13 +8,14 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-GREEDY_BELOW = 1e-5  # a lower temperature would overflow float32, and means the same
-FLAT_ABOVE = 1e30  # and likewise a higher one
+# Temperatures beyond these bounds would overflow float32, and would sample no differently.
+GREEDY_BELOW = 1e-5
+FLAT_ABOVE = 1e30
 
 
 @dataclass(frozen=True, slots=True)
 class LogprobsParams:
-    """What to report of a position, besides the log probability of its token."""
+    """What to report for each position, besides the logprob of its token."""
 
     top: int = 0
     token_ids: tuple[int, ...] = ()
@@ -27,12 +28,12 @@ class LogprobsParams:
 
 @dataclass(frozen=True, slots=True)
 class Logprobs:
-    """The model's own log probabilities at one position."""
+    """The raw logprobs at one position: before penalties and temperature."""
 
     token_id: int
     logprob: float
     top: Sequence[tuple[int, float]] = ()
-    named: Sequence[tuple[int, float]] = ()
+    named: Sequence[tuple[int, float]] = ()  # for `LogprobsParams.token_ids`
     logits: bytes = b""
 
 
@@ -57,15 +58,22 @@ class SamplingParams:
 
     @property
     def safe_temperature(self) -> float:
-        """0 for greedy."""
+        """The temperature, clamped to what float32 can take. 0 means greedy."""
         return 0.0 if self.temperature < GREEDY_BELOW else min(self.temperature, FLAT_ABOVE)
 
     @cached_property
     def plain(self) -> bool:
-        """Whether the sampler alone picks its tokens, knowing nothing of the earlier ones."""
+        """Whether the sampling kernel is enough: no penalties, grammar, logprobs or beams.
+
+        Such a request does not need its earlier tokens, so overlap scheduling can run it.
+        """
         return self == SamplingParams(
-            *(self.max_tokens, self.temperature, self.top_p, self.top_k),
-            *(self.seed, self.stop_token_ids),
+            max_tokens=self.max_tokens,
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=self.top_k,
+            seed=self.seed,
+            stop_token_ids=self.stop_token_ids,
         )
 
 
@@ -74,7 +82,7 @@ class SamplingError(Exception):
 
 
 class GrammarMatcher(Protocol):
-    """A compiled grammar, at some point of one output."""
+    """A compiled grammar, and how far one output has advanced through it."""
 
     def fork(self) -> "GrammarMatcher": ...
 

@@ -1,11 +1,14 @@
-"""Changes logits before they are sampled. It keeps no state that the tokens would not rebuild."""
+"""Adjusts logits before sampling: logit bias, penalties, min_tokens, grammar masks and min_p.
+
+All of it follows from a request's tokens, so there is no state to move in a failover.
+"""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from engine.plan import SampleRequest
@@ -13,71 +16,77 @@ from engine.sampling.logits_processors import apply_processors
 from engine.sampling.params import SamplingError
 from kvrelay.logits import LogitsProcessor
 
-Entries = tuple[Sequence[int] | NDArray[np.int64], float | Sequence[float] | NDArray[np.float64]]
+# By row: token ids, and a value for each of them or one value for all.
+Entries = dict[int, tuple[ArrayLike, ArrayLike]]
 
 
-def shape(
+def adjust_logits(
     logits: Tensor, requests: list[SampleRequest], processors: Mapping[str, LogitsProcessor]
 ) -> None:
-    """In place. A draw that cannot be served gets its `error`."""
-    flat = logits.view(-1)
-    if found := _gather(logits, [_bias(request) for request in requests]):
-        flat[found[0]] += found[1]
-    if found := _gather(logits, [_repetition(request) for request in requests]):
-        seen = flat[found[0]]
-        flat[found[0]] = torch.where(seen > 0, seen / found[1], seen * found[1])
-    if found := _gather(logits, [_output_penalties(request) for request in requests]):
-        flat[found[0]] -= found[1]
+    """Works in place. A request whose grammar or logits processor fails gets its `error` set."""
+    apply_logit_bias(logits, requests)
+    apply_repetition_penalty(logits, requests)
+    apply_presence_and_frequency_penalties(logits, requests)
     apply_processors(logits, requests, processors)
-    if found := _gather(logits, [_early_stops(request) for request in requests]):
-        flat[found[0]] = found[1]
+    apply_min_tokens(logits, requests)
     for row, request in zip(logits, requests, strict=True):
         if request.matcher:
-            _follow_grammar(row, request)
+            apply_grammar_mask(row, request)
         if request.sampling.min_p and (temperature := request.sampling.safe_temperature):
-            floor = row.max() + temperature * math.log(request.sampling.min_p)
-            row.masked_fill_(row < floor, -math.inf)
+            apply_min_p(row, request.sampling.min_p, temperature)
 
 
-def _gather(logits: Tensor, rows: list[Entries | None]) -> tuple[Tensor, Tensor] | None:
-    """Each row's tokens and values, as places in the flattened logits and the values for them."""
-    places, values = [], []
-    for row, entries in enumerate(rows):
-        if entries:
-            places.append(np.asarray(entries[0], np.int64) + row * logits.shape[1])
-            values.append(np.full(len(entries[0]), entries[1], np.float32))
-    if not places:
-        return None
-    return (
-        torch.from_numpy(np.concatenate(places)).to(logits.device),
-        torch.from_numpy(np.concatenate(values)).to(logits.device),
-    )
+def apply_logit_bias(logits: Tensor, requests: list[SampleRequest]) -> None:
+    entries: Entries = {
+        row: ([token for token, _ in bias], [value for _, value in bias])
+        for row, request in enumerate(requests)
+        if (bias := request.sampling.logit_bias)
+    }
+    if entries:
+        indices, biases = _flatten(logits, entries)
+        logits.view(-1)[indices] += biases
 
 
-def _bias(request: SampleRequest) -> Entries | None:
-    bias = request.sampling.logit_bias
-    return ([token for token, _ in bias], [value for _, value in bias]) if bias else None
+def apply_repetition_penalty(logits: Tensor, requests: list[SampleRequest]) -> None:
+    """Penalises the tokens of both the prompt and the output."""
+    entries: Entries = {
+        row: (request.history, request.sampling.repetition_penalty)
+        for row, request in enumerate(requests)
+        if request.sampling.repetition_penalty != 1
+    }
+    if entries:
+        indices, penalties = _flatten(logits, entries)
+        seen = logits.view(-1)[indices]
+        logits.view(-1)[indices] = torch.where(seen > 0, seen / penalties, seen * penalties)
 
 
-def _repetition(request: SampleRequest) -> Entries | None:
-    penalty = request.sampling.repetition_penalty
-    return (request.history, penalty) if penalty != 1 else None
+def apply_presence_and_frequency_penalties(logits: Tensor, requests: list[SampleRequest]) -> None:
+    """Penalises only the tokens of the output."""
+    entries: Entries = {}
+    for row, request in enumerate(requests):
+        presence, frequency = request.sampling.presence_penalty, request.sampling.frequency_penalty
+        if request.position and (presence or frequency):
+            tokens, counts = np.unique(request.output, return_counts=True)
+            entries[row] = (tokens, presence + frequency * counts)
+    if entries:
+        indices, penalties = _flatten(logits, entries)
+        logits.view(-1)[indices] -= penalties
 
 
-def _output_penalties(request: SampleRequest) -> Entries | None:
-    presence, frequency = request.sampling.presence_penalty, request.sampling.frequency_penalty
-    if not (request.position and (presence or frequency)):
-        return None
-    tokens, counts = np.unique(request.output, return_counts=True)
-    return tokens, presence + frequency * counts
+def apply_min_tokens(logits: Tensor, requests: list[SampleRequest]) -> None:
+    """Bans the stop tokens. With a grammar, `apply_grammar_mask` does so instead."""
+    entries: Entries = {
+        row: (list(request.sampling.stop_token_ids), -math.inf)
+        for row, request in enumerate(requests)
+        if request.position < request.sampling.min_tokens and not request.matcher
+    }
+    if entries:
+        indices, values = _flatten(logits, entries)
+        logits.view(-1)[indices] = values
 
 
-def _early_stops(request: SampleRequest) -> Entries | None:
-    early = request.position < request.sampling.min_tokens and not request.matcher
-    return (list(request.sampling.stop_token_ids), -math.inf) if early else None
-
-
-def _follow_grammar(row: Tensor, request: SampleRequest) -> None:
+def apply_grammar_mask(row: Tensor, request: SampleRequest) -> None:
+    """Before `min_tokens` it also bans the stop tokens, unless the grammar allows nothing else."""
     assert request.matcher
     try:
         allowed = request.matcher.allowed(request.output)
@@ -88,3 +97,20 @@ def _follow_grammar(row: Tensor, request: SampleRequest) -> None:
         (without_stops := allowed.copy())[list(request.sampling.stop_token_ids)] = False
         allowed = without_stops if without_stops.any() else allowed
     row.masked_fill_(torch.from_numpy(~allowed).to(row.device), -math.inf)
+
+
+def apply_min_p(row: Tensor, min_p: float, temperature: float) -> None:
+    floor = row.max() + temperature * math.log(min_p)
+    row.masked_fill_(row < floor, -math.inf)
+
+
+def _flatten(logits: Tensor, entries: Entries) -> tuple[Tensor, Tensor]:
+    """The entries as indices into the flattened logits, and a value for each index."""
+    indices, values = [], []
+    for row, (tokens, row_values) in entries.items():
+        indices.append(np.asarray(tokens, np.int64) + row * logits.shape[1])
+        values.append(np.full(len(indices[-1]), row_values, np.float32))
+    return (
+        torch.from_numpy(np.concatenate(indices)).to(logits.device),
+        torch.from_numpy(np.concatenate(values)).to(logits.device),
+    )

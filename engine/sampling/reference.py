@@ -1,6 +1,7 @@
-"""Picks tokens. A token depends only on its logits, the seed, the choice and its position.
+"""The reference sampler: temperature, top-k and top-p.
 
-This is the reference. The CPU and GPU kernels have their own, which do not sort.
+A token depends only on its logits, the seed, the choice and its position. The CPU and CUDA back
+ends have samplers of their own, which do not sort.
 """
 
 import hashlib
@@ -24,7 +25,7 @@ def sample(logits: Tensor, requests: Sequence[SampleRequest]) -> list[int]:
 
 
 def uniform(request: SampleRequest) -> float:
-    """A number in [0, 1) from a hash, so that any server can go on from any position."""
+    """A random number in [0, 1). It is a stateless hash, so any server can resume at any token."""
     counter = struct.pack("<qII", request.sampling.seed, request.choice, request.position)
     return (int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest()) >> 11) / 2**53
 

@@ -105,7 +105,7 @@ def worst_error(logits, expected):
 
 
 def relative_error(expected, got, folder, dtype):
-    """The worst row's. 16-bit rounding may give a row another expert, so there the median's."""
+    """The worst row's error, or for a 16-bit MoE the median, as rounding may change a route."""
     errors = (got - expected).norm(dim=1) / expected.norm(dim=1)
     routed = "num_experts_per_tok" in Checkpoint(Path(folder)).config and dtype != torch.float32
     return errors.median() if routed else errors.max()
@@ -113,11 +113,12 @@ def relative_error(expected, got, folder, dtype):
 
 def compare_with_reference_sampler(other, vocabulary, repeats):
     source = torch.Generator().manual_seed(0)
+    # (temperature, top_p, top_k)
     settings = [(0, 1, 0), (1, 1, 0), (0.7, 0.9, 0), (2, 1, 7), (1.5, 0.8, 40), (1, 0.5, 10**6)]
     settings += [(1e-30, 1, 0), (1e-4, 1, 0), (1, 1e-300, 0), (1e300, 1, 1)]
     sample_requests = [
-        SampleRequest(SamplingParams(1, *given, seed=i), 0, i)
-        for i, given in enumerate(settings * repeats)
+        SampleRequest(SamplingParams(1, temperature, top_p, top_k, seed=i), choice=0, position=i)
+        for i, (temperature, top_p, top_k) in enumerate(settings * repeats)
     ]
     logits = (
         (4 * torch.randn(len(sample_requests), vocabulary, generator=source)).bfloat16().float()

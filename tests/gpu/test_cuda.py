@@ -55,21 +55,21 @@ def test_the_sampler_agrees_with_the_cpu(vocabulary):
 
 
 @pytest.mark.parametrize("graphs", [False, True])
-def test_a_step_launched_ahead_gets_the_last_one_s_tokens(tiny, graphs):
+def test_an_overlapped_step_gets_the_previous_step_s_tokens(tiny, graphs):
     from engine.kernels.cuda.runner import CudaGraphs
-    from tests.engine.kernels.triton_checks import compare_steps_launched_ahead
+    from tests.engine.kernels.triton_checks import compare_overlapped_steps
 
-    compare_steps_launched_ahead(tiny, "cuda", CudaGraphs if graphs else None)
+    compare_overlapped_steps(tiny, "cuda", CudaGraphs if graphs else None)
 
 
-def test_scores_states_and_shaping_match_the_reference(tiny):
+def test_logprobs_states_and_penalties_match_the_reference(tiny):
     from engine.kernels.cuda.runner import CudaGraphs
-    from tests.engine.kernels.triton_checks import compare_scores_and_states
+    from tests.engine.kernels.triton_checks import compare_logprobs_and_states
 
-    compare_scores_and_states(tiny, "cuda", CudaGraphs)
+    compare_logprobs_and_states(tiny, "cuda", CudaGraphs)
 
 
-def test_pool_bytes_can_be_read_and_written(tiny):
-    pool = load_model(EngineSettings(tiny, device="cuda", kv_blocks=4)).worker.storage
-    pool.write(100, memoryview(b"kvrelay"))
-    assert pool.read(100, 7) == b"kvrelay"
+def test_kv_cache_bytes_can_be_read_and_written(tiny):
+    storage = load_model(EngineSettings(tiny, device="cuda", kv_blocks=4)).worker.storage
+    storage.write(100, memoryview(b"kvrelay"))
+    assert storage.read(100, 7) == b"kvrelay"

@@ -20,6 +20,8 @@ class Matrix:
 
 
 class Stack:
+    """The experts' matrices, and the table of their addresses that the C kernels read."""
+
     def __init__(self, matrices: list[Matrix]) -> None:
         self.matrices = matrices
         self.addresses = torch.tensor([matrix.panels.data_ptr() for matrix in matrices])
@@ -29,15 +31,15 @@ class Stack:
 class Packer:
     lanes: int
     dtype: torch.dtype
-    keep: Callable[[Tensor], Tensor]  # gives a contiguous tensor that lasts
+    keep: Callable[[Tensor], Tensor]  # makes the contiguous tensor that the matrix will hold
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
         parts = 1 + gated
         outputs = len(weight) // parts
-        columns = 2 * self.lanes // parts  # that a part gives a panel
+        columns = 2 * self.lanes // parts  # of one panel, for each of gate and up if gated
 
         def panels(matrix: Tensor) -> Tensor:
-            """[panel, vector, lane, input]"""
+            """The matrix as [panel, vector, lane, input]."""
             halves = matrix.reshape(parts, outputs, -1)
             if padding := -outputs % (ITEM_PANELS * columns):
                 halves = functional.pad(halves, (0, 0, 0, padding))
@@ -51,4 +53,4 @@ class Packer:
         packed = self.keep(panels(weight.to(self.dtype)).permute(order))
         if bias is not None:
             bias = self.keep(panels(bias.to(self.dtype).float()))
-        return Matrix(packed, bias, weight.shape[1], outputs, gated)
+        return Matrix(packed, bias, inputs=weight.shape[1], outputs=outputs, gated=gated)

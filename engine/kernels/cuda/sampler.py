@@ -1,4 +1,4 @@
-"""Samples on a GPU without waiting for it, and leaves the tokens there for the next step."""
+"""The GPU sampler. It does not synchronise, and leaves the tokens on the GPU for the next step."""
 
 from collections.abc import Sequence
 
@@ -17,12 +17,14 @@ WARPS = 32
 def sample(logits: Tensor, requests: Sequence[SampleRequest], out: Tensor) -> SampledTokens:
     rows, vocabulary = logits.shape
     if rows:
-        # torch does not reuse pinned memory until the copies from it and to it have run.
+        # Safe to drop at once: torch reuses pinned memory only after its pending copies have run.
         settings = torch.empty(rows, 4, pin_memory=logits.is_cuda)
         settings.numpy()[:] = [_settings(request) for request in requests]
         on_device = settings.to(logits.device, non_blocking=True)
         tile = min(TILE, triton.next_power_of_2(vocabulary))
-        triton_sampler.sample[(rows,)](logits, on_device, out, vocabulary, tile, num_warps=WARPS)
+        triton_sampler.sample[(rows,)](
+            logits, on_device, out, VOCABULARY=vocabulary, TILE=tile, num_warps=WARPS
+        )
     tokens = out[:rows].to("cpu", non_blocking=True, copy=True)
     copied = torch.cuda.current_stream().record_event() if out.is_cuda else None
 

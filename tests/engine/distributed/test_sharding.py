@@ -15,11 +15,11 @@ def test_each_query_head_is_on_one_rank_with_its_kv_head():
 
 def test_each_rank_of_a_node_gets_each_of_its_heads_once_and_every_source_rank_0_leads():
     for kv_heads, sources, targets in itertools.product(range(1, 9), repeat=3):
-        every, got = head_routes(sources, targets, kv_heads), {}
-        for it in every:
-            sent = Shard(it.source, sources).kv_heads(kv_heads)
-            for here, there in zip(it.source_heads, it.target_heads, strict=True):
-                got.setdefault(it.target, []).append((there, sent[here]))
+        routes, got = head_routes(sources, targets, kv_heads), {}
+        for route in routes:
+            sent = Shard(route.source, sources).kv_heads(kv_heads)
+            for here, there in zip(route.source_heads, route.target_heads, strict=True):
+                got.setdefault(route.target, []).append((there, sent[here]))
         wanted = {n: list(enumerate(Shard(n, targets).kv_heads(kv_heads))) for n in range(targets)}
         assert got == wanted
-        assert (every[0].source, every[0].target) == (0, 0)
+        assert (routes[0].source, routes[0].target) == (0, 0)

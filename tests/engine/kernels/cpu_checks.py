@@ -18,7 +18,7 @@ from tests.engine.steps import (
     run_shuffled,
 )
 
-# The reference also rounds activations to the 16-bit type, so most of this is its error.
+# The reference also rounds activations to the 16-bit type, so most of the difference is its error.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 0.01, torch.bfloat16: 0.05}
 
 
@@ -32,7 +32,7 @@ def matches_reference(library, folder, dtype, block_size, adapters=()):
 
 
 def is_bit_identical(library, folder, dtype, seed, adapters=("",)):
-    """Against one thread decoding every token alone: any batch, chunking, blocks and threads."""
+    """Any batch, chunking, block size and thread count matches one thread, a token at a time."""
     prompts = random_prompts(seed, [210, 129, 64, 33, 16, 9, 1])
 
     def worker(threads, block_size):

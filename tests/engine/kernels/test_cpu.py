@@ -34,7 +34,7 @@ def test_the_reference_matches_transformers(request, model):
 
 @pytest.mark.parametrize("dtype", cpu_checks.TOLERANCE)
 @pytest.mark.parametrize(("model", "block_size"), [("tiny", 16), ("tiny", 48), ("ragged", 5)])
-def test_tuned_kernels_match_the_reference(request, library, model, block_size, dtype):
+def test_the_c_kernels_match_the_reference(request, library, model, block_size, dtype):
     cpu_checks.matches_reference(library, request.getfixturevalue(model), dtype, block_size)
 
 
@@ -49,7 +49,7 @@ def test_rope_and_the_kv_write_give_the_same_bits_fused_or_apart(library, ragged
     cpu_checks.unfused_equals_fused(library, ragged, dtype)
 
 
-def test_the_tuned_sampler_picks_what_the_reference_picks(library):
+def test_the_c_sampler_picks_what_the_reference_picks(library):
     cpu_checks.samples_like_the_reference(library)
 
 
@@ -88,7 +88,7 @@ def test_both_instruction_sets_pass_under_address_sanitizer(tiny, ragged, tmp_pa
 
 
 @x86_linux
-def test_the_tuned_kernels_are_built_and_are_the_default():
+def test_the_c_kernels_are_built_and_are_the_default():
     assert select_kernels(EngineSettings(), CPU, torch.bfloat16, 1).name in native.INSTRUCTION_SETS
 
 

@@ -101,7 +101,7 @@ def test_kernels_compile_without_spills(capability, dtype):
 
 @pytest.mark.slow
 def test_the_gpu_benchmark_runs_to_its_end():
-    assert "a batch-1 step" in check("rehearse_benchmark", interpret=True)
+    assert "a batch-1 step" in check("dry_run_benchmark", interpret=True)
 
 
 def test_every_tensor_of_a_step_is_on_the_device(tiny, monkeypatch):

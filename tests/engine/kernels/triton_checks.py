@@ -43,12 +43,14 @@ POINTERS[torch.int64] = "*i64"
 
 
 def compare_with_reference(folder, dtype, block_size, device, capture, adapters=()):
-    """Error relative to the logits' size, through prefill, mixed steps and padded decode steps."""
+    """Checks the logits' relative error through prefill, mixed steps and padded decode steps."""
     prompts, results = random_prompts(0, [90, 20, 5]), []
     on = torch.device(device)
     for kernels in (ReferenceKernels(on, dtype), GpuKernels(on, dtype, capture)):
         worker = make_worker(folder, kernels, dtype, block_size, device, adapters=adapters)
-        logits = run_shuffled(worker, prompts, 4, (1, 17, 80), singles=3, adapters=adapters)
+        logits = run_shuffled(
+            worker, prompts, seed=4, sizes=(1, 17, 80), singles=3, adapters=adapters
+        )
         rows = list(logits.values())
         for position, count in enumerate([3, 3, 2, 1]):
             step = [Chunk(i, [9 + i], position, array("i", [i]), [GREEDY]) for i in range(count)]
@@ -59,7 +61,7 @@ def compare_with_reference(folder, dtype, block_size, device, capture, adapters=
     assert error < TOLERANCE[dtype]
 
 
-def compare_steps_launched_ahead(folder, device, capture):
+def compare_overlapped_steps(folder, device, capture):
     """Tokens handed from step to step on the device equal those that went by way of the host."""
     kernels = GpuKernels(torch.device(device), torch.float32, capture)
     worker = make_worker(folder, kernels, torch.float32, device=device)
@@ -78,8 +80,8 @@ def compare_steps_launched_ahead(folder, device, capture):
     assert [wait() for wait in waits] == [first, second]
 
 
-def compare_scores_and_states(folder, device, capture):
-    """One step with a copied block, scored and pooled prompts, and shaped draws from one row."""
+def compare_logprobs_and_states(folder, device, capture):
+    """One step with a block copy, prompt logprobs, pooling, and two penalised samples of a row."""
     on, found = torch.device(device), []
     sampling = SamplingParams(
         9, repetition_penalty=1.5, logit_bias=((4, 2.0),), logprobs_params=LogprobsParams(top=2)
@@ -94,8 +96,8 @@ def compare_scores_and_states(folder, device, capture):
         chunks = [
             Chunk(0, [1, 2, 3], 0, array("i", [0]), sample_requests, copy=(3, 4), readout=scored)
         ]
-        given = [InputEmbeddings(1, torch.linspace(-1, 1, 64)[None].numpy())]
-        chunks.append(Chunk(1, [5, 6], 0, array("i", [1]), readout=pooled, input_embeddings=given))
+        spans = [InputEmbeddings(1, torch.linspace(-1, 1, 64)[None].numpy())]
+        chunks.append(Chunk(1, [5, 6], 0, array("i", [1]), readout=pooled, input_embeddings=spans))
         tokens = worker.execute(chunks)
         logprobs = [
             *scored.result.logprobs,
@@ -124,8 +126,8 @@ def compare_samplers(device, vocabulary, repeats):
 def interpret_sampling(folder):
     cuda_ops.TARGET_PROGRAMS, cuda_sampler.TILE = 1, 128
     compare_samplers("cpu", vocabulary=301, repeats=2)
-    compare_steps_launched_ahead(folder, "cpu", None)
-    compare_scores_and_states(folder, "cpu", None)
+    compare_overlapped_steps(folder, "cpu", None)
+    compare_logprobs_and_states(folder, "cpu", None)
 
 
 def interpret_unfused(folder):
@@ -162,8 +164,8 @@ def interpret(folder, dtype, block_size, *adapters):
     )
 
 
-def rehearse_benchmark():
-    """Runs the GPU benchmark's code at toy sizes, so that it does not rot between cards."""
+def dry_run_benchmark():
+    """Runs the GPU benchmark's code at toy sizes, so that it keeps working where no GPU runs it."""
     cuda_ops.TARGET_PROGRAMS = 1
     benchmark.seconds = lambda work, _: (work(), 1.0)[1]
     shapes = dict.fromkeys(benchmark.LLAMA_8B, 1) | {"vocab_size": 8, "hidden_size": 16}
@@ -176,7 +178,11 @@ def launches(dtype):
     triton.JITFunction.run = lambda kernel, *args, grid, warmup, **named: seen.append(
         (kernel, args, named)
     )
-    storage = KVStorage(KVShape(1, 8, 128, 16, dtype), 1, torch.device("cpu"))
+    storage = KVStorage(
+        KVShape(layers=1, kv_heads=8, head_dim=128, block_size=16, dtype=dtype),
+        1,
+        torch.device("cpu"),
+    )
     names = [*ARRAYS, "counts", "tiles", "sampled_tokens"]
     arrays = dict.fromkeys(names, torch.zeros(4, dtype=torch.int32))
     counts = cuda_ops.Counts(rows=2, sampled=2, decoding=1, tiles=1)
@@ -208,10 +214,10 @@ def compile_for(capability, dtype):
     assert len(seen) == 18
     for kernel, args, named in seen:
         options = {name: named.pop(name) for name in list(named) if name not in kernel.arg_names}
-        given = dict(zip(kernel.arg_names, args, strict=False)) | named
+        arguments = dict(zip(kernel.arg_names, args, strict=False)) | named
         signature, constants, attributes = {}, {}, {}
         for index, parameter in enumerate(kernel.params):
-            value = given[parameter.name]
+            value = arguments[parameter.name]
             if parameter.is_constexpr or value is None:
                 signature[parameter.name], constants[parameter.name] = "constexpr", value
             elif isinstance(value, torch.Tensor):
@@ -224,7 +230,7 @@ def compile_for(capability, dtype):
         usage = resources(compiled.asm["cubin"])
         print(kernel.__name__, usage, compiled.metadata.shared)
         assert usage.stack == usage.local == 0, f"{kernel.__name__} spills: {usage}"
-        max_kb = 227 if capability == "90" else 99  # the least of its family, which is sm_86's
+        max_kb = 227 if capability == "90" else 99  # sm_86 has the least of the sm_8x cards
         assert compiled.metadata.shared <= max_kb * 1024, "more shared memory than the card has"
 
 

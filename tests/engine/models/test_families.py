@@ -1,4 +1,4 @@
-"""Every family, tuned or through transformers, alone and under adapters."""
+"""Every family, native or through transformers, alone and under adapters."""
 
 import functools
 import json
@@ -40,7 +40,7 @@ def family(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def adapters(ragged, tmp_path_factory):
-    """Three, of different ranks and for different projections, and then the base model."""
+    """Three LoRA adapters, of different ranks and targets, and "" for the base model."""
     options = [
         {},
         {"r": 40, "target_modules": ["v_proj", "up_proj"], "use_rslora": True},
@@ -62,10 +62,10 @@ def error_beside_transformers(worker, folder, adapters=("",)):
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_a_family_gives_transformers_logits_on_the_tuned_and_reference_kernels(family, kind):
-    tuned = load(folder := family(kind)).worker
-    assert isinstance(tuned._runner._model, Llama)
-    assert error_beside_transformers(tuned, folder) < 1e-4
+def test_a_family_gives_transformers_logits_on_the_c_and_reference_kernels(family, kind):
+    native = load(folder := family(kind)).worker
+    assert isinstance(native._runner._model, Llama)
+    assert error_beside_transformers(native, folder) < 1e-4
     plain = make_worker(folder, ReferenceKernels(CPU, torch.float32), torch.float32)
     assert error_beside_transformers(plain, folder) < 1e-4
 

@@ -46,10 +46,10 @@ def test_a_token_does_not_depend_on_its_batch_or_the_thread_count():
         torch.set_num_threads(threads)
 
 
-def test_seed_choice_and_position_each_change_the_draw():
+def test_seed_choice_and_position_each_change_the_sample():
     flat = torch.zeros(4, 100_000)
-    deltas = [{}, {"seed": 1}, {"choice": 1}, {"position": 1}]
-    assert len(set(sample(flat, [sample_request(temperature=1, **delta) for delta in deltas]))) == 4
+    changes = [{}, {"seed": 1}, {"choice": 1}, {"position": 1}]
+    assert len(set(sample(flat, [sample_request(temperature=1, **it) for it in changes]))) == 4
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-/* Causal, grouped-query attention over the paged pool, with a running softmax.
+/* Causal, grouped-query attention over the paged KV cache, with an online softmax.
  *
  * Keys are taken in tiles that start at multiples of KEY_TILE, and each query's sums run in key
  * order. A key that a query may not see has a weight of exactly 0. So a token's result is the same
@@ -12,10 +12,10 @@
 #define ITEM_QUERIES 192
 #define MAX_VECTORS 4 /* the widest tile of sums */
 
-/* One tile of keys ([dimension][key]) and values ([key][dimension]), in the pool or in scratch. */
+/* One tile of keys ([dimension][key]) and values ([key][dimension]), in the cache or in scratch. */
 typedef struct {
     const char *keys[KEY_TILE / KEY_GROUP], *values[KEY_TILE / KEY_GROUP];
-    const char *next_keys[KEY_TILE / KEY_GROUP]; /* of the next tile, to prefetch from the pool */
+    const char *next_keys[KEY_TILE / KEY_GROUP]; /* the next tile's keys, to prefetch */
     size_t key_stride, value_stride; /* bytes */
 } view_t;
 
@@ -43,14 +43,14 @@ static size_t scratch_floats(const step_t *s) {
 
 static state_t carve_state(const step_t *s, int count, int window, float *scratch) {
     state_t t = {count, s->heads / s->kv_heads, s->head_dim, padded_width(s), window};
-    size_t most = max_queries(s);
+    size_t capacity = max_queries(s);
     t.queries = scratch;
-    t.weights = t.queries + most * t.width;
-    t.outputs = t.weights + most * KEY_TILE;
-    t.totals = t.outputs + most * t.width;
-    t.peaks = t.totals + most * LANES;
-    t.rescales = t.peaks + most;
-    t.keys = t.rescales + most;
+    t.weights = t.queries + capacity * t.width;
+    t.outputs = t.weights + capacity * KEY_TILE;
+    t.totals = t.outputs + capacity * t.width;
+    t.peaks = t.totals + capacity * LANES;
+    t.rescales = t.peaks + capacity;
+    t.keys = t.rescales + capacity;
     t.values = t.keys + KEY_TILE * t.width;
     return t;
 }
@@ -64,7 +64,7 @@ INLINE char *head_block(const step_t *s, const op_t *op, int block, int kv_head)
 INLINE int vectors_for(int rows) { return rows * MAX_VECTORS <= SUM_REGISTERS ? MAX_VECTORS : 2; }
 
 INLINE void score_rows(const state_t *t, const view_t *view, int row, int rows, int count, int dtype,
-                       int in_pool) {
+                       int in_cache) {
     const int vectors = vectors_for(rows);
     const size_t depth = t->head_dim, stride = view->key_stride;
     const float *queries = t->queries + row * depth;
@@ -73,7 +73,7 @@ INLINE void score_rows(const state_t *t, const view_t *view, int row, int rows, 
         const char *const *keys = view->keys + key / KEY_GROUP, *const *values = view->values + key / KEY_GROUP;
         EACH_SUM(rows, vectors) sums[r][v] = splat(0);
         for (size_t d = 0; d < depth; d++) {
-            for (int g = 0; in_pool && g < vectors * LANES / KEY_GROUP; g++)
+            for (int g = 0; in_cache && g < vectors * LANES / KEY_GROUP; g++)
                 __builtin_prefetch(values[g] + d * KEY_GROUP * size_of(dtype));
 #define KEYS(v) load(keys[v * LANES / KEY_GROUP] + d * stride + v * LANES % KEY_GROUP * size_of(dtype), dtype)
             MULTIPLY_ADD(sums, rows, queries + d * TILE_ROWS, 1, vectors, KEYS)
@@ -84,8 +84,8 @@ INLINE void score_rows(const state_t *t, const view_t *view, int row, int rows, 
 }
 
 /* Turns the tile's scores into weights. The first token sees `visible` keys, and each next token
- * one more. Masking replaces a score, because the pool's unused slots may hold NaN. */
-static void weigh(const state_t *t, int visible) {
+ * one more. Masking replaces a score, because the cache's unused slots may hold NaN. */
+static void online_softmax(const state_t *t, int visible) {
     const int count = t->count, group = t->group;
     float *weights = t->weights, *peaks = t->peaks, *rescales = t->rescales;
     for (int r = 0; r < count; r++) {
@@ -96,9 +96,9 @@ static void weigh(const state_t *t, int visible) {
                 scores[v] = choose((bits)(LANE_INDEX + (float)(v * LANES) < seen), scores[v], splat(-INFINITY));
         }
         if (t->window && visible + r / group > t->window) {
-            float passed = visible + r / group - t->window;
+            float expired = visible + r / group - t->window;
             UNROLLED for (int v = 0; v < KEY_VECTORS; v++)
-                scores[v] = choose((bits)(LANE_INDEX + (float)(v * LANES) < passed), splat(-INFINITY), scores[v]);
+                scores[v] = choose((bits)(LANE_INDEX + (float)(v * LANES) < expired), splat(-INFINITY), scores[v]);
         }
         vec top = splat(peaks[r]);
         UNROLLED for (int v = 0; v < KEY_VECTORS; v++) top = maximum(top, scores[v]);
@@ -116,7 +116,7 @@ static void weigh(const state_t *t, int visible) {
 }
 
 INLINE void mix_rows(const state_t *t, const view_t *view, int row, int rows, int count, int dtype,
-                     int in_pool) {
+                     int in_cache) {
     const int vectors = vectors_for(rows);
     const size_t width = t->width, stride = view->value_stride;
     const float *weights = t->weights + row * KEY_TILE;
@@ -127,9 +127,9 @@ INLINE void mix_rows(const state_t *t, const view_t *view, int row, int rows, in
         for (ptrdiff_t key = 0; key < count;) {
             const char *values = view->values[key / KEY_GROUP] + d * size_of(dtype);
             const char *ahead = view->next_keys[key / KEY_GROUP] + d * size_of(dtype);
-            ptrdiff_t end = in_pool ? MIN(count, key + KEY_GROUP) : count;
+            ptrdiff_t end = in_cache ? MIN(count, key + KEY_GROUP) : count;
             for (; key < end; key++, values += stride, ahead += stride) {
-                for (size_t at = 0; in_pool && at < vectors * LANES * size_of(dtype); at += 64)
+                for (size_t at = 0; in_cache && at < vectors * LANES * size_of(dtype); at += 64)
                     __builtin_prefetch(ahead + at);
 #define VALUES(v) load(values + v * LANES * size_of(dtype), dtype)
                 MULTIPLY_ADD(sums, rows, weights + key, KEY_TILE, vectors, VALUES)
@@ -139,20 +139,21 @@ INLINE void mix_rows(const state_t *t, const view_t *view, int row, int rows, in
     }
 }
 
-/* The tile has `count` keys, of which the first token sees `visible`. Keys that no row of a tile of
- * rows can see are skipped. */
-INLINE void attend_tile(const state_t *t, const view_t *view, int count, int visible, int dtype, int in_pool) {
+/* The tile has `count` keys, of which the first token sees `visible`. Each tile of query rows skips
+ * the keys that none of its rows can see. */
+INLINE void attend_tile(const state_t *t, const view_t *view, int count, int visible, int dtype, int in_cache) {
 #define SEEN(n) MIN(count, visible + (row + n - 1) / t->group)
-#define SCORE(n) score_rows(t, view, row, n, SEEN(n), dtype, in_pool)
-#define MIX(n) mix_rows(t, view, row, n, SEEN(n), dtype, in_pool)
+#define SCORE(n) score_rows(t, view, row, n, SEEN(n), dtype, in_cache)
+#define MIX(n) mix_rows(t, view, row, n, SEEN(n), dtype, in_cache)
     for (int row = 0; row < t->count; row += TILE_ROWS) WITH_ROWS(t->count - row, SCORE)
-    weigh(t, visible);
+    online_softmax(t, visible);
     for (int row = 0; row < t->count; row += TILE_ROWS) WITH_ROWS(t->count - row, MIX)
 }
 
-/* Points at the tile from key `first`, of a sequence's `keys`. Needs blocks of whole key groups. */
-static view_t view_in_pool(const step_t *s, const op_t *op, const int32_t *table, int kv_head,
-                           int first, int keys) {
+/* Points into the KV cache at the tile that starts at key `first`, in a sequence of `keys` keys.
+ * The block size must be a multiple of KEY_GROUP. */
+static view_t view_in_cache(const step_t *s, const op_t *op, const int32_t *table, int kv_head,
+                            int first, int keys) {
     size_t size = size_of(s->dtype);
     view_t view = {.key_stride = s->block_size * size, .value_stride = s->head_dim * size};
     for (int g = 0; g < KEY_TILE / KEY_GROUP; g++) {
@@ -173,7 +174,7 @@ INLINE void widen(float *out, const char *in, int count, int dtype) {
     for (; i < count; i++) out[i] = load_one(in, i, dtype);
 }
 
-/* Copies a tile to scratch as float32. It pays for many queries, and takes any shape. */
+/* Copies a tile to scratch as float32. The copy pays off for many queries, and suits any shape. */
 INLINE view_t view_in_scratch(const step_t *s, const op_t *op, const int32_t *table, int kv_head,
                               int first, int count, const state_t *t, int dtype) {
     const size_t size = size_of(dtype), head_dim = s->head_dim, block_size = s->block_size, width = t->width;
@@ -215,20 +216,20 @@ static void attend_rows(const step_t *s, const op_t *op, const int32_t *table, i
         const float *query = op->in + (size_t)(row + r / group) * op->in_width + (kv_head * group + r % group) * head_dim;
         float *place = t.queries + r / TILE_ROWS * TILE_ROWS * head_dim + r % TILE_ROWS;
         for (int d = 0; d < head_dim; d++) place[d * TILE_ROWS] = query[d] * scale;
-        t.peaks[r] = -1e30f; /* finite, since its window may leave out all of the first tile */
+        t.peaks[r] = -1e30f; /* finite, because a sliding window may mask the whole first tile */
     }
     memset(t.outputs, 0, sizeof(float) * t.count * t.width);
     memset(t.totals, 0, sizeof(float) * t.count * LANES);
 
-    int in_pool = t.count <= 2 * TILE_ROWS && s->block_size % KEY_GROUP == 0 && head_dim == t.width;
+    int in_cache = t.count <= 2 * TILE_ROWS && s->block_size % KEY_GROUP == 0 && head_dim == t.width;
     const int oldest = t.window ? MAX(0, position + 1 - t.window) : 0;
     for (int first = oldest / KEY_TILE * KEY_TILE; first < keys; first += KEY_TILE) {
         int count = MIN(KEY_TILE, keys - first), visible = position + 1 - first;
         view_t view;
-        if (in_pool) {
-            view = view_in_pool(s, op, table, kv_head, first, keys);
-#define IN_POOL(type) attend_tile(&t, &view, count, visible, type, 1)
-            WITH_DTYPE(s->dtype, IN_POOL)
+        if (in_cache) {
+            view = view_in_cache(s, op, table, kv_head, first, keys);
+#define IN_CACHE(type) attend_tile(&t, &view, count, visible, type, 1)
+            WITH_DTYPE(s->dtype, IN_CACHE)
         } else {
 #define COPY(type) view = view_in_scratch(s, op, table, kv_head, first, count, &t, type)
             WITH_DTYPE(s->dtype, COPY)

@@ -3,7 +3,7 @@
 #pragma once
 #include "matmul.h"
 
-/* Picks the row's best experts, and weighs them. It overwrites the scores. */
+/* Picks the row's top-k experts and their routing weights. Overwrites the router's scores. */
 static void route_row(const op_t *op, size_t row) {
     float *scores = op->in + row * op->in_width, peak = -INFINITY, all = 0, chosen = 0;
     route_t *routes = op->routes + row * op->count;

@@ -1,6 +1,6 @@
-/* Adapters. LORA_SHRINK multiplies each row by its adapter's `down`. A matmul then goes on with each
- * output's chain of multiply-adds through `up`, before any activation. Neighbouring rows of one
- * adapter share a tile, which changes no result. */
+/* LoRA. LORA_SHRINK multiplies each row by its adapter's `down`. The base matmul then expands: it
+ * continues each output's chain of multiply-adds through `up`, before any activation. Neighbouring
+ * rows of one adapter share a tile, which changes no result. */
 #pragma once
 #include "simd.h"
 
@@ -22,7 +22,7 @@ INLINE void add_products(vec *out, size_t out_stride, int rows, const float *in,
     EACH_SUM(rows, 2) AT(out + r * out_stride + v) = sums[r][v];
 }
 
-/* Adds `rows` of `in` times `panels` of a matrix, from `first` on, to neighbouring pairs of sums. */
+/* out += in * matrix, over `panels` panels from `first` on. A panel fills two vectors of a row. */
 static void add_panels(vec *out, size_t out_stride, int rows, const float *in, size_t in_stride,
                        size_t depth, const char *matrix, int first, int panels, int dtype) {
     const size_t panel_bytes = depth * 2 * LANES * size_of(dtype);
@@ -34,7 +34,8 @@ static void add_panels(vec *out, size_t out_stride, int rows, const float *in, s
     }
 }
 
-/* The adapter of the row, if it changes this matrix, and how many rows before `end` share it. */
+/* The row's adapter, or NULL if it has no delta for this matrix. Sets `rows` to the length of the run
+ * of rows, up to `end`, that use the same slot. */
 static const lora_t *adapter_run(const op_t *op, int row, int end, int *rows) {
     const int slot = op->slots[row];
     for (*rows = 1; row + *rows < end && op->slots[row + *rows] == slot;) ++*rows;

@@ -8,7 +8,7 @@
 #pragma once
 #include "lora.h"
 
-#define ITEM_PANELS 4            /* cpu_packing.py pads matrices to a multiple of this */
+#define ITEM_PANELS 4            /* packing.py pads matrices to a multiple of this */
 #define ROW_BLOCK_BYTES 196608   /* the input rows of an item stay in the L2 cache */
 
 /* Writes, or adds, one vector of outputs. The last one of a row may be partial. */
@@ -47,7 +47,7 @@ static void finish_tile(const op_t *op, const vec *sums, int row, int rows, int 
     }
 }
 
-/* `ahead` is memory to prefetch for each panel, advancing by `ahead_step` bytes an input. */
+/* `ahead` is memory to prefetch for each panel, advancing by `ahead_step` bytes for each input. */
 INLINE void multiply_tile(const op_t *op, int row, int rows, int panel, int panels, int dtype,
                           const char *ahead, size_t ahead_step) {
     const size_t depth = op->in_width, step = 2 * LANES * size_of(dtype), stride = depth * step;
@@ -66,7 +66,7 @@ INLINE void multiply_tile(const op_t *op, int row, int rows, int panel, int pane
     finish_tile(op, result, row, rows, panel, panels);
 }
 
-/* As many panels as the registers hold sums for. */
+/* The most panels whose sums, for this many rows, fit in registers. */
 INLINE int panels_for(int rows) {
     int fit = SUM_REGISTERS / (2 * rows);
     return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
@@ -100,10 +100,10 @@ static int column_items(const op_t *op) {
     return CEIL_DIV(op->out_width, ITEM_PANELS * (op->kind == GATED ? LANES : 2 * LANES));
 }
 
-/* Rows an item: whole tiles, and about the same number in every item. */
+/* The rows of one item: whole tiles, and about the same number in every item. */
 static int block_rows(const op_t *op, int rows) {
-    int most = MAX(8 * TILE_ROWS, ROW_BLOCK_BYTES / (4 * op->in_width));
-    int even = CEIL_DIV(rows, CEIL_DIV(rows, most));
+    int max_rows = MAX(8 * TILE_ROWS, ROW_BLOCK_BYTES / (4 * op->in_width));
+    int even = CEIL_DIV(rows, CEIL_DIV(rows, max_rows));
     return CEIL_DIV(even, TILE_ROWS) * TILE_ROWS;
 }
 

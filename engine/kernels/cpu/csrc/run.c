@@ -1,4 +1,4 @@
-/* The entry points: picks an instruction set, and runs operations or draws on a team of threads. */
+/* The entry points: pick an instruction set, and run operations or the sampler on OpenMP threads. */
 #include <omp.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -23,15 +23,15 @@ const isa_t *kvrelay_isa(const char *name) {
     return NULL;
 }
 
-/* Each thread takes a contiguous share of the items, which keeps its reads sequential, and then
- * helps with the others' shares. `counters` has one cursor for each share, then the items done. */
-static void share_items(const isa_t *isa, const op_t *op, const step_t *step, counter_t *counters,
-                        int threads, int self, float *scratch) {
+/* Work stealing: each thread runs its own contiguous range of items, which keeps its reads sequential,
+ * then takes items from the other ranges. `counters` has a cursor for each range, then the items done. */
+static void run_op(const isa_t *isa, const op_t *op, const step_t *step, counter_t *counters,
+                   int threads, int self, float *scratch) {
     int items = isa->count_items(op, step), finished = 0;
     for (int i = 0; i < threads; i++) {
-        int share = (self + i) % threads;
-        int first = (int64_t)items * share / threads, end = (int64_t)items * (share + 1) / threads;
-        atomic_int *cursor = &counters[share].value;
+        int owner = (self + i) % threads;
+        int first = (int64_t)items * owner / threads, end = (int64_t)items * (owner + 1) / threads;
+        atomic_int *cursor = &counters[owner].value;
         while (first + atomic_load(cursor) < end) {
             int item = first + atomic_fetch_add(cursor, 1);
             if (item >= end) break;
@@ -39,7 +39,7 @@ static void share_items(const isa_t *isa, const op_t *op, const step_t *step, co
             finished++;
         }
     }
-    /* Wait for the work, not for the threads: one that has lost its core holds nobody up. */
+    /* Wait for the items, not at a barrier, so that an idle, descheduled thread delays no other. */
     atomic_int *done = &counters[threads].value;
     if (finished) atomic_fetch_add(done, finished);
     for (int spins = 0; atomic_load(done) < items; spins++) {
@@ -62,22 +62,21 @@ int kvrelay_run(const isa_t *isa, const op_t *ops, int count, const step_t *step
     {
         int self = omp_get_thread_num();
         for (int i = 0; i < count; i++)
-            share_items(isa, &ops[i], step, counters + i * (threads + 1), threads, self,
-                        scratch + self * floats);
+            run_op(isa, &ops[i], step, counters + i * (threads + 1), threads, self, scratch + self * floats);
     }
     free(counters);
     return 0;
 }
 
-/* Gives each draw its token. Returns 0, or -1 if memory ran out. */
-int kvrelay_sample(const isa_t *isa, const float *logits, int vocabulary, const sample_request_t *draws,
+/* Samples a token for each request. Returns 0, or -1 if memory ran out. */
+int kvrelay_sample(const isa_t *isa, const float *logits, int vocabulary, const sample_request_t *requests,
                    int count, int32_t *tokens, int threads) {
-    size_t floats = 2 * (size_t)(vocabulary / STRETCH + 1) * STRETCH;
+    size_t floats = 2 * (size_t)(vocabulary / SEGMENT + 1) * SEGMENT;
     float *scratch = aligned_alloc(64, threads * floats * sizeof(float));
     if (!scratch) return -1;
 #pragma omp parallel for num_threads(threads) schedule(dynamic) if (count > 1)
     for (int i = 0; i < count; i++)
-        tokens[i] = isa->sample_row(logits + (size_t)draws[i].row * vocabulary, vocabulary, &draws[i],
+        tokens[i] = isa->sample_row(logits + (size_t)requests[i].row * vocabulary, vocabulary, &requests[i],
                                     scratch + omp_get_thread_num() * floats);
     free(scratch);
     return 0;

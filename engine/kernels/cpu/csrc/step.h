@@ -9,13 +9,13 @@ enum op_kind {
     LORA_SHRINK, ROUTE, SORT, GATHER, COMBINE
 };
 
-/* One adapter's change to a matrix, as two packed matrices. A rank of 0 is no change. */
+/* One LoRA adapter's delta to a matrix, as two packed matrices. A rank of 0 means no delta. */
 typedef struct {
     const void *down, *up;
     int64_t rank;
 } lora_t;
 
-/* One of a row's experts. */
+/* One of a row's top-k experts. `place` is the row's index among the rows grouped by expert. */
 typedef struct {
     int32_t expert, place;
     float weight;
@@ -24,20 +24,20 @@ typedef struct {
 /* One operation of a model, over float32 rows. */
 typedef struct {
     int32_t kind;
-    int32_t sampled_only; /* works on the rows that sample, not on all of the step's rows */
+    int32_t sampled_only; /* whether it works on the sampled rows, not on all of the step's rows */
     int32_t in_width, out_width;
-    int32_t count; /* a window's keys, heads to normalise, a row's routes, or a shrunk row's width */
+    int32_t count; /* by kind: the sliding window, the heads to normalise, top-k, or `shrunk`'s width */
     int32_t experts, normalized;
     float eps;
     float *in, *out;
-    void *weight; /* a packed matrix, one for each expert, a norm's scale, or a layer of the pool */
+    void *weight; /* a packed matrix, the experts' addresses, a norm's scale, or a KV cache layer */
     const float *bias;
     const float *rotary; /* for each position: head_dim / 2 cosines, then as many sines */
     const lora_t *adapters; /* by slot */
-    const int32_t *slots;       /* each row's, or -1 */
-    float *shrunk;
+    const int32_t *slots;   /* each row's LoRA slot, or -1 */
+    float *shrunk;          /* each row times its adapter's `down` */
     route_t *routes;
-    int32_t *starts; /* each expert's first grouped row, and then their number */
+    int32_t *starts; /* each expert's first grouped row, and then the number of grouped rows */
 } op_t;
 
 /* The model's shape, and one step's batch as batch.py describes it. */
@@ -47,15 +47,15 @@ typedef struct {
     const int32_t *tokens, *positions, *slots, *row_starts, *table_starts, *tables, *sampled_rows;
 } step_t;
 
-/* One token to sample, from a row of logits whose highest is `peak`, and which has no NaN. */
+/* One token to sample. Its row of logits has no NaN, and its highest logit is `peak`. */
 typedef struct {
     double row, peak, temperature, top_k, top_p, uniform;
 } sample_request_t;
 
-#define STRETCH 256 /* weights that are summed as vectors; a row is padded to a multiple */
+#define SEGMENT 256 /* the sampler sums this many weights in float32; rows are padded to a multiple */
 
-/* The kernels of one instruction set. An operation is cut into items that any thread may take in
- * any order: no sum spans two items, so the thread count cannot change a result. */
+/* The kernels of one instruction set. An operation is cut into work items, which any thread may
+ * take in any order: no sum spans two items, so the thread count cannot change a result. */
 typedef struct {
     int lanes;
     size_t (*scratch_floats)(const step_t *);

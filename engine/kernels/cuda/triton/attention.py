@@ -110,17 +110,17 @@ def prefill_attention(
     queries = tl.load(qkv + row * ((HEADS + 2 * KV_HEADS) * HEAD_DIM) + column, mask, 0)
     outputs, _, totals = _attend_keys(
         queries.to(DOT_TYPE),
-        position + query // GROUP,
-        storage + kv_head * (2 * BLOCK_SIZE * HEAD_DIM),
-        tables + tl.load(table_starts + sequence),
-        _first_key(position, KEY_TILE, WINDOW) if WINDOW > 0 else 0,
-        position + 1,
-        position + tokens,
-        KV_HEADS,
-        HEAD_DIM,
-        BLOCK_SIZE,
-        KEY_TILE,
-        WINDOW,
+        positions=position + query // GROUP,
+        storage=storage + kv_head * (2 * BLOCK_SIZE * HEAD_DIM),
+        table=tables + tl.load(table_starts + sequence),
+        first=_first_key(position, KEY_TILE, WINDOW) if WINDOW > 0 else 0,
+        shared_end=position + 1,
+        end=position + tokens,
+        KV_HEADS=KV_HEADS,
+        HEAD_DIM=HEAD_DIM,
+        BLOCK_SIZE=BLOCK_SIZE,
+        KEY_TILE=KEY_TILE,
+        WINDOW=WINDOW,
     )
     tl.store(out + row * (HEADS * HEAD_DIM) + column, outputs / totals[:, None], mask)
 
@@ -176,17 +176,17 @@ def decode_attention(
     queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_DIM + d, mask, 0)
     outputs, peaks, totals = _attend_keys(
         queries.to(DOT_TYPE),
-        length - 1 + 0 * member,
-        storage + kv_head * (2 * BLOCK_SIZE * HEAD_DIM),
-        table,
-        first + split * span,
-        None,
-        tl.minimum(length, first + (split + 1) * span),
-        KV_HEADS,
-        HEAD_DIM,
-        BLOCK_SIZE,
-        KEY_TILE,
-        WINDOW,
+        positions=length - 1 + 0 * member,
+        storage=storage + kv_head * (2 * BLOCK_SIZE * HEAD_DIM),
+        table=table,
+        first=first + split * span,
+        shared_end=None,
+        end=tl.minimum(length, first + (split + 1) * span),
+        KV_HEADS=KV_HEADS,
+        HEAD_DIM=HEAD_DIM,
+        BLOCK_SIZE=BLOCK_SIZE,
+        KEY_TILE=KEY_TILE,
+        WINDOW=WINDOW,
     )
     totals = tl.maximum(totals, 1e-30)  # A split with no keys gets an output and a weight of 0.
     outputs /= totals[:, None]

@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def embed(tokens, sampled, table, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """A negative token names one that the last step sampled. Grid: rows."""
+    """Token -1 - n stands for the nth token that the previous step sampled. Grid: rows."""
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     token = tl.load(tokens + row)
     token = tl.load(sampled - 1 - token, token < 0, token).to(tl.int64)
@@ -27,7 +27,7 @@ def rms_norm(x, scale, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
 
 @triton.jit
 def norm_heads(qkv, scales, eps, WIDTH: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr):
-    """In place. Grid: rows, heads."""
+    """RMSNorm of each head, in place. Grid: rows, heads."""
     d = tl.arange(0, BLOCK)
     inside, column = d < HEAD_DIM, tl.program_id(1) * HEAD_DIM + d
     head = qkv + tl.program_id(0).to(tl.int64) * WIDTH + column

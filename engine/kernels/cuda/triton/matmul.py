@@ -1,4 +1,4 @@
-"""Triton matmuls for what cuBLAS does badly: a few rows, and rows that differ in their matrix."""
+"""Triton matmuls for what cuBLAS does badly: skinny GEMM (a few rows), and grouped GEMM."""
 
 import triton
 import triton.language as tl
@@ -20,7 +20,10 @@ def skinny_matmul(
     INPUT_TILE: tl.constexpr,
     DOT_TYPE: tl.constexpr,
 ):
-    """Adds to `out` or replaces it. A gated tile alternates gate and up. Grid: tiles of columns."""
+    """Adds to `out` or overwrites it. Grid: column tiles.
+
+    If GATED, a tile's columns alternate between gate and up, and the result is silu(gate) * up.
+    """
     row, k = tl.arange(0, ROW_TILE)[:, None], tl.arange(0, INPUT_TILE)
     # Columns past the end repeat the last one, so that the weights' loads need no mask for them.
     column = tl.minimum(tl.program_id(0) * COLUMN_TILE + tl.arange(0, COLUMN_TILE), OUTPUTS - 1)
@@ -41,10 +44,10 @@ def skinny_matmul(
         sums = gate * tl.sigmoid(gate) * up
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     place = tl.program_id(0) * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
-    real = (row < rows) & (place < WIDTH)
+    mask = (row < rows) & (place < WIDTH)
     if ADD:
-        sums += tl.load(out + row * WIDTH + place, real, 0)
-    tl.store(out + row * WIDTH + place, sums, real)
+        sums += tl.load(out + row * WIDTH + place, mask, 0)
+    tl.store(out + row * WIDTH + place, sums, mask)
 
 
 @triton.jit
@@ -68,7 +71,7 @@ def grouped_matmul(
     """Row r of `out` is row r // REPEATS of `x` times the matrix of r's group.
 
     `order` lists the rows group by group, and `starts` says where each group begins in it. Grid: at
-    least the tiles of rows, of which each group has its own; tiles of columns.
+    least as many as the row tiles, none of which spans two groups; column tiles.
     """
     groups = tl.arange(0, GROUP_TILE)
     firsts = tl.load(starts + groups, groups < GROUPS, 0).to(tl.int32)
@@ -80,8 +83,8 @@ def grouped_matmul(
         return
     tile = tl.program_id(0) - tl.sum(tl.where(before, tiles, 0))
     place = tl.load(starts + group) + tile * ROW_TILE + tl.arange(0, ROW_TILE)
-    real = place < tl.load(starts + group + 1)
-    row, k = tl.load(order + place, real, 0).to(tl.int64)[:, None], tl.arange(0, INPUT_TILE)
+    mask = place < tl.load(starts + group + 1)
+    row, k = tl.load(order + place, mask, 0).to(tl.int64)[:, None], tl.arange(0, INPUT_TILE)
     column = (tl.program_id(1) * COLUMN_TILE + tl.arange(0, COLUMN_TILE))[None, :]
     weight = stack + (group.to(tl.int64) * OUTPUTS + tl.minimum(column, OUTPUTS - 1)) * INPUTS
     x += row // REPEATS * INPUTS + k[None, :]
@@ -91,7 +94,7 @@ def grouped_matmul(
         values = tl.load(x + start, inside[None, :], 0).to(DOT_TYPE)
         weights = tl.load(weight + start + k[:, None], inside[:, None], 0).to(DOT_TYPE)
         sums = tl.dot(values, weights, sums, input_precision="ieee")
-    written = real[:, None] & (column < OUTPUTS)
+    written = mask[:, None] & (column < OUTPUTS)
     if ADD:
         sums += tl.load(out + row * OUTPUTS + column, written, 0).to(tl.float32)
     tl.store(out + row * OUTPUTS + column, sums, written)

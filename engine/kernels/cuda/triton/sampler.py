@@ -1,4 +1,8 @@
-"""`engine.sampler` as one Triton kernel, which neither sorts nor waits for the host."""
+"""engine/sampling/reference.py as one Triton kernel, which neither sorts nor waits for the host.
+
+A token's weight is its unnormalised probability. Top-k and top-p each find a floor, the lowest
+logit that they keep, by bisection.
+"""
 
 import triton
 import triton.language as tl
@@ -30,8 +34,8 @@ def _survey(logits, floor, peak, scale, VOCABULARY: tl.constexpr, TILE: tl.const
 
 @triton.jit
 def _raise_floor(logits, floor, peak, scale, wanted, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
-    """The highest floor that keeps the wanted weight. Both ends of the bisection move to real
-    logits, so it ends as soon as none is left between them."""
+    """The highest floor that keeps the `wanted` weight. Both bounds of the bisection snap to actual
+    logits, so the search ends as soon as no logit lies between them."""
     ceiling = peak
     while floor < ceiling:
         middle = 0.5 * floor + 0.5 * ceiling
@@ -44,7 +48,7 @@ def _raise_floor(logits, floor, peak, scale, wanted, VOCABULARY: tl.constexpr, T
 
 @triton.jit
 def _token_at(logits, floor, peak, scale, target, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
-    """The last token that has a weight, and no more than `target` of weight before it."""
+    """Inverse CDF: the last kept token with at most `target` of weight before it."""
     found, before_found, before = 0, 0.0, 0.0
     for start in range(0, VOCABULARY, TILE):
         mass = tl.sum(_weights(_load(logits, start, VOCABULARY, TILE), floor, peak, scale))
@@ -59,7 +63,10 @@ def _token_at(logits, floor, peak, scale, target, VOCABULARY: tl.constexpr, TILE
 
 @triton.jit
 def sample(logits, settings, out, VOCABULARY: tl.constexpr, TILE: tl.constexpr):
-    """A row of `settings` is temperature (0: greedy), top-k, top-p and a uniform. Grid: rows."""
+    """A row of `settings` is temperature (0 is greedy), top-k, top-p and a uniform random number.
+
+    Grid: rows.
+    """
     row = tl.program_id(0).to(tl.int64)
     logits, settings = logits + row * VOCABULARY, settings + 4 * row
     temperature, top_k, top_p = tl.load(settings), tl.load(settings + 1), tl.load(settings + 2)
