@@ -48,7 +48,7 @@ class ModelConfig:
     family: Family = FAMILIES["llama"]
     prefix: str = "model"
     windows: tuple[int, ...] = ()  # each layer's sliding window; empty if no layer has one
-    moe: MoEConfig | None = None
+    mixture: MoEConfig | None = None
 
     def rotary_table(self, positions: int) -> torch.Tensor:
         angles = torch.outer(torch.arange(positions).float(), torch.tensor(self.rope_frequencies))
@@ -134,7 +134,7 @@ def reduce_config(hf_config: Any) -> ModelConfig:
         family=family,
         prefix=TEXT_PREFIXES.get(hf_config.model_type, "model"),
         windows=windows if any(windows) else (),
-        moe=_moe_config(config, family.experts.size_key) if family.experts else None,
+        mixture=_moe_config(config, family.experts.size_key) if family.experts else None,
     )
 
 

@@ -74,7 +74,7 @@ class WeightLoader:
         keys = Span.of(config.kv_heads, self._kv_heads, unit=config.head_dim)
         qkv = {f"{attention}.{it}_proj": queries if it == "q" else keys for it in "qkv"}
         output = {f"{attention}.o_proj": self._hidden}
-        sparse = config.moe and index in config.moe.layers
+        sparse = config.mixture and index in config.mixture.layers
         return Layer(
             attention_norm=self._norm(f"{prefix}.input_layernorm"),
             qkv=matrix(self._hidden, qkv, biased=config.attention_bias or config.family.qkv_bias),
@@ -105,7 +105,7 @@ class WeightLoader:
         )
 
     def _experts(self, layer: str) -> Experts:
-        moe, names = self._config.moe, self._config.family.experts
+        moe, names = self._config.mixture, self._config.family.experts
         assert moe and names
         hidden, inner, read = self._hidden, self._inner(moe.inner_size), self.projections.weights
         prefix, count = f"{layer}.{names.block}", moe.experts

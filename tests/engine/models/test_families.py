@@ -76,6 +76,14 @@ def test_a_family_is_accurate_and_bit_identical_in_16_bits(family, library, kind
     cpu_checks.is_bit_identical(library, family(kind), torch.bfloat16, seed=0)
 
 
+@pytest.mark.parametrize(
+    ("kind", "released"), [("qwen2", "f7f6323f1eb60f59"), ("mixtral", "98d0fa24b37a9ca6")]
+)
+def test_an_architecture_keeps_its_released_fingerprint(family, kind, released):
+    """Otherwise servers of two versions refuse each other. Renaming a config field changes it."""
+    assert load(family(kind)).fingerprint["architecture"] == released
+
+
 def test_the_chosen_experts_weights_are_scaled_only_if_the_model_says_so(tmp_path):
     folder = save_family(tmp_path, "qwen3_moe", norm_topk_prob=True, decoder_sparse_step=3)
     assert error_beside_transformers(load(folder).worker, folder) < 1e-4
