@@ -11,7 +11,7 @@ from engine.kernels.interface import LoRAWeights, Matrix, Runner
 from engine.kv_cache.push import PushTable
 from engine.kv_cache.storage import KVStorage
 from engine.plan import Chunk, PushChunk, SampledTokens
-from engine.sampling import logprobs
+from engine.sampling import logprobs, sampler
 from kvrelay.logits import LogitsProcessor
 
 # Sends a step to the other TP ranks, before this rank runs it.
@@ -53,14 +53,14 @@ class Worker:
             if chunk.readout:
                 taken = slice(row, row := row + len(chunk.readout.rows))
                 source = logits if chunk.readout.logprobs_params else self._runner.states
-                logprobs.read(chunk.readout, source[taken])
+                logprobs.fill_readout(chunk.readout, source[taken])
             rows += [row] * len(chunk.sample_requests)
             row += bool(chunk.sample_requests)
         if rows != list(range(len(logits))):
             logits = logits[rows]
         requests = [request for chunk in chunks for request in chunk.sample_requests]
         if not all(request.sampling.plain for request in requests):
-            return logprobs.pick(logits, requests, self._runner.sample, self._processors)
+            return sampler.sample_tokens(logits, requests, self._runner.sample, self._processors)
         return self._runner.sample(logits, requests)
 
     def execute(self, chunks: list[Chunk], broadcast: BroadcastStep | None = None) -> list[int]:

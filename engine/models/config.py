@@ -90,7 +90,7 @@ def read_config(checkpoint: Checkpoint) -> Any:
     return config
 
 
-def why_not_native(hf_config: Any) -> str:
+def why_not_tuned(hf_config: Any) -> str:
     """Why the model needs the transformers back end, or "" if llama.py can run it."""
     config = hf_config.get_text_config() if hf_config.model_type in TEXT_PREFIXES else hf_config
     if config.model_type not in FAMILIES:
@@ -103,7 +103,7 @@ def why_not_native(hf_config: Any) -> str:
 
 
 def reduce_config(hf_config: Any) -> ModelConfig:
-    """For a native family. Raises `ValueError` if the config contradicts itself."""
+    """For a tuned family. Raises `ValueError` if the config contradicts itself."""
     config = hf_config.get_text_config()
     family, rope = FAMILIES[config.model_type], dict(config.rope_parameters)
     head_dim, layers = _head_dim(config), config.num_hidden_layers

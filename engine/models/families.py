@@ -1,4 +1,4 @@
-"""The native families, which llama.py runs, each as its differences from Llama."""
+"""The tuned families, which llama.py runs, each as its differences from Llama."""
 
 from dataclasses import dataclass
 

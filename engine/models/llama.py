@@ -1,4 +1,4 @@
-"""Llama's forward pass, which all native families share. families.py lists how they differ."""
+"""Llama's forward pass, which all tuned families share. families.py lists how they differ."""
 
 from engine.distributed.tp_group import TPGroup
 from engine.kernels.interface import Experts, Kernels, Ops, Rows

@@ -1,4 +1,4 @@
-"""Builds the model that a checkpoint holds: a native family, or else the transformers back end."""
+"""Builds the model that a checkpoint holds: a tuned family, or else the transformers back end."""
 
 import logging
 from array import array
@@ -15,7 +15,7 @@ from engine.kernels.interface import Kernels, Model
 from engine.kernels.reference import ReferenceRunner
 from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models.checkpoint import Checkpoint
-from engine.models.config import read_config, reduce_config, why_not_native
+from engine.models.config import read_config, reduce_config, why_not_tuned
 from engine.models.families import TEXT_PREFIXES
 from engine.models.llama import Llama
 from engine.models.projections import LoRATarget
@@ -51,7 +51,7 @@ def build_model(
     hf_config = read_config(checkpoint)
     context = _context_length(hf_config, max_model_len)
     try:
-        if why := why_not_native(hf_config):
+        if why := why_not_tuned(hf_config):
             if tp_group.shard.ranks > 1 or hf_config.model_type in TEXT_PREFIXES:
                 what = "--tensor-parallel" if tp_group.shard.ranks > 1 else "a model with images"
                 raise ValueError(f"{what} needs a tuned family, but {why}")

@@ -1,4 +1,4 @@
-"""Runs a model of no native family: transformers' own code, with kvrelay's paged attention."""
+"""Runs a model of no tuned family: transformers' own code, with kvrelay's paged attention."""
 
 from dataclasses import dataclass, field
 from functools import partial

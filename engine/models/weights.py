@@ -1,4 +1,4 @@
-"""Loads one TP rank's shard of a native model's weights, in the layout of its kernels."""
+"""Loads one TP rank's shard of a tuned model's weights, in the layout of its kernels."""
 
 from dataclasses import dataclass
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from common.settings import EngineSettings
-from engine.startup import load_model
 
 pytestmark = pytest.mark.gpu
 
@@ -13,11 +12,17 @@ pytestmark = pytest.mark.gpu
 def test_kv_crosses_from_one_cuda_pool_to_another(tiny, transport):
     pytest.importorskip("libucx" if transport == "ucx" else "grpc")
     from engine.messages import JobInput, Reserve, Run
-    from tests.engine.kv_cache.test_split_identity import SAMPLING, command, run, split_logits
+    from tests.engine.kv_cache.test_split_identity import (
+        SAMPLING,
+        command,
+        load_engine,
+        run,
+        split_logits,
+    )
     from tests.kv_transfer.pairs import connected
 
     settings, prompt = EngineSettings(tiny, device="cuda", kv_blocks=32), list(range(200))
-    prefill, decode, local = (load_model(settings) for _ in range(3))
+    prefill, decode, local = (load_engine(settings) for _ in range(3))
 
     async def split():
         async with connected(transport, prefill.worker.storage, decode.worker.storage) as pair:

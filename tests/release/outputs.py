@@ -43,9 +43,17 @@ def read_outputs(prefill, model, folder, api_key):
     status = run_command("status", port_flag(prefill), "--json", environment=environment)
     # The limits are so loose that the plan finds a layout on the busiest machine.
     plan = run_command(
-        *("plan", f"--model={model}", "--device=cpu", "--kv-blocks=512", "--json", "--rate=1"),
-        *("--requests=10", "--prompt-tokens=16", "--output-tokens=4"),
-        *("--first-token-limit=1000", "--gap-limit=1000"),
+        "plan",
+        f"--model={model}",
+        "--device=cpu",
+        "--kv-blocks=512",
+        "--json",
+        "--rate=1",
+        "--requests=10",
+        "--prompt-tokens=16",
+        "--output-tokens=4",
+        "--first-token-limit=1000",
+        "--gap-limit=1000",
     )
     outputs = {
         "bench --json": _describe(bench),

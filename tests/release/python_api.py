@@ -12,8 +12,16 @@ import kvrelay
 
 # Of the special methods, only these are part of how a program uses a class.
 SPECIAL_METHODS = (
-    *("__enter__", "__exit__", "__aenter__", "__aexit__"),
-    *("__iter__", "__aiter__", "__call__", "__getattr__", "__getitem__", "__len__"),
+    "__enter__",
+    "__exit__",
+    "__aenter__",
+    "__aexit__",
+    "__iter__",
+    "__aiter__",
+    "__call__",
+    "__getattr__",
+    "__getitem__",
+    "__len__",
 )
 
 

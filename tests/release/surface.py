@@ -17,8 +17,11 @@ from tests.release.secret_variables import SECRETS, read_secret_variables
 from tests.release.settings import read_settings
 
 SERVER_FLAGS = (
-    *(f"--served-model-name={MODEL_NAME}", "--kv-blocks=256"),
-    *("--vllm-metrics", "--log-format=json", "--log-requests"),
+    f"--served-model-name={MODEL_NAME}",
+    "--kv-blocks=256",
+    "--vllm-metrics",
+    "--log-format=json",
+    "--log-requests",
 )
 SAMPLE_PORT = re.compile(r"(?<=:)\d+")
 

@@ -1,4 +1,4 @@
-"""The CPU back end and its runners. A native model's whole step is one call into C."""
+"""The CPU back end and its runners. A tuned model's whole step is one call into C."""
 
 from collections.abc import Iterable, Mapping, Sequence
 

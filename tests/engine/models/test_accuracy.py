@@ -4,6 +4,7 @@ import torch
 from common.settings import EngineSettings
 from engine.messages import JobInput, Reserve, Reserved, Run
 from engine.sampling.params import SamplingParams
+from engine.scheduler.scheduler import Scheduler
 from engine.startup import load_model
 from serving.tokenizer import Tokenizer
 from tests.models import SMOL_135M, SMOL_360M, true_logits
@@ -19,7 +20,7 @@ QUESTIONS = [
 @pytest.mark.parametrize("name", [SMOL_135M, pytest.param(SMOL_360M, marks=pytest.mark.weights)])
 def test_no_greedy_token_is_a_quarter_nat_below_the_float32_best(name):
     model = load_model(EngineSettings(name, kv_blocks=64, device="cpu"))
-    scheduler, tokenizer = model.scheduler, Tokenizer(model.folder)
+    scheduler, tokenizer = Scheduler(model.info.scheduler), Tokenizer(model.info.folder)
     chats = [tokenizer.render_chat([{"role": "user", "content": text}]) for text in QUESTIONS]
     prompts = [tokenizer.encode(chat, add_special_tokens=False) for chat in chats]
     outputs = [[] for _ in prompts]

@@ -1,4 +1,4 @@
-"""Every family, native or through transformers, alone and under adapters."""
+"""Every family, tuned or through transformers, alone and under adapters."""
 
 import functools
 import json
@@ -63,9 +63,9 @@ def error_beside_transformers(worker, folder, adapters=("",)):
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_family_gives_transformers_logits_on_the_c_and_reference_kernels(family, kind):
-    native = load(folder := family(kind)).worker
+    tuned = load(folder := family(kind)).worker
     assert isinstance(native._runner._model, Llama)
-    assert error_beside_transformers(native, folder) < 1e-4
+    assert error_beside_transformers(tuned, folder) < 1e-4
     plain = make_worker(folder, ReferenceKernels(CPU, torch.float32), torch.float32)
     assert error_beside_transformers(plain, folder) < 1e-4
 
