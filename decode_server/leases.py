@@ -43,6 +43,9 @@ class LeaseTable:
         self._release_blocks, self._timeout_s = release_blocks, timeout_s
         self._fencing = Tasks()
 
+    def add(self, lease: Lease) -> None:
+        self.leases[lease.job_id] = lease
+
     def grant(self, lease: Lease, blocks: list[int]) -> None:
         lease.blocks, lease.writable = blocks, bool(blocks)
         self._filling |= dict.fromkeys(blocks, lease)

@@ -15,7 +15,7 @@ from common.rpc import failures_as_status
 from common.settings import DecodeSettings
 from decode_server.leases import LeaseTable, Revoked
 from decode_server.receivers import Receivers
-from decode_server.stage_stream import HungUp, Mail, StageHandler
+from decode_server.stage_stream import HungUp, InboxItem, StageHandler
 from decode_server.state import NodeState
 from decode_server.token_feed import TokenFeedWriter
 from engine.models.lora import MAX_BYTES, AdapterFiles
@@ -59,7 +59,7 @@ class DecodeServer:
         self._ticker = asyncio.create_task(self._tick())
 
     async def Relay(self, requests: AsyncIterator[pb.RelayRequest], context: Any) -> None:
-        inbox: asyncio.Queue[Mail] = asyncio.Queue()
+        inbox: asyncio.Queue[InboxItem] = asyncio.Queue()
         reader = asyncio.create_task(_forward(requests, inbox))
         try:
             async with failures_as_status(context):
@@ -71,7 +71,7 @@ class DecodeServer:
                         ).run()
                 except RequestFailure as failure:
                     # With `linger`, the reason goes in the stream and the prefill server closes it.
-                    # grpcio would replace our status if a write of theirs crossed it.
+                    # If we closed it during their write, grpcio would report that, not our status.
                     if not allocate.linger:
                         raise
                     ended = pb.Ended(reason=failure.reason, message=str(failure))
@@ -181,7 +181,7 @@ class DecodeServer:
         for lease in leases.values():
             lease.notify(Revoked("it is shutting down"))
 
-    async def _read_allocate(self, inbox: asyncio.Queue[Mail]) -> pb.Allocate:
+    async def _read_allocate(self, inbox: asyncio.Queue[InboxItem]) -> pb.Allocate:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._settings.lease_timeout):
                 first = await inbox.get()
@@ -195,7 +195,9 @@ class DecodeServer:
             self._node.leases.tick(asyncio.get_running_loop().time())
 
 
-async def _forward(requests: AsyncIterator[pb.RelayRequest], inbox: asyncio.Queue[Mail]) -> None:
+async def _forward(
+    requests: AsyncIterator[pb.RelayRequest], inbox: asyncio.Queue[InboxItem]
+) -> None:
     try:
         async for request in requests:
             inbox.put_nowait(request)

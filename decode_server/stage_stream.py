@@ -40,7 +40,7 @@ class GrammarCompiled:
     pass
 
 
-Mail = pb.RelayRequest | HungUp | Checked | GrammarCompiled | messages.Event | Revoked | Tick
+InboxItem = pb.RelayRequest | HungUp | Checked | GrammarCompiled | messages.Event | Revoked | Tick
 Send = Callable[[pb.RelayResponse], Awaitable[None]]
 
 
@@ -48,7 +48,7 @@ class StageHandler:
     """Everything but tokens comes to one inbox, and is handled in order. Tokens go to the feed."""
 
     def __init__(
-        self, node: NodeState, request: pb.Allocate, *, inbox: asyncio.Queue[Mail], send: Send
+        self, node: NodeState, request: pb.Allocate, *, inbox: asyncio.Queue[InboxItem], send: Send
     ) -> None:
         check_allocate(node, request)
         self._node, self._request, self._inbox, self._send = node, request, inbox, send
@@ -79,7 +79,7 @@ class StageHandler:
             renewed_at=self._clock(),
             facts=facts,
         )
-        node.leases.leases[lease.job_id] = lease
+        node.leases.add(lease)
         tracer, reason = node.telemetry.tracer, 0
         span = Span() if request.probe else tracer.begin("kvrelay.lease", request.traceparent)
         try:
@@ -108,7 +108,8 @@ class StageHandler:
         except CallRejected as error:
             self._inbox.put_nowait(messages.Rejected(str(error)))
         except RequestFailure as failure:
-            self._inbox.put_nowait(messages.Failed(str(failure)))
+            if self._node.engine.live:  # A dead engine has already failed the job.
+                self._inbox.put_nowait(messages.Failed(str(failure)))
         else:
             self._inbox.put_nowait(GrammarCompiled())
 
@@ -129,24 +130,25 @@ class StageHandler:
         if isinstance(event, (messages.Token, messages.BeamStep)):
             choice = event.choice if isinstance(event, messages.Token) else 0
             self._feed.add(self._tags[choice], event, self._event_bytes)
-            self._quiet &= self._feed.backed_up  # A backlog is no sign of life.
+            # Tokens stand in for heartbeats, unless the feed is backed up.
+            self._quiet &= self._feed.backed_up
         else:
             self._inbox.put_nowait(event)
 
-    async def _handle(self, lease: Lease, mail: Mail) -> bool:
+    async def _handle(self, lease: Lease, item: InboxItem) -> bool:
         """Returns False when the stream is over."""
-        match mail:
+        match item:
             case pb.RelayRequest():
                 lease.renewed_at = self._clock()
-                return await self._handle_message(lease, mail)
+                return await self._handle_message(lease, item)
             case Tick():
                 await self._tick(lease)
             case GrammarCompiled():
                 self._receive(lease)
             case messages.Reserved():
-                await self._grant(lease, mail)
+                await self._grant(lease, item)
             case Checked():
-                await self._load(lease, mail.intact)
+                await self._load(lease, item.intact)
             case messages.Preempted():
                 self._node.telemetry.preemptions.inc()
                 await self._send(pb.RelayResponse(evicted=pb.Evicted()))
@@ -154,11 +156,11 @@ class StageHandler:
             case messages.NoRoom():
                 raise RequestFailure(errors.ERROR_REASON_NODE_FULL, "it is full")
             case messages.Rejected():
-                raise RequestFailure(errors.ERROR_REASON_SAMPLING_FAILED, mail.cause)
+                raise RequestFailure(errors.ERROR_REASON_SAMPLING_FAILED, item.cause)
             case messages.Failed():
-                raise RequestFailure(errors.ERROR_REASON_INTERNAL, f"engine failed: {mail.cause}")
+                raise RequestFailure(errors.ERROR_REASON_INTERNAL, f"engine failed: {item.cause}")
             case Revoked():
-                raise RequestFailure(errors.ERROR_REASON_LEASE_LOST, mail.cause)
+                raise RequestFailure(errors.ERROR_REASON_LEASE_LOST, item.cause)
             case HungUp():
                 return False
         return True
@@ -232,6 +234,7 @@ class StageHandler:
         check_generate(self._node, self._request, message)
         outputs = {choice.index: list(choice.token_ids) for choice in message.choices}
         self._feed = self._node.feeds[message.feed_id]
+        # Beam steps go under key 0, whichever choices remain.
         self._tags = {0: message.tags[0]} | dict(zip(outputs, message.tags, strict=True))
         run = messages.Run(
             lease.job_id,

@@ -1,4 +1,4 @@
 """The inference engine: scheduler, KV cache, models, kernels and sampling.
 
-Servers use it only through `engine.client.EngineClient`.
+Servers reach the scheduler and the worker only through `engine.client.EngineClient`.
 """

@@ -67,7 +67,11 @@ class Batch:
         spans = [(it.start, len(it.rows)) for it in self.input_embeddings]
         arrays = [getattr(self, name) for name in (*ARRAYS, "adapters")]
         arrays += [it.rows for it in self.input_embeddings]
-        header = {"needs_states": self.needs_states, "copies": self.copies, "given": spans}
+        header = {
+            "needs_states": self.needs_states,
+            "copies": self.copies,
+            "input_embeddings": spans,
+        }
         return header, [it.tobytes() for it in arrays]
 
     @classmethod
@@ -76,7 +80,7 @@ class Batch:
         for name in (*ARRAYS, "adapters"):
             setattr(batch, name, array("i", next(remaining)))
         batch.needs_states, batch.copies = header["needs_states"], header["copies"]
-        for (start, rows), data in zip(header["given"], remaining, strict=True):
+        for (start, rows), data in zip(header["input_embeddings"], remaining, strict=True):
             batch.input_embeddings.append(
                 InputEmbeddings(start, np.frombuffer(data, np.float32).reshape(rows, -1).copy())
             )

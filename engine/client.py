@@ -1,4 +1,4 @@
-"""`EngineClient`: a server's only way to its engine. Plain-data commands in, outputs back."""
+"""`EngineClient`: a server's way to its engine's scheduler. Commands and outputs are plain data."""
 
 import asyncio
 import contextlib
@@ -10,10 +10,10 @@ from typing import Any
 from common.errors import RequestFailure
 from common.observability.metrics import MetricsSnapshot
 from engine import control
-from engine.broadcast import Broadcast
 from engine.config import SchedulerConfig
 from engine.control import AdapterInfo, ControlCommand, Reply
-from engine.messages import Event, Failed, JobCommand, PinSession, Rejected, Release
+from engine.event_stream import EventStream
+from engine.messages import Event, Failed, JobCommand, PinSession, Rejected, Release, UnpinSession
 from engine.output import CacheEvent, Emit, EngineOutput, EngineStats, StepStats
 from engine.watchdog import CHECK_INTERVAL_S, StepWatchdog
 from kvrelay.v1.errors_pb2 import ERROR_REASON_INTERNAL
@@ -40,7 +40,7 @@ class EngineClient:
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self.config, self.stats = config, EngineStats()
-        self.step_events, self.cache_events = Broadcast[StepStats](), Broadcast[CacheEvent]()
+        self.step_events, self.cache_events = EventStream[StepStats](), EventStream[CacheEvent]()
         self.last_step_at = self._loop.time()
         self.paused, self._may_pause = False, True
         self.died: asyncio.Future[str] = self._loop.create_future()
@@ -90,7 +90,7 @@ class EngineClient:
         return pin_id
 
     def unpin_session(self, pin_id: int) -> None:
-        self.send(Release(pin_id))
+        self.send(UnpinSession(pin_id))
 
     async def compile_grammar(self, grammar: str) -> int:
         """Returns an id for `Run`, which the caller must `discard`. Raises `CallRejected`."""
@@ -186,7 +186,8 @@ class EngineClient:
         if isinstance(reply, Rejected):
             raise CallRejected(reply.cause)
         if isinstance(reply, Failed):
-            raise RequestFailure(ERROR_REASON_INTERNAL, f"the engine failed: {reply.cause}")
+            message = reply.cause if self.live else f"the engine failed: {reply.cause}"
+            raise RequestFailure(ERROR_REASON_INTERNAL, message)
         return reply.result
 
     def _post(self, output: EngineOutput) -> None:

@@ -42,7 +42,7 @@ class Executor:
         return True
 
     def remove_adapter(self, digest: str) -> None:
-        # Rebuilding the GPU's stacked weights takes memory. Without it, the adapter keeps its slot.
+        # Removal reallocates the GPU's stacked LoRA weights. On OOM, the adapter keeps its slot.
         with contextlib.suppress(torch.OutOfMemoryError):
             self._worker.set_adapter(digest, {})
             self._send({"adapter": digest})

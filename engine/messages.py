@@ -85,7 +85,7 @@ class Reserve:
 
     job_id: int
     input: JobInput
-    resumed: bool = False  # Its output has begun, so it goes before the waiting prompts.
+    front_of_queue: bool = False  # for a request whose output has begun, and for a probe
     priority: int = 0
     readout: PromptReadout | None = None
     pin_id: int | None = None  # the `PinSession` that keeps its blocks when it ends
@@ -103,7 +103,12 @@ class Receive:
 class PinSession:
     """Opens a pin for a session's blocks. They are unpinned if the pool has no other room."""
 
-    job_id: int
+    pin_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class UnpinSession:
+    pin_id: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -143,12 +148,12 @@ class Stop:
 
 @dataclass(frozen=True, slots=True)
 class Release:
-    """Ends a job in any state, or a `PinSession`, and frees its blocks."""
+    """Ends a job in any state, and frees its blocks."""
 
     job_id: int
 
 
-JobCommand = Reserve | Receive | PinSession | Load | Run | Park | Stop | Release
+JobCommand = Reserve | Receive | PinSession | UnpinSession | Load | Run | Park | Stop | Release
 
 
 @dataclass(frozen=True, slots=True)

@@ -44,7 +44,7 @@ class ResourceTable:
             files = AdapterFiles(command.config, command.weights)
             work = self._adapter_thread.submit(lambda: (self._parse_adapter(files), files))
             self._adapters[command.call_id] = work
-        work.add_done_callback(partial(self._reply, command.call_id))
+        work.add_done_callback(partial(self._reply, command))
 
     def grammar(self, resource_id: int) -> GrammarMatcher | None:
         work = self._grammars.get(resource_id)
@@ -58,15 +58,17 @@ class ResourceTable:
         if work := self._grammars.pop(resource_id, None) or self._adapters.pop(resource_id, None):
             work.cancel()
 
-    def _reply(self, call_id: int, work: Future[Any]) -> None:
+    def _reply(self, command: Prepare, work: Future[Any]) -> None:
         if work.cancelled():
             return
+        call_id = command.call_id
+        bad_input = SamplingError if isinstance(command, CompileGrammar) else ValueError
         reply: Reply = Done()
-        if isinstance(error := work.exception(), (SamplingError, ValueError)):
+        if isinstance(error := work.exception(), bad_input):
             reply = Rejected(str(error))
         elif error:
             log.error("a grammar or an adapter could not be prepared", exc_info=error)
-            reply = Failed("see the server's log")
+            reply = Failed("internal error: see the server's log")
         elif parsed := self.adapter(call_id):
             reply = Done(AdapterInfo(parsed[0].digest, parsed[0].virtual_tokens))
         self._emit(EngineOutput(replies=[(call_id, reply)]))

@@ -42,7 +42,7 @@ DEFAULT_MAX_STALL_TOKENS = {"cpu": 48, "cuda": 2048}
 
 @dataclass(frozen=True, kw_only=True)
 class LoadedModel:
-    """One rank's model. Servers see only `info`."""
+    """One rank's model, with its worker and its TP group."""
 
     info: ModelInfo
     worker: Worker

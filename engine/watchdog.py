@@ -9,7 +9,7 @@ MEMORY_BOUND_ROWS = 16  # A step of up to this many rows takes little longer tha
 class StepWatchdog:
     """The engine marks each iteration of its loop, and its client checks on them.
 
-    Time is counted in checks, not read from a clock, so a pause of the whole process is no stall.
+    A stall is measured in checks, not by the clock, so a pause of the whole process is not one.
     """
 
     def __init__(self) -> None:

@@ -32,7 +32,8 @@ class AdapterSync:
         self._adapters: dict[str, tuple[str, AdapterFiles]] = {}  # name -> (digest, files)
         self._retry_at: dict[tuple[Node, str], float] = {}  # by (node, digest), after a refusal
         self._lost_uploads = Counter[tuple[Node, str]]()  # uploads in a row that lost the node
-        self._missed_drops: dict[tuple[Node, str, str], float] = {}  # (node, name, digest) -> when
+        # Unloads that a node missed: (node, name, digest) -> the time to retry.
+        self._missed_drops: dict[tuple[Node, str, str], float] = {}
         self._clock = asyncio.get_running_loop().time
         self._lock = asyncio.Lock()  # so that a late upload cannot undo an unload
         self._catching_up: asyncio.Task[None] | None = None
@@ -63,7 +64,7 @@ class AdapterSync:
     async def _catch_up(self) -> None:
         while True:
             await asyncio.sleep(REFRESH_INTERVAL_S)
-            # A node that went away may have restarted, so retry at once, unless uploads kill it.
+            # Drop an unusable node's backoff, since it may restart, unless two uploads killed it.
             self._retry_at = {
                 pair: until
                 for pair, until in self._retry_at.items()

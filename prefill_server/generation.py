@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server import lifecycle
-from prefill_server.input.admission import Admission
+from prefill_server.input.request_builder import RequestBuilder
 from prefill_server.output.responses import ResponseWriter, Write
-from prefill_server.registry import Registry
-from prefill_server.request import Emit, Request
+from prefill_server.request import Request, SendUpdate
+from prefill_server.request_table import RequestTable
 from prefill_server.routing.router import Router
 from prefill_server.sessions import Sessions
 from serving.adapters import AdapterRegistry
@@ -24,10 +24,10 @@ MAX_UPSTREAM_S = 3600
 
 
 @dataclass(frozen=True, kw_only=True)
-class Generation:
-    registry: Registry
+class GenerateHandler:
+    request_table: RequestTable
     sessions: Sessions
-    admission: Admission
+    request_builder: RequestBuilder
     router: Router
     adapters: AdapterRegistry
     log_prompts: bool
@@ -36,27 +36,29 @@ class Generation:
         self,
         message: pb.GenerateRequest,
         *,
-        deadline_s: float | None,
+        time_remaining_s: float | None,
         traceparent: str,
         write: Write,
-        run_request: Callable[[Request, Router, Emit], Awaitable[None]] = lifecycle.run_request,
+        run_request: Callable[
+            [Request, Router, SendUpdate], Awaitable[None]
+        ] = lifecycle.run_request,
         one_token_per_message: bool = False,
     ) -> None:
         request_id, upstream_s = message.request_id or uuid.uuid4().hex, None
         timeout_s = message.timeout_ms / 1000 or math.inf
-        if deadline_s is not None:
-            timeout_s = min(timeout_s, deadline_s)
+        if time_remaining_s is not None:
+            timeout_s = min(timeout_s, time_remaining_s)
         if message.HasField("arrival_unix_ms"):  # Another machine's clock may be ahead.
             upstream_s = min(max(0, time.time() - message.arrival_unix_ms / 1000), MAX_UPSTREAM_S)
         session_id = message.session_id
         async with (
-            self.registry.hold(request_id, timeout_s, traceparent) as entry,
+            self.request_table.hold(request_id, timeout_s, traceparent) as entry,
             self.sessions.turn(session_id) if session_id else contextlib.nullcontext() as session,
             contextlib.AsyncExitStack() as held,
         ):
             adapter = held.enter_context(self.adapters.using(message.adapter))
             history = session.history_for(request_id) if session else None
-            request = await self.admission.admit(
+            request = await self.request_builder.build(
                 message,
                 timeline=entry.timeline,
                 request_id=request_id,
@@ -67,7 +69,11 @@ class Generation:
             request.deadline, entry.request = entry.timeline.arrived_at + timeout_s, request
             request.upstream_s, request.traceparent = upstream_s, entry.span.traceparent
             writer = ResponseWriter(
-                request, message, write, self.admission.inputs.vocab_size, one_token_per_message
+                request,
+                message,
+                write,
+                self.request_builder.inputs.vocab_size,
+                one_token_per_message,
             )
 
             async def emit_turn() -> None:
@@ -85,7 +91,7 @@ class Generation:
                     self._log_texts(request)
 
     def _log_texts(self, request: Request) -> None:
-        decode = self.admission.inputs.tokenizer.decode
+        decode = self.request_builder.inputs.tokenizer.decode
         answers = [decode(choice.output, True) for choice in request.output.choices]
         log.info(
             "request %s: prompt %r, answers %r", request.id, decode(request.prompt, True), answers

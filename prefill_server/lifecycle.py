@@ -2,15 +2,14 @@
 
 import asyncio
 
-from prefill_server.request import Emit, Request
-from prefill_server.routing.faults import NodeFault
+from prefill_server.request import Request, SendUpdate
 from prefill_server.routing.placement import Placement, Preemption
 from prefill_server.routing.router import Router
 from prefill_server.routing.stages import Hook, do_nothing, run_stages
 
 
 async def run_request(
-    request: Request, router: Router, emit: Emit, *, before_decode: Hook = do_nothing
+    request: Request, router: Router, emit: SendUpdate, *, before_decode: Hook = do_nothing
 ) -> None:
     """Preemption, drain and failover all place the request again, with its output so far."""
     output, successor = request.output, None
@@ -18,18 +17,17 @@ async def run_request(
         placement, successor = successor or await router.place(request), None
         request.placement = placement
         try:
-            await run_stages(
-                request,
-                placement,
-                after_prefill=emit,
-                before_decode=before_decode,
-                start_guard=router.failover.start_guard,
-            )
-            successor = await _stream(request, placement, router=router, emit=emit)
+            with router.failover.recovering(request, placement):
+                await run_stages(
+                    request,
+                    placement,
+                    after_prefill=emit,
+                    before_decode=before_decode,
+                    start_guard=router.failover.start_guard,
+                )
+                successor = await _stream(request, placement, router=router, emit=emit)
         except Preemption:
             router.note_preemption(request)
-        except NodeFault as fault:
-            router.failover.note_failover(request, placement, fault)
         finally:
             placement.close()
         if not output.finished:
@@ -41,7 +39,7 @@ async def run_request(
 
 
 async def _stream(
-    request: Request, placement: Placement, *, router: Router, emit: Emit
+    request: Request, placement: Placement, *, router: Router, emit: SendUpdate
 ) -> Placement | None:
     """Relays tokens until the request finishes, or moves. Then it returns the new placement."""
     while not request.output.finished:

@@ -1,63 +1,20 @@
 """A request's whole state. With it, the request can be placed again anywhere at any token."""
 
-import logging
 import math
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from common.protocol import head_start_s
 from engine.messages import CacheKeyExtras, InputEmbeddings, Retention
 from engine.sampling.params import SamplingParams
-from prefill_server.chat.output_parser import ParserConfig
+from prefill_server.chat.tool_parser import ParserConfig
 from prefill_server.output.state import OutputState
 from prefill_server.routing.faults import FaultHistory
+from prefill_server.timeline import Timeline
 
 if TYPE_CHECKING:
     from prefill_server.routing.placement import Placement
-
-log = logging.getLogger(__name__)
-
-
-class Stage(NamedTuple):
-    name: str
-    start_s: float  # since the request arrived
-    duration_s: float
-
-
-class Timeline:
-    """Stages follow one another without gaps: entering one ends the one before."""
-
-    def __init__(self, request_id: str, clock: Callable[[], float]) -> None:
-        self.stages: list[Stage] = []
-        self.current = "tokenize"
-        self.arrived_at = self._entered_at = clock()
-        self._request_id, self._clock = request_id, clock
-
-    @property
-    def elapsed_s(self) -> float:
-        return self._clock() - self.arrived_at
-
-    @property
-    def in_stage_s(self) -> float:
-        return self._clock() - self._entered_at
-
-    def enter(self, name: str) -> None:
-        if name == self.current:
-            return
-        now = self._clock()
-        stage = Stage(self.current, self._entered_at - self.arrived_at, now - self._entered_at)
-        log.debug(
-            "request %s: %s took %.1f ms", self._request_id, stage.name, 1e3 * stage.duration_s
-        )
-        self.stages.append(stage)
-        self.current, self._entered_at = name, now
-
-    def resume_queue(self) -> None:
-        """Counts a refused allocation as queueing, so that a long wait stays one stage."""
-        if self.current == "allocate":
-            self.current = "queue"
-            self._entered_at -= self.stages.pop().duration_s
 
 
 @dataclass
@@ -110,7 +67,7 @@ class Request:
         return max(len(self.output.choices), self.sampling.beam_width)
 
     @property
-    def queue_key(self) -> float:
+    def effective_arrival(self) -> float:
         """Arrival time, adjusted for priority. The lowest is placed first and preempted last."""
         return self.timeline.arrived_at - head_start_s(self.priority)
 
@@ -120,4 +77,4 @@ class Request:
 
 
 # Sends the client what is new in its request.
-Emit = Callable[[], Awaitable[None]]
+SendUpdate = Callable[[], Awaitable[None]]

@@ -20,18 +20,18 @@ from load_balancer.discovery import Source
 from load_balancer.fleet import Fleet
 from prefill_server.adapter_sync import AdapterSync
 from prefill_server.chat.tool_formats import choose_tool_format
-from prefill_server.generation import Generation
+from prefill_server.generation import GenerateHandler
 from prefill_server.grpc_api.inference import InferenceService
 from prefill_server.grpc_api.info import InfoReporter
 from prefill_server.grpc_api.phases import PhaseService
-from prefill_server.input.admission import Admission
 from prefill_server.input.grammars import GrammarLoader
 from prefill_server.input.images import ImageProcessor
 from prefill_server.input.limits import RequestLimits
 from prefill_server.input.prompt import PromptProcessor, TokenLimit
+from prefill_server.input.request_builder import RequestBuilder
 from prefill_server.input.sampling_defaults import sampling_defaults
 from prefill_server.openai_api.routes import OpenAiRoutes
-from prefill_server.registry import Registry
+from prefill_server.request_table import RequestTable
 from prefill_server.routing.connections import Connections
 from prefill_server.routing.context import RoutingContext
 from prefill_server.routing.placement_metrics import PlacementMetrics
@@ -75,8 +75,8 @@ class PrefillServer:
     ) -> None:
         self._splits = not settings.local_only
         self._needs_node = not (settings.local_only or settings.fallback)
-        self._registry = Registry(settings.max_requests, core.telemetry)
-        watch_slow_readers(self._registry, settings.slow_reader_timeout)
+        self._request_table = RequestTable(settings.max_requests, core.telemetry)
+        watch_slow_readers(self._request_table, settings.slow_reader_timeout)
         self._context = RoutingContext(
             engine=core.engine,
             ranks=core.ranks,
@@ -95,10 +95,10 @@ class PrefillServer:
         self._fleet = Fleet(peers.source, connections, peers.dialer)
         self.adapter_sync = AdapterSync(self._fleet, connections)
         self._probes = Probes(self._context, connections)
-        generation = Generation(
-            registry=self._registry,
+        generation = GenerateHandler(
+            request_table=self._request_table,
             sessions=Sessions(core.engine, settings.max_sessions),
-            admission=self._build_admission(settings, core, frontend),
+            request_builder=self._new_request_builder(settings, core, frontend),
             router=Router(
                 settings,
                 self._context,
@@ -121,7 +121,7 @@ class PrefillServer:
         )
         self.inference = InferenceService(
             generation=generation,
-            inputs=generation.admission.inputs,
+            inputs=generation.request_builder.inputs,
             server_name=name,
             model_info=info.model_info,
             server_info=info.server_info,
@@ -135,7 +135,7 @@ class PrefillServer:
 
     @property
     def why_not_ready(self) -> str:
-        if self._registry.draining or not self.live:
+        if self._request_table.draining or not self.live:
             return "draining" if self.live else "the engine has failed"
         if self._context.engine.stalled_s >= UNREADY_AFTER_S:
             return "the engine makes no progress"
@@ -146,7 +146,7 @@ class PrefillServer:
         return ""
 
     def metrics_snapshot(self) -> MetricsSnapshot:
-        running, waiting = self._registry.counts()
+        running, waiting = self._request_table.counts()
         snapshot = self._context.engine.metrics_snapshot(
             running=running, waiting=waiting, transferred_bytes=self._context.metrics.sent_bytes
         )
@@ -158,7 +158,7 @@ class PrefillServer:
         return replace(snapshot, usable_nodes=len(usable), nodes_cache_use=use)
 
     def recent_requests(self) -> list[dict[str, str]]:
-        return self._registry.recent()
+        return self._request_table.recent()
 
     async def deep_health_check(self) -> tuple[bool, str]:
         return await self._probes.check(self._fleet.nodes, local_too=not self._needs_node)
@@ -169,20 +169,20 @@ class PrefillServer:
         return ["kvrelay.v1.InferenceService", "kvrelay.v1.PhaseService"]
 
     async def drain(self, grace_s: float) -> None:
-        await self._registry.drain(grace_s)
+        await self._request_table.drain(grace_s)
         await self._context.wait_for_cleanup(timeout_s=1.0)
         await self._fleet.close()
 
-    def _build_admission(
+    def _new_request_builder(
         self, settings: PrefillSettings, core: ServerCore, frontend: Frontend
-    ) -> Admission:
+    ) -> RequestBuilder:
         model, tokenizer = core.model, frontend.tokenizer
         limit = min(
             TokenLimit(model.context_length, "the context"),
             TokenLimit(model.pool_tokens, "the prefill server's KV pool"),
         )
         from_model = settings.generation_config == "model"
-        return Admission(
+        return RequestBuilder(
             inputs=PromptProcessor(
                 tokenizer=tokenizer,
                 vocab_size=model.vocab_size,

@@ -24,10 +24,8 @@ class Session:
     turns_held: int = 0  # running or waiting
     expiry: asyncio.TimerHandle | None = None
     history: SessionHistory = field(default_factory=SessionHistory)
-    last_turn: tuple[str, SessionHistory] = (
-        "",
-        SessionHistory(),
-    )  # request id, and the history before it
+    # The last turn's request id, and the history before that turn.
+    last_turn: tuple[str, SessionHistory] = ("", SessionHistory())
 
     def history_for(self, request_id: str) -> SessionHistory:
         """Reusing the last turn's request id replaces that turn, so that a client can retry."""
@@ -36,10 +34,8 @@ class Session:
     def join(self, request: Request, session_id: str) -> None:
         if request.cache_extras.salt not in ("", self.salt):
             raise invalid_field("cache_salt must be empty in a session, or the session's own")
-        request.cache_extras, request.pin_id = (
-            replace(request.cache_extras, salt=self.salt),
-            self.pin_id,
-        )
+        request.cache_extras = replace(request.cache_extras, salt=self.salt)
+        request.pin_id = self.pin_id
         request.routing_key = request.routing_key or session_id
 
     def record(self, message: pb.GenerateRequest, request: Request) -> None:

@@ -19,7 +19,7 @@ from kvrelay.v1 import errors_pb2 as errors
 log = logging.getLogger(__name__)
 
 MAX_NAME_CHARACTERS = 256
-WIND_DOWN_S = 0.5  # An unload waits this long for a request whose client has just seen it end.
+WIND_DOWN_S = 0.5  # how long an unload waits for just-finished requests to let go
 
 
 @dataclass(frozen=True)

@@ -28,9 +28,8 @@ class Tokenizer:
     def __init__(
         self, folder: Path, chat_template: str | None = None, content_as_parts: bool = False
     ) -> None:
-        self.content_as_parts = (
-            content_as_parts  # The template reads each message as a list of parts.
-        )
+        # Whether the template reads each message as a list of parts.
+        self.content_as_parts = content_as_parts
         try:
             self._hf_tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             self._backend = self._hf_tokenizer.backend_tokenizer

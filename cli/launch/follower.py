@@ -5,7 +5,7 @@ import contextlib
 import logging
 import os
 import signal
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cli.launch.ranks import RENDEZVOUS
 from cli.launch.signals import first_of, in_thread
@@ -18,9 +18,6 @@ from engine.distributed.sharding import RankInfo
 from kv_transfer import transports
 from kv_transfer.interface import Receiver
 from kvrelay.v1.transfer_pb2_grpc import add_TransferServiceServicer_to_server
-
-if TYPE_CHECKING:
-    pass
 
 
 async def run_follower(

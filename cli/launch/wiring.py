@@ -113,7 +113,7 @@ async def build_decode(
 
 
 def _start_engine(resources: Resources, host: Host) -> EngineClient:
-    """The engine is a thread of this process. Nothing but this function depends on that."""
+    """Starts the engine's thread. The transports and `TPLeader` share its pool and pushes."""
     config = resources.model.info.scheduler
     executor = Executor(resources.model, [follower.steps for follower in resources.followers])
     return EngineClient(

@@ -31,7 +31,7 @@ def max_tokens_per_choice(
     return (shared + (pool_blocks - shared) // choices) * block_size
 
 
-class BlockKeys:
+class BlockHashes:
     """The prefix cache's keys for a sequence's full blocks: a hash chain over extras and tokens."""
 
     def __init__(self, cache_extras: CacheKeyExtras, block_size: int) -> None:
@@ -54,7 +54,7 @@ class BlockKeys:
             self._keys.append(self._last)
         return self._keys
 
-    def fork(self) -> "BlockKeys":
+    def fork(self) -> "BlockHashes":
         forked = copy.copy(self)
         forked._keys = self._keys.copy()
         return forked
@@ -94,7 +94,7 @@ class BlockPool:
         return blocks
 
     def take(self, shared: Sequence[int], new: int, spare: int = 0) -> list[int] | None:
-        """Takes the `shared` blocks and `new` fresh ones. None if under `spare` would stay free."""
+        """References `shared` and allocates `new` more. None if under `spare` would stay free."""
         revived = {block for block in shared if not self._ref_counts[block]}
         if len(revived) + new + spare > self.free:
             return None
@@ -105,6 +105,10 @@ class BlockPool:
             self._ref_counts[block] += 1
         self.used += len(revived) + new
         return blocks
+
+    def share(self, blocks: Sequence[int]) -> None:
+        """Adds a reference to blocks that are in use or cached."""
+        self.take(blocks, new=0)
 
     def commit(self, block: int, key: bytes) -> None:
         """Adds a full, valid block to the prefix cache. It must never change afterwards."""

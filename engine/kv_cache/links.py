@@ -26,8 +26,8 @@ class LinkSet:
     links: Mapping[HeadRoute, Link]  # this rank's own
     # These three cover all ranks, and only rank 0 has them.
     head_routes: Sequence[HeadRoute] = ()
-    epochs: list[int] = field(default_factory=list)
-    lanes: list[str] = field(default_factory=list)
+    epochs: Sequence[int] = ()
+    lanes: Sequence[str] = ()
     followers: FollowerRanks | None = None
     id: int = field(default_factory=itertools.count().__next__)
 

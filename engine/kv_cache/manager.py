@@ -40,10 +40,10 @@ class KVCacheManager:
             return None
         fresh, lead, tables = iter(taken[len(from_cache) :]), layouts[0][0], []
         for sequence, cached, borrowed, new in layouts:
-            self.pool.take(lent := lead.blocks[len(cached) : len(cached) + borrowed], 0)
+            self.pool.share(lent := lead.blocks[len(cached) : len(cached) + borrowed])
             sequence.blocks.extend([*cached, *lent, *itertools.islice(fresh, new)])
             ready, filled = len(cached) + borrowed, self.blocks_for(len(sequence.tokens))
-            sequence.computed = ready * self.block_size
+            sequence.num_computed_tokens = ready * self.block_size
             tables.append(
                 BlockTable(sequence.choices[0], ready, list(sequence.blocks[ready:filled]))
             )
@@ -65,22 +65,24 @@ class KVCacheManager:
 
     def fork(self, parent: Sequence, choice: int, token: int) -> Sequence:
         """A child with one more token. It shares its parent's blocks until it writes to one."""
-        self.pool.take(parent.blocks, 0)
+        self.pool.share(parent.blocks)
         return Sequence(
             job=parent.job,
             choices=[choice],
             tokens=[*parent.tokens, token],
             keys=parent.keys.fork(),
             blocks=array("i", parent.blocks),
-            computed=parent.computed,
+            num_computed_tokens=parent.num_computed_tokens,
             matcher=parent.matcher and parent.matcher.fork(),
         )
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
+    def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
         """Marks tokens as computed, and adds the blocks that are now full to the prefix cache."""
-        for index in range(sequence.computed // self.block_size, computed // self.block_size):
+        for index in range(
+            sequence.num_computed_tokens // self.block_size, num_computed_tokens // self.block_size
+        ):
             self.pool.commit(sequence.blocks[index], sequence.keys.of(sequence.tokens)[index])
-        sequence.computed = computed
+        sequence.num_computed_tokens = num_computed_tokens
 
     def leave_in_cache(self, sequence: Sequence) -> None:
         """Applies a job's cache retention and session pin, as it ends."""
@@ -89,11 +91,12 @@ class KVCacheManager:
             return
         cached = self.cached(sequence, len(sequence.tokens))
         for retention in job.input.retention:
+            # A block is useless without its prefix, so a raised priority starts at block 0.
             first = 0 if retention.priority > DEFAULT_PRIORITY else self.blocks_for(retention.start)
             blocks = cached[first : self.blocks_for(retention.end)]
             self.pool.retain(blocks, retention.priority, retention.duration_s)
         if job.pin_id is not None and job.pin_id in self._open_pins:
-            self.pool.take(cached, 0)
+            self.pool.share(cached)
             self.pool.release(self._pinned.pop(job.pin_id, ()))
             self._pinned[job.pin_id] = cached
 

@@ -40,7 +40,7 @@ class KVPush:
         return max(push.in_flight_s for push in self._by_route.values())
 
     def announce(self) -> bool:
-        """Counts a chunk of the follower ranks, for `finish` to await. False once stopped."""
+        """Counts a chunk that the followers will push, for `finish` to await. False if stopped."""
         with self._lock:
             self._announced_chunks += not self._stopped
             return not self._stopped

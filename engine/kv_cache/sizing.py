@@ -13,8 +13,8 @@ def num_blocks_that_fit(
     """Returns --kv-blocks if that is set and fits. On a GPU, call it after the profile run."""
     if device.type == "cuda":
         # torch keeps the profile run's memory reserved, so `free` already excludes activations.
-        free, total = torch.cuda.mem_get_info(device)
-        share = settings.gpu_memory_utilization * total - torch.cuda.memory_reserved(device)
+        free, cum_logprob = torch.cuda.mem_get_info(device)
+        share = settings.gpu_memory_utilization * cum_logprob - torch.cuda.memory_reserved(device)
         budget = min(share, 0.95 * free)
     else:
         free = free_memory_bytes() // local_ranks

@@ -47,13 +47,17 @@ class Scheduler:
         self._max_stall_tokens = config.max_stall_tokens or config.token_budget
         self._find_grammar = find_grammar
         self._events: list[tuple[int, Event]] = []
-        self._prompts: dict[int, Job] = {}  # admitted, and still in prefill
+        self._prefilling: dict[int, Job] = {}  # admitted, and still in prefill
         self._decoding: dict[Sequence, None] = {}
-        # A heap of (queue key, id). An entry whose job has gone is dropped when it surfaces.
+        # A heap of (virtual finish, id). An entry whose job has gone is dropped when it surfaces.
         self._admission_order: list[tuple[int, int]] = []
 
     def handle(self, command: JobCommand) -> None:
         """A command for a job that is gone is an error for that job alone."""
+        if isinstance(command, messages.PinSession):
+            return self.kv_cache.open_pin(command.pin_id)
+        if isinstance(command, messages.UnpinSession):
+            return self.kv_cache.close_pin(command.pin_id)
         job_id = command.job_id
         match command:
             case Reserve():
@@ -62,8 +66,6 @@ class Scheduler:
                 (job := Job(job_id, command.input)).create_sequences(self.block_size)
                 if not self._admit(job, receiving=True):
                     self._events.append((job_id, messages.NoRoom()))
-            case messages.PinSession():
-                self.kv_cache.open_pin(job_id)
             case messages.Load() | Run() | messages.Park() if job_id not in self.admitted:
                 cause = f"{type(command).__name__} came for a job that holds no blocks"
                 self._events.append((job_id, messages.Rejected(cause)))
@@ -79,7 +81,6 @@ class Scheduler:
                 if stopped and stopped in self._decoding and not stopped.job.input.beam_width:
                     self._end(stopped)
             case messages.Release():
-                self.kv_cache.close_pin(job_id)
                 self._drop(job_id)
 
     def plan(self) -> list[Chunk]:
@@ -88,17 +89,20 @@ class Scheduler:
         self._admit_waiting()
         chunks = [sequence.decode_chunk(sequence.tokens[-1]) for sequence in self._decoding]
         chunks.sort(key=BY_ADAPTER)
-        budget, sampled = self.token_budget - len(chunks), self.max_num_seqs - len(chunks)
+        budget, logits_budget = self.token_budget - len(chunks), self.max_num_seqs - len(chunks)
         if chunks:  # This step's duration is every decoding stream's ITL, so keep it short.
             budget = min(budget, self._max_stall_tokens)
         for sequence in self._runnable_prompts():
-            if not (budget and sampled):
+            if not (budget and logits_budget):
                 break
             chunk = sequence.prompt_chunk(
-                max_tokens=budget, max_sampled=sampled, block_size=self.block_size
+                max_tokens=budget, max_sampled=logits_budget, block_size=self.block_size
             )
             chunks.append(chunk)
-            budget, sampled = budget - len(chunk.tokens), sampled - len(chunk.sampled_rows)
+            budget, logits_budget = (
+                budget - len(chunk.tokens),
+                logits_budget - len(chunk.sampled_rows),
+            )
         return chunks
 
     def plan_overlapped(self, running: list[Chunk]) -> list[Chunk]:
@@ -108,9 +112,9 @@ class Scheduler:
         needs more than the sampler. A sequence that stops in `running` wastes its row.
         """
         self._admit_waiting()
-        if self._prompts or self.pool.free < len(self._decoding):
+        if self._prefilling or self.pool.free < len(self._decoding):
             return []
-        if not all(sequence.job.started.sampling.plain for sequence in self._decoding):
+        if not all(sequence.job.run_command.sampling.plain for sequence in self._decoding):
             return []
         in_flight = (
             (chunk.job_id, request.choice) for chunk in running for request in chunk.sample_requests
@@ -120,8 +124,8 @@ class Scheduler:
         for sequence in self._decoding:
             token = placeholders.get((sequence.job.id, sequence.choices[0]), sequence.tokens[-1])
             ahead = int(token < 0)
-            if sequence.generated + ahead < sequence.job.started.sampling.max_tokens:
-                self.kv_cache.make_writable(sequence, sequence.computed + ahead)
+            if sequence.generated + ahead < sequence.job.run_command.sampling.max_tokens:
+                self.kv_cache.make_writable(sequence, sequence.num_computed_tokens + ahead)
                 chunks.append(sequence.decode_chunk(token, ahead))
         return chunks
 
@@ -136,7 +140,7 @@ class Scheduler:
             samples = list(zip(chunk.sample_requests, tokens, strict=False))
             if sequence:
                 self.kv_cache.advance(sequence, chunk.start + len(chunk.tokens))
-                if sequence in sequence.job.prompts:
+                if sequence in sequence.job.prefilling:
                     self._note_prompt(sequence, chunk)
                 if samples:
                     self._take_tokens(sequence, samples)
@@ -166,9 +170,11 @@ class Scheduler:
         cached = self.kv_cache.cached(job.lead, job.readout.first if job.readout else length)
         work = length - len(cached) * self.block_size
         work += command.priority * STEPS_PER_PRIORITY * self.token_budget
-        job.queue_key = FRONT_OF_QUEUE if command.resumed else self.prompt_tokens_computed + work
+        job.virtual_finish = (
+            FRONT_OF_QUEUE if command.front_of_queue else self.prompt_tokens_computed + work
+        )
         self.waiting[job.id] = job
-        heapq.heappush(self._admission_order, (job.queue_key, job.id))
+        heapq.heappush(self._admission_order, (job.virtual_finish, job.id))
 
     def _admit(self, job: Job, *, receiving: bool) -> bool:
         if self._num_sequences + job.num_sequences > self.max_num_seqs:
@@ -183,22 +189,26 @@ class Scheduler:
     def _admit_waiting(self) -> None:
         while self._admission_order:
             if job := self.waiting.get(self._admission_order[0][1]):
-                earlier = (it for it in self._prompts.values() if it.queue_key <= job.queue_key)
+                earlier = (
+                    it
+                    for it in self._prefilling.values()
+                    if it.virtual_finish <= job.virtual_finish
+                )
                 ahead = sum(it.tokens_left for it in earlier if not it.parked)
                 if ahead > LOOKAHEAD_STEPS * self.token_budget:
                     return
                 if not self._admit(job, receiving=False):
                     return
-                job.prompts = list(job.sequences.values())
-                self._prompts[job.id] = self.waiting.pop(job.id)
+                job.prefilling = list(job.sequences.values())
+                self._prefilling[job.id] = self.waiting.pop(job.id)
             heapq.heappop(self._admission_order)
 
     def _runnable_prompts(self) -> Iterator[Sequence]:
-        for job in sorted(self._prompts.values(), key=lambda job: job.queue_key):
+        for job in sorted(self._prefilling.values(), key=lambda job: job.virtual_finish):
             assert job.lead
             shared = shared_blocks(len(job.input.prompt), self.block_size) * self.block_size
             if job.run:
-                yield from job.prompts if job.lead.computed >= shared else [job.lead]
+                yield from job.prefilling if job.lead.num_computed_tokens >= shared else [job.lead]
 
     def _start(self, job: Job, run: Run) -> None:
         matcher = None
@@ -211,14 +221,14 @@ class Scheduler:
             parents = {tuple(it.tokens[len(job.input.prompt) :]): it for it in loaded}
             outputs = run.outputs.items()
             self._fork(job, loaded, [(parents[tuple(it[:-1])], n, it[-1]) for n, it in outputs])
-        for sequence, total in zip(job.sequences.values(), run.beam_totals, strict=False):
-            sequence.total = total
+        for sequence, cum_logprob in zip(job.sequences.values(), run.beam_totals, strict=False):
+            sequence.cum_logprob = cum_logprob
 
     def _grow_or_preempt(self) -> None:
         """Gives each decoding sequence a slot for its next token, preempting the latest jobs."""
         for sequence in list(self._decoding):
             while sequence in self._decoding:
-                if self.kv_cache.make_writable(sequence, sequence.computed):
+                if self.kv_cache.make_writable(sequence, sequence.num_computed_tokens):
                     break
                 jobs = (it.job for it in self._decoding)
                 latest = max(jobs, key=lambda job: (job.input.arrived_at, job.id)).id
@@ -227,23 +237,23 @@ class Scheduler:
 
     def _note_prompt(self, sequence: Sequence, chunk: Chunk) -> None:
         job = sequence.job
-        if not job.started.probe:
+        if not job.run_command.probe:
             self.prompt_tokens_computed += len(chunk.tokens)
         if chunk.readout and chunk.readout.result:
             self._events.append((job.id, chunk.readout.result))
-        if sequence.computed == len(sequence.tokens):
-            job.prompts.remove(sequence)
-            if not job.prompts:
-                del self._prompts[job.id]
+        if sequence.num_computed_tokens == len(sequence.tokens):
+            job.prefilling.remove(sequence)
+            if not job.prefilling:
+                del self._prefilling[job.id]
             if not chunk.sample_requests:
                 self._events.append((job.id, messages.Computed()))
                 self._drop(job.id)
 
     def _decode(self, sequence: Sequence, request: SampleRequest, token: int) -> None:
         """A fast path of `_take_tokens` for a plain decode, which is most of the host's work."""
-        self.kv_cache.advance(sequence, sequence.computed + 1)
+        self.kv_cache.advance(sequence, sequence.num_computed_tokens + 1)
         self._events.append((sequence.job.id, Token(token, request.choice)))
-        self.tokens_generated += not sequence.job.started.probe
+        self.tokens_generated += not sequence.job.run_command.probe
         if (
             token in request.sampling.stop_token_ids
             or request.position + 1 >= request.sampling.max_tokens
@@ -253,12 +263,12 @@ class Scheduler:
             sequence.tokens.append(token)
 
     def _take_tokens(self, sequence: Sequence, samples: list[tuple[SampleRequest, int]]) -> None:
-        job, run = sequence.job, sequence.job.started
+        job, run = sequence.job, sequence.job.run_command
         if error := next((request.error for request, _ in samples if request.error), ""):
             return self._reject(job, error)
         if run.sampling.beam_width:
             return self._take_beam_candidates(
-                sequence, beam_step.propose(samples[0][0], sequence.total)
+                sequence, beam_step.propose(samples[0][0], sequence.cum_logprob)
             )
         self._events += [
             (job.id, Token(token, request.choice, request.logprobs)) for request, token in samples
@@ -289,14 +299,14 @@ class Scheduler:
         job.beam_candidates.clear()
         self._events.append((job.id, messages.BeamStep(candidates)))
         self.tokens_generated += len(candidates)
-        if job.started.destination:
+        if job.run_command.destination:
             return
         if not (continuing := [candidate for candidate in candidates if not candidate.ends]):
             return self._drop(job.id)
         children = [(job.sequences[it.parent], n, it.token_id) for n, it in enumerate(continuing)]
         self._fork(job, job.sequences.values(), children)
         for sequence, candidate in zip(job.sequences.values(), continuing, strict=True):
-            sequence.total = candidate.total
+            sequence.cum_logprob = candidate.total
 
     def _fork(
         self, job: Job, old: Iterable[Sequence], children: list[tuple[Sequence, int, int]]
@@ -312,7 +322,7 @@ class Scheduler:
     def _reject(self, job: Job, cause: str) -> None:
         """Stops a job. It keeps its blocks until `Release`, because puts may be reading them."""
         self._events.append((job.id, messages.Rejected(cause)))
-        self._prompts.pop(job.id, None)
+        self._prefilling.pop(job.id, None)
         job.rejected = True
         for sequence in job.sequences.values():
             self._decoding.pop(sequence, None)
@@ -329,11 +339,11 @@ class Scheduler:
         self.pool.release(sequence.blocks)
 
     def _drop(self, job_id: int) -> None:
-        self._prompts.pop(job_id, None)
+        self._prefilling.pop(job_id, None)
         if job := self.admitted.pop(job_id, None):
             self._num_sequences -= job.num_sequences
             self.kv_cache.leave_in_cache(next(iter(job.sequences.values())))
             for sequence in list(job.sequences.values()):
                 self._remove(sequence)
         if job := job or self.waiting.pop(job_id, None):
-            job.sequences, job.prompts, job.lead = {}, [], None  # breaks the reference cycles
+            job.sequences, job.prefilling, job.lead = {}, [], None  # breaks the reference cycles

@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
-from engine.kv_cache.block_pool import BlockKeys
+from engine.kv_cache.block_pool import BlockHashes
 from engine.messages import BeamCandidate, InputEmbeddings, JobInput, PromptReadout, Run
 from engine.plan import Chunk, ChunkReadout, PushChunk, SampleRequest, block_runs
 from engine.sampling.params import GrammarMatcher
@@ -16,13 +16,15 @@ class Sequence:
     job: "Job"
     choices: list[int]  # The first one identifies the sequence.
     tokens: list[int]
-    keys: BlockKeys
+    keys: BlockHashes
     blocks: "array[int]" = field(default_factory=lambda: array("i"))
-    computed: int = 0  # leading tokens whose KV is in `blocks`, or will be before its next chunk
+    num_computed_tokens: int = (
+        0  # leading tokens whose KV is in `blocks`, or will be before its next chunk
+    )
     pushed_blocks: int = 0  # leading blocks that the destination has, or has been sent
     copy: tuple[int, int] | None = None  # a copy-on-write that its next chunk must do
     matcher: GrammarMatcher | None = None
-    total: float = 0.0  # a beam's cumulative logprob
+    cum_logprob: float = 0.0  # a beam's cumulative logprob
 
     @property
     def generated(self) -> int:
@@ -33,9 +35,9 @@ class Sequence:
         job, choice, copy = self.job, self.choices[0], self.copy
         self.copy = None
         request = SampleRequest(
-            job.started.sampling, choice, self.generated + ahead, self.tokens, self.matcher
+            job.run_command.sampling, choice, self.generated + ahead, self.tokens, self.matcher
         )
-        start, adapter = self.computed + ahead, job.input.cache_extras.adapter
+        start, adapter = self.num_computed_tokens + ahead, job.input.cache_extras.adapter
         return Chunk(
             job_id=job.id,
             tokens=[token],
@@ -49,7 +51,7 @@ class Sequence:
 
     def prompt_chunk(self, *, max_tokens: int, max_sampled: int, block_size: int) -> Chunk:
         """The next piece of a chunked prefill. At most `max_sampled` of its rows need logits."""
-        job, start, sampling = self.job, self.computed, self.job.started.sampling
+        job, start, sampling = self.job, self.num_computed_tokens, self.job.run_command.sampling
         if readout := job.readout:
             max_tokens = min(max_tokens, max(0, readout.first - start) + max_sampled)
         tokens = self.tokens[start : start + max_tokens]
@@ -83,7 +85,7 @@ class Sequence:
         return ChunkReadout(range(first - start, end - start), readout.logprobs_params, next_tokens)
 
     def _push_chunk(self, last: int) -> PushChunk | None:
-        destination = self.job.started.destination
+        destination = self.job.run_command.destination
         if not destination:
             return None
         table = destination.tables[self.choices[0]]
@@ -100,12 +102,12 @@ class Job:
     input: JobInput
     readout: PromptReadout | None = None
     pin_id: int | None = None
-    queue_key: int = 0  # its place among the prompts, lowest first
+    virtual_finish: int = 0  # its place among the prompts, lowest first
     parked: bool = False
     rejected: bool = False
     run: Run | None = None
     sequences: dict[int, Sequence] = field(default_factory=dict)  # by their first choice
-    prompts: list[Sequence] = field(default_factory=list)  # those still in prefill
+    prefilling: list[Sequence] = field(default_factory=list)  # those still in prefill
     lead: Sequence | None = None  # computes the prompt blocks that all the sequences share
     beam_candidates: dict[int, list[BeamCandidate]] = field(default_factory=dict)  # by beam
 
@@ -115,20 +117,22 @@ class Job:
         return max(len(self.input.outputs), self.input.beam_width)
 
     @property
-    def started(self) -> Run:
+    def run_command(self) -> Run:
         assert self.run is not None
         return self.run
 
     @property
     def tokens_left(self) -> int:
-        return sum(len(sequence.tokens) - sequence.computed for sequence in self.prompts)
+        return sum(
+            len(sequence.tokens) - sequence.num_computed_tokens for sequence in self.prefilling
+        )
 
     def create_sequences(self, block_size: int) -> None:
         """Creates one sequence for each distinct output."""
         by_output: dict[tuple[int, ...], list[int]] = {}
         for choice, output in self.input.outputs.items():
             by_output.setdefault(tuple(output), []).append(choice)
-        (keys := BlockKeys(self.input.cache_extras, block_size)).of(self.input.prompt)
+        (keys := BlockHashes(self.input.cache_extras, block_size)).of(self.input.prompt)
         for tokens, choices in by_output.items():
             sequence = Sequence(self, choices, [*self.input.prompt, *tokens], keys.fork())
             self.sequences[choices[0]] = sequence

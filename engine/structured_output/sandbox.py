@@ -33,8 +33,8 @@ LINE_BYTES = 64 << 20
 class GrammarSandbox:
     """The server's side. The subprocess starts at the first grammar, and exits with the server."""
 
-    def __init__(self, *tokenizer_arguments: object) -> None:
-        self._tokenizer_arguments = tokenizer_arguments
+    def __init__(self, tokenizer_json: str, vocab_size: int, eos_token_ids: list[int]) -> None:
+        self._tokenizer_arguments = (tokenizer_json, vocab_size, eos_token_ids)
         self._process: Process | None = None
         self._lock = asyncio.Lock()
         self._cache: dict[tuple[Kind, str], str] = {}  # least recently used first

@@ -7,9 +7,9 @@ from typing import Any
 from common.errors import invalid_field
 from engine.structured_output.json_schema import JSON_STYLE, strip_annotations
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.output_parser import ParserConfig
 from prefill_server.chat.template import json_object, offered_tools
 from prefill_server.chat.tool_formats import ARGS, END_THINK, THINK, ToolFormat
+from prefill_server.chat.tool_parser import ParserConfig
 from serving.tokenizer import Tokenizer
 
 PROMPT_TAIL_TOKENS = 8  # searched for a `<think>` or `</think>` that the template added

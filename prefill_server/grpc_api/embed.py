@@ -13,13 +13,14 @@ from engine.sampling.params import SamplingParams
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server import lifecycle
 from prefill_server.fan_out import fan_out
-from prefill_server.generation import Generation
+from prefill_server.generation import GenerateHandler
 from prefill_server.input import validation
 from prefill_server.input.prompt import Prompt, PromptProcessor, preprocessing_cost
 from prefill_server.output.responses import write_usage
 from prefill_server.output.state import ChoiceState, OutputState
-from prefill_server.registry import MAX_ID_CHARACTERS
-from prefill_server.request import Request, Timeline
+from prefill_server.request import Request
+from prefill_server.request_table import MAX_ID_CHARACTERS
+from prefill_server.timeline import Timeline
 from serving.adapters import LoadedAdapter
 
 MAX_INPUTS = 2048
@@ -27,7 +28,7 @@ NO_TOKENS = SamplingParams(max_tokens=0)
 
 
 async def embed(
-    message: pb.EmbedRequest, generation: Generation, traceparent: str
+    message: pb.EmbedRequest, generation: GenerateHandler, traceparent: str
 ) -> pb.EmbedResponse:
     validation.enforce(
         [
@@ -38,9 +39,9 @@ async def embed(
         ]
     )
     response = pb.EmbedResponse(embeddings=[pb.Embedding()] * len(message.inputs))
-    inputs, request_id = generation.admission.inputs, message.request_id or uuid.uuid4().hex
+    inputs, request_id = generation.request_builder.inputs, message.request_id or uuid.uuid4().hex
     async with (
-        generation.registry.hold(request_id, math.inf, traceparent) as entry,
+        generation.request_table.hold(request_id, math.inf, traceparent) as entry,
         contextlib.AsyncExitStack() as held,
     ):
         adapter = held.enter_context(generation.adapters.using(message.adapter))

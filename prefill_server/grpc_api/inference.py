@@ -9,7 +9,7 @@ from common.rpc import failures_as_status, traceparent_of
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import info_pb2 as info
-from prefill_server.generation import Generation
+from prefill_server.generation import GenerateHandler
 from prefill_server.grpc_api.embed import embed
 from prefill_server.input import validation
 from prefill_server.input.prompt import PromptProcessor, preprocessing_cost
@@ -20,7 +20,7 @@ MAX_DETOKENIZED = 1 << 20
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceService:
-    generation: Generation
+    generation: GenerateHandler
     inputs: PromptProcessor
     server_name: str
     model_info: Callable[[], info.GetModelInfoResponse]
@@ -30,14 +30,16 @@ class InferenceService:
         async with failures_as_status(context):
             await self.generation.run(
                 message,
-                deadline_s=context.time_remaining(),
+                time_remaining_s=context.time_remaining(),
                 traceparent=traceparent_of(context),
                 write=context.write,
             )
 
     async def Abort(self, message: pb.AbortRequest, context: Any) -> pb.AbortResponse:
         failure = RequestFailure(errors.ERROR_REASON_ABORTED, "the request was aborted")
-        return pb.AbortResponse(found=self.generation.registry.end(message.request_id, failure))
+        return pb.AbortResponse(
+            found=self.generation.request_table.end(message.request_id, failure)
+        )
 
     async def OpenSession(
         self, message: pb.OpenSessionRequest, context: Any
@@ -49,7 +51,7 @@ class InferenceService:
             validation.enforce(
                 [salt, validation.in_range("ttl_ms", message.ttl_ms, 0, validation.DAY_MS)]
             )
-            self.generation.registry.refuse_if_draining()
+            self.generation.request_table.refuse_if_draining()
             ttl_s = (message.ttl_ms or DEFAULT_SESSION_TTL_MS) / 1000
             session_id = self.generation.sessions.open(message.cache_salt, ttl_s)
         return pb.OpenSessionResponse(session_id=session_id, server=self.server_name)

@@ -7,9 +7,9 @@ from importlib.metadata import version
 
 from kvrelay.v1 import info_pb2 as info
 from load_balancer.node import Node
-from prefill_server.generation import Generation
+from prefill_server.generation import GenerateHandler
 from prefill_server.input.validation import MAX_LOGPROBS
-from prefill_server.registry import LOADING_STAGES
+from prefill_server.request_table import LOADING_STAGES
 from serving.adapters import AdapterRegistry
 from serving.core import ServerCore
 
@@ -20,35 +20,35 @@ VERSION = version("kvrelay")
 class InfoReporter:
     name: str
     core: ServerCore
-    generation: Generation
+    generation: GenerateHandler
     takes_images: bool
     nodes: Sequence[Node]
     why_not_ready: Callable[[], str]
 
     def model_info(self) -> info.GetModelInfoResponse:
-        model, admission = self.core.model, self.generation.admission
+        model, request_builder = self.core.model, self.generation.request_builder
         return info.GetModelInfoResponse(
             model=model.name,
             dtype=model.fingerprint["dtype"],
             vocab_size=model.vocab_size,
             hidden_size=model.hidden_size,
             eos_token_ids=sorted(model.eos_token_ids),
-            has_chat_template=bool(admission.inputs.tokenizer.chat_template),
+            has_chat_template=bool(request_builder.inputs.tokenizer.chat_template),
             context_length=model.context_length,
             max_request_tokens=model.max_request_tokens,
-            max_choices=admission.max_choices,
+            max_choices=request_builder.max_choices,
             max_logprobs=MAX_LOGPROBS,
             block_size=model.scheduler.block_size,
-            sampling_defaults=info.SamplingDefaults(**admission.defaults),
-            logits_processors=admission.processors,
+            sampling_defaults=info.SamplingDefaults(**request_builder.defaults),
+            logits_processors=request_builder.processors,
             adapters=self.core.adapters.by_name,
             tensor_parallel=self.core.ranks.count,
             takes_images=self.takes_images,
         )
 
     def server_info(self) -> info.GetServerInfoResponse:
-        engine, (running, waiting) = self.core.engine, self.generation.registry.counts()
-        loading = self.generation.registry.count_in(LOADING_STAGES)
+        engine, (running, waiting) = self.core.engine, self.generation.request_table.counts()
+        loading = self.generation.request_table.count_in(LOADING_STAGES)
         return info.GetServerInfoResponse(
             server=self.name,
             version=VERSION,

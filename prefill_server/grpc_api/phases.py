@@ -10,10 +10,10 @@ from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import phases_pb2 as pb
 from kvrelay.v1.inference_pb2 import GenerateResponse
 from prefill_server import lifecycle
-from prefill_server.generation import Generation
+from prefill_server.generation import GenerateHandler
 from prefill_server.input import validation
 from prefill_server.output.responses import write_usage
-from prefill_server.request import Emit, Request
+from prefill_server.request import Request, SendUpdate
 from prefill_server.routing.router import Router
 
 DEFAULT_TTL_MS, MAX_TTL_MS = 30_000, 600_000
@@ -23,7 +23,7 @@ class Handle:
     """A held request. It runs in a task of its own, which outlives the `Prefill` call."""
 
     def __init__(
-        self, generation: Generation, message: pb.PrefillRequest, traceparent: str
+        self, generation: GenerateHandler, message: pb.PrefillRequest, traceparent: str
     ) -> None:
         self.held: asyncio.Future[Request] = asyncio.get_running_loop().create_future()
         self._wanted_node = message.decode_node
@@ -32,7 +32,7 @@ class Handle:
         self.task = asyncio.create_task(
             generation.run(
                 message.request,
-                deadline_s=None,
+                time_remaining_s=None,
                 traceparent=traceparent,
                 write=self._write,
                 run_request=self._run_request,
@@ -47,7 +47,7 @@ class Handle:
     async def _write(self, response: GenerateResponse) -> None:
         await self._context.write(pb.DecodeResponse(response=response))
 
-    async def _run_request(self, request: Request, router: Router, emit: Emit) -> None:
+    async def _run_request(self, request: Request, router: Router, emit: SendUpdate) -> None:
         async def hold_until_claimed() -> None:
             if not request.awaits_decode_call:
                 return
@@ -72,7 +72,7 @@ class Handle:
 
 
 class PhaseService:
-    def __init__(self, generation: Generation, *, server_name: str, enabled: bool) -> None:
+    def __init__(self, generation: GenerateHandler, *, server_name: str, enabled: bool) -> None:
         self._generation, self._server_name, self._enabled = generation, server_name, enabled
         self._handles: dict[str, tuple[Handle, asyncio.TimerHandle]] = {}
 

@@ -35,9 +35,8 @@ class ImageProcessor:
         self._vision, self._max_wait_s = vision, max_wait_s
         self._encoder_lock, self._thread = asyncio.Lock(), ThreadPoolExecutor(1, "vision")
         self._embedding_cache: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
-        self._token_cache: dict[
-            bytes, list[int]
-        ] = {}  # cached, since computing them resizes the image
+        # Cached, since computing an image's tokens resizes it.
+        self._token_cache: dict[bytes, list[int]] = {}
 
     def check_count(self, count: int) -> None:
         if count and not self._vision:

@@ -11,15 +11,15 @@ from pydantic_core import to_json
 from kvrelay.completion import Completion
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.fan_out import fan_out
-from prefill_server.generation import Generation
+from prefill_server.generation import GenerateHandler
 from prefill_server.openai_api import schemas
 from prefill_server.openai_api.responses import Json, ResponseFormatter
-from prefill_server.openai_api.sse import EventStream
+from prefill_server.openai_api.sse import SseStream
 
 
 @dataclass
 class CompletionHandler:
-    generation: Generation
+    generation: GenerateHandler
     body: schemas.GenerationBody
     formatter: ResponseFormatter
     requests: list[pb.GenerateRequest]
@@ -54,10 +54,10 @@ class CompletionHandler:
 
         await self._run(collect)
         size = sum(message.ByteSize() for messages in received for message in messages)
-        data = await self.generation.admission.inputs.offload_if_large(size, serialize)
+        data = await self.generation.request_builder.inputs.offload_if_large(size, serialize)
         return web.Response(body=data, content_type="application/json")
 
-    async def stream(self, events: EventStream) -> web.StreamResponse:
+    async def stream(self, events: SseStream) -> web.StreamResponse:
         options, kind = self.body.stream_options, self.formatter.chunk_object
         running_usage = options.include_usage and options.continuous_usage_stats
 
@@ -87,13 +87,13 @@ class CompletionHandler:
             request, writer = self.requests[prompt_index], partial(write, prompt_index)
             await self.generation.run(
                 request,
-                deadline_s=None,
+                time_remaining_s=None,
                 traceparent=self.traceparent,
                 write=writer,
                 one_token_per_message=self.body.stream,
             )
 
-        room = self.generation.registry.room
+        room = self.generation.request_table.room
         await fan_out(run, count=len(self.requests), max_concurrency=max(1, room // 2))
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:

@@ -29,8 +29,8 @@ from prefill_server.openai_api.responses import (
     ResponseFormatter,
     TokenText,
 )
-from prefill_server.openai_api.sse import EventStream
-from prefill_server.registry import MAX_ID_CHARACTERS
+from prefill_server.openai_api.sse import SseStream
+from prefill_server.request_table import MAX_ID_CHARACTERS
 
 B = TypeVar("B", bound=schemas.Body)
 
@@ -175,7 +175,7 @@ class OpenAiRoutes:
             traceparent=_traceparent(request),
         )
         if body.stream:
-            return await handler.stream(EventStream(request))
+            return await handler.stream(SseStream(request))
         return await handler.respond(extras)
 
     async def _embed(self, request: web.Request) -> web.Response:

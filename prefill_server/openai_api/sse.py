@@ -17,7 +17,7 @@ HEADERS = {
 ERROR_WRITE_TIMEOUT_S = 1.0  # for writing the error event that ends a failed stream
 
 
-class EventStream:
+class SseStream:
     """Sends the headers with the first event, so that an earlier failure gets its HTTP status."""
 
     def __init__(self, request: web.Request) -> None:

@@ -8,7 +8,7 @@ from common.errors import invalid_field
 from kvrelay.fields import input_fields
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.openai_api import schemas
-from prefill_server.registry import MAX_ID_CHARACTERS
+from prefill_server.request_table import MAX_ID_CHARACTERS
 
 # Fields that have the same name in a request body and in `pb.Sampling`.
 COPIED_FIELDS = (

@@ -7,7 +7,7 @@ from typing import Any
 
 from engine.sampling.params import LogprobsParams
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.output_parser import OutputParser
+from prefill_server.chat.tool_parser import OutputParser
 from prefill_server.output.state import ChoiceState
 from prefill_server.request import Request
 from serving import proto_convert

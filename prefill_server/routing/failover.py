@@ -1,12 +1,13 @@
-"""What happens when a decode node fails a request.
+"""Failover: what happens when a decode node fails a request.
 
-The node gets no more requests until it passes a probe, and the fault counts against the request.
-`lifecycle.run_request` then places the request again, over its prompt and its output so far.
+Until it passes a probe the node is a last resort, and the fault counts against the request. The
+request is then placed again, and prefills its prompt and its output so far.
 """
 
 import asyncio
 import contextlib
 import logging
+from collections.abc import Iterator
 
 from common.observability.telemetry import Telemetry
 from prefill_server.request import Request
@@ -22,11 +23,18 @@ class Failover:
         self._probes, self._telemetry = probes, telemetry
         self._suspect_starting = asyncio.Lock()
 
-    def note_failover(self, request: Request, placement: Placement, fault: NodeFault) -> None:
-        """The node failed while it held the request. Raises if the request seems to kill nodes."""
-        request.route.failovers += 1
-        self._telemetry.failovers.inc()
-        self._note_fault(request, placement, fault)
+    @contextlib.contextmanager
+    def recovering(self, request: Request, placement: Placement) -> Iterator[None]:
+        """Absorbs a node's fault, so that the caller's loop places the request again.
+
+        Raises instead if the request seems to be what kills the nodes.
+        """
+        try:
+            yield
+        except NodeFault as fault:
+            request.route.failovers += 1
+            self._telemetry.failovers.inc()
+            self._note_fault(request, placement, fault)
 
     def note_retry(self, request: Request, placement: Placement, fault: NodeFault) -> None:
         """The node failed before it granted a lease."""

@@ -1,6 +1,6 @@
-"""One placement of a request: its blocks here, its lease on a decode node, and each stage's step.
+"""One placement of a request: its local blocks, its lease, and a method for each stage.
 
-`stages.py` puts the steps in order.
+`stages.py` calls them in order.
 """
 
 import asyncio
@@ -38,7 +38,7 @@ class Flushed:
     """Every put has landed in the node's pool."""
 
 
-Mail = Event | Reply | Flushed
+InboxItem = Event | Reply | Flushed
 
 
 class Placement:
@@ -49,10 +49,10 @@ class Placement:
         self.cached_tokens = 0
         self.awaits_first_token = False  # GENERATE has been sent, and no token has come back
         self._context, self._engine, self._request = context, context.engine, request
-        self._inbox: asyncio.Queue[Mail] = asyncio.Queue()
-        self._post: Callable[[Mail], None] = self._inbox.put_nowait
+        self._inbox: asyncio.Queue[InboxItem] = asyncio.Queue()
+        self._post: Callable[[InboxItem], None] = self._inbox.put_nowait
         if params := request.sampling.logprobs_params:
-            self._max_mail = MAX_HELD_LOGPROB_BYTES // params.size_bytes(context.vocab_size)
+            self._max_inbox_items = MAX_HELD_LOGPROB_BYTES // params.size_bytes(context.vocab_size)
             self._post = self._post_or_preempt
         self._job_id = self._engine.open_job(self._post)
         self._reserved = Reserved([], {})
@@ -71,7 +71,7 @@ class Placement:
             prompt=request.prompt,
             cache_extras=request.cache_extras,
             outputs=output.unfinished_outputs(),
-            arrived_at=request.queue_key,
+            arrived_at=request.effective_arrival,
             beam_width=request.sampling.beam_width,
             retention=request.retention,
             input_embeddings=request.input_embeddings,
@@ -79,7 +79,7 @@ class Placement:
         reserve = messages.Reserve(
             self._job_id,
             job_input,
-            resumed=output.has_output or request.probe,
+            front_of_queue=output.has_output or request.probe,
             priority=request.priority,
             readout=output.readout,
             pin_id=request.pin_id,
@@ -158,7 +158,8 @@ class Placement:
     def generate(self) -> None:
         assert self._stream
         self._stream.generate(self._request)
-        self.awaits_first_token = self._inbox.empty()  # Mail by now means that the node has failed.
+        # If a fault is already queued, the node died before GENERATE: do not blame this request.
+        self.awaits_first_token = self._inbox.empty()
 
     async def receive_tokens(self) -> None:
         """Waits for a token, and takes all that are ready with it."""
@@ -192,10 +193,10 @@ class Placement:
             self.node.own_requests -= 1
             self._context.cleanup.spawn(self._wind_down(self._stream))
 
-    def _post_or_preempt(self, mail: Mail) -> None:
+    def _post_or_preempt(self, item: InboxItem) -> None:
         """Logprobs are large, so a client that lets too many pile up is preempted."""
-        self._inbox.put_nowait(mail)
-        if self._inbox.qsize() == self._max_mail:
+        self._inbox.put_nowait(item)
+        if self._inbox.qsize() == self._max_inbox_items:
             asyncio.get_running_loop().call_soon(self.preempt)
 
     def _stop_choice(self, choice: int) -> None:
@@ -232,7 +233,7 @@ class Placement:
         return True
 
     async def _wind_down(self, stream: StageStream) -> None:
-        """Frees both sides only after the puts have ended: neither may reuse a block under one."""
+        """Waits for the puts in flight, and only then frees the local blocks and the lease."""
         landed = not self._push or await self._report_flush(self._push)
         self._engine.release(self._job_id)
         if landed:
@@ -243,16 +244,16 @@ class Placement:
             self._context.wait_queue.note_room()
 
     async def _expect(self, kind: type[T]) -> T:
-        mail = await self._inbox.get()
-        if isinstance(mail, kind):
-            return mail
-        if isinstance(mail, Exception):
-            raise mail
-        if isinstance(mail, Preempted):
+        item = await self._inbox.get()
+        if isinstance(item, kind):
+            return item
+        if isinstance(item, Exception):
+            raise item
+        if isinstance(item, Preempted):
             raise Preemption
-        if isinstance(mail, messages.Rejected):
-            raise RequestFailure(errors.ERROR_REASON_SAMPLING_FAILED, mail.cause)
-        if isinstance(mail, messages.Failed):
-            raise RequestFailure(errors.ERROR_REASON_INTERNAL, f"the engine failed: {mail.cause}")
-        message = f"it sent {type(mail).__name__} out of turn"
+        if isinstance(item, messages.Rejected):
+            raise RequestFailure(errors.ERROR_REASON_SAMPLING_FAILED, item.cause)
+        if isinstance(item, messages.Failed):
+            raise RequestFailure(errors.ERROR_REASON_INTERNAL, f"the engine failed: {item.cause}")
+        message = f"it sent {type(item).__name__} out of turn"
         raise NodeFault(errors.ERROR_REASON_NODE_FAILED, message)

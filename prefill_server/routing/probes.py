@@ -10,12 +10,13 @@ from engine.messages import CacheKeyExtras
 from engine.sampling.params import SamplingParams
 from load_balancer.node import Node
 from prefill_server.output.state import ChoiceState, OutputState
-from prefill_server.request import Request, Timeline
+from prefill_server.request import Request
 from prefill_server.routing.connections import Connections
 from prefill_server.routing.context import RoutingContext
 from prefill_server.routing.faults import NodeFault, NodeFull
 from prefill_server.routing.placement import Placement, Preemption
 from prefill_server.routing.stages import run_stages
+from prefill_server.timeline import Timeline
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class Probes:
         self._check: asyncio.Task[tuple[bool, str]] | None = None
 
     def suspect(self, node: Node, why: str) -> None:
-        """Keeps requests from a node until a probe has gone through it."""
+        """Makes a node a last resort until a probe has gone through it."""
         node.why_suspect = node.why_unusable = why
         if node not in self._clearing:
             self._clearing[node] = asyncio.create_task(self._probe_until_cleared(node))
@@ -52,10 +53,8 @@ class Probes:
             return False, "no decode node is usable"
         if self._context.engine.paused or (best and best.paused):
             return True, "paused, so no token was asked for"
-        where, served = (
-            best.address if best else "this server alone",
-            self._context.metrics.deliveries,
-        )
+        where = best.address if best else "this server alone"
+        served = self._context.metrics.deliveries
         if not (why_not := await self._probe(best)):
             return True, f"generated a token through {where}"
         healthy = not (self._context.engine.stalled_s or (best and best.why_suspect))

@@ -8,7 +8,7 @@ from functools import partial
 
 from common.errors import RequestFailure
 from common.settings import PrefillSettings
-from engine.kv_cache.block_pool import BlockKeys
+from engine.kv_cache.block_pool import BlockHashes
 from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.fleet import REFRESH_INTERVAL_S, Fleet
 from load_balancer.node import Node
@@ -73,7 +73,7 @@ class Router:
             ) from None
 
     def should_move(self, request: Request, placement: Placement) -> bool:
-        """True on a draining node, or when `--split auto` kept it here and others have come."""
+        """True if its node drains, or if `--split auto` kept it here and it is not alone now."""
         if placement.node:
             wanted = placement.node.draining
         else:
@@ -145,7 +145,7 @@ class Router:
         if not wait_queue:
             with contextlib.suppress(AllFull):
                 return await self._try_nodes(request)
-        async with wait_queue.join(request.queue_key) as first:
+        async with wait_queue.join(request.effective_arrival) as first:
             while True:
                 await first.wait()
                 with contextlib.suppress(AllFull):
@@ -222,7 +222,7 @@ class Router:
     def _hints(self, request: Request) -> Hints:
         if not self._balancer.takes_hints:
             return Hints()
-        keys = BlockKeys(request.cache_extras, self._context.block_size).of(request.prompt)
+        keys = BlockHashes(request.cache_extras, self._context.block_size).of(request.prompt)
         return Hints(request.routing_key, keys)
 
 

@@ -96,7 +96,7 @@ class StageStream:
         self._outbox.put_nowait(pb.RelayRequest(generate=generate))
 
     def stop_choice(self, index: int) -> None:
-        if self._tags:  # Before GENERATE there is no need: that leaves the choice out.
+        if self._tags:  # GENERATE omits finished choices, so none needs stopping before it.
             self._outbox.put_nowait(pb.RelayRequest(stop_choice=pb.StopChoice(index=index)))
 
     async def release(self) -> None:

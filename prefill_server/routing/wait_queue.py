@@ -29,10 +29,10 @@ class WaitQueue:
         self._room_freed.clear()
 
     @contextlib.asynccontextmanager
-    async def join(self, queue_key: float) -> AsyncIterator[asyncio.Event]:
+    async def join(self, effective_arrival: float) -> AsyncIterator[asyncio.Event]:
         """Yields an event that is set while the request is at the head."""
         first = asyncio.Event()
-        place = (queue_key, id(first), first)
+        place = (effective_arrival, id(first), first)
         bisect.insort(self._places, place)
         self._mark_first()
         try:

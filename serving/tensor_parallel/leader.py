@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from common.addresses import Address
@@ -66,9 +67,8 @@ class TPLeader:
             raise
         links = [(link.epoch, link.lanes) for link in own_links.values()]
         links += [link for followers_links in by_follower for link in followers_links]
-        link_set.epochs.extend(epoch for epoch, _ in links)
-        link_set.lanes.extend(lanes for _, lanes in links)
-        return link_set
+        epochs, lanes = zip(*links, strict=True)
+        return replace(link_set, epochs=epochs, lanes=lanes)
 
     def close_links(self, link_set_id: int, cause: str) -> None:
         for channel in self._channels:

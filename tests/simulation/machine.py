@@ -65,7 +65,7 @@ class Machine(Engine):
         jobs = {it.job for it in owners}
         assert len(jobs) == 1, f"a put landed in a block with {len(jobs)} owners"
         start = owners[0].blocks.index(block) * BLOCK
-        in_use = owners[0].computed > start or owners[0].job.run
+        in_use = owners[0].num_computed_tokens > start or owners[0].job.run
         assert not in_use, "a put landed in a block in use"
         expected = true_kv(owners[0].tokens)[start : start + BLOCK]
         assert content[: len(expected)] == expected, "a put brought another request's KV"

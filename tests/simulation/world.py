@@ -146,7 +146,7 @@ class Host(Process):
             return [*left, len(self.server._node.leases.leases)]
         nodes = self.server._fleet.nodes
         left += [it.own_requests or it.overdue or it.why_suspect or it.why_unusable for it in nodes]
-        return [*left, *self.server._registry.counts(), len(self.server._context.wait_queue)]
+        return [*left, *self.server._request_table.counts(), len(self.server._context.wait_queue)]
 
 
 class Reader:

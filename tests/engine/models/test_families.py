@@ -64,7 +64,7 @@ def error_beside_transformers(worker, folder, adapters=("",)):
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_family_gives_transformers_logits_on_the_c_and_reference_kernels(family, kind):
     tuned = load(folder := family(kind)).worker
-    assert isinstance(native._runner._model, Llama)
+    assert isinstance(tuned._runner._model, Llama)
     assert error_beside_transformers(tuned, folder) < 1e-4
     plain = make_worker(folder, ReferenceKernels(CPU, torch.float32), torch.float32)
     assert error_beside_transformers(plain, folder) < 1e-4

@@ -7,7 +7,7 @@ from array import array
 import pytest
 
 from engine.config import SchedulerConfig
-from engine.kv_cache.block_pool import BlockKeys, BlockPool
+from engine.kv_cache.block_pool import BlockHashes, BlockPool
 from engine.messages import (
     BlockTable,
     CacheKeyExtras,
@@ -26,6 +26,7 @@ from engine.messages import (
     Retention,
     Run,
     Stop,
+    UnpinSession,
 )
 from engine.plan import block_runs
 from engine.sampling.params import SamplingParams
@@ -206,7 +207,7 @@ def test_a_short_prompt_overtakes_a_long_one_but_cannot_starve_it():
 def test_a_prompt_gets_blocks_only_as_its_turn_nears_and_a_resumed_answer_at_once():
     scheduler = Rig(blocks=200).scheduler
     for job_id in range(6):
-        scheduler.handle(Reserve(job_id, JobInput([job_id] * 20), resumed=job_id == 5))
+        scheduler.handle(Reserve(job_id, JobInput([job_id] * 20), front_of_queue=job_id == 5))
     scheduler.plan()
     assert [job_id for job_id, _ in scheduler.take_events()] == [5, 0]
     scheduler.handle(Park(0))
@@ -235,7 +236,7 @@ def test_a_full_pool_preempts_the_request_that_arrived_last():
 
 
 def test_the_pool_prefers_neighbours_and_evicts_a_prompt_from_its_tail():
-    pool, keys = BlockPool(4), BlockKeys(CacheKeyExtras(), SIZE).of(list(range(12)))
+    pool, keys = BlockPool(4), BlockHashes(CacheKeyExtras(), SIZE).of(list(range(12)))
     blocks = pool.take((), 3)
     assert blocks == [0, 1, 2]
     for block, key in zip(blocks, keys, strict=True):
@@ -283,7 +284,7 @@ def test_retention_decides_which_cached_blocks_go_first(wish, left):
         rig.start(job_id, prompts[job_id], retention=[] if job_id else [wish])
         rig.step()
     rig.start(2, [3] * 12)
-    keys = [BlockKeys(CacheKeyExtras(), SIZE).of(prompt) for prompt in prompts]
+    keys = [BlockHashes(CacheKeyExtras(), SIZE).of(prompt) for prompt in prompts]
     assert [len(rig.scheduler.pool.match(each)) for each in keys] == left
 
 
@@ -311,7 +312,7 @@ def test_a_session_holds_its_blocks_until_it_closes_or_a_request_has_no_other_ro
     assert scheduler.pool.used == 2
     assert rig.start(3, [101] * 9).cached_blocks == 2
     rig.step()
-    scheduler.handle(Release(101))
+    scheduler.handle(UnpinSession(101))
     assert scheduler.pool.used == 0
 
 

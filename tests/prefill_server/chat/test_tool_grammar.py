@@ -10,9 +10,9 @@ import pytest
 from engine.structured_output.matcher import GrammarCompiler
 from kvrelay.completion import Completion
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.output_parser import OutputParser
 from prefill_server.chat.tool_formats import FORMATS, choose_tool_format
 from prefill_server.chat.tool_grammar import parser_config_and_grammar
+from prefill_server.chat.tool_parser import OutputParser
 from serving.tokenizer import Tokenizer
 from tests.models import EOS, byte_tokenizer
 from tests.prefill_server.chat.chats import ASK, SCHEMAS, TOOLS

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from kvrelay.completion import Completion
 from kvrelay.v1.inference_pb2 import GenerateResponse
-from prefill_server.chat.output_parser import OutputParser, ParserConfig
 from prefill_server.chat.tool_formats import FORMATS, choose_tool_format
+from prefill_server.chat.tool_parser import OutputParser, ParserConfig
 
 AWKWARD = json.dumps({"q": 'a } " \\ </tool_call> é', "deep": {"list": [1, {}]}})
 F, G = f'{{"name": "f", "arguments": {AWKWARD}}}', '{"name": "g", "arguments": {}}'

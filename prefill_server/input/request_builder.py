@@ -12,8 +12,8 @@ from common.errors import invalid_field
 from engine.messages import PromptReadout
 from engine.sampling.params import LogprobsParams, SamplingParams
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.output_parser import ParserConfig
 from prefill_server.chat.tool_grammar import parser_config_and_grammar
+from prefill_server.chat.tool_parser import ParserConfig
 from prefill_server.input.grammars import GrammarLoader, grammar_kind
 from prefill_server.input.limits import RequestLimits
 from prefill_server.input.prompt import Prompt, PromptProcessor, SessionHistory, preprocessing_cost
@@ -28,7 +28,8 @@ from prefill_server.output.state import (
     OutputState,
     TextDecoder,
 )
-from prefill_server.request import Request, Timeline
+from prefill_server.request import Request
+from prefill_server.timeline import Timeline
 from serving import proto_convert
 from serving.adapters import LoadedAdapter
 
@@ -37,7 +38,7 @@ MAX_LOGPROB_BYTES_PER_STEP = 1 << 20  # unless one choice alone takes more
 
 
 @dataclass(frozen=True, kw_only=True)
-class Admission:
+class RequestBuilder:
     inputs: PromptProcessor
     grammars: GrammarLoader
     defaults: Mapping[str, Any]
@@ -49,7 +50,7 @@ class Admission:
     def max_choices(self) -> int:
         return min(MAX_CHOICES, self.limits.scheduler.max_num_seqs)
 
-    async def admit(
+    async def build(
         self,
         message: pb.GenerateRequest,
         *,

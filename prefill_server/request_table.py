@@ -13,7 +13,8 @@ from common.observability.telemetry import Telemetry
 from common.observability.tracing import Span
 from common.rpc import CALLER_GONE
 from kvrelay.v1 import errors_pb2 as errors
-from prefill_server.request import Request, Timeline
+from prefill_server.request import Request
+from prefill_server.timeline import Timeline
 
 MAX_ID_CHARACTERS = 256
 WAITING_STAGES = ("tokenize", "encode", "queue", "allocate", "held")
@@ -44,7 +45,7 @@ class Entry:
         return facts
 
 
-class Registry:
+class RequestTable:
     def __init__(self, max_requests: int, telemetry: Telemetry) -> None:
         self.draining, self._telemetry = False, telemetry
         self._max_requests = max_requests

@@ -11,7 +11,7 @@ T = TypeVar("T")
 BACKLOG = 4096
 
 
-class Broadcast(Generic[T]):
+class EventStream(Generic[T]):
     """Publishing never waits. A subscriber that falls behind loses its oldest entries."""
 
     def __init__(self) -> None:

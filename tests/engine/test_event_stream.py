@@ -1,12 +1,12 @@
-from engine.broadcast import BACKLOG, Broadcast
+from engine.event_stream import BACKLOG, EventStream
 
 
 async def test_a_slow_subscriber_loses_the_oldest_entries_and_no_other_does():
-    broadcast = Broadcast()
-    with broadcast.subscribe() as slow, broadcast.subscribe() as quick:
+    stream = EventStream()
+    with stream.subscribe() as slow, stream.subscribe() as quick:
         for number in range(1, BACKLOG + 11):
-            broadcast.publish(-number)
+            stream.publish(-number)
             assert await anext(quick) == (number, -number)
         assert [await anext(slow) for _ in range(2)] == [(11, -11), (12, -12)]
-    broadcast.publish(0)
-    assert not broadcast._readers
+    stream.publish(0)
+    assert not stream._readers
