@@ -13,7 +13,7 @@ import torch
 from transformers import MinPLogitsWarper
 
 import kvrelay
-from engine.kv_cache.block_pool import BlockKeys
+from engine.kv_cache.block_pool import BlockHashes
 from engine.messages import CacheKeyExtras
 from kvrelay.v1 import admin_pb2, admin_pb2_grpc, phases_pb2
 from kvrelay.v1 import inference_pb2 as pb
@@ -452,7 +452,7 @@ def test_an_index_rebuilt_from_the_events_equals_the_servers_own(client, pair, r
         last = follow(stub.WatchCache(admin_pb2.WatchCacheRequest()), own, lambda it: it.caught_up)
         changes.clear()
         follow(events, rebuilt, lambda event: event.sequence == last)
-    assert rebuilt == own >= set(BlockKeys(CacheKeyExtras(), 16).of(PROMPT))
+    assert rebuilt == own >= set(BlockHashes(CacheKeyExtras(), 16).of(PROMPT))
     assert len(changes) == 3
 
 

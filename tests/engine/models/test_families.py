@@ -81,7 +81,7 @@ def test_a_family_is_accurate_and_bit_identical_in_16_bits(family, library, kind
 )
 def test_an_architecture_keeps_its_released_fingerprint(family, kind, released):
     """Otherwise servers of two versions refuse each other. Renaming a config field changes it."""
-    assert load(family(kind)).fingerprint["architecture"] == released
+    assert load(family(kind)).info.fingerprint["architecture"] == released
 
 
 def test_the_chosen_experts_weights_are_scaled_only_if_the_model_says_so(tmp_path):
@@ -92,7 +92,7 @@ def test_the_chosen_experts_weights_are_scaled_only_if_the_model_says_so(tmp_pat
 def test_yarn_lengthens_the_context_by_its_factor(tmp_path):
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
     folder = save_model(tmp_path, base=SMALL, **GROUPED, rope_parameters=rope)
-    assert load(folder).context_length == 4096
+    assert load(folder).info.context_length == 4096
     with pytest.raises(StartupError, match="beyond the model's 4096"):
         load(folder, max_model_len=4097)
 
@@ -147,7 +147,7 @@ def test_an_adapter_is_named_by_what_it_does_and_refused_if_that_is_not_plain(
     def parse(weights=files.weights, into=model, **changes):
         config = json.dumps(json.loads(files.config) | changes).encode()
         return parse_adapter(
-            AdapterFiles(config, weights), into.lora_targets, into.hidden_size
+            AdapterFiles(config, weights), into.lora_targets, into.info.hidden_size
         ).digest
 
     assert (
