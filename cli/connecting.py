@@ -7,6 +7,7 @@ import click
 from cli.flags import flags_under
 from common.addresses import Address
 from common.settings import ServerSettings
+from common.text import escape_controls
 
 if TYPE_CHECKING:
     from kvrelay import Client
@@ -52,4 +53,4 @@ def explain(error: Any, address: Address) -> click.ClickException:
             f"no server answers at {address}: start one with `kvrelay up` and let it load, or "
             f"set --host and --port ({error.details()})"
         )
-    return click.ClickException(f"{error.code().name}: {error.details()}")
+    return click.ClickException(escape_controls(f"{error.code().name}: {error.details()}"))

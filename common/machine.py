@@ -1,11 +1,14 @@
-"""The cores and memory that this process may use, within any cgroup limits."""
+"""The cores, memory and file descriptors that this process may use, within any cgroup limits."""
 
+import contextlib
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path("/")
+MAX_DESCRIPTORS = 1 << 16
 
 
 def usable_cores(root: Path = ROOT) -> int:
@@ -34,6 +37,17 @@ def free_memory_bytes(root: Path = ROOT) -> int:
             held = sum(_named_value(stat, name) for name in ("anon", "shmem", "total_rss"))
             limits.append(max(0, int(limit[0]) - held))
     return min(limits)
+
+
+def raise_descriptor_limit() -> int:
+    """Raises the soft limit on open files, which is often 256 or 1,024, and returns it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MAX_DESCRIPTORS)
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return max(soft, wanted)
+    with contextlib.suppress(ValueError, OSError):  # macOS allows less than its hard limit says.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

@@ -11,7 +11,7 @@ import grpc
 from google.rpc import error_details_pb2, status_pb2
 
 from common.addresses import Address
-from common.errors import RequestFailure
+from common.errors import RequestFailure, invalid_field
 from kvrelay.errors import DETAILS_KEY, ERROR_DOMAIN
 from kvrelay.v1 import errors_pb2 as pb
 
@@ -35,6 +35,7 @@ SERVER_OPTIONS = [
     ("grpc.so_reuseport", 0),  # otherwise a second server would silently share the port
     ("grpc.http2.min_ping_interval_without_data_ms", 1_000),
     ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.server_handshake_timeout_ms", 20_000),  # closes a connection that never speaks
     # gRPC silently cancels calls once 1,000 wait to be accepted, or one has waited for 30 s.
     ("grpc.server.max_pending_requests", 1 << 20),
     ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
@@ -87,7 +88,14 @@ def open_channel(address: Address, credentials: Any = None, server_name: str | N
 
 
 def traceparent_of(context: Any) -> str:
-    return str(dict(context.invocation_metadata() or ()).get("traceparent", ""))[:MAX_TRACEPARENT]
+    return checked_traceparent(dict(context.invocation_metadata() or ()).get("traceparent", ""))
+
+
+def checked_traceparent(value: str) -> str:
+    """Refuses what cannot be sent on to a node. The tracer ignores other malformed values."""
+    if not (value.isascii() and value.isprintable()):
+        raise invalid_field("traceparent must be printable ASCII, as W3C Trace Context defines it")
+    return value[:MAX_TRACEPARENT]
 
 
 @contextlib.asynccontextmanager
@@ -96,16 +104,16 @@ async def failures_as_status(context: Any) -> AsyncIterator[None]:
     try:
         yield
     except RequestFailure as failure:
-        await _abort(context, failure)
+        await abort(context, failure)
     except CALLER_GONE:
         raise asyncio.CancelledError from None
     except Exception:
         log.exception("a call failed")
         message = "internal error: see the server's log"
-        await _abort(context, RequestFailure(pb.ERROR_REASON_INTERNAL, message))
+        await abort(context, RequestFailure(pb.ERROR_REASON_INTERNAL, message))
 
 
-async def _abort(context: Any, failure: RequestFailure) -> None:
+async def abort(context: Any, failure: RequestFailure) -> None:
     code, message = code_of(failure), _clip(str(failure))
     status = status_pb2.Status(code=code.value[0], message=message)
     info = error_details_pb2.ErrorInfo(

@@ -10,6 +10,7 @@ from rich.table import Table
 
 from cli.bench.load import SLO_ATTAINMENT
 from cli.bench.workload import Limits
+from common.text import escape_line
 
 Run = Mapping[str, Any]
 
@@ -35,7 +36,7 @@ def print_run(console: Console, run: Run) -> None:
         table.add_row(name, *(f"{value:,.1f}" for value in figures.values()))
     console.print(table)
     for error, count in list(run["errors"].items())[:5]:
-        console.print(f"{count} failed: {error}")
+        console.print(escape_line(f"{count} failed: {error}"))
 
 
 def plot(series: Mapping[str, Sequence[Run]], limits: Limits, path: Path) -> None:

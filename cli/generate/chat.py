@@ -19,6 +19,7 @@ from cli.generate.streaming import Refused, stream_answer
 from cli.lines import numbered_lines
 from cli.spelling import suggestion
 from common.addresses import Address
+from common.text import escape_controls
 from kvrelay.client import Client
 from kvrelay.v1.errors_pb2 import ERROR_REASON_TOO_LONG
 
@@ -133,7 +134,7 @@ class Chat:
 
 def _note(text: str) -> None:
     """Prints to standard error, so that standard output has only the answers."""
-    click.echo(text, err=True)
+    click.echo(escape_controls(text), err=True)
 
 
 def _piped_lines() -> Iterator[str]:

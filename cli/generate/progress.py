@@ -7,6 +7,8 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
+from common.text import escape_line
+
 LINE_INTERVAL_S = 10.0
 
 
@@ -40,7 +42,7 @@ class Progress:
         self.say(f"{self._counts()} in {time.monotonic() - self._started:.1f} s")
 
     def say(self, text: str) -> None:
-        self._console.print(text.encode(errors="backslashreplace").decode(), soft_wrap=True)
+        self._console.print(escape_line(text), soft_wrap=True)
 
     def count(self, failed: bool, tokens: int) -> None:
         with self._lock:

@@ -11,8 +11,8 @@ from kvrelay.completion import Completion
 from kvrelay.v1.errors_pb2 import ERROR_REASON_INVALID_FIELD, ErrorReason
 
 FORMAT_VERSION = 1
-# JSON allows these characters in a string, but many readers treat them as line breaks.
-ESCAPES = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+# JSON allows these characters in a string, but terminals obey them or readers split lines at them.
+ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
 
 Record = dict[str, Any]
 

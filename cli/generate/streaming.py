@@ -1,5 +1,6 @@
 """Streams one answer, and draws where its time went."""
 
+import sys
 from contextlib import closing
 from typing import Any
 
@@ -7,6 +8,7 @@ import click
 
 from cli.connecting import explain
 from common.addresses import Address
+from common.text import escape_controls
 from kvrelay.client import Client
 from kvrelay.errors import Error
 from kvrelay.v1.inference_pb2 import GenerateResponse, RouteReason
@@ -29,7 +31,9 @@ def stream_answer(
         with closing(client.generate(**fields)) as stream:
             for last in stream:
                 shown.append(last.text)
-                click.echo(last.text, nl=False)
+                # A pipe gets the exact text: without `color`, click would strip escape sequences.
+                text = escape_controls(last.text) if sys.stdout.isatty() else last.text
+                click.echo(text, nl=False, color=True)
     except UnicodeError:
         raise click.ClickException("the prompt is not valid UTF-8") from None
     except Error as error:

@@ -19,4 +19,4 @@ def log_report(cause: str, requests: list[dict[str, str]]) -> None:
     for thread in threading.enumerate():
         if frame := frames.get(thread.ident or 0):
             lines += [f"thread {thread.name}:", "".join(traceback.format_stack(frame)).rstrip()]
-    log.error("%s", "\n".join(lines))
+    log.error("%s", "\n".join(lines), extra={"multiline": True})

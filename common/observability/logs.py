@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import TypeVar
 
+from common.text import escape_line
+
 T = TypeVar("T")
 
 OUR_PACKAGES = (
@@ -23,6 +25,26 @@ OUR_PACKAGES = (
 PROGRESS_INTERVAL_S = 2.0
 
 log = logging.getLogger(__name__)
+
+
+class TextLines(logging.Formatter):
+    """One record a line, whatever text it quotes.
+
+    Only a traceback, or a record with `extra={"multiline": True}`, has more lines. Those are
+    indented, so that none can pass for a record.
+    """
+
+    def __init__(self, role: str) -> None:
+        super().__init__(
+            f"%(asctime)s.%(msecs)03d %(levelname)-7s {role}: %(message)s", "%Y-%m-%d %H:%M:%S"
+        )
+
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        text = super().formatMessage(record)
+        return text if getattr(record, "multiline", False) else escape_line(text)
+
+    def format(self, record: logging.LogRecord) -> str:
+        return "\n  ".join(map(escape_line, super().format(record).split("\n")))
 
 
 class JsonLines(logging.Formatter):
@@ -46,14 +68,12 @@ class JsonLines(logging.Formatter):
 def configure(role: str, level: str, form: str = "text") -> None:
     """`level` applies to kvrelay's own lines. Libraries log warnings and worse."""
     handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(JsonLines(role) if form == "json" else TextLines(role))
     if form == "json":
-        handler.setFormatter(JsonLines(role))
         logging.captureWarnings(True)
     logging.basicConfig(
         handlers=[handler],
         level=max(logging.WARNING, logging.getLevelNamesMapping()[level.upper()]),
-        format=f"%(asctime)s.%(msecs)03d %(levelname)-7s {role}: %(message)s",
-        datefmt="%Y-%m-%d %H:%M:%S",
     )
     for package in OUR_PACKAGES:
         logging.getLogger(package).setLevel(level.upper())

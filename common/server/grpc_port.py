@@ -8,10 +8,12 @@ import grpc
 
 from common.addresses import Address
 from common.errors import StartupError
+from common.machine import raise_descriptor_limit
 from common.observability.telemetry import Telemetry
 from common.rpc import SERVER_OPTIONS
 from common.security import tls
 from common.security.access import Guard
+from common.server.grpc_messages import MessageDecoder
 from common.settings import ServerSettings
 
 
@@ -28,11 +30,11 @@ class GrpcPort:
                 client_ca=settings.tls_client_ca,
             )
         self._credentials = self.tls and self.tls.grpc_credentials()
-        options = list(SERVER_OPTIONS)
+        options = [*SERVER_OPTIONS, ("grpc.max_allowed_incoming_connections", connection_limit())]
         if age_s := settings.max_connection_age:  # Calls in progress are not cut off.
             options.append(("grpc.max_connection_age_ms", min(round(1000 * age_s), 2**31 - 1)))
         guards = [self.guard] if self.guard.keys or self.guard.admin_keys else []
-        self.server = grpc.aio.server(options=options, interceptors=guards)
+        self.server = grpc.aio.server(options=options, interceptors=[*guards, MessageDecoder()])
 
     def add(self, port: int, flag: str) -> int:
         address = Address(self._host, port)
@@ -43,6 +45,11 @@ class GrpcPort:
             return int(self.server.add_insecure_port(str(address)))
         except RuntimeError:
             raise StartupError(f"cannot listen on {address} ({flag})") from None
+
+
+def connection_limit() -> int:
+    """Half of the descriptors for each port, so that a flood on one leaves the other working."""
+    return raise_descriptor_limit() // 2
 
 
 def bind(address: Address, flag: str) -> socket.socket:

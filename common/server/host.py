@@ -19,9 +19,8 @@ from common.addresses import Address
 from common.observability import metrics
 from common.observability.crash_report import log_report
 from common.observability.telemetry import Telemetry
-from common.rpc import MESSAGE_LIMIT_BYTES
 from common.security.keys import VARIABLES
-from common.server.grpc_port import GrpcPort, bind
+from common.server.grpc_port import GrpcPort, bind, connection_limit
 from common.server.http_errors import HttpError
 from common.server.http_port import HttpPort
 from common.server.http_probes import ROUTES, HealthSource, HttpProbes
@@ -64,7 +63,11 @@ class Host:
         self.telemetry = Telemetry(settings, info["role"])
         self.grpc = port = GrpcPort(settings, info["role"], self.telemetry)
         self._grpc, self._guard = port.server, port.guard
-        self._http = HttpPort(self._application(), port.tls.http_context if port.tls else None)
+        self._http = HttpPort(
+            self._application(),
+            tls=port.tls.http_context if port.tls else None,
+            max_connections=connection_limit(),
+        )
         self._health = health.aio.HealthServicer()
         self._services: list[str] = []
         self.telemetry.registry.register(self)
@@ -121,7 +124,7 @@ class Host:
             yield from metrics.vllm_families(snapshot, self._info["model"])
 
     def _application(self) -> web.Application:
-        application = web.Application(client_max_size=MESSAGE_LIMIT_BYTES)
+        application = web.Application()
         probes = HttpProbes(
             get_role=lambda: self._role,
             set_grpc_health=self._set_health,

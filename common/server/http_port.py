@@ -9,22 +9,29 @@ from collections.abc import Callable
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
 
+from common.server.http_connections import HttpConnections
 from common.tasks import Tasks
 
 log = logging.getLogger(__name__)
 
 TLS_HANDSHAKE = b"\x16"
-FIRST_BYTE_TIMEOUT_S = 60
 BACKLOG = 4096
+ACCEPTS_PER_YIELD = 32
 SHUTDOWN_TIMEOUT_S = 1.0
 
 
 class HttpPort:
     def __init__(
-        self, application: web.Application, tls: Callable[[], ssl.SSLContext] | None
+        self,
+        application: web.Application,
+        *,
+        tls: Callable[[], ssl.SSLContext] | None,
+        max_connections: int,
     ) -> None:
         log.addFilter(_is_server_error)
+        application.middlewares.append(self._track)
         self._runner = web.AppRunner(
             application,
             logger=log,
@@ -32,17 +39,15 @@ class HttpPort:
             handler_cancellation=True,  # A closed connection cancels its request.
             shutdown_timeout=SHUTDOWN_TIMEOUT_S,
         )
-        self._tls = tls
+        self._tls, self._connections = tls, HttpConnections(max_connections)
         self._tasks = Tasks()
 
     async def start(self, listener: socket.socket) -> None:
         await self._runner.setup()
-        if self._tls:
-            listener.setblocking(False)
-            listener.listen(BACKLOG)
-            self._tasks.spawn(self._accept(listener))
-        else:
-            await web.SockSite(self._runner, listener, backlog=BACKLOG).start()
+        listener.setblocking(False)
+        listener.listen(BACKLOG)
+        self._tasks.spawn(self._accept(listener))
+        self._tasks.spawn(self._connections.close_idle())
 
     async def stop(self) -> None:
         for task in self._tasks:
@@ -50,30 +55,58 @@ class HttpPort:
         await self._runner.cleanup()
 
     async def _accept(self, listener: socket.socket) -> None:
-        while True:
-            try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:  # a transient error, such as too many open files
-                await asyncio.sleep(0.1)
-            else:
-                self._tasks.spawn(self._serve_connection(connection))
+        with listener:
+            while True:
+                for _ in range(ACCEPTS_PER_YIELD):
+                    try:
+                        connection, _address = await asyncio.get_running_loop().sock_accept(
+                            listener
+                        )
+                    except OSError:  # a transient error, such as too many open files
+                        await asyncio.sleep(0.1)
+                    else:
+                        await self._connections.add(connection)
+                        self._tasks.spawn(self._serve_connection(connection))
+                await asyncio.sleep(0)
 
     async def _serve_connection(self, connection: socket.socket) -> None:
-        """Peeks at the first byte to tell TLS from plain HTTP, then hands over to aiohttp."""
-        assert self._tls and self._runner.server
-        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        assert self._runner.server
         with contextlib.suppress(OSError), contextlib.ExitStack() as unless_served:
             unless_served.callback(connection.close)
-            loop.add_reader(connection, readable.set)
-            try:
-                await asyncio.wait_for(readable.wait(), FIRST_BYTE_TIMEOUT_S)
-            finally:
-                loop.remove_reader(connection)
-            secure = connection.recv(1, socket.MSG_PEEK) == TLS_HANDSHAKE
+            context = self._tls() if self._tls and await _starts_tls(connection) else None
             unless_served.pop_all()
-            await loop.connect_accepted_socket(
-                self._runner.server, connection, ssl=self._tls() if secure else None
+            await asyncio.get_running_loop().connect_accepted_socket(
+                self._runner.server, connection, ssl=context
             )
+
+    @web.middleware
+    async def _track(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            with self._connections.serving(request):
+                response = await handler(request)
+        except web.HTTPException as refusal:
+            _discard_compressed_body(request, refusal)
+            raise
+        _discard_compressed_body(request, response)
+        return response
+
+
+async def _starts_tls(connection: socket.socket) -> bool:
+    """Waits for the first byte, and peeks at it."""
+    loop, readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection, readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(connection)
+    return connection.recv(1, socket.MSG_PEEK) == TLS_HANDSHAKE
+
+
+def _discard_compressed_body(request: web.Request, response: web.StreamResponse) -> None:
+    """aiohttp would inflate all of an unread body, only to reuse the connection after it."""
+    if "Content-Encoding" in request.headers and not request.content.is_eof():
+        response.force_close()
+        request.protocol.close()  # What still arrives is dropped unparsed.
 
 
 def _is_server_error(record: logging.LogRecord) -> bool:

@@ -23,7 +23,6 @@ from prefill_server.request_table import MAX_ID_CHARACTERS
 from prefill_server.timeline import Timeline
 from serving.adapters import LoadedAdapter
 
-MAX_INPUTS = 2048
 NO_TOKENS = SamplingParams(max_tokens=0)
 
 
@@ -32,7 +31,9 @@ async def embed(
 ) -> pb.EmbedResponse:
     validation.enforce(
         [
-            validation.in_range("the number of inputs", len(message.inputs), 1, MAX_INPUTS),
+            validation.in_range(
+                "the number of inputs", len(message.inputs), 1, validation.MAX_BATCH_PROMPTS
+            ),
             validation.max_length("request_id", message.request_id, MAX_ID_CHARACTERS),
             validation.max_length("cache_salt", message.cache_salt, validation.MAX_SALT_CHARACTERS),
             ("pooling", message.pooling not in pb.Pooling.values(), "mean or last"),
@@ -47,7 +48,7 @@ async def embed(
         adapter = held.enter_context(generation.adapters.using(message.adapter))
         prompts = await inputs.offload_if_large(
             preprocessing_cost(*message.inputs),
-            lambda: [_prompt(inputs, adapter, *it) for it in enumerate(message.inputs)],
+            lambda: _prompts(inputs, adapter, message),
         )
         entry.timeline.enter("prefill")
 
@@ -65,6 +66,16 @@ async def embed(
 
         await fan_out(embed_one, len(prompts))
     return response
+
+
+def _prompts(
+    inputs: PromptProcessor, adapter: LoadedAdapter | None, message: pb.EmbedRequest
+) -> list[Prompt]:
+    prompts, tokens = [], 0
+    for index, value in enumerate(message.inputs):
+        prompts.append(prompt := _prompt(inputs, adapter, index=index, value=value))
+        validation.check_batch_tokens(tokens := tokens + len(prompt.token_ids))
+    return prompts
 
 
 def _prompt(

@@ -1,21 +1,22 @@
 """The calls of `InferenceService`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from common.errors import RequestFailure, invalid_field
-from common.rpc import failures_as_status, traceparent_of
+from common.rpc import MESSAGE_LIMIT_BYTES, failures_as_status, traceparent_of
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import info_pb2 as info
 from prefill_server.generation import GenerateHandler
 from prefill_server.grpc_api.embed import embed
 from prefill_server.input import validation
-from prefill_server.input.prompt import PromptProcessor, preprocessing_cost
+from prefill_server.input.prompt import PromptProcessor, TokenLimit, preprocessing_cost
 
 DEFAULT_SESSION_TTL_MS = 300_000
-MAX_DETOKENIZED = 1 << 20
+MAX_TOKENIZED = TokenLimit(1 << 19, "the tokenizer's buffer")  # unless the context is longer
+DETOKENIZE_SLICE = 1 << 14
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +74,8 @@ class InferenceService:
         self, message: pb.DetokenizeRequest, context: Any
     ) -> pb.DetokenizeResponse:
         async with failures_as_status(context):
-            return await self.detokenize(message)
+            text = await self.detokenize(message.token_ids, message.keep_special_tokens)
+        return pb.DetokenizeResponse(text=text)
 
     async def GetModelInfo(
         self, message: info.GetModelInfoRequest, context: Any
@@ -93,18 +95,31 @@ class InferenceService:
         def work() -> pb.TokenizeResponse:
             if not message.WhichOneof("input"):
                 raise invalid_field("one of prompt and chat is required")
-            return pb.TokenizeResponse(token_ids=self.inputs.encode(message, (), special).token_ids)
+            limit = max(self.inputs.limit, MAX_TOKENIZED)
+            prompt = self.inputs.encode(
+                message, earlier=(), add_special_tokens=special, limit=limit
+            )
+            return pb.TokenizeResponse(token_ids=prompt.token_ids)
 
         return await self.inputs.offload_if_large(preprocessing_cost(message), work)
 
-    async def detokenize(self, message: pb.DetokenizeRequest) -> pb.DetokenizeResponse:
-        def work() -> pb.DetokenizeResponse:
+    async def detokenize(self, ids: Sequence[int], keep_special: bool) -> str:
+        decode = self.inputs.tokenizer.decode_without_gil
+
+        def work() -> str:
             count = validation.in_range(
-                "the number of ids", len(message.token_ids), 0, MAX_DETOKENIZED
+                "the number of ids", len(ids), 0, validation.MAX_DETOKENIZED
             )
             validation.enforce([count])
-            self.inputs.check_ids("token_ids", tokens := list(message.token_ids))
-            text = self.inputs.tokenizer.decode_without_gil(tokens, message.keep_special_tokens)
-            return pb.DetokenizeResponse(text=text)
+            tokens: list[int] = []
+            size = 0
+            for start in range(0, len(ids), DETOKENIZE_SLICE):
+                self.inputs.check_ids("token_ids", part := ids[start : start + DETOKENIZE_SLICE])
+                tokens += part
+                if len(ids) > DETOKENIZE_SLICE:  # A token can be a hundred characters.
+                    size += len(decode(list(part), keep_special).encode())
+                if size > MESSAGE_LIMIT_BYTES:
+                    raise invalid_field(f"the text would be over {MESSAGE_LIMIT_BYTES:,} bytes")
+            return decode(tokens, keep_special)
 
-        return await self.inputs.offload_if_large(len(message.token_ids), work)
+        return await self.inputs.offload_if_large(len(ids), work)

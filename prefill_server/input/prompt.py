@@ -10,16 +10,27 @@ from typing import Any, TypeVar
 from common.errors import RequestFailure, invalid_field
 from engine.messages import CacheKeyExtras, InputEmbeddings
 from kvrelay.v1 import errors_pb2 as errors
+from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.chat.template import TemplateMessage, images_in, render, template_messages
 from prefill_server.chat.tool_formats import ToolFormat
+from prefill_server.input import validation
 from prefill_server.input.images import ImageProcessor, PromptImage
 from serving.adapters import LoadedAdapter
 from serving.tokenizer import Tokenizer
 
 T = TypeVar("T")
 
-MAX_BYTES_PER_TOKEN = 128  # longer text cannot fit, so it is refused without being tokenized
+# The tokenizer takes over 100 bytes of memory for each byte of text. So text that is too long for
+# the context is refused by its size, or else by counting its tokens a slice at a time.
+MAX_BYTES_PER_TOKEN = 8
+TEXT_ALLOWANCE_BYTES = 1 << 20
+UNRENDERED_ALLOWANCE_BYTES = 3 << 20  # for what a template leaves out, such as earlier reasoning
+MAX_UNCOUNTED_BYTES = 256 << 10
+SLICE_CHARACTERS = 32 << 10
+MAX_EXTRA_TOKENS_PER_SLICE = 64  # that cutting a word in two can add
+
 MAX_INLINE_BYTES = 2048  # a longer request is tokenized off the event loop
+MIN_HEAVY_BYTES = 256 << 10
 
 
 @dataclass(frozen=True, order=True)
@@ -66,15 +77,21 @@ class PromptProcessor:
     limit: TokenLimit
     tool_format: ToolFormat
     images: ImageProcessor
-    # A dedicated pool, so that running streams' work never queues behind huge prompts.
+    # A dedicated pool, so that running streams' work never queues behind prompts.
     _threads: ThreadPoolExecutor = field(
         default_factory=lambda: ThreadPoolExecutor(thread_name_prefix="tokenize")
     )
+    # The largest inputs take turns, which bounds their memory and their share of the GIL.
+    _heavy_thread: ThreadPoolExecutor = field(
+        default_factory=lambda: ThreadPoolExecutor(1, "tokenize-heavy")
+    )
 
     async def offload_if_large(self, size_bytes: float, work: Callable[[], T]) -> T:
+        """An infinite size stands for work that is slow whatever its size."""
         if size_bytes <= MAX_INLINE_BYTES:
             return work()
-        return await asyncio.wrap_future(self._threads.submit(work))
+        threads = self._heavy_thread if MIN_HEAVY_BYTES <= size_bytes < math.inf else self._threads
+        return await asyncio.wrap_future(threads.submit(work))
 
     def prompt(
         self,
@@ -95,7 +112,10 @@ class PromptProcessor:
             new = Prompt(list(message.token_ids.ids))
         else:
             new = self.encode(
-                message, earlier=history.turns, add_special_tokens=special and not history.tokens
+                message,
+                earlier=history.turns,
+                add_special_tokens=special and not history.tokens,
+                limit=self.limit,
             )
         if not (tokens := [*history.tokens, *new.token_ids]) or (
             name == "prompt" and not message.prompt
@@ -105,19 +125,41 @@ class PromptProcessor:
         return Prompt(tokens, prompt_images=new.prompt_images, adapter=adapter)
 
     def encode(
-        self, message: Any, earlier: Sequence[TemplateMessage], add_special_tokens: bool
+        self,
+        message: Any,
+        *,
+        earlier: Sequence[TemplateMessage],
+        add_special_tokens: bool,
+        limit: TokenLimit,
     ) -> Prompt:
+        """Refuses a long text that is over `limit`. The caller checks the exact count."""
         name, text, images = message.WhichOneof("input"), message.prompt, []
+        max_bytes = MAX_BYTES_PER_TOKEN * limit.tokens + TEXT_ALLOWANCE_BYTES
         if name == "chat":
+            validation.check_chat(message.chat)
+            if (size := _text_bytes(message.chat)) > max_bytes + UNRENDERED_ALLOWANCE_BYTES:
+                raise limit.too_long(f"chat has {size} bytes")
             turns = [*earlier, *template_messages(message.chat)]
             self.images.check_count(len(images := images_in(turns)))
             text = render(
                 message.chat, turns=turns, tokenizer=self.tokenizer, tool_format=self.tool_format
             )
-        if (size := len(text.encode())) > MAX_BYTES_PER_TOKEN * self.limit.tokens + (1 << 19):
-            raise self.limit.too_long(f"{name} has {size} bytes")
+        if len(text) > max_bytes:
+            raise limit.too_long(f"{name} has {len(text)} characters")
+        if (size := len(text.encode())) > max_bytes:
+            raise limit.too_long(f"{name} has {size} bytes")
+        if size > MAX_UNCOUNTED_BYTES and self._has_more_tokens(text, than=limit.tokens):
+            raise limit.too_long(f"{name} has {size} bytes and over {limit.tokens} tokens")
         tokens = self.tokenizer.encode(text, add_special_tokens and name != "chat")
         return Prompt(*self.images.expand(tokens, images)) if images else Prompt(tokens)
+
+    def _has_more_tokens(self, text: str, than: int) -> bool:
+        at_least = 0
+        for start in range(0, len(text), SLICE_CHARACTERS):
+            tokens = self.tokenizer.encode(text[start : start + SLICE_CHARACTERS], False)
+            if (at_least := at_least + len(tokens) - MAX_EXTRA_TOKENS_PER_SLICE) > than:
+                return True
+        return False
 
     async def embeddings(self, prompt: Prompt) -> list[InputEmbeddings]:
         """The input embeddings that replace token lookups: images and virtual tokens."""
@@ -136,6 +178,12 @@ class PromptProcessor:
 
 def preprocessing_cost(*messages: Any) -> float:
     """The cost of preprocessing the messages, in bytes of text. Even a tiny image is slow."""
+    if (size := sum(message.ByteSize() for message in messages)) > MAX_INLINE_BYTES:
+        return float(size)
     turns = (turn for message in messages for turn in message.chat.messages)
     has_image = any(part.HasField("image") for turn in turns for part in turn.parts)
-    return math.inf if has_image else sum(message.ByteSize() for message in messages)
+    return math.inf if has_image else size
+
+
+def _text_bytes(chat: pb.Chat) -> int:
+    return chat.ByteSize() - sum(len(part.image) for turn in chat.messages for part in turn.parts)

@@ -6,6 +6,7 @@ from typing import Final
 
 from common.errors import invalid_field
 from kvrelay.v1 import inference_pb2 as pb
+from prefill_server.input.json_size import JsonSize
 from prefill_server.request_table import MAX_ID_CHARACTERS
 
 MAX_SALT_CHARACTERS = 1024
@@ -18,6 +19,13 @@ MAX_GRAMMAR_BYTES = 256 << 10
 MAX_PROCESSORS = 8
 MAX_ARGUMENT_CHARACTERS = 65_536
 MAX_RETENTION_RANGES = 16
+MAX_GRAMMAR_CHOICES = 1 << 16
+MAX_MESSAGES = 1 << 14
+MAX_PARTS = 1 << 15  # content parts and tool calls, over all of a chat's messages
+MAX_CHAT_JSON_VALUES = 1 << 17  # over a chat's tool schemas, call arguments and template variables
+MAX_BATCH_PROMPTS = 2048
+MAX_BATCH_TOKENS = 1 << 21
+MAX_DETOKENIZED = 1 << 20
 DAY_MS = 86_400_000
 GRAMMAR_FIELDS: Final = ("json_schema", "regex", "grammar")
 
@@ -39,17 +47,42 @@ def in_range(field: str, value: float, low: float, high: float) -> Rule:
     return field, not low <= value <= high, f"from {low} to {high}"
 
 
+def max_count(field: str, count: int, limit: int) -> Rule:
+    return field, count > limit, f"at most {limit:,}, not {count:,}"
+
+
+def check_chat(chat: pb.Chat) -> None:
+    """Counts a chat's lists and the JSON in it, before anything is built from them."""
+    enforce([max_count("chat.messages", len(chat.messages), MAX_MESSAGES)])
+    parts = sum(len(it.parts) + len(it.tool_calls) for it in chat.messages)
+    enforce([max_count("a chat's content parts and tool calls", parts, MAX_PARTS)])
+    size = JsonSize()
+    size.add(chat.template_kwargs.encode())
+    for tool in chat.tools[:MAX_PARTS]:  # More are refused before they are parsed.
+        size.add(tool.parameters.encode())
+    for call in (call for message in chat.messages for call in message.tool_calls):
+        size.add(call.arguments.encode())
+    field = "the JSON values in a chat's tools, call arguments and template_kwargs"
+    enforce([max_count(field, size.values, MAX_CHAT_JSON_VALUES)])
+
+
+def check_batch_tokens(so_far: int) -> None:
+    if so_far > MAX_BATCH_TOKENS:
+        raise invalid_field(f"the prompts of one call may have {MAX_BATCH_TOKENS:,} tokens in all")
+
+
 def check_request(message: pb.GenerateRequest, max_choices: int) -> None:
-    enforce(_request_rules(message))
+    enforce(_request_rules(message, max_choices))
     enforce(sampling_rules(message.sampling, max_choices), prefix="sampling.")
 
 
-def _request_rules(message: pb.GenerateRequest) -> Iterator[Rule]:
+def _request_rules(message: pb.GenerateRequest, max_choices: int) -> Iterator[Rule]:
     yield max_length("request_id", message.request_id, MAX_ID_CHARACTERS)
     yield max_length("routing_key", message.routing_key, MAX_ID_CHARACTERS)
     yield max_length("cache_salt", message.cache_salt, MAX_SALT_CHARACTERS)
     yield in_range("priority", message.priority, -10, 10)
     yield "arrival_unix_ms", not math.isfinite(message.arrival_unix_ms), "finite"
+    yield max_count("resume", len(message.resume), max_choices)
     indices, n = {choice.index for choice in message.resume}, max(1, message.sampling.n)
     invalid = len(indices) < len(message.resume) or max(indices, default=0) >= n
     yield "resume", invalid, "at most one entry for each choice, numbered from 0"
@@ -58,7 +91,7 @@ def _request_rules(message: pb.GenerateRequest) -> Iterator[Rule]:
     invalid = bool(chat_session and message.sampling.keep_special_tokens)
     yield "sampling.keep_special_tokens", invalid, "unset in a chat session, whose history is text"
     ranges = message.cache_retention
-    yield "cache_retention", ranges[MAX_RETENTION_RANGES:], f"{MAX_RETENTION_RANGES} at most"
+    yield "cache_retention", len(ranges) > MAX_RETENTION_RANGES, f"{MAX_RETENTION_RANGES} at most"
     for retention in ranges:
         yield (
             "cache_retention.end",
@@ -119,5 +152,6 @@ def sampling_rules(sampling: pb.Sampling, max_choices: int) -> Iterator[Rule]:
             case "json_schema" | "regex" | "grammar" | "one_of":
                 kinds = sum(map(sampling.HasField, GRAMMAR_FIELDS)) + bool(sampling.one_of)
                 yield field, kinds > 1, "the only one set of json_schema, regex, grammar and one_of"
+                yield max_count("one_of", len(sampling.one_of), MAX_GRAMMAR_CHOICES)
                 size = len((value if isinstance(value, str) else "|".join(value)).encode())
                 yield field, size > MAX_GRAMMAR_BYTES, f"at most {MAX_GRAMMAR_BYTES} bytes"

@@ -1,4 +1,7 @@
-"""Formats `GenerateResponse` messages as the choices of a chat or completion response."""
+"""Formats `GenerateResponse` messages as the choices of a chat or completion response.
+
+Logprobs are generators, which `to_json` consumes: as dicts they would take ten times the memory.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -69,10 +72,10 @@ class ChatFormatter:
     ) -> Json:
         choice = {"index": index, **fields, "logprobs": None, "finish_reason": finish_reason}
         if self._body.logprobs:
-            entries = [
+            entries = (
                 self._logprob_entry(it) | {"top_logprobs": list(map(self._logprob_entry, it.top))}
                 for it in output.logprobs
-            ]
+            )
             choice["logprobs"] = {"content": entries, "refusal": None}
         return choice | (
             {"token_ids": list(output.token_ids)} if self._body.return_token_ids else {}
@@ -91,9 +94,9 @@ class CompletionFormatter:
         self,
         body: schemas.CompletionBody,
         tokenizer: Tokenizer,
-        prompts: list[tuple[str, list[int]]],
+        prompts: Sequence[Sequence[int]],
     ) -> None:
-        """`prompts` has each prompt's text and token ids, if the response must include them."""
+        """`prompts` has each prompt's token ids, if the response must include them."""
         self._body, self._token_text, self._prompts = body, TokenText(tokenizer, body), prompts
         self._prompt_logprobs: dict[int, list[pb.TokenLogprobs]] = {}
         self._text_lengths = Counter[int]()  # the length of each choice's text so far
@@ -120,6 +123,8 @@ class CompletionFormatter:
                 finish_reason=_finish_reason(message),
                 prompt_logprobs=prompt_logprobs,
             )
+        if message.HasField("route"):  # the prompt's last message
+            del self._prompt_logprobs[prompt_index]
 
     def _choice(
         self,
@@ -131,7 +136,8 @@ class CompletionFormatter:
     ) -> Json:
         body, index = self._body, prompt_index * self._body.n + index
         first = index not in self._text_lengths
-        echoed, tokens = self._prompts[prompt_index] if first and body.echo else ("", [])
+        tokens = list(self._prompts[prompt_index]) if first and body.echo else []
+        echoed = self._text_of(prompt_index, tokens) if tokens else ""
         self._text_lengths[index] += len(echoed)
         choice: Json = {
             "index": index,
@@ -146,7 +152,7 @@ class CompletionFormatter:
             choice["logprobs"] = {
                 "tokens": [self._token_text.of(token) for token in (*tokens, *output.token_ids)],
                 "token_logprobs": [it and _logprob(it) for it in entries],
-                "top_logprobs": [it and self._top_logprobs(it) for it in entries],
+                "top_logprobs": (it and self._top_logprobs(it) for it in entries),
                 "text_offset": [
                     *self._token_text.offsets(tokens, echoed),
                     *self._output_offsets(index, output.token_ids),
@@ -154,10 +160,15 @@ class CompletionFormatter:
             }
         if body.return_token_ids:
             choice["token_ids"] = list(output.token_ids)
-            choice["prompt_token_ids"] = self._prompts[prompt_index][1] if first else None
+            choice["prompt_token_ids"] = list(self._prompts[prompt_index]) if first else None
         if first and body.prompt_logprobs is not None:
             choice["prompt_logprobs"] = self._token_text.by_token_id(prompt_logprobs)
         return choice
+
+    def _text_of(self, prompt_index: int, tokens: list[int]) -> str:
+        if isinstance(prompt := self._body.prompt[prompt_index], str):
+            return prompt
+        return self._token_text.tokenizer.decode_without_gil(tokens, keep_special=True)
 
     def _output_offsets(self, index: int, tokens: Sequence[int]) -> Iterator[int]:
         """Each output token's text offset, counted from bytes: streamed text may be held back."""
@@ -199,16 +210,15 @@ class TokenText:
                     start += _count_characters(piece)
                     break
 
-    def by_token_id(self, prompt_logprobs: Sequence[pb.TokenLogprobs]) -> list[Json | None]:
+    def by_token_id(self, prompt_logprobs: Sequence[pb.TokenLogprobs]) -> Iterator[Json | None]:
         """Prompt logprobs in vLLM's format. A token outside the top k has no rank."""
-        positions: list[Json | None] = [None]
+        yield None
         for entry in prompt_logprobs:
             ranked: list[tuple[int | None, LogprobEntry]] = [
                 (None, entry),
                 *enumerate(entry.top, 1),
             ]
-            positions.append({str(it.token_id): self._ranked(rank, it) for rank, it in ranked})
-        return positions
+            yield {str(it.token_id): self._ranked(rank, it) for rank, it in ranked}
 
     def _ranked(self, rank: int | None, entry: LogprobEntry) -> Json:
         return {"logprob": _logprob(entry), "rank": rank, "decoded_token": self.of(entry.token_id)}

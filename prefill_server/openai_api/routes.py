@@ -4,15 +4,16 @@ import base64
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 from aiohttp import web
 from pydantic_core import to_json
 
-from common.errors import RequestFailure, invalid_field
-from common.rpc import MAX_TRACEPARENT, MESSAGE_LIMIT_BYTES
+from common.errors import invalid_field
+from common.rpc import checked_traceparent
 from common.server.host import REQUEST_ID
+from common.server.http_body import BodyReader, send_json
 from common.server.http_errors import HttpError
 from kvrelay.completion import Completion
 from kvrelay.fields import input_fields
@@ -21,7 +22,8 @@ from prefill_server.grpc_api.embed import embed
 from prefill_server.grpc_api.inference import InferenceService
 from prefill_server.input.prompt import preprocessing_cost
 from prefill_server.openai_api import schemas, to_proto
-from prefill_server.openai_api.handler import CompletionHandler
+from prefill_server.openai_api.batch import Batch, completion_batch
+from prefill_server.openai_api.handler import CompletionHandler, separated
 from prefill_server.openai_api.responses import (
     ChatFormatter,
     CompletionFormatter,
@@ -30,17 +32,21 @@ from prefill_server.openai_api.responses import (
     TokenText,
 )
 from prefill_server.openai_api.sse import SseStream
-from prefill_server.request_table import MAX_ID_CHARACTERS
 
+T = TypeVar("T")
 B = TypeVar("B", bound=schemas.Body)
 
 MODELS = "/v1/models"
 
 
+class Offload(Protocol):
+    async def __call__(self, work: Callable[[], T], /) -> T: ...
+
+
 class OpenAiRoutes:
     def __init__(self, inference: InferenceService) -> None:
         self._inference, self._inputs = inference, inference.inputs
-        self._created = int(time.time())
+        self._created, self._bodies = int(time.time()), BodyReader()
         self._post_routes = {
             "/v1/chat/completions": self._chat,
             "/v1/completions": self._complete,
@@ -74,14 +80,15 @@ class OpenAiRoutes:
             }
             for name in (model.model, *model.adapters)
         }
-        self._adapter(model_name)
-        return _json(
-            cards[model_name] if model_name else {"object": "list", "data": [*cards.values()]}
-        )
+        listing = {"object": "list", "data": [*cards.values()]}
+        content = cards[self._adapter(model_name) or model.model] if model_name else listing
+        return web.Response(body=to_json(content), content_type="application/json")
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        body = await self._read(request, schemas.ChatBody)
-        message = to_proto.chat_request(body, _request_id(request, body))
+        body, offload = await self._read(request, schemas.ChatBody)
+        adapters = self._adapters(body, count=1)
+        message = await offload(partial(to_proto.chat_request, body, _request_id(request, body)))
+        body.messages, body.tools = [], []  # `message` has them now, in a tenth of the memory.
         if body.stream and body.prompt_logprobs is not None:
             raise invalid_field("a chat that streams cannot have prompt_logprobs")
 
@@ -100,159 +107,139 @@ class OpenAiRoutes:
 
         formatter = ChatFormatter(body, self._inputs.tokenizer)
         return await self._generate(
-            request, body=body, formatter=formatter, messages=[message], extras=extras
+            request, body=body, formatter=formatter, batch=Batch(message, adapters), extras=extras
         )
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
-        body = await self._read(request, schemas.CompletionBody)
-        request_id, batch = _request_id(request, body), len(body.prompt) > 1
-
-        def prepare() -> tuple[list[pb.GenerateRequest], ResponseFormatter]:
-            # A batch is tokenized up front, so that a bad prompt fails before any other streams.
-            tokenize_now = (
-                batch or body.echo or body.return_token_ids or not body.add_special_tokens
+        body, offload = await self._read(request, schemas.CompletionBody)
+        batch = await offload(
+            partial(
+                completion_batch,
+                body,
+                request_id=_request_id(request, body),
+                adapters=self._adapters(body, count=len(body.prompt)),
+                builder=self._inference.generation.request_builder,
             )
-            tokenized = (
-                [self._prompt(body, index) for index in range(len(body.prompt))]
-                if tokenize_now
-                else []
-            )
-            id_prefix = request_id[: MAX_ID_CHARACTERS - 5]
-            messages = [
-                to_proto.completion_request(
-                    body,
-                    request_id=f"{id_prefix}-{index}" if batch else request_id,
-                    prompt=tokenized[index][1] if tokenize_now else prompt,
-                )
-                for index, prompt in enumerate(body.prompt)
-            ]
-            return messages, CompletionFormatter(body, self._inputs.tokenizer, prompts=tokenized)
-
-        messages, formatter = await self._inputs.offload_if_large(
-            len(await request.read()), prepare
         )
+        formatter = CompletionFormatter(body, self._inputs.tokenizer, prompts=batch.token_ids)
         return await self._generate(
-            request, body=body, formatter=formatter, messages=messages, extras=lambda _: {}
+            request, body=body, formatter=formatter, batch=batch, extras=lambda _: {}
         )
-
-    def _prompt(self, body: schemas.CompletionBody, index: int) -> tuple[str, list[int]]:
-        prompt, inputs = body.prompt[index], self._inputs
-        try:
-            fields = input_fields(prompt)
-            tokens = inputs.prompt(
-                pb.EmbedInput(**fields), special=body.add_special_tokens
-            ).token_ids
-            if len(tokens) + (max_tokens := max(0, body.max_tokens or 0)) > inputs.limit.tokens:
-                raise inputs.limit.too_long(
-                    f"it has {len(tokens)} tokens and max_tokens is {max_tokens}"
-                )
-        except RequestFailure as failure:
-            raise RequestFailure(failure.reason, f"prompt[{index}]: {failure}") from None
-        if isinstance(prompt, str):
-            return prompt, tokens
-        return inputs.tokenizer.decode_without_gil(
-            tokens, keep_special=True
-        ) if body.echo else "", tokens
 
     async def _generate(
         self,
         request: web.Request,
+        *,
         body: schemas.GenerationBody,
         formatter: ResponseFormatter,
-        messages: list[pb.GenerateRequest],
+        batch: Batch,
         extras: Callable[[Completion], Json],
     ) -> web.StreamResponse:
-        adapter = self._adapter(body.model)
-        for message in messages:
-            message.adapter = adapter
         handler = CompletionHandler(
             generation=self._inference.generation,
             body=body,
             formatter=formatter,
-            requests=messages,
+            batch=batch,
             request_id=request[REQUEST_ID],
-            model=body.model,
             traceparent=_traceparent(request),
         )
         if body.stream:
             return await handler.stream(SseStream(request))
-        return await handler.respond(extras)
+        return await send_json(request, *await handler.respond(extras))
 
-    async def _embed(self, request: web.Request) -> web.Response:
-        body = await self._read(request, schemas.EmbeddingBody)
+    async def _embed(self, request: web.Request) -> web.StreamResponse:
+        body, offload = await self._read(request, schemas.EmbeddingBody)
         if body.dimensions not in (None, size := self._inference.model_info().hidden_size):
             raise invalid_field(f"dimensions must be {size}, this model's own")
-        message = pb.EmbedRequest(
-            inputs=map(input_fields, body.input),
-            pooling=f"POOLING_{body.pooling.upper()}",
-            normalize=body.normalize,
-            request_id=request[REQUEST_ID],
-            cache_salt=body.cache_salt,
-            adapter=self._adapter(body.model),
+        adapter, *others = set(self._adapters(body, count=len(body.input)))
+        if others:
+            raise invalid_field("lora_path must name the same adapter for all inputs")
+        message = await offload(
+            lambda: pb.EmbedRequest(
+                inputs=map(input_fields, body.input),
+                pooling=f"POOLING_{body.pooling.upper()}",
+                normalize=body.normalize,
+                request_id=request[REQUEST_ID],
+                cache_salt=body.cache_salt,
+                adapter=adapter,
+            )
         )
+        body.input = []  # `message` has it now.
         result = await embed(message, self._inference.generation, _traceparent(request))
 
-        def serialize() -> web.Response:
-            data = []
-            for index, embedding in enumerate(result.embeddings):
-                values: object = list(embedding.values)
-                if body.encoding_format == "base64":
-                    values = base64.b64encode(np.array(values, "<f4").tobytes()).decode()
-                data.append({"object": "embedding", "index": index, "embedding": values})
-            usage = dict.fromkeys(("prompt_tokens", "total_tokens"), result.usage.prompt_tokens)
-            return _json({"object": "list", "model": body.model, "data": data, "usage": usage})
+        def serialize(index: int) -> bytes:
+            values: object = list(result.embeddings[index].values)
+            if body.encoding_format == "base64":
+                values = base64.b64encode(np.array(values, "<f4").tobytes()).decode()
+            return to_json({"object": "embedding", "index": index, "embedding": values})
 
-        return await self._inputs.offload_if_large(result.ByteSize(), serialize)
+        count = len(result.embeddings)
+        data = await self._inputs.offload_if_large(
+            4 * size * count, lambda: list(separated(map(serialize, range(count))))
+        )
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), result.usage.prompt_tokens)
+        envelope = to_json({"object": "list", "model": body.model, "usage": usage, "data": []})
+        return await send_json(request, envelope.removesuffix(b"]}"), *data, b"]}")
 
-    async def _tokenize(self, request: web.Request) -> web.Response:
-        body = await self._read(request, schemas.TokenizeBody)
+    async def _tokenize(self, request: web.Request) -> web.StreamResponse:
+        body, offload = await self._read(request, schemas.TokenizeBody)
         if (body.prompt is None) != bool(body.messages):
             raise invalid_field("exactly one of prompt and messages is required")
-        message = pb.TokenizeRequest(
-            prompt=body.prompt,
-            chat=to_proto.chat(body) if body.messages else None,
-            add_special_tokens=body.add_special_tokens,
-        )
-        tokens = list((await self._inference.tokenize(message)).token_ids)
-        names = self._inputs.tokenizer.names(tokens) if body.return_token_strs else None
-        limit = self._inputs.limit.tokens
-        return _json(
-            {"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": names}
+        result = await self._inference.tokenize(
+            await offload(partial(to_proto.tokenize_request, body))
         )
 
-    async def _detokenize(self, request: web.Request) -> web.Response:
-        body = await self._read(request, schemas.DetokenizeBody)
-        message = pb.DetokenizeRequest(token_ids=body.tokens, keep_special_tokens=True)
-        return _json({"prompt": (await self._inference.detokenize(message)).text})
+        def serialize() -> bytes:
+            tokens, limit = list(result.token_ids), self._inputs.limit.tokens
+            names = self._inputs.tokenizer.names(tokens) if body.return_token_strs else None
+            return to_json(
+                {
+                    "count": len(tokens),
+                    "max_model_len": limit,
+                    "tokens": tokens,
+                    "token_strs": names,
+                }
+            )
 
-    async def _read(self, request: web.Request, body_type: type[B]) -> B:
-        try:
-            if (request.content_length or 0) > MESSAGE_LIMIT_BYTES:
-                raise web.HTTPRequestEntityTooLarge(MESSAGE_LIMIT_BYTES, 0)
-            data = await request.read()
-        except web.HTTPRequestEntityTooLarge:
-            message = f"the body is over the limit of {MESSAGE_LIMIT_BYTES:,} bytes"
-            raise HttpError(413, "body_too_large", message) from None
-        except (web.RequestPayloadError, ConnectionError):
-            raise HttpError(
-                400, "invalid_body", "the body is cut short or wrongly encoded"
-            ) from None
-        body = await self._inputs.offload_if_large(len(data), lambda: body_type.parse(data))
+        data = await self._inputs.offload_if_large(len(result.token_ids), serialize)
+        return await send_json(request, data)
+
+    async def _detokenize(self, request: web.Request) -> web.StreamResponse:
+        body, offload = await self._read(request, schemas.DetokenizeBody)
+        text = await self._inference.detokenize(body.tokens, keep_special=True)
+        return await send_json(request, await offload(partial(to_json, {"prompt": text})))
+
+    async def _read(self, request: web.Request, body_type: type[B]) -> tuple[B, Offload]:
+        """Returns the body, and what runs further work on it: a thread, if the body is large."""
+        async with self._bodies.read(request) as data:
+            offload = partial(self._inputs.offload_if_large, len(data))
+            body = await offload(partial(body_type.parse, data))
         self._adapter(body.model)
         body.model = body.model or self._inference.model_info().model
-        return body
+        return body, offload
 
-    def _adapter(self, name: str) -> str:
-        """The adapter that a `model` name selects, or "" for the base model. Others are a 404."""
+    def _adapters(self, body: schemas.Body, count: int) -> list[str]:
+        """The adapter of each of `count` prompts, from `model` or `lora_path`."""
+        from_model, names = self._adapter(body.model), body.lora_path or [None]
+        if len(names) not in (1, count):
+            raise invalid_field(f"lora_path must be one name, or one for each of {count} prompts")
+        adapters = {name: self._adapter(name or "", field="lora_path") for name in set(names)}
+        if from_model and any(name and it != from_model for name, it in adapters.items()):
+            raise invalid_field("model and lora_path name different adapters")
+        return [adapters[name] or from_model for name in names] * (count // len(names))
+
+    def _adapter(self, name: str, field: str = "model") -> str:
+        """The adapter that a name selects, or "" for the base model. Others are a 404."""
         model = self._inference.model_info()
         if name in ("", model.model):
             return ""
-        if name in model.adapters:
-            return name
+        for adapter in (name, name.removeprefix(f"{model.model}:")):  # SGLang writes model:adapter.
+            if adapter in model.adapters:
+                return adapter
         known = ", ".join([model.model, *model.adapters])
         quoted = name[: schemas.MAX_QUOTED_CHARACTERS]
         message = f"the model {quoted!r} is not served here. There is: {known}"
-        raise HttpError(404, "model_not_found", message, param="model")
+        raise HttpError(404, "model_not_found", message, param=field)
 
 
 def _request_id(request: web.Request, body: schemas.GenerationBody) -> str:
@@ -262,8 +249,4 @@ def _request_id(request: web.Request, body: schemas.GenerationBody) -> str:
 
 
 def _traceparent(request: web.Request) -> str:
-    return request.headers.get("traceparent", "")[:MAX_TRACEPARENT]
-
-
-def _json(content: object) -> web.Response:
-    return web.Response(body=to_json(content), content_type="application/json")
+    return checked_traceparent(request.headers.get("traceparent", ""))

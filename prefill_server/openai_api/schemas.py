@@ -4,12 +4,24 @@ import re
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError, model_validator
-from pydantic_core import from_json
 
 from common.server.http_errors import HttpError
+from prefill_server.chat.template import MAX_TOOLS
+from prefill_server.input import validation as limits
+from prefill_server.openai_api.json_body import parse_object
 
-MAX_PROMPTS = 2048
 MAX_QUOTED_CHARACTERS = 100  # of a caller's input that an error message repeats
+
+
+def _at_most(limit: int) -> BeforeValidator:
+    """Counts a list or a map before its items are validated. `max_length` would count after."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, (list, dict)) and len(value) > limit:
+            raise ValueError(f"it has {len(value):,} items, and the limit is {limit:,}")
+        return value
+
+    return BeforeValidator(check)
 
 
 def _as_list(value: Any) -> Any:
@@ -27,11 +39,34 @@ def _as_parts(value: Any) -> Any:
     return [{"type": "text", "text": it} if isinstance(it, str) else it for it in value]
 
 
+def _with_few_parts(messages: Any) -> Any:
+    lists = (
+        message.get(name)
+        for message in (messages if isinstance(messages, list) else ())
+        if isinstance(message, dict)
+        for name in ("content", "tool_calls")
+    )
+    if (count := sum(len(it) for it in lists if isinstance(it, list))) > limits.MAX_PARTS:
+        raise ValueError(
+            f"they have {count:,} content parts and tool calls, and the limit is "
+            f"{limits.MAX_PARTS:,}"
+        )
+    return messages
+
+
+# Validators run from last to first. An error takes a kilobyte, so a list stops at its first one.
+FAIL_FAST = Field(fail_fast=True)
 Int = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
-Ids = list[Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]]
+Ids = Annotated[list[Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]], FAIL_FAST]
+Strings = Annotated[list[str], FAIL_FAST]
+Choices = Annotated[Strings, _at_most(limits.MAX_GRAMMAR_CHOICES)]
 Prompts = Annotated[
-    list[str | Ids], BeforeValidator(_as_batch), Field(min_length=1, max_length=MAX_PROMPTS)
+    list[Annotated[str | Ids, _at_most(limits.MAX_BATCH_TOKENS)]],
+    FAIL_FAST,
+    Field(min_length=1),
+    _at_most(limits.MAX_BATCH_PROMPTS),
+    BeforeValidator(_as_batch),
 ]
 Schema = dict[str, Any]
 
@@ -52,18 +87,15 @@ class RequestModel(BaseModel):
         return {name: it for name, it in data.items() if it is not None or name in cls.nullable}
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
-        try:
-            data = from_json(body.removeprefix(b"\xef\xbb\xbf"))
-        except ValueError as error:
-            raise HttpError(400, "invalid_json", f"the body is not JSON: {error}") from None
-        if not isinstance(data, dict):
-            raise HttpError(400, "invalid_json", "the body must be a JSON object")
+    def parse(cls, body: bytes | bytearray) -> Self:
+        data = parse_object(body)
         try:
             return cls.model_validate(data)
         except ValidationError as errors:
             # A union gives one error per member. The one with the longest path is the most useful.
-            all_errors = errors.errors(include_url=False, include_context=False)
+            all_errors = errors.errors(
+                include_url=False, include_context=False, include_input=False
+            )
             field_errors = [it for it in all_errors if it["loc"][:1] == all_errors[0]["loc"][:1]]
             deepest = max(field_errors, key=lambda it: len(it["loc"]))
             steps = [str(step)[:MAX_QUOTED_CHARACTERS] for step in deepest["loc"]]
@@ -74,6 +106,10 @@ class RequestModel(BaseModel):
 
 class Body(RequestModel):
     model: str = ""
+    # SGLang's way to name an adapter: one name, or one for each prompt of a completion.
+    lora_path: Annotated[
+        list[str | None], FAIL_FAST, _at_most(limits.MAX_BATCH_PROMPTS), BeforeValidator(_as_list)
+    ] = []
 
 
 class StreamOptions(RequestModel):
@@ -97,7 +133,7 @@ class StructuredOutputs(RequestModel):
     json_schema: Schema | str | None = Field(default=None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] = []
+    choice: Choices = []
     grammar: str | None = None
 
 
@@ -105,8 +141,12 @@ class GenerationBody(Body):
     unsupported: ClassVar[tuple[str, ...]] = (
         "allowed_token_ids",
         "bad_words",
+        "custom_logit_processor",
+        "input_ids",
         "logits_processors",
         "prompt_embeds",
+        "session_params",
+        "stop_regex",
         "truncate_prompt_tokens",
     )
     max_tokens: Int | None = None
@@ -115,21 +155,21 @@ class GenerationBody(Body):
     n: Int = 1
     best_of: Int | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[list[str], BeforeValidator(_as_list)] = []
+    stop: Annotated[Strings, _at_most(limits.MAX_STOP_STRINGS), BeforeValidator(_as_list)] = []
     presence_penalty: float = 0
     frequency_penalty: float = 0
-    logit_bias: dict[Int, float] = {}
+    logit_bias: Annotated[dict[Int, float], _at_most(limits.MAX_BIASES)] = {}
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     prompt_cache_key: str = ""
-    # The rest are vLLM's extensions.
+    # vLLM's extensions.
     top_k: Int | None = None
     min_p: float | None = None
     min_tokens: Count = 0
     repetition_penalty: float | None = None
     ignore_eos: bool = False
-    stop_token_ids: Ids = []
+    stop_token_ids: Annotated[Ids, _at_most(limits.MAX_TOKEN_IDS)] = []
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     use_beam_search: bool = False
@@ -143,8 +183,14 @@ class GenerationBody(Body):
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: Schema | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] = []
+    guided_choice: Choices = []
     guided_grammar: str | None = None
+    # SGLang's extensions. llama.cpp also has `json_schema`, and calls `ebnf` `grammar`.
+    json_schema: Schema | str | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    grammar: str | None = None
+    no_stop_trim: bool = False
 
 
 class CompletionBody(GenerationBody):
@@ -187,9 +233,9 @@ class ToolCall(RequestModel):
 class Message(RequestModel):
     unsupported = ("function_call", "audio")
     role: str
-    content: Annotated[list[Part], BeforeValidator(_as_parts)] = []
+    content: Annotated[list[Part], FAIL_FAST, BeforeValidator(_as_parts)] = []
     name: str = ""
-    tool_calls: list[ToolCall] = []
+    tool_calls: Annotated[list[ToolCall], FAIL_FAST] = []
     tool_call_id: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
@@ -212,9 +258,14 @@ class Tool(RequestModel):
     function: Function
 
 
+Messages = Annotated[
+    list[Message], FAIL_FAST, BeforeValidator(_with_few_parts), _at_most(limits.MAX_MESSAGES)
+]
+
+
 class Conversation(RequestModel):
-    messages: list[Message]
-    tools: list[Tool] = []
+    messages: Messages
+    tools: Annotated[list[Tool], FAIL_FAST, _at_most(MAX_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str = ""
@@ -252,10 +303,10 @@ class EmbeddingBody(Body):
 class TokenizeBody(Body, Conversation):
     unsupported = ("chat_template",)
     prompt: str | None = None
-    messages: list[Message] = []
+    messages: Messages = []
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):
-    tokens: Ids
+    tokens: Annotated[Ids, _at_most(limits.MAX_DETOKENIZED)]

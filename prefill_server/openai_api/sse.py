@@ -17,16 +17,16 @@ HEADERS = {
 ERROR_WRITE_TIMEOUT_S = 1.0  # for writing the error event that ends a failed stream
 
 
+def encode(events: Iterable[object]) -> bytes:
+    return b"".join(b"data: %b\n\n" % to_json(event) for event in events)
+
+
 class SseStream:
     """Sends the headers with the first event, so that an earlier failure gets its HTTP status."""
 
     def __init__(self, request: web.Request) -> None:
         self.response = web.StreamResponse(headers=HEADERS)
         self._request, self._write_lock = request, asyncio.Lock()
-
-    async def send(self, events: Iterable[object]) -> None:
-        if data := b"".join(b"data: %b\n\n" % to_json(event) for event in events):
-            await self._write(data)
 
     @contextlib.asynccontextmanager
     async def until_done(self) -> AsyncIterator[None]:
@@ -37,14 +37,16 @@ class SseStream:
                 raise
             try:
                 async with asyncio.timeout(ERROR_WRITE_TIMEOUT_S):
-                    await self.send([HttpError.of(error).body()])
+                    await self.write(encode([HttpError.of(error).body()]))
             except TimeoutError:  # The client has stopped reading.
                 if transport := self._request.transport:
                     transport.abort()
                 return
-        await self._write(b"data: [DONE]\n\n")
+        await self.write(b"data: [DONE]\n\n")
 
-    async def _write(self, data: bytes) -> None:
+    async def write(self, data: bytes) -> None:
+        if not data:
+            return
         try:
             async with self._write_lock:
                 await self.response.prepare(self._request)

@@ -1,13 +1,11 @@
 """Converts OpenAI request bodies to protobuf messages."""
 
-import base64
 import json
 from typing import Any
 
 from common.errors import invalid_field
-from kvrelay.fields import input_fields
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.openai_api import schemas
+from prefill_server.openai_api import data_url, schemas
 from prefill_server.request_table import MAX_ID_CHARACTERS
 
 # Fields that have the same name in a request body and in `pb.Sampling`.
@@ -27,11 +25,13 @@ COPIED_FIELDS = (
     "logit_bias",
     "stop_token_ids",
 )
+NO_SEED = -1  # as in vLLM and llama.cpp
 TOOL_CHOICES = {"none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
 
 
 def chat_request(body: schemas.ChatBody, request_id: str) -> pb.GenerateRequest:
-    request = _request(body, request_id, chat=chat(body))
+    request = _request(body, request_id)
+    _write_chat(body, request.chat)
     request.chat.separate_reasoning = body.separate_reasoning
     if body.max_completion_tokens is not None:
         request.sampling.max_tokens = body.max_completion_tokens
@@ -42,10 +42,9 @@ def chat_request(body: schemas.ChatBody, request_id: str) -> pb.GenerateRequest:
     return request
 
 
-def completion_request(
-    body: schemas.CompletionBody, request_id: str, prompt: str | list[int]
-) -> pb.GenerateRequest:
-    request = _request(body, request_id, **input_fields(prompt))
+def completion_request(body: schemas.CompletionBody, request_id: str) -> pb.GenerateRequest:
+    """What all the prompts of a batch share: it has no prompt yet."""
+    request = _request(body, request_id)
     if body.logprobs is not None:
         request.sampling.logprobs = body.logprobs
         if body.echo:
@@ -53,13 +52,18 @@ def completion_request(
     return request
 
 
-def chat(body: schemas.Conversation) -> pb.Chat:
+def tokenize_request(body: schemas.TokenizeBody) -> pb.TokenizeRequest:
+    request = pb.TokenizeRequest(prompt=body.prompt, add_special_tokens=body.add_special_tokens)
+    if body.messages:
+        _write_chat(body, request.chat)
+    return request
+
+
+def _write_chat(body: schemas.Conversation, result: pb.Chat) -> None:
     effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
-    result = pb.Chat(
-        messages=map(_message, body.messages),
-        single_tool_call=not body.parallel_tool_calls,
-        template_kwargs=_json(effort | body.chat_template_kwargs),
-    )
+    result.single_tool_call = not body.parallel_tool_calls
+    result.template_kwargs = _json(effort | body.chat_template_kwargs)
+    result.messages.extend(map(_message, body.messages))
     for function in (tool.function for tool in body.tools):
         schema = _json(function.parameters)
         result.tools.add(name=function.name, description=function.description, parameters=schema)
@@ -72,7 +76,6 @@ def chat(body: schemas.Conversation) -> pb.Chat:
         result.ending = pb.CHAT_ENDING_CONTINUE
     elif not body.add_generation_prompt:
         result.ending = pb.CHAT_ENDING_CLOSED
-    return result
 
 
 def _message(message: schemas.Message) -> pb.ChatMessage:
@@ -93,24 +96,18 @@ def _part(part: schemas.Part) -> pb.ContentPart:
     if part.type != "image_url":
         return pb.ContentPart(text=part.text or part.refusal)
     url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
-    head, _, data = url.partition(",")
-    if not (head.lower().startswith("data:") and head.lower().endswith(";base64")):
-        raise invalid_field("image_url must be a base64 data URL: the server fetches nothing")
-    try:
-        return pb.ContentPart(image=base64.b64decode(data))
-    except ValueError as error:
-        raise invalid_field(f"image_url is not base64: {error}") from None
+    return pb.ContentPart(image=data_url.decode(url))
 
 
-def _request(body: schemas.GenerationBody, request_id: str, **prompt: Any) -> pb.GenerateRequest:
+def _request(body: schemas.GenerationBody, request_id: str) -> pb.GenerateRequest:
     sampling = pb.Sampling(
         **{name: getattr(body, name) for name in COPIED_FIELDS},
         **_grammar(body),
         stop=filter(None, body.stop),
-        keep_stop=body.include_stop_str_in_output,
+        keep_stop=body.include_stop_str_in_output or body.no_stop_trim,
         keep_special_tokens=not body.skip_special_tokens,
     )
-    if body.seed is not None:
+    if body.seed is not None and body.seed != NO_SEED:
         sampling.seed = (body.seed + 2**63) % 2**64 - 2**63
     if body.top_p == 0:  # OpenAI treats this as greedy decoding.
         sampling.top_p, sampling.top_k = 1, 1
@@ -129,13 +126,12 @@ def _request(body: schemas.GenerationBody, request_id: str, **prompt: Any) -> pb
         priority=body.priority,
         cache_salt=body.cache_salt,
         routing_key=body.prompt_cache_key[:MAX_ID_CHARACTERS],
-        **prompt,
     )
 
 
 def _grammar(body: schemas.GenerationBody) -> dict[str, Any]:
     response_format, structured = body.response_format, body.structured_outputs
-    json_schemas = [body.guided_json, structured.json_schema]
+    json_schemas = [body.guided_json, structured.json_schema, body.json_schema]
     if response_format and response_format.type == "json_schema":
         if not response_format.json_schema:
             raise invalid_field("response_format.json_schema is required for that type")
@@ -146,17 +142,23 @@ def _grammar(body: schemas.GenerationBody) -> dict[str, Any]:
         json_schemas.append({"type": "object"})
     candidates: dict[str, list[Any]] = {
         "json_schema": [_json(schema) for schema in json_schemas if schema is not None],
-        "regex": [body.guided_regex, structured.regex],
-        "grammar": [body.guided_grammar, structured.grammar],
+        "regex": [body.guided_regex, structured.regex, body.regex],
+        "grammar": [body.guided_grammar, structured.grammar, body.ebnf, body.grammar],
         "one_of": [body.guided_choice, structured.choice],
     }
     constraints = [
         (kind, value) for kind, values in candidates.items() for value in values if value
     ]
     if len(constraints) > 1:
-        raise invalid_field("set only one of response_format, structured_outputs and guided_*")
+        raise invalid_field(
+            "set only one of response_format, structured_outputs, guided_*, json_schema, regex, "
+            "ebnf and grammar"
+        )
     return dict(constraints)
 
 
 def _json(value: str | schemas.Schema) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str):
+        return value
+    # Unlike `dumps`, `iterencode` is Python code, so other threads run during a large value.
+    return "".join(json.JSONEncoder(ensure_ascii=False).iterencode(value))
