@@ -4,6 +4,8 @@ from collections.abc import Mapping
 
 PROTOCOL_VERSION = "1"  # changes only when old and new servers cannot work together
 HEARTBEAT_INTERVAL_S = 1.0
+# A peer's silence is counted in beats, so that a pause of this process does not add to it.
+SILENCE_LIMIT_BEATS = 3
 HEAD_START_PER_PRIORITY_S = 2.0
 
 

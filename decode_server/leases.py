@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from common.observability.crash_report import MAX_REQUESTS
+from common.protocol import HEARTBEAT_INTERVAL_S
 from common.tasks import Tasks
 from decode_server.receivers import Receivers
 
@@ -28,9 +29,9 @@ class Lease:
     receivers: Receivers
     epochs: tuple[int, ...]  # of the writer's data connections
     notify: Callable[[Revoked | Tick], None]
-    renewed_at: float
     facts: dict[str, str]  # for a crash report
     blocks: list[int] = field(default_factory=list)  # that the writer fills
+    silent_beats: int = 0  # ticks since the writer's last message
     writable: bool = False  # The writer has the blocks' numbers, and puts may still come.
     generating: bool = False  # Then the lease cannot expire, since `max_tokens` bounds it.
 
@@ -54,9 +55,12 @@ class LeaseTable:
         owners = map(self._filling.get, blocks)
         return all(lease and lease.writable and epoch in lease.epochs for lease in owners)
 
-    def tick(self, now: float) -> None:
+    def tick(self) -> None:
+        """Silence is counted in ticks, so that a pause of this process expires no lease."""
         for lease in self.leases.values():
-            expired = not lease.generating and now - lease.renewed_at > self._timeout_s
+            lease.silent_beats += 1
+            silent_s = lease.silent_beats * HEARTBEAT_INTERVAL_S
+            expired = not lease.generating and silent_s > self._timeout_s
             cause = f"the lease expired after {self._timeout_s:g} s of silence"
             lease.notify(Revoked(cause) if expired else Tick())
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import uuid
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from decode_server.receivers import Receivers
 from decode_server.stage_stream import HungUp, InboxItem, StageHandler
 from decode_server.state import NodeState
 from decode_server.token_feed import TokenFeedWriter
+from decode_server.wait_queue import WaitQueue
 from engine.models.lora import MAX_BYTES, AdapterFiles
 from kv_transfer.interface import Receiver
 from kvrelay.v1 import decode_pb2 as pb
@@ -45,6 +47,7 @@ class DecodeServer:
             model=core.model,
             engine=core.engine,
             leases=leases,
+            wait_queue=WaitQueue(asyncio.get_running_loop().time),
             receivers={
                 name: Receivers(name, receiver, ranks=ranks, host=settings.advertise_host)
                 for name, receiver in receivers.items()
@@ -103,7 +106,7 @@ class DecodeServer:
         return pb.GetStatusResponse(
             boot_id=self._boot_id,
             fingerprint=pb.Fingerprint(parts=node.fingerprint),
-            requests=len(node.leases.leases),
+            requests=len(node.leases.leases) - len(node.wait_queue),
             free_blocks=config.num_blocks - node.engine.stats.blocks_used,
             total_blocks=config.num_blocks,
             max_request_tokens=node.model.max_request_tokens,
@@ -182,17 +185,21 @@ class DecodeServer:
             lease.notify(Revoked("it is shutting down"))
 
     async def _read_allocate(self, inbox: asyncio.Queue[InboxItem]) -> pb.Allocate:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.lease_timeout):
-                first = await inbox.get()
-            if isinstance(first, pb.RelayRequest) and first.HasField("allocate"):
-                return first.allocate
+        """Waits in beats, so that a pause of this process does not use up the timeout."""
+        for _ in range(math.ceil(self._settings.lease_timeout / HEARTBEAT_INTERVAL_S)):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(HEARTBEAT_INTERVAL_S):
+                    first = await inbox.get()
+                if isinstance(first, pb.RelayRequest) and first.HasField("allocate"):
+                    return first.allocate
+                break
         raise invalid_field("a stream must open with allocate")
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_INTERVAL_S)
-            self._node.leases.tick(asyncio.get_running_loop().time())
+            self._node.leases.tick()
+            self._node.wait_queue.tick()
 
 
 async def _forward(

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 from common.errors import RequestFailure, invalid_field
 from common.observability.tracing import Span
-from common.protocol import head_start_s
+from decode_server.admission import Admission, node_full
 from decode_server.leases import Lease, Revoked, Tick
 from decode_server.state import NodeState
-from decode_server.token_feed import TokenFeedWriter
+from decode_server.token_feed import MAX_OVERFLOW_BYTES, TokenFeedWriter
 from decode_server.validation import check_allocate, check_generate
+from decode_server.wait_queue import AskAgain, Dismissed
 from engine import messages
 from engine.client import CallRejected
 from engine.sampling.params import LogprobsParams
@@ -40,7 +41,23 @@ class GrammarCompiled:
     pass
 
 
-InboxItem = pb.RelayRequest | HungUp | Checked | GrammarCompiled | messages.Event | Revoked | Tick
+@dataclass(frozen=True)
+class CaughtUp:
+    """The prefill server has read the last token of a request that overflowed its feed."""
+
+
+InboxItem = (
+    pb.RelayRequest
+    | HungUp
+    | Checked
+    | GrammarCompiled
+    | CaughtUp
+    | messages.Event
+    | Revoked
+    | Tick
+    | AskAgain
+    | Dismissed
+)
 Send = Callable[[pb.RelayResponse], Awaitable[None]]
 
 
@@ -54,7 +71,6 @@ class StageHandler:
         self._node, self._request, self._inbox, self._send = node, request, inbox, send
         self._clock = asyncio.get_running_loop().time
         self._deadline = self._clock() + (request.timeout_ms / 1000 or math.inf)
-        self._arrived_at = self._clock() - request.age_ms / 1000
         self._expected: str | None = None  # the next stage
         self._sampling = proto_convert.parse_sampling(request.sampling)
         self._grammar_id: int | None = None
@@ -65,6 +81,9 @@ class StageHandler:
         )
         self._event_bytes = token_bytes * max(1, 2 * self._sampling.beam_width)
         self._quiet = True  # No token has gone out since the last tick, so a heartbeat is due.
+        self._overflow_bytes = 0  # added to the feed since it went over its limit
+        self._job_id = node.engine.open_job(self._on_event)
+        self._admission = Admission(node, request, job_id=self._job_id, post=inbox.put_nowait)
 
     async def run(self) -> None:
         node, request, post = self._node, self._request, self._inbox.put_nowait
@@ -72,11 +91,10 @@ class StageHandler:
         facts = {"request_id": request.request_id, "stage": "allocate"}
         facts["prompt_tokens"] = str(len(request.prompt))
         lease = Lease(
-            job_id=node.engine.open_job(self._on_event),
+            job_id=self._job_id,
             receivers=receivers,
             epochs=epochs,
             notify=post,
-            renewed_at=self._clock(),
             facts=facts,
         )
         node.leases.add(lease)
@@ -86,7 +104,7 @@ class StageHandler:
             if self._sampling.grammar:
                 self._background = asyncio.create_task(self._compile())
             else:
-                self._receive(lease)
+                self._admission.ask()
             while await self._handle(lease, await self._inbox.get()):
                 pass
         except RequestFailure as failure:
@@ -97,6 +115,7 @@ class StageHandler:
                 self._background.cancel()
             facts["ending"] = errors.ErrorReason.Name(reason) if reason else "released"
             node.leases.end(lease)
+            self._admission.close()
             if self._grammar_id is not None:
                 node.engine.discard(self._grammar_id)
             if not request.probe:
@@ -113,48 +132,52 @@ class StageHandler:
         else:
             self._inbox.put_nowait(GrammarCompiled())
 
-    def _receive(self, lease: Lease) -> None:
-        request = self._request
-        images = [(image.start, image.digest) for image in request.images]
-        job_input = messages.JobInput(
-            prompt=list(request.prompt),
-            cache_extras=messages.CacheKeyExtras(request.cache_salt, request.adapter, images),
-            outputs={choice.index: list(choice.token_ids) for choice in request.choices},
-            arrived_at=self._arrived_at - head_start_s(request.priority),
-            beam_width=self._sampling.beam_width,
-            retention=proto_convert.parse_retention(request.cache_retention, len(request.prompt)),
-        )
-        self._node.engine.send(messages.Receive(lease.job_id, job_input))
-
     def _on_event(self, event: messages.Event) -> None:
         if isinstance(event, (messages.Token, messages.BeamStep)):
             choice = event.choice if isinstance(event, messages.Token) else 0
             self._feed.add(self._tags[choice], event, self._event_bytes)
             # Tokens stand in for heartbeats, unless the feed is backed up.
             self._quiet &= self._feed.backed_up
+            overflow_bytes = self._overflow_bytes + self._event_bytes
+            self._overflow_bytes = overflow_bytes if self._feed.over_limit else 0
+            if self._overflow_bytes > MAX_OVERFLOW_BYTES:
+                self._preempt_until_read()
         else:
             self._inbox.put_nowait(event)
+
+    def _preempt_until_read(self) -> None:
+        """Stops the job now, but says so only after its tokens, so that none is generated twice."""
+        self._node.engine.release(self._job_id)
+        self._node.wait_queue.note_room()
+        self._node.telemetry.preemptions.inc()
+        self._feed.when_delivered(lambda: self._inbox.put_nowait(CaughtUp()))
 
     async def _handle(self, lease: Lease, item: InboxItem) -> bool:
         """Returns False when the stream is over."""
         match item:
             case pb.RelayRequest():
-                lease.renewed_at = self._clock()
+                lease.silent_beats = 0
                 return await self._handle_message(lease, item)
             case Tick():
                 await self._tick(lease)
             case GrammarCompiled():
-                self._receive(lease)
+                self._admission.ask()
+            case AskAgain():
+                self._admission.ask_again()
+            case messages.NoRoom():
+                if self._admission.note_no_room():
+                    await self._send(pb.RelayResponse(queued=pb.Queued()))
+            case Dismissed():
+                raise node_full("its wait queue is full")
             case messages.Reserved():
-                await self._grant(lease, item)
+                await self._offer(lease, item)
             case Checked():
                 await self._load(lease, item.intact)
-            case messages.Preempted():
-                self._node.telemetry.preemptions.inc()
+            case messages.Preempted() | CaughtUp():
+                if isinstance(item, messages.Preempted):
+                    self._node.telemetry.preemptions.inc()
                 await self._send(pb.RelayResponse(evicted=pb.Evicted()))
                 return False
-            case messages.NoRoom():
-                raise RequestFailure(errors.ERROR_REASON_NODE_FULL, "it is full")
             case messages.Rejected():
                 raise RequestFailure(errors.ERROR_REASON_SAMPLING_FAILED, item.cause)
             case messages.Failed():
@@ -176,7 +199,9 @@ class StageHandler:
         if kind != self._expected:
             raise invalid_field(f"{kind} came out of order")
         lease.facts["stage"] = kind
-        if kind == "load_cache":
+        if kind == "claim":
+            await self._grant(lease, self._admission.claim())
+        elif kind == "load_cache":
             lease.writable, self._expected = False, None
             if message.load_cache.HasField("checksum"):
                 self._background = asyncio.create_task(
@@ -204,6 +229,14 @@ class StageHandler:
         if not request.probe:
             node.received_bytes[request.transport] += len(lease.blocks) * node.block_bytes
         await self._send(pb.RelayResponse(loaded=pb.Loaded()))
+
+    async def _offer(self, lease: Lease, reserved: messages.Reserved) -> None:
+        self._admission.note_reserved(reserved)
+        if self._admission.waiting:
+            self._expected = "claim"
+            await self._send(pb.RelayResponse(turn=pb.Turn()))
+        else:
+            await self._grant(lease, reserved)
 
     async def _grant(self, lease: Lease, reserved: messages.Reserved) -> None:
         request, config = self._request, self._node.engine.config
@@ -250,6 +283,7 @@ class StageHandler:
         # While puts may come, let the writer's own deadline end the lease, which needs no fence.
         if self._clock() > self._deadline and not lease.writable:
             raise RequestFailure(errors.ERROR_REASON_TIMED_OUT, "the request's deadline passed")
+        self._admission.check_wait(lease.silent_beats)
         if self._quiet:
             engine = self._node.engine
             heartbeat = pb.Heartbeat(progress=engine.steps, stalled=bool(engine.stalled_s))

@@ -8,6 +8,7 @@ from common.observability.telemetry import Telemetry
 from decode_server.leases import LeaseTable
 from decode_server.receivers import Receivers
 from decode_server.token_feed import TokenFeedWriter
+from decode_server.wait_queue import WaitQueue
 from engine.client import EngineClient
 from engine.config import ModelInfo
 from engine.distributed.sharding import HeadRoute
@@ -21,6 +22,7 @@ class NodeState:
     model: ModelInfo
     engine: EngineClient
     leases: LeaseTable
+    wait_queue: WaitQueue
     receivers: Mapping[str, Receivers]  # by transport
     fingerprint: Mapping[str, str]
     block_bytes: int  # over all ranks

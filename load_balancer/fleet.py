@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import grpc
 
 from common.addresses import Address
+from common.pauses import PauseDetector
 from common.security.access import Dialer
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1.decode_pb2_grpc import DecodeServiceStub
@@ -20,6 +21,7 @@ REFRESH_INTERVAL_S = 0.25
 STATUS_TIMEOUT_S = 4.0
 RECHECK_TIMEOUT_S = 1.0
 RETIRE_AFTER_S = 6.0  # lets the last streams of a delisted node finish
+PAUSE_LAG_S = 0.5  # for gRPC to notice the connections that closed while this server was paused
 
 
 class Links(Protocol):
@@ -32,8 +34,8 @@ class Links(Protocol):
 class Monitor:
     """Polls one node's status, and keeps its `Node` up to date."""
 
-    def __init__(self, node: Node, links: Links, dialer: Dialer) -> None:
-        self.node, self.listed = node, True
+    def __init__(self, node: Node, *, links: Links, dialer: Dialer, pauses: PauseDetector) -> None:
+        self.node, self.listed, self._pauses = node, True, pauses
         self._links, self._dialer, self._clock = links, dialer, asyncio.get_running_loop().time
         self._connect()
         self._check_now = asyncio.Event()
@@ -65,9 +67,8 @@ class Monitor:
         while True:
             waiters, self._waiters = self._waiters, []
             self._check_now.clear()
-            self._checking_since = self._clock()
             try:
-                why = await self._check()
+                why = await self._check_until_conclusive()
             except Exception:  # Keep polling, or the node's state would never change again.
                 log.exception("decode node %s: its check failed", self.node.address)
                 why = "its check met a bug: see the log"
@@ -82,15 +83,27 @@ class Monitor:
                 async with asyncio.timeout(REFRESH_INTERVAL_S):
                     await self._check_now.wait()
 
+    async def _check_until_conclusive(self) -> str:
+        """A check that fails because this server was paused says nothing about the node."""
+        while True:
+            self._checking_since = self._clock()
+            if not ((why := await self._check()) and self._was_paused()):
+                return why
+            await asyncio.sleep(REFRESH_INTERVAL_S)
+
+    def _was_paused(self) -> bool:
+        return self._pauses.explains(since=self._checking_since, max_lag_s=PAUSE_LAG_S)
+
     async def _check(self) -> str:
         """Fetches the node's status. Returns why the node is unusable, or ""."""
         try:
             status = await self._stub.GetStatus(pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_S)
         except grpc.aio.AioRpcError as error:
-            # Replace the channel: that ends the node's streams, and resolves its name again.
-            broken, self.node.stalled = self._channel, False
-            self._connect()
-            await broken.close()
+            if not self._was_paused():
+                # Replace the channel: that ends the node's streams, and resolves its name again.
+                broken, self.node.stalled = self._channel, False
+                self._connect()
+                await broken.close()
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 return f"it did not answer within {STATUS_TIMEOUT_S:g} s"
             return f"it cannot be reached ({error.code().name}: {error.details()})"
@@ -119,7 +132,7 @@ class Monitor:
 class Fleet:
     def __init__(self, source: Source, links: Links, dialer: Dialer) -> None:
         self.nodes: list[Node] = []  # mutated in place, since the balancer holds this list
-        self._links, self._dialer = links, dialer
+        self._links, self._dialer, self._pauses = links, dialer, PauseDetector()
         self._monitors: dict[Address, Monitor] = {}
         self._retiring: dict[Address, asyncio.Task[None]] = {}
         self._following = asyncio.create_task(self._follow(source))
@@ -154,7 +167,9 @@ class Fleet:
             self._monitors[address].listed = True
         elif address not in self._monitors:
             self.nodes.append(Node(address))
-            self._monitors[address] = Monitor(self.nodes[-1], self._links, self._dialer)
+            self._monitors[address] = Monitor(
+                self.nodes[-1], links=self._links, dialer=self._dialer, pauses=self._pauses
+            )
 
     def _has_replacement(self) -> bool:
         return any(not (it.why_unusable or it.address in self._retiring) for it in self.nodes)

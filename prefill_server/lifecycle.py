@@ -1,8 +1,10 @@
 """A request's life, from its first placement to its last token."""
 
 import asyncio
+import contextlib
 
 from prefill_server.request import Request, SendUpdate
+from prefill_server.routing.faults import Interrupted
 from prefill_server.routing.placement import Placement, Preemption
 from prefill_server.routing.router import Router
 from prefill_server.routing.stages import Hook, do_nothing, run_stages
@@ -13,29 +15,45 @@ async def run_request(
 ) -> None:
     """Preemption, drain and failover all place the request again, with its output so far."""
     output, successor = request.output, None
-    while not output.finished:
-        placement, successor = successor or await router.place(request), None
-        request.placement = placement
-        try:
-            with router.failover.recovering(request, placement):
-                await run_stages(
-                    request,
-                    placement,
-                    after_prefill=emit,
-                    before_decode=before_decode,
-                    start_guard=router.failover.start_guard,
-                )
-                successor = await _stream(request, placement, router=router, emit=emit)
-        except Preemption:
-            router.note_preemption(request)
-        finally:
-            placement.close()
-        if not output.finished:
-            await emit()  # the tokens that came just before the placement ended
-    for _ in output.finalize_beams():
-        await asyncio.sleep(0)
-    request.timeline.enter("done")
-    await emit()
+    try:
+        while not output.finished:
+            placement = request.placement = successor or await router.place(request)
+            successor = await _run_placement(
+                request, placement, router=router, emit=emit, before_decode=before_decode
+            )
+            if not output.finished:
+                await emit()  # the tokens that came just before the placement ended
+                router.unread_logprobs.clear(request)
+        for _ in output.finalize_beams():
+            await asyncio.sleep(0)
+        request.timeline.enter("done")
+        await emit()
+    finally:
+        if successor:
+            successor.close()
+        router.unread_logprobs.clear(request)
+
+
+async def _run_placement(
+    request: Request, placement: Placement, *, router: Router, emit: SendUpdate, before_decode: Hook
+) -> Placement | None:
+    """Runs a placement to its end, and frees it. Returns the new one, if the request moved."""
+    try:
+        with contextlib.closing(placement), router.failover.recovering(request, placement):
+            await run_stages(
+                request,
+                placement,
+                after_prefill=emit,
+                before_decode=before_decode,
+                start_guard=router.failover.start_guard,
+            )
+            return await _stream(request, placement, router=router, emit=emit)
+    except Preemption:
+        router.note_preemption(request)
+    except Interrupted as cause:
+        router.note_preemption(request)
+        await router.reconnect(request, placement, cause)
+    return None
 
 
 async def _stream(

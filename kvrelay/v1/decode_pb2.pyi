@@ -8,37 +8,43 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class RelayRequest(_message.Message):
-    __slots__ = ("allocate", "load_cache", "generate", "heartbeat", "stop_choice", "release")
+    __slots__ = ("allocate", "load_cache", "generate", "heartbeat", "stop_choice", "release", "claim")
     ALLOCATE_FIELD_NUMBER: _ClassVar[int]
     LOAD_CACHE_FIELD_NUMBER: _ClassVar[int]
     GENERATE_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     STOP_CHOICE_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    CLAIM_FIELD_NUMBER: _ClassVar[int]
     allocate: Allocate
     load_cache: LoadCache
     generate: Generate
     heartbeat: Heartbeat
     stop_choice: StopChoice
     release: Release
-    def __init__(self, allocate: _Optional[_Union[Allocate, _Mapping]] = ..., load_cache: _Optional[_Union[LoadCache, _Mapping]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., stop_choice: _Optional[_Union[StopChoice, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ...) -> None: ...
+    claim: Claim
+    def __init__(self, allocate: _Optional[_Union[Allocate, _Mapping]] = ..., load_cache: _Optional[_Union[LoadCache, _Mapping]] = ..., generate: _Optional[_Union[Generate, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., stop_choice: _Optional[_Union[StopChoice, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., claim: _Optional[_Union[Claim, _Mapping]] = ...) -> None: ...
 
 class RelayResponse(_message.Message):
-    __slots__ = ("lease", "loaded", "heartbeat", "evicted", "ended")
+    __slots__ = ("lease", "loaded", "heartbeat", "evicted", "ended", "queued", "turn")
     LEASE_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
     ENDED_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
     lease: Lease
     loaded: Loaded
     heartbeat: Heartbeat
     evicted: Evicted
     ended: Ended
-    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., evicted: _Optional[_Union[Evicted, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ...) -> None: ...
+    queued: Queued
+    turn: Turn
+    def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., evicted: _Optional[_Union[Evicted, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., queued: _Optional[_Union[Queued, _Mapping]] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ...) -> None: ...
 
 class Allocate(_message.Message):
-    __slots__ = ("request_id", "fingerprint", "prompt", "choices", "sampling", "cache_salt", "transport", "epochs", "timeout_ms", "age_ms", "probe", "linger", "priority", "cache_retention", "traceparent", "adapter", "images", "ranks")
+    __slots__ = ("request_id", "fingerprint", "prompt", "choices", "sampling", "cache_salt", "transport", "epochs", "timeout_ms", "age_ms", "probe", "linger", "priority", "cache_retention", "traceparent", "adapter", "images", "ranks", "wait_ms")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +63,7 @@ class Allocate(_message.Message):
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    WAIT_MS_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     fingerprint: Fingerprint
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -75,7 +82,20 @@ class Allocate(_message.Message):
     adapter: str
     images: _containers.RepeatedCompositeFieldContainer[ImageMark]
     ranks: int
-    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., prompt: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[ChoiceTokens, _Mapping]]] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., transport: _Optional[str] = ..., epochs: _Optional[_Iterable[int]] = ..., timeout_ms: _Optional[int] = ..., age_ms: _Optional[int] = ..., probe: bool = ..., linger: bool = ..., priority: _Optional[int] = ..., cache_retention: _Optional[_Iterable[_Union[_inference_pb2.CacheRetention, _Mapping]]] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., images: _Optional[_Iterable[_Union[ImageMark, _Mapping]]] = ..., ranks: _Optional[int] = ...) -> None: ...
+    wait_ms: int
+    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., prompt: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[ChoiceTokens, _Mapping]]] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., transport: _Optional[str] = ..., epochs: _Optional[_Iterable[int]] = ..., timeout_ms: _Optional[int] = ..., age_ms: _Optional[int] = ..., probe: bool = ..., linger: bool = ..., priority: _Optional[int] = ..., cache_retention: _Optional[_Iterable[_Union[_inference_pb2.CacheRetention, _Mapping]]] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., images: _Optional[_Iterable[_Union[ImageMark, _Mapping]]] = ..., ranks: _Optional[int] = ..., wait_ms: _Optional[int] = ...) -> None: ...
+
+class Queued(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Turn(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Claim(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class ImageMark(_message.Message):
     __slots__ = ("start", "digest")

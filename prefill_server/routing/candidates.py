@@ -1,6 +1,7 @@
 """Which decode nodes may be asked to take a request, and why the others were passed over."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from common.errors import RequestFailure
 from common.settings import PrefillSettings
@@ -14,17 +15,19 @@ class Candidates:
     def __init__(self, settings: PrefillSettings, nodes: Sequence[Node], block_size: int) -> None:
         self._settings, self._nodes, self._block_size = settings, nodes, block_size
 
+    def is_eligible(self, request: Request, node: Node) -> bool:
+        return not why_ineligible(node, request, self._block_size)
+
+    def is_usable(self, request: Request, node: Node) -> bool:
+        return not node.why_unusable and self.is_eligible(request, node)
+
     def acceptable(self, request: Request, passed: set[Node]) -> Callable[[Node], bool] | None:
         """Returns a filter for the nodes that may be asked, or None if there are none.
 
         A suspect or paused node is asked only if the request would otherwise fail. Of the rest,
         those with overdue leases come next to last, and those that failed this request last.
         """
-
-        def usable(node: Node) -> bool:
-            return not (node.why_unusable or why_ineligible(node, request, self._block_size))
-
-        nodes = self._nodes
+        nodes, usable = self._nodes, partial(self.is_usable, request)
 
         def standing(node: Node) -> tuple[bool, bool]:
             return bool(node.why_suspect), node.paused

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from common.observability.telemetry import Telemetry
+from common.pauses import PauseDetector
 from common.tasks import Tasks
 from engine.client import EngineClient
 from prefill_server.routing.placement_metrics import PlacementMetrics
 from prefill_server.routing.wait_queue import WaitQueue
+from prefill_server.slow_readers import UnreadLogprobs
 from serving.tensor_parallel.leader import TPLeader
 
 
@@ -22,6 +24,8 @@ class RoutingContext:
     telemetry: Telemetry
     metrics: PlacementMetrics
     wait_queue: WaitQueue = field(default_factory=WaitQueue)
+    unread_logprobs: UnreadLogprobs = field(default_factory=UnreadLogprobs)
+    pauses: PauseDetector = field(default_factory=PauseDetector)
     cleanup: Tasks = field(default_factory=Tasks)  # must finish even if its request is cancelled
 
     @property

@@ -1,5 +1,7 @@
 """Whether a decode node has the features and the KV capacity that a request needs."""
 
+from collections.abc import Hashable
+
 from engine.kv_cache.block_pool import max_tokens_per_choice
 from load_balancer.node import Node
 from prefill_server.request import Request
@@ -22,6 +24,12 @@ def why_lacking(node: Node, num_sequences: int, processors: list[str]) -> str:
         return f"it takes {max_choices} choices or beams, not {num_sequences}"
     missing = [name for name in processors if name not in node.processors]
     return f"it has no logits processor {missing[0]!r}" if missing else ""
+
+
+def capabilities(node: Node) -> Hashable:
+    """Everything about a node that `why_ineligible` reads."""
+    limits = node.max_choices, node.max_request_tokens, node.load.total_blocks
+    return limits, node.processors, node.adapters
 
 
 def why_ineligible(node: Node, request: Request, block_size: int) -> str:

@@ -28,6 +28,14 @@ class NodeFull(Exception):
     """The node has no room now."""
 
 
+class Queued(NodeFull):
+    """The node has no room now, and has put the request in its wait queue."""
+
+
+class Interrupted(Exception):
+    """A lease or a connection was lost while this server was paused. The node is not at fault."""
+
+
 @dataclass
 class FaultHistory:
     """The node faults that one request has met."""

@@ -16,17 +16,18 @@ from engine.messages import BeamStep, Destination, Event, Preempted, Reserved, T
 from kv_transfer.interface import TransferError
 from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.node import Node
-from prefill_server.output.state import MAX_HELD_LOGPROB_BYTES
 from prefill_server.request import Request
 from prefill_server.routing.connections import Connection
 from prefill_server.routing.context import RoutingContext
-from prefill_server.routing.faults import NodeFault
+from prefill_server.routing.faults import Interrupted, NodeFault, Queued
 from prefill_server.routing.stage_stream import CacheLoaded, Leased, Reply, StageStream, Stalled
+from prefill_server.routing.tickets import Tickets
 
 T = TypeVar("T")
 
 PROGRESS = cast(type[messages.Progress], messages.Progress)
 LEASE_OVERDUE_AFTER_S = 0.25  # A node grants leases between two of its steps.
+PAUSE_LAG_S = 5.0  # the longest that it takes to replace the connections that a pause has broken
 
 
 class Preemption(Exception):
@@ -38,7 +39,7 @@ class Flushed:
     """Every put has landed in the node's pool."""
 
 
-InboxItem = Event | Reply | Flushed
+InboxItem = Event | Reply | Flushed | Interrupted
 
 
 class Placement:
@@ -51,8 +52,11 @@ class Placement:
         self._context, self._engine, self._request = context, context.engine, request
         self._inbox: asyncio.Queue[InboxItem] = asyncio.Queue()
         self._post: Callable[[InboxItem], None] = self._inbox.put_nowait
+        self._clock = asyncio.get_running_loop().time
+        self._opened_at = self._clock()
+        self._logprob_bytes = 0  # of one token
         if params := request.sampling.logprobs_params:
-            self._max_inbox_items = MAX_HELD_LOGPROB_BYTES // params.size_bytes(context.vocab_size)
+            self._logprob_bytes = params.size_bytes(context.vocab_size)
             self._post = self._post_or_preempt
         self._job_id = self._engine.open_job(self._post)
         self._reserved = Reserved([], {})
@@ -64,7 +68,7 @@ class Placement:
         self._push: KVPush | None = None
         self._destination: Destination | None = None
 
-    async def reserve(self) -> None:
+    async def reserve(self, *, front_of_queue: bool = False) -> None:
         """Waits until this server's scheduler has given the request its blocks."""
         request, output = self._request, self._request.output
         job_input = messages.JobInput(
@@ -79,7 +83,7 @@ class Placement:
         reserve = messages.Reserve(
             self._job_id,
             job_input,
-            front_of_queue=output.has_output or request.probe,
+            front_of_queue=front_of_queue or output.has_output or request.probe,
             priority=request.priority,
             readout=output.readout,
             pin_id=request.pin_id,
@@ -90,26 +94,50 @@ class Placement:
         self.cached_tokens = min(cached, len(request.prompt))
 
     async def allocate(
-        self, node: Node, connection: Connection, *, can_leave: Callable[[], bool]
+        self,
+        node: Node,
+        connection: Connection,
+        *,
+        can_leave: Callable[[], bool],
+        tickets: Tickets | None = None,
     ) -> None:
-        """ALLOCATE. If the node stalls later, the request leaves it only when `can_leave`.
+        """ALLOCATE. With `tickets`, it joins a full node's wait queue, or claims its turn there.
 
-        With nowhere else to go, waiting is better than failing.
+        If the node stalls later, the request leaves it only when `can_leave`. With nowhere else to
+        go, waiting is better than failing.
         """
 
         def on_reply(reply: Reply) -> None:
-            if not isinstance(reply, Stalled):
+            if isinstance(reply, NodeFault):
+                self._post_fault(reply, since=self._clock())
+            elif not isinstance(reply, Stalled):
                 self._post(reply)
             elif can_leave():
                 why = "its engine makes no progress"
                 self._post(NodeFault(errors.ERROR_REASON_NODE_STALLED, why))
 
         context = self._context
-        self._stream = StageStream(connection, post=on_reply, progress=lambda: self._engine.steps)
-        self._stream.allocate(self._request, context.fingerprint, ranks=context.ranks.count)
-        self.node = node
+        if stream := tickets.take(node) if tickets else None:
+            stream.redirect(on_reply)
+            stream.claim()
+        else:
+            stream = StageStream(connection, post=on_reply, progress=lambda: context.engine.steps)
+            stream.allocate(
+                self._request,
+                context.fingerprint,
+                ranks=context.ranks.count,
+                max_wait_s=tickets.max_wait_s if tickets else 0,
+            )
+        self.node, self._stream = node, stream
         node.own_requests += 1
-        lease = await self._await_lease(node)
+        try:
+            lease = await self._await_lease(node)
+        except Queued:
+            if tickets:
+                tickets.add(node, stream)
+                self._stream = None
+                node.own_requests -= 1
+            raise
         self._push = context.ranks.pushes.open(
             connection.link_set, regions=lease.regions, pool_blocks=lease.pool_blocks
         )
@@ -164,6 +192,9 @@ class Placement:
     async def receive_tokens(self) -> None:
         """Waits for a token, and takes all that are ready with it."""
         request, output = self._request, self._request.output
+        if self._logprob_bytes:  # The tokens that were taken before have been written.
+            self._context.unread_logprobs.clear(request)
+            self._context.unread_logprobs.add(request, self._inbox.qsize() * self._logprob_bytes)
         while True:
             progress = await self._expect(PROGRESS)
             self._samples += isinstance(progress, (Token, BeamStep))
@@ -176,7 +207,7 @@ class Placement:
 
     def preempt(self) -> None:
         """Frees everything, from outside the request. Its next wait raises `Preemption`."""
-        self._post(Preempted())
+        self._inbox.put_nowait(Preempted())
         self.close()
 
     def close(self) -> None:
@@ -195,9 +226,20 @@ class Placement:
 
     def _post_or_preempt(self, item: InboxItem) -> None:
         """Logprobs are large, so a client that lets too many pile up is preempted."""
+        if self._closed:
+            return
         self._inbox.put_nowait(item)
-        if self._inbox.qsize() == self._max_inbox_items:
-            asyncio.get_running_loop().call_soon(self.preempt)
+        if isinstance(item, (Token, BeamStep)):
+            unread = self._context.unread_logprobs
+            unread.add(self._request, self._logprob_bytes)
+            if unread.is_over_limit(self._request):
+                self.preempt()
+
+    def _post_fault(self, fault: NodeFault, *, since: float) -> None:
+        """Silence is counted in beats, so it is the one fault that a pause here cannot cause."""
+        paused = self._context.pauses.explains(since=since, max_lag_s=PAUSE_LAG_S)
+        excused = paused and fault.reason != errors.ERROR_REASON_NODE_SILENT
+        self._post(Interrupted(str(fault)) if excused else fault)
 
     def _stop_choice(self, choice: int) -> None:
         """Engines know nothing of stop strings, so they have to be told."""
@@ -227,7 +269,8 @@ class Placement:
             await push.finish()
         except TransferError as error:
             message = f"the KV transfer failed: {error}"
-            self._post(NodeFault(errors.ERROR_REASON_TRANSFER_FAILED, message))
+            fault = NodeFault(errors.ERROR_REASON_TRANSFER_FAILED, message)
+            self._post_fault(fault, since=self._opened_at)
             return False
         self._post(Flushed())
         return True

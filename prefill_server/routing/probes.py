@@ -13,7 +13,7 @@ from prefill_server.output.state import ChoiceState, OutputState
 from prefill_server.request import Request
 from prefill_server.routing.connections import Connections
 from prefill_server.routing.context import RoutingContext
-from prefill_server.routing.faults import NodeFault, NodeFull
+from prefill_server.routing.faults import Interrupted, NodeFault, NodeFull
 from prefill_server.routing.placement import Placement, Preemption
 from prefill_server.routing.stages import run_stages
 from prefill_server.timeline import Timeline
@@ -90,6 +90,8 @@ class Probes:
             return ""
         except TimeoutError:
             return f"it took over {PROBE_TIMEOUT_S:g} s"
+        except Interrupted:
+            return "this server was paused"
         except (NodeFull, Preemption):
             return "it is full"
         except (NodeFault, RequestFailure) as failure:

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from common.errors import RequestFailure
@@ -19,9 +20,10 @@ from prefill_server.routing.candidates import Candidates
 from prefill_server.routing.connections import Connections
 from prefill_server.routing.context import RoutingContext
 from prefill_server.routing.failover import Failover
-from prefill_server.routing.faults import NodeFault, NodeFull
+from prefill_server.routing.faults import Interrupted, NodeFault, NodeFull
 from prefill_server.routing.placement import Placement
 from prefill_server.routing.probes import Probes
+from prefill_server.routing.tickets import Tickets
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,7 @@ class Router:
         self._clock = asyncio.get_running_loop().time
         self._moving = 0
         self.failover = Failover(probes, context.telemetry)
+        self.unread_logprobs = context.unread_logprobs
 
     async def place(self, request: Request) -> Placement:
         request.timeline.enter("queue")
@@ -83,9 +86,8 @@ class Router:
             return False
         if placement.node and self._settings.fallback:
             return True
-        return (
-            not self._context.wait_queue and self._candidates.acceptable(request, set()) is not None
-        )
+        awaited = self._context.wait_queue.awaited(self._fleet.nodes)
+        return self._candidates.acceptable(request, awaited) is not None
 
     async def move(self, request: Request) -> Placement | None:
         """Makes a new placement while the old one still stands. None if there is no room now."""
@@ -114,6 +116,12 @@ class Router:
         request.route.evictions += 1
         self._context.telemetry.preemptions.inc()
 
+    async def reconnect(self, request: Request, placement: Placement, cause: Interrupted) -> None:
+        """Waits until whatever a pause of this server broke has been opened again."""
+        assert placement.node
+        log.info("request %s: is placed again, as this server was paused: %s", request.id, cause)
+        await self._fleet.refresh(placement.node)
+
     async def _place(self, request: Request) -> Placement:
         if request.local_only or self._settings.local_only:
             request.route.reason = "local_only"
@@ -141,32 +149,40 @@ class Router:
             await asyncio.sleep(REFRESH_INTERVAL_S)  # outside the wait queue, so as to block nobody
 
     async def _place_in_order(self, request: Request) -> Placement:
+        with contextlib.suppress(AllFull):
+            return await self._try_nodes(request)
         wait_queue = self._context.wait_queue
-        if not wait_queue:
-            with contextlib.suppress(AllFull):
-                return await self._try_nodes(request)
-        async with wait_queue.join(request.effective_arrival) as first:
-            while True:
-                await first.wait()
-                with contextlib.suppress(AllFull):
-                    return await self._try_nodes(request)
-                # Poll as well: nothing announces the room that other prefill servers free.
-                await wait_queue.wait_for_room(max_s=REFRESH_INTERVAL_S)
+        with wait_queue.join(request, partial(self._candidates.is_eligible, request)) as waiter:
+            tickets = Tickets(
+                max_wait_s=self._settings.max_wait,
+                on_turn=waiter.woken.set,
+                cleanup=self._context.cleanup,
+            )
+            with contextlib.closing(tickets):
+                while True:
+                    with contextlib.suppress(AllFull):
+                        return await self._try_nodes(request, tickets)
+                    if placement := await self._try_here(request):
+                        return placement
+                    # Poll as well, for nodes that are new, or too old to have a wait queue.
+                    await wait_queue.wait(waiter, poll_s=REFRESH_INTERVAL_S)
 
-    async def _try_nodes(self, request: Request) -> Placement:
+    async def _try_nodes(self, request: Request, tickets: Tickets | None = None) -> Placement:
         """Frees the local blocks after each refusal, so the two pools cannot deadlock."""
         full: set[Node] = set()
         clock, spent_s = self._clock, 0.0
+        acceptable = partial(self._acceptable, request, full=full, tickets=tickets)
         while request.faults.count < self._settings.max_attempts:
-            if not (full or self._candidates.acceptable(request, full)):
+            if not (acceptable() or full):
                 # Under --fallback the request can run here, so it does not wait for a silent node.
                 await self._fleet.recheck(include_slow=not self._settings.fallback)
-            if not self._candidates.acceptable(request, full):
+            if not acceptable():
                 break
-            placement = await self._reserve(request)
+            # A node's blocks idle from its turn on, so that request goes first here.
+            placement = await self._reserve(request, first=bool(tickets and tickets.turn_on))
             if self._stays_local(request, placement):
                 return placement
-            accept, hints = self._candidates.acceptable(request, full), self._hints(request)
+            accept, hints = acceptable(), self._hints(request)
             if not (picked := accept and self._balancer.pick(accept, hints)):
                 placement.close()  # The nodes became unusable while it waited for its blocks.
                 continue
@@ -175,11 +191,17 @@ class Router:
             request.timeline.enter("allocate")
             try:
                 with _closed_on_error(placement):
-                    can_leave = partial(self._candidates.can_leave, request, node)
-                    await placement.allocate(node, self._connections.of(node), can_leave=can_leave)
+                    await placement.allocate(
+                        node,
+                        self._connections.of(node),
+                        can_leave=partial(self._candidates.can_leave, request, node),
+                        tickets=tickets,
+                    )
                 return placement
             except NodeFull:
                 full.add(node)
+            except Interrupted as cause:
+                await self.reconnect(request, placement, cause)
             except NodeFault as fault:
                 self.failover.note_retry(request, placement, fault)
                 spent_s += clock() - began_at
@@ -194,21 +216,45 @@ class Router:
                 raise AdapterPending
         raise NoNode(self._candidates.explain(request, full))
 
-    async def _reserve(self, request: Request) -> Placement:
+    def _acceptable(
+        self, request: Request, *, full: set[Node], tickets: Tickets | None
+    ) -> Callable[[Node], bool] | None:
+        """Filters for the nodes to ask next. Adds those that it has to wait for to `full`."""
+        candidates, nodes = self._candidates, self._fleet.nodes
+        usable = partial(candidates.is_usable, request)
+        barred = self._context.wait_queue.awaited_by_older(nodes, request)
+        full.update(filter(usable, barred))
+        if tickets:
+            tickets.keep_only(lambda node: usable(node) and node not in barred)
+            while turn_on := tickets.turn_on:
+                if accept := candidates.acceptable(request, set(nodes) - {turn_on}):
+                    return accept
+                tickets.keep_only(partial(operator.is_not, turn_on))
+            full.update(tickets.queued_on)
+        return candidates.acceptable(request, full)
+
+    async def _try_here(self, request: Request) -> Placement | None:
+        """Under `--split auto`, a waiting request may find that it has this server to itself."""
+        if self._may_stay_local(request):
+            placement = await self._reserve(request)
+            if self._stays_local(request, placement):
+                return placement
+            placement.close()
+        return None
+
+    async def _reserve(self, request: Request, *, first: bool = False) -> Placement:
         placement = Placement(self._context, request)
         with _closed_on_error(placement):
-            await placement.reserve()
+            await placement.reserve(front_of_queue=first)
         return placement
+
+    def _may_stay_local(self, request: Request) -> bool:
+        must_split = request.output.has_output or request.awaits_decode_call
+        return self._settings.split == "auto" and not must_split and self._is_alone()
 
     def _stays_local(self, request: Request, placement: Placement) -> bool:
         """Under `--split auto`, keeps a request here when splitting it would gain nothing."""
-        if (
-            self._settings.split == "always"
-            or request.output.has_output
-            or request.awaits_decode_call
-        ):
-            return False
-        if not self._is_alone():
+        if not self._may_stay_local(request):
             return False
         short = self._settings.split_min_tokens
         if len(request.prompt) - placement.cached_tokens >= short:

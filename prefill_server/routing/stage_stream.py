@@ -8,7 +8,7 @@ from functools import partial
 
 import grpc
 
-from common.protocol import HEARTBEAT_INTERVAL_S
+from common.protocol import HEARTBEAT_INTERVAL_S, SILENCE_LIMIT_BEATS
 from engine.messages import BeamStep, BlockTable, Preempted, Rejected, Token
 from engine.sampling.params import Logprobs
 from kv_transfer.interface import Region
@@ -17,11 +17,11 @@ from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1 import errors_pb2 as errors
 from prefill_server.request import Request
 from prefill_server.routing.connections import Connection
-from prefill_server.routing.faults import NodeFault, NodeFull
+from prefill_server.routing.faults import NodeFault, NodeFull, Queued
 from serving import proto_convert
 
-SILENCE_LIMIT_BEATS = 3
 CLOSE_TIMEOUT_S = 5.0
+MAX_WAIT_MS = 2**32 - 1
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,11 @@ class Leased:
     regions: list[Region]
     pool_blocks: int
     tables: dict[int, BlockTable]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The node has reserved blocks for a request that it had queued."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ class Stalled:
 
 
 Ending = NodeFull | NodeFault | Rejected
-Reply = Leased | CacheLoaded | Stalled | Token | BeamStep | Preempted | Ending
+Reply = Leased | Queued | Turn | CacheLoaded | Stalled | Token | BeamStep | Preempted | Ending
 
 
 class StageStream:
@@ -51,6 +56,7 @@ class StageStream:
     def __init__(
         self, connection: Connection, *, post: Callable[[Reply], None], progress: Callable[[], int]
     ) -> None:
+        self.has_turn = False
         self._link_set, self._feed = connection.link_set, connection.feed
         self._post, self._progress = post, progress
         self._outbox: asyncio.Queue[pb.RelayRequest | None] = asyncio.Queue()
@@ -62,7 +68,19 @@ class StageStream:
         self._timer = self._loop.call_later(HEARTBEAT_INTERVAL_S, self._heartbeat)
         self._reader = asyncio.create_task(self._read())
 
-    def allocate(self, request: Request, fingerprint: Mapping[str, str], *, ranks: int) -> None:
+    @property
+    def intact(self) -> bool:
+        """Whether the node still answers on this stream, and its data links are still open."""
+        answers = not self._reader.done() and self._silent_beats <= SILENCE_LIMIT_BEATS
+        return answers and self._link_set.open
+
+    def redirect(self, post: Callable[[Reply], None]) -> None:
+        """A queued stream outlives the placement that opened it."""
+        self._post = post
+
+    def allocate(
+        self, request: Request, fingerprint: Mapping[str, str], *, ranks: int, max_wait_s: float
+    ) -> None:
         left_s = request.deadline - self._loop.time()
         allocate = pb.Allocate(
             request_id=request.id,
@@ -82,9 +100,14 @@ class StageStream:
             transport=self._link_set.transport,
             epochs=self._link_set.epochs,
             ranks=ranks,
+            wait_ms=math.ceil(min(1000 * max_wait_s, MAX_WAIT_MS)),
             timeout_ms=max(1, math.ceil(1000 * left_s)) if left_s < 2**31 / 1000 else 0,
         )
         self._outbox.put_nowait(pb.RelayRequest(allocate=allocate))
+
+    def claim(self) -> None:
+        self._lease_at_risk = True
+        self._outbox.put_nowait(pb.RelayRequest(claim=pb.Claim()))
 
     def load_cache(self, checksum: int | None) -> None:
         self._outbox.put_nowait(pb.RelayRequest(load_cache=pb.LoadCache(checksum=checksum)))
@@ -132,7 +155,6 @@ class StageStream:
             self._post(token or NodeFault(reason, "its token feed ended"))
 
     def _heartbeat(self) -> None:
-        # Silence is counted in beats, so that a pause of this process is not blamed on the node.
         self._silent_beats += 1
         if self._silent_beats > SILENCE_LIMIT_BEATS:
             silence_s = SILENCE_LIMIT_BEATS * HEARTBEAT_INTERVAL_S
@@ -192,6 +214,12 @@ class StageStream:
                     t.index: BlockTable(t.index, t.cached_blocks, [*t.blocks]) for t in lease.tables
                 }
                 self._post(Leased(regions, lease.pool_blocks, tables))
+            case "queued":
+                self._lease_at_risk = False
+                self._post(Queued())
+            case "turn":
+                self.has_turn = True
+                self._post(Turn())
             case "loaded":
                 self._lease_at_risk = False
                 self._post(CacheLoaded())
