@@ -53,7 +53,7 @@ class Machine(Engine):
         self.pool, self.pushes, self.hung = Pool(config.num_blocks), PushTable(), False
         self._world, self._lazy = world, world.chance.random() < 0.5
         self._due, self._sampled = False, []
-        self._step_s = world.chance.choice([0.002, 0.02, 0.08])
+        self.step_s = world.chance.choice([0.002, 0.02, 0.08])
 
     def submit(self, command):
         super().submit(command)
@@ -77,7 +77,7 @@ class Machine(Engine):
         if not self._due:
             self._due = True
             self._loop.call_later(
-                self._world.chance.uniform(0, self._step_s), self._iterate_and_check
+                self._world.chance.uniform(0, self.step_s), self._iterate_and_check
             )
 
     def _iterate_and_check(self):

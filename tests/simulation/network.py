@@ -75,6 +75,12 @@ class Call:
     def finish(self, ending):
         self.down.send(self._end, ending)
 
+    def time_out_keepalive(self):
+        """The server closes the connection of a client that has stopped answering its pings."""
+        self._reset()
+        if self._handler:
+            self._handler.cancel()
+
     async def _send_all(self, requests):
         async for message in requests:
             await self.write(message)

@@ -42,9 +42,9 @@ TELEMETRY = Telemetry(ServerSettings(), "prefill")
 OWN_ENDINGS = {"finished", "cancelled", "ABORTED", "TIMED_OUT", "QUEUE_FULL", "READER_TOO_SLOW"}
 
 
-def simulate(seed):
+def simulate(seed, new_world=None):
     """Raises if a promise is broken, and returns what happened."""
-    world, loop = World(seed), FakeClockLoop()
+    world, loop = (new_world or World)(seed), FakeClockLoop()
     loop.set_exception_handler(lambda _, what: world.bugs.append(what.get("exception") or what))
     with (
         mock.patch.object(access, "open_channel", lambda address, *_: Channel(world, address)),
@@ -79,13 +79,7 @@ class Host(Process):
         self.run(self._start, world)
 
     def _start(self, world):
-        chance = world.chance
-        config = SchedulerConfig(
-            num_blocks=chance.choice([12, 16, 40]),
-            block_size=BLOCK,
-            max_num_seqs=chance.randint(3, 8),
-            token_budget=chance.randint(8, 24),
-        )
+        chance, config = world.chance, world.scheduler_config(self.address)
 
         def start_machine(emit, watchdog):
             self.machine = Machine(world, config, emit=emit, watchdog=watchdog)
@@ -143,7 +137,7 @@ class Host(Process):
         left = [self.machine._scheduler.pool.used, self.engine.stats.blocks_used]
         left += [self.engine.open_jobs, len(self.machine.pushes)]
         if isinstance(self.server, DecodeServer):
-            return [*left, len(self.server._node.leases.leases)]
+            return [*left, len(self.server._node.leases.leases), len(self.server._node.wait_queue)]
         nodes = self.server._fleet.nodes
         left += [it.own_requests or it.overdue or it.why_suspect or it.why_unusable for it in nodes]
         return [*left, *self.server._request_table.counts(), len(self.server._context.wait_queue)]
@@ -192,6 +186,14 @@ class World:
             max_requests=chance.choice([4, 100]),
             transfer_checksum=chance.random() < 0.3,
             slow_reader_timeout=8,
+        )
+
+    def scheduler_config(self, address):
+        return SchedulerConfig(
+            num_blocks=self.chance.choice([12, 16, 40]),
+            block_size=BLOCK,
+            max_num_seqs=self.chance.randint(3, 8),
+            token_budget=self.chance.randint(8, 24),
         )
 
     def delay(self):
