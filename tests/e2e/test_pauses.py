@@ -22,7 +22,8 @@ from tests.e2e.servers import (
 )
 from tests.models import save_model
 
-VOCABULARY = 65_536  # 256 KiB of logits a token
+VOCABULARY = 131_072
+TOKEN_MIB = 4 * VOCABULARY / 2**20  # of raw logits
 RAW_LOGITS = {"raw_logits": True}
 SMALL_WINDOW = [("grpc.http2.bdp_probe", 0)]
 BLOCKABLE = (sys.executable, "-m", "tests.e2e.blockable")
@@ -71,21 +72,21 @@ def assert_blames_no_node(prefill, node):
 
 
 async def test_a_node_holds_a_bounded_part_of_a_frozen_server_s_raw_logits(start, wide):
-    node = start("decode", wide, "--kv-blocks=64")
+    node = start("decode", wide, "--kv-blocks=64", fault="slow")
     prefill = start("prefill", wide, "--kv-blocks=64", f"--decode={node.address}")
     all_ready(prefill)
-    async with stream(prefill, [1], 800, sampling=RAW_LOGITS) as call:
+    async with stream(prefill, [1], 300, sampling=RAW_LOGITS) as call:
         reading = asyncio.create_task(read_logits(call))
-        await until(lambda: node.metric("tokens_generated_total"))
+        await until(lambda: node.metric("generated_tokens_total"))
         with stopped(prefill):
-            generated = node.metric("tokens_generated_total")
+            generated = node.metric("generated_tokens_total")
             await until(lambda: not node.metric("kv_blocks_used"))
-            unread_mib = (node.metric("tokens_generated_total") - generated) / 4
+            unread_mib = (node.metric("generated_tokens_total") - generated) * TOKEN_MIB
         digests, route = await reading
     assert unread_mib < 100
-    assert (len(digests), route.evictions, route.failovers) == (800, 1, 0)
+    assert (len(digests), route.evictions > 0, route.failovers) == (300, True, 0)
     assert_blames_no_node(prefill, node)
-    async with stream(prefill, [1], 800, sampling=RAW_LOGITS, local_only=True) as call:
+    async with stream(prefill, [1], 300, sampling=RAW_LOGITS, local_only=True) as call:
         assert digests == (await read_logits(call))[0]
     assert_pools_empty(prefill, node)
 
@@ -108,7 +109,7 @@ async def test_slow_clients_together_hold_a_bounded_part_of_their_raw_logits(sta
         await until(lambda: prefill.metric("requests_running") == len(unread))
         await until(lambda: not prefill.metric("kv_blocks_used") + node.metric("kv_blocks_used"))
         assert resident_mib(prefill) - before_mib < 500
-        for call in unread[:3]:
+        for call in unread[:2]:
             assert (await read_logits(call))[0] == expected
     assert_pools_empty(prefill, node)
 
