@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 
 from common.errors import RankLost
 from engine import control
@@ -18,13 +19,20 @@ from engine.messages import JobCommand, Receive, Rejected
 from engine.output import CacheEvent, Emit, EngineOutput, EngineStats, StepStats
 from engine.plan import Chunk
 from engine.resources import ResourceTable
-from engine.sampling.params import GrammarMatcher
+from engine.sampling.params import Grammar
 from engine.scheduler.scheduler import Scheduler
 from engine.watchdog import StepWatchdog
 
 log = logging.getLogger(__name__)
 
-QueuedCommand = JobCommand | control.BetweenSteps | control.Discard
+MASK_WAIT_S = 0.01  # A job whose grammar masks take longer sits the step out.
+
+
+class MasksReady:
+    """Wakes an idle engine for a job that sat a step out."""
+
+
+QueuedCommand = JobCommand | control.BetweenSteps | control.Discard | MasksReady
 
 
 class Engine:
@@ -35,7 +43,7 @@ class Engine:
         config: SchedulerConfig,
         executor: Executor,
         *,
-        compile_grammar: Callable[[str], GrammarMatcher],
+        compile_grammar: Callable[[str], Future[Grammar]],
         emit: Emit,
         watchdog: StepWatchdog,
         clock: Callable[[], float] = time.monotonic,
@@ -99,7 +107,7 @@ class Engine:
             self._resources.discard(command.resource_id)
         elif isinstance(command, control.BetweenSteps):
             self._calls.append(command)
-        else:
+        elif not isinstance(command, MasksReady):
             self._scheduler.pool.set_time(self._clock())
             self._scheduler.handle(command)
             self._handled_command = True
@@ -115,8 +123,7 @@ class Engine:
                 self._replies.append((call.call_id, self._answer(call)))
         chunks: list[Chunk] = []
         if not (self._paused or self._calls):
-            scheduler = self._scheduler
-            chunks = scheduler.plan_overlapped(previous[0]) if previous else scheduler.plan()
+            chunks = self._scheduler.plan_overlapped(previous[0]) if previous else self._plan()
         # The running step may still write to blocks that were freed after its launch. Later steps
         # are ordered behind it, but another server's puts are not. So blocks that were just given
         # to a `Receive` are reported only once that step has completed.
@@ -131,6 +138,12 @@ class Engine:
         elif chunks:
             self._complete(chunks, sampled)
         return bool(chunks or previous)
+
+    def _plan(self) -> list[Chunk]:
+        if updates := self._scheduler.request_masks():
+            for late in wait(updates, MASK_WAIT_S).not_done:
+                late.add_done_callback(lambda _: self._commands.put(MasksReady()))
+        return self._scheduler.plan()
 
     def _answer(self, call: control.BetweenSteps) -> Reply:
         match call:

@@ -10,11 +10,9 @@ from engine.control import AdapterInfo, CompileGrammar, Done, Prepare, Reply
 from engine.messages import Failed, Rejected
 from engine.models.lora import Adapter, AdapterFiles
 from engine.output import Emit, EngineOutput
-from engine.sampling.params import GrammarMatcher, SamplingError
+from engine.sampling.params import Grammar, SamplingError
 
 log = logging.getLogger(__name__)
-
-GRAMMAR_THREADS = 2
 
 ParsedAdapter = tuple[Adapter, AdapterFiles]  # Follower ranks parse the files for themselves.
 
@@ -23,22 +21,21 @@ class ResourceTable:
     def __init__(
         self,
         *,
-        compile_grammar: Callable[[str], GrammarMatcher],
+        compile_grammar: Callable[[str], Future[Grammar]],
         parse_adapter: Callable[[AdapterFiles], Adapter],
         emit: Emit,
     ) -> None:
         self._compile_grammar, self._parse_adapter = compile_grammar, parse_adapter
         self._emit = emit
-        self._grammar_threads = ThreadPoolExecutor(GRAMMAR_THREADS, thread_name_prefix="grammar")
         self._adapter_thread = ThreadPoolExecutor(1, thread_name_prefix="adapter")
-        self._grammars: dict[int, Future[GrammarMatcher]] = {}
+        self._grammars: dict[int, Future[Grammar]] = {}
         self._adapters: dict[int, Future[ParsedAdapter]] = {}
 
     def prepare(self, command: Prepare) -> None:
         """Starts the work and returns. The reply does not wait for a running step."""
         work: Future[Any]
         if isinstance(command, CompileGrammar):
-            work = self._grammar_threads.submit(self._compile_grammar, command.grammar)
+            work = self._compile_grammar(command.grammar)
             self._grammars[command.call_id] = work
         else:
             files = AdapterFiles(command.config, command.weights)
@@ -46,7 +43,7 @@ class ResourceTable:
             self._adapters[command.call_id] = work
         work.add_done_callback(partial(self._reply, command))
 
-    def grammar(self, resource_id: int) -> GrammarMatcher | None:
+    def grammar(self, resource_id: int) -> Grammar | None:
         work = self._grammars.get(resource_id)
         return work.result() if work and work.done() and not work.exception() else None
 

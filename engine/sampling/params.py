@@ -1,7 +1,8 @@
 """Sampling parameters and logprobs, as plain data."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Protocol
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 # Temperatures beyond these bounds would overflow float32, and would sample no differently.
 GREEDY_BELOW = 1e-5
 FLAT_ABOVE = 1e30
+GRAMMAR_START = -1  # a grammar's state before any output
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,10 +83,39 @@ class SamplingError(Exception):
     """One request cannot go on. The rest of its batch can."""
 
 
-class GrammarMatcher(Protocol):
-    """A compiled grammar, and how far one output has advanced through it."""
+@dataclass(slots=True)
+class GrammarMatcher:
+    """How far one sequence has advanced through its grammar. `GrammarMasks.update` sets it."""
 
-    def fork(self) -> "GrammarMatcher": ...
+    state: int = GRAMMAR_START  # names a state in the grammar's process, until the next update
+    length: int = 0  # how many tokens the sequence had then, its prompt included
+    mask: bytes = b""  # a bit for each token that may follow them
 
-    def allowed(self, output: list[int]) -> NDArray[np.bool_]:
-        """The tokens that may follow `output`, which may only grow. May raise `SamplingError`."""
+    def fork(self) -> "GrammarMatcher":
+        return replace(self)
+
+    def allowed(self, vocab_size: int) -> NDArray[np.bool_]:
+        bits = np.frombuffer(self.mask, np.uint8)
+        return np.unpackbits(bits, count=vocab_size, bitorder="little").view(np.bool_)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class MaskRequest:
+    """Asks for the mask after `tokens[prompt_length:length]`."""
+
+    matcher: GrammarMatcher
+    tokens: list[int]
+    prompt_length: int
+    length: int
+
+
+class GrammarMasks(Protocol):
+    """Computes one job's token masks, beside the step loop."""
+
+    def update(self, requests: Sequence[MaskRequest]) -> Future[None]:
+        """Takes a request for each of the job's sequences. The future may hold `SamplingError`."""
+
+    def close(self) -> None: ...
+
+
+Grammar = Callable[[], GrammarMasks]  # A compiled grammar, which each job calls once.

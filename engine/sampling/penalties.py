@@ -13,7 +13,6 @@ from torch import Tensor
 
 from engine.plan import SampleRequest
 from engine.sampling.logits_processors import apply_processors
-from engine.sampling.params import SamplingError
 from kvrelay.logits import LogitsProcessor
 
 # By row: token ids, and a value for each of them or one value for all.
@@ -23,7 +22,7 @@ Entries = dict[int, tuple[ArrayLike, ArrayLike]]
 def adjust_logits(
     logits: Tensor, requests: list[SampleRequest], processors: Mapping[str, LogitsProcessor]
 ) -> None:
-    """Works in place. A request whose grammar or logits processor fails gets its `error` set."""
+    """Works in place. A request whose logits processor fails gets its `error` set."""
     apply_logit_bias(logits, requests)
     apply_repetition_penalty(logits, requests)
     apply_presence_and_frequency_penalties(logits, requests)
@@ -88,11 +87,7 @@ def apply_min_tokens(logits: Tensor, requests: list[SampleRequest]) -> None:
 def apply_grammar_mask(row: Tensor, request: SampleRequest) -> None:
     """Before `min_tokens` it also bans the stop tokens, unless the grammar allows nothing else."""
     assert request.matcher
-    try:
-        allowed = request.matcher.allowed(request.output)
-    except SamplingError as error:
-        request.error = str(error)
-        return
+    allowed = request.matcher.allowed(len(row))
     if request.position < request.sampling.min_tokens:
         (without_stops := allowed.copy())[list(request.sampling.stop_token_ids)] = False
         allowed = without_stops if without_stops.any() else allowed

@@ -8,6 +8,7 @@ import heapq
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 
 from engine import messages
 from engine.config import SchedulerConfig
@@ -15,8 +16,9 @@ from engine.kv_cache.block_pool import BlockPool, OnCacheChange, shared_blocks
 from engine.kv_cache.manager import KVCacheManager
 from engine.messages import BeamCandidate, Event, JobCommand, Reserve, Run, Token
 from engine.plan import Chunk, SampleRequest
-from engine.sampling.params import GrammarMatcher
+from engine.sampling.params import Grammar, GrammarMatcher
 from engine.scheduler import beam_step
+from engine.scheduler.grammar_gate import GrammarGate
 from engine.scheduler.sequence import Job, Sequence
 
 # A prompt is admitted, and so gets its blocks and its lease, when at most this many steps of work
@@ -32,7 +34,7 @@ class Scheduler:
         self,
         config: SchedulerConfig,
         *,
-        find_grammar: Callable[[int], GrammarMatcher | None] = lambda grammar_id: None,
+        find_grammar: Callable[[int], Grammar | None] = lambda grammar_id: None,
         on_cache_change: OnCacheChange = lambda change, key: None,
     ) -> None:
         self.pool = BlockPool(config.num_blocks, on_cache_change)
@@ -49,6 +51,7 @@ class Scheduler:
         self._events: list[tuple[int, Event]] = []
         self._prefilling: dict[int, Job] = {}  # admitted, and still in prefill
         self._decoding: dict[Sequence, None] = {}
+        self._gates: dict[Job, GrammarGate] = {}  # of the running jobs that have a grammar
         # A heap of (virtual finish, id). An entry whose job has gone is dropped when it surfaces.
         self._admission_order: list[tuple[int, int]] = []
 
@@ -83,11 +86,25 @@ class Scheduler:
             case messages.Release():
                 self._drop(job_id)
 
+    def request_masks(self) -> list[Future[None]]:
+        """Starts on the grammar masks that the next step needs. Call it before each `plan`."""
+        updates = (
+            gate.request_masks(
+                [(it.matcher, it.tokens) for it in job.sequences.values() if it.matcher]
+            )
+            for job, gate in self._gates.items()
+        )
+        return [update for update in updates if update]
+
     def plan(self) -> list[Chunk]:
         """The next step: a token for each decoding sequence, then prompts up to the budget."""
+        for job, gate in list(self._gates.items()):
+            if error := gate.poll():
+                self._reject(job, error)
         self._grow_or_preempt()
         self._admit_waiting()
-        chunks = [sequence.decode_chunk(sequence.tokens[-1]) for sequence in self._decoding]
+        ready = (it for it in self._decoding if not self._awaits_masks(it.job))
+        chunks = [sequence.decode_chunk(sequence.tokens[-1]) for sequence in ready]
         chunks.sort(key=BY_ADAPTER)
         budget, logits_budget = self.token_budget - len(chunks), self.max_num_seqs - len(chunks)
         if chunks:  # This step's duration is every decoding stream's ITL, so keep it short.
@@ -157,6 +174,9 @@ class Scheduler:
         job = self.admitted.get(job_id)
         return job.sequences.get(choice) if job and not job.rejected else None
 
+    def _awaits_masks(self, job: Job) -> bool:
+        return job in self._gates and not self._gates[job].is_open
+
     def _enqueue(self, command: Reserve) -> None:
         """Queues a prompt by when it would finish if it ran now, counted in prompt tokens.
 
@@ -194,7 +214,9 @@ class Scheduler:
                     for it in self._prefilling.values()
                     if it.virtual_finish <= job.virtual_finish
                 )
-                ahead = sum(it.tokens_left for it in earlier if not it.parked)
+                ahead = sum(
+                    it.tokens_left for it in earlier if not (it.parked or self._awaits_masks(it))
+                )
                 if ahead > LOOKAHEAD_STEPS * self.token_budget:
                     return
                 if not self._admit(job, receiving=False):
@@ -207,16 +229,18 @@ class Scheduler:
         for job in sorted(self._prefilling.values(), key=lambda job: job.virtual_finish):
             assert job.lead
             shared = shared_blocks(len(job.input.prompt), self.block_size) * self.block_size
-            if job.run:
+            if job.run and not self._awaits_masks(job):
                 yield from job.prefilling if job.lead.num_computed_tokens >= shared else [job.lead]
 
     def _start(self, job: Job, run: Run) -> None:
-        matcher = None
-        if run.grammar_id is not None and not (matcher := self._find_grammar(run.grammar_id)):
-            return self._reject(job, "its grammar has been discarded")
-        job.run, job.parked, loaded = run, False, list(job.sequences.values())
-        for sequence in loaded:
-            sequence.matcher = matcher and matcher.fork()
+        loaded = list(job.sequences.values())
+        if run.grammar_id is not None:
+            if not (grammar := self._find_grammar(run.grammar_id)):
+                return self._reject(job, "its grammar has been discarded")
+            self._gates[job] = GrammarGate(grammar(), len(job.input.prompt))
+            for sequence in loaded:
+                sequence.matcher = GrammarMatcher()
+        job.run, job.parked = run, False
         if run.outputs is not None:
             parents = {tuple(it.tokens[len(job.input.prompt) :]): it for it in loaded}
             outputs = run.outputs.items()
@@ -226,7 +250,8 @@ class Scheduler:
 
     def _grow_or_preempt(self) -> None:
         """Gives each decoding sequence a slot for its next token, preempting the latest jobs."""
-        for sequence in list(self._decoding):
+        # Not for a job that sits this step out: its copy-on-write's source could be freed first.
+        for sequence in [it for it in self._decoding if not self._awaits_masks(it.job)]:
             while sequence in self._decoding:
                 if self.kv_cache.make_writable(sequence, sequence.num_computed_tokens):
                     break
@@ -324,8 +349,13 @@ class Scheduler:
         self._events.append((job.id, messages.Rejected(cause)))
         self._prefilling.pop(job.id, None)
         job.rejected = True
+        self._close_gate(job)
         for sequence in job.sequences.values():
             self._decoding.pop(sequence, None)
+
+    def _close_gate(self, job: Job) -> None:
+        if gate := self._gates.pop(job, None):
+            gate.close()
 
     def _end(self, sequence: Sequence) -> None:
         if len(sequence.job.sequences) > 1:
@@ -342,6 +372,7 @@ class Scheduler:
         self._prefilling.pop(job_id, None)
         if job := self.admitted.pop(job_id, None):
             self._num_sequences -= job.num_sequences
+            self._close_gate(job)
             self.kv_cache.leave_in_cache(next(iter(job.sequences.values())))
             for sequence in list(job.sequences.values()):
                 self._remove(sequence)

@@ -1,69 +1,88 @@
 """Compiles grammars with llguidance, and computes the token mask of each step."""
 
-import functools
-from collections.abc import Collection
-from concurrent.futures import Executor, ThreadPoolExecutor, wait
+import json
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
 from engine.sampling.params import SamplingError
-from engine.structured_output.sandbox import CACHED_GRAMMARS, LIMITS
 
-MASK_THREADS = 32  # One is enough, but a mask that times out keeps its thread busy.
-# The timeout is a count of short waits, so that a pause of the process is not blamed on a grammar.
-MASK_WAITS, MASK_WAIT_S = 10, 0.1
+# The limits on a child process's CPU time and memory replace llguidance's limits on its lexer.
+# It refills fuel only when it computes a mask, so a long replay would run out. And all the matchers
+# of a grammar share one lexer, so a job that exhausted it would break the grammar for later jobs.
+UNLIMITED = 1 << 60
+LIMITS = LLParserLimits(
+    initial_lexer_fuel=UNLIMITED,
+    step_lexer_fuel=UNLIMITED,
+    max_lexer_states=UNLIMITED,
+    verbose_errors=False,
+)
 
 
 class LLGuidanceMatcher:
-    """A `GrammarMatcher` that replays the output when asked, so it can take over at any token."""
+    """How far one output has advanced through a grammar. The output may only grow."""
 
-    def __init__(self, matcher: LLMatcher, size: int, threads: Executor, consumed: int = 0) -> None:
-        self._matcher, self._size, self._threads, self._consumed = matcher, size, threads, consumed
+    def __init__(self, matcher: LLMatcher, vocab_size: int, consumed: int = 0) -> None:
+        self._matcher, self._vocab_size, self._consumed = matcher, vocab_size, consumed
 
     def fork(self) -> "LLGuidanceMatcher":
-        return LLGuidanceMatcher(
-            self._matcher.deep_copy(), self._size, self._threads, self._consumed
-        )
+        return LLGuidanceMatcher(self._matcher.deep_copy(), self._vocab_size, self._consumed)
 
-    def allowed(self, output: list[int]) -> NDArray[np.bool_]:
-        """Computes the mask under a timeout, since llguidance's own limits miss some cases."""
-        new, self._consumed = output[self._consumed :], len(output)
-        mask = self._threads.submit(self._mask_after, new)
-        if not any(wait([mask], MASK_WAIT_S).done for _ in range(MASK_WAITS)):
-            raise SamplingError(f"the grammar took over {MASK_WAITS * MASK_WAIT_S:g} s for a token")
-        bits = np.frombuffer(mask.result(), np.uint8)
-        return np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+    def replay(self, output: Sequence[int]) -> Iterator[None]:
+        """Consumes the tokens that are new, and yields after each."""
+        for token in output[self._consumed :]:
+            self._matcher.consume_token(token)
+            self._consumed += 1
+            self._check()
+            yield
 
-    def _mask_after(self, tokens: list[int]) -> bytes:
-        self._matcher.consume_tokens(tokens)
-        mask = self._matcher.compute_bitmask()
+    def allowed(self, output: Sequence[int]) -> NDArray[np.bool_]:
+        """The tokens that may follow `output`."""
+        for _ in self.replay(output):
+            pass
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+
+    def _check(self) -> None:
         if self._matcher.is_error():
-            raise SamplingError(f"the grammar cannot go on: {self._matcher.get_error()}")
-        return mask
+            raise SamplingError(self._matcher.get_error())
 
 
 class GrammarCompiler:
-    """Compiles grammars for one vocabulary. `compile` can take seconds, and caches its result."""
+    """Compiles grammars for one vocabulary. Raises `ValueError` if llguidance cannot use it."""
 
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_tokens: Collection[int]) -> None:
-        self.why_unsupported = ""
-        self._vocabulary = vocab_size
-        self._mask_threads = ThreadPoolExecutor(MASK_THREADS, thread_name_prefix="mask")
-        self.compile = functools.lru_cache(CACHED_GRAMMARS)(self._compile)
-        try:
-            if not eos_tokens:
-                raise ValueError("it has no end-of-sequence token")
-            self._tokenizer = LLTokenizer(tokenizer_json, vocab_size, sorted(eos_tokens))
-        except ValueError as error:
-            self.why_unsupported = f"this model cannot follow a grammar: {error}"
+        if not (ends := sorted(token for token in eos_tokens if token < vocab_size)):
+            raise ValueError("it has no end-of-sequence token")
+        self._vocab_size = vocab_size
+        self._tokenizer = LLTokenizer(_truncated(tokenizer_json, vocab_size), vocab_size, ends)
 
-    def _compile(self, grammar: str) -> LLGuidanceMatcher:
-        if self.why_unsupported:
-            raise SamplingError(self.why_unsupported)
+    def compile(self, grammar: str) -> LLGuidanceMatcher:
         compiled = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
-        compiled.compute_bitmask()  # The first mask is the slowest, so compute it here.
-        if compiled.is_error():
-            raise SamplingError(compiled.get_error())
-        return LLGuidanceMatcher(compiled, self._vocabulary, self._mask_threads)
+        return LLGuidanceMatcher(compiled, self._vocab_size)
+
+
+def _truncated(tokenizer_json: str, vocab_size: int) -> str:
+    """Removes the tokens that the model has no logit for, such as Gemma 3 1B's image token.
+
+    Cutting them off the mask would not do: for fixed text, llguidance allows only the token that
+    the tokenizer would choose.
+    """
+    tokenizer = json.loads(tokenizer_json)
+    model, added = tokenizer["model"], tokenizer["added_tokens"]
+    if len(model["vocab"]) <= vocab_size and all(it["id"] < vocab_size for it in added):
+        return tokenizer_json
+    tokenizer["added_tokens"] = [it for it in added if it["id"] < vocab_size]
+    if isinstance(model["vocab"], list):  # Unigram
+        del model["vocab"][vocab_size:]
+    else:
+        kept = model["vocab"] = {text: n for text, n in model["vocab"].items() if n < vocab_size}
+        model["merges"] = [
+            (left, right)
+            for left, right in model.get("merges", ())
+            if left in kept and right in kept and left + right in kept
+        ]
+    return json.dumps(tokenizer)

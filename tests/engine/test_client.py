@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import threading
+from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
@@ -27,9 +28,18 @@ from engine.sampling.params import SamplingError, SamplingParams
 
 
 def compile_grammar(grammar):
+    def update(requests):
+        for request in requests:
+            request.matcher.length, request.matcher.mask = request.length, grammar.encode()
+        (done := Future()).set_result(None)
+        return done
+
+    compiled = Future()
     if grammar == "bad":
-        raise SamplingError("it is bad")
-    return SimpleNamespace(fork=lambda: grammar)
+        compiled.set_exception(SamplingError("it is bad"))
+    else:
+        compiled.set_result(lambda: SimpleNamespace(update=update, close=lambda: None))
+    return compiled
 
 
 def copied(message):
@@ -70,7 +80,8 @@ async def test_a_job_names_its_grammar_and_its_push_by_id():
     destination = Destination(push_id=5, tables={0: BlockTable(0, cached_blocks=0, blocks=[8])})
     engine.send(Run(job_id, SamplingParams(2), destination=destination, grammar_id=grammar_id))
     assert await events.get() == Token(9)
-    assert (chunks[0].sample_requests[0].matcher, chunks[0].push_chunk.push_id) == ("good", 5)
+    (request,) = chunks[0].sample_requests
+    assert (request.matcher.mask, chunks[0].push_chunk.push_id) == (b"good", 5)
     assert (engine.steps, engine.stats.blocks_used, engine.stats.tokens_generated) == (1, 1, 1)
     engine.release(job_id)
     number, keys = await engine.list_cache()
