@@ -1,6 +1,10 @@
 """Prepares JSON schemas for llguidance, the grammar compiler."""
 
+import contextlib
+import json
 from typing import Any
+
+from llguidance import LLMatcher
 
 # Given flexible whitespace, a model may emit whitespace forever. A schema's `x-guidance` key can
 # turn it back on.
@@ -51,3 +55,23 @@ def _is_annotation(key: str, value: Any) -> bool:
     if key == "format":
         return isinstance(value, str) and value not in ENFORCED_FORMATS
     return key == "propertyNames" and value in ({"type": "string"}, {})
+
+
+def name_pattern_keyword(error: str, grammar: str) -> str:
+    """llguidance's error for a schema's regex does not name the keyword. This adds it."""
+    keywords: dict[str, str] = {}  # by regex
+
+    def collect(schema: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(schema.get("pattern"), str):
+            keywords[schema["pattern"]] = "pattern"
+        if isinstance(schema.get("patternProperties"), dict):
+            keywords.update(dict.fromkeys(schema["patternProperties"], "patternProperties"))
+        return schema
+
+    with contextlib.suppress(json.JSONDecodeError):  # A Lark grammar is not JSON.
+        json.loads(grammar, object_hook=collect)
+    for regex, keyword in keywords.items():
+        alone = LLMatcher.grammar_from_json_schema({"type": "string", "pattern": regex})
+        if (cause := LLMatcher.validate_grammar(alone)) and cause in error:
+            return f"{keyword}: {error}"
+    return error

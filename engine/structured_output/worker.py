@@ -16,7 +16,7 @@ from llguidance import LLMatcher
 from engine.sampling.params import GRAMMAR_START, SamplingError
 from engine.structured_output import limits
 from engine.structured_output.fork_server import Message
-from engine.structured_output.json_schema import JSON_STYLE
+from engine.structured_output.json_schema import JSON_STYLE, name_pattern_keyword
 from engine.structured_output.matcher import GrammarCompiler, LLGuidanceMatcher
 from engine.structured_output.rewriting.rewriter import rewrite_json_rules, rewrite_schema
 
@@ -87,7 +87,10 @@ class GrammarWorker:
         limits.limit_cpu(limits.COMPILE_S)
         limits.limit_memory(limits.COMPILE_BYTES)
         self._start = self._compiler.compile(grammar)
-        self._start.allowed([])  # The first mask is the slowest, and shows the compiler's errors.
+        try:
+            self._start.allowed([])  # The first mask is the slowest, so compute it here.
+        except SamplingError as error:
+            raise SamplingError(name_pattern_keyword(str(error), grammar)) from None
         limits.limit_memory(limits.MATCHER_BYTES)
 
     def _update(

@@ -70,11 +70,22 @@ class Summary:
             self.values = {key: it for key, it in self.values.items() if _type(it) in self.types}
             self.types = {_type(it) for it in self.values.values()}
 
-    def listed_values(self) -> list[Any] | None:
+    def listed_values(self, depth: int = MAX_DEPTH) -> list[Any] | None:
         """All the values that match, if the schema does nothing but list them."""
-        if self.values is None or not self.keywords <= {"type", "enum", "const"}:
-            return None
-        return list(self.values.values())
+        if self.keywords <= {"type", "enum", "const"}:
+            if self.values is not None:
+                return list(self.values.values())
+            if self.types <= {"boolean", "null"}:
+                return [it for it in (False, True, None) if _type(it) in self.types]
+        elif self.keywords <= {"type", "anyOf"} and len(self.all_of("anyOf")) == 1 and depth:
+            (union,) = (part for part in self._parts if "anyOf" in part.schema)
+            values = {}
+            for branch in union.schema["anyOf"]:
+                if (listed := Summary(union.child(branch)).listed_values(depth - 1)) is None:
+                    return None
+                values.update({_key(it): it for it in listed if _type(it) in self.types})
+            return list(values.values())
+        return None
 
     def all_of(self, keyword: str) -> list[Any]:
         return [part.schema[keyword] for part in self._parts if keyword in part.schema]

@@ -7,10 +7,13 @@ import itertools
 from typing import Any
 
 from engine.structured_output.rewriting.analysis import TYPES, Node, Schema, Summary
-from engine.structured_output.rewriting.lookahead import split_lookaheads
+from engine.structured_output.rewriting.patterns import (
+    FORMAT_PATTERNS,
+    all_strings_but,
+    split_lookaheads,
+)
 
 MAX_UNIQUE_VALUES = 5  # Five values make 326 arrays.
-KEY_FORMATS = {"uuid": "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"}
 # With these, or with a part that is unknown, the value decides which properties are evaluated.
 CONDITIONAL = {"anyOf", "oneOf", "if", "dependentSchemas", "$dynamicRef", "$recursiveRef", ""}
 
@@ -18,10 +21,14 @@ CONDITIONAL = {"anyOf", "oneOf", "if", "dependentSchemas", "$dynamicRef", "$recu
 def drop_annotations(schema: Schema, node: Node) -> None:
     for keyword in ("deprecated", "contentSchema", "discriminator"):
         schema.pop(keyword, None)
+    # llguidance ignores a vendor's extension, except beside a recursive `$ref`.
+    if "$ref" in schema and node.schema is not node.root:
+        for keyword in [it for it in schema if it.startswith("x-")]:
+            del schema[keyword]
 
 
 def rewrite_not(schema: Schema, node: Node) -> None:
-    """`not` of everything, of some types, or of some members of an enum."""
+    """`not` of everything, of some types, or of some scalar values."""
     if "not" not in schema:
         return
     excluded, rest = Summary(node.child(schema["not"])), Summary(node)
@@ -29,12 +36,27 @@ def rewrite_not(schema: Schema, node: Node) -> None:
     if excluded.keywords <= {"type"} and ("integer" in left or "fraction" not in left):
         names = sorted(left - {"integer", "fraction"} | {"number"} if "fraction" in left else left)
         _require(schema, {"type": names} if names else False)
-    elif excluded.listed_values() and excluded.values and rest.values is not None:
-        kept = [value for key, value in rest.values.items() if key not in excluded.values]
-        _require(schema, {"enum": kept})
     elif not excluded.is_disjoint(rest):
-        return
+        values = excluded.listed_values()
+        if values is None or any(isinstance(it, (list, dict)) for it in values):
+            return
+        _require(schema, _all_but(values))
     del schema["not"]
+
+
+def _all_but(values: list[Any]) -> Schema:
+    numbers = sorted(it for it in values if type(it) in (int, float))
+    above = [{}, *({"exclusiveMinimum": it} for it in numbers)]
+    below = [*({"exclusiveMaximum": it} for it in numbers), {}]
+    strings = [it for it in values if isinstance(it, str)]
+    return {
+        "anyOf": [
+            {"type": ["array", "object"]},
+            *({"const": it} for it in (False, True, None) if not any(it is v for v in values)),
+            *({"type": "number"} | low | high for low, high in zip(above, below, strict=True)),
+            {"type": "string", "pattern": all_strings_but(strings)},
+        ]
+    }
 
 
 def rewrite_property_names(schema: Schema, node: Node) -> None:
@@ -67,7 +89,7 @@ def _key_pattern(keys: Summary) -> str:
     if "string" not in keys.types or keys.keywords - known:
         return ""
     if not patterns:  # Beside a pattern, `format` is only an annotation that describes it.
-        patterns += [KEY_FORMATS.get(name, "") for name in formats]
+        patterns += [FORMAT_PATTERNS.get(name, "") for name in formats]
     if keys.keywords & {"minLength", "maxLength"}:
         low = max(keys.all_of("minLength"), default=0)
         patterns.append(rf"^[\s\S]{{{low},{min(keys.all_of('maxLength'), default='')}}}$")
