@@ -2,7 +2,10 @@
 
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
 
 from engine.kv_cache.layout import BlockRuns
 from engine.messages import InputEmbeddings, PooledStates, PromptLogprobs
@@ -10,6 +13,15 @@ from engine.sampling.params import GrammarMatcher, Logprobs, LogprobsParams, Sam
 
 # One token for each sample request. While a GPU runs the step, a function that waits for them.
 SampledTokens = list[int] | Callable[[], list[int]]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class BeamCandidates:
+    """The tokens that may extend one beam. As arrays, because a step has `beam_width` squared."""
+
+    tokens: NDArray[np.int64]
+    logprobs: NDArray[np.float32]  # after penalties
+    raw_logprobs: NDArray[np.float32]
 
 
 @dataclass(slots=True)
@@ -21,14 +33,20 @@ class SampleRequest:
     position: int  # in the choice's output
     history: Sequence[int] = ()  # the prompt and the output
     matcher: GrammarMatcher | None = None
+    history_cache: "array[int]" = field(default_factory=lambda: array("i"))  # its sequence's
 
     logprobs: Logprobs | None = None
-    candidates: Sequence[tuple[int, float, Logprobs | None]] = ()  # for beam search
+    candidates: BeamCandidates | None = None
     error: str = ""
 
     @property
     def output(self) -> list[int]:
         return list(self.history[len(self.history) - self.position :])
+
+    def history_array(self) -> NDArray[np.int32]:
+        """`history` as an array. Only the tokens that are new since the last step are converted."""
+        self.history_cache.extend(self.history[len(self.history_cache) :])
+        return np.array(self.history_cache, np.int32)
 
 
 @dataclass(slots=True)

@@ -64,6 +64,16 @@ class SamplingParams:
         return 0.0 if self.temperature < GREEDY_BELOW else min(self.temperature, FLAT_ABOVE)
 
     @cached_property
+    def bias_arrays(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+        """The ids and the values of `logit_bias`, converted once for all choices and steps."""
+        ids, values = zip(*self.logit_bias, strict=True)
+        return np.array(ids, np.int64), np.array(values, np.float32)
+
+    @cached_property
+    def stop_array(self) -> NDArray[np.int64]:
+        return np.fromiter(self.stop_token_ids, np.int64)
+
+    @cached_property
     def plain(self) -> bool:
         """Whether the sampling kernel is enough: no penalties, grammar, logprobs or beams.
 

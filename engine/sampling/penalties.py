@@ -37,9 +37,9 @@ def adjust_logits(
 
 def apply_logit_bias(logits: Tensor, requests: list[SampleRequest]) -> None:
     entries: Entries = {
-        row: ([token for token, _ in bias], [value for _, value in bias])
+        row: request.sampling.bias_arrays
         for row, request in enumerate(requests)
-        if (bias := request.sampling.logit_bias)
+        if request.sampling.logit_bias
     }
     if entries:
         indices, biases = _flatten(logits, entries)
@@ -49,7 +49,7 @@ def apply_logit_bias(logits: Tensor, requests: list[SampleRequest]) -> None:
 def apply_repetition_penalty(logits: Tensor, requests: list[SampleRequest]) -> None:
     """Penalises the tokens of both the prompt and the output."""
     entries: Entries = {
-        row: (request.history, request.sampling.repetition_penalty)
+        row: (request.history_array(), request.sampling.repetition_penalty)
         for row, request in enumerate(requests)
         if request.sampling.repetition_penalty != 1
     }
@@ -65,7 +65,9 @@ def apply_presence_and_frequency_penalties(logits: Tensor, requests: list[Sample
     for row, request in enumerate(requests):
         presence, frequency = request.sampling.presence_penalty, request.sampling.frequency_penalty
         if request.position and (presence or frequency):
-            tokens, counts = np.unique(request.output, return_counts=True)
+            tokens, counts = np.unique(
+                request.history_array()[-request.position :], return_counts=True
+            )
             entries[row] = (tokens, presence + frequency * counts)
     if entries:
         indices, penalties = _flatten(logits, entries)
@@ -75,7 +77,7 @@ def apply_presence_and_frequency_penalties(logits: Tensor, requests: list[Sample
 def apply_min_tokens(logits: Tensor, requests: list[SampleRequest]) -> None:
     """Bans the stop tokens. With a grammar, `apply_grammar_mask` does so instead."""
     entries: Entries = {
-        row: (list(request.sampling.stop_token_ids), -math.inf)
+        row: (request.sampling.stop_array, -math.inf)
         for row, request in enumerate(requests)
         if request.position < request.sampling.min_tokens and not request.matcher
     }
@@ -89,7 +91,7 @@ def apply_grammar_mask(row: Tensor, request: SampleRequest) -> None:
     assert request.matcher
     allowed = request.matcher.allowed(len(row))
     if request.position < request.sampling.min_tokens:
-        (without_stops := allowed.copy())[list(request.sampling.stop_token_ids)] = False
+        (without_stops := allowed.copy())[request.sampling.stop_array] = False
         allowed = without_stops if without_stops.any() else allowed
     row.masked_fill_(torch.from_numpy(~allowed).to(row.device), -math.inf)
 

@@ -6,11 +6,12 @@ A step whose requests are all `SamplingParams.plain` skips it, and calls the ker
 import math
 from collections.abc import Callable, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
-from engine.plan import SampledTokens, SampleRequest
-from engine.sampling.logprobs import RawLogprobs, TokenLogprobs, take_rows, top_logprobs
-from engine.sampling.params import LogprobsParams
+from engine.plan import BeamCandidates, SampledTokens, SampleRequest
+from engine.sampling.logprobs import RawLogprobs, take_rows
+from engine.sampling.params import LogprobsParams, SamplingParams
 from engine.sampling.penalties import adjust_logits
 from kvrelay.logits import LogitsProcessor
 
@@ -41,31 +42,26 @@ def sample_tokens(
     sampled = sample(logits, requests)
     tokens = sampled() if callable(sampled) else sampled
 
-    # The tokens to report logprobs for: a beam's candidates, or else the sampled token.
-    reported = [
-        _beam_candidates(logits[row], requests[row])
-        if requests[row].sampling.beam_width
-        else [(tokens[row], 0.0)]
-        for row in rows
-    ]
-    pairs = [(index, token) for index, entries in enumerate(reported) for token, _ in entries]
-    logprobs = iter(raw.gather(pairs))
-    for row, entries in zip(rows, reported, strict=True):
+    reports = raw.gather([(index, tokens[row]) for index, row in enumerate(rows)])
+    for index, (row, report) in enumerate(zip(rows, reports, strict=True)):
         request = requests[row]
+        request.logprobs = report if request.sampling.logprobs_params else None
         if request.sampling.beam_width:
-            request.candidates = [
-                (token, score, report if request.sampling.logprobs_params else None)
-                for (token, score), report in zip(entries, logprobs, strict=False)
-            ]
-        else:
-            request.logprobs = next(logprobs)
+            ids = _beam_candidates(logits[row], request.sampling)
+            request.candidates = BeamCandidates(
+                tokens=ids.cpu().numpy(),
+                logprobs=logits[row, ids].cpu().numpy(),
+                raw_logprobs=raw.logprobs[index, ids].cpu().numpy(),
+            )
     return tokens
 
 
-def _beam_candidates(logprobs: Tensor, request: SampleRequest) -> TokenLogprobs:
+def _beam_candidates(logprobs: Tensor, sampling: SamplingParams) -> Tensor:
     """The `beam_width` likeliest tokens, plus the next non-stop token for each stop among them."""
-    width, stops = request.sampling.beam_width, request.sampling.stop_token_ids
-    (top,) = top_logprobs(logprobs[None], width + len(stops))
-    ranked = [it for it in top if math.isfinite(it[1])]
-    extra = sum(token in stops for token, _ in ranked[:width])
-    return ranked[:width] + [it for it in ranked[width:] if it[0] not in stops][:extra]
+    ids = logprobs.topk(min(sampling.beam_width, len(logprobs))).indices
+    if stops := len(sampling.stop_token_ids.intersection(ids.tolist())):
+        others = logprobs.clone()
+        others[ids] = others[torch.from_numpy(sampling.stop_array)] = -math.inf
+        top, extra = others.topk(stops)
+        ids = torch.cat([ids, extra[top.isfinite()]])
+    return ids[logprobs[ids].isfinite()]

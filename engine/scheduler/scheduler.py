@@ -5,7 +5,6 @@ prompts.
 """
 
 import heapq
-import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -14,7 +13,7 @@ from engine import messages
 from engine.config import SchedulerConfig
 from engine.kv_cache.block_pool import BlockPool, OnCacheChange, shared_blocks
 from engine.kv_cache.manager import KVCacheManager
-from engine.messages import BeamCandidate, Event, JobCommand, Reserve, Run, Token
+from engine.messages import Event, JobCommand, Reserve, Run, Token
 from engine.plan import Chunk, SampleRequest
 from engine.sampling.params import Grammar, GrammarMatcher
 from engine.scheduler import beam_step
@@ -292,9 +291,7 @@ class Scheduler:
         if error := next((request.error for request, _ in samples if request.error), ""):
             return self._reject(job, error)
         if run.sampling.beam_width:
-            return self._take_beam_candidates(
-                sequence, beam_step.propose(samples[0][0], sequence.cum_logprob)
-            )
+            return self._take_beam_candidates(sequence, samples[0][0])
         self._events += [
             (job.id, Token(token, request.choice, request.logprobs)) for request, token in samples
         ]
@@ -313,15 +310,13 @@ class Scheduler:
             sequence.tokens.append(samples[0][1])
             self._decoding[sequence] = None
 
-    def _take_beam_candidates(self, beam: Sequence, beam_candidates: list[BeamCandidate]) -> None:
+    def _take_beam_candidates(self, beam: Sequence, request: SampleRequest) -> None:
         job = beam.job
-        job.beam_candidates[beam.choices[0]] = beam_candidates
-        if len(job.beam_candidates) < len(job.sequences):
+        job.sampled_beams.append((request, beam.cum_logprob))
+        if len(job.sampled_beams) < len(job.sequences):
             return
-        candidates = beam_step.select(
-            itertools.chain(*job.beam_candidates.values()), job.input.beam_width
-        )
-        job.beam_candidates.clear()
+        candidates = beam_step.select(job.sampled_beams, job.input.beam_width)
+        job.sampled_beams.clear()
         self._events.append((job.id, messages.BeamStep(candidates)))
         self.tokens_generated += len(candidates)
         if job.run_command.destination:

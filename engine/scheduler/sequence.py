@@ -4,7 +4,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from engine.kv_cache.block_pool import BlockHashes
-from engine.messages import BeamCandidate, InputEmbeddings, JobInput, PromptReadout, Run
+from engine.messages import InputEmbeddings, JobInput, PromptReadout, Run
 from engine.plan import Chunk, ChunkReadout, PushChunk, SampleRequest, block_runs
 from engine.sampling.params import GrammarMatcher
 
@@ -24,6 +24,7 @@ class Sequence:
     pushed_blocks: int = 0  # leading blocks that the destination has, or has been sent
     copy: tuple[int, int] | None = None  # a copy-on-write that its next chunk must do
     matcher: GrammarMatcher | None = None
+    history_cache: "array[int]" = field(default_factory=lambda: array("i"))  # for penalties
     cum_logprob: float = 0.0  # a beam's cumulative logprob
 
     @property
@@ -34,9 +35,7 @@ class Sequence:
         """`ahead` is 1 if `token` is a placeholder for one that the running step will sample."""
         job, choice, copy = self.job, self.choices[0], self.copy
         self.copy = None
-        request = SampleRequest(
-            job.run_command.sampling, choice, self.generated + ahead, self.tokens, self.matcher
-        )
+        request = self._sample_request(choice, position=self.generated + ahead)
         start, adapter = self.num_computed_tokens + ahead, job.input.cache_extras.adapter
         return Chunk(
             job_id=job.id,
@@ -65,8 +64,7 @@ class Sequence:
         is_last = start + len(tokens) == len(self.tokens)
         if is_last and sampling.max_tokens:
             chunk.sample_requests = [
-                SampleRequest(sampling, choice, self.generated, self.tokens, self.matcher)
-                for choice in self.choices
+                self._sample_request(choice, position=self.generated) for choice in self.choices
             ]
         if readout:
             chunk.readout = self._readout_rows(readout, start, start + len(tokens))
@@ -74,6 +72,16 @@ class Sequence:
         whole_blocks = len(self.blocks) if is_last else (start + len(tokens)) // block_size
         chunk.push_chunk = self._push_chunk(whole_blocks)
         return chunk
+
+    def _sample_request(self, choice: int, *, position: int) -> SampleRequest:
+        return SampleRequest(
+            sampling=self.job.run_command.sampling,
+            choice=choice,
+            position=position,
+            history=self.tokens,
+            matcher=self.matcher,
+            history_cache=self.history_cache,
+        )
 
     def _readout_rows(self, readout: PromptReadout, start: int, end: int) -> ChunkReadout | None:
         # A row gives the logprob of the next token, so the prompt's last row gives none.
@@ -109,7 +117,7 @@ class Job:
     sequences: dict[int, Sequence] = field(default_factory=dict)  # by their first choice
     prefilling: list[Sequence] = field(default_factory=list)  # those still in prefill
     lead: Sequence | None = None  # computes the prompt blocks that all the sequences share
-    beam_candidates: dict[int, list[BeamCandidate]] = field(default_factory=dict)  # by beam
+    sampled_beams: list[tuple[SampleRequest, float]] = field(default_factory=list)  # with totals
 
     @property
     def num_sequences(self) -> int:

@@ -38,14 +38,15 @@ def rewrite_not(schema: Schema, node: Node) -> None:
         _require(schema, {"type": names} if names else False)
     elif not excluded.is_disjoint(rest):
         values = excluded.listed_values()
-        if values is None or any(isinstance(it, (list, dict)) for it in values):
+        # No float either: llguidance takes 1 to lie strictly between 1 and 1.5.
+        if values is None or any(isinstance(it, (list, dict, float)) for it in values):
             return
         _require(schema, _all_but(values))
     del schema["not"]
 
 
 def _all_but(values: list[Any]) -> Schema:
-    numbers = sorted(it for it in values if type(it) in (int, float))
+    numbers = sorted(it for it in values if type(it) is int)
     above = [{}, *({"exclusiveMinimum": it} for it in numbers)]
     below = [*({"exclusiveMaximum": it} for it in numbers), {}]
     strings = [it for it in values if isinstance(it, str)]
