@@ -15,7 +15,7 @@ from engine.engine import Engine
 from engine.executor import Executor
 from engine.models.lora import AdapterFiles
 from engine.startup import LoadedModel, load_model
-from engine.structured_output.matcher import GrammarCompiler
+from engine.structured_output.pool import GrammarPool
 from engine.structured_output.sandbox import GrammarSandbox
 from kv_transfer import transports
 from kv_transfer.ucx.library import Ucx
@@ -37,7 +37,7 @@ class Resources:
     ucx: Ucx | None
     model: LoadedModel
     tokenizer: Tokenizer
-    grammar_compiler: GrammarCompiler
+    grammar_sandbox: GrammarSandbox
     followers: list[FollowerHandle]
     adapters: list[tuple[str, AdapterFiles]]  # of --lora, until they are installed
 
@@ -66,7 +66,7 @@ def load_resources(
         ucx=ucx,
         model=model,
         tokenizer=tokenizer,
-        grammar_compiler=GrammarCompiler(tokenizer.to_json(), info.vocab_size, info.eos_token_ids),
+        grammar_sandbox=GrammarSandbox(tokenizer.to_json(), info.vocab_size, info.eos_token_ids),
         followers=accept_followers(model.tp_group, rank_info),
         adapters=adapters,
     )
@@ -77,12 +77,11 @@ async def build_prefill(
 ) -> tuple[ServerCore, PrefillServer]:
     core = await _build_core(resources, host, _start_engine(resources, host))
     model, server, tokenizer = resources.model, resources.server, resources.tokenizer
-    eos_token_ids = sorted(model.info.eos_token_ids)
     frontend = Frontend(
         tokenizer=tokenizer,
         vision=model.vision,
-        grammar_sandbox=GrammarSandbox(tokenizer.to_json(), model.info.vocab_size, eos_token_ids),
-        why_no_grammars=resources.grammar_compiler.why_unsupported,
+        grammar_sandbox=resources.grammar_sandbox,
+        why_no_grammars=resources.grammar_sandbox.why_unsupported,
     )
     dialer = Dialer(server)
     peers = Peers(
@@ -121,7 +120,7 @@ def _start_engine(resources: Resources, host: Host) -> EngineClient:
         lambda emit, watchdog: Engine(
             config,
             executor,
-            compile_grammar=resources.grammar_compiler.compile,
+            compile_grammar=GrammarPool(resources.grammar_sandbox).compile,
             emit=emit,
             watchdog=watchdog,
         ).start(),
