@@ -18,6 +18,10 @@ class TransferError(Exception):
     """A data connection could not be made, or has failed."""
 
 
+class TransportUnavailable(TransferError):
+    """This server cannot use the transport, whatever the peer. Another transport may work."""
+
+
 class Pool(Protocol):
     """One contiguous allocation, in host or CUDA memory."""
 
@@ -41,6 +45,7 @@ class Region:
 
     address: int = 0
     key: bytes = b""
+    emulated: bool = False  # its server has an RDMA card, but the card cannot reach the pool
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,8 @@ async def examine(
             raise DiscoveryError("no decode node is listed")
         model = load_model(replace(engine, kv_blocks=BLOCKS, enforce_eager=True))
         dialer, pool = Dialer(server), model.worker.storage
-        senders = transports.open_senders(server, transports.load_ucx(server), pool, dialer)
+        ucx = transports.load_ucx(server, on_gpu=pool.on_gpu)
+        senders = transports.open_senders(server, ucx, pool, dialer)
     except (DiscoveryError, StartupError) as error:
         return report(
             Finding("FAIL", "decode nodes", str(error), "correct that, and run this again")

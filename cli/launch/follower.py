@@ -50,6 +50,7 @@ async def _follow(
     decode: DecodeSettings | None,
 ) -> int:
     from engine.executor import follow_steps
+    from engine.kernels.selector import select_device
     from engine.startup import load_model
     from serving.tensor_parallel.follower import TPFollower
     from serving.tensor_parallel.handshake import join_leader
@@ -60,7 +61,8 @@ async def _follow(
     async def may_write(epoch: int, ranges: list[tuple[int, int]]) -> bool:
         return await (await asyncio.shield(joined)).may_write(epoch, ranges)
 
-    ucx, model = transports.load_ucx(server), load_model(engine, rank_info)
+    ucx = transports.load_ucx(server, on_gpu=select_device(engine.device).type == "cuda")
+    model = load_model(engine, rank_info)
     storage = model.worker.storage
     senders = {} if decode else transports.open_senders(server, ucx, storage, Dialer(server))
     receivers: dict[str, Receiver] = {}
@@ -82,6 +84,7 @@ async def _follow(
                 "port": ports[name],
                 "address": receiver.region.address,
                 "key": receiver.region.key.hex(),
+                "emulated": receiver.region.emulated,
             }
     steps, calls = join_leader(model.tp_group, rank_info, endpoints)
     follower = TPFollower(

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from common.addresses import Address
 from engine.distributed.sharding import HeadRoute
-from kv_transfer.interface import Link, Sender, TransferError
+from kv_transfer.interface import Link, Sender, TransferError, TransportUnavailable
 
 
 class FollowerRanks(Protocol):
@@ -55,6 +55,8 @@ async def open_links(
         for route in (it for it in head_routes if it.source == rank):
             try:
                 links[route] = await sender.connect(address := targets[route.target])
+            except TransportUnavailable:
+                raise
             except TransferError as error:
                 raise TransferError(
                     f"its data port {address} cannot be reached ({error})"

@@ -9,7 +9,7 @@ from ctypes import c_char, c_char_p, c_int, c_int8, c_size_t, c_uint, c_uint32, 
 from typing import Any
 
 API_VERSION = (1, 14)
-IN_PROGRESS, BUSY = 1, -15
+IN_PROGRESS, BUSY, CANCELED = 1, -15, -16
 FEATURE_RMA, FEATURE_WAKEUP = 1 << 1, 1 << 4
 EP_CLIENT_SERVER, EP_SEND_CLIENT_ID = 1 << 0, 1 << 2
 ERR_HANDLING_PEER = 1
@@ -95,6 +95,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # result, then arguments
     "ucp_context_print_info": (None, _P, _P),
     "ucp_context_query": (_STATUS, _P, _P),
     "ucp_mem_map": (_STATUS, _P, _P, _P),
+    "ucp_mem_unmap": (_STATUS, _P, _P),
     "ucp_rkey_pack": (_STATUS, _P, _P, _P, _P),
     "ucp_rkey_buffer_release": (None, _P),
     "ucp_rkey_destroy": (None, _P),
@@ -113,6 +114,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # result, then arguments
     "ucp_request_free": (None, _P),
     # These return 0 if done, a negative status if failed, or else a request's address.
     "ucp_put_nbx": (ctypes.c_ssize_t, _P, _P, c_size_t, c_uint64, _P, _P),
+    "ucp_get_nbx": (ctypes.c_ssize_t, _P, _P, c_size_t, c_uint64, _P, _P),
     "ucp_ep_flush_nbx": (ctypes.c_ssize_t, _P, _P),
     "ucp_ep_close_nbx": (ctypes.c_ssize_t, _P, _P),
 }

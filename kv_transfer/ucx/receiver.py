@@ -11,7 +11,8 @@ from functools import partial
 from common.addresses import Address
 from kv_transfer.interface import Pool, TransferError
 from kv_transfer.ucx import abi
-from kv_transfer.ucx.library import AddressKind, Context, Ucx
+from kv_transfer.ucx.context import AddressKind, Context
+from kv_transfer.ucx.library import Ucx
 from kv_transfer.ucx.worker import Endpoint, UcxWorker, resolve, socket_address
 
 log = logging.getLogger(__name__)
@@ -58,11 +59,19 @@ class IncomingLink:
 
 
 class UcxReceiver:
-    def __init__(self, ucx: Ucx, pool: Pool, address: Address) -> None:
+    def __init__(
+        self, ucx: Ucx, pool: Pool, *, address: Address, required_lane: str | None = None
+    ) -> None:
         resolved = resolve(address)
-        self._context = Context(ucx, pool, AddressKind.of(resolved))
-        self.region = self._context.region()
-        self._worker = UcxWorker(self._context)
+        self._context = Context(
+            ucx, pool, address_kind=AddressKind.of(resolved), required_lane=required_lane
+        )
+        self.region = self._context.region
+        try:
+            self._worker = UcxWorker(self._context)
+        except TransferError:
+            self._context.close()
+            raise
         self._links: dict[int, IncomingLink] = {}
         self._handler = abi.ConnectionHandler(abi.ConnectionCallback(self._accept))
         listener = c_void_p()

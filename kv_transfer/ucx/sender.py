@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 
 from common.addresses import Address
 from kv_transfer.interface import (
@@ -15,24 +16,33 @@ from kv_transfer.interface import (
     WRITTEN_POLL_S,
     Pool,
     PutBatch,
+    Region,
     TransferError,
+    TransportUnavailable,
 )
-from kv_transfer.lanes import has_lane
+from kv_transfer.lanes import has_lane, is_rdma
 from kv_transfer.ucx import abi
-from kv_transfer.ucx.library import AddressKind, Context, Ucx, rdma_cards
+from kv_transfer.ucx.context import AddressKind, Context
+from kv_transfer.ucx.library import Ucx
+from kv_transfer.ucx.selector import rdma_cards
 from kv_transfer.ucx.worker import Endpoint, UcxWorker, resolve, socket_address
 
 log = logging.getLogger(__name__)
 
 FLUSH_BYTES = 8 << 20  # A flush costs a round trip, but is also the only sign of progress.
 MAX_FLUSHES = 4
+PAUSE_AFTER_FAILED_START_S = 30.0  # Each attempt may pin the whole pool.
 
 
 class UcxSender:
-    def __init__(self, ucx: Ucx, pool: Pool) -> None:
-        self._ucx, self._pool = ucx, pool
+    def __init__(self, ucx: Ucx, pool: Pool, *, required_lane: str | None = None) -> None:
+        """Raises `TransportUnavailable` if the pool cannot use a required RDMA lane."""
+        self._ucx, self._pool, self._required_lane = ucx, pool, required_lane
         self._contexts: dict[AddressKind, Context] = {}
+        self._failures: dict[AddressKind, tuple[str, float]] = {}  # the cause, and when to retry
         self._lock = threading.Lock()
+        if is_rdma(required_lane):
+            self._new_context(AddressKind()).close()
 
     async def connect(self, address: Address) -> "UcxLink":
         link = UcxLink()
@@ -46,9 +56,30 @@ class UcxSender:
 
     def context(self, address_kind: AddressKind) -> Context:
         with self._lock:
+            cause, retry_at = self._failures.get(address_kind, ("", 0.0))
+            if time.monotonic() < retry_at:
+                raise TransportUnavailable(cause)
             if address_kind not in self._contexts:
-                self._contexts[address_kind] = Context(self._ucx, self._pool, address_kind)
+                try:
+                    self._contexts[address_kind] = self._new_context(address_kind)
+                except TransportUnavailable as error:
+                    retry_at = time.monotonic() + PAUSE_AFTER_FAILED_START_S
+                    self._failures[address_kind] = str(error), retry_at
+                    raise
             return self._contexts[address_kind]
+
+    def _new_context(self, kind: AddressKind) -> Context:
+        return Context(self._ucx, self._pool, address_kind=kind, required_lane=self._required_lane)
+
+
+@dataclass
+class _Flush:
+    """Some batches' puts, and the flush that follows them."""
+
+    batches: int = 0
+    # The puts' requests come before the flush's own, because a flush succeeds after a failed put.
+    requests: deque[int] = field(default_factory=deque)
+    read_back: tuple[Region, int] | None = None  # the last byte put, if it has yet to be read
 
 
 class UcxLink:
@@ -61,7 +92,7 @@ class UcxLink:
         self.connected.set_running_or_notify_cancel()
         self._lock = threading.Lock()
         self._cause: str | None = None  # why it is closed, or closing
-        self._stopped = False
+        self._stopped = self._reads_back = False
         self._worker: UcxWorker | None = None
         self._queued: deque[PutBatch] = deque()
         self._in_flight: deque[PutBatch] = deque()
@@ -85,7 +116,7 @@ class UcxLink:
                 self._worker.wake()
 
     def serve(self, sender: UcxSender, address: Address) -> None:
-        endpoint = None
+        endpoint, failure = None, TransferError
         try:
             resolved = resolve(address)
             context = sender.context(AddressKind.of(resolved))
@@ -100,6 +131,8 @@ class UcxLink:
             self._pump(worker, endpoint)
         except Exception as error:
             self.close(str(error))
+            if isinstance(error, TransportUnavailable):
+                failure = TransportUnavailable
         if endpoint:
             endpoint.close()
         with self._lock:
@@ -109,7 +142,7 @@ class UcxLink:
             pending = self._in_flight + self._queued
             for future in [self.connected, *(batch.delivered for batch in pending)]:
                 if not future.done():
-                    future.set_exception(TransferError(self._cause))
+                    future.set_exception(failure(self._cause))
 
     def _handshake(self, worker: UcxWorker, endpoint: Endpoint, loopback: bool) -> None:
         request, deadline = endpoint.flush(), time.monotonic() + CONNECT_TIMEOUT_S
@@ -119,6 +152,9 @@ class UcxLink:
             worker.progress(timeout_s=0.1)
         lanes = ["/".join(lane) for lane in endpoint.lanes()]
         self.lanes = ", ".join(lanes)
+        # An RDMA flush ends when the remote card has the bytes, which may not be in memory yet. A
+        # read cannot overtake them. Other lanes need none, and over TCP one can abort its target.
+        self._reads_back = has_lane(set(lanes) & set(worker.context.registered_lanes), "rdma")
         if rdma_cards() and not (loopback or has_lane(lanes, "rdma")):
             log.warning(
                 "this machine has an RDMA card, but %s chose only %s: see --ucx-library",
@@ -128,18 +164,18 @@ class UcxLink:
         self.connected.set_result(None)
 
     def _pump(self, worker: UcxWorker, endpoint: Endpoint) -> None:
-        flushes: deque[tuple[int, int]] = deque()  # (UCX request, number of batches it confirms)
+        flushes: deque[_Flush] = deque()
         progressed_at = time.monotonic()
         while self.open:
             if endpoint.failure:
                 raise TransferError(f"the UCX connection failed: {endpoint.failure}")
             has_room = len(flushes) < MAX_FLUSHES
-            if has_room and (batches := self._put_ready(endpoint)):
+            if has_room and (flush := self._put_ready(endpoint)):
                 if not flushes:
                     progressed_at = time.monotonic()
-                flushes.append((endpoint.flush(), batches))
-            elif flushes and worker.finished(flushes[0][0], "deliver KV"):
-                for _ in range(flushes.popleft()[1]):
+                flushes.append(flush)
+            elif flushes and _has_landed(flushes[0], worker=worker, endpoint=endpoint):
+                for _ in range(flushes.popleft().batches):
                     self._in_flight.popleft().delivered.set_result(None)
                 progressed_at = time.monotonic()
             elif flushes and time.monotonic() - progressed_at > STALL_TIMEOUT_S:
@@ -149,11 +185,28 @@ class UcxLink:
             else:
                 worker.progress(timeout_s=1.0 if flushes else None)
 
-    def _put_ready(self, endpoint: Endpoint) -> int:
-        """Starts as many ready batches as one flush should cover, and returns their number."""
-        batches = size_bytes = 0
+    def _put_ready(self, endpoint: Endpoint) -> _Flush | None:
+        """Starts as many ready batches as one flush should cover, and then that flush."""
+        flush, size_bytes = _Flush(), 0
         while size_bytes < FLUSH_BYTES and self._queued and self._queued[0].written():
             self._in_flight.append(batch := self._queued.popleft())
-            endpoint.put(batch.region, batch.ranges)
-            batches, size_bytes = batches + 1, size_bytes + sum(size for *_, size in batch.ranges)
-        return batches
+            flush.batches += 1
+            flush.requests.extend(endpoint.put(batch.region, batch.ranges))
+            size_bytes += sum(size for *_, size in batch.ranges)
+            if self._reads_back and batch.ranges:
+                _, target, size = batch.ranges[-1]
+                flush.read_back = batch.region, target + size - 1
+        if not flush.batches:
+            return None
+        flush.requests.append(endpoint.flush())
+        return flush
+
+
+def _has_landed(flush: _Flush, *, worker: UcxWorker, endpoint: Endpoint) -> bool:
+    """Whether the flush's bytes are in the remote pool. Raises if a put has failed."""
+    while flush.requests and worker.finished(flush.requests[0], "deliver KV"):
+        flush.requests.popleft()
+        if not flush.requests and flush.read_back:
+            flush.requests.append(endpoint.read_byte(*flush.read_back))
+            flush.read_back = None
+    return not flush.requests

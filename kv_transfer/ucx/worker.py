@@ -13,9 +13,9 @@ from ctypes import byref, c_int, c_void_p
 from typing import Any
 
 from common.addresses import Address
-from kv_transfer.interface import Range, Region, TransferError
+from kv_transfer.interface import Range, Region, TransferError, TransportUnavailable
 from kv_transfer.ucx import abi
-from kv_transfer.ucx.library import Context
+from kv_transfer.ucx.context import Context
 
 THREAD_MODE_SERIALIZED = 1  # made on one thread, then used on another
 IGNORE_REQUEST_LEAK = 1
@@ -49,9 +49,12 @@ class UcxWorker:
             thread_mode=THREAD_MODE_SERIALIZED, flags=IGNORE_REQUEST_LEAK, client_id=client_id
         )
         status = self.ucx.call.ucp_worker_create(context.handle, byref(params), byref(self.handle))
-        self.ucx.check(status, "create a worker")
         events = c_int()
-        self.ucx.check(self.ucx.call.ucp_worker_get_efd(self.handle, byref(events)), "get events")
+        if not status and (status := self.ucx.call.ucp_worker_get_efd(self.handle, byref(events))):
+            self.ucx.call.ucp_worker_destroy(self.handle)
+        if status:
+            cause = self.ucx.describe(status)
+            raise TransportUnavailable(f"UCX could not create a worker: {cause}")
         self._wakeup = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._wakeup_lock = threading.Lock()
         self._poll = select.poll()
@@ -98,6 +101,7 @@ class Endpoint:
         self._worker, self._ucx, self._handle = worker, worker.ucx, c_void_p()
         self._keys: dict[bytes, c_void_p] = {}
         self._put_params = byref(abi.request_params(memory=worker.context.memory))
+        self._read_byte = ctypes.create_string_buffer(1)
         self._handler = abi.ErrorHandler(abi.ErrorCallback(self._on_failure))
         params = abi.endpoint_params(
             error_mode=abi.ERR_HANDLING_PEER, handler=self._handler, **params
@@ -116,17 +120,31 @@ class Endpoint:
         # The connection manager's own lane has no device, and carries no data.
         return sorted({(it.transport.decode(), it.device.decode()) for it in lanes if it.device})
 
-    def put(self, region: Region, ranges: list[Range]) -> None:
-        """Starts the puts. Only a later flush confirms their delivery."""
+    def put(self, region: Region, ranges: list[Range]) -> list[int]:
+        """Starts the puts, and returns their requests. Only a later flush confirms delivery."""
         call, source = self._ucx.call, self._worker.context.pool.address
-        key = self._key(region.key)
+        key, requests = self._key(region.key), []
         for offset, target, size in ranges:
             request = call.ucp_put_nbx(
                 self._handle, source + offset, size, region.address + target, key, self._put_params
             )
+            if request == abi.CANCELED and not self.failure:
+                raise TransferError(
+                    "UCX could only emulate a put to that pool, which --require-lane or "
+                    "UCX_PROTO_EMULATION_ENABLE forbids"
+                )
             self._ucx.check(request, "put")
             if request:
-                call.ucp_request_free(request)
+                requests.append(request)
+        return requests
+
+    def read_byte(self, region: Region, offset: int) -> int:
+        """Starts a read of the remote pool, and returns its request."""
+        address, key = region.address + offset, self._key(region.key)
+        params = byref(abi.request_params())
+        return int(
+            self._ucx.call.ucp_get_nbx(self._handle, self._read_byte, 1, address, key, params)
+        )
 
     def flush(self) -> int:
         return int(self._ucx.call.ucp_ep_flush_nbx(self._handle, byref(abi.request_params())))

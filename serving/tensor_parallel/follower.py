@@ -12,7 +12,7 @@ from engine.distributed.sharding import HeadRoute, Shard, head_routes
 from engine.kv_cache.links import LinkSet, open_links
 from engine.kv_cache.push import PushTable
 from engine.kv_cache.storage import KVStorage
-from kv_transfer.interface import Link, Receiver, Sender, TransferError
+from kv_transfer.interface import Link, Receiver, Sender, TransferError, TransportUnavailable
 from serving.tensor_parallel.rpc import RpcChannel
 
 
@@ -55,7 +55,7 @@ class TPFollower:
 
     async def _connect(self, link_set_id: int, transport: str, targets: list[str]) -> list[Any]:
         if transport not in self._senders:
-            raise TransferError(f"rank {self._shard.rank} cannot send by {transport}")
+            raise TransportUnavailable(f"rank {self._shard.rank} has not loaded it")
         opening = open_links(
             self._senders[transport],
             head_routes(self._shard.ranks, len(targets), self._kv_heads),

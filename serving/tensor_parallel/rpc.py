@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from common.tasks import Tasks
-from kv_transfer.interface import TransferError
+from kv_transfer.interface import TransferError, TransportUnavailable
 
 MAX_LINE_BYTES = 64 << 20
 
@@ -38,7 +38,8 @@ class RpcChannel:
             del self._replies[call_id]
         outcome = reply.result() if reply.done() else {"error": "a rank is gone"}
         if "error" in outcome:
-            raise TransferError(outcome["error"])
+            kind = TransportUnavailable if outcome.get("unavailable") else TransferError
+            raise kind(outcome["error"])
         return outcome["result"]
 
     def notify(self, name: str, **arguments: Any) -> None:
@@ -64,4 +65,5 @@ class RpcChannel:
             outcome = {"result": await self._handlers[message["call"]](**message["arguments"])}
         except Exception as error:
             outcome = {"error": str(error) or type(error).__name__}
+            outcome["unavailable"] = isinstance(error, TransportUnavailable)
         await self._send({"id": message["id"], **outcome})

@@ -5,29 +5,17 @@ import socket
 
 import numpy as np
 import pytest
-import torch
 
 from common.addresses import Address
 from common.errors import StartupError
 from common.settings import ServerSettings
-from engine.kv_cache.storage import KVShape, KVStorage
 from kv_transfer import transports
 from kv_transfer.interface import TransferError
 from kv_transfer.push import LinkPush
-from kv_transfer.ucx import library
-from tests.kv_transfer.pairs import TRANSPORTS, connected
+from kv_transfer.ucx import selector
+from tests.kv_transfer.pairs import MB, TRANSPORTS, connected, pool, ready
 
-MB = 1 << 20
 pytestmark = pytest.mark.parametrize("transport", TRANSPORTS)
-
-
-def pool(megabytes):
-    made = KVStorage(KVShape(1, 1, 128, 1024, torch.float32), megabytes, torch.device("cpu"))
-    return made, made.tensor.numpy().reshape(-1).view(np.uint8)
-
-
-def ready():
-    return True
 
 
 async def test_kv_crosses_ipv6(transport):
@@ -123,7 +111,8 @@ async def test_a_put_waits_for_its_bytes_while_earlier_ones_land(transport):
 
 
 def test_where_ucx_does_not_load_auto_uses_grpc_and_says_so(transport, monkeypatch, caplog):
-    monkeypatch.setattr(library, "_candidates", lambda: ["/nowhere/libucp.so.0"])
+    monkeypatch.setattr(selector, "bundled_library", lambda: "/nowhere/libucp.so.0")
+    monkeypatch.setattr(selector, "SYSTEM_LIBRARY", "/absent/libucp.so.0")
     if transport == "ucx":
         with pytest.raises(StartupError, match="/nowhere/libucp"):
             transports.load_ucx(ServerSettings(transport="ucx"))
