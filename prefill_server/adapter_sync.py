@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from itertools import starmap
 from typing import Any
 
@@ -26,10 +27,17 @@ PAUSE_AFTER_REFUSAL_S = 30.0
 PAUSE_BETWEEN_DROPS_S = 5.0
 
 
+@dataclass(frozen=True)
+class _Source:
+    files: AdapterFiles
+    # Only for an adapter of --lora, which is sent on demand: whether a request is using it.
+    is_in_use: Callable[[], bool] | None = None
+
+
 class AdapterSync:
     def __init__(self, fleet: Fleet, connections: Connections) -> None:
         self._fleet, self._connections = fleet, connections
-        self._adapters: dict[str, tuple[str, AdapterFiles]] = {}  # name -> (digest, files)
+        self._adapters: dict[tuple[str, str], _Source] = {}  # by (name, digest)
         self._retry_at: dict[tuple[Node, str], float] = {}  # by (node, digest), after a refusal
         self._lost_uploads = Counter[tuple[Node, str]]()  # uploads in a row that lost the node
         # Unloads that a node missed: (node, name, digest) -> the time to retry.
@@ -40,22 +48,47 @@ class AdapterSync:
 
     async def load(self, name: str, digest: str, files: AdapterFiles) -> list[admin.NodeOutcome]:
         async with self._start_and_lock():
-            self._adapters[name] = digest, files
+            self._adapters[name, digest] = _Source(files)
             for node in self._fleet.nodes:
                 self._missed_drops.pop((node, name, digest), None)
             await self._drop_missed()
-            return await asyncio.gather(*(self._put(node, name) for node in self._fleet.nodes))
+            return await asyncio.gather(*(self._put(it, name, digest) for it in self._fleet.nodes))
 
-    async def unload(self, name: str, digest: str) -> list[admin.NodeOutcome]:
+    def send_on_demand(
+        self, name: str, digest: str, *, files: AdapterFiles, is_in_use: Callable[[], bool]
+    ) -> None:
+        """For --lora. The operator chose which nodes have it, so it is sent only if none does."""
+        self._adapters[name, digest] = _Source(files, is_in_use)
+        self._start_and_lock()
+
+    async def unload(self, name: str, digests: list[str]) -> list[admin.NodeOutcome]:
         async with self._start_and_lock():
-            self._adapters.pop(name, None)
-            return await asyncio.gather(*(self._drop(it, name, digest) for it in self._fleet.nodes))
+            nodes = self._fleet.nodes
+            for digest in digests:
+                self._adapters.pop((name, digest), None)
+                for node in nodes:
+                    self._forget_refusal(node, digest)
+            return await asyncio.gather(*(self._drop_all(it, name, digests) for it in nodes))
+
+    def why_not_replaced(self, old_digest: str, new_digest: str) -> str:
+        return "; ".join(
+            f"{node.address} did not load the new ones: {node.adapter_refusals[new_digest]}"
+            for node in self._usable_with(old_digest)
+            if new_digest in node.adapter_refusals and new_digest not in node.adapters
+        )
 
     def is_pending(self, node: Node, digest: str) -> bool:
         """Whether the node is about to get that adapter. May be called on any thread."""
         if node.why_unusable or digest in node.adapters or (node, digest) in self._retry_at:
             return False
-        return any(digest == own for own, _ in list(self._adapters.values()))
+        return any(
+            source.is_in_use is None or (source.is_in_use() and not self._usable_with(digest))
+            for (_, own), source in list(self._adapters.items())
+            if own == digest
+        )
+
+    def _usable_with(self, digest: str) -> list[Node]:
+        return [it for it in self._fleet.nodes if digest in it.adapters and not it.why_unusable]
 
     def _start_and_lock(self) -> asyncio.Lock:
         self._catching_up = self._catching_up or asyncio.create_task(self._catch_up())
@@ -75,9 +108,9 @@ class AdapterSync:
                 del self._lost_uploads[pair]
             async with self._lock:
                 await self._drop_missed()
-                for name, (digest, _) in self._adapters.items():
+                for name, digest in list(self._adapters):
                     due = (node for node in self._fleet.nodes if self.is_pending(node, digest))
-                    await asyncio.gather(*(self._put(node, name) for node in due))
+                    await asyncio.gather(*(self._put(node, name, digest) for node in due))
 
     async def _drop_missed(self) -> None:
         nodes = self._fleet.nodes
@@ -90,19 +123,29 @@ class AdapterSync:
                 log.warning("%s did not unload %s: %s", outcome.address, missed[1], outcome.error)
                 self._missed_drops[missed] = self._clock() + PAUSE_BETWEEN_DROPS_S
 
-    async def _put(self, node: Node, name: str) -> admin.NodeOutcome:
-        (digest, files), tried = self._adapters[name], not node.why_unusable
+    async def _put(self, node: Node, name: str, digest: str) -> admin.NodeOutcome:
+        files, tried = self._adapters[name, digest].files, not node.why_unusable
         reason, why_not = await self._call(node, lambda stub: _send(stub, name, files))
         if reason == ERROR_REASON_ADAPTER_NAME_IN_USE:
-            why_not += ", on that node"
+            why_not = f"it runs an older release, which keeps one version of {name!r} at a time"
         if not why_not:
             del self._lost_uploads[node, digest]
+            self._forget_refusal(node, digest)
         elif tried:
+            node.adapter_refusals[digest] = why_not
             log.warning("%s did not load %s: %s", node.address, name, why_not)
             self._lost_uploads[node, digest] += bool(node.why_unusable)
             if self._lost_uploads[node, digest] > 1 or not node.why_unusable:
                 self._retry_at[node, digest] = self._clock() + PAUSE_AFTER_REFUSAL_S
         return admin.NodeOutcome(address=str(node.address), error=why_not)
+
+    def _forget_refusal(self, node: Node, digest: str) -> None:
+        node.adapter_refusals.pop(digest, None)
+        self._retry_at.pop((node, digest), None)
+
+    async def _drop_all(self, node: Node, name: str, digests: list[str]) -> admin.NodeOutcome:
+        errors = [(await self._drop(node, name, digest)).error for digest in digests]
+        return admin.NodeOutcome(address=str(node.address), error=next(filter(None, errors), ""))
 
     async def _drop(self, node: Node, name: str, digest: str) -> admin.NodeOutcome:
         request = pb.DropAdapterRequest(name=name, digest=digest)

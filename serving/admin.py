@@ -4,32 +4,24 @@ import asyncio
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any
 
 import grpc
 
 from common.errors import invalid_field
 from common.rpc import failures_as_status
 from engine.client import EngineClient
-from engine.models.lora import AdapterFiles
 from engine.output import CacheEvent
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from serving import profile
+from serving.adapter_admin import AdapterAdmin, FleetAdapters
 from serving.adapters import AdapterRegistry, read_adapter
 
 log = logging.getLogger(__name__)
 
 KEYS_PER_MESSAGE = 16_384
 DEFAULT_PROFILE_MS, MAX_PROFILE_MS = 5000, 60_000
-
-
-class FleetAdapters(Protocol):
-    """Loads and unloads a prefill server's adapters on its decode nodes too."""
-
-    async def load(self, name: str, digest: str, files: AdapterFiles) -> list[pb.NodeOutcome]: ...
-
-    async def unload(self, name: str, digest: str) -> list[pb.NodeOutcome]: ...
 
 
 class AdminService:
@@ -41,7 +33,7 @@ class AdminService:
         fleet: FleetAdapters | None,
         drain: Callable[[], None],
     ) -> None:
-        self._engine, self._adapters, self._fleet, self._drain = engine, adapters, fleet, drain
+        self._engine, self._adapters, self._drain = engine, AdapterAdmin(adapters, fleet), drain
         self._profiler = ThreadPoolExecutor(1, thread_name_prefix="profile")
 
     def register(self, server: grpc.aio.Server) -> list[str]:
@@ -76,28 +68,19 @@ class AdminService:
     async def LoadAdapter(
         self, request: pb.LoadAdapterRequest, context: Any
     ) -> pb.LoadAdapterResponse:
-        async def load(name: str, files: AdapterFiles) -> pb.LoadAdapterResponse:
-            digest = (await self._adapters.load(name, files)).digest
-            nodes = await self._fleet.load(name, digest, files) if self._fleet else []
-            return pb.LoadAdapterResponse(digest=digest, nodes=nodes)
-
         async with failures_as_status(context):
             try:
                 files = await asyncio.to_thread(read_adapter, request.path)
             except ValueError as error:
                 raise invalid_field(f"path: {error}") from None
-            return await asyncio.shield(load(request.name, files))
+            loading = self._adapters.load(request.name, files, replace=request.replace)
+            return await asyncio.shield(loading)
 
     async def UnloadAdapter(
         self, request: pb.UnloadAdapterRequest, context: Any
     ) -> pb.UnloadAdapterResponse:
-        async def unload(name: str) -> pb.UnloadAdapterResponse:
-            digest = await self._adapters.unload(name)
-            nodes = await self._fleet.unload(name, digest) if self._fleet else []
-            return pb.UnloadAdapterResponse(nodes=nodes)
-
         async with failures_as_status(context):
-            return await asyncio.shield(unload(request.name))
+            return await asyncio.shield(self._adapters.unload(request.name))
 
     async def Profile(self, request: pb.ProfileRequest, context: Any) -> pb.ProfileResponse:
         async with failures_as_status(context):

@@ -23,7 +23,7 @@ from load_balancer.discovery import Source
 
 if TYPE_CHECKING:
     from cli.launch.wiring import Resources
-    from serving.admin import FleetAdapters
+    from serving.adapter_admin import FleetAdapters
     from serving.core import ServerCore
 
 log = logging.getLogger(__name__)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from common.errors import RequestFailure, StartupError
 from common.security.access import Dialer
@@ -13,6 +14,7 @@ from engine.client import EngineClient
 from engine.distributed.sharding import RankInfo
 from engine.engine import Engine
 from engine.executor import Executor
+from engine.kernels.selector import select_device
 from engine.models.lora import AdapterFiles
 from engine.startup import LoadedModel, load_model
 from engine.structured_output.matcher import GrammarCompiler
@@ -55,7 +57,8 @@ def load_resources(
             adapters.append((name, read_adapter(path)))
         except ValueError as error:
             raise StartupError(f"--lora {name}: {error}") from None
-    ucx = None if prefill and prefill.local_only else transports.load_ucx(server)
+    on_gpu = select_device(settings.device).type == "cuda"
+    ucx = None if prefill and prefill.local_only else transports.load_ucx(server, on_gpu=on_gpu)
     model = load_model(settings, rank_info, images=bool(prefill))
     info, vision = model.info, model.vision
     template = (prefill and prefill.chat_template) or (vision and vision.chat_template)
@@ -76,6 +79,7 @@ async def build_prefill(
     resources: Resources, host: Host, *, settings: PrefillSettings, source: Source
 ) -> tuple[ServerCore, PrefillServer]:
     core = await _build_core(resources, host, _start_engine(resources, host))
+    adapters = await _install_adapters(resources, core.adapters)
     model, server, tokenizer = resources.model, resources.server, resources.tokenizer
     eos_token_ids = sorted(model.info.eos_token_ids)
     frontend = Frontend(
@@ -91,7 +95,11 @@ async def build_prefill(
         senders=transports.open_senders(server, resources.ucx, model.worker.storage, dialer),
         required_lane=server.require_lane,
     )
-    return core, PrefillServer(settings, core, frontend=frontend, peers=peers)
+    role = PrefillServer(settings, core, frontend=frontend, peers=peers)
+    for name, digest, files in adapters if not settings.local_only else ():
+        is_in_use = partial(core.adapters.is_in_use, digest)
+        role.adapter_sync.send_on_demand(name, digest, files=files, is_in_use=is_in_use)
+    return core, role
 
 
 async def build_decode(
@@ -100,6 +108,7 @@ async def build_decode(
     engine, storage = _start_engine(resources, host), resources.model.worker.storage
     leases = LeaseTable(engine.release, settings.lease_timeout)
     core = await _build_core(resources, host, engine, may_write=leases.may_write)
+    await _install_adapters(resources, core.adapters)
 
     async def may_write(epoch: int, ranges: list[tuple[int, int]]) -> bool:
         return leases.may_write(epoch, storage.layout.blocks_at(ranges))
@@ -107,7 +116,7 @@ async def build_decode(
     receivers = transports.open_receivers(
         resources.server, resources.ucx, storage, data_port=settings.data_port, may_write=may_write
     )
-    if settings.data_port and not resources.ucx:
+    if settings.data_port and "ucx" not in receivers:
         host.grpc.add(settings.data_port, "--data-port")
     return core, DecodeServer(settings, core, leases=leases, receivers=receivers)
 
@@ -149,11 +158,22 @@ async def _build_core(
     adapters = AdapterRegistry(
         engine, model_name=model.info.name, max_loras=resources.settings.max_loras
     )
-    while resources.adapters:
-        try:
-            await adapters.load(*resources.adapters.pop(0))
-        except RequestFailure as failure:
-            raise StartupError(f"--lora: {failure}") from None
     return ServerCore(
         model=model.info, engine=engine, ranks=ranks, adapters=adapters, telemetry=host.telemetry
     )
+
+
+async def _install_adapters(
+    resources: Resources, registry: AdapterRegistry
+) -> list[tuple[str, str, AdapterFiles]]:
+    """Installs those of --lora. Returns the name, digest and files of each."""
+    installed = []
+    while resources.adapters:
+        name, files = resources.adapters.pop(0)
+        try:
+            adapter = await registry.install(name, files, beside_other_versions=False)
+        except RequestFailure as failure:
+            raise StartupError(f"--lora: {failure}") from None
+        registry.select(adapter)
+        installed.append((name, adapter.digest, files))
+    return installed

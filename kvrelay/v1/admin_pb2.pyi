@@ -108,20 +108,24 @@ class ProfileResponse(_message.Message):
     def __init__(self, folded_stacks: _Optional[str] = ...) -> None: ...
 
 class LoadAdapterRequest(_message.Message):
-    __slots__ = ("name", "path")
+    __slots__ = ("name", "path", "replace")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PATH_FIELD_NUMBER: _ClassVar[int]
+    REPLACE_FIELD_NUMBER: _ClassVar[int]
     name: str
     path: str
-    def __init__(self, name: _Optional[str] = ..., path: _Optional[str] = ...) -> None: ...
+    replace: bool
+    def __init__(self, name: _Optional[str] = ..., path: _Optional[str] = ..., replace: bool = ...) -> None: ...
 
 class LoadAdapterResponse(_message.Message):
-    __slots__ = ("digest", "nodes")
+    __slots__ = ("digest", "nodes", "replaced_digest")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     NODES_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_DIGEST_FIELD_NUMBER: _ClassVar[int]
     digest: str
     nodes: _containers.RepeatedCompositeFieldContainer[NodeOutcome]
-    def __init__(self, digest: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[NodeOutcome, _Mapping]]] = ...) -> None: ...
+    replaced_digest: str
+    def __init__(self, digest: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[NodeOutcome, _Mapping]]] = ..., replaced_digest: _Optional[str] = ...) -> None: ...
 
 class UnloadAdapterRequest(_message.Message):
     __slots__ = ("name",)

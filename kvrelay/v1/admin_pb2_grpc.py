@@ -145,15 +145,15 @@ class AdminServiceServicer(object):
     def LoadAdapter(self, request, context):
         """Loads a LoRA or other PEFT adapter. A prefill server also sends it to its decode nodes,
         including any that joins or restarts later. Loading the same name and weights again is not an
-        error.
+        error. Other weights under a name that is in use need `replace`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UnloadAdapter(self, request, context):
-        """Unloads an adapter, unless a request is using it. A prefill server also asks its decode nodes
-        to unload it.
+        """Unloads every version of an adapter, unless a request is using one. A prefill server also asks
+        its decode nodes to unload its versions.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
