@@ -20,6 +20,7 @@ from kv_transfer.interface import Link, Range, Region
 from kv_transfer.push import LinkPush
 from kv_transfer.ucx.library import Ucx
 from kv_transfer.ucx.receiver import UcxReceiver
+from kv_transfer.ucx.selector import select_ucx
 from kv_transfer.ucx.sender import UcxSender
 
 SHAPE = KVShape(layers=30, kv_heads=3, head_dim=64, block_size=16, dtype=torch.bfloat16)
@@ -36,7 +37,7 @@ def _pool() -> KVStorage:
 
 
 def _receive(pipe: Connection) -> None:
-    receiver = UcxReceiver(Ucx(), _pool(), Address("127.0.0.1", 0))
+    receiver = UcxReceiver(select_ucx(), _pool(), address=Address("127.0.0.1", 0))
     pipe.send((receiver.port, receiver.region))
     pipe.recv()
     os._exit(0)
@@ -64,7 +65,7 @@ def _perftest(ucx: Ucx, size: int) -> float:
 
 
 async def _measure(port: int, region: Region) -> None:
-    ucx, pool = Ucx(), _pool()
+    ucx, pool = select_ucx(), _pool()
     link = await UcxSender(ucx, pool).connect(Address("127.0.0.1", port))
     click.echo(f"UCX {ucx.version} on {link.lanes}; GB/s, the median of {ROUNDS} rounds")
     # Like ucx_perftest, this sends one buffer again and again, so both work from CPU cache.
@@ -94,7 +95,7 @@ async def _measure(port: int, region: Region) -> None:
 def transfer() -> None:
     """KV transfer over UCX on TCP, against ucx_perftest."""
     os.environ |= {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
-    os.environ["LD_LIBRARY_PATH"] = str(Path(Ucx().path).parent)  # for ucx_perftest
+    os.environ["LD_LIBRARY_PATH"] = str(Path(select_ucx().path).parent)  # for ucx_perftest
     ours, theirs = multiprocessing.Pipe()
     multiprocessing.get_context("spawn").Process(
         target=_receive, args=[theirs], daemon=True

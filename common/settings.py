@@ -195,7 +195,7 @@ class DecodeSettings:
     data_port: int = port_setting(0, "Port for incoming KV transfers.")
     advertise_host: str | None = setting(
         None,
-        "Host that prefill servers send KV to. Default: the address where they reached this node.",
+        "Host at which prefill servers open data links. Default: where they reached this node.",
     )
     lease_timeout: float = setting(
         10.0,

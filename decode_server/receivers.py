@@ -12,15 +12,23 @@ class Receivers:
     def __init__(self, transport: str, own: Receiver, *, ranks: TPLeader, host: str | None) -> None:
         self._transport, self.own, self._ranks = transport, own, ranks
         self.regions = [pb.Region(address=own.region.address, key=own.region.key)]
-        self.offers = [pb.TransportOffer(name=transport, port=own.port, host=host)]
+        self.offers = [
+            pb.TransportOffer(
+                name=transport, port=own.port, host=host, emulated=own.region.emulated
+            )
+        ]
         for follower in ranks.followers:
             endpoint = follower.endpoints[transport]
             self.regions.append(
                 pb.Region(address=endpoint["address"], key=bytes.fromhex(endpoint["key"]))
             )
-            its_host = endpoint["host"] or follower.host
             self.offers.append(
-                pb.TransportOffer(name=transport, port=endpoint["port"], host=its_host)
+                pb.TransportOffer(
+                    name=transport,
+                    port=endpoint["port"],
+                    host=endpoint["host"] or follower.host,
+                    emulated=endpoint["emulated"],
+                )
             )
 
     def is_open(self, epochs: Sequence[int]) -> bool:

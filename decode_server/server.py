@@ -127,16 +127,15 @@ class DecodeServer:
                 weights += piece.weights
                 if len(weights) > MAX_BYTES:
                     raise invalid_field(f"weights must be at most {MAX_BYTES:,} bytes")
-            await self._node.adapters.load(name, AdapterFiles(config, bytes(weights)))
+            files = AdapterFiles(config, bytes(weights))
+            await self._node.adapters.install(name, files, beside_other_versions=True)
         return pb.PutAdapterResponse()
 
     async def DropAdapter(
         self, request: pb.DropAdapterRequest, context: Any
     ) -> pb.DropAdapterResponse:
         async with failures_as_status(context):
-            held = self._node.adapters.by_name.get(request.name)
-            if held and held.digest == request.digest:
-                await self._node.adapters.unload(request.name)
+            await self._node.adapters.unload_version(request.name, request.digest)
         return pb.DropAdapterResponse()
 
     @property

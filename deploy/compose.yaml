@@ -1,7 +1,6 @@
 # docker compose -f deploy/compose.yaml up --build --scale decode=2
 x-server: &server
   image: kvrelay:cpu
-  build: {context: .., dockerfile: deploy/Dockerfile.cpu}
   environment: [HF_TOKEN, KVRELAY_MODEL, KVRELAY_THREADS, KVRELAY_API_KEY, KVRELAY_NODE_SECRET]
   volumes: ["models:/cache"]
   shm_size: 1gb
@@ -15,10 +14,12 @@ x-server: &server
 services:
   prefill:
     <<: *server
+    build: {context: .., dockerfile: deploy/Dockerfile.cpu}
     command: [prefill, --host=0.0.0.0, "--decode=dns:decode:50052"]
     ports: ["127.0.0.1:50051:50051", "127.0.0.1:8000:8000"]
   decode:
     <<: *server
+    pull_policy: never  # prefill builds the image. Two builds of one tag would collide.
     command: [decode, --host=0.0.0.0, --http-port=8000]
 
 volumes:

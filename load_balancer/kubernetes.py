@@ -2,7 +2,6 @@
 
 import json
 import os
-import ssl
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import aiohttp
 
 from common.addresses import Address
+from common.security.tls import client_context
 from load_balancer.discovery import DiscoveryError
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
@@ -39,8 +39,7 @@ class EndpointSlices:
 
     async def watch(self) -> AsyncIterator[list[Address]]:
         try:
-            trust = ssl.create_default_context(cafile=self.account / "ca.crt")
-            connector = aiohttp.TCPConnector(ssl=trust)
+            connector = aiohttp.TCPConnector(ssl=client_context(self.account / "ca.crt"))
             async with aiohttp.ClientSession(
                 connector=connector, timeout=TIMEOUT, read_bufsize=4 << 20
             ) as session:

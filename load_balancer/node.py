@@ -1,6 +1,6 @@
 """A prefill server's view of one decode node."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from common.addresses import Address
 
@@ -22,6 +22,7 @@ class Node:
     max_choices: int = 0  # 0 from a node that takes only plain requests of one choice
     processors: frozenset[str] = frozenset()  # the names of its logits processors
     adapters: frozenset[str] = frozenset()  # the digests of its LoRA adapters
+    adapter_refusals: dict[str, str] = field(default_factory=dict)  # why, by digest
     lanes: str = ""  # the transport and lanes that carry KV to the node
     why_suspect: str = ""  # set when the node fails a request, until it passes a probe or restarts
     stalled: bool = False

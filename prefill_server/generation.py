@@ -16,7 +16,7 @@ from prefill_server.request import Request, SendUpdate
 from prefill_server.request_table import RequestTable
 from prefill_server.routing.router import Router
 from prefill_server.sessions import Sessions
-from serving.adapters import AdapterRegistry
+from serving.adapters import AdapterRegistry, LoadedAdapter
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,9 @@ class GenerateHandler:
             [Request, Router, SendUpdate], Awaitable[None]
         ] = lifecycle.run_request,
         one_token_per_message: bool = False,
+        adapter: LoadedAdapter | None = None,
     ) -> None:
+        """`adapter` is the version of the message's adapter that the caller holds, if any."""
         request_id, upstream_s = message.request_id or uuid.uuid4().hex, None
         timeout_s = message.timeout_ms / 1000 or math.inf
         if time_remaining_s is not None:
@@ -56,7 +58,7 @@ class GenerateHandler:
             self.sessions.turn(session_id) if session_id else contextlib.nullcontext() as session,
             contextlib.AsyncExitStack() as held,
         ):
-            adapter = held.enter_context(self.adapters.using(message.adapter))
+            adapter = adapter or held.enter_context(self.adapters.using(message.adapter))
             history = session.history_for(request_id) if session else None
             request = await self.request_builder.build(
                 message,

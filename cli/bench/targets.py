@@ -15,6 +15,7 @@ import grpc
 
 from common.addresses import Address
 from common.rpc import open_channel
+from common.security.tls import client_context
 from kvrelay._stubs import with_key
 from kvrelay.v1.inference_pb2 import GenerateRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
@@ -58,7 +59,7 @@ async def connect(
         return
     base = target.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1"
     async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, force_close=True),
+        connector=aiohttp.TCPConnector(limit=0, force_close=True, ssl=client_context()),
         timeout=aiohttp.ClientTimeout(total=timeout_s),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
     ) as session:

@@ -23,9 +23,18 @@ def read_identity(certificate: str | None, key: str | None) -> tuple[bytes, byte
     return _read(key), _read(certificate)
 
 
+def client_context(ca: str | Path | None = None) -> ssl.SSLContext:
+    """Verifies servers against `ca`, or the system's CAs, alike on every version of Python."""
+    context = ssl.create_default_context(cafile=ca)
+    # Python 3.13 turns on strict X.509 checks, which Go and gRPC do not make. They reject the CAs
+    # of older clusters, which lack key identifiers or key usage. Chain and name are still checked.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
 def read_authorities(path: str, flag: str) -> bytes:
     try:
-        ssl.create_default_context(cafile=path)
+        client_context(path)
     except OSError as error:
         raise ValueError(f"cannot use {flag} {path}: {error}") from None
     return _read(path)

@@ -314,14 +314,16 @@ class GetStatusResponse(_message.Message):
     def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., draining: bool = ..., stalled: bool = ..., max_choices: _Optional[int] = ..., logits_processors: _Optional[_Iterable[str]] = ..., paused: bool = ..., adapters: _Optional[_Iterable[str]] = ..., rank_transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ...) -> None: ...
 
 class TransportOffer(_message.Message):
-    __slots__ = ("name", "port", "host")
+    __slots__ = ("name", "port", "host", "emulated")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
+    EMULATED_FIELD_NUMBER: _ClassVar[int]
     name: str
     port: int
     host: str
-    def __init__(self, name: _Optional[str] = ..., port: _Optional[int] = ..., host: _Optional[str] = ...) -> None: ...
+    emulated: bool
+    def __init__(self, name: _Optional[str] = ..., port: _Optional[int] = ..., host: _Optional[str] = ..., emulated: bool = ...) -> None: ...
 
 class PutAdapterRequest(_message.Message):
     __slots__ = ("name", "config", "weights")

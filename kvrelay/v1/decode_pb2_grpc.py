@@ -93,14 +93,15 @@ class DecodeServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def PutAdapter(self, request_iterator, context):
-        """Loads an adapter whose files are streamed in chunks, as `AdminService.LoadAdapter` would.
+        """Loads an adapter whose files are streamed in chunks. Other weights under its name stay loaded,
+        since another prefill server may use them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DropAdapter(self, request, context):
-        """Unloads an adapter, as `AdminService.UnloadAdapter` would.
+        """Unloads one version of an adapter, unless a request is using it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

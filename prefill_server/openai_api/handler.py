@@ -91,10 +91,13 @@ class CompletionHandler:
                 traceparent=self.traceparent,
                 write=writer,
                 one_token_per_message=self.body.stream,
+                adapter=adapter,
             )
 
         room = self.generation.request_table.room
-        await fan_out(run, count=len(self.requests), max_concurrency=max(1, room // 2))
+        # Held once for all prompts, so that a replacement cannot come between two of them.
+        with self.generation.adapters.using(self.requests[0].adapter) as adapter:
+            await fan_out(run, count=len(self.requests), max_concurrency=max(1, room // 2))
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {

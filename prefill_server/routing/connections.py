@@ -8,8 +8,8 @@ from typing import Any
 from common.addresses import Address
 from common.protocol import mismatch
 from engine.kv_cache.links import LinkSet
-from kv_transfer.interface import Sender, TransferError
-from kv_transfer.lanes import has_lane
+from kv_transfer.interface import Sender, TransferError, TransportUnavailable
+from kv_transfer.lanes import has_lane, is_rdma
 from kvrelay.v1 import decode_pb2 as pb
 from load_balancer.node import Node
 from prefill_server.routing.token_feed import TokenFeedReader
@@ -80,13 +80,31 @@ class Connections:
             raise TransferError("it runs an older release, which takes KV from only one rank")
         offers = status.rank_transports or status.transports
         offered = dict.fromkeys(offer.name for offer in offers)
-        if not (name := next(filter(self._senders.__contains__, offered), None)):
+        if not (names := [name for name in offered if name in self._senders]):
             theirs, ours = " or ".join(offered), " or ".join(self._senders)
             raise TransferError(f"it takes KV by {theirs}, but this server sends by {ours}")
+        why = ""
+        for name in names:
+            try:
+                link_set = await self._open(node, [it for it in offers if it.name == name])
+            except TransportUnavailable as error:
+                why = f"this prefill server cannot send by {name}: {error}"
+            else:
+                if why:
+                    log.warning("KV goes to %s over %s, because %s", node.address, name, why)
+                return link_set
+        raise TransferError(why)
+
+    async def _open(self, node: Node, offers: list[pb.TransportOffer]) -> LinkSet:
+        """`offers` are one transport's, in the order of the node's ranks."""
+        if is_rdma(self._required_lane) and any(offer.emulated for offer in offers):
+            raise TransferError(
+                "its RDMA card cannot reach its KV pool, so puts would be emulated (--require-lane)"
+            )
+        name = offers[0].name
         targets = [
             Address(offer.host or node.address.host, offer.port or node.address.port)
             for offer in offers
-            if offer.name == name
         ]
         link_set = await self._ranks.connect(self._senders[name], transport=name, targets=targets)
         for lanes in link_set.lanes:

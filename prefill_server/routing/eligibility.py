@@ -31,8 +31,9 @@ def why_ineligible(node: Node, request: Request, block_size: int) -> str:
     processors = [name for name, _ in request.sampling.processors]
     if why := why_lacking(node, request.num_sequences, processors):
         return why
-    if request.cache_extras.adapter and request.cache_extras.adapter not in node.adapters:
-        return "it lacks the adapter, or has other weights under its name"
+    if (digest := request.cache_extras.adapter) and digest not in node.adapters:
+        refusal = node.adapter_refusals.get(digest)
+        return f"it did not load the adapter: {refusal}" if refusal else "it lacks the adapter"
     capacity = max_tokens_on(
         node,
         block_size=block_size,

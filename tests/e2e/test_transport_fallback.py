@@ -12,6 +12,7 @@ PROMPT = list(range(30, 80))
 BROKEN_UCX = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "absent0"}
 
 
+@pytest.mark.slow
 async def test_either_role_falls_back_to_grpc_and_names_its_own_fault(start, tiny):
     sound = start("decode", tiny, "--kv-blocks=64")
     port = f"--data-port={free_port()}"

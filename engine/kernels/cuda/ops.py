@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.kernels.cuda.grouped_gemm import Grouping, LoRAStacks
+from engine.kernels.cuda.shared_memory import Card, fit_attention
 from engine.kernels.cuda.triton import attention as triton_attention
 from engine.kernels.cuda.triton import elementwise as triton_elementwise
 from engine.kernels.cuda.triton import matmul as triton_matmul
@@ -45,6 +47,7 @@ class Tiling:
 
     def __init__(self, heads: int, storage: KVStorage) -> None:
         shape, float32 = storage.shape, storage.shape.dtype == torch.float32
+        card = Card.of(storage.tensor.device)
         self.group_tile = triton.next_power_of_2(heads // shape.kv_heads)
         self.dim_tile = max(16, triton.next_power_of_2(shape.head_dim))
         self.model = {
@@ -59,17 +62,20 @@ class Tiling:
             dot_type = tl.float32  # The interpreter multiplies bfloat16 as integers.
         self.dot_type = dot_type
         self.skinny = {"ROW_TILE": SKINNY_ROWS, "DOT_TYPE": dot_type}
-        self.skinny |= {"num_stages": 5 if is_hopper(storage) else 3}
-        # The fastest tiles of a sweep on an H200 at Llama-8B's shapes. Older cards get prefill
-        # tiles that fit their smaller shared memory.
+        self.skinny |= {"num_stages": 5 if card.is_hopper else 3}
+        # The fastest tiles of a sweep on an H200 at Llama-8B's shapes. Other cards and larger heads
+        # start from a shorter pipeline, and any tiles shrink until they fit the card.
         shared = self.model | {"KEY_TILE": 16 if float32 else 64, "DOT_TYPE": dot_type}
         query_tile = max(16 if float32 else 128, self.group_tile)
-        self.tile_tokens = query_tile // (heads // shape.kv_heads)
-        self.prefill = shared | {"QUERY_TILE": query_tile, "num_warps": 8, "num_stages": 5}
-        if float32 or self.dim_tile > 128 or not is_hopper(storage):
-            self.prefill |= {"KEY_TILE": 16 if float32 else 32, "num_stages": 2}
-        self.decode = shared | {"QUERY_TILE": max(16, self.group_tile), "num_stages": 3}
-        self.decode |= {"num_warps": 2}
+        prefill = shared | {"QUERY_TILE": query_tile, "num_warps": 8, "num_stages": 5}
+        if float32 or self.dim_tile > 128 or not card.is_hopper:
+            prefill |= {"KEY_TILE": 16 if float32 else 32, "num_stages": 2}
+        decode = shared | {"QUERY_TILE": max(16, self.group_tile), "num_warps": 2, "num_stages": 3}
+        fit = partial(
+            fit_attention, card=card, item_bytes=shape.dtype.itemsize, group_tile=self.group_tile
+        )
+        self.prefill, self.decode = fit(prefill), fit(decode)
+        self.tile_tokens: int = self.prefill["QUERY_TILE"] // (heads // shape.kv_heads)
 
 
 def _is_skinny(x: Tensor) -> bool:
@@ -81,10 +87,6 @@ def _silu_and_mul(gate_up: Tensor) -> Tensor:
     out, grid = gate_up.new_empty(rows, width), (rows, triton.cdiv(width, GATE_COLUMNS))
     triton_elementwise.silu_and_mul[grid](gate_up, out, WIDTH=width, BLOCK=GATE_COLUMNS)
     return out
-
-
-def is_hopper(storage: KVStorage) -> bool:
-    return storage.on_gpu and torch.cuda.get_device_capability(storage.tensor.device)[0] == 9
 
 
 @dataclass

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from common.errors import StartupError
 from engine.batch import ARRAYS, Batch
 from engine.kernels.interface import AttentionSpec
 from engine.kernels.reference import Matrix, ReferenceKernels
@@ -97,6 +98,36 @@ def test_the_interpreted_sampler_matches_the_reference_and_feeds_the_next_step(t
 @pytest.mark.parametrize(("capability", "dtype"), [(80, "bfloat16"), (90, "bfloat16")])
 def test_kernels_compile_without_spills(capability, dtype):
     check("compile_for", capability, dtype, interpret=False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "dtype", "shapes"),
+    [
+        (89, "bfloat16", "256/8 64/8 96/32 128/8 256/1 512/8"),
+        (86, "float16", "256/8"),
+        (86, "float32", "256/8 512/8"),
+    ],
+)
+def test_kernels_fit_the_shared_memory_of_small_cards(capability, dtype, shapes):
+    check("check_shared_memory", capability, dtype, *shapes.split(), interpret=False)
+
+
+def test_tiles_shrink_only_on_a_card_that_they_do_not_fit(monkeypatch):
+    from engine.kernels.cuda.ops import Tiling
+    from engine.kernels.cuda.shared_memory import Card
+
+    def prefill_tiles(card, head_dim):
+        monkeypatch.setattr(Card, "of", lambda device: card)
+        shape = KVShape(1, kv_heads=2, head_dim=head_dim, block_size=16, dtype=torch.bfloat16)
+        tiling = Tiling(8, KVStorage(shape, 1, torch.device("cpu")))
+        return tiling.prefill["QUERY_TILE"], tiling.prefill["KEY_TILE"], tiling.tile_tokens
+
+    l4, h100 = Card(8, 101_376), Card(9, 232_448)
+    assert [prefill_tiles(l4, size) for size in (128, 256)] == [(128, 32, 32), (64, 32, 16)]
+    assert [prefill_tiles(h100, size) for size in (128, 256)] == [(128, 64, 32), (128, 32, 32)]
+    with pytest.raises(StartupError, match=r"size 2048 needs .* --kernels reference"):
+        prefill_tiles(l4, 2048)
 
 
 @pytest.mark.slow

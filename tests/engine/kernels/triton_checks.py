@@ -21,6 +21,7 @@ from engine.kernels.cuda import runner as cuda_runner
 from engine.kernels.cuda import sampler as cuda_sampler
 from engine.kernels.cuda.grouped_gemm import Grouping
 from engine.kernels.cuda.runner import GpuKernels
+from engine.kernels.cuda.shared_memory import Card, attention_bytes
 from engine.kernels.interface import AttentionSpec
 from engine.kernels.reference import Matrix, ReferenceKernels
 from engine.kv_cache.storage import KVShape, KVStorage
@@ -38,6 +39,8 @@ from tests.engine.steps import (
 )
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 0.01, torch.bfloat16: 0.04}
+# By compute capability: the A100; the A10; the L4 and L40S; the H100; the B200; the RTX 5090.
+SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
 POINTERS[torch.int64] = "*i64"
 
@@ -172,14 +175,14 @@ def dry_run_benchmark():
     benchmark.main(torch.device("cpu"), shapes, context=16, graphs=None)
 
 
-def launches(dtype):
+def launches(dtype, head_dim=128, kv_heads=8):
     """What a layer of Llama-8B's size may launch, as (kernel, arguments, constants and options)."""
     seen = []
     triton.JITFunction.run = lambda kernel, *args, grid, warmup, **named: seen.append(
         (kernel, args, named)
     )
     storage = KVStorage(
-        KVShape(layers=1, kv_heads=8, head_dim=128, block_size=16, dtype=dtype),
+        KVShape(layers=1, kv_heads=kv_heads, head_dim=head_dim, block_size=16, dtype=dtype),
         1,
         torch.device("cpu"),
     )
@@ -190,17 +193,22 @@ def launches(dtype):
     matrix = Matrix(torch.zeros(1, dtype=dtype).expand(28672, 4096), None)
     ops.embed(matrix)
     ops.gated(torch.zeros(2, 4096, dtype=dtype), matrix)
+    narrow = Matrix(matrix.weight[:4096], None)
+    ops.add_linear(torch.zeros(2, 4096), torch.zeros(2, 4096, dtype=dtype), narrow)
     cuda_sampler.sample(torch.zeros(1, 128256), [GREEDY], arrays["sampled_tokens"])
     ops.norm(torch.zeros(2, 4096), torch.zeros(4096), 1e-5)
     ops.gated(torch.zeros(99, 8, dtype=dtype), Matrix(torch.zeros(28672, 8, dtype=dtype), None))
-    qkv, rotary = torch.zeros(2, 48 * 128, dtype=dtype), torch.zeros(1, 128)
+    qkv, rotary = (
+        torch.zeros(2, (32 + 2 * kv_heads) * head_dim, dtype=dtype),
+        torch.zeros(1, head_dim),
+    )
     for window in (0, 4096):
         ops.rope(qkv, rotary)
         ops.write_kv(qkv, layer=0)
         ops.attention(qkv, layer=0, spec=AttentionSpec(window))
     ops.write_kv(qkv, layer=0)  # These two are not fused.
     ops.rope(qkv, rotary)
-    ops.norm_heads(qkv, torch.zeros(40, 128), 1e-5)
+    ops.norm_heads(qkv, torch.zeros(32 + kv_heads, head_dim), 1e-5)
     for rows, total in ((2, None), (999, torch.zeros(999, 768))):
         grouping = Grouping(torch.zeros(rows), 8, ops.tiling.dot_type)
         stack = matrix.weight[:768].expand(8, -1, -1)
@@ -208,30 +216,53 @@ def launches(dtype):
     return seen
 
 
+def use_card(capability):
+    card = Card(major=int(capability) // 10, shared_bytes=SHARED_KB[int(capability)] * 1024)
+    Card.of = lambda device: card
+    return card
+
+
+def compile_launch(capability, kernel, args, named):
+    options = {name: value for name, value in named.items() if name not in kernel.arg_names}
+    arguments = dict(zip(kernel.arg_names, args, strict=False)) | named
+    signature, constants, attributes = {}, {}, {}
+    for index, parameter in enumerate(kernel.params):
+        value = arguments[parameter.name]
+        if parameter.is_constexpr or value is None:
+            signature[parameter.name], constants[parameter.name] = "constexpr", value
+        elif isinstance(value, torch.Tensor):
+            signature[parameter.name] = POINTERS.get(value.dtype, "*i32")
+            attributes[(index,)] = [["tt.divisibility", 16]]
+        else:
+            signature[parameter.name] = "fp32" if isinstance(value, float) else "i32"
+    source = ASTSource(kernel, signature, constants, attributes)
+    return triton.compile(source, GPUTarget("cuda", int(capability), 32), options)
+
+
 def compile_for(capability, dtype):
-    cuda_ops.is_hopper = lambda _: capability == "90"
-    seen = launches(getattr(torch, dtype))
-    assert len(seen) == 18
+    card, seen = use_card(capability), launches(getattr(torch, dtype))
+    assert len(seen) == 19
     for kernel, args, named in seen:
-        options = {name: named.pop(name) for name in list(named) if name not in kernel.arg_names}
-        arguments = dict(zip(kernel.arg_names, args, strict=False)) | named
-        signature, constants, attributes = {}, {}, {}
-        for index, parameter in enumerate(kernel.params):
-            value = arguments[parameter.name]
-            if parameter.is_constexpr or value is None:
-                signature[parameter.name], constants[parameter.name] = "constexpr", value
-            elif isinstance(value, torch.Tensor):
-                signature[parameter.name] = POINTERS.get(value.dtype, "*i32")
-                attributes[(index,)] = [["tt.divisibility", 16]]
-            else:
-                signature[parameter.name] = "fp32" if isinstance(value, float) else "i32"
-        source = ASTSource(kernel, signature, constants, attributes)
-        compiled = triton.compile(source, GPUTarget("cuda", int(capability), 32), options)
+        compiled = compile_launch(capability, kernel, args, named)
         usage = resources(compiled.asm["cubin"])
         print(kernel.__name__, usage, compiled.metadata.shared)
         assert usage.stack == usage.local == 0, f"{kernel.__name__} spills: {usage}"
-        max_kb = 227 if capability == "90" else 99  # sm_86 has the least of the sm_8x cards
+        max_kb = 227 if card.is_hopper else 99  # These tiles are the same on all other cards.
         assert compiled.metadata.shared <= max_kb * 1024, "more shared memory than the card has"
+
+
+def check_shared_memory(capability, dtype, *shapes):
+    """Each shape is "head size/KV heads". The first compiles every kernel, the rest attention."""
+    card, dtype = use_card(capability), getattr(torch, dtype)
+    for shape in shapes:
+        for kernel, args, named in launches(dtype, *map(int, shape.split("/"))):
+            limit, is_attention = card.shared_bytes, "KEY_TILE" in named
+            if is_attention:
+                limit = min(limit, attention_bytes(named, card=card, item_bytes=dtype.itemsize))
+            if is_attention or shape == shapes[0]:
+                used = compile_launch(capability, kernel, args, named).metadata.shared
+                print(shape, kernel.__name__, used, "of", limit, flush=True)
+                assert used <= limit
 
 
 def resources(cubin):
