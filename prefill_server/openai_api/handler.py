@@ -1,6 +1,7 @@
 """Runs the prompts of one chat or completion request, and responds with or without streaming."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -122,10 +123,17 @@ class CompletionHandler:
                 traceparent=self.traceparent,
                 write=partial(write, prompt_index),
                 one_token_per_message=self.body.stream,
+                adapter=adapters[self.batch.adapters[prompt_index]],
             )
 
         at_once = min(self.generation.request_table.room // 2, self.batch.max_concurrency)
-        await fan_out(run, count=self.batch.size, max_concurrency=max(1, at_once))
+        with contextlib.ExitStack() as held:
+            # Held once for all prompts, so that a replacement cannot come between two of them.
+            adapters = {
+                name: held.enter_context(self.generation.adapters.using(name))
+                for name in set(self.batch.adapters)
+            }
+            await fan_out(run, count=self.batch.size, max_concurrency=max(1, at_once))
 
     def _echo_cost(self, prompt_index: int) -> int:
         """The cost of what a choice repeats of its prompt: its text, ids or logprobs."""
