@@ -185,9 +185,17 @@ class PrefillSettings:
     )
     log_prompts: bool = setting(False, "Log each request's prompt and answer.")
     chat_template: str | None = setting(None, "A Jinja chat template, or a file that holds one.")
-    tool_call_parser: Literal["auto", "hermes", "llama3_json", "mistral"] = setting(
-        "auto", "The model's tool call format. auto detects it from the chat template."
-    )
+    tool_call_parser: Literal[
+        "auto",
+        "hermes",
+        "llama3_json",
+        "mistral",
+        "qwen3_coder",
+        "glm45",
+        "glm47",
+        "deepseek_v3",
+        "deepseek_v31",
+    ] = setting("auto", "The model's tool call format. auto detects it from the chat template.")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
+from common.errors import StartupError
 from common.observability.metrics import MetricsSnapshot
 from common.protocol import with_protocol
 from common.security.access import Dialer
@@ -19,7 +20,7 @@ from kvrelay.v1.phases_pb2_grpc import add_PhaseServiceServicer_to_server
 from load_balancer.discovery import Source
 from load_balancer.fleet import Fleet
 from prefill_server.adapter_sync import AdapterSync
-from prefill_server.chat.tool_formats import choose_tool_format
+from prefill_server.chat.template import ChatTemplate
 from prefill_server.generation import GenerateHandler
 from prefill_server.grpc_api.inference import InferenceService
 from prefill_server.grpc_api.info import InfoReporter
@@ -182,12 +183,15 @@ class PrefillServer:
             TokenLimit(model.pool_tokens, "the prefill server's KV pool"),
         )
         from_model = settings.generation_config == "model"
+        chat_template = ChatTemplate(tokenizer, settings.tool_call_parser)
+        if settings.chat_template and chat_template.error:
+            raise StartupError(f"--chat-template: {chat_template.error}")
         return RequestBuilder(
             inputs=PromptProcessor(
                 tokenizer=tokenizer,
                 vocab_size=model.vocab_size,
                 limit=limit,
-                tool_format=choose_tool_format(settings.tool_call_parser, tokenizer.chat_template),
+                chat_template=chat_template,
                 images=ImageProcessor(frontend.vision, settings.max_wait),
             ),
             grammars=GrammarLoader(

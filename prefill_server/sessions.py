@@ -10,7 +10,7 @@ from common.errors import RequestFailure, invalid_field
 from engine.client import EngineClient
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.template import template_messages
+from prefill_server.chat.messages import template_messages
 from prefill_server.input.prompt import SessionHistory
 from prefill_server.request import Request
 

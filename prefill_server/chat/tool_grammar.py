@@ -1,34 +1,28 @@
 """A chat request's parser config, and the grammar that enforces its tool calls and schema."""
 
-import json
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator
 
 from common.errors import invalid_field
-from engine.structured_output.json_schema import JSON_STYLE, strip_annotations
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.template import json_object, offered_tools
-from prefill_server.chat.tool_formats import ARGS, END_THINK, THINK, ToolFormat
+from prefill_server.chat.lark import LarkBuilder
+from prefill_server.chat.messages import json_object, offered_tools
+from prefill_server.chat.tool_formats import END_THINK, HERMES, THINK, ToolFormat
 from prefill_server.chat.tool_parser import ParserConfig
 from serving.tokenizer import Tokenizer
 
 PROMPT_TAIL_TOKENS = 8  # searched for a `<think>` or `</think>` that the template added
-OPEN_ENDED_KEYWORDS = {
-    "additionalProperties",
-    "patternProperties",
-    "$ref",
-    "allOf",
-    "anyOf",
-    "oneOf",
-}
 
 
 def parser_config_and_grammar(
-    message: pb.GenerateRequest, prompt: list[int], tokenizer: Tokenizer, tool_format: ToolFormat
+    message: pb.GenerateRequest,
+    prompt: list[int],
+    tokenizer: Tokenizer,
+    tool_format: ToolFormat | None,
 ) -> tuple[ParserConfig | None, str]:
     """Returns the output parser's config, and a Lark grammar that replaces the request's own.
 
     The config is None if there is nothing to parse, and the grammar is empty if none is needed.
+    If the model's `tool_format` is unknown, only calls that a grammar spells are parsed.
     """
     chat, sampling = message.chat, message.sampling
     if not ((tools := offered_tools(chat)) or chat.separate_reasoning):
@@ -41,13 +35,18 @@ def parser_config_and_grammar(
     tail = tokenizer.decode(prompt[-PROMPT_TAIL_TOKENS:], keep_special=True).rstrip()
     just_opened = tail.endswith(THINK)
     begun = just_opened or _continues_thinking(chat)
+    constrained = required or sampling.HasField("json_schema")
+    tool_format = tool_format or (HERMES if constrained else None)
+    schemas = {tool.name: json_object("parameters", tool.parameters) for tool in tools}
     parser_config = ParserConfig(
         thinking="no" if not chat.separate_reasoning else "begun" if begun else "may",
         tool_format=tool_format if tools else None,
-        tool_names={tool.name for tool in tools},
+        tools=schemas,
         single_call=chat.single_tool_call or bool(chat.required_tool),
         required=required,
         mid_thought=begun and not just_opened,
+        constrained=constrained,
+        earlier_call_ids={call.id for turn in chat.messages for call in turn.tool_calls},
     )
     thinks = parser_config.thinking == "begun" or (
         parser_config.thinking == "may"
@@ -56,11 +55,10 @@ def parser_config_and_grammar(
     )
     if not (required or (sampling.HasField("json_schema") and (tools or thinks))):
         return parser_config, ""
-    lark, bodies = _LarkBuilder(tokenizer.added), []
-    if tools:
-        bodies.append(
-            lark.calls(_callable_tools(chat), tool_format, single=parser_config.single_call)
-        )
+    lark, bodies = LarkBuilder(tokenizer.added), []
+    if tools and tool_format:
+        allowed = {tool.name: schemas[tool.name] for tool in _callable_tools(chat)}
+        bodies.append(lark.calls(allowed, tool_format, single=parser_config.single_call))
     if not required:
         bodies.append(lark.json(json_object("sampling.json_schema", sampling.json_schema)))
     reasoning = lark.thinking(begun=parser_config.thinking == "begun") if thinks else ""
@@ -85,72 +83,3 @@ def _continues_thinking(chat: pb.Chat) -> bool:
     last = chat.messages[-1]
     content = last.content + "".join(part.text for part in last.parts)
     return content.lstrip().startswith(THINK) and END_THINK not in content
-
-
-class _LarkBuilder:
-    """Builds a Lark grammar. Each method returns an expression and adds its rules to `rules`."""
-
-    def __init__(self, added_tokens: Mapping[str, int]) -> None:
-        self.rules: list[str] = []
-        self._added_tokens = added_tokens
-
-    def json(self, schema: dict[str, Any]) -> str:
-        text = json.dumps({"x-guidance": JSON_STYLE} | strip_annotations(schema))
-        return self._rule(f"%json {text}")
-
-    def thinking(self, begun: bool) -> str:
-        if END_THINK in self._added_tokens:
-            rest = f"/(?s:.*)/ {self._marker(END_THINK)}"
-        else:
-            rest = self._rule(f"/(?s:.*)/ {_quote(END_THINK)}", options="[lazy]")
-        rest += r" /\n{1,2}/?"
-        return rest if begun else f"({self._marker(THINK)} {rest})?"
-
-    def calls(self, tools: Sequence[pb.Tool], tool_format: ToolFormat, single: bool) -> str:
-        options, opener = [], self._marker(tool_format.opener)
-        for tool in tools:
-            arguments = self.json(_closed_schema(json_object("parameters", tool.parameters)))
-            if tool_format.prefers_names:
-                options.append(f"{_quote(tool.name)} {self._marker(ARGS)} {arguments}")
-            else:
-                head = f'{{"name": {_quote(tool.name)}, "{tool_format.arguments_key}": '
-                options.append(f'{_quote(head)} {arguments} "}}"')
-        call = self._rule(" | ".join(options))
-        if tool_format.bare:  # Llama's templates accept only one call per message in the history.
-            return call
-        if tool_format.prefers_names:
-            return f"({opener} {call}){'' if single else '+'}"
-        if not tool_format.listed:
-            call = self._rule(rf'{opener} "\n" {call} "\n" {self._marker(tool_format.closer)}')
-        if not single:
-            separator = _quote(", " if tool_format.listed else "\n")
-            call = f"{call} ({separator} {call})*"
-        return f'{opener} " "? "[" {call} "]"' if tool_format.listed else call
-
-    def _marker(self, text: str) -> str:
-        return f"<[{self._added_tokens[text]}]>" if text in self._added_tokens else _quote(text)
-
-    def _rule(self, body: str, options: str = "") -> str:
-        self.rules.append(f"{(name := f'rule{len(self.rules)}')}{options}: {body}")
-        return name
-
-
-def _closed_schema(schema: dict[str, Any]) -> dict[str, Any]:
-    """Forbids additional properties: JSON Schema allows them by default, but functions do not."""
-    properties, required = schema.get("properties", {}), schema.get("required", [])
-    plain = (
-        isinstance(properties, dict)
-        and isinstance(required, list)
-        and not OPEN_ENDED_KEYWORDS & set(schema)
-    )
-    if (
-        plain
-        and ("properties" in schema or not schema)
-        and all(str(it) in properties for it in required)
-    ):
-        schema = schema | {"additionalProperties": False}
-    return {"type": "object"} | schema
-
-
-def _quote(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)

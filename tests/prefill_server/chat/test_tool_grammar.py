@@ -7,17 +7,34 @@ import jsonschema
 import numpy as np
 import pytest
 
+from common.errors import RequestFailure
 from engine.structured_output.matcher import GrammarCompiler
 from kvrelay.completion import Completion
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.tool_formats import FORMATS, choose_tool_format
 from prefill_server.chat.tool_grammar import parser_config_and_grammar
 from prefill_server.chat.tool_parser import OutputParser
 from serving.tokenizer import Tokenizer
 from tests.models import EOS, byte_tokenizer
 from tests.prefill_server.chat.chats import ASK, SCHEMAS, TOOLS
+from tests.prefill_server.chat.templates import FORMATS
 
-MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]"]
+MARKERS = ["<think>", "</think>", *sorted({it for form in FORMATS.values() for it in form.markers})]
+EVERY_KIND = {
+    "properties": {
+        "text": {"type": "string", "description": "any"},
+        "short": {"type": "string", "minLength": 2, "maxLength": 3},
+        "maybe": {"anyOf": [{"type": "string", "maxLength": 9}, {"type": "null"}]},
+        "digit": {"enum": ["1", "", "a b"]},
+        "code": {"type": "string", "pattern": "^[0-9]{3}$"},
+        "either": {"type": ["string", "integer"], "maxLength": 4, "minimum": 0, "maximum": 9},
+        "count": {"type": "integer", "minimum": 1, "maximum": 20},
+        "point": {"$ref": "#/$defs/point"},
+        "same": {"$ref": "#/properties/count"},
+    },
+    "required": ["text", "short", "digit", "code", "either", "point"],
+    "additionalProperties": False,
+    "$defs": {"point": {"type": "array", "items": {"$ref": "#/properties/digit"}, "maxItems": 2}},
+}
 
 
 @pytest.fixture(scope="module", params=["text", "added", "special"])
@@ -27,6 +44,11 @@ def folder(request, tmp_path_factory):
         library.add_tokens(MARKERS, special_tokens=request.param == "special")
     library.save_pretrained(folder := tmp_path_factory.mktemp("tokenizer"))
     return folder
+
+
+def allows(matcher, output, tokens):
+    ahead = matcher.fork()
+    return all(ahead.allowed(output + tokens[:at])[token] for at, token in enumerate(tokens))
 
 
 def random_choice(tokenizer, form, prompt, seed, chat, **sampling):
@@ -42,6 +64,10 @@ def random_choice(tokenizer, form, prompt, seed, chat, **sampling):
     while EOS not in output:
         allowed = np.flatnonzero(matcher.allowed(output)).tolist()
         markers = [token for token in allowed if token >= EOS]
+        if tags := form and form.tags:  # Chance alone would never end a value that is free text.
+            closer = tokenizer.encode(tags.after_value.rstrip(), False)
+            if not script and len(allowed) > 150 and source.random() < 0.1:
+                script = closer * bool(allows(matcher, output, closer))
         output.append(script.pop(0) if script else source.choice(markers * 30 + allowed))
         assert output[-1] in allowed
     response = pb.GenerateResponse(text=tokenizer.decoder_keeping(parser_config.markers)(output))
@@ -49,9 +75,9 @@ def random_choice(tokenizer, form, prompt, seed, chat, **sampling):
     return Completion.of([response]).choices[0]
 
 
-@pytest.mark.parametrize("template", ["", "ipython", "[TOOL_CALLS]", "[TOOL_CALLS][ARGS]"])
-def test_any_output_that_the_grammar_allows_parses_as_valid_calls(folder, template):
-    tokenizer, form, seen = Tokenizer(folder), choose_tool_format("auto", template), set()
+@pytest.mark.parametrize("name", [*FORMATS, "unknown"])
+def test_any_output_that_the_grammar_allows_parses_as_valid_calls(folder, name):
+    tokenizer, form, seen = Tokenizer(folder), FORMATS.get(name), set()
     for seed in range(12):
         prompt, named = ["[assistant]", "<think>\n"][seed % 2], "set_light" * (seed % 3 == 0)
         chat = {"tools": TOOLS, "tool_choice": "TOOL_CHOICE_REQUIRED", "required_tool": named}
@@ -63,6 +89,35 @@ def test_any_output_that_the_grammar_allows_parses_as_valid_calls(folder, templa
             jsonschema.validate(json.loads(call.arguments), SCHEMAS[call.name])
             seen.add(call.name)
     assert seen == set(SCHEMAS)
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "glm45", "glm47"])
+def test_arguments_between_tags_follow_their_schema(folder, name):
+    tokenizer = Tokenizer(folder)
+    chat = {
+        "tools": [{"name": "a:b", "parameters": json.dumps(EVERY_KIND)}],
+        "required_tool": "a:b",
+    }
+    for seed in range(8):
+        choice = random_choice(tokenizer, FORMATS[name], prompt="</think>", seed=seed, chat=chat)
+        (call,) = choice.tool_calls
+        jsonschema.validate(json.loads(call.arguments), EVERY_KIND)
+        assert (call.name, choice.text) == ("a:b", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "schema", "words"),
+    [
+        ("a<b", {}, "cannot express its name"),
+        ("f", {"properties": {"a>b": {}}}, "cannot express the parameter name 'a>b'"),
+        ("f", {"anyOf": [{"required": ["a"]}]}, "cannot express 'anyOf'"),
+        ("f", {"properties": {f"p{it}": {"$ref": "#"} for it in range(3000)}}, "must be under"),
+    ],
+)
+def test_a_call_that_tags_cannot_enforce_is_refused(tiny, name, schema, words):
+    chat = {"tools": [{"name": name, "parameters": json.dumps(schema)}], "required_tool": name}
+    with pytest.raises(RequestFailure, match=words):
+        random_choice(Tokenizer(tiny), FORMATS["qwen3_coder"], prompt="", seed=0, chat=chat)
 
 
 def test_a_schema_constrains_only_the_output_after_the_reasoning(folder):
