@@ -24,6 +24,7 @@ class Capabilities:
 
     needs_parts: bool = False  # Content must be a list of parts, not a string.
     needs_tool_list: bool = False  # `tools` must be a list, even if it is empty.
+    needs_reasoning: bool = False  # An assistant's message must have it, even if it is empty.
     needs_alternation: bool = False  # User and assistant must take turns, and the user starts.
     system: Literal["anywhere", "first", "never"] = "anywhere"
     developer: bool = True
@@ -40,18 +41,25 @@ class Capabilities:
 
 
 def adapt(
-    conversation: Conversation, capabilities: Capabilities, tool_format: ToolFormat | None
+    conversation: Conversation,
+    capabilities: Capabilities,
+    *,
+    call_format: ToolFormat = HERMES,
+    example_format: ToolFormat | None = HERMES,
 ) -> Conversation:
-    """`tool_format` is None if the model writes calls in a way that kvrelay does not know."""
+    """Calls that the template cannot render are written in `call_format`.
+
+    Tools that it cannot show are described, with a sample call in `example_format` if there is one.
+    """
     can, messages = capabilities, iter(conversation.messages)
     tools = conversation.tools if can.tools else None
     if not can.developer:
         messages = (_with_role(it, "system") if _is_system(it) else it for it in messages)
     if conversation.tools and not can.tools:
-        messages = _describe_tools(messages, _tools_text(conversation.tools, tool_format))
+        messages = _describe_tools(messages, _tools_text(conversation.tools, example_format))
     if can.system != "anywhere":
         messages = _move_system_messages(messages, keep_first=can.system == "first")
-    messages = _adapt_tool_use(messages, can, tool_format or HERMES)
+    messages = _adapt_tool_use(messages, can=can, tool_format=call_format)
     if can.needs_alternation:
         messages = _alternate(messages)
     if can.text_with_calls == "before":
@@ -166,6 +174,8 @@ def _spell(message: TemplateMessage, can: Capabilities) -> TemplateMessage:
     message = dict(message)
     if calls := message.get("tool_calls"):
         message["tool_calls"] = [_spell_call(call, can) for call in calls]
+    if can.needs_reasoning and message["role"] == "assistant":
+        message.setdefault("reasoning_content", "")
     if can.needs_short_ids and message["role"] in RESULT_ROLES:
         message["tool_call_id"] = _short_id(message.get("tool_call_id", ""))
     if calls and can.needs_null_content and not message["content"]:

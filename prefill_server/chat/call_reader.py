@@ -20,6 +20,8 @@ PLAIN_NAME = re.compile(r"[\w.-]+")
 STREAMABLE_START = re.compile(
     r'\{\s*"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*'
 )
+# Qwen3-Coder sometimes leaves its opener out. DeepSeek's models may be asked for Hermes' JSON.
+OTHER_OPENERS = {"xml": [formats.FUNCTION], "deepseek": [formats.HERMES.opener]}
 # Qwen3-Coder sometimes leaves a value unclosed, and goes on with one of these.
 UNCLOSED_VALUE_ENDS = ("\n<parameter=", f"\n{formats.END_FUNCTION}")
 AFTER_UNCLOSED_VALUE = re.compile(r"\n<parameter=([^<>\n]*)>|\n</function>\s*(</tool_call>|\Z)")
@@ -36,8 +38,7 @@ class CallReader:
         earlier_ids: Collection[str],
     ) -> None:
         self.tool_format, self.count = tool_format, 0
-        # Qwen3-Coder sometimes leaves the opener out.
-        self.openers = [tool_format.opener] + [formats.FUNCTION] * (tool_format.syntax == "xml")
+        self.openers = [tool_format.opener, *OTHER_OPENERS.get(tool_format.syntax, ())]
         self._text, self._tools, self._constrained = text, tools, constrained
         self._earlier_ids = earlier_ids
         self._ids: set[str] = set()
@@ -51,9 +52,11 @@ class CallReader:
 
     def read(self) -> Scan[str]:
         """Consumes an opener and the calls after it. Returns the text that was no call."""
-        text, syntax, before = self._text, self.tool_format.syntax, self.count
+        text, form, before = self._text, self.tool_format, self.count
+        if form.syntax == "deepseek" and (yield from text.peek(formats.HERMES.opener)):
+            form = formats.HERMES
         text.taken.clear()
-        opened = yield from text.skip(self.tool_format.opener)
+        syntax, opened = form.syntax, (yield from text.skip(form.opener))
         in_list = syntax == "mistral" and (yield from text.skip("["))
         if syntax == "json" or in_list or (yield from text.peek("{")):
             yield from self._json_calls()
@@ -67,7 +70,7 @@ class CallReader:
             yield from self._glm_call()
         rest = "".join(text.taken)
         if self.count > before:
-            yield from text.skip("]" if in_list else self.tool_format.closer)
+            yield from text.skip("]" if in_list else form.closer)
         return rest
 
     def _json_calls(self) -> Scan[None]:
@@ -144,7 +147,8 @@ class CallReader:
             name = yield from self._name()
             if not (name and (opened or name in self._tools) and (yield from text.skip(">"))):
                 return
-            yield from self._tagged_call(name)
+            if not (yield from self._tagged_call(name)):
+                return
             yield from text.skip(formats.END_FUNCTION)
             text.taken.clear()
 
@@ -152,28 +156,31 @@ class CallReader:
         text, name = self._text, (yield from self._name())
         if name and ((yield from text.peek("<arg_key>")) or (yield from text.peek("</tool_call>"))):
             yield from self._tagged_call(name)
-            text.taken.clear()
 
-    def _tagged_call(self, name: str) -> Scan[None]:
-        """A call that is cut off inside an argument leaves its JSON unclosed, as in any format."""
+    def _tagged_call(self, name: str) -> Scan[bool]:
+        """Returns whether the call was complete. If not, its JSON stays unclosed too."""
         text, tags, schema = self._text, self.tool_format.tags, self._tools.get(name, {})
         assert tags
         unseen, separator = set(listed_parameters(schema)), ""
         self._begin(name)
         self._send("{")
+        text.taken.clear()
         while (yield from text.skip(tags.before_key)):
             key = (yield from text.word(KEY_STOPS, MAX_NAME_CHARACTERS)).strip()
             for marker in tags.before_value.replace("><", "> <").split():
                 if not (yield from text.skip(marker)):
-                    return
+                    return False
             if tags.before_value.endswith("\n") and (yield from text.upcoming()) == "\n":
                 text.take(1)
             self._send(f"{separator}{_dump(key)}: ")
             unseen.discard(key)
             separator = ", "
-            if not (yield from self._value(Parameter.of(schema, key), tags=tags, unseen=unseen)):
-                return
+            closed = yield from self._value(Parameter.of(schema, key), tags=tags, unseen=unseen)
+            text.taken.clear()
+            if not closed:
+                return False
         self._send("}")
+        return True
 
     def _value(self, parameter: Parameter, tags: ParameterTags, unseen: set[str]) -> Scan[bool]:
         """Sends one argument as JSON. Returns whether it was complete."""

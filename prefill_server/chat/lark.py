@@ -9,6 +9,7 @@ from engine.structured_output.json_schema import JSON_STYLE, strip_annotations
 from prefill_server.chat import tool_formats as formats
 from prefill_server.chat.call_reader import KEY_STOPS, MAX_NAME_CHARACTERS, NAME_STOPS, value_ends
 from prefill_server.chat.parameters import (
+    ANNOTATIONS,
     Parameter,
     listed_parameters,
     object_schema,
@@ -34,6 +35,7 @@ JOINT_KEYWORDS = COMBINATORS | {
     "patternProperties",
     "propertyNames",
 }
+BESIDE_ROOT_REFERENCE = ANNOTATIONS | {"$ref", "$defs", "definitions", "type"}
 ANY_TEXT = "/(?s:.*)/"
 
 
@@ -87,6 +89,8 @@ class LarkBuilder:
     def _tagged_arguments(self, name: str, schema: dict[str, Any], *, form: ToolFormat) -> str:
         """The listed arguments in their order, or any arguments if the schema lists none."""
         root = strip_annotations(object_schema(schema))
+        if "$ref" in schema and not schema.keys() <= BESIDE_ROOT_REFERENCE:
+            raise _unwritable(name, "constraints beside a '$ref'", form)
         if joint := JOINT_KEYWORDS & root.keys():
             raise _unwritable(name, f"{min(joint)!r} at the top of its parameters", form)
         required = root.get("required", [])

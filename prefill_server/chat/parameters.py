@@ -10,8 +10,9 @@ from typing import Any
 
 from pydantic_core import from_json
 
-MAX_BRANCHES = 256  # of `anyOf` and `$ref` that are followed for one parameter
-MAX_PYTHON_LITERAL = 10_000  # characters
+# The parser reads schemas on the event loop, so its work on one is bounded.
+MAX_BRANCHES = 256  # of `anyOf`, `$ref` and `enum`, for one parameter
+MAX_REFERENCE, MAX_PYTHON_LITERAL = 500, 10_000  # characters
 JSON_TYPES = {
     str: {"string"},
     bool: {"boolean"},
@@ -34,19 +35,24 @@ class Parameter:
     def of(cls, tool_schema: dict[str, Any], key: str | None) -> "Parameter":
         """With None for `key`, it is any parameter that the schema does not list."""
         pending, branches, exact = [parameter_schema(tool_schema, key)], [], True
+        seen: set[int] = set()
         for _ in range(MAX_BRANCHES):
             if not pending:
                 return cls(branches, exact)
-            schema = _as_dict(pending.pop())
+            if id(target := pending.pop()) in seen:
+                continue
+            seen.add(id(target))
+            schema = _as_dict(target)
             keyword = next((it for it in ("$ref", "anyOf", "oneOf", "allOf") if it in schema), None)
             if keyword is None or "type" in schema:
                 branches.append(schema)
                 continue
-            exact &= keyword in ("$ref", "anyOf") and schema.keys() - ANNOTATIONS == {keyword}
+            alone = all(key == keyword or key in ANNOTATIONS for key in schema)
+            exact &= alone and keyword in ("$ref", "anyOf")
             options = (
                 [_follow(tool_schema, schema["$ref"])] if keyword == "$ref" else schema[keyword]
             )
-            pending += options[:MAX_BRANCHES] if isinstance(options, list) else [{}]
+            pending += options[:MAX_BRANCHES] if isinstance(options, list) else [None]
         return cls([{}], exact=False)
 
     @property
@@ -77,10 +83,8 @@ class Parameter:
 
 def object_schema(tool_schema: dict[str, Any]) -> dict[str, Any]:
     """The schema of the arguments, which Zod and Pydantic may put behind a `$ref`."""
-    if "$ref" not in tool_schema:
-        return tool_schema
-    siblings = {key: value for key, value in tool_schema.items() if key != "$ref"}
-    return _as_dict(_follow(tool_schema, tool_schema["$ref"])) | siblings
+    target = _follow(tool_schema, tool_schema.get("$ref"))
+    return target if isinstance(target, dict) else tool_schema
 
 
 def listed_parameters(tool_schema: dict[str, Any]) -> dict[str, Any]:
@@ -97,15 +101,17 @@ def _types(schema: dict[str, Any]) -> set[str]:
         names = schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
         return {name for name in names[:MAX_BRANCHES] if isinstance(name, str)}
     values = [schema["const"]] if "const" in schema else schema.get("enum")
-    kinds = set(map(type, values)) if isinstance(values, list) else JSON_TYPES
+    kinds = set(map(type, values[:MAX_BRANCHES])) if isinstance(values, list) else JSON_TYPES
     return {name for kind in kinds for name in JSON_TYPES[kind]}
 
 
 def _follow(root: dict[str, Any], reference: object) -> Any:
+    if not (isinstance(reference, str) and reference.startswith("#")):
+        return None
     target: Any = root
-    for step in str(reference).split("/")[1:]:
+    for step in reference[:MAX_REFERENCE].split("/")[1:]:
         target = _as_dict(target).get(step.replace("~1", "/").replace("~0", "~"))
-    return target if str(reference).startswith("#") else None
+    return target
 
 
 def _literal(text: str) -> Any:

@@ -11,7 +11,7 @@ from prefill_server.chat.adaptation import Capabilities, adapt
 from prefill_server.chat.messages import Conversation, TemplateMessage
 from prefill_server.chat.omissions import TaggedConversation
 from prefill_server.chat.renderer import ChatError, Renderer
-from prefill_server.chat.tool_formats import FORMATS, HERMES, ToolFormat
+from prefill_server.chat.tool_formats import FORMATS, ToolFormat
 from prefill_server.chat.tool_parser import OutputParser, ParserConfig
 
 NAME, ARGUMENTS, ARGUMENTS_JSON = "find_book", {"title": "Emma"}, '{"title": "Emma"}'
@@ -25,6 +25,7 @@ TOOL = {
     "function": {"name": NAME, "description": "Finds a book", "parameters": SCHEMA},
 }
 SYSTEM = {"role": "system", "content": "Be brief."}
+DEVELOPER = SYSTEM | {"role": "developer"}
 USER = {"role": "user", "content": "Where is it?"}
 ANSWER = {"role": "assistant", "content": "Upstairs."}
 # The ways to spell a call and its result. Those that change less come first.
@@ -51,7 +52,9 @@ class Prober:
 
     def __init__(self, renderer: Renderer, *, with_tools: bool, prefers_parts: bool) -> None:
         self._renderer, self._tools = renderer, [TOOL] if with_tools else None
-        self.capabilities = Capabilities(needs_parts=prefers_parts, tools=with_tools)
+        self.capabilities = Capabilities(
+            needs_parts=prefers_parts, tools=with_tools, developer=False
+        )
         self.error = self._failure([USER], self.capabilities)
         basics = {"needs_tool_list": (False, True), "needs_parts": (prefers_parts, True, False)}
         if self._adopt([USER], _combinations(basics)):
@@ -62,13 +65,14 @@ class Prober:
     def tool_format(self) -> ToolFormat | None:
         """The format that parses the template's own call, or else that its instructions show."""
         turn = self.sample_call()
-        parsed = [it for it in FORMATS if self._parses(it, turn)]
+        possible = [it for it in FORMATS if it.bare or it.opener in turn or not turn]
+        parsed = [it for it in possible if self._parses(it, turn)]
         call = {"name": NAME, "arguments": ARGUMENTS}
         # Variants of a format share a parser, so only their exact text tells them apart.
         unnumbered = re.sub(r"(?<=\[CALL_ID\])\w+", "0" * 9, turn)
         exact = [it for it in parsed if it.write([call]).removesuffix(it.end) in unnumbered]
         prompt = self._render([USER])
-        shown = [it for it in FORMATS if it.instruction and re.search(it.instruction, prompt)]
+        shown = [it for it in possible if it.instruction and re.search(it.instruction, prompt)]
         return next(iter(exact + parsed + shown), None)
 
     def sample_call(self) -> str:
@@ -82,16 +86,15 @@ class Prober:
         return text.rpartition(USER["content"])[2]
 
     def _probe_roles(self) -> None:
+        self._adopt([USER, ANSWER, USER], [{}, {"needs_reasoning": True}])
         self._adopt([USER, USER, ANSWER, ANSWER, USER], [{}, {"needs_alternation": True}])
         places = [{"system": it, "needs_alternation": True} for it in ("first", "never")]
         self._adopt([SYSTEM, SYSTEM, USER, ANSWER, SYSTEM, USER], [{}, *places])
-        # A template that prints any role's name has not been trained on this one.
-        known, unknown = (
-            self._render([SYSTEM | {"role": role}, USER], system="anywhere").lower()
-            for role in ("developer", "stranger")
-        )
-        developer = "be brief" in known and known != unknown.replace("stranger", "developer")
-        self.capabilities = replace(self.capabilities, developer=developer)
+        # Many templates print any role's name, so keeping the message is not enough.
+        if self._renderer.mentions("developer"):
+            as_sent = replace(self.capabilities, developer=True, system="anywhere")
+            failure = self._failure([DEVELOPER, USER], as_sent)
+            self.capabilities = replace(self.capabilities, developer=not failure)
 
     def _probe_calls(self) -> None:
         spellings = _combinations(CALL_SPELLINGS)
@@ -125,16 +128,16 @@ class Prober:
             return str(error)
         return ""
 
-    def _render(self, messages: Sequence[TemplateMessage], **change: Any) -> str:
+    def _render(self, messages: Sequence[TemplateMessage]) -> str:
         """The prompt, or nothing if the template fails."""
         conversation = Conversation(messages, self._tools)
         try:
-            return self._run(conversation, replace(self.capabilities, **change))
+            return self._run(conversation, self.capabilities)
         except ChatError:
             return ""
 
     def _run(self, conversation: Conversation, capabilities: Capabilities) -> str:
-        adapted = adapt(conversation, capabilities=capabilities, tool_format=HERMES)
+        adapted = adapt(conversation, capabilities)
         return self._renderer.render(adapted, variables={}, ending=pb.CHAT_ENDING_UNSPECIFIED)
 
     @staticmethod

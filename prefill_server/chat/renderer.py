@@ -38,6 +38,9 @@ class Renderer:
         self._sources = {"default": source} if isinstance(source, str) else source
         self._special_tokens = special_tokens
 
+    def mentions(self, word: str) -> bool:
+        return any(word in source for source in self._sources.values())
+
     def render(
         self,
         conversation: Conversation,

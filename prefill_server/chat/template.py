@@ -33,10 +33,20 @@ class ChatTemplate:
         probe = partial(Prober, self._renderer, prefers_parts=tokenizer.content_as_parts)
         plain, with_tools = probe(with_tools=False), probe(with_tools=True)
         self.error = with_tools.error and plain.error
+        self._all_native = replace(next(_attempts(plain.capabilities)), tools=True, calls=True)
         self._without_tools = list(_attempts(plain.capabilities))
         self._with_tools = [] if with_tools.error else list(_attempts(with_tools.capabilities))
         self.tool_format = _choose_tool_format(
             tool_call_parser, prober=plain if with_tools.error else with_tools
+        )
+        # DeepSeek's templates also come with distilled models, which may not know its markers.
+        is_deepseek = self.tool_format and self.tool_format.syntax == "deepseek"
+        self._adapt = partial(
+            adapt,
+            call_format=self.tool_format or HERMES,
+            example_format=HERMES
+            if is_deepseek and tool_call_parser == "auto"
+            else self.tool_format,
         )
 
     def render(self, chat: pb.Chat, turns: Sequence[TemplateMessage]) -> str:
@@ -57,8 +67,11 @@ class ChatTemplate:
             )
         render = partial(self._renderer.render, variables=variables, ending=chat.ending)
         tagged, failed, reason = TaggedConversation(conversation), None, ""
-        for capabilities in (self._with_tools if conversation.tools else []) + self._without_tools:
-            rewrite = partial(adapt, capabilities=capabilities, tool_format=self.tool_format)
+        attempts = (self._with_tools if conversation.tools else []) + self._without_tools
+        if variables:  # They may turn on what the probes, which set none, did not find.
+            attempts.insert(0, self._all_native)
+        for capabilities in attempts:
+            rewrite = partial(self._adapt, capabilities=capabilities)
             if (trial := rewrite(tagged.conversation)) == failed:
                 continue
             try:

@@ -51,6 +51,7 @@ class ToolFormat:
         texts = [self.opener, self.begin, self.before_name, self.after_name, self.after_arguments]
         texts += [self.end, *(vars(self.tags).values() if self.tags else ())]
         texts += [ARGS, CALL_ID] if self.syntax == "mistral" else []
+        texts += HERMES.markers if self.syntax == "deepseek" else []
         return list(dict.fromkeys(MARKER.findall(" ".join(texts))))
 
     def new_id(self) -> str:

@@ -77,8 +77,8 @@ class OutputParser:
 
     def _tool_calls(self, calls: CallReader) -> Scan[None]:
         calls_before = calls.count
-        self._content.append((yield from calls.read()))
-        if calls.count > calls_before:
+        self._content.append(rest := (yield from calls.read()))
+        if calls.count > calls_before and not rest:
             yield from self._text.skip()
             if (
                 self._has_content

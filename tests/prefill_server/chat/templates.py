@@ -80,6 +80,7 @@ HABITS = {
     "refuses empty answers": turns(
         check="m.role == 'assistant' and not (m.content or m.tool_calls)"
     ),
+    "answers need reasoning": turns(check="m.role == 'assistant' and m.thinking is undefined"),
     "content as parts": turns(text="{% for p in m.content %}{{ p.text }}{% endfor %}"),
     "always loops over tools": turns(head="{% for t in tools %}{{ t | tojson }}{% endfor %}"),
     "fails on some schemas": turns(

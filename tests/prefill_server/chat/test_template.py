@@ -157,6 +157,17 @@ def test_a_template_gets_tools_calls_and_variables_as_data(chat_template):
     assert render(template, **chat, tool_choice="TOOL_CHOICE_NONE") == rest
 
 
+def test_a_variable_can_turn_on_a_templates_own_tool_support(chat_template):
+    template = chat_template(turns(head="{{ tools | tojson if agent }}"))
+    assert render(template, messages=ASK, tools=TOOLS, template_kwargs='{"agent": 1}')[:2] == "[{"
+
+
+@pytest.mark.parametrize(("flag", "name"), [("auto", "hermes"), ("deepseek_v31", "deepseek_v31")])
+def test_deepseek_is_asked_for_its_own_markers_only_under_the_flag(chat_template, flag, name):
+    template = chat_template(turns(CALLS["deepseek_v31"], head=""), flag)
+    assert f"in this form:\n{FORMATS[name].opener}" in render(template, messages=ASK, tools=TOOLS)
+
+
 def test_a_template_without_tools_still_shows_them_and_the_calls(chat_template):
     text = render(chat_template(TEMPLATE), messages=HISTORY, tools=TOOLS)
     assert text.startswith("<s>[system]Be brief.\n\nYou can call") and "grün" in text

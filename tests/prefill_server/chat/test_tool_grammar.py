@@ -120,6 +120,29 @@ def test_a_call_that_tags_cannot_enforce_is_refused(tiny, name, schema, words):
         random_choice(Tokenizer(tiny), FORMATS["qwen3_coder"], prompt="", seed=0, chat=chat)
 
 
+@pytest.mark.parametrize(
+    ("schema", "written"),
+    [
+        ({"properties": {"x": {"type": "string"}}}, {"x": '<b>\n"é" </par\n'}),
+        ({"type": "object"}, {"any": 1, "other": [2]}),
+        (
+            {"$ref": "#/$defs/a", "$defs": {"a": {"properties": {"x": {"type": "null"}}}}},
+            {"x": None},
+        ),
+    ],
+)
+def test_the_grammar_allows_a_call_as_templates_write_it(folder, schema, written):
+    tokenizer = Tokenizer(folder)
+    chat = {"tools": [{"name": "f", "parameters": json.dumps(schema)}], "required_tool": "f"}
+    grammars = GrammarCompiler(tokenizer.to_json(), 256 + len(tokenizer.added), [EOS])
+    for form in FORMATS.values():
+        _, lark = parser_config_and_grammar(
+            pb.GenerateRequest(chat=chat), prompt=[], tokenizer=tokenizer, tool_format=form
+        )
+        tokens = tokenizer.encode(form.write([{"name": "f", "arguments": written}]), False)
+        assert allows(grammars.compile(lark), [], [*tokens, EOS]), form.name
+
+
 def test_a_schema_constrains_only_the_output_after_the_reasoning(folder):
     schema = '{"enum": [17]}'
     choice = random_choice(

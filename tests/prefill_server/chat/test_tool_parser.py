@@ -89,6 +89,7 @@ CASES = [
         [],
     ),
     ("qwen3_coder", "<tool_call>\n<function=f>\n<parameter=q>\ncut", "", "", [("f", '{"q": "cut')]),
+    ("qwen3_coder", "<tool_call><function=f><parameter=q\nx", "", "<parameter=q\nx", [("f", "{")]),
     ("qwen3_coder", f"<tool_call>{G}</tool_call>", "", "", BOTH[1:]),
     (
         "glm45",
@@ -115,6 +116,7 @@ CASES = [
         "",
         [("function", "{}"), *BOTH[1:]],
     ),
+    ("deepseek_v3", f"<tool_call>\n{G}\n</tool_call>", "", "", BOTH[1:]),
     ("deepseek_v31", SECTION % "nothing", "", SECTION % "nothing", []),
 ]
 FRAGMENTS = [
