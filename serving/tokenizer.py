@@ -1,25 +1,18 @@
 """The model's tokenizer and chat template, with the same results as transformers."""
 
 import functools
-import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from common.errors import StartupError
 
 # Byte-level BPE spells each byte as one printable character.
 BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
-_PARAMETERS = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
-RESERVED_VARIABLES = {*_PARAMETERS, "messages", "conversations"} - {"documents"}
-
-
-class ChatError(Exception):
-    """A conversation cannot be rendered."""
 
 
 class Tokenizer:
@@ -42,49 +35,19 @@ class Tokenizer:
         self.added: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self.special = frozenset(token_id for token_id, token in added.items() if token.special)
         self.bytes_of = functools.cache(self._bytes_of)
-        if chat_template:
-            self._hf_tokenizer.chat_template = _read_template(chat_template)
-            try:
-                hello = [{"type": "text", "text": "Hello"}] if content_as_parts else "Hello"
-                self.render_chat([{"role": "user", "content": hello}])
-            except ChatError as error:
-                raise StartupError(f"--chat-template: {error}") from None
-        self.chat_template = str(self._hf_tokenizer.chat_template or "")  # all of them, if several
+        self.special_tokens_map: Mapping[str, Any] = self._hf_tokenizer.special_tokens_map
+        # One template, or several by name.
+        self.chat_template: str | Mapping[str, str] = (
+            _read_template(chat_template)
+            if chat_template
+            else self._hf_tokenizer.chat_template or ""
+        )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Only the batch call releases the GIL.
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
-
-    def render_chat(
-        self,
-        messages: list[dict[str, Any]],
-        tools: Sequence[dict[str, Any]] = (),
-        variables: Mapping[str, Any] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-    ) -> str:
-        """The result already has a BOS, so encode it without special tokens."""
-        if not self._hf_tokenizer.chat_template:
-            raise ChatError(
-                "this model has no chat template: send a prompt, or set --chat-template"
-            )
-        # Variables become keyword arguments, so `chat_template` would run a caller's own template.
-        if reserved := RESERVED_VARIABLES & set(variables or ()):
-            raise ChatError(f"{min(reserved)} cannot be set as a variable of the template")
-        try:
-            text: str = self._hf_tokenizer.apply_chat_template(
-                messages,
-                tools=list(tools) or None,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                tokenize=False,
-                **variables or {},
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise ChatError(f"the chat template failed: {error}") from None
-        return text
 
     def decode(self, tokens: list[int], keep_special: bool = False) -> str:
         text: str = self._backend.decode(tokens, not keep_special)

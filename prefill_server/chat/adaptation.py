@@ -101,7 +101,7 @@ def _adapt_tool_use(
 ) -> Iterator[TemplateMessage]:
     for message, results in _with_results(messages):
         calls = message.get("tool_calls", [])
-        inline = not can.calls or (can.text_with_calls == "inline" and message["content"])
+        inline = not can.calls or (can.text_with_calls == "inline" and message.get("content"))
         split = len(calls) > 1 and not (inline or can.parallel_calls)
         if can.needs_result_names:
             names = {call["id"]: call["function"]["name"] for call in calls}

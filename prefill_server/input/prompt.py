@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 from common.errors import RequestFailure, invalid_field
 from engine.messages import CacheKeyExtras, InputEmbeddings
 from kvrelay.v1 import errors_pb2 as errors
-from prefill_server.chat.template import TemplateMessage, images_in, render, template_messages
-from prefill_server.chat.tool_formats import ToolFormat
+from prefill_server.chat.messages import TemplateMessage, images_in, template_messages
+from prefill_server.chat.template import ChatTemplate
 from prefill_server.input.images import ImageProcessor, PromptImage
 from serving.adapters import LoadedAdapter
 from serving.tokenizer import Tokenizer
@@ -64,7 +64,7 @@ class PromptProcessor:
     tokenizer: Tokenizer
     vocab_size: int
     limit: TokenLimit
-    tool_format: ToolFormat
+    chat_template: ChatTemplate
     images: ImageProcessor
     # A dedicated pool, so that running streams' work never queues behind huge prompts.
     _threads: ThreadPoolExecutor = field(
@@ -111,9 +111,7 @@ class PromptProcessor:
         if name == "chat":
             turns = [*earlier, *template_messages(message.chat)]
             self.images.check_count(len(images := images_in(turns)))
-            text = render(
-                message.chat, turns=turns, tokenizer=self.tokenizer, tool_format=self.tool_format
-            )
+            text = self.chat_template.render(message.chat, turns)
         if (size := len(text.encode())) > MAX_BYTES_PER_TOKEN * self.limit.tokens + (1 << 19):
             raise self.limit.too_long(f"{name} has {size} bytes")
         tokens = self.tokenizer.encode(text, add_special_tokens and name != "chat")

@@ -67,7 +67,10 @@ class RequestBuilder:
             self._check_names(message.sampling)
             prompt = self.inputs.prompt(message, history, adapter)
             parser_config, chat_grammar = parser_config_and_grammar(
-                message, prompt.token_ids, self.inputs.tokenizer, self.inputs.tool_format
+                message,
+                prompt.token_ids,
+                self.inputs.tokenizer,
+                self.inputs.chat_template.tool_format,
             )
             request = self._request(
                 message,

@@ -1,12 +1,12 @@
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from common.settings import EngineSettings
 from engine.messages import JobInput, Reserve, Reserved, Run
 from engine.sampling.params import SamplingParams
 from engine.scheduler.scheduler import Scheduler
 from engine.startup import load_model
-from serving.tokenizer import Tokenizer
 from tests.models import SMOL_135M, SMOL_360M, true_logits
 
 QUESTIONS = [
@@ -20,9 +20,10 @@ QUESTIONS = [
 @pytest.mark.parametrize("name", [SMOL_135M, pytest.param(SMOL_360M, marks=pytest.mark.weights)])
 def test_no_greedy_token_is_a_quarter_nat_below_the_float32_best(name):
     model = load_model(EngineSettings(name, kv_blocks=64, device="cpu"))
-    scheduler, tokenizer = Scheduler(model.info.scheduler), Tokenizer(model.info.folder)
-    chats = [tokenizer.render_chat([{"role": "user", "content": text}]) for text in QUESTIONS]
-    prompts = [tokenizer.encode(chat, add_special_tokens=False) for chat in chats]
+    scheduler = Scheduler(model.info.scheduler)
+    template = AutoTokenizer.from_pretrained(model.info.folder).apply_chat_template
+    chats = [[{"role": "user", "content": text}] for text in QUESTIONS]
+    prompts = template(chats, add_generation_prompt=True, return_dict=False)
     outputs = [[] for _ in prompts]
     for index, prompt in enumerate(prompts):
         scheduler.handle(Reserve(index, JobInput(prompt, arrived_at=index)))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 from pathlib import Path
 
@@ -20,7 +21,9 @@ from tests.prefill_server.chat.chats import (
     TIDES,
     TOOLS,
     USER,
+    calls,
     missing_words,
+    result,
     say,
 )
 from tests.prefill_server.chat.templates import CALLS, FORMATS, HABITS, turns
@@ -45,6 +48,21 @@ def test_every_part_of_every_conversation_reaches_the_prompt(chat_template, name
     template = chat_template(SOURCES[name])
     for title, chat in CONVERSATIONS.items():
         assert not missing_words(chat, render(template, **chat)), title
+
+
+@pytest.mark.parametrize("name", HABITS)
+def test_messages_in_any_order_reach_the_prompt(chat_template, name):
+    template, source = chat_template(HABITS[name]), random.Random(name)
+
+    def any_message(at):
+        spoken = [say(role, at) for role in ("system", "developer", "user", "assistant")]
+        two_calls = calls(f"A{at}", f"B{at}", text=f"WordT{at}")
+        return source.choice([*spoken, {"role": "user"}, calls(f"A{at}"), two_calls, result(f"A{at - 1}")])
+
+    for _ in range(40):
+        messages = [any_message(at) for at in range(source.randint(1, 7))]
+        chat = {"messages": messages, "tools": [TIDES] * source.randint(0, 1)}
+        assert not missing_words(chat, render(template, **chat)), chat
 
 
 @pytest.mark.parametrize("name", HABITS)

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 from kvrelay.v1.inference_pb2 import GenerateRequest
-from prefill_server.chat.tool_formats import FORMATS
+from prefill_server.chat.template import ChatTemplate
 from prefill_server.input.images import ImageProcessor
 from prefill_server.input.prompt import PromptProcessor, TokenLimit
 from serving.tokenizer import Tokenizer
@@ -14,7 +14,7 @@ def test_a_chat_has_one_bos_though_template_and_tokenizer_both_add_it(tiny):
         tokenizer=tokenizer,
         vocab_size=258,
         limit=TokenLimit(99, ""),
-        tool_format=FORMATS["hermes"],
+        chat_template=ChatTemplate(tokenizer),
         images=ImageProcessor(vision=None, max_wait_s=1),
     )
     tokens = inputs.prompt(GenerateRequest(chat={"messages": chat})).token_ids
