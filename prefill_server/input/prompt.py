@@ -11,8 +11,8 @@ from common.errors import RequestFailure, invalid_field
 from engine.messages import CacheKeyExtras, InputEmbeddings
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.template import TemplateMessage, images_in, render, template_messages
-from prefill_server.chat.tool_formats import ToolFormat
+from prefill_server.chat.messages import TemplateMessage, images_in, template_messages
+from prefill_server.chat.template import ChatTemplate
 from prefill_server.input import validation
 from prefill_server.input.images import ImageProcessor, PromptImage
 from serving.adapters import LoadedAdapter
@@ -75,7 +75,7 @@ class PromptProcessor:
     tokenizer: Tokenizer
     vocab_size: int
     limit: TokenLimit
-    tool_format: ToolFormat
+    chat_template: ChatTemplate
     images: ImageProcessor
     # A dedicated pool, so that running streams' work never queues behind prompts.
     _threads: ThreadPoolExecutor = field(
@@ -141,9 +141,7 @@ class PromptProcessor:
                 raise limit.too_long(f"chat has {size} bytes")
             turns = [*earlier, *template_messages(message.chat)]
             self.images.check_count(len(images := images_in(turns)))
-            text = render(
-                message.chat, turns=turns, tokenizer=self.tokenizer, tool_format=self.tool_format
-            )
+            text = self.chat_template.render(message.chat, turns)
         if len(text) > max_bytes:
             raise limit.too_long(f"{name} has {len(text)} characters")
         if (size := len(text.encode())) > max_bytes:
