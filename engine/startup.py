@@ -4,7 +4,6 @@ import errno
 import logging
 import time
 from array import array
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -23,7 +22,7 @@ from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models import hub
 from engine.models.checkpoint import Checkpoint, digest
 from engine.models.families import TEXT_PREFIXES
-from engine.models.projections import LoRATarget
+from engine.models.projections import LoRATargets
 from engine.models.registry import BuiltModel, build_model
 from engine.plan import Chunk, SampleRequest
 from engine.sampling.logits_processors import load_processors
@@ -47,7 +46,7 @@ class LoadedModel:
     info: ModelInfo
     worker: Worker
     tp_group: TPGroup
-    lora_targets: Mapping[str, LoRATarget]
+    lora_targets: LoRATargets
     takes_virtual_tokens: bool
     vision: "Vision | None"
 
@@ -127,7 +126,7 @@ def load_model(
         kv_heads=model.kv_heads,
         context_length=context_length,
         generation_config=checkpoint.generation_config(),
-        eos_token_ids=checkpoint.eos_token_ids(),
+        eos_token_ids=checkpoint.eos_token_ids(model.vocab_size),
         fingerprint=fingerprint,
         logits_processors=tuple(processors),
         scheduler=SchedulerConfig(

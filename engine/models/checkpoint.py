@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,16 @@ from safetensors import SafetensorError, safe_open
 from common.errors import StartupError
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+BASE_PREFIX = "model."
+LM_HEAD = "lm_head.weight"
+MAX_JSON_DEPTH = 64
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.config = self._json("config.json")
+        self.config = read_json(self.folder, "config.json")
         self._sizes: dict[str, int] = {}
         self._files: dict[str, Path] = {}
         self._digests: dict[str, bytes] = {}
@@ -27,7 +31,10 @@ class Checkpoint:
         index = "model.safetensors.index.json"
         names = ["model.safetensors"]
         if not (folder / names[0]).exists() and (folder / index).exists():
-            names = sorted(set(self._json(index).get("weight_map", {}).values()))
+            shards = read_json(self.folder, index).get("weight_map", {})
+            if not (isinstance(shards, dict) and all(type(it) is str for it in shards.values())):
+                raise self.error(f"{index}: weight_map must map tensors to file names")
+            names = sorted(set(shards.values()))
         for name in names:
             try:
                 with safe_open(folder / name, "pt") as file:
@@ -38,32 +45,41 @@ class Checkpoint:
             except (SafetensorError, OSError) as error:
                 raise self.error(f"{name} is damaged or cut short ({error})") from None
         self.parameters = sum(self._sizes.values())
+        # `AutoModel` saves the base model alone, whose tensors' names lack the prefix.
+        self.base_only = not any(name.startswith(BASE_PREFIX) for name in self._files)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return self._stored_name(name) in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
 
     def dtype_of(self, name: str) -> torch.dtype:
         with self._open(name) as file:
-            stored = file.get_slice(name).get_dtype()
+            stored = file.get_slice(self._stored_name(name)).get_dtype()
         if stored not in DTYPES:
             raise self.error(f"{name} is {stored}, not float32, bfloat16 or float16")
         return DTYPES[stored]
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        """Maps the file anew for each tensor, so that dropping the tensor frees its pages."""
+        """Checks the tensor's dtype and shape, and adds it to `weights_digest`."""
         self.dtype_of(name)
-        with self._open(name) as file:
-            tensor: torch.Tensor = file.get_tensor(name)
+        tensor = self.read(name)
         if tensor.shape != shape:
             raise self.error(f"{name} has shape {tuple(tensor.shape)}; config.json implies {shape}")
         self._record_digest(name, tensor)
         return tensor
 
+    def read(self, name: str) -> torch.Tensor:
+        """Maps the file anew for each tensor, so that dropping the tensor frees its pages."""
+        with self._open(name) as file:
+            tensor: torch.Tensor = file.get_tensor(self._stored_name(name))
+        return tensor
+
     def read_all(self) -> None:
         """Hashes every tensor for `weights_digest`, when transformers has loaded them itself."""
         for name in self._files:
-            with self._open(name) as file:
-                self._record_digest(name, file.get_tensor(name))
+            self._record_digest(name, self.read(name))
 
     def main_dtype(self) -> torch.dtype:
         """The dtype of the largest tensor."""
@@ -82,43 +98,75 @@ class Checkpoint:
             raise self.error(f"it has no tokenizer: none of {', '.join(TOKENIZER_FILES)}")
         if name != "tokenizer.json":
             return digest((self.folder / name).read_bytes().hex())
-        spec = self._json(name)
-        added = {token["content"]: token["id"] for token in spec.get("added_tokens", [])}
-        return digest([spec.get("model", {}).get("vocab"), added])
+        spec = read_json(self.folder, name)
+        try:
+            added = {token["content"]: token["id"] for token in spec.get("added_tokens", [])}
+            return digest([spec.get("model", {}).get("vocab"), added])
+        except (AttributeError, KeyError, TypeError):
+            raise self.error(f"{name} has no valid model or added_tokens") from None
 
     def generation_config(self) -> dict[str, Any]:
         name = "generation_config.json"
-        return self._json(name) if (self.folder / name).exists() else {}
+        return read_json(self.folder, name) if (self.folder / name).exists() else {}
 
-    def eos_token_ids(self) -> frozenset[int]:
-        ids = self.generation_config().get("eos_token_id")
+    def eos_token_ids(self, vocab_size: int) -> frozenset[int]:
+        """Those that the configs name, and that the model can produce."""
+        name, ids = "generation_config.json", self.generation_config().get("eos_token_id")
         if ids is None:
-            ids = (self.config.get("text_config", {}) | self.config).get("eos_token_id")
-        return frozenset([ids] if isinstance(ids, int) else ids or [])
+            text = self.config.get("text_config")
+            config = (text if isinstance(text, dict) else {}) | self.config
+            name, ids = "config.json", config.get("eos_token_id")
+        ids = ids if isinstance(ids, list) else [] if ids is None else [ids]
+        if not all(isinstance(it, int) for it in ids):
+            raise self.error(f"{name}: eos_token_id must be a token id or a list of them")
+        return frozenset(it for it in ids if 0 <= it < vocab_size)
 
     def error(self, cause: str) -> StartupError:
-        return StartupError(f"cannot load the model in {self.folder}: {cause}")
+        return _cannot_load(self.folder, cause)
 
     def _record_digest(self, name: str, tensor: torch.Tensor) -> None:
         data = tensor.flatten().view(torch.uint8).numpy().data
         self._digests[name] = hashlib.sha256(data).digest()
 
-    def _open(self, name: str) -> Any:
-        if name not in self._files:
-            raise self.error(f"its weights have no {name}")
-        return safe_open(self._files[name], "pt")
+    def _stored_name(self, name: str) -> str:
+        return name.removeprefix(BASE_PREFIX) if self.base_only else name
 
-    def _json(self, name: str) -> dict[str, Any]:
-        try:
-            content = json.loads((self.folder / name).read_bytes())
-        except FileNotFoundError:
-            raise self.error(f"{name} is missing") from None
-        except (ValueError, OSError) as error:
-            raise self.error(f"{name} cannot be read as JSON ({error})") from None
-        if not isinstance(content, dict):
-            raise self.error(f"{name} is not a JSON object")
-        return content
+    def _open(self, name: str) -> Any:
+        if name not in self:
+            raise self.error(f"its weights have no {name}")
+        return safe_open(self._files[self._stored_name(name)], "pt")
+
+
+def read_json(folder: Path, name: str) -> dict[str, Any]:
+    try:
+        return json_object((folder / name).read_bytes())
+    except FileNotFoundError:
+        raise _cannot_load(folder, f"{name} is missing") from None
+    except (ValueError, OSError) as error:
+        raise _cannot_load(folder, f"{name} cannot be read as JSON ({error})") from None
+
+
+def json_object(data: bytes) -> dict[str, Any]:
+    """Raises `ValueError` for anything else, and for nesting that recursive code cannot take."""
+    too_deep = ValueError(f"it is nested over {MAX_JSON_DEPTH} levels deep")
+    try:
+        content = json.loads(data)
+    except RecursionError:
+        raise too_deep from None
+    if not isinstance(content, dict):
+        raise ValueError("it is not a JSON object")
+    level: list[Any] = [content]
+    for _ in range(MAX_JSON_DEPTH):
+        children = (it.values() if isinstance(it, dict) else it for it in level)
+        level = [it for values in children for it in values if isinstance(it, dict | list)]
+    if level:
+        raise too_deep
+    return content
 
 
 def digest(content: object, characters: int = 16) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:characters]
+
+
+def _cannot_load(folder: Path, cause: str) -> StartupError:
+    return StartupError(f"cannot load the model in {folder}: {cause}")

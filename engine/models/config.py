@@ -70,9 +70,11 @@ def read_config(checkpoint: Checkpoint) -> Any:
     """The transformers config. Refuses all but causal models whose code is in transformers."""
     raw, kind = checkpoint.config, str(checkpoint.config.get("model_type"))
     own_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
-    remote = (raw.get("auto_map") or {}).get("AutoModelForCausalLM", "")
+    if not isinstance(auto_map := raw.get("auto_map") or {}, dict):
+        raise checkpoint.error("config.json: auto_map is not a JSON object")
+    remote = str(auto_map.get("AutoModelForCausalLM") or "")
     if (remote and remote.rpartition(".")[2] != own_class) or (
-        kind not in CONFIG_MAPPING and raw.get("auto_map")
+        kind not in CONFIG_MAPPING and auto_map
     ):
         raise checkpoint.error("it needs remote code (auto_map), which kvrelay never runs")
     if not (own_class or kind in TEXT_PREFIXES):

@@ -4,6 +4,7 @@ from engine.distributed.tp_group import TPGroup
 from engine.kernels.interface import Experts, Kernels, Ops, Rows
 from engine.models.checkpoint import Checkpoint
 from engine.models.config import ModelConfig
+from engine.models.projections import LoRATargets
 from engine.models.weights import WeightLoader
 
 
@@ -25,7 +26,8 @@ class Llama:
         self._embedding, self._lm_head = loader.embedding_and_lm_head()
         self._final_norm = loader.final_norm()
         self._layers = loader.layers(context_length)
-        self.lora_targets = loader.projections.lora_targets
+        self.lora_targets = LoRATargets(loader.projections.lora_targets, loader.base_weight)
+        self.has_lm_head = loader.has_lm_head
         self.heads, self.context_length = len(loader.heads), context_length
         # Padding depends on the query heads per KV head, so all ranks must have the same number.
         ranks = self._tp_group.shard.ranks

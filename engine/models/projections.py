@@ -1,6 +1,6 @@
 """Reads one TP rank's shard of linear projections, and records each as a target for LoRA."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -38,6 +38,21 @@ class LoRATarget:
     outputs: Span
     first_row: int
     matrix_rows: int
+
+
+@dataclass(frozen=True)
+class LoRATargets:
+    """A model, as its adapters see it. Both members take the names of the model with its head."""
+
+    projections: Mapping[str, LoRATarget]
+    base_weight: Callable[[str], Tensor | None]
+
+    def find(self, module: str) -> LoRATarget | None:
+        """An adapter of the base model alone names its modules without their first part."""
+        without_prefix = (
+            it for name, it in self.projections.items() if name.partition(".")[2] == module
+        )
+        return self.projections.get(module) or next(without_prefix, None)
 
 
 class Projections:

@@ -2,7 +2,6 @@
 
 import logging
 from array import array
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +17,7 @@ from engine.models.checkpoint import Checkpoint
 from engine.models.config import read_config, reduce_config, why_not_tuned
 from engine.models.families import TEXT_PREFIXES
 from engine.models.llama import Llama
-from engine.models.projections import LoRATarget
+from engine.models.projections import LoRATargets
 from engine.plan import Chunk, ChunkReadout
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,7 @@ TRIAL_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.1
 @dataclass(frozen=True)
 class BuiltModel:
     model: Model
-    lora_targets: Mapping[str, LoRATarget]
+    lora_targets: LoRATargets
     vocab_size: int
     hidden_size: int
     layers: int
@@ -37,6 +36,7 @@ class BuiltModel:
     head_dim: int
     context_length: int
     architecture: dict[str, Any]
+    has_lm_head: bool
     takes_virtual_tokens: bool = True
 
 
@@ -49,8 +49,8 @@ def build_model(
     tp_group: TPGroup,
 ) -> BuiltModel:
     hf_config = read_config(checkpoint)
-    context = _context_length(hf_config, max_model_len)
     try:
+        context = _context_length(hf_config, max_model_len)
         if why := why_not_tuned(hf_config):
             if tp_group.shard.ranks > 1 or hf_config.model_type in TEXT_PREFIXES:
                 what = "--tensor-parallel" if tp_group.shard.ranks > 1 else "a model with images"
@@ -75,6 +75,7 @@ def build_model(
         head_dim=config.head_dim,
         context_length=context,
         architecture=config.architecture(),
+        has_lm_head=model.has_lm_head,
     )
 
 
@@ -98,7 +99,7 @@ def _build_transformers_model(
     # Imported late, because its own imports take a second or two.
     from engine.models.transformers_backend import TransformersModel
 
-    model = TransformersModel(checkpoint.folder, device, dtype, context)
+    model = TransformersModel(checkpoint, device, dtype, context)
     block_size = len(model.trial_tokens)
     shape = KVShape(model.layers, model.kv_heads, model.head_dim, block_size, dtype)
     storage = KVStorage(shape, blocks=2, device=device)
@@ -116,6 +117,7 @@ def _build_transformers_model(
         head_dim=model.head_dim,
         context_length=context,
         architecture=architecture,
+        has_lm_head=model.has_lm_head,
         takes_virtual_tokens=model.takes_virtual_tokens,
     )
 

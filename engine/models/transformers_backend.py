@@ -10,8 +10,9 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from engine.kernels.interface import AttentionSpec, TensorOps
+from engine.models.checkpoint import Checkpoint
 from engine.models.config import layer_windows
-from engine.models.projections import LoRATarget, Span
+from engine.models.projections import LoRATarget, LoRATargets, Span
 
 ATTENTION_NAME = "kvrelay"
 UNSUPPORTED = {"softcap": "capped scores", "s_aux": "attention sinks", "position_bias": "a bias"}
@@ -38,15 +39,20 @@ class TransformersModel:
     replayable = paddable = False
 
     def __init__(
-        self, folder: object, device: torch.device, dtype: torch.dtype, context_length: int
+        self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, context_length: int
     ) -> None:
         self.context_length = context_length
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            str(folder), dtype=dtype, use_safetensors=True, output_loading_info=True
+            str(checkpoint.folder), dtype=dtype, use_safetensors=True, output_loading_info=True
         )
         model, report = loaded
-        if report["missing_keys"]:
-            raise ValueError(f"its weights have no {min(report['missing_keys'])}")
+        missing, prefix = set(report["missing_keys"]), f"{model.base_model_prefix}."
+        self.has_lm_head = not missing
+        # Only a base model, whose tensors' names lack the prefix, may lack its head.
+        if not any(name.startswith(prefix) for name in checkpoint):
+            missing = {name for name in missing if name.startswith(prefix)}
+        if missing:
+            raise ValueError(f"its weights have no {min(missing)}")
         if not model.is_backend_compatible() or model.config.is_encoder_decoder:
             raise ValueError(f"{type(model).__name__} has no attention that ours can replace")
         self._model: Any = model.eval().requires_grad_(False).to(device)
@@ -59,7 +65,8 @@ class TransformersModel:
         masks_windows = any(windows) and self._masks_windows(trial)
         self.takes_virtual_tokens = not getattr(self._config, "hidden_size_per_layer_input", 0)
         self._pass = _ForwardPass(None)
-        self.lora_targets: dict[str, LoRATarget] = {}
+        self._projections: dict[str, LoRATarget] = {}
+        self.lora_targets = LoRATargets(self._projections, self._model.state_dict().get)
         self._install_hooks()
         self._model(trial, use_cache=False)
         if self._pass.layers != len(windows) or len(self._pass.shapes) != 1:
@@ -100,7 +107,7 @@ class TransformersModel:
             # A subclass with a forward of its own, such as a router, is more than a projection.
             if type(module).forward in (nn.Linear.forward, Conv1D.forward) and module is not head:
                 outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
-                self.lora_targets[name] = LoRATarget(
+                self._projections[name] = LoRATarget(
                     module,
                     Span.whole(inputs),
                     Span.whole(outputs),

@@ -3,16 +3,15 @@
 from dataclasses import dataclass
 
 import torch
+from safetensors import SafetensorError
 from torch.nn import functional
 
 from common.observability.logs import progress
 from engine.distributed.sharding import Shard
 from engine.kernels.interface import AttentionSpec, Experts, Kernels, Matrix, RotaryTable, Scale
-from engine.models.checkpoint import Checkpoint
+from engine.models.checkpoint import LM_HEAD, Checkpoint
 from engine.models.config import ModelConfig
 from engine.models.projections import Projections, Span
-
-LM_HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -41,13 +40,28 @@ class WeightLoader:
         self.projections = Projections(checkpoint, kernels)
         self.heads = shard.query_heads(config.heads, config.kv_heads)
         self._kv_heads = shard.kv_heads(config.kv_heads)
+        self._embedding_name = f"{config.prefix}.embed_tokens.weight"
+        # Only a base model may lack its head. From any other checkpoint, a tensor is missing.
+        self.has_lm_head = LM_HEAD in checkpoint or config.tied_head or not checkpoint.base_only
+
+    def base_weight(self, name: str) -> torch.Tensor | None:
+        """Reads a whole tensor from the checkpoint again, if it has one of that name."""
+        if name == LM_HEAD and name not in self._checkpoint and self._config.tied_head:
+            name = self._embedding_name
+        try:
+            return self._checkpoint.read(name) if name in self._checkpoint else None
+        except (SafetensorError, OSError) as error:
+            raise ValueError(f"the base model's {name} can no longer be read ({error})") from None
 
     def embedding_and_lm_head(self) -> tuple[Matrix, Matrix]:
-        """Every rank has the whole embedding, and a slice of the LM head's vocabulary."""
+        """Every rank has the whole embedding, and a slice of the LM head's vocabulary.
+
+        If the model has no head, the embedding stands in for it, so that steps run as usual.
+        """
         config, checkpoint, shard = self._config, self._checkpoint, self._shard
         shape = (config.vocab_size, config.hidden_size)
-        head = embedding = checkpoint.tensor(f"{config.prefix}.embed_tokens.weight", *shape)
-        if LM_HEAD in checkpoint or not config.tied_head:
+        head = embedding = checkpoint.tensor(self._embedding_name, *shape)
+        if LM_HEAD in checkpoint or (self.has_lm_head and not config.tied_head):
             head = checkpoint.tensor(LM_HEAD, *shape)
         table = self._kernels.matrix(embedding)
         if shard.ranks == 1 and (head is embedding or torch.equal(head, embedding)):

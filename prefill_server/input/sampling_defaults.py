@@ -23,7 +23,7 @@ def sampling_defaults(generation_config: Mapping[str, Any]) -> dict[str, Any]:
             continue
         try:
             enforce(sampling_rules(pb.Sampling(**{name: value}), max_choices=1))
-        except (RequestFailure, TypeError, ValueError) as error:
+        except (RequestFailure, TypeError, ValueError, OverflowError) as error:
             log.warning("generation_config.json: its %s is ignored: %s", name, error)
         else:
             defaults[name] = max(0, value)
