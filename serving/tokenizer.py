@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from common.errors import StartupError
+from engine.models.tokenizer_files import load_tokenizer
 
 # Byte-level BPE spells each byte as one printable character.
 BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -30,17 +31,14 @@ class Tokenizer:
     ) -> None:
         # Whether the template reads each message as a list of parts.
         self.content_as_parts = content_as_parts
-        try:
-            self._hf_tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            self._backend = self._hf_tokenizer.backend_tokenizer
-        except Exception as error:
-            cause = " ".join(str(error).split())
-            raise StartupError(f"cannot load the tokenizer in {folder}: {cause}") from None
+        self._hf_tokenizer = load_tokenizer(folder)
+        self._backend = self._hf_tokenizer.backend_tokenizer
+        self.eos_token_id: int | None = self._hf_tokenizer.eos_token_id
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
-        self.special = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.special = {token_id: it.content for token_id, it in added.items() if it.special}
         self.bytes_of = functools.cache(self._bytes_of)
         if chat_template:
             self._hf_tokenizer.chat_template = _read_template(chat_template)
@@ -92,7 +90,7 @@ class Tokenizer:
 
     def decoder_keeping(self, markers: Iterable[str]) -> Callable[[list[int]], str]:
         """A decode function that skips every special token except `markers`."""
-        hidden = self.special - {self.added.get(marker) for marker in markers}
+        hidden = self.special.keys() - {self.added.get(marker) for marker in markers}
         return lambda tokens: self.decode(
             [it for it in tokens if it not in hidden], keep_special=True
         )

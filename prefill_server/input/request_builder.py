@@ -3,31 +3,31 @@
 import contextlib
 import math
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from common.errors import invalid_field
+from common.errors import RequestFailure, invalid_field
 from engine.messages import PromptReadout
 from engine.sampling.params import LogprobsParams, SamplingParams
+from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.chat.tool_grammar import parser_config_and_grammar
 from prefill_server.chat.tool_parser import ParserConfig
 from prefill_server.input.grammars import GrammarLoader, grammar_kind
 from prefill_server.input.limits import RequestLimits
 from prefill_server.input.prompt import Prompt, PromptProcessor, SessionHistory, preprocessing_cost
-from prefill_server.input.validation import (
-    check_request,
-)
+from prefill_server.input.validation import check_request
 from prefill_server.output.beam_search import BeamSearch
-from prefill_server.output.detokenizer import Detokenizer, StopStrings
+from prefill_server.output.detokenizer import Detokenizer
 from prefill_server.output.state import (
     MAX_HELD_LOGPROB_BYTES,
     ChoiceState,
     OutputState,
     TextDecoder,
 )
+from prefill_server.output.stops import AnswerStops
 from prefill_server.request import Request
 from prefill_server.timeline import Timeline
 from serving import proto_convert
@@ -45,6 +45,7 @@ class RequestBuilder:
     eos_token_ids: frozenset[int]
     processors: Collection[str]
     limits: RequestLimits
+    has_lm_head: bool = True
 
     @property
     def max_choices(self) -> int:
@@ -61,6 +62,11 @@ class RequestBuilder:
         held: contextlib.AsyncExitStack,
     ) -> Request:
         """The request's compiled grammar, if it has one, is freed when `held` closes."""
+        if not self.has_lm_head:
+            raise RequestFailure(
+                errors.ERROR_REASON_UNSUPPORTED_FIELD,
+                "this model has no LM head, so it gives embeddings but cannot generate or score",
+            )
 
         def read() -> tuple[Prompt, Request, str]:
             check_request(message, self.max_choices)
@@ -104,10 +110,10 @@ class RequestBuilder:
         cache_extras = prompt.cache_extras(message.cache_salt)
         max_tokens = self.limits.max_tokens(len(tokens), message, cache_extras.adapter)
         sampling = self._sampling(asked, max_tokens=max_tokens, constrained=constrained)
-        choices = [
-            ChoiceState(index, sampling, self._text(message, tokens, parser_config))
-            for index in range(asked.n or 1)
-        ]
+        if sampling.logprobs_params:
+            self._check_logprobs_size(sampling, max(1, asked.n, asked.beam_width), message.whole)
+        new_text = self._text_factory(message, tokens, parser_config)
+        choices = [ChoiceState(index, sampling, new_text()) for index in range(asked.n or 1)]
         for received in message.resume:
             self._replay(received.token_ids, choices[received.index], sampling)
         search = None
@@ -117,8 +123,6 @@ class RequestBuilder:
         output = OutputState(choices, search)
         if asked.HasField("prompt_logprobs") and not output.output_tokens:
             output.readout = self._readout(asked.prompt_logprobs, prompt)
-        if sampling.logprobs_params:
-            self._check_logprobs_size(sampling, max(len(choices), asked.beam_width), message.whole)
         return Request(
             id=request_id,
             prompt=tokens,
@@ -177,31 +181,41 @@ class RequestBuilder:
             beam_width=asked.beam_width,
         )
 
-    def _text(
+    def _text_factory(
         self, message: pb.GenerateRequest, prompt: list[int], parser_config: ParserConfig | None
-    ) -> TextDecoder | None:
-        asked = message.sampling
+    ) -> Callable[[], TextDecoder | None]:
+        """Makes each choice's decoder. The choices share one copy of the stop strings."""
+        asked, tokenizer = message.sampling, self.inputs.tokenizer
         if message.omit_text and not (asked.stop or message.session_id):
-            return None
-        decode: Any = partial(self.inputs.tokenizer.decode, keep_special=asked.keep_special_tokens)
+            return lambda: None
+        decode: Any = partial(tokenizer.decode, keep_special=asked.keep_special_tokens)
         if parser_config and not asked.keep_special_tokens:
-            decode = self.inputs.tokenizer.decoder_keeping(parser_config.markers)
-        stops = StopStrings(
-            () if parser_config and parser_config.required else tuple(asked.stop), asked.keep_stop
+            decode = tokenizer.decoder_keeping(parser_config.markers)
+        stops = () if parser_config and parser_config.required else tuple(asked.stop)
+        thinking = parser_config.thinking if parser_config else "no"
+        return lambda: TextDecoder(
+            detokenizer=Detokenizer(decode, prompt),
+            stops=AnswerStops(stops, keep_match=asked.keep_stop, thinking=thinking),
+            special_tokens=tokenizer.special,
+            keep_stop_token=asked.keep_stop,
         )
-        return TextDecoder(Detokenizer(decode, prompt), stops, asked.keep_stop)
 
     def _replay(
         self, received: Sequence[int], choice: ChoiceState, sampling: SamplingParams
     ) -> None:
         """Rebuilds a resumed choice's text state, so that new text continues what was sent."""
+
+        def too_many(count: int, reason: str) -> RequestFailure:
+            return invalid_field(
+                f"resume has {len(received)} tokens, but the answer ends after {count} ({reason})"
+            )
+
+        if len(received) > sampling.max_tokens:
+            raise too_many(sampling.max_tokens, "length")
         self.inputs.check_ids("resume", received)
         for count, token in enumerate(received):
-            if choice.finish_reason or not sampling.max_tokens:
-                raise invalid_field(
-                    f"resume has {len(received)} tokens, but the answer ends after {count} "
-                    f"({choice.finish_reason or 'length'})"
-                )
+            if choice.finish_reason:
+                raise too_many(count, choice.finish_reason)
             choice.add(token)
         choice.sent = len(choice.output)
 

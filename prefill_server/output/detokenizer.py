@@ -1,6 +1,6 @@
-"""Incremental detokenization, and stop-string matching on its text."""
+"""Incremental detokenization."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 REPLACEMENT_CHARACTER = "\ufffd"  # what an incomplete UTF-8 sequence decodes to
 MAX_CONTEXT_TOKENS = 8
@@ -59,28 +59,3 @@ class Detokenizer:
             return False
         self._window, self._context_tokens, self._read_offset = context, len(context), len(text)
         return True
-
-
-class StopStrings:
-    """Holds back text for as long as it may be the start of a stop string."""
-
-    def __init__(self, stops: Sequence[str], keep_match: bool = False) -> None:
-        self.matched = False
-        self.held = ""
-        self._stops, self._keep_match = stops, keep_match
-
-    def add(self, new: str) -> str:
-        """Returns the text that is now safe to send."""
-        if not self._stops:
-            return new
-        text = self.held + new
-        if found := [(at + len(s), at) for s in self._stops if (at := text.find(s)) >= 0]:
-            # Take the match that ends first, so that the cut is independent of token boundaries.
-            self.matched, self.held = True, ""
-            end, start = min(found)
-            return text[: end if self._keep_match else start]
-        safe = 0
-        while not any(stop.startswith(text[safe:]) for stop in self._stops):
-            safe += 1
-        self.held = text[safe:]
-        return text[:safe]

@@ -1,14 +1,15 @@
 """A request's output so far, and how much of it has been sent."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from engine.messages import BeamStep, PooledStates, Progress, PromptLogprobs, PromptReadout, Token
 from engine.sampling.params import Logprobs, SamplingParams
 from prefill_server.output.beam_search import BeamSearch
-from prefill_server.output.detokenizer import Detokenizer, StopStrings
+from prefill_server.output.detokenizer import Detokenizer
+from prefill_server.output.stops import AnswerStops
 
 MAX_HELD_LOGPROB_BYTES = 64 << 20
 TOKENS_PER_YIELD = 256
@@ -19,7 +20,8 @@ class TextDecoder:
     """How one choice's tokens become text."""
 
     detokenizer: Detokenizer
-    stops: StopStrings
+    stops: AnswerStops
+    special_tokens: Mapping[int, str]
     keep_stop_token: bool = False
 
 
@@ -41,14 +43,20 @@ class ChoiceState:
         if logprobs:
             self.unsent_logprobs.append(logprobs)
         piece, stopped = "", token in self._sampling.stop_token_ids
-        if (text := self._text) and (text.keep_stop_token or not stopped):
-            piece = text.detokenizer.add(token)
+        last = stopped or len(self.output) >= self._sampling.max_tokens
+        if text := self._text:
+            if text.keep_stop_token or not stopped:
+                piece = text.detokenizer.add(token)
             if len(self.output) > self._sampling.min_tokens:
-                piece = text.stops.add(piece)
-                stopped |= text.stops.matched
-        if stopped or len(self.output) >= self._sampling.max_tokens:
+                special = text.special_tokens.get(token, "")
+                piece = text.stops.add(piece, hidden="" if special in piece else special)
+            else:
+                text.stops.skip(piece)
+            if last and not text.stops.matched:
+                piece += text.stops.flush()
+            stopped |= text.stops.matched
+        if stopped or last:
             self.finish_reason = "stop" if stopped else "length"
-            piece += text.stops.held if text else ""
         self.pieces.append(piece)
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import decoders, normalizers
 
-from prefill_server.output.detokenizer import MAX_WINDOW_TOKENS, Detokenizer, StopStrings
+from prefill_server.output.detokenizer import MAX_WINDOW_TOKENS, Detokenizer
 from tests.models import BOS, byte_tokenizer
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -64,18 +64,3 @@ def test_an_invalid_byte_is_replaced_and_what_follows_is_kept():
     lead, _ = backend.encode("é", add_special_tokens=False).ids
     detokenizer = Detokenizer(backend.decode, [BOS])
     assert [detokenizer.add(token) for token in (lead, backend.token_to_id("a"))] == ["", "\ufffda"]
-
-
-@seeded
-@given(
-    pieces=st.lists(st.text("abc", max_size=4)),
-    stops=st.lists(st.text("abc", min_size=1, max_size=4), max_size=3),
-)
-def test_text_ends_before_the_first_stop_string_however_it_is_chunked(pieces, stops):
-    text, scanner, sent = "".join(pieces), StopStrings(stops), ""
-    for piece in pieces:
-        if not scanner.matched:
-            sent += scanner.add(piece)
-    ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
-    assert scanner.matched == bool(ends)
-    assert sent + scanner.held == (text[: min(ends)[1]] if ends else text)
