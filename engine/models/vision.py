@@ -1,25 +1,21 @@
 """Turns images into tokens and embeddings, with transformers' processor and vision tower."""
 
 import hashlib
-import io
-import warnings
+import threading
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
 from transformers import AutoConfig, AutoProcessor
 
+from common.machine import usable_cores
 from engine.models.checkpoint import Checkpoint
+from engine.models.image_sandbox import decode_image
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
-MAX_PIXELS = 6000 * 6000
-# Pillow warns at its limit, and refuses an image of twice that. A check after opening would come
-# too late for a GIF, whose frame is allocated as it is opened.
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
-warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+MIN_SHRUNK_EDGE = 2048
+DECODER_VERSION = 2  # Raise it when a file decodes to other pixels, as decode nodes cache its KV.
 
 
 class Vision:
@@ -44,7 +40,11 @@ class Vision:
                 weight.copy_(checkpoint.tensor(f"model.{prefix}.{name}", *weight.shape))
             module.eval().to(device, self._dtype)
         settings = self._processor.image_processor.to_json_string()
-        self._identity = f"{checkpoint.weights_digest()} {self._dtype} {settings}".encode()
+        identity = f"{checkpoint.weights_digest()} {self._dtype} {DECODER_VERSION} {settings}"
+        self._identity = identity.encode()
+        edge = self._processor.image_processor.size.get("longest_edge") or 0
+        self._longest_edge = max(edge, MIN_SHRUNK_EDGE)
+        self._decoders = threading.Semaphore(max(1, usable_cores() // 2))
 
     def digest(self, data: bytes) -> bytes:
         """The image's cache key. It covers the vision tower, which the fingerprint does not."""
@@ -52,30 +52,32 @@ class Vision:
 
     def tokens(self, data: bytes) -> list[int]:
         """The image's placeholder tokens, with `image_token` wherever an embedding goes."""
-        tokens: list[int] = self._process(data)["input_ids"][0].tolist()
+        tokens: list[int] = self._split(data)["input_ids"][0]
         return tokens
 
     @torch.inference_mode()
     def embed(self, data: bytes) -> NDArray[np.float32]:
         rows = []
-        for tile in self._process(data)["pixel_values"][0]:  # one by one, to bound the memory
-            states = self._tower(tile[None].to(self._device, self._dtype)).last_hidden_state
+        for tile in self._split(data)["pixel_values"][0]:  # one by one, to bound the memory
+            pixels = self._processor.image_processor(
+                tile,
+                do_resize=False,
+                do_image_splitting=False,
+                input_data_format="channels_first",
+                return_tensors="pt",
+            )["pixel_values"][0]
+            states = self._tower(pixels.to(self._device, self._dtype)).last_hidden_state
             rows.append(self._connector(states)[0].float().cpu())
         return torch.cat(rows).numpy()
 
-    def _process(self, data: bytes) -> Any:
-        try:
-            with Image.open(io.BytesIO(data), formats=FORMATS) as image:
-                upright = ImageOps.exif_transpose(image)
+    def _split(self, data: bytes) -> Any:
+        """The image's tokens, and its tiles. These are left as bytes, which take less memory."""
+        with self._decoders:
             return self._processor(
                 text=self._processor.image_token,
-                images=[upright],
+                images=[decode_image(data, self._longest_edge)],
                 add_special_tokens=False,
-                return_tensors="pt",
+                do_rescale=False,
+                do_normalize=False,
+                do_pad=False,
             )
-        except Image.DecompressionBombError:
-            raise ValueError(f"it is over the limit of {MAX_PIXELS:,} pixels") from None
-        except UnidentifiedImageError:
-            raise ValueError(f"it is none of {', '.join(FORMATS)}") from None
-        except Exception as error:  # Each decoder has errors of its own.
-            raise ValueError(str(error)) from None

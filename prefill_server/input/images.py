@@ -69,9 +69,7 @@ class ImageProcessor:
                     digest, vision.tokens(data)
                 )
             except ValueError as error:
-                raise invalid_field(
-                    f"image {len(prompt_images) + 1} cannot be used: {error}"
-                ) from None
+                raise _unusable(len(prompt_images) + 1, error) from None
             positions = [at for at, it in enumerate(image_tokens, len(expanded)) if it == token]
             prompt_images.append(PromptImage(data=data, digest=digest, positions=positions))
             expanded += image_tokens
@@ -82,9 +80,12 @@ class ImageProcessor:
     ) -> list[InputEmbeddings]:
         """`offset` is the number of virtual tokens that precede the prompt."""
         embeddings = []
-        for image in prompt_images:
+        for number, image in enumerate(prompt_images, 1):
             if (rows := self._embedding_cache.get(image.digest)) is None:
-                rows = await self._encode(image)
+                try:
+                    rows = await self._encode(image)
+                except ValueError as error:  # Decoding it again can meet a limit that it was near.
+                    raise _unusable(number, error) from None
             self._embedding_cache.move_to_end(image.digest)
             for _, run in groupby(enumerate(image.positions), lambda pair: pair[1] - pair[0]):
                 (first, position), *rest = run
@@ -119,3 +120,7 @@ class ImageProcessor:
             return rows
         finally:
             self._encoder_lock.release()
+
+
+def _unusable(number: int, error: ValueError) -> RequestFailure:
+    return invalid_field(f"image {number} cannot be used: {error}")

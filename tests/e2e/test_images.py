@@ -142,7 +142,7 @@ async def test_a_bad_image_is_refused_with_its_cause(cluster):
         ([b"no image"], "none of JPEG"),
         ([b""], "none of JPEG"),
         ([noise(0), noise(0)[:-999]], "image 2 cannot be used"),
-        ([noise(0, image_format="TIFF")], "none of JPEG"),
+        ([noise(0, image_format="PCX")], "none of JPEG"),
         ([png_claiming_size(6001, 6000)], "limit of 36,000,000 pixels"),
         ([HUGE_GIF], "limit of 36,000,000 pixels"),
         ([noise(0)] * 17, "the limit is 16"),
