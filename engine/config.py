@@ -30,6 +30,7 @@ class ModelInfo:
     logits_processors: tuple[str, ...]  # their names
     scheduler: SchedulerConfig
     kv_layout: KVLayout  # of this rank
+    has_lm_head: bool = True  # Without one, the model gives only embeddings.
 
     @property
     def pool_tokens(self) -> int:

@@ -137,6 +137,7 @@ def load_model(
             max_stall_tokens=max_stall_tokens,
         ),
         kv_layout=worker.storage.layout,
+        has_lm_head=model.has_lm_head,
     )
     log.info(
         "loaded %s in %.1f s: %s on %s, %s kernels, %d threads, %d KV blocks (%d tokens, %.0f MB)",

@@ -198,6 +198,7 @@ class PrefillServer:
             defaults=sampling_defaults(model.generation_config if from_model else {}),
             eos_token_ids=model.eos_token_ids,
             processors=model.logits_processors,
+            has_lm_head=model.has_lm_head,
             limits=RequestLimits(
                 limit=limit,
                 scheduler=model.scheduler,

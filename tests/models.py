@@ -6,6 +6,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     PreTrainedTokenizerFast,
@@ -58,6 +59,13 @@ def save_model(folder, seed=0, shard_size="5GB", kind="llama", base=TINY, **chan
     config = AutoConfig.for_model(kind, **base | changes, bos_token_id=BOS, eos_token_id=EOS)
     model = randomized(AutoModelForCausalLM.from_config(config), seed)
     model.save_pretrained(folder, max_shard_size=shard_size)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def save_base_model(folder, model):
+    """Saves the model without its head, as embedding models are published."""
+    AutoModel.from_pretrained(model).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return str(folder)
 

@@ -1,7 +1,7 @@
 """Loads a server's model, and builds its engine and its role. Importing this imports torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from common.errors import RequestFailure, StartupError
 from common.security.access import Dialer
@@ -60,11 +60,14 @@ def load_resources(
     info, vision = model.info, model.vision
     template = (prefill and prefill.chat_template) or (vision and vision.chat_template)
     tokenizer = Tokenizer(info.folder, template or None, content_as_parts=bool(vision))
+    # Fine-tunes often name their end of turn only in the tokenizer.
+    if (eos := tokenizer.eos_token_id) is not None and eos < info.vocab_size:
+        info = replace(info, eos_token_ids=info.eos_token_ids | {eos})
     return Resources(
         settings=settings,
         server=server,
         ucx=ucx,
-        model=model,
+        model=replace(model, info=info),
         tokenizer=tokenizer,
         grammar_compiler=GrammarCompiler(tokenizer.to_json(), info.vocab_size, info.eos_token_ids),
         followers=accept_followers(model.tp_group, rank_info),

@@ -23,6 +23,8 @@ MAX_BYTES = 2 << 30
 MAX_CONFIG_BYTES = 1 << 20
 COMPARED_AT_ONCE = 1 << 20  # elements
 LORA_WEIGHT = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+# What PEFT adds to the name of a base model's tensor.
+PEFT_NAME_PARTS = re.compile(r"^base_model\.model\.|(base_layer|modules_to_save|original_module)\.")
 # Options that make an adapter more than `up @ down`. The wildcards also catch PEFT's future ones.
 BEYOND_LORA = re.compile(
     r"use_(?!rslora).*|(?!eva|runtime|megatron).*_config|modules_to_save|lora_bias|"
@@ -97,7 +99,7 @@ def _unchanged_base_weights(tensors: dict[str, Tensor], lora_targets: LoRATarget
     """Finds copies of the base model's tensors. PEFT often saves the embedding and the head."""
     unchanged = set()
     for name, saved in tensors.items():
-        own_name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+        own_name = PEFT_NAME_PARTS.sub("", name)
         base = lora_targets.base_weight(own_name)
         if base is None and (base := lora_targets.base_weight(f"model.{own_name}")) is None:
             continue
