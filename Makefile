@@ -102,7 +102,7 @@ baseline: install
 
 # make bench LLAMA_SERVER=path/to/llama-server GGUF='f16.gguf bf16.gguf' FLAGS='--scale 0.5'
 bench: install
-	for name in decisions kernels transfer relay overload features http-overhead adapters; do \
+	for name in decisions kernels transfer relay overload pauses features http-overhead adapters; do \
 		$(BIN)/python -m benchmarks $$name || exit; \
 	done
 	$(BIN)/python -m benchmarks serving $(addprefix --llama-server=,$(LLAMA_SERVER)) \

@@ -6,6 +6,7 @@ from benchmarks.features import features
 from benchmarks.http_overhead import http_overhead
 from benchmarks.kernels import kernels
 from benchmarks.overload import overload
+from benchmarks.pauses.measure import pauses
 from benchmarks.relay import relay
 from benchmarks.serving import serving
 from benchmarks.transfer import transfer
@@ -18,6 +19,7 @@ if __name__ == "__main__":
         features,
         kernels,
         overload,
+        pauses,
         relay,
         serving,
         transfer,

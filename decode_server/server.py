@@ -191,6 +191,8 @@ class DecodeServer:
                     first = await inbox.get()
                 if isinstance(first, pb.RelayRequest) and first.HasField("allocate"):
                     return first.allocate
+                if isinstance(first, RequestFailure):
+                    raise first
                 break
         raise invalid_field("a stream must open with allocate")
 
@@ -207,5 +209,7 @@ async def _forward(
     try:
         async for request in requests:
             inbox.put_nowait(request)
+    except RequestFailure as failure:
+        inbox.put_nowait(failure)
     finally:
         inbox.put_nowait(HungUp())

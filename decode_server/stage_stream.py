@@ -57,6 +57,7 @@ InboxItem = (
     | Tick
     | AskAgain
     | Dismissed
+    | RequestFailure  # a message that could not be decoded
 )
 Send = Callable[[pb.RelayResponse], Awaitable[None]]
 
@@ -184,6 +185,8 @@ class StageHandler:
                 raise RequestFailure(errors.ERROR_REASON_INTERNAL, f"engine failed: {item.cause}")
             case Revoked():
                 raise RequestFailure(errors.ERROR_REASON_LEASE_LOST, item.cause)
+            case RequestFailure():
+                raise item
             case HungUp():
                 return False
         return True

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError, model_validator
 
 from common.server.http_errors import HttpError
-from prefill_server.chat.template import MAX_TOOLS
+from prefill_server.chat.messages import MAX_TOOLS
 from prefill_server.input import validation as limits
 from prefill_server.openai_api.json_body import parse_object
 

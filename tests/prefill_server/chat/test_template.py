@@ -57,7 +57,9 @@ def test_messages_in_any_order_reach_the_prompt(chat_template, name):
     def any_message(at):
         spoken = [say(role, at) for role in ("system", "developer", "user", "assistant")]
         two_calls = calls(f"A{at}", f"B{at}", text=f"WordT{at}")
-        return source.choice([*spoken, {"role": "user"}, calls(f"A{at}"), two_calls, result(f"A{at - 1}")])
+        return source.choice(
+            [*spoken, {"role": "user"}, calls(f"A{at}"), two_calls, result(f"A{at - 1}")]
+        )
 
     for _ in range(40):
         messages = [any_message(at) for at in range(source.randint(1, 7))]
