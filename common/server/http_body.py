@@ -62,7 +62,7 @@ async def send_json(request: web.Request, *pieces: bytes) -> web.StreamResponse:
         return web.Response(body=b"".join(pieces), content_type="application/json")
     response = web.StreamResponse()
     response.content_type, response.content_length = "application/json", size
-    unsent = deque(map(memoryview, pieces))
+    unsent = deque(memoryview(piece) for piece in pieces)
     try:
         await response.prepare(request)
         while unsent:

@@ -58,7 +58,7 @@ class _Colours:
 
     def __init__(self, image: Image.Image, stored_as: object) -> None:
         self._deep = image.mode[0] in "IF"
-        self._black, self._white = _levels(image) if self._deep else (0, 255)
+        self._black, self._white = _levels(image) if self._deep else (0.0, 255.0)
         self._transparent = image.info.get("transparency")
         # Pillow scales a PNG's pixels to 8 bits, but not its transparent colour.
         if isinstance(self._transparent, tuple) and stored_as == "RGB;16B":

@@ -46,9 +46,10 @@ class GrammarSandbox:
 
         `text` is what the client sent; for `one_of`, the options as a JSON list.
         """
-        grammar, error = self._translations.get((kind, text)) or await asyncio.wrap_future(
-            self._thread.submit(self._translate, kind, text)
-        )
+        if (translation := self._translations.get((kind, text))) is None:
+            work = self._thread.submit(self._translate, kind, text)
+            translation = await asyncio.wrap_future(work)
+        grammar, error = translation
         if error:
             raise SamplingError(error)
         return grammar

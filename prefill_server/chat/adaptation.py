@@ -221,8 +221,10 @@ def _join(contents: Sequence[Content], separator: str = "\n\n") -> Content:
         return separator.join(texts)
     parts = list(as_parts(contents[0]))
     for content in contents[1:]:
-        is_text = isinstance(content, str)
-        parts += as_parts(f"{separator}{content}") if is_text else as_parts(separator) + content
+        if isinstance(content, str):
+            parts += as_parts(separator + content)
+        else:
+            parts += as_parts(separator) + content
     return parts
 
 

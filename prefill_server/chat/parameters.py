@@ -34,7 +34,8 @@ class Parameter:
     @classmethod
     def of(cls, tool_schema: dict[str, Any], key: str | None) -> "Parameter":
         """With None for `key`, it is any parameter that the schema does not list."""
-        pending, branches, exact = [parameter_schema(tool_schema, key)], [], True
+        pending, exact = [parameter_schema(tool_schema, key)], True
+        branches: list[dict[str, Any]] = []
         seen: set[int] = set()
         for _ in range(MAX_BRANCHES):
             if not pending:

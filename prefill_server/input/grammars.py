@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from common.errors import RequestFailure, invalid_field
 from engine.client import CallRejected, EngineClient
 from engine.sampling.params import SamplingError
-from engine.structured_output.sandbox import GrammarSandbox, Kind
+from engine.structured_output.sandbox import GrammarSandbox
+from engine.structured_output.worker import Kind
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.chat.tool_grammar import grammar_schemas

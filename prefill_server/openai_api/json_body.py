@@ -11,6 +11,7 @@ from prefill_server.input.json_size import JsonSize
 MAX_VALUES = 1 << 21  # mostly token ids
 MAX_STRINGS = 1 << 18
 MAX_CONTAINERS = 1 << 17
+MAX_DEPTH = 200  # as in `from_json`
 MAX_VALUES_AT_ONCE = 1 << 16  # that are parsed without letting another thread run
 
 
@@ -41,9 +42,23 @@ def _check(size: JsonSize) -> None:
 
 def _parse_in_steps(body: bytes | bytearray) -> Any:
     """Slower than `from_json`, but each call of a hook lets the event loop take the GIL."""
-    return json.loads(
+    value = json.loads(
         body.decode(),
         parse_int=lambda text: int(text),
         parse_float=lambda text: float(text),
         object_hook=lambda value: value,
     )
+    _check_depth_and_text(value, depth=0)
+    return value
+
+
+def _check_depth_and_text(value: Any, depth: int) -> None:
+    """Raises `ValueError` for what `from_json` refuses but `json.loads` accepts."""
+    if isinstance(value, str):
+        value.encode()  # fails on half a surrogate pair
+    elif isinstance(value, (list, dict)):
+        if depth > MAX_DEPTH:
+            raise ValueError(f"it nests over {MAX_DEPTH} levels deep")
+        for item in (*value, *value.values()) if isinstance(value, dict) else value:
+            if type(item) is not int:
+                _check_depth_and_text(item, depth + 1)

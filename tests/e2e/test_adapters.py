@@ -98,6 +98,20 @@ async def test_an_adapter_is_a_model_of_the_openai_routes(cluster):
     assert vectors[0]["data"][0]["embedding"] != vectors[1]["data"][0]["embedding"] == grpc_vector
 
 
+def test_lora_path_names_an_adapter_for_all_prompts_or_for_each(cluster):
+    def tokens(prompts=1, **fields):
+        body = {"prompt": [PROMPT] * prompts, "temperature": 0, "return_token_ids": True}
+        status, answer = cluster.prefill.post("/v1/completions", body | fields)
+        return [it["token_ids"] for it in answer["choices"]] if status == 200 else status
+
+    base, a, b = (tokens(model=name)[0] for name in ("", "a", "b"))
+    assert base != a != b != base
+    assert tokens(2, lora_path="a") == tokens(2, model=f"{cluster.tiny}:a") == [a, a]
+    assert tokens(3, lora_path=["b", None, "a"]) == [b, base, a]
+    assert tokens(lora_path="unknown") == 404
+    assert tokens(3, lora_path=["a", "b"]) == tokens(model="a", lora_path="b") == 400
+
+
 async def test_a_bad_load_is_refused_and_changes_nothing(cluster):
     for name, path, code, reason, words in [
         ("c", cluster.tiny, "INVALID_ARGUMENT", "INVALID_FIELD", "adapter_model.safetensors"),

@@ -156,6 +156,37 @@ def test_a_completion_defaults_to_16_tokens(cluster):
     assert (answer.choices[0].text, answer.usage.completion_tokens) == (truth.text, 16)
 
 
+def test_a_seed_of_minus_one_is_no_seed(cluster):
+    def answers(seed):
+        body = {"prompt": "a", "seed": seed, "temperature": 2, "return_token_ids": True}
+        return {str(cluster.post(TEXT, body)[1]["choices"][0]["token_ids"]) for _ in range(3)}
+
+    assert len(answers(-1)) > 1 == len(answers(-2))
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"regex": "42"},
+        {"json_schema": '{"const": 42}'},
+        {"json_schema": {"const": 42}},
+        {"ebnf": 'root ::= "42"'},
+        {"grammar": 'root ::= "42"'},
+    ],
+    ids=str,
+)
+def test_sglang_s_and_llama_cpp_s_constraints_are_enforced(cluster, constraint):
+    chat = cluster.post(CHAT, {"messages": ASK} | constraint)[1]["choices"][0]
+    text = cluster.post(TEXT, {"prompt": "a"} | constraint)[1]["choices"][0]
+    assert chat["message"]["content"] == text["text"] == "42"
+
+
+def test_a_long_request_and_a_long_response_arrive_whole(cluster):
+    text = "a é😀" * 40_000
+    tokens = cluster.post("/tokenize", {"prompt": text, "add_special_tokens": False})[1]["tokens"]
+    assert cluster.post("/detokenize", {"tokens": tokens})[1] == {"prompt": text}
+
+
 def test_a_response_format_is_enforced(cluster):
     response_format = {
         "type": "json_schema",
@@ -257,6 +288,25 @@ def test_embeddings_models_and_tokens(cluster):
         (CHAT, b"{", 400, "not JSON"),
         (CHAT, b"[]", 400, "a JSON object"),
         (CHAT, b'{"messages": [{"role": "user", "content": "\\ud800"}]}', 400, "not JSON"),
+        *(
+            pytest.param(
+                TEXT, b'{"other": [%b1], %b}' % (b"1," * 70_000, rest), 400, words, id=name
+            )
+            for name, rest, words in (
+                ("long, with half a character", b'"prompt": "\\ud800"', "not JSON"),
+                (
+                    "long, with half a key",
+                    b'"prompt": "a", "json_schema": {"\\ud800": 1}',
+                    "not JSON",
+                ),
+                (
+                    "long and deep",
+                    b'"json_schema": %b1%b' % (b'{"a":' * 900, b"}" * 900),
+                    "not JSON",
+                ),
+            )
+        ),
+        (TEXT, {"prompt": "a", "regex": "a", "ebnf": 'root ::= "a"'}, 400, "set only one of"),
         (CHAT, {}, 400, "messages: Field required"),
         (CHAT, {"messages": []}, 400, "at least one message"),
         (

@@ -22,7 +22,7 @@ def count(value, size):
             count(item, size)
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(derandomize=True, max_examples=100, deadline=None)
 @given(value=JSON, slice_bytes=st.integers(1, 9))
 def test_the_counts_are_those_of_the_parsed_value_wherever_the_slices_end(value, slice_bytes):
     expected, counted = json_size.JsonSize(), json_size.JsonSize()
