@@ -100,6 +100,7 @@ class Scenario(World):
             while not stopping:
                 count = self.chance.randint(2, 22)
                 outcomes.append(await self.ask(server, prompt_tokens=10, max_tokens=count))
+                assert outcomes[-1].ending == "finished"
 
         async with asyncio.TaskGroup() as group:
             for _ in range(clients):
@@ -107,7 +108,7 @@ class Scenario(World):
             await asyncio.sleep(1)
             yield outcomes
             stopping = True
-        assert {outcome.ending for outcome in outcomes} == {"finished"}
+        assert outcomes
 
 
 def run_scenario(script, *, pools, servers=2, **settings):

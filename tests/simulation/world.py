@@ -34,7 +34,9 @@ from tests.simulation.network import Channel, rpc_error
 EOS = 0
 MAX_TOKENS = 48
 TOKENIZER = SimpleNamespace(
-    chat_template="", decode=lambda tokens, **_: "".join(f"{token} " for token in tokens)
+    chat_template="",
+    special={},
+    decode=lambda tokens, **_: "".join(f"{token} " for token in tokens),
 )
 FRONTEND = Frontend(tokenizer=TOKENIZER, vision=None, grammar_sandbox=None, why_no_grammars="")
 TELEMETRY = Telemetry(ServerSettings(), "prefill")
@@ -52,7 +54,7 @@ def simulate(seed, new_world=None):
     ):
         try:
             loop.run_until_complete(world.run())
-        except AssertionError as error:
+        except (AssertionError, ExceptionGroup) as error:
             world.bugs.append(error)
         bugs = list(world.bugs)
         loop.run_until_complete(world.end())

@@ -1,4 +1,5 @@
 import copy
+from pathlib import Path
 
 import pytest
 
@@ -9,7 +10,7 @@ from serving.tokenizer import Tokenizer
 @pytest.fixture(scope="session")
 def chat_template(tiny):
     """Returns a function that probes a template's source, or several sources by name."""
-    loaded = Tokenizer(tiny)
+    loaded = Tokenizer(Path(tiny))
 
     def probe(source, tool_call_parser="auto"):
         tokenizer = copy.copy(loaded)

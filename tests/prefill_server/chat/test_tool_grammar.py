@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import jsonschema
 import numpy as np
@@ -117,7 +118,7 @@ def test_arguments_between_tags_follow_their_schema(folder, name):
 def test_a_call_that_tags_cannot_enforce_is_refused(tiny, name, schema, words):
     chat = {"tools": [{"name": name, "parameters": json.dumps(schema)}], "required_tool": name}
     with pytest.raises(RequestFailure, match=words):
-        random_choice(Tokenizer(tiny), FORMATS["qwen3_coder"], prompt="", seed=0, chat=chat)
+        random_choice(Tokenizer(Path(tiny)), FORMATS["qwen3_coder"], prompt="", seed=0, chat=chat)
 
 
 @pytest.mark.parametrize(
@@ -160,7 +161,7 @@ def test_a_continued_message_resumes_its_unfinished_reasoning(tiny, content, thi
     parser_config, _ = parser_config_and_grammar(
         pb.GenerateRequest(chat=chat),
         prompt=[],
-        tokenizer=Tokenizer(tiny),
+        tokenizer=Tokenizer(Path(tiny)),
         tool_format=FORMATS["hermes"],
     )
     assert parser_config.thinking == thinking
