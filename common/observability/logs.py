@@ -75,6 +75,10 @@ def configure(role: str, level: str, form: str = "text") -> None:
         handlers=[handler],
         level=max(logging.WARNING, logging.getLevelNamesMapping()[level.upper()]),
     )
+    # gRPC logs a traceback for a caller's metadata that is not UTF-8, and then reads it as Latin-1.
+    logging.getLogger("grpc._cython.cygrpc").addFilter(
+        lambda record: not str(record.msg).startswith("Invalid encoding on")
+    )
     for package in OUR_PACKAGES:
         logging.getLogger(package).setLevel(level.upper())
 

@@ -21,6 +21,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from kvrelay import error_reason
 from kvrelay.v1 import admin_pb2, admin_pb2_grpc, errors_pb2, inference_pb2, inference_pb2_grpc
+from tests.e2e.forked import ForkedProcess
 
 KVRELAY = str(Path(sys.executable).with_name("kvrelay"))
 SEEDED = {"temperature": 1, "seed": 7}
@@ -42,20 +43,27 @@ def free_port():
 
 class Server:
     def __init__(self, log, role, model, *flags, fault=None, within=(), environment=None):
-        program = [sys.executable, "-m", "tests.e2e.faulty", fault] if fault else [KVRELAY]
         defaults = [f"--model={model}", "--port=0", "--http-port=0", "--threads=1", "--device=cpu"]
+        arguments = [*([fault] if fault else []), role, *defaults, *flags]
+        variables = os.environ | {"FAULT_SWITCH": str(log.with_suffix(".fault"))}
+        module = "tests.e2e.faulty" if fault else "kvrelay"
         self.log = log
         self.switch("")
         with log.open("w") as output:
-            self.process = subprocess.Popen(
-                [*within, *program, role, *defaults, *flags],
-                env=os.environ
-                | {"FAULT_SWITCH": str(log.with_suffix(".fault"))}
-                | (environment or {}),
-                stdout=subprocess.PIPE,
-                stderr=output,
-                text=True,
-            )
+            if within or environment:
+                self.process = subprocess.Popen(
+                    [
+                        *within,
+                        *([sys.executable, "-m", module] if fault else [KVRELAY]),
+                        *arguments,
+                    ],
+                    env=variables | (environment or {}),
+                    stdout=subprocess.PIPE,
+                    stderr=output,
+                    text=True,
+                )
+            else:
+                self.process = ForkedProcess(module, arguments, environment=variables, log=log)
         found = re.search(r"grpc=(\S+) http=(\S+)", self.process.stdout.readline())
         assert found, log.read_text()
         self.address, self.http = found.groups()

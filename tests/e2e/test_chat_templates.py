@@ -50,8 +50,9 @@ def test_two_calls_from_one_answer_can_be_sent_back(server):
     _, tokens = server.post("/tokenize", {"prompt": written, "add_special_tokens": False})
     dictation = {"name": "dictate", "argument": " ".join(map(str, tokens["tokens"]))}
     chat = {"messages": ASK, "tools": [{"name": "tide", "parameters": json.dumps(SCHEMA)}]}
+    sampling = {"processors": [dictation], "temperature": 0}
     with kvrelay.Client(server.address) as client:
-        (choice,) = client.complete(chat=chat, processors=[dictation], temperature=0).choices
+        (choice,) = client.complete(chat=chat, sampling=sampling).choices
     assert [it.arguments for it in choice.tool_calls] == ['{"pier": "7"}', '{"pier": "12"}']
     assert not choice.text
 
