@@ -69,7 +69,8 @@ def costly_inputs(server: Server, *, second: Server) -> dict[str, Send]:
 
     batch = partial(post, "/v1/completions", prompt=["a"] * 2048, max_tokens=1)
     chat = partial(post, "/v1/chat/completions", max_tokens=1)
-    grammar = {"grammar": AMBIGUOUS_GRAMMAR, "temperature": 1, "seed": 1}
+    seeded = {"temperature": 1, "seed": 1}
+    grammar = seeded | {"grammar": AMBIGUOUS_GRAMMAR}
     resumed = [{"token_ids": _tokenize(caller, "1+" * 450)}]
     return {
         "2,048 prompts, 20,000 logit_bias entries": batch(
@@ -87,6 +88,10 @@ def costly_inputs(server: Server, *, second: Server) -> dict[str, Send]:
             chat={"messages": [{"role": "user", "content": "a"}] * 490_000}
         ),
         "16,384 messages, the limit": chat(messages=[{"role": "user", "content": "a"}] * 16_384),
+        "a 15 MB message, HTTP": chat(messages=[{"role": "user", "content": "a" * 15_000_000}]),
+        "a 15 MB message, gRPC": generate(
+            chat={"messages": [{"role": "user", "content": "a" * 15_000_000}]}
+        ),
         "gzip of 8 GB, no API key": partial(
             caller.post, "/v1/completions", _gzip_of_zeros(8 << 30), {"Content-Encoding": "gzip"}
         ),
@@ -98,7 +103,7 @@ def costly_inputs(server: Server, *, second: Server) -> dict[str, Send]:
             prompt="Sum:", sampling=grammar | {"max_tokens": 8, "n": 128}
         ),
         "no grammar, n=128, for comparison": generate(
-            prompt="Sum:", sampling={"max_tokens": 8, "n": 128, "ignore_eos": True}
+            prompt="Sum:", sampling=seeded | {"max_tokens": 8, "n": 128}
         ),
         "a prefill server frozen during raw_logits": partial(_freeze, Caller(second)),
     }

@@ -12,8 +12,6 @@ from kvrelay.v1 import inference_pb2 as pb
 TemplateMessage = dict[str, Any]
 Content = str | list[dict[str, Any]]
 
-MAX_TOOLS = 512
-
 
 @dataclass(frozen=True)
 class Conversation:
@@ -37,8 +35,8 @@ def template_messages(chat: pb.Chat) -> list[TemplateMessage]:
 
 def template_tools(chat: pb.Chat) -> list[dict[str, Any]]:
     names = {tool.name for tool in chat.tools if tool.name}
-    if not len(names) == len(chat.tools) <= MAX_TOOLS:
-        raise invalid_field(f"chat.tools must be at most {MAX_TOOLS}, each with a name of its own")
+    if len(names) < len(chat.tools):
+        raise invalid_field("each of chat.tools must have a name of its own")
     if chat.required_tool and chat.required_tool not in names:
         raise invalid_field(f"the required tool {chat.required_tool[:100]!r} is not in chat.tools")
     if chat.tool_choice == pb.TOOL_CHOICE_REQUIRED and not names:

@@ -21,6 +21,7 @@ MAX_ARGUMENT_CHARACTERS = 65_536
 MAX_RETENTION_RANGES = 16
 MAX_GRAMMAR_CHOICES = 1 << 16
 MAX_MESSAGES = 1 << 14
+MAX_TOOLS = 512
 MAX_PARTS = 1 << 15  # content parts and tool calls, over all of a chat's messages
 MAX_CHAT_JSON_VALUES = 1 << 17  # over a chat's tool schemas, call arguments and template variables
 MAX_BATCH_PROMPTS = 2048
@@ -54,11 +55,12 @@ def max_count(field: str, count: int, limit: int) -> Rule:
 def check_chat(chat: pb.Chat) -> None:
     """Counts a chat's lists and the JSON in it, before anything is built from them."""
     enforce([max_count("chat.messages", len(chat.messages), MAX_MESSAGES)])
+    enforce([max_count("chat.tools", len(chat.tools), MAX_TOOLS)])
     parts = sum(len(it.parts) + len(it.tool_calls) for it in chat.messages)
     enforce([max_count("a chat's content parts and tool calls", parts, MAX_PARTS)])
     size = JsonSize()
     size.add(chat.template_kwargs.encode())
-    for tool in chat.tools[:MAX_PARTS]:  # More are refused before they are parsed.
+    for tool in chat.tools:
         size.add(tool.parameters.encode())
     for call in (call for message in chat.messages for call in message.tool_calls):
         size.add(call.arguments.encode())

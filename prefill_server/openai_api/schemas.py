@@ -1,14 +1,22 @@
 """Pydantic models of the request bodies. Value limits are in `input/validation.py`, as for gRPC."""
 
 import re
+from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, StrictInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    StrictInt,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 
 from common.server.http_errors import HttpError
-from prefill_server.chat.messages import MAX_TOOLS
 from prefill_server.input import validation as limits
-from prefill_server.openai_api.json_body import parse_object
+from prefill_server.openai_api.json_body import MAX_VALUES_AT_ONCE, parse_object
 
 MAX_QUOTED_CHARACTERS = 100  # of a caller's input that an error message repeats
 
@@ -22,6 +30,20 @@ def _at_most(limit: int) -> BeforeValidator:
         return value
 
     return BeforeValidator(check)
+
+
+def _in_slices(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Pydantic holds the GIL for a whole list, which is over 100 ms for a million items."""
+    if not isinstance(value, list) or len(value) <= MAX_VALUES_AT_ONCE:
+        return validate(value)
+    for start in range(0, len(value), MAX_VALUES_AT_ONCE):
+        try:
+            validate(value[start : start + MAX_VALUES_AT_ONCE])
+        except ValidationError as errors:
+            error: Any = errors.errors()[0]
+            error["loc"] = (start + error["loc"][0],)
+            raise ValidationError.from_exception_data(errors.title, [error]) from None
+    return value
 
 
 def _as_list(value: Any) -> Any:
@@ -58,7 +80,9 @@ def _with_few_parts(messages: Any) -> Any:
 FAIL_FAST = Field(fail_fast=True)
 Int = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Count = Annotated[int, Field(ge=0, lt=2**31)]
-Ids = Annotated[list[Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]], FAIL_FAST]
+Ids = Annotated[
+    list[Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]], FAIL_FAST, WrapValidator(_in_slices)
+]
 Strings = Annotated[list[str], FAIL_FAST]
 Choices = Annotated[Strings, _at_most(limits.MAX_GRAMMAR_CHOICES)]
 Prompts = Annotated[
@@ -265,7 +289,7 @@ Messages = Annotated[
 
 class Conversation(RequestModel):
     messages: Messages
-    tools: Annotated[list[Tool], FAIL_FAST, _at_most(MAX_TOOLS)] = []
+    tools: Annotated[list[Tool], FAIL_FAST, _at_most(limits.MAX_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str = ""

@@ -337,6 +337,7 @@ def test_embeddings_models_and_tokens(cluster):
         (CHAT, {"messages": ASK, "model": "gpt"}, 404, "org/tiny"),
         (TEXT, {"prompt": ["a", [1, 999]], "stream": True}, 400, "prompt[1]: token_ids has"),
         (TEXT, {"prompt": [[1, "2"]]}, 400, "prompt.0.1"),
+        (TEXT, {"prompt": [[1] * 70_000 + [2**40]]}, 400, "prompt.0.70000: Input should be less"),
         (TEXT, {"prompt": "a", "suffix": "b"}, 400, "suffix is not supported"),
         pytest.param(TEXT, b" " * (17 << 20), 413, "16,777,216", id="huge"),
         ("/v1/embeddings", {"input": "a", "dimensions": 3}, 400, "64"),

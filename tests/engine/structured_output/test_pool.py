@@ -118,7 +118,7 @@ async def test_a_schema_that_blows_up_is_refused(sandbox):
 
 
 async def test_a_grammar_that_fills_memory_is_refused(pool, sandbox):
-    grammar = await sandbox.translate("json_schema", '{"type": "array", "minItems": 1000000000}')
+    grammar = await sandbox.translate("regex", "a{1000000000}")
     with pytest.raises(SamplingError, match="compiling it takes over 160 MiB"):
         pool.compile(grammar).result()
 
