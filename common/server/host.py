@@ -171,5 +171,5 @@ class Host:
 
 
 async def _add_request_id_header(request: web.Request, response: web.StreamResponse) -> None:
-    if (request_id := request.get(REQUEST_ID, "")) and request_id.isprintable():
-        response.headers["X-Request-Id"] = request_id[:1024]
+    if (request_id := request.get(REQUEST_ID, "")[:1024]) and request_id.isprintable():
+        response.headers["X-Request-Id"] = request_id

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from array import array
 from collections import Counter
@@ -23,6 +24,8 @@ from engine.structured_output.rewriting.rewriter import rewrite_json_rules, rewr
 Kind = Literal["json_schema", "regex", "grammar", "one_of"]
 
 SLICE_S = 0.002  # After this much CPU time, a job gives way to the others that use its grammar.
+MAX_ERROR_LINES = 12
+LONG_LINE = re.compile(r"^(.{120}).{6,}(.{80})$", re.MULTILINE)
 
 
 @dataclass
@@ -60,7 +63,7 @@ class GrammarWorker:
                     limits.limit_cpu(limits.TOKEN_S)
                     del self._jobs[job_id]
         except SamplingError as error:
-            return {"error": str(error)}, ()
+            return {"error": _shortened(str(error))}, ()
         except MemoryError:
             os.abort()  # as Rust does, so that the server names the cause
         return {}, ()
@@ -125,3 +128,8 @@ class GrammarWorker:
                 f"plus {limits.EXTRA_S_PER_TOKEN * 1000:g} ms a token"
             )
         return {"slow": job.spent_s > SLICE_S}, job.masks if finished else ()
+
+
+def _shortened(error: str) -> str:
+    """llguidance quotes the whole rule at fault, often before it gives the cause."""
+    return LONG_LINE.sub(r"\1 ... \2", "\n".join(error.splitlines()[:MAX_ERROR_LINES]))

@@ -63,7 +63,8 @@ def _write_chat(body: schemas.Conversation, result: pb.Chat) -> None:
     effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
     result.single_tool_call = not body.parallel_tool_calls
     result.template_kwargs = _json(effort | body.chat_template_kwargs)
-    result.messages.extend(map(_message, body.messages))
+    for message in body.messages:
+        _write_message(message, result.messages.add())
     for function in (tool.function for tool in body.tools):
         schema = _json(function.parameters)
         result.tools.add(name=function.name, description=function.description, parameters=schema)
@@ -78,25 +79,19 @@ def _write_chat(body: schemas.Conversation, result: pb.Chat) -> None:
         result.ending = pb.CHAT_ENDING_CLOSED
 
 
-def _message(message: schemas.Message) -> pb.ChatMessage:
-    return pb.ChatMessage(
-        role=message.role,
-        parts=map(_part, message.content),
-        name=message.name,
-        tool_call_id=message.tool_call_id,
-        reasoning=message.reasoning_content or message.reasoning,
-        tool_calls=[
-            pb.ToolCall(id=it.id, name=it.function.name, arguments=_json(it.function.arguments))
-            for it in message.tool_calls
-        ],
-    )
-
-
-def _part(part: schemas.Part) -> pb.ContentPart:
-    if part.type != "image_url":
-        return pb.ContentPart(text=part.text or part.refusal)
-    url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
-    return pb.ContentPart(image=data_url.decode(url))
+def _write_message(message: schemas.Message, result: pb.ChatMessage) -> None:
+    """Writes in place, since each nested constructor would copy a long text again."""
+    result.role, result.name, result.tool_call_id = message.role, message.name, message.tool_call_id
+    result.reasoning = message.reasoning_content or message.reasoning
+    for part in message.content:
+        if part.type == "image_url":
+            url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
+            result.parts.add(image=data_url.decode(url))
+        else:
+            result.parts.add(text=part.text or part.refusal)
+    for call in message.tool_calls:
+        arguments = _json(call.function.arguments)
+        result.tool_calls.add(id=call.id, name=call.function.name, arguments=arguments)
 
 
 def _request(body: schemas.GenerationBody, request_id: str) -> pb.GenerateRequest:

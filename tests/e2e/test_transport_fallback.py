@@ -58,6 +58,8 @@ async def test_all_ranks_fall_back_when_one_cannot_use_ucx(start, tiny):
         all_ready(node, prefill)
         answer, local = await ask(prefill, PROMPT), await ask(prefill, PROMPT, local_only=True)
         assert (answer.route.transport, answer.tokens) == ("grpc", local.tokens)
+        prefill.admin("Drain")
+        assert prefill.process.wait(60) == 0
     finally:
         prefill.process.terminate()  # Only torchrun can end its ranks.
         prefill.process.wait(60)
