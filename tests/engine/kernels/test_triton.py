@@ -33,9 +33,9 @@ def check(*arguments, interpret):
     return result.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "dtype", "block_size"),
-    [("ragged", "float32", 5), pytest.param("tiny", "bfloat16", 16, marks=pytest.mark.slow)],
+    ("model", "dtype", "block_size"), [("ragged", "float32", 5), ("tiny", "bfloat16", 16)]
 )
 def test_interpreted_kernels_match_the_reference(request, model, dtype, block_size):
     check("interpret", request.getfixturevalue(model), dtype, block_size, interpret=True)
@@ -91,6 +91,7 @@ def test_rope_is_fused_only_with_a_kv_write_of_the_same_rows_right_after_it(monk
         assert launches_after_rope(*call)[:1] == [(True, False)], call[0]
 
 
+@pytest.mark.slow
 def test_the_interpreted_sampler_matches_the_reference_and_feeds_the_next_step(tiny):
     check("interpret_sampling", tiny, interpret=True)
 
