@@ -10,6 +10,8 @@ BASELINE := protos/released.binpb
 PROTOS := $(wildcard protos/kvrelay/v1/*.proto)
 PROTOC = .venv/stubs/bin/python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
+# With two workers on few cores, a spinning OpenMP thread would keep its partner from running.
+PARALLEL_PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2
 # Runs a test in network and mount namespaces of its own, so that the machine's are not touched.
 define ISOLATED
 	@command -v ip >/dev/null || { echo 'make $@ needs Linux, with ip from iproute2.'; exit 1; }
@@ -51,17 +53,17 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile \
+	$(PARALLEL_PYTEST) --dist loadfile \
 		-m 'not (gpu or slow or tensor_parallel or weights or endurance or languages or tools)'
 
 test-slow: install
-	$(BIN)/pytest -n 2 --dist loadgroup -m slow
+	$(PARALLEL_PYTEST) --dist loadgroup -m slow
 
 test-tensor-parallel: install
 	$(BIN)/pytest -m tensor_parallel
 
 test-models: install
-	$(BIN)/pytest -n 2 --dist loadfile -m weights
+	$(PARALLEL_PYTEST) --dist loadfile -m weights
 
 test-languages: install
 	$(BIN)/pytest tests/e2e/test_languages.py
