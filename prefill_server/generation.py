@@ -7,6 +7,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server import lifecycle
@@ -70,13 +71,13 @@ class GenerateHandler:
             )
             request.deadline, entry.request = entry.timeline.arrived_at + timeout_s, request
             request.upstream_s, request.traceparent = upstream_s, entry.span.traceparent
-            writer = ResponseWriter(
-                request,
-                message,
-                write,
-                self.request_builder.inputs.vocab_size,
-                one_token_per_message,
+            inputs = self.request_builder.inputs
+            new_writer = partial(
+                ResponseWriter, request, message, write, inputs.vocab_size, one_token_per_message
             )
+            # The writer of a resumed request first parses the text that was already sent.
+            replays = message.resume and request.parser_config
+            writer = await inputs.offload_if_large(math.inf if replays else 0, new_writer)
 
             async def emit_turn() -> None:
                 # Record the turn before its last message, after which the client may hang up.

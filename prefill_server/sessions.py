@@ -11,7 +11,7 @@ from engine.client import EngineClient
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.chat.messages import template_messages
-from prefill_server.input.prompt import SessionHistory
+from prefill_server.input.prompt import SessionHistory, text_bytes
 from prefill_server.request import Request
 
 
@@ -46,10 +46,17 @@ class Session:
                 tokens=request.prompt[request.virtual_tokens :] + choice.output
             )
             return
-        answer = [{"role": "assistant", "content": "".join(choice.pieces)}] if choice.output else []
+        text = "".join(choice.pieces)
+        answer = [{"role": "assistant", "content": text}] if choice.output else []
         self.history = SessionHistory(
-            turns=[*before.turns, *template_messages(message.chat), *answer]
+            turns=[*before.turns, *template_messages(message.chat), *answer],
+            text_bytes=before.text_bytes + len(text.encode()) + _message_bytes(message.chat),
         )
+
+
+def _message_bytes(chat: pb.Chat) -> int:
+    """Leaves out the tools, which each turn sends anew."""
+    return text_bytes(chat) - sum(tool.ByteSize() for tool in chat.tools)
 
 
 class Sessions:

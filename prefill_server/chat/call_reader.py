@@ -15,6 +15,7 @@ from prefill_server.chat.tool_formats import ParameterTags, ToolFormat
 
 MAX_NAME_CHARACTERS = 256  # of a tool's or a parameter's name that is written without quotes
 NAME_STOPS, KEY_STOPS = "<>[{\n", "<>\n"
+PLAIN_JSON = re.compile(r'[^"\\{}<\n]+')  # a run that opens and closes nothing
 PLAIN_NAME = re.compile(r"[\w.-]+")
 # A call that starts with its name has its arguments streamed. Others are buffered until complete.
 STREAMABLE_START = re.compile(
@@ -228,6 +229,10 @@ class CallReader:
         quoted = escaped = False
         stops = "<\n" if until_tag else "<"  # not valid outside a string
         while character := (yield from self._text.upcoming()):
+            if depth and not escaped and (run := self._text.take_match(PLAIN_JSON)):
+                if sink:
+                    sink(run)
+                continue
             if quoted:
                 quoted, escaped = escaped or character != '"', character == "\\" and not escaped
             elif character in stops:

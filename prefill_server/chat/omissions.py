@@ -10,8 +10,11 @@ from typing import Any
 from prefill_server.chat.messages import Content, Conversation, TemplateMessage
 from prefill_server.chat.renderer import ChatError
 
-TAG = re.compile(r"zq(\d+)qz")
+TAG = re.compile(r"zq\d+qz")
 KEPT_CHARACTERS = 200  # of each text, for templates that look at how a message starts
+# Some templates take a parameter with one of these names for a keyword of the schema, and skip it.
+KEYWORDS = {"description", "enum", "items", "nullable", "properties", "required", "title", "type"}
+INDIRECT_KEYWORDS = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
 class TaggedConversation:
@@ -19,6 +22,7 @@ class TaggedConversation:
 
     def __init__(self, original: Conversation) -> None:
         self._places: list[str] = []
+        self._controls: dict[str, str] = {}  # A tag here must appear only if its control does.
         self.conversation = Conversation(
             [self._message(it, f"message {at}") for at, it in enumerate(original.messages)],
             [self._tool(tool, f"tool {at}") for at, tool in enumerate(original.tools or ())],
@@ -28,7 +32,8 @@ class TaggedConversation:
         """Raises an error that names the first part that the rendered `prompt` lacks."""
         found = set(TAG.findall(prompt))
         for number, place in enumerate(self._places):
-            if str(number) not in found:
+            control = self._controls.get(tag := f"zq{number}qz")
+            if tag not in found and (not control or control in found):
                 raise ChatError(f"the chat template leaves out {place}")
 
     def _tag(self, place: str) -> str:
@@ -63,9 +68,12 @@ class TaggedConversation:
         return call | {"function": {"name": name, "arguments": arguments}}
 
     def _tool(self, tool: dict[str, Any], place: str) -> dict[str, Any]:
-        function, schema = tool["function"], tool["function"]["parameters"]
+        function, of_parameters = tool["function"], f"the parameters of {place}"
+        schema = self._keyword_names(function["parameters"], of_parameters)
+        if INDIRECT_KEYWORDS & schema.keys():  # Only a template that shows it all shows these.
+            schema = schema | {"$comment": self._tag(of_parameters)}
         if isinstance(properties := schema.get("properties"), dict) and properties:
-            extra = {self._tag(f"the parameters of {place}"): {"type": "string", "description": ""}}
+            extra = {self._tag(of_parameters): {"type": "string", "description": ""}}
             schema = schema | {"properties": properties | extra}
         tagged = {
             "name": self._text(function["name"], place),
@@ -73,3 +81,24 @@ class TaggedConversation:
             "parameters": schema,
         }
         return tool | {"function": tagged}
+
+    def _keyword_names(self, schema: Any, place: str) -> Any:
+        """Tags the description of each parameter that is named like a keyword, at any depth.
+
+        A template may show no description there, so an ordinary parameter serves as the control.
+        """
+        if not isinstance(schema, dict):
+            return schema
+        if "items" in schema:
+            schema = schema | {"items": self._keyword_names(schema["items"], place)}
+        if not isinstance(properties := schema.get("properties"), dict):
+            return schema
+        tagged = {name: self._keyword_names(it, place) for name, it in properties.items()}
+        if names := [it for it in tagged if it in KEYWORDS and isinstance(tagged[it], dict)]:
+            control = self._tag(place)
+            self._controls[control] = control
+            tagged[f"control{len(self._places)}"] = {"type": "string", "description": control}
+            for name in names:
+                self._controls[tag := self._tag(place)] = control
+                tagged[name] = tagged[name] | {"description": tag}
+        return schema | {"properties": tagged}

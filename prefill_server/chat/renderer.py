@@ -56,9 +56,9 @@ class Renderer:
         budget = _CpuBudget(len(conversation.messages))
         messages = [_template_view(message, budget) for message in conversation.messages]
         continued = _mark_end(messages[-1]) if ending == pb.CHAT_ENDING_CONTINUE else None
-        context = {"documents": None, **self._special_tokens, **variables} | {
+        context = {"documents": None, **self._special_tokens, **_metered(variables, budget)} | {
             "messages": messages,
-            "tools": conversation.tools,
+            "tools": _metered(conversation.tools, budget),
             "add_generation_prompt": ending == pb.CHAT_ENDING_UNSPECIFIED,
         }
         pieces, size = [], 0
@@ -103,6 +103,17 @@ class _MeteredDict(dict[str, Any]):
         self._budget.charge()
         return super().get(key, default)
 
+    def items(self) -> Any:
+        self._budget.charge()
+        return super().items()
+
+
+def _metered(value: Any, budget: _CpuBudget) -> Any:
+    """A copy of a JSON value. Templates walk schemas, some in exponential time."""
+    if isinstance(value, dict):
+        return _MeteredDict({key: _metered(it, budget) for key, it in value.items()}, budget)
+    return [_metered(it, budget) for it in value] if isinstance(value, list) else value
+
 
 def _template_view(message: TemplateMessage, budget: _CpuBudget) -> TemplateMessage:
     """A copy of the message as transformers would show it to the template."""
@@ -112,7 +123,7 @@ def _template_view(message: TemplateMessage, budget: _CpuBudget) -> TemplateMess
     if isinstance(parts := message["content"], list):
         view["content"] = [it | {"image": "<bytes>"} if "image" in it else dict(it) for it in parts]
     if "tool_calls" in message:
-        view["tool_calls"] = [_MeteredDict(call, budget) for call in message["tool_calls"]]
+        view["tool_calls"] = _metered(message["tool_calls"], budget)
     return view
 
 

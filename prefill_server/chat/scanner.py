@@ -72,6 +72,11 @@ class Scanner:
             word += self.take(1)
         return word
 
+    def take_match(self, pattern: re.Pattern[str]) -> str:
+        """Consumes what `pattern` matches of the text that has already come."""
+        found = pattern.match(self._buffer, self._position)
+        return self.take(len(found[0])) if found else ""
+
     def take(self, count: int) -> str:
         text = self._buffer[self._position : self._position + count]
         self._pass_on(text, self.taken.append)

@@ -12,7 +12,12 @@ from kvrelay.v1 import info_pb2 as info
 from prefill_server.generation import GenerateHandler
 from prefill_server.grpc_api.embed import embed
 from prefill_server.input import validation
-from prefill_server.input.prompt import PromptProcessor, TokenLimit, preprocessing_cost
+from prefill_server.input.prompt import (
+    PromptProcessor,
+    SessionHistory,
+    TokenLimit,
+    preprocessing_cost,
+)
 
 DEFAULT_SESSION_TTL_MS = 300_000
 MAX_TOKENIZED = TokenLimit(1 << 19, "the tokenizer's buffer")  # unless the context is longer
@@ -97,7 +102,7 @@ class InferenceService:
                 raise invalid_field("one of prompt and chat is required")
             limit = max(self.inputs.limit, MAX_TOKENIZED)
             prompt = self.inputs.encode(
-                message, earlier=(), add_special_tokens=special, limit=limit
+                message, history=SessionHistory(), add_special_tokens=special, limit=limit
             )
             return pb.TokenizeResponse(token_ids=prompt.token_ids)
 

@@ -23,6 +23,7 @@ T = TypeVar("T")
 # The tokenizer takes over 100 bytes of memory for each byte of text. So text that is too long for
 # the context is refused by its size, or else by counting its tokens a slice at a time.
 MAX_BYTES_PER_TOKEN = 8
+MAX_BYTES_PER_TOKEN_PAST_CONTEXT = 3  # for `Tokenize`, which takes more tokens than the context
 TEXT_ALLOWANCE_BYTES = 1 << 20
 UNRENDERED_ALLOWANCE_BYTES = 3 << 20  # for what a template leaves out, such as earlier reasoning
 MAX_UNCOUNTED_BYTES = 256 << 10
@@ -49,6 +50,7 @@ class SessionHistory:
 
     tokens: Sequence[int] = ()
     turns: Sequence[TemplateMessage] = ()
+    text_bytes: int = 0  # in `turns`
 
 
 @dataclass(frozen=True)
@@ -113,7 +115,7 @@ class PromptProcessor:
         else:
             new = self.encode(
                 message,
-                earlier=history.turns,
+                history=history,
                 add_special_tokens=special and not history.tokens,
                 limit=self.limit,
             )
@@ -133,18 +135,21 @@ class PromptProcessor:
         self,
         message: Any,
         *,
-        earlier: Sequence[TemplateMessage],
+        history: SessionHistory,
         add_special_tokens: bool,
         limit: TokenLimit,
     ) -> Prompt:
         """Refuses a long text that is over `limit`. The caller checks the exact count."""
         name, text, images = message.WhichOneof("input"), message.prompt, []
-        max_bytes = MAX_BYTES_PER_TOKEN * limit.tokens + TEXT_ALLOWANCE_BYTES
+        max_bytes = TEXT_ALLOWANCE_BYTES + max(
+            MAX_BYTES_PER_TOKEN * self.limit.tokens, MAX_BYTES_PER_TOKEN_PAST_CONTEXT * limit.tokens
+        )
         if name == "chat":
-            validation.check_chat(message.chat)
-            if (size := _text_bytes(message.chat)) > max_bytes + UNRENDERED_ALLOWANCE_BYTES:
+            validation.check_chat(message.chat, earlier_messages=len(history.turns))
+            size = history.text_bytes + text_bytes(message.chat)
+            if size > max_bytes + UNRENDERED_ALLOWANCE_BYTES:
                 raise limit.too_long(f"chat has {size} bytes")
-            turns = [*earlier, *template_messages(message.chat)]
+            turns = [*history.turns, *template_messages(message.chat)]
             self.images.check_count(len(images := images_in(turns)))
             text = self.chat_template.render(message.chat, turns)
         if len(text) > max_bytes:
@@ -180,13 +185,17 @@ class PromptProcessor:
 
 
 def preprocessing_cost(*messages: Any) -> float:
-    """The cost of preprocessing the messages, in bytes of text. Even a tiny image is slow."""
+    """The cost of preprocessing the messages, in bytes of text.
+
+    Even a tiny image is slow, and so can be a tiny schema or variable that the template walks.
+    """
     if (size := sum(message.ByteSize() for message in messages)) > MAX_INLINE_BYTES:
         return float(size)
     turns = (turn for message in messages for turn in message.chat.messages)
     has_image = any(part.HasField("image") for turn in turns for part in turn.parts)
-    return math.inf if has_image else size
+    has_json = any(it.chat.tools or it.chat.template_kwargs not in ("", "{}") for it in messages)
+    return math.inf if has_image or has_json else size
 
 
-def _text_bytes(chat: pb.Chat) -> int:
+def text_bytes(chat: pb.Chat) -> int:
     return chat.ByteSize() - sum(len(part.image) for turn in chat.messages for part in turn.parts)

@@ -52,9 +52,9 @@ def max_count(field: str, count: int, limit: int) -> Rule:
     return field, count > limit, f"at most {limit:,}, not {count:,}"
 
 
-def check_chat(chat: pb.Chat) -> None:
+def check_chat(chat: pb.Chat, earlier_messages: int) -> None:
     """Counts a chat's lists and the JSON in it, before anything is built from them."""
-    enforce([max_count("chat.messages", len(chat.messages), MAX_MESSAGES)])
+    enforce([max_count("chat.messages", earlier_messages + len(chat.messages), MAX_MESSAGES)])
     enforce([max_count("chat.tools", len(chat.tools), MAX_TOOLS)])
     parts = sum(len(it.parts) + len(it.tool_calls) for it in chat.messages)
     enforce([max_count("a chat's content parts and tool calls", parts, MAX_PARTS)])

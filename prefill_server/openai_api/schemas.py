@@ -263,6 +263,7 @@ class Message(RequestModel):
     tool_call_id: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
+    refusal: str = ""
 
     @model_validator(mode="after")
     def _check_user_content(self) -> Self:
@@ -303,6 +304,7 @@ class ChatBody(GenerationBody, Conversation):
         *GenerationBody.unsupported,
         "audio",
         "chat_template",
+        "documents",
         "echo",
         "function_call",
         "functions",
@@ -325,7 +327,7 @@ class EmbeddingBody(Body):
 
 
 class TokenizeBody(Body, Conversation):
-    unsupported = ("chat_template",)
+    unsupported = ("chat_template", "documents")
     prompt: str | None = None
     messages: Messages = []
     add_special_tokens: bool = True

@@ -89,6 +89,8 @@ def _write_message(message: schemas.Message, result: pb.ChatMessage) -> None:
             result.parts.add(image=data_url.decode(url))
         else:
             result.parts.add(text=part.text or part.refusal)
+    if message.refusal:
+        result.parts.add(text=message.refusal)
     for call in message.tool_calls:
         arguments = _json(call.function.arguments)
         result.tool_calls.add(id=call.id, name=call.function.name, arguments=arguments)

@@ -15,7 +15,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 import kvrelay
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
-from tests.e2e.servers import all_ready, assert_pools_empty, wait_for
+from tests.e2e.servers import all_ready, assert_pools_empty, fails, wait_for
 from tests.models import BOS, true_logits
 
 ASK = [{"role": "user", "content": "Is the light on in the hall, or not?"}]
@@ -181,6 +181,23 @@ def test_sglang_s_and_llama_cpp_s_constraints_are_enforced(cluster, constraint):
     assert chat["message"]["content"] == text["text"] == "42"
 
 
+def test_an_earlier_refusal_reaches_the_prompt(cluster):
+    messages = [*ASK, {"role": "assistant", "content": None, "refusal": "I will not."}, *ASK]
+    tokens = cluster.post("/tokenize", {"messages": messages})[1]["tokens"]
+    assert "I will not." in cluster.post("/detokenize", {"tokens": tokens})[1]["prompt"]
+
+
+def test_a_session_s_earlier_turns_count_towards_a_chat_s_size(cluster):
+    chat = {"messages": [{"role": "user", "content": "a", "reasoning": "x" * 3_000_000}]}
+    session = cluster.prefill.call(InferenceServiceStub, "OpenSession", pb.OpenSessionRequest())
+    fields = {"chat": chat, "session_id": session.session_id, "sampling": {"max_tokens": 1}}
+    cluster.grpc.complete(**fields)
+    with fails("INVALID_ARGUMENT", "TOO_LONG", "chat has 6000"):
+        cluster.grpc.complete(**fields)
+    closing = pb.CloseSessionRequest(session_id=session.session_id)
+    cluster.prefill.call(InferenceServiceStub, "CloseSession", closing)
+
+
 def test_a_long_request_and_a_long_response_arrive_whole(cluster):
     text = "a é😀" * 40_000
     tokens = cluster.post("/tokenize", {"prompt": text, "add_special_tokens": False})[1]["tokens"]
@@ -307,6 +324,9 @@ def test_embeddings_models_and_tokens(cluster):
             )
         ),
         (TEXT, {"prompt": "a", "regex": "a", "ebnf": 'root ::= "a"'}, 400, "set only one of"),
+        (TEXT, {"prompt": "a", "json_schema": {"enum": [[2**53 + 1]]}}, 400, "beyond 2^53"),
+        (CHAT, {"messages": ASK, "documents": [{"text": "a"}]}, 400, "documents is not supported"),
+        pytest.param("/tokenize", {"prompt": "=" * (3 << 20)}, 400, "characters", id="3 MiB"),
         (CHAT, {}, 400, "messages: Field required"),
         (CHAT, {"messages": []}, 400, "at least one message"),
         (

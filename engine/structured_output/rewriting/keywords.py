@@ -13,9 +13,20 @@ from engine.structured_output.rewriting.patterns import (
     split_lookaheads,
 )
 
+MAX_EXACT_INTEGER = 2**53
 MAX_UNIQUE_VALUES = 5  # Five values make 326 arrays.
 # With these, or with a part that is unknown, the value decides which properties are evaluated.
 CONDITIONAL = {"anyOf", "oneOf", "if", "dependentSchemas", "$dynamicRef", "$recursiveRef", ""}
+
+
+def refuse_rounded_constants(schema: Schema, node: Node) -> None:
+    """llguidance holds a number as a double, and would silently force the nearest one."""
+    values = [schema.get("const"), schema.get("enum")]
+    for value in values:  # The list grows by the items of arrays and objects.
+        if isinstance(value, (list, dict)):
+            values += value.values() if isinstance(value, dict) else value
+        elif type(value) is int and abs(value) > MAX_EXACT_INTEGER:
+            raise ValueError("const and enum cannot hold an integer beyond 2^53: make it a string")
 
 
 def drop_annotations(schema: Schema, node: Node) -> None:
@@ -145,6 +156,7 @@ def _require(schema: Schema, condition: Any) -> None:
 
 
 REWRITES = (
+    refuse_rounded_constants,
     drop_annotations,
     rewrite_not,
     rewrite_property_names,

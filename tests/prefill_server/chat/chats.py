@@ -29,6 +29,11 @@ AWKWARD_TOOL = {
     "name": "moon_phase",
     "parameters": json.dumps({"properties": {"zone": {"type": ["string", "null"]}, "year": {}}}),
 }
+ZONE = {"type": "object", "properties": {"WordZone": {"type": "string"}}}
+INDIRECT_SCHEMAS = {
+    "a schema behind a $ref": {"$ref": "#/$defs/A", "$defs": {"A": ZONE}},
+    "a union of schemas": {"anyOf": [ZONE, {"type": "object", "properties": {}}]},
+}
 
 
 def say(role, word):
@@ -85,6 +90,10 @@ WITH_TOOLS = {
 CONVERSATIONS = {
     **{name: {"messages": it} for name, it in WITHOUT_TOOLS.items()},
     **{name: {"messages": it, "tools": [TIDES]} for name, it in WITH_TOOLS.items()},
+    **{
+        name: {"messages": [USER], "tools": [{"name": "moon_phase", "parameters": json.dumps(it)}]}
+        for name, it in INDIRECT_SCHEMAS.items()
+    },
     "an awkward schema": {"messages": [SYSTEM, USER], "tools": [TIDES, AWKWARD_TOOL]},
 }
 

@@ -262,3 +262,29 @@ def test_the_flag_overrides_the_format_but_keeps_the_templates_variant(chat_temp
 def test_a_bad_conversation_is_refused_by_name(chat_template, chat, words):
     with pytest.raises(RequestFailure, match=words):
         render(chat_template(TEMPLATE), messages=ASK, **chat)
+
+
+def with_tool(template, schema):
+    return render(template, messages=ASK, tools=[{"name": "f", "parameters": json.dumps(schema)}])
+
+
+def test_a_parameter_named_like_a_keyword_reaches_the_prompt(chat_template):
+    skips_type = (
+        "{% for tool in tools or [] %}Own: {{ tool.function.name }} {{ tool.function.description }}"
+        "{% for name, it in tool.function.parameters.properties.items() if name != 'type' %}"
+        " {{ name }} {{ it.description }}{% endfor %}{% endfor %}"
+    )
+    template, described = chat_template(skips_type + turns()), {"description": "WordKind"}
+    assert "Own: f" in with_tool(template, {"properties": {"title": described}})
+    assert "WordKind" in with_tool(template, {"properties": {"type": described}})
+
+
+def test_walking_a_schema_counts_towards_the_render_time(chat_template, monkeypatch):
+    template = chat_template(
+        "{% macro walk(it) %}{% if it %}{% set _ = walk(it.inner) ~ walk(it.inner) %}{% endif %}"
+        "{% endmacro %}{% for tool in tools or [] %}{{ tool | tojson }}"
+        "{{ walk(tool.function.parameters) }}{% endfor %}" + turns()
+    )
+    monkeypatch.setattr(renderer, "MAX_RENDER_S", 0.05)
+    with pytest.raises(RequestFailure, match="takes over"):
+        with_tool(template, json.loads('{"inner":' * 40 + "{}" + "}" * 40))
