@@ -74,7 +74,8 @@ class GrammarWorker:
         try:
             if kind == "one_of":  # As one terminal, there can be any number of them.
                 options = (json.dumps(option, ensure_ascii=False) for option in json.loads(text))
-                return f"start: OPTION\nOPTION: {' | '.join(options)}"
+                rule = " | ".join(options).replace("\x7f", r"\u007f")  # Lark needs DEL escaped.
+                return f"start: OPTION\nOPTION: {rule}"
             if kind == "json_schema":
                 schema = json.dumps(rewrite_schema(json.loads(text)))
                 return LLMatcher.grammar_from_json_schema(schema, JSON_STYLE)  # type: ignore[arg-type]

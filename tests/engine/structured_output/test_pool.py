@@ -97,6 +97,14 @@ async def test_a_long_json_answer_is_replayed(pool, sandbox):
     masks.close()
 
 
+async def test_an_option_may_hold_any_ascii_character(pool, sandbox):
+    option = bytes(range(1, 128)).decode()
+    masks = pool.compile(await sandbox.translate("one_of", json.dumps([option]))).result()()
+    update(masks, (matcher := GrammarMatcher(), option)).result()
+    assert allowed(matcher) == "</s>"
+    masks.close()
+
+
 def test_an_output_that_breaks_the_grammar_fails_alone(pool):
     grammar = pool.compile(PAIRS).result()
     wrong, right = grammar(), grammar()
