@@ -67,7 +67,6 @@ class Frontend:
     tokenizer: Tokenizer
     vision: "Vision | None"
     grammar_sandbox: GrammarSandbox
-    why_no_grammars: str  # empty if the model can follow a grammar
 
 
 class PrefillServer:
@@ -197,7 +196,6 @@ class PrefillServer:
             grammars=GrammarLoader(
                 engine=core.engine,
                 sandbox=frontend.grammar_sandbox,
-                why_unsupported=frontend.why_no_grammars,
             ),
             defaults=sampling_defaults(model.generation_config if from_model else {}),
             eos_token_ids=model.eos_token_ids,

@@ -88,7 +88,6 @@ async def build_prefill(
         tokenizer=tokenizer,
         vision=model.vision,
         grammar_sandbox=resources.grammar_sandbox,
-        why_no_grammars=resources.grammar_sandbox.why_unsupported,
     )
     dialer = Dialer(server)
     peers = Peers(

@@ -33,8 +33,8 @@ class ChatTemplate:
         probe = partial(Prober, self._renderer, prefers_parts=tokenizer.content_as_parts)
         plain, with_tools = probe(with_tools=False), probe(with_tools=True)
         self.error = with_tools.error and plain.error
-        self._all_native = replace(next(_attempts(plain.capabilities)), tools=True, calls=True)
         self._without_tools = list(_attempts(plain.capabilities))
+        self._all_native = replace(self._without_tools[0], tools=True, calls=True)
         self._with_tools = [] if with_tools.error else list(_attempts(with_tools.capabilities))
         self.tool_format = _choose_tool_format(
             tool_call_parser, prober=plain if with_tools.error else with_tools

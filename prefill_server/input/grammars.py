@@ -24,7 +24,6 @@ class CompiledGrammar:
 class GrammarLoader:
     engine: EngineClient
     sandbox: GrammarSandbox
-    why_unsupported: str  # empty if the model can follow a grammar
 
     async def load(self, message: pb.GenerateRequest, chat_grammar: str) -> CompiledGrammar | None:
         """`chat_grammar`, which covers tool calls and reasoning, replaces the request's own."""
@@ -52,7 +51,7 @@ class GrammarLoader:
             raise
 
     async def _compile(self, kind: Kind, text: str, *, field: str) -> CompiledGrammar:
-        if why := self.why_unsupported:
+        if why := self.sandbox.why_unsupported:
             raise RequestFailure(errors.ERROR_REASON_UNSUPPORTED_FIELD, f"{field}: {why}")
         try:
             grammar = await self.sandbox.translate(kind, text)

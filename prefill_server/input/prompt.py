@@ -123,12 +123,13 @@ class PromptProcessor:
             name == "prompt" and not message.prompt
         ):
             raise invalid_field(f"{name} is empty")
-        if name != "token_ids" and (highest := max(new.token_ids, default=0)) >= self.vocab_size:
+        if name == "token_ids":
+            self.check_ids(name, new.token_ids)
+        elif (highest := max(new.token_ids, default=0)) >= self.vocab_size:
             raise invalid_field(
                 f"{name} has {self.tokenizer.names([highest])[0]!r}, which the tokenizer knows as "
                 f"token {highest}, but the model has no embedding for it"
             )
-        self.check_ids(name, new.token_ids)
         return Prompt(tokens, prompt_images=new.prompt_images, adapter=adapter)
 
     def encode(

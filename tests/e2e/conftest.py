@@ -1,6 +1,7 @@
 import pytest
 
-from tests.e2e.servers import launcher
+import kvrelay
+from tests.e2e.servers import assert_pools_empty, launcher
 
 
 @pytest.fixture
@@ -13,3 +14,11 @@ def start(tmp_path):
 def start_shared(tmp_path_factory):
     with launcher(tmp_path_factory.mktemp("servers")) as start:
         yield start
+
+
+@pytest.fixture
+def client(pair):
+    """A client of the module's own `pair`: a prefill server and its decode node."""
+    with kvrelay.Client(pair[0].address) as client:
+        yield client
+    assert_pools_empty(*pair)

@@ -5,8 +5,7 @@ import re
 
 import pytest
 
-import kvrelay
-from tests.e2e.servers import all_ready, assert_pools_empty, seen_usable, wait_for
+from tests.e2e.servers import all_ready, seen_usable, wait_for
 from tests.models import byte_tokenizer, save_model
 
 AMBIGUOUS = 'start: e\ne: e "+" e | e "*" e | /[0-9]/'
@@ -26,13 +25,6 @@ def pair(start_shared, tmp_path_factory):
     all_ready(node, prefill)
     wait_for(seen_usable(prefill, node))
     return prefill, node
-
-
-@pytest.fixture
-def client(pair):
-    with kvrelay.Client(pair[0].address) as client:
-        yield client
-    assert_pools_empty(*pair)
 
 
 def test_a_zod_optional_works_in_a_schema_and_in_a_tool(pair):

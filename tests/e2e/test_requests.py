@@ -41,13 +41,6 @@ def pair(start_shared, tiny):
 
 
 @pytest.fixture
-def client(pair):
-    with kvrelay.Client(pair[0].address) as client:
-        yield client
-    assert_pools_empty(*pair)
-
-
-@pytest.fixture
 def channel(pair):
     with grpc.insecure_channel(pair[0].address, [("grpc.enable_http_proxy", 0)]) as channel:
         yield channel

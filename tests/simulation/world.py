@@ -38,7 +38,7 @@ TOKENIZER = SimpleNamespace(
     special={},
     decode=lambda tokens, **_: "".join(f"{token} " for token in tokens),
 )
-FRONTEND = Frontend(tokenizer=TOKENIZER, vision=None, grammar_sandbox=None, why_no_grammars="")
+FRONTEND = Frontend(tokenizer=TOKENIZER, vision=None, grammar_sandbox=None)
 TELEMETRY = Telemetry(ServerSettings(), "prefill")
 # All that may end a request while its prefill server and one decode node come to no harm.
 OWN_ENDINGS = {"finished", "cancelled", "ABORTED", "TIMED_OUT", "QUEUE_FULL", "READER_TOO_SLOW"}
