@@ -72,7 +72,7 @@ class EngineSettings:
     max_stall_tokens: int | None = setting(
         None,
         "Maximum prefill tokens in a step that also decodes. Lower favours ITL, higher TTFT. "
-        "Default: 48 on a CPU, 2048 on a GPU.",
+        "Default: whatever keeps --target-itl; without one, 48 on a CPU and 2048 on a GPU.",
         min=1,
     )
     gpu_memory_utilization: float = setting(
@@ -153,10 +153,25 @@ class PrefillSettings:
     balancer: Literal["weighted", "round-robin"] = setting(
         "weighted", "How a decode node is picked."
     )
-    split: Literal["always", "auto"] = setting(
+    split: Literal["always", "auto", "elastic"] = setting(
         "always",
         "When to decode on a decode node. auto decodes here if the prompt is short or cached "
-        "and this server is idle.",
+        "and this server is idle. elastic lets each role take the other's work to meet the "
+        "latency targets.",
+    )
+    target_ttft: float | None = setting(
+        None,
+        "Time to first token that --split elastic aims for, in seconds. Default: derived from "
+        "measured step times.",
+        min=0,
+        min_open=True,
+    )
+    target_itl: float | None = setting(
+        None,
+        "Inter-token latency to keep, in seconds. It sizes prefill chunks, on a local server too. "
+        "Default: with --split elastic, derived from measured step times; otherwise none.",
+        min=0,
+        min_open=True,
     )
     split_min_tokens: int = setting(
         256, "With --split auto, split a prompt with at least this many uncached tokens.", min=1
@@ -196,6 +211,15 @@ class PrefillSettings:
         "deepseek_v3",
         "deepseek_v31",
     ] = setting("auto", "The model's tool call format. auto detects it from the chat template.")
+
+    @property
+    def is_elastic(self) -> bool:
+        return self.split == "elastic" and not self.local_only
+
+    @property
+    def falls_back(self) -> bool:
+        """Whether a request that no decode node takes is decoded here."""
+        return self.fallback or self.is_elastic
 
 
 @dataclass(frozen=True)

@@ -44,9 +44,12 @@ class Admission:
             request_id=request.request_id,
             notify=post,
         )
-        self._receive = messages.Receive(job_id, _job_input(request, arrived_at))
+        job_input = _job_input(request, arrived_at)
+        self._command: messages.JobCommand = messages.Receive(job_id, job_input)
+        if request.prefill_on_node:
+            self._command = messages.Adopt(job_id, job_input, request.priority)
         self._reserved: messages.Reserved | None = None
-        self._asking = self._ask_again = False  # The engine takes one `Receive` of a job at a time.
+        self._asking = self._ask_again = False  # The engine takes one of these commands at a time.
         self._wait_until = math.inf
 
     def ask(self) -> None:
@@ -55,7 +58,7 @@ class Admission:
         if self._queue.has_older(self._waiter) and not self._request.probe:
             self._post(messages.NoRoom())
         else:
-            self._node.engine.send(self._receive)
+            self._node.engine.send(self._command)
 
     def ask_again(self) -> None:
         if self._asking:
@@ -110,4 +113,5 @@ def _job_input(request: pb.Allocate, arrived_at: float) -> messages.JobInput:
         arrived_at=arrived_at,
         beam_width=request.sampling.beam_width,
         retention=proto_convert.parse_retention(request.cache_retention, len(request.prompt)),
+        target_itl_s=request.target_itl_s or None,
     )

@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from common.errors import RequestFailure, invalid_field
+from common.latency.wire import load_message
 from common.observability.metrics import MetricsSnapshot
 from common.protocol import HEARTBEAT_INTERVAL_S, with_protocol
 from common.rpc import failures_as_status
@@ -93,7 +94,10 @@ class DecodeServer:
                         self._node.feeds[feed_id := request.feed_id] = feed
                         await context.write(pb.FollowResponse())
                     else:
-                        await context.write(await feed.take())
+                        message = await feed.take()
+                        if request.wants_load:
+                            message.load.CopyFrom(load_message(self._node.engine.load))
+                        await context.write(message)
         finally:
             if feed_id is not None:
                 self._node.feeds.pop(feed_id, None)
@@ -118,6 +122,7 @@ class DecodeServer:
             max_choices=config.max_num_seqs,
             logits_processors=node.model.logits_processors,
             paused=node.engine.paused,
+            load=load_message(node.engine.load),
         )
 
     async def PutAdapter(

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from common.errors import RequestFailure, invalid_field
+from common.latency.wire import load_message
 from common.observability.tracing import Span
 from decode_server.admission import Admission, node_full
 from decode_server.leases import Lease, Revoked, Tick
@@ -245,12 +246,17 @@ class StageHandler:
         request, config = self._request, self._node.engine.config
         if not lease.receivers.is_open(lease.epochs):
             raise RequestFailure(errors.ERROR_REASON_LEASE_LOST, "the data connection is closed")
+        is_split = not request.prefill_on_node
         tables = [
-            pb.BlockTable(index=it.choice, cached_blocks=it.cached_blocks, blocks=it.blocks)
+            pb.BlockTable(
+                index=it.choice,
+                cached_blocks=it.cached_blocks,
+                blocks=it.blocks if is_split else (),
+            )
             for it in reserved.tables
         ]
-        self._node.leases.grant(lease, [block for it in reserved.tables for block in it.blocks])
-        self._expected = "load_cache"
+        self._node.leases.grant(lease, [block for it in tables for block in it.blocks])
+        self._expected = "load_cache" if is_split else "generate"
         if not request.probe:
             cached = min(len(request.prompt), tables[0].cached_blocks * config.block_size)
             self._node.telemetry.prompt_tokens.inc(len(request.prompt))
@@ -262,7 +268,10 @@ class StageHandler:
             len(lease.blocks),
         )
         granted = pb.Lease(
-            tables=tables, regions=lease.receivers.regions, pool_blocks=config.num_blocks
+            tables=tables,
+            regions=lease.receivers.regions,
+            pool_blocks=config.num_blocks,
+            load=load_message(self._node.engine.load),
         )
         await self._send(pb.RelayResponse(lease=granted))
 
@@ -275,7 +284,7 @@ class StageHandler:
         run = messages.Run(
             lease.job_id,
             self._sampling,
-            outputs=outputs,
+            outputs=None if self._request.prefill_on_node else outputs,
             grammar_id=self._grammar_id,
             beam_totals=[choice.beam_total for choice in message.choices],
             probe=self._request.probe,

@@ -28,22 +28,32 @@ def check_allocate(node: NodeState, request: pb.Allocate) -> None:
         raise invalid_field(f"allocate needs a prompt, a choice and {links} epochs")
     if len(indices) < len(request.choices):
         raise invalid_field("allocate.choices has an index twice")
+    if request.prefill_on_node and request.images:
+        raise invalid_field("allocate.prefill_on_node cannot be set for a prompt with images")
+    if not 0 <= request.target_itl_s < math.inf:
+        raise invalid_field("allocate.target_itl_s must be finite, and not negative")
     _check_sampling(node.model, request)
     _check_size(node.model, request)
 
 
 def check_generate(node: NodeState, allocate: pb.Allocate, generate: pb.Generate) -> None:
-    earlier, sampling = [list(it.token_ids) for it in allocate.choices], allocate.sampling
     outputs = {choice.index: list(choice.token_ids) for choice in generate.choices}
-    if not 0 < len(outputs) <= max(len(earlier), sampling.beam_width) or not all(
-        0 < len(output) < sampling.max_tokens and output[:-1] in earlier
-        for output in outputs.values()
-    ):
-        raise invalid_field("generate.choices must add one token, and stay under max_tokens")
-    if not all(0 <= output[-1] < node.model.vocab_size for output in outputs.values()):
-        raise invalid_field("generate.choices has a token outside the vocabulary")
+    if not allocate.prefill_on_node:
+        _check_first_tokens(node.model, allocate, list(outputs.values()))
+    elif generate.choices != allocate.choices:
+        raise invalid_field("generate.choices must be those of allocate, with prefill_on_node")
     if generate.feed_id not in node.feeds or len(generate.tags) != len(outputs):
         raise invalid_field("generate needs an open feed, and a tag for each choice")
+
+
+def _check_first_tokens(model: ModelInfo, allocate: pb.Allocate, outputs: list[list[int]]) -> None:
+    earlier, sampling = [list(it.token_ids) for it in allocate.choices], allocate.sampling
+    if not 0 < len(outputs) <= max(len(earlier), sampling.beam_width) or not all(
+        0 < len(output) < sampling.max_tokens and output[:-1] in earlier for output in outputs
+    ):
+        raise invalid_field("generate.choices must add one token, and stay under max_tokens")
+    if not all(0 <= output[-1] < model.vocab_size for output in outputs):
+        raise invalid_field("generate.choices has a token outside the vocabulary")
 
 
 def _check_sampling(model: ModelInfo, request: pb.Allocate) -> None:

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import itertools
-from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any
 
 from common.errors import RequestFailure
+from common.latency.costs import StepCosts, Work
+from common.latency.load import EngineLoad
 from common.observability.metrics import MetricsSnapshot
 from engine import control
 from engine.config import SchedulerConfig
@@ -37,7 +39,9 @@ class EngineClient:
         *,
         step_timeout_s: float,
         report_crash: Callable[[str], None],
+        costs: StepCosts | None = None,
     ) -> None:
+        """`costs` stand until the engine's first output."""
         self._loop = asyncio.get_running_loop()
         self.config, self.stats = config, EngineStats()
         self.step_events, self.cache_events = EventStream[StepStats](), EventStream[CacheEvent]()
@@ -48,6 +52,16 @@ class EngineClient:
         self._ids = itertools.count()
         self._listeners: dict[int, Listener] = {}  # by job id
         self._replies: dict[int, asyncio.Future[Reply]] = {}  # by call id
+        self._reported_load = EngineLoad(
+            costs=costs or StepCosts(),
+            work=Work(),
+            free_tokens=config.num_blocks * config.block_size,
+            free_sequences=config.max_num_seqs,
+            token_budget=config.token_budget,
+        )
+        self._commands_sent, self._unreported_work = 0, Work()
+        self._unreported: deque[tuple[int, Work]] = deque()  # by the command's number
+        self._cached_keys: set[bytes] = set()
         self._watchdog = StepWatchdog()
         self._submit = start_engine(self._post, self._watchdog)
         self._check_watchdog()
@@ -68,6 +82,16 @@ class EngineClient:
     def open_jobs(self) -> int:
         return len(self._listeners)
 
+    @property
+    def load(self) -> EngineLoad:
+        """Up to date even during a long step: it counts the commands that wait for its end."""
+        return self._reported_load.plus(self._unreported_work)
+
+    def cached_tokens(self, keys: Iterable[bytes]) -> int:
+        """How much of the prompt with these block keys was cached at the engine's last output."""
+        cached = itertools.takewhile(self._cached_keys.__contains__, keys)
+        return sum(1 for _ in cached) * self.config.block_size
+
     def open_job(self, listener: Listener) -> int:
         """Returns a new job id. The job's events go to `listener` until it is released."""
         job_id = next(self._ids)
@@ -76,7 +100,12 @@ class EngineClient:
             listener(Failed(self.died.result()))
         return job_id
 
-    def send(self, command: JobCommand) -> None:
+    def send(self, command: JobCommand, adds: Work | None = None) -> None:
+        """`load` counts `adds` until the engine has handled the command."""
+        self._commands_sent += 1
+        if adds:
+            self._unreported.append((self._commands_sent, adds))
+            self._unreported_work = self._unreported_work.plus(adds)
         self._submit(command)
 
     def release(self, job_id: int) -> None:
@@ -197,10 +226,14 @@ class EngineClient:
 
     def _deliver(self, output: EngineOutput) -> None:
         self.stats = output.stats or self.stats
+        self._reported_load = output.load or self._reported_load
+        while self._unreported and self._unreported[0][0] <= self.stats.job_commands:
+            self._unreported_work = self._unreported_work.minus(self._unreported.popleft()[1])
         if output.step:
             self.last_step_at = self._loop.time()
             self.step_events.publish(output.step)
         for cache_event in output.cache_events:
+            self._mirror(cache_event)
             self.cache_events.publish(cache_event)
         for job_id, event in output.events:
             if listener := self._listeners.get(job_id):
@@ -210,6 +243,14 @@ class EngineClient:
                 waiting.set_result(reply)
         if output.died:
             self.fail(output.died)
+
+    def _mirror(self, event: CacheEvent) -> None:
+        if event.change == "stored":
+            self._cached_keys.update(event.keys)
+        elif event.change == "removed":
+            self._cached_keys.difference_update(event.keys)
+        else:
+            self._cached_keys.clear()
 
     def _check_watchdog(self) -> None:
         if self._watchdog.check() >= self._step_timeout_s:

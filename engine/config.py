@@ -14,6 +14,7 @@ class SchedulerConfig:
     max_num_seqs: int  # at most `token_budget`, so that every sequence can decode in every step
     token_budget: int  # tokens in one step: --max-num-batched-tokens
     max_stall_tokens: int | None = None  # prompt tokens in a step that also decodes
+    default_stall_tokens: int | None = None  # the same, without that limit or an ITL target
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 
 from common.errors import RankLost
@@ -17,10 +17,11 @@ from engine.executor import Executor
 from engine.kv_cache.block_pool import CacheChange
 from engine.messages import JobCommand, Receive, Rejected
 from engine.output import CacheEvent, Emit, EngineOutput, EngineStats, StepStats
-from engine.plan import Chunk
+from engine.plan import Chunk, step_work
 from engine.resources import ResourceTable
 from engine.sampling.params import Grammar
 from engine.scheduler.scheduler import Scheduler
+from engine.step_timing.learner import CostLearner, Sample
 from engine.watchdog import StepWatchdog
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class Engine:
         compile_grammar: Callable[[str], Future[Grammar]],
         emit: Emit,
         watchdog: StepWatchdog,
+        calibration: Sequence[Sample] = (),
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._executor, self._emit, self._watchdog, self._clock = executor, emit, watchdog, clock
@@ -53,10 +55,12 @@ class Engine:
             compile_grammar=compile_grammar, parse_adapter=executor.parse_adapter, emit=emit
         )
         self._cache_changes: list[tuple[CacheChange, bytes]] = []
+        self._learner = CostLearner(calibration)
         self._scheduler = Scheduler(
             config,
             find_grammar=self._resources.grammar,
             on_cache_change=lambda change, key: self._cache_changes.append((change, key)),
+            step_costs=lambda: self._learner.costs,
         )
         self._commands: queue.SimpleQueue[QueuedCommand] = queue.SimpleQueue()
         self._calls: deque[control.BetweenSteps] = deque()
@@ -68,7 +72,7 @@ class Engine:
         self._replies: list[tuple[int, Reply]] = []
         self._cache_events: list[CacheEvent] = []
         self._handled_command = self._handled_receive = False
-        self._cache_event_count = 0
+        self._cache_event_count = self._job_commands = 0
 
     def start(self) -> Callable[[JobCommand | ControlCommand], None]:
         """Starts the thread, and returns the way to send it commands."""
@@ -110,7 +114,7 @@ class Engine:
         elif not isinstance(command, MasksReady):
             self._scheduler.pool.set_time(self._clock())
             self._scheduler.handle(command)
-            self._handled_command = True
+            self._handled_command, self._job_commands = True, self._job_commands + 1
             self._handled_receive |= isinstance(command, Receive)
 
     def _step(self) -> bool:
@@ -175,6 +179,7 @@ class Engine:
             waiting=len(self._scheduler.waiting),
             blocks_used=after.blocks_used,
         )
+        self._learner.observe(step_work(chunks), step.duration_s)
         self._step_began_at, self._stats_before_step = now, after
         self._publish(step)
 
@@ -188,6 +193,7 @@ class Engine:
             replies=self._replies,
             cache_events=self._cache_events,
             stats=self._stats(),
+            load=self._scheduler.load(),
             step=step,
         )
         self._replies, self._cache_events = [], []
@@ -199,6 +205,7 @@ class Engine:
             blocks_used=self._scheduler.pool.used,
             prompt_tokens_computed=self._scheduler.prompt_tokens_computed,
             tokens_generated=self._scheduler.tokens_generated,
+            job_commands=self._job_commands,
         )
 
     def _group_cache_changes(self) -> None:

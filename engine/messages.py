@@ -60,6 +60,7 @@ class JobInput:
     beam_width: int = 0
     retention: Sequence[Retention] = ()
     input_embeddings: Sequence[InputEmbeddings] = ()
+    target_itl_s: float | None = None  # The lowest among an engine's jobs sizes its prompt chunks.
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +98,15 @@ class Receive:
 
     job_id: int
     input: JobInput
+
+
+@dataclass(frozen=True, slots=True)
+class Adopt:
+    """Admits a prompt that another server has no time for. It never waits, like `Receive`."""
+
+    job_id: int
+    input: JobInput
+    priority: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,7 +163,9 @@ class Release:
     job_id: int
 
 
-JobCommand = Reserve | Receive | PinSession | UnpinSession | Load | Run | Park | Stop | Release
+JobCommand = (
+    Reserve | Receive | Adopt | PinSession | UnpinSession | Load | Run | Park | Stop | Release
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,7 +176,7 @@ class Reserved:
 
 @dataclass(frozen=True, slots=True)
 class NoRoom:
-    """Refuses a `Receive`."""
+    """Refuses a `Receive` or an `Adopt`."""
 
 
 @dataclass(frozen=True, slots=True)

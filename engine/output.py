@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from common.latency.load import EngineLoad
 from engine.control import Reply
 from engine.kv_cache.block_pool import CacheChange
 from engine.messages import Event
@@ -13,6 +14,7 @@ class EngineStats:
     blocks_used: int = 0
     prompt_tokens_computed: int = 0  # since the start
     tokens_generated: int = 0  # since the start
+    job_commands: int = 0  # handled since the start
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +41,7 @@ class EngineOutput:
     replies: Sequence[tuple[int, Reply]] = ()  # by call id
     cache_events: Sequence[CacheEvent] = ()
     stats: EngineStats | None = None
+    load: EngineLoad | None = None  # comes with `stats`
     step: StepStats | None = None  # of the step that has just completed
     died: str = ""  # the cause, if the engine has stopped for good
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from common.latency.costs import Work
 from engine.kv_cache.layout import BlockRuns
 from engine.messages import InputEmbeddings, PooledStates, PromptLogprobs
 from engine.sampling.params import GrammarMatcher, Logprobs, LogprobsParams, SamplingParams
@@ -89,6 +90,16 @@ class Chunk:
         """The rows whose logits or hidden states are used."""
         last = [len(self.tokens) - 1] if self.sample_requests else []
         return [*self.readout.rows, *last] if self.readout else last
+
+
+def step_work(chunks: list[Chunk]) -> Work:
+    """What the cost model knows of a step. Any chunk of one token counts as a decode."""
+    lengths = [chunk.start for chunk in chunks if len(chunk.tokens) == 1]
+    work = Work(streams=len(lengths), context_tokens=sum(lengths))
+    for chunk in chunks if len(lengths) < len(chunks) else ():
+        if len(chunk.tokens) > 1:
+            work = work.plus(Work.of_prompt(chunk.start, chunk.start + len(chunk.tokens)))
+    return work
 
 
 def block_runs(sources: "array[int]", targets: list[int]) -> BlockRuns:

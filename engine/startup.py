@@ -27,6 +27,8 @@ from engine.models.registry import BuiltModel, build_model
 from engine.plan import Chunk, SampleRequest
 from engine.sampling.logits_processors import load_processors
 from engine.sampling.params import SamplingParams
+from engine.step_timing.calibration import calibrate
+from engine.step_timing.learner import Sample
 from engine.worker import Worker
 
 if TYPE_CHECKING:
@@ -49,6 +51,7 @@ class LoadedModel:
     lora_targets: LoRATargets
     takes_virtual_tokens: bool
     vision: "Vision | None"
+    calibration: list[Sample]
 
 
 def load_model(
@@ -72,7 +75,6 @@ def load_model(
     tp_group = TPGroup(rank_info.shard, rank_info.rendezvous, cuda=device.type == "cuda")
     kernels = select_kernels(settings, device, dtype, threads)
     token_budget = settings.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET[device.type]
-    max_stall_tokens = settings.max_stall_tokens or DEFAULT_MAX_STALL_TOKENS[device.type]
     sequences = min(settings.max_num_seqs, token_budget)
 
     def new_worker(blocks: int) -> Worker:
@@ -106,6 +108,13 @@ def load_model(
         worker = new_worker(blocks := min(tp_group.all_gather_json(blocks)))
         worker.warm_up()
         _profile_run(worker, sequences=1, length=1)
+        calibration = calibrate(
+            worker,
+            max_tokens=token_budget,
+            max_sequences=sequences,
+            context_length=context_length,
+            on_all_ranks=tp_group.all_gather_json,
+        )
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the model does not fit {device}: {error}") from None
     except Exception as error:
@@ -134,7 +143,8 @@ def load_model(
             block_size=settings.block_size,
             max_num_seqs=sequences,
             token_budget=token_budget,
-            max_stall_tokens=max_stall_tokens,
+            max_stall_tokens=settings.max_stall_tokens,
+            default_stall_tokens=DEFAULT_MAX_STALL_TOKENS[device.type],
         ),
         kv_layout=worker.storage.layout,
         has_lm_head=model.has_lm_head,
@@ -164,6 +174,7 @@ def load_model(
         lora_targets=model.lora_targets,
         takes_virtual_tokens=model.takes_virtual_tokens,
         vision=vision,
+        calibration=calibration,
     )
 
 

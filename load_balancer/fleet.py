@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import grpc
 
 from common.addresses import Address
+from common.latency.wire import parse_load
 from common.pauses import PauseDetector
 from common.security.access import Dialer
 from kvrelay.v1 import decode_pb2 as pb
@@ -122,6 +123,7 @@ class Monitor:
         self.node.load = Load(
             other_requests=others, free_blocks=status.free_blocks, total_blocks=status.total_blocks
         )
+        self.node.note_load(parse_load(status.load))
         self.node.max_request_tokens = status.max_request_tokens
         self.node.max_choices, self.node.paused = status.max_choices, status.paused
         self.node.adapters = frozenset(status.adapters)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 
 from common.addresses import Address
+from common.latency.costs import Work
+from common.latency.load import EngineLoad
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Node:
     address: Address
     why_unusable: str = "it has not answered yet"  # empty while requests may go to it
     load: Load = Load()  # as last reported
+    reported_load: EngineLoad | None = None  # None from an older release
+    unreported: Work = field(default_factory=Work)  # sent to the node, and not yet answered
     own_requests: int = 0  # this server's requests on the node; counted here, so never stale
     max_request_tokens: int = 0  # 0 until the node has been usable once
     max_choices: int = 0  # 0 from a node that takes only plain requests of one choice
@@ -30,6 +34,13 @@ class Node:
     paused: bool = False
     overdue: int = 0  # lease requests that the node is late in answering
     credit: float = 0.0  # weighted round-robin state, owned by `policy.Rotation`
+
+    def note_load(self, load: EngineLoad | None) -> None:
+        self.reported_load = load
+
+    @property
+    def engine_load(self) -> EngineLoad | None:
+        return self.reported_load and self.reported_load.plus(self.unreported)
 
     @property
     def requests(self) -> int:

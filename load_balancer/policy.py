@@ -73,18 +73,26 @@ class Balancer:
     def pick(self, accept: Callable[[Node], bool], hints: Hints) -> tuple[Node, Why] | None:
         if (due := self._rotation.next(accept)) is None:
             return None
-        # Only a prefix of at least half the prompt saves enough to be worth an imbalance.
-        keys = hints.block_keys
-        long_prefixes = reversed(keys[(len(keys) - 1) // 2 :])
-        holder = next(filter(None, map(self._last_node.get, long_prefixes)), None)
+        if not self._weighted:
+            return due, "balanced"
+        holder = self.holder(hints)
         affinities: dict[Why, Node | None] = {
             "routing_key": self._last_node.get(hints.routing_key),
-            "prefix": holder,
+            "prefix": holder[0] if holder else None,
         }
         for why, node in affinities.items():
             if node and accept(node) and AFFINITY * idleness(node) >= idleness(due):
                 return node, why
         return due, "balanced"
+
+    def holder(self, hints: Hints) -> tuple[Node, int] | None:
+        """The node that was last sent a long prefix of the prompt, and how many blocks it had."""
+        keys = hints.block_keys
+        # Only a prefix of at least half the prompt saves enough to be worth an imbalance.
+        for blocks in range(len(keys), max(0, len(keys) - 1) // 2, -1):
+            if node := self._last_node.get(keys[blocks - 1]):
+                return node, blocks
+        return None
 
     def remember(self, node: Node, hints: Hints) -> None:
         """Records affinity to `node`. If its cache later evicts the prefix, all the KV is sent."""

@@ -38,12 +38,17 @@ async def _run_placement(
     request: Request, placement: Placement, *, router: Router, emit: SendUpdate, before_decode: Hook
 ) -> Placement | None:
     """Runs a placement to its end, and frees it. Returns the new one, if the request moved."""
+
+    async def after_prefill() -> None:
+        if not router.holds_first_token(request, placement):
+            await emit()
+
     try:
         with contextlib.closing(placement), router.failover.recovering(request, placement):
             await run_stages(
                 request,
                 placement,
-                after_prefill=emit,
+                after_prefill=after_prefill,
                 before_decode=before_decode,
                 start_guard=router.failover.start_guard,
             )
@@ -59,10 +64,12 @@ async def _run_placement(
 async def _stream(
     request: Request, placement: Placement, *, router: Router, emit: SendUpdate
 ) -> Placement | None:
-    """Relays tokens until the request finishes, or moves. Then it returns the new placement."""
+    """Relays tokens until the request finishes or leaves. Returns its new placement, if made."""
     while not request.output.finished:
         await emit()
         if router.should_move(request, placement) and (successor := await router.move(request)):
             return successor
+        if router.hands_off(request, placement):
+            break
         await placement.receive_tokens()
     return None

@@ -5,7 +5,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from common.latency.costs import Work
 from common.protocol import head_start_s
+from engine.kv_cache.block_pool import BlockHashes
 from engine.messages import CacheKeyExtras, InputEmbeddings, Retention
 from engine.sampling.params import SamplingParams
 from prefill_server.chat.tool_parser import ParserConfig
@@ -28,6 +30,7 @@ class Route:
     evictions: int = 0
     moves: int = 0
     reason: str = "unspecified"  # a `RouteReason`, in lower case and without its prefix
+    placement: str = "unspecified"  # a `RoutePlacement`, likewise
 
 
 @dataclass(eq=False, kw_only=True)
@@ -57,9 +60,27 @@ class Request:
     probe: bool = False
     faults: FaultHistory = field(default_factory=FaultHistory)
     stay_until: float = 0.0  # After a failed move, it does not try again before this time.
+    move_checked_at: int = 0  # its output's length when a kept stream last asked whether to move
+    leaves_this_server: bool = False  # It is being placed again, to give its engine to prompts.
     unread_s: int | None = None  # how long the message being written has waited for its client
     placement: "Placement | None" = None  # the latest
     route: Route = field(default_factory=Route)
+    _block_keys: Sequence[bytes] | None = None
+
+    def block_keys(self, block_size: int) -> Sequence[bytes]:
+        """The prefix cache's keys for the prompt."""
+        if self._block_keys is None:
+            self._block_keys = BlockHashes(self.cache_extras, block_size).of(self.prompt)
+        return self._block_keys
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + self.output.length
+
+    @property
+    def streams(self) -> Work:
+        """What it adds to each step of the engine that decodes it."""
+        return Work.of_streams(self.num_sequences, self.length)
 
     @property
     def num_sequences(self) -> int:

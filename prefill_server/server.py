@@ -1,5 +1,6 @@
 """The prefill role: its services, over one engine and a fleet of decode nodes."""
 
+import logging
 import secrets
 import socket
 from collections.abc import Mapping
@@ -9,6 +10,8 @@ from typing import TYPE_CHECKING
 import grpc
 
 from common.errors import StartupError
+from common.latency.costs import StepCosts
+from common.latency.targets import LONE_STREAM, Targets
 from common.observability.metrics import MetricsSnapshot
 from common.protocol import with_protocol
 from common.security.access import Dialer
@@ -35,6 +38,7 @@ from prefill_server.openai_api.routes import OpenAiRoutes
 from prefill_server.request_table import RequestTable
 from prefill_server.routing.connections import Connections
 from prefill_server.routing.context import RoutingContext
+from prefill_server.routing.elastic import ElasticRouting
 from prefill_server.routing.placement_metrics import PlacementMetrics
 from prefill_server.routing.probes import Probes
 from prefill_server.routing.router import Router
@@ -45,6 +49,8 @@ from serving.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from engine.models.vision import Vision
+
+log = logging.getLogger(__name__)
 
 # A stall must last this long to make the server unready, because prefill steps vary in length.
 UNREADY_AFTER_S = 10
@@ -77,12 +83,14 @@ class PrefillServer:
         self._needs_node = not (settings.local_only or settings.fallback)
         self._request_table = RequestTable(settings.max_requests, core.telemetry)
         watch_slow_readers(self._request_table, settings.slow_reader_timeout)
+        targets = _elastic_targets(settings, core.engine.load.costs)
         self._context = RoutingContext(
             engine=core.engine,
             ranks=core.ranks,
             vocab_size=core.model.vocab_size,
             fingerprint=with_protocol(core.model.fingerprint),
             checksums=settings.transfer_checksum,
+            target_itl_s=targets.itl_s if targets else settings.target_itl,
             telemetry=core.telemetry,
             metrics=PlacementMetrics(core.telemetry),
         )
@@ -91,6 +99,7 @@ class PrefillServer:
             core.ranks,
             fingerprint=self._context.fingerprint,
             required_lane=peers.required_lane,
+            follows_load=settings.is_elastic,
         )
         self._fleet = Fleet(peers.source, connections, peers.dialer)
         self.adapter_sync = AdapterSync(self._fleet, connections)
@@ -106,6 +115,9 @@ class PrefillServer:
                 connections=connections,
                 probes=self._probes,
                 adapter_sync=self.adapter_sync,
+                elastic=ElasticRouting(core.engine, self._fleet.nodes, targets)
+                if targets
+                else None,
             ),
             adapters=core.adapters,
             log_prompts=settings.log_prompts,
@@ -117,6 +129,8 @@ class PrefillServer:
             generation=generation,
             takes_images=bool(frontend.vision),
             nodes=self._fleet.nodes,
+            target_ttft_s=targets.ttft_s if targets else None,
+            target_itl_s=self._context.target_itl_s,
             why_not_ready=lambda: self.why_not_ready,
         )
         self.inference = InferenceService(
@@ -205,7 +219,28 @@ class PrefillServer:
                 limit=limit,
                 scheduler=model.scheduler,
                 nodes=self._fleet.nodes,
-                fallback=settings.fallback,
+                fallback=settings.falls_back,
                 is_adapter_pending=self.adapter_sync.is_pending,
             ),
         )
+
+
+def _elastic_targets(settings: PrefillSettings, costs: StepCosts) -> Targets | None:
+    """Logs the targets, and warns of any that can have no effect."""
+    ttft_s, itl_s = settings.target_ttft, settings.target_itl
+    if itl_s and (step_s := costs.step_s(LONE_STREAM)) > itl_s:
+        log.warning("--target-itl is below one decode step, which takes %.3g s here", step_s)
+    if not settings.is_elastic:
+        if ttft_s:
+            log.warning("--target-ttft has no effect: only --split elastic places requests by it")
+        return None
+    targets = Targets.derived(costs, ttft_s=ttft_s, itl_s=itl_s)
+    origins = ["given" if it else "derived from measured step times" for it in (ttft_s, itl_s)]
+    log.info(
+        "elastic placement: target TTFT %.3g s (%s), target ITL %.3g s (%s)",
+        targets.ttft_s,
+        origins[0],
+        targets.itl_s,
+        origins[1],
+    )
+    return targets

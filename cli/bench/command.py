@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
-from cli.bench.flags import POSITIVE, Counts, Several, parse_workload, workload_flags
-from cli.bench.workload import BenchRequest, Limits, Prompts, read_trace
+from cli.bench.flags import POSITIVE, Counts, Several, parse_trace, parse_workload, workload_flags
+from cli.bench.workload import BenchRequest, Limits, Prompts, sped_up
 from cli.config import keep_strongest
 from cli.flags import flag
 from cli.help import Subcommand
@@ -31,12 +31,6 @@ OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     topic="Load",
     type=Several(POSITIVE, "R,..."),
     help="Poisson arrivals a second. One run for each value.",
-)
-@flag(
-    "trace",
-    topic="Load",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="Replay all of this Mooncake JSONL file.",
 )
 @flag(
     "speed",
@@ -87,8 +81,8 @@ def bench(target: str, **values: Any) -> None:
     try:
         if "://" not in target:
             Address.parse(target)
-        if values["trace"]:
-            loads = [("speed", x, read_trace(values["trace"], x)) for x in values["speed"]]
+        if trace := parse_trace(values):
+            loads = [("speed", speed, sped_up(trace, speed)) for speed in values["speed"]]
         elif values["rate"]:
             loads = [("rate", rate, workload.jobs(rate)) for rate in values["rate"]]
         else:

@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from cli.bench.workload import MAX_TOKENS, Limits, Workload
-from cli.flags import Command, FiniteFloat, flag, parse
+from cli.bench.trace import read_trace
+from cli.bench.workload import MAX_TOKENS, BenchRequest, Limits, Workload
+from cli.flags import Command, FiniteFloat, flag, parse, source_of
 
 POSITIVE = FiniteFloat(min=0, min_open=True)
+FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
 class Several(click.ParamType):  # type: ignore[type-arg]
@@ -39,7 +43,9 @@ class Counts(Several):
         return range(ends[0], ends[1] + 1)
 
 
-def workload_flags(requests: int) -> Callable[[Command], Command]:
+def workload_flags(
+    *, requests: int, trace_requests: int | None = None
+) -> Callable[[Command], Command]:
     count, lengths = click.IntRange(min=1), Counts()
     shape = partial(flag, topic="Workload")
     flags = [
@@ -54,6 +60,29 @@ def workload_flags(requests: int) -> Callable[[Command], Command]:
         ),
         shape("prefixes", type=count, default=1, help="How many different prefixes there are."),
         shape("seed", type=int, default=0, help="Fixes the lengths and the arrival times."),
+        flag(
+            "trace",
+            topic="Trace",
+            type=FILE,
+            help="Take the requests from this file: Mooncake's JSONL, or Azure's CSV.",
+        ),
+        flag(
+            "trace_requests",
+            topic="Trace",
+            type=count,
+            default=trace_requests,
+            help="Use only this many of the trace's first requests.",
+        ),
+        *(
+            flag(
+                f"{part}_scale",
+                topic="Trace",
+                type=POSITIVE,
+                default=1.0,
+                help=f"Multiplies the trace's {part} lengths.",
+            )
+            for part in ("prompt", "output")
+        ),
         flag(
             "first_token_limit",
             topic="Latency limits",
@@ -84,3 +113,15 @@ def parse_workload(values: dict[str, Any]) -> tuple[Workload, Limits]:
     if workload.shared_prefix_tokens > min(workload.prompt_tokens):
         raise click.UsageError("--shared-prefix-tokens is more than --prompt-tokens.")
     return workload, Limits(ttft_s=values["first_token_limit"], itl_s=values["gap_limit"])
+
+
+def parse_trace(values: dict[str, Any]) -> list[BenchRequest]:
+    """Empty without --trace. Raises `ValueError` for a bad file."""
+    scales = {name: values[name] for name in ("prompt_scale", "output_scale")}
+    if values["trace"]:
+        return read_trace(values["trace"], limit=values["trace_requests"], **scales)
+    source = click.get_current_context().get_parameter_source
+    for name in ("trace_requests", *scales):
+        if source(name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{source_of(name)} needs --trace.")
+    return []

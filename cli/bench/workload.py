@@ -1,15 +1,10 @@
-"""The requests of a run and their arrival times: synthetic, or from a Mooncake trace."""
+"""The requests of a run, their arrival times and their latency limits."""
 
 import math
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
 
-from cli.lines import json_object, numbered_lines
-
-TRACE_BLOCK_TOKENS = 512  # tokens for each of a Mooncake trace's hash ids
 MAX_TOKENS = 10_000_000
 
 
@@ -80,39 +75,12 @@ class Prompts:
         return tokens[: job.prompt_tokens]
 
 
-def read_trace(path: Path, speed: float = 1.0) -> list[BenchRequest]:
-    """Mooncake's JSONL: timestamp (ms), input_length, output_length and optional hash_ids."""
-    rows = []
-    with path.open("rb") as file:
-        for number, line in numbered_lines(file):
-            try:
-                rows.append(_trace_row(json_object(line)))
-            except ValueError as error:
-                raise ValueError(f"{path}, line {number}: {error}") from None
-    if not rows:
-        raise ValueError(f"{path} has no requests")
-    first_ms = min(row[0] for row in rows)
-    jobs = [
-        BenchRequest(
-            at_s=(at_ms - first_ms) / 1000 / speed,
-            prompt_tokens=prompt_tokens,
-            output_tokens=output_tokens,
-            shared=shared,
-        )
-        for at_ms, prompt_tokens, output_tokens, shared in rows
-    ]
-    return sorted(jobs, key=lambda job: job.at_s)
+def sped_up(jobs: Sequence[BenchRequest], speed: float) -> list[BenchRequest]:
+    return [replace(job, at_s=job.at_s / speed) for job in jobs]
 
 
-def _trace_row(row: dict[str, Any]) -> tuple[float, int, int, tuple[tuple[int, int], ...]]:
-    at_ms, ids = row.get("timestamp"), row.get("hash_ids") or []
-    if type(at_ms) not in (int, float) or at_ms is None or not math.isfinite(at_ms):
-        raise ValueError(f"timestamp must be a number of milliseconds, not {at_ms!r}")
-    for name in ("input_length", "output_length"):
-        value = row.get(name, math.nan)
-        if type(value) not in (int, float) or not 1 <= value <= MAX_TOKENS or value % 1:
-            raise ValueError(f"{name} must be a whole number from 1 on, not {row.get(name)!r}")
-    if not isinstance(ids, list) or any(type(piece) is not int for piece in ids):
-        raise ValueError("hash_ids must be a list of whole numbers")
-    shared = tuple((piece, TRACE_BLOCK_TOKENS) for piece in ids)
-    return at_ms, int(row["input_length"]), int(row["output_length"]), shared
+def at_unit_rate(jobs: Sequence[BenchRequest]) -> list[BenchRequest]:
+    """The same requests, with their arrival times stretched to one a second on average."""
+    if not jobs[-1].at_s:
+        raise ValueError("all of the trace's requests arrive at once, so it has no rate")
+    return sped_up(jobs, jobs[-1].at_s / (len(jobs) - 1))

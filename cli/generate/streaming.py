@@ -11,7 +11,7 @@ from common.addresses import Address
 from common.text import escape_controls
 from kvrelay.client import Client
 from kvrelay.errors import Error
-from kvrelay.v1.inference_pb2 import GenerateResponse, RouteReason
+from kvrelay.v1.inference_pb2 import ROUTE_PLACEMENT_NODE, GenerateResponse, RouteReason
 
 BAR_WIDTH = 48
 
@@ -59,7 +59,9 @@ def draw_timeline(last: GenerateResponse) -> str:
         f"({usage.cached_tokens} cached), {usage.completion_tokens} generated"
     )
     moved = f"{route.transferred_bytes:,} bytes of KV moved"
-    if route.disaggregated:
+    if route.placement == ROUTE_PLACEMENT_NODE:
+        lines.append(f"ran wholly on the decode node {route.decode_node}")
+    elif route.disaggregated:
         lines.append(f"{moved} over {route.transport} to the decode node {route.decode_node}")
     else:
         lines.append(f"finished on the prefill server; {moved}")

@@ -17,6 +17,7 @@ from engine.executor import Executor
 from engine.kernels.selector import select_device
 from engine.models.lora import AdapterFiles
 from engine.startup import LoadedModel, load_model
+from engine.step_timing.learner import CostLearner
 from engine.structured_output.pool import GrammarPool
 from engine.structured_output.sandbox import GrammarSandbox
 from kv_transfer import transports
@@ -134,9 +135,11 @@ def _start_engine(resources: Resources, host: Host) -> EngineClient:
             compile_grammar=GrammarPool(resources.grammar_sandbox).compile,
             emit=emit,
             watchdog=watchdog,
+            calibration=resources.model.calibration,
         ).start(),
         step_timeout_s=resources.server.step_timeout,
         report_crash=host.report,
+        costs=CostLearner(resources.model.calibration).costs,
     )
 
 

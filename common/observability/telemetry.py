@@ -22,6 +22,7 @@ STAGES = (
     "held",
     "decode",
 )
+PLACEMENTS = ("split", "local", "node")
 DURATION_BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 ITL_BUCKETS = [0.0025, 0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10]
 SIZE_BUCKETS = [4.0**power for power in range(7, 18)]
@@ -58,8 +59,9 @@ class Telemetry:
         )
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of placed requests.")
         self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
+        self.placements = counter("placements", "Placements, by where they ran.", "placement")
         self.retries = counter("retries", "Lease attempts that failed with a decode node fault.")
-        self.fallbacks = counter("fallbacks", "Placements made locally under --fallback.")
+        self.fallbacks = counter("fallbacks", "Local placements because no node took the request.")
         self.failovers = counter("failovers", "Times that a request's decode node failed.")
         self.preemptions = counter("evictions", "Preemptions: a request gave up its KV blocks.")
         self._stage_s = histogram("stage_seconds", "Time in each stage.", DURATION_BUCKETS, "stage")
@@ -67,6 +69,8 @@ class Telemetry:
         self._errors = counter("errors", "Requests or leases that ended in an error.", "reason")
         for stage in STAGES if role == "prefill" else ():
             self._stage_s.labels(stage)
+        for placement in PLACEMENTS if role == "prefill" else ():
+            self.placements.labels(placement)
         for name in ErrorReason.keys()[1:]:
             self._errors.labels(_label(name))
 

@@ -9,6 +9,8 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 
+from common.latency.costs import StepCosts, Work
+from common.latency.load import EngineLoad
 from engine import messages
 from engine.config import SchedulerConfig
 from engine.kv_cache.block_pool import BlockPool, OnCacheChange, shared_blocks
@@ -17,6 +19,7 @@ from engine.messages import Event, JobCommand, Reserve, Run, Token
 from engine.plan import Chunk, SampleRequest
 from engine.sampling.params import Grammar, GrammarMatcher
 from engine.scheduler import beam_step
+from engine.scheduler.chunk_budget import ChunkBudget
 from engine.scheduler.grammar_gate import GrammarGate
 from engine.scheduler.sequence import Job, Sequence
 
@@ -35,6 +38,7 @@ class Scheduler:
         *,
         find_grammar: Callable[[int], Grammar | None] = lambda grammar_id: None,
         on_cache_change: OnCacheChange = lambda change, key: None,
+        step_costs: Callable[[], StepCosts] = StepCosts,
     ) -> None:
         self.pool = BlockPool(config.num_blocks, on_cache_change)
         self.kv_cache = KVCacheManager(self.pool, config.block_size)
@@ -45,8 +49,8 @@ class Scheduler:
         self.waiting: dict[int, Job] = {}
         self.admitted: dict[int, Job] = {}
         self._num_sequences = 0
-        self._max_stall_tokens = config.max_stall_tokens or config.token_budget
-        self._find_grammar = find_grammar
+        self._config, self._find_grammar, self._step_costs = config, find_grammar, step_costs
+        self._waiting_work = Work()
         self._events: list[tuple[int, Event]] = []
         self._prefilling: dict[int, Job] = {}  # admitted, and still in prefill
         self._decoding: dict[Sequence, None] = {}
@@ -65,8 +69,14 @@ class Scheduler:
             case Reserve():
                 self._enqueue(command)
             case messages.Receive():
-                (job := Job(job_id, command.input)).create_sequences(self.block_size)
+                (job := Job(job_id, command.input, is_remote=True)).create_sequences(
+                    self.block_size
+                )
                 if not self._admit(job, receiving=True):
+                    self._events.append((job_id, messages.NoRoom()))
+            case messages.Adopt():
+                self._rank(job := Job(job_id, command.input, is_remote=True), command.priority)
+                if not self._admit(job, receiving=False):
                     self._events.append((job_id, messages.NoRoom()))
             case messages.Load() | Run() | messages.Park() if job_id not in self.admitted:
                 cause = f"{type(command).__name__} came for a job that holds no blocks"
@@ -105,20 +115,23 @@ class Scheduler:
         ready = (it for it in self._decoding if not self._awaits_masks(it.job))
         chunks = [sequence.decode_chunk(sequence.tokens[-1]) for sequence in ready]
         chunks.sort(key=BY_ADAPTER)
-        budget, logits_budget = self.token_budget - len(chunks), self.max_num_seqs - len(chunks)
-        if chunks:  # This step's duration is every decoding stream's ITL, so keep it short.
-            budget = min(budget, self._max_stall_tokens)
+        if not self._prefilling:
+            return chunks
+        budget = ChunkBudget(
+            self._config,
+            decodes=chunks,
+            costs=self._step_costs(),
+            target_itl_s=self._target_itl_s(),
+            expects_streams=any(job.is_remote for job in self._prefilling.values()),
+        )
         for sequence in self._runnable_prompts():
-            if not (budget and logits_budget):
+            if not (max_tokens := budget.tokens_at(sequence.num_computed_tokens)):
                 break
             chunk = sequence.prompt_chunk(
-                max_tokens=budget, max_sampled=logits_budget, block_size=self.block_size
+                max_tokens=max_tokens, max_sampled=budget.logit_rows, block_size=self.block_size
             )
             chunks.append(chunk)
-            budget, logits_budget = (
-                budget - len(chunk.tokens),
-                logits_budget - len(chunk.sampled_rows),
-            )
+            budget.spend(chunk)
         return chunks
 
     def plan_overlapped(self, running: list[Chunk]) -> list[Chunk]:
@@ -165,6 +178,24 @@ class Scheduler:
         events, self._events = self._events, []
         return events
 
+    def load(self) -> EngineLoad:
+        work, streams, context_tokens = self._waiting_work, 0, 0
+        for job in self._prefilling.values():
+            for it in job.prefilling:
+                work = work.plus(Work.of_prompt(it.num_computed_tokens, len(it.tokens)))
+        for job in self.admitted.values():
+            if job.is_remote or (job.run and not job.run.destination):
+                for it in job.sequences.values():
+                    streams += len(it.choices)
+                    context_tokens += len(it.choices) * len(it.tokens)
+        return EngineLoad(
+            costs=self._step_costs(),
+            work=work.plus(Work(streams=streams, context_tokens=context_tokens)),
+            free_tokens=self.pool.free * self.block_size - self._waiting_work.prompt_tokens,
+            free_sequences=self.max_num_seqs - self._num_sequences,
+            token_budget=self.token_budget,
+        )
+
     def uses(self, adapter: str) -> bool:
         jobs = (*self.waiting.values(), *self.admitted.values())
         return any(job.input.cache_extras.adapter == adapter for job in jobs)
@@ -176,24 +207,37 @@ class Scheduler:
     def _awaits_masks(self, job: Job) -> bool:
         return job in self._gates and not self._gates[job].is_open
 
+    def _target_itl_s(self) -> float | None:
+        targets = (job.input.target_itl_s for job in self.admitted.values())
+        return min(filter(None, targets), default=None)
+
     def _enqueue(self, command: Reserve) -> None:
-        """Queues a prompt by when it would finish if it ran now, counted in prompt tokens.
+        job = Job(command.job_id, command.input, readout=command.readout, pin_id=command.pin_id)
+        self._rank(job, command.priority)
+        if command.front_of_queue:
+            job.virtual_finish = FRONT_OF_QUEUE
+        self.waiting[job.id] = job
+        self._waiting_work = self._waiting_work.plus(job.queued_work)
+        heapq.heappush(self._admission_order, (job.virtual_finish, job.id))
+
+    def _dequeue(self, job_id: int) -> Job | None:
+        if job := self.waiting.pop(job_id, None):
+            self._waiting_work = self._waiting_work.minus(job.queued_work)
+        return job
+
+    def _rank(self, job: Job, priority: int) -> None:
+        """Ranks a new prompt by when it would finish if it ran now, counted in prompt tokens.
 
         So a shorter prompt overtakes a longer one, but cannot starve it: once the engine has
         computed as many tokens as their difference, newcomers queue behind the longer one.
         """
-        job = Job(command.job_id, command.input, readout=command.readout, pin_id=command.pin_id)
         job.create_sequences(self.block_size)
         assert job.lead
         length = len(job.lead.tokens)
         cached = self.kv_cache.cached(job.lead, job.readout.first if job.readout else length)
-        work = length - len(cached) * self.block_size
-        work += command.priority * STEPS_PER_PRIORITY * self.token_budget
-        job.virtual_finish = (
-            FRONT_OF_QUEUE if command.front_of_queue else self.prompt_tokens_computed + work
-        )
-        self.waiting[job.id] = job
-        heapq.heappush(self._admission_order, (job.virtual_finish, job.id))
+        job.queued_work = Work.of_prompt(len(cached) * self.block_size, length)
+        handicap = priority * STEPS_PER_PRIORITY * self.token_budget
+        job.virtual_finish = self.prompt_tokens_computed + job.queued_work.prompt_tokens + handicap
 
     def _admit(self, job: Job, *, receiving: bool) -> bool:
         if self._num_sequences + job.num_sequences > self.max_num_seqs:
@@ -203,6 +247,9 @@ class Scheduler:
             self.admitted[job.id] = job
             self._num_sequences += job.num_sequences
             self._events.append((job.id, reserved))
+            if not receiving:
+                job.prefilling = list(job.sequences.values())
+                self._prefilling[job.id] = job
         return bool(reserved)
 
     def _admit_waiting(self) -> None:
@@ -220,8 +267,7 @@ class Scheduler:
                     return
                 if not self._admit(job, receiving=False):
                     return
-                job.prefilling = list(job.sequences.values())
-                self._prefilling[job.id] = self.waiting.pop(job.id)
+                self._dequeue(job.id)
             heapq.heappop(self._admission_order)
 
     def _runnable_prompts(self) -> Iterator[Sequence]:
@@ -371,5 +417,5 @@ class Scheduler:
             self.kv_cache.leave_in_cache(next(iter(job.sequences.values())))
             for sequence in list(job.sequences.values()):
                 self._remove(sequence)
-        if job := job or self.waiting.pop(job_id, None):
+        if job := job or self._dequeue(job_id):
             job.sequences, job.prefilling, job.lead = {}, [], None  # breaks the reference cycles

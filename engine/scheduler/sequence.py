@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
+from common.latency.costs import Work
 from engine.kv_cache.block_pool import BlockHashes
 from engine.messages import InputEmbeddings, JobInput, PromptReadout, Run
 from engine.plan import Chunk, ChunkReadout, PushChunk, SampleRequest, block_runs
@@ -111,6 +112,8 @@ class Job:
     readout: PromptReadout | None = None
     pin_id: int | None = None
     virtual_finish: int = 0  # its place among the prompts, lowest first
+    queued_work: Work = field(default_factory=Work)  # its prompt, while it waits for blocks
+    is_remote: bool = False  # another server's request, which decodes here
     parked: bool = False
     rejected: bool = False
     run: Run | None = None

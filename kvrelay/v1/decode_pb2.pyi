@@ -1,5 +1,6 @@
 from kvrelay.v1 import errors_pb2 as _errors_pb2
 from kvrelay.v1 import inference_pb2 as _inference_pb2
+from kvrelay.v1 import info_pb2 as _info_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -44,7 +45,7 @@ class RelayResponse(_message.Message):
     def __init__(self, lease: _Optional[_Union[Lease, _Mapping]] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., heartbeat: _Optional[_Union[Heartbeat, _Mapping]] = ..., evicted: _Optional[_Union[Evicted, _Mapping]] = ..., ended: _Optional[_Union[Ended, _Mapping]] = ..., queued: _Optional[_Union[Queued, _Mapping]] = ..., turn: _Optional[_Union[Turn, _Mapping]] = ...) -> None: ...
 
 class Allocate(_message.Message):
-    __slots__ = ("request_id", "fingerprint", "prompt", "choices", "sampling", "cache_salt", "transport", "epochs", "timeout_ms", "age_ms", "probe", "linger", "priority", "cache_retention", "traceparent", "adapter", "images", "ranks", "wait_ms")
+    __slots__ = ("request_id", "fingerprint", "prompt", "choices", "sampling", "cache_salt", "transport", "epochs", "timeout_ms", "age_ms", "probe", "linger", "priority", "cache_retention", "traceparent", "adapter", "images", "ranks", "wait_ms", "prefill_on_node", "target_itl_s")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -64,6 +65,8 @@ class Allocate(_message.Message):
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     WAIT_MS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_ON_NODE_FIELD_NUMBER: _ClassVar[int]
+    TARGET_ITL_S_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     fingerprint: Fingerprint
     prompt: _containers.RepeatedScalarFieldContainer[int]
@@ -83,7 +86,9 @@ class Allocate(_message.Message):
     images: _containers.RepeatedCompositeFieldContainer[ImageMark]
     ranks: int
     wait_ms: int
-    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., prompt: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[ChoiceTokens, _Mapping]]] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., transport: _Optional[str] = ..., epochs: _Optional[_Iterable[int]] = ..., timeout_ms: _Optional[int] = ..., age_ms: _Optional[int] = ..., probe: bool = ..., linger: bool = ..., priority: _Optional[int] = ..., cache_retention: _Optional[_Iterable[_Union[_inference_pb2.CacheRetention, _Mapping]]] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., images: _Optional[_Iterable[_Union[ImageMark, _Mapping]]] = ..., ranks: _Optional[int] = ..., wait_ms: _Optional[int] = ...) -> None: ...
+    prefill_on_node: bool
+    target_itl_s: float
+    def __init__(self, request_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., prompt: _Optional[_Iterable[int]] = ..., choices: _Optional[_Iterable[_Union[ChoiceTokens, _Mapping]]] = ..., sampling: _Optional[_Union[ResolvedSampling, _Mapping]] = ..., cache_salt: _Optional[str] = ..., transport: _Optional[str] = ..., epochs: _Optional[_Iterable[int]] = ..., timeout_ms: _Optional[int] = ..., age_ms: _Optional[int] = ..., probe: bool = ..., linger: bool = ..., priority: _Optional[int] = ..., cache_retention: _Optional[_Iterable[_Union[_inference_pb2.CacheRetention, _Mapping]]] = ..., traceparent: _Optional[str] = ..., adapter: _Optional[str] = ..., images: _Optional[_Iterable[_Union[ImageMark, _Mapping]]] = ..., ranks: _Optional[int] = ..., wait_ms: _Optional[int] = ..., prefill_on_node: bool = ..., target_itl_s: _Optional[float] = ...) -> None: ...
 
 class Queued(_message.Message):
     __slots__ = ()
@@ -172,14 +177,16 @@ class ChoiceTokens(_message.Message):
     def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., beam_total: _Optional[float] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("tables", "regions", "pool_blocks")
+    __slots__ = ("tables", "regions", "pool_blocks", "load")
     TABLES_FIELD_NUMBER: _ClassVar[int]
     REGIONS_FIELD_NUMBER: _ClassVar[int]
     POOL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedCompositeFieldContainer[BlockTable]
     regions: _containers.RepeatedCompositeFieldContainer[Region]
     pool_blocks: int
-    def __init__(self, tables: _Optional[_Iterable[_Union[BlockTable, _Mapping]]] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., pool_blocks: _Optional[int] = ...) -> None: ...
+    load: EngineLoad
+    def __init__(self, tables: _Optional[_Iterable[_Union[BlockTable, _Mapping]]] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., pool_blocks: _Optional[int] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ...) -> None: ...
 
 class BlockTable(_message.Message):
     __slots__ = ("index", "cached_blocks", "blocks")
@@ -220,22 +227,26 @@ class Generate(_message.Message):
     def __init__(self, choices: _Optional[_Iterable[_Union[ChoiceTokens, _Mapping]]] = ..., feed_id: _Optional[int] = ..., tags: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class FollowRequest(_message.Message):
-    __slots__ = ("feed_id",)
+    __slots__ = ("feed_id", "wants_load")
     FEED_ID_FIELD_NUMBER: _ClassVar[int]
+    WANTS_LOAD_FIELD_NUMBER: _ClassVar[int]
     feed_id: int
-    def __init__(self, feed_id: _Optional[int] = ...) -> None: ...
+    wants_load: bool
+    def __init__(self, feed_id: _Optional[int] = ..., wants_load: bool = ...) -> None: ...
 
 class FollowResponse(_message.Message):
-    __slots__ = ("tags", "token_ids", "scored", "beam_steps")
+    __slots__ = ("tags", "token_ids", "scored", "beam_steps", "load")
     TAGS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SCORED_FIELD_NUMBER: _ClassVar[int]
     BEAM_STEPS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
     tags: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     scored: _containers.RepeatedCompositeFieldContainer[ScoredToken]
     beam_steps: _containers.RepeatedCompositeFieldContainer[BeamStep]
-    def __init__(self, tags: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., scored: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ..., beam_steps: _Optional[_Iterable[_Union[BeamStep, _Mapping]]] = ...) -> None: ...
+    load: EngineLoad
+    def __init__(self, tags: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., scored: _Optional[_Iterable[_Union[ScoredToken, _Mapping]]] = ..., beam_steps: _Optional[_Iterable[_Union[BeamStep, _Mapping]]] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ...) -> None: ...
 
 class ScoredToken(_message.Message):
     __slots__ = ("tag", "logprobs")
@@ -302,7 +313,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("boot_id", "fingerprint", "requests", "free_blocks", "total_blocks", "max_request_tokens", "transports", "draining", "stalled", "max_choices", "logits_processors", "paused", "adapters", "rank_transports")
+    __slots__ = ("boot_id", "fingerprint", "requests", "free_blocks", "total_blocks", "max_request_tokens", "transports", "draining", "stalled", "max_choices", "logits_processors", "paused", "adapters", "rank_transports", "load")
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -317,6 +328,7 @@ class GetStatusResponse(_message.Message):
     PAUSED_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     RANK_TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
     boot_id: str
     fingerprint: Fingerprint
     requests: int
@@ -331,7 +343,28 @@ class GetStatusResponse(_message.Message):
     paused: bool
     adapters: _containers.RepeatedScalarFieldContainer[str]
     rank_transports: _containers.RepeatedCompositeFieldContainer[TransportOffer]
-    def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., draining: bool = ..., stalled: bool = ..., max_choices: _Optional[int] = ..., logits_processors: _Optional[_Iterable[str]] = ..., paused: bool = ..., adapters: _Optional[_Iterable[str]] = ..., rank_transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ...) -> None: ...
+    load: EngineLoad
+    def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., draining: bool = ..., stalled: bool = ..., max_choices: _Optional[int] = ..., logits_processors: _Optional[_Iterable[str]] = ..., paused: bool = ..., adapters: _Optional[_Iterable[str]] = ..., rank_transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ...) -> None: ...
+
+class EngineLoad(_message.Message):
+    __slots__ = ("costs", "prompt_tokens", "prompt_pairs", "streams", "context_tokens", "free_tokens", "free_sequences", "token_budget")
+    COSTS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_PAIRS_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FREE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    FREE_SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    costs: _info_pb2.StepCosts
+    prompt_tokens: int
+    prompt_pairs: int
+    streams: int
+    context_tokens: int
+    free_tokens: int
+    free_sequences: int
+    token_budget: int
+    def __init__(self, costs: _Optional[_Union[_info_pb2.StepCosts, _Mapping]] = ..., prompt_tokens: _Optional[int] = ..., prompt_pairs: _Optional[int] = ..., streams: _Optional[int] = ..., context_tokens: _Optional[int] = ..., free_tokens: _Optional[int] = ..., free_sequences: _Optional[int] = ..., token_budget: _Optional[int] = ...) -> None: ...
 
 class TransportOffer(_message.Message):
     __slots__ = ("name", "port", "host", "emulated")

@@ -26,6 +26,13 @@ class FinishReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     FINISH_REASON_LENGTH: _ClassVar[FinishReason]
     FINISH_REASON_TOOL_CALLS: _ClassVar[FinishReason]
 
+class RoutePlacement(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ROUTE_PLACEMENT_UNSPECIFIED: _ClassVar[RoutePlacement]
+    ROUTE_PLACEMENT_SPLIT: _ClassVar[RoutePlacement]
+    ROUTE_PLACEMENT_LOCAL: _ClassVar[RoutePlacement]
+    ROUTE_PLACEMENT_NODE: _ClassVar[RoutePlacement]
+
 class RouteReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     ROUTE_REASON_UNSPECIFIED: _ClassVar[RouteReason]
@@ -37,6 +44,9 @@ class RouteReason(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     ROUTE_REASON_FALLBACK: _ClassVar[RouteReason]
     ROUTE_REASON_SHORT_PROMPT: _ClassVar[RouteReason]
     ROUTE_REASON_CACHED_PROMPT: _ClassVar[RouteReason]
+    ROUTE_REASON_PREFILL_BUSY: _ClassVar[RouteReason]
+    ROUTE_REASON_NODE_CACHED: _ClassVar[RouteReason]
+    ROUTE_REASON_DECODE_BUSY: _ClassVar[RouteReason]
 
 class Pooling(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -53,6 +63,10 @@ FINISH_REASON_UNSPECIFIED: FinishReason
 FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_TOOL_CALLS: FinishReason
+ROUTE_PLACEMENT_UNSPECIFIED: RoutePlacement
+ROUTE_PLACEMENT_SPLIT: RoutePlacement
+ROUTE_PLACEMENT_LOCAL: RoutePlacement
+ROUTE_PLACEMENT_NODE: RoutePlacement
 ROUTE_REASON_UNSPECIFIED: RouteReason
 ROUTE_REASON_BALANCED: RouteReason
 ROUTE_REASON_PREFIX: RouteReason
@@ -62,6 +76,9 @@ ROUTE_REASON_ONE_TOKEN: RouteReason
 ROUTE_REASON_FALLBACK: RouteReason
 ROUTE_REASON_SHORT_PROMPT: RouteReason
 ROUTE_REASON_CACHED_PROMPT: RouteReason
+ROUTE_REASON_PREFILL_BUSY: RouteReason
+ROUTE_REASON_NODE_CACHED: RouteReason
+ROUTE_REASON_DECODE_BUSY: RouteReason
 POOLING_UNSPECIFIED: Pooling
 POOLING_MEAN: Pooling
 POOLING_LAST: Pooling
@@ -352,7 +369,7 @@ class Usage(_message.Message):
     def __init__(self, prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Route(_message.Message):
-    __slots__ = ("disaggregated", "decode_node", "transport", "transferred_bytes", "failovers", "evictions", "reason", "moves")
+    __slots__ = ("disaggregated", "decode_node", "transport", "transferred_bytes", "failovers", "evictions", "reason", "moves", "placement")
     DISAGGREGATED_FIELD_NUMBER: _ClassVar[int]
     DECODE_NODE_FIELD_NUMBER: _ClassVar[int]
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
@@ -361,6 +378,7 @@ class Route(_message.Message):
     EVICTIONS_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     MOVES_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     disaggregated: bool
     decode_node: str
     transport: str
@@ -369,7 +387,8 @@ class Route(_message.Message):
     evictions: int
     reason: RouteReason
     moves: int
-    def __init__(self, disaggregated: bool = ..., decode_node: _Optional[str] = ..., transport: _Optional[str] = ..., transferred_bytes: _Optional[int] = ..., failovers: _Optional[int] = ..., evictions: _Optional[int] = ..., reason: _Optional[_Union[RouteReason, str]] = ..., moves: _Optional[int] = ...) -> None: ...
+    placement: RoutePlacement
+    def __init__(self, disaggregated: bool = ..., decode_node: _Optional[str] = ..., transport: _Optional[str] = ..., transferred_bytes: _Optional[int] = ..., failovers: _Optional[int] = ..., evictions: _Optional[int] = ..., reason: _Optional[_Union[RouteReason, str]] = ..., moves: _Optional[int] = ..., placement: _Optional[_Union[RoutePlacement, str]] = ...) -> None: ...
 
 class Stage(_message.Message):
     __slots__ = ("name", "start_ms", "duration_ms")

@@ -64,7 +64,7 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("server", "version", "requests_running", "requests_waiting", "requests_loading", "sessions", "paused", "why_not_ready", "since_last_step_ms", "blocks_used", "blocks_capacity", "decode_nodes")
+    __slots__ = ("server", "version", "requests_running", "requests_waiting", "requests_loading", "sessions", "paused", "why_not_ready", "since_last_step_ms", "blocks_used", "blocks_capacity", "decode_nodes", "step_costs", "target_ttft_s", "target_itl_s")
     SERVER_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_RUNNING_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +77,9 @@ class GetServerInfoResponse(_message.Message):
     BLOCKS_USED_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_CAPACITY_FIELD_NUMBER: _ClassVar[int]
     DECODE_NODES_FIELD_NUMBER: _ClassVar[int]
+    STEP_COSTS_FIELD_NUMBER: _ClassVar[int]
+    TARGET_TTFT_S_FIELD_NUMBER: _ClassVar[int]
+    TARGET_ITL_S_FIELD_NUMBER: _ClassVar[int]
     server: str
     version: str
     requests_running: int
@@ -89,10 +92,29 @@ class GetServerInfoResponse(_message.Message):
     blocks_used: int
     blocks_capacity: int
     decode_nodes: _containers.RepeatedCompositeFieldContainer[DecodeNodeInfo]
-    def __init__(self, server: _Optional[str] = ..., version: _Optional[str] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., requests_loading: _Optional[int] = ..., sessions: _Optional[int] = ..., paused: bool = ..., why_not_ready: _Optional[str] = ..., since_last_step_ms: _Optional[float] = ..., blocks_used: _Optional[int] = ..., blocks_capacity: _Optional[int] = ..., decode_nodes: _Optional[_Iterable[_Union[DecodeNodeInfo, _Mapping]]] = ...) -> None: ...
+    step_costs: StepCosts
+    target_ttft_s: float
+    target_itl_s: float
+    def __init__(self, server: _Optional[str] = ..., version: _Optional[str] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., requests_loading: _Optional[int] = ..., sessions: _Optional[int] = ..., paused: bool = ..., why_not_ready: _Optional[str] = ..., since_last_step_ms: _Optional[float] = ..., blocks_used: _Optional[int] = ..., blocks_capacity: _Optional[int] = ..., decode_nodes: _Optional[_Iterable[_Union[DecodeNodeInfo, _Mapping]]] = ..., step_costs: _Optional[_Union[StepCosts, _Mapping]] = ..., target_ttft_s: _Optional[float] = ..., target_itl_s: _Optional[float] = ...) -> None: ...
+
+class StepCosts(_message.Message):
+    __slots__ = ("base_s", "token_s", "stream_s", "prompt_pair_s", "context_token_s", "jitter")
+    BASE_S_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_S_FIELD_NUMBER: _ClassVar[int]
+    STREAM_S_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_PAIR_S_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
+    JITTER_FIELD_NUMBER: _ClassVar[int]
+    base_s: float
+    token_s: _containers.RepeatedScalarFieldContainer[float]
+    stream_s: float
+    prompt_pair_s: float
+    context_token_s: float
+    jitter: float
+    def __init__(self, base_s: _Optional[float] = ..., token_s: _Optional[_Iterable[float]] = ..., stream_s: _Optional[float] = ..., prompt_pair_s: _Optional[float] = ..., context_token_s: _Optional[float] = ..., jitter: _Optional[float] = ...) -> None: ...
 
 class DecodeNodeInfo(_message.Message):
-    __slots__ = ("address", "why_unusable", "requests", "free_blocks", "total_blocks", "max_request_tokens", "paused", "draining", "lanes", "adapters")
+    __slots__ = ("address", "why_unusable", "requests", "free_blocks", "total_blocks", "max_request_tokens", "paused", "draining", "lanes", "adapters", "step_costs")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     WHY_UNUSABLE_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -103,6 +125,7 @@ class DecodeNodeInfo(_message.Message):
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     LANES_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    STEP_COSTS_FIELD_NUMBER: _ClassVar[int]
     address: str
     why_unusable: str
     requests: int
@@ -113,4 +136,5 @@ class DecodeNodeInfo(_message.Message):
     draining: bool
     lanes: str
     adapters: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, address: _Optional[str] = ..., why_unusable: _Optional[str] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., paused: bool = ..., draining: bool = ..., lanes: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ...) -> None: ...
+    step_costs: StepCosts
+    def __init__(self, address: _Optional[str] = ..., why_unusable: _Optional[str] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., paused: bool = ..., draining: bool = ..., lanes: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., step_costs: _Optional[_Union[StepCosts, _Mapping]] = ...) -> None: ...

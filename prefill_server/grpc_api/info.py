@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 
+from common.latency.wire import costs_message
 from kvrelay.v1 import info_pb2 as info
 from load_balancer.node import Node
 from prefill_server.generation import GenerateHandler
@@ -23,6 +24,8 @@ class InfoReporter:
     generation: GenerateHandler
     takes_images: bool
     nodes: Sequence[Node]
+    target_ttft_s: float | None
+    target_itl_s: float | None
     why_not_ready: Callable[[], str]
 
     def model_info(self) -> info.GetModelInfoResponse:
@@ -62,6 +65,9 @@ class InfoReporter:
             blocks_used=engine.stats.blocks_used,
             blocks_capacity=engine.config.num_blocks,
             decode_nodes=[_node_info(node, self.core.adapters) for node in self.nodes],
+            step_costs=costs_message(engine.load.costs),
+            target_ttft_s=self.target_ttft_s,
+            target_itl_s=self.target_itl_s,
         )
 
 
@@ -76,5 +82,6 @@ def _node_info(node: Node, adapters: AdapterRegistry) -> info.DecodeNodeInfo:
         paused=node.paused,
         draining=node.draining,
         lanes=node.lanes,
+        step_costs=costs_message(node.reported_load.costs) if node.reported_load else None,
         adapters=[name for name, it in adapters.by_name.items() if it.digest in node.adapters],
     )

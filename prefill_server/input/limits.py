@@ -33,27 +33,27 @@ class RequestLimits:
         )
         limit = min(self.limit, TokenLimit(local, f"the prefill server's KV pool{each}"))
         nodes = () if message.local_only or asked in (0, 1) else self.nodes
+        needed = max(1, sampling.min_tokens) if asked is None else asked
         processors = [call.name for call in sampling.processors]
-        able = [node for node in nodes if not why_lacking(node, num_sequences, processors)]
-        if nodes and not (able or self.fallback) and all(node.max_choices for node in nodes):
+        enough = limit.tokens if asked is None else min(limit.tokens, prompt_tokens + needed)
+        capacities, any_is_able = dict[Node, int](), False
+        for node in (it for it in nodes if not why_lacking(it, num_sequences, processors)):
+            any_is_able = True
+            if not adapter or adapter in node.adapters or self.is_adapter_pending(node, adapter):
+                capacities[node] = max_tokens_on(
+                    node,
+                    block_size=block_size,
+                    prompt_tokens=prompt_tokens,
+                    num_sequences=num_sequences,
+                )
+                if capacities[node] >= enough and not node.why_unusable:
+                    break  # The other nodes could not change the outcome.
+        if nodes and not (any_is_able or self.fallback) and all(it.max_choices for it in nodes):
             why = why_lacking(nodes[0], num_sequences, processors)
             raise invalid_field(f"no decode node can run this request. {nodes[0].address}: {why}")
-        capacities = {
-            node: max_tokens_on(
-                node,
-                block_size=block_size,
-                prompt_tokens=prompt_tokens,
-                num_sequences=num_sequences,
-            )
-            for node in able
-            if not adapter or adapter in node.adapters or self.is_adapter_pending(node, adapter)
-        }
-        if (
-            0 < (largest := max(capacities.values(), default=0)) < limit.tokens
-            and not self.fallback
-        ):
+        largest = max(capacities.values(), default=0)
+        if 0 < largest < limit.tokens and not self.fallback:
             limit = TokenLimit(largest, f"the largest decode node{each}")
-        needed = max(1, sampling.min_tokens) if asked is None else asked
         if prompt_tokens + needed > limit.tokens:
             wanted = f"sampling.max_tokens is {asked}"
             wanted = f"an answer needs {needed} more" if asked is None else wanted

@@ -121,7 +121,8 @@ class ResponseWriter:
             response.request_id = request.id
             write_usage(request, response.usage)
             fields: dict[str, Any] = vars(route) | {
-                "reason": f"ROUTE_REASON_{route.reason.upper()}"
+                "reason": f"ROUTE_REASON_{route.reason.upper()}",
+                "placement": f"ROUTE_PLACEMENT_{route.placement.upper()}",
             }
             response.route.CopyFrom(pb.Route(disaggregated=bool(route.decode_node), **fields))
             upstream_ms = 1e3 * (request.upstream_s or 0)

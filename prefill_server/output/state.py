@@ -81,9 +81,14 @@ class OutputState:
 
     @property
     def has_output(self) -> bool:
+        return self.length > 0
+
+    @property
+    def length(self) -> int:
+        """Of the longest choice or running beam."""
         if self._search:
-            return any(beam.tokens for beam in self._search.running)
-        return any(choice.output for choice in self.choices)
+            return max((len(beam.tokens) for beam in self._search.running), default=0)
+        return max(len(choice.output) for choice in self.choices)
 
     @property
     def output_tokens(self) -> int:

@@ -21,6 +21,11 @@ class Candidates:
     def is_usable(self, request: Request, node: Node) -> bool:
         return not node.why_unusable and self.is_eligible(request, node)
 
+    def is_sound(self, request: Request, node: Node) -> bool:
+        """Whether the node is usable, and nothing suggests that it would keep a request waiting."""
+        doubtful = node.why_suspect or node.paused or node.overdue
+        return not doubtful and self.is_usable(request, node)
+
     def acceptable(self, request: Request, passed: set[Node]) -> Callable[[Node], bool] | None:
         """Returns a filter for the nodes that may be asked, or None if there are none.
 
@@ -33,7 +38,8 @@ class Candidates:
             return bool(node.why_suspect), node.paused
 
         best = (False, False)
-        if not self._settings.fallback:
+        # The first node is usually sound, which spares a scan of the fleet.
+        if not self._settings.falls_back and best not in map(standing, filter(usable, nodes)):
             best = min(map(standing, filter(usable, nodes)), default=best)
 
         def able(node: Node) -> bool:
@@ -52,7 +58,7 @@ class Candidates:
         return next((test for test in tests if any(map(test, nodes))), None)
 
     def can_leave(self, request: Request, node: Node) -> bool:
-        return self._settings.fallback or self.acceptable(request, {node}) is not None
+        return self._settings.falls_back or self.acceptable(request, {node}) is not None
 
     def unplaced(self, request: Request, message: str) -> RequestFailure:
         """The reason is the last fault after a failover or --max-attempts; else NO_DECODE_NODE."""

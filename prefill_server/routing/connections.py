@@ -34,9 +34,11 @@ class Connections:
         *,
         fingerprint: Mapping[str, str],
         required_lane: str | None,
+        follows_load: bool = False,
     ) -> None:
+        """`follows_load` keeps each node's load as fresh as its last token, not its last poll."""
         self._senders, self._fingerprint, self._required_lane = senders, fingerprint, required_lane
-        self._ranks = ranks
+        self._ranks, self._follows_load = ranks, follows_load
         self._connections: dict[Node, Connection] = {}
 
     def of(self, node: Node) -> Connection:
@@ -58,7 +60,9 @@ class Connections:
             return ""
         if difference := mismatch(self._fingerprint, status.fingerprint.parts):
             return difference
-        feed = old.feed if old else TokenFeedReader(stub)  # Keep it: streams need no data link.
+        on_load = node.note_load if self._follows_load else None
+        # An old feed is kept, since streams need no data link.
+        feed = old.feed if old else TokenFeedReader(stub, on_load)
         try:
             if not await feed.opened():
                 raise TransferError("its token feed did not open")

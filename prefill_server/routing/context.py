@@ -21,6 +21,7 @@ class RoutingContext:
     vocab_size: int
     fingerprint: Mapping[str, str]
     checksums: bool  # --transfer-checksum
+    target_itl_s: float | None
     telemetry: Telemetry
     metrics: PlacementMetrics
     wait_queue: WaitQueue = field(default_factory=WaitQueue)

@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from typing import TypeVar, cast
 
 from common.errors import RequestFailure
+from common.latency.costs import Work
 from engine import messages
 from engine.kv_cache.push import KVPush
-from engine.messages import BeamStep, Destination, Event, Preempted, Reserved, Token
+from engine.messages import BeamStep, BlockTable, Destination, Event, Preempted, Reserved, Token
 from kv_transfer.interface import TransferError
 from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.node import Node
@@ -47,6 +48,7 @@ class Placement:
 
     def __init__(self, context: RoutingContext, request: Request) -> None:
         self.node: Node | None = None  # None if the request runs locally
+        self.prefills_on_node = False
         self.cached_tokens = 0
         self.awaits_first_token = False  # GENERATE has been sent, and no token has come back
         self._context, self._engine, self._request = context, context.engine, request
@@ -68,8 +70,11 @@ class Placement:
         self._push: KVPush | None = None
         self._destination: Destination | None = None
 
-    async def reserve(self, *, front_of_queue: bool = False) -> None:
-        """Waits until this server's scheduler has given the request its blocks."""
+    async def reserve(self, *, front_of_queue: bool = False, prefill: Work | None = None) -> None:
+        """Waits until this server's scheduler has given the request its blocks.
+
+        The engine's load includes `prefill` from now on.
+        """
         request, output = self._request, self._request.output
         job_input = messages.JobInput(
             prompt=request.prompt,
@@ -79,6 +84,7 @@ class Placement:
             beam_width=request.sampling.beam_width,
             retention=request.retention,
             input_embeddings=request.input_embeddings,
+            target_itl_s=self._context.target_itl_s,
         )
         reserve = messages.Reserve(
             self._job_id,
@@ -88,10 +94,9 @@ class Placement:
             readout=output.readout,
             pin_id=request.pin_id,
         )
-        self._engine.send(reserve)
+        self._engine.send(reserve, prefill)
         self._reserved = await self._expect(Reserved)
-        cached = self._reserved.tables[0].cached_blocks * self._context.block_size
-        self.cached_tokens = min(cached, len(request.prompt))
+        self._note_cached(self._reserved.tables[0])
 
     async def allocate(
         self,
@@ -100,8 +105,11 @@ class Placement:
         *,
         can_leave: Callable[[], bool],
         tickets: Tickets | None = None,
+        prefill: Work | None = None,
     ) -> None:
         """ALLOCATE. With `tickets`, it joins a full node's wait queue, or claims its turn there.
+
+        With `prefill`, the node computes that too, and no blocks are needed here.
 
         If the node stalls later, the request leaves it only when `can_leave`. With nowhere else to
         go, waiting is better than failing.
@@ -116,7 +124,7 @@ class Placement:
                 why = "its engine makes no progress"
                 self._post(NodeFault(errors.ERROR_REASON_NODE_STALLED, why))
 
-        context = self._context
+        context, self.prefills_on_node = self._context, prefill is not None
         if stream := tickets.take(node) if tickets else None:
             stream.redirect(on_reply)
             stream.claim()
@@ -127,9 +135,13 @@ class Placement:
                 context.fingerprint,
                 ranks=context.ranks.count,
                 max_wait_s=tickets.max_wait_s if tickets else 0,
+                target_itl_s=context.target_itl_s,
+                prefill_on_node=self.prefills_on_node,
             )
         self.node, self._stream = node, stream
         node.own_requests += 1
+        work = self._request.streams.plus(prefill or Work())
+        node.unreported = node.unreported.plus(work)
         try:
             lease = await self._await_lease(node)
         except Queued:
@@ -138,6 +150,11 @@ class Placement:
                 self._stream = None
                 node.own_requests -= 1
             raise
+        finally:
+            node.unreported = node.unreported.minus(work)
+        node.note_load(lease.load)
+        if self.prefills_on_node:
+            return self._note_cached(next(iter(lease.tables.values())))
         self._push = context.ranks.pushes.open(
             connection.link_set, regions=lease.regions, pool_blocks=lease.pool_blocks
         )
@@ -146,11 +163,12 @@ class Placement:
     async def prefill(self) -> None:
         """Computes each choice's next token, pushing each layer to the node if there is one."""
         request, output = self._request, self._request.output
-        if request.cached_tokens is None:
-            request.cached_tokens = self.cached_tokens
-            self._context.metrics.note_prompt(request, self.cached_tokens)
-        request.route.decode_node = str(self.node.address) if self.node else ""
-        request.route.transport = self._push.link_set.transport if self._push else ""
+        self._note_start()
+        if self.prefills_on_node:
+            assert self._stream
+            # The request is not blamed if the node dies now: a prefill is long enough for chance.
+            self._stream.generate(request)
+            return await self.receive_tokens()
         run = messages.Run(
             self._job_id,
             request.sampling,
@@ -159,7 +177,7 @@ class Placement:
             beam_totals=output.beam_totals,
             probe=request.probe,
         )
-        self._engine.send(run)
+        self._engine.send(run, None if self.node else request.streams)
         expected = output.unfinished if self._push and not request.sampling.beam_width else 1
         while self._samples < expected and not output.finished:
             await self.receive_tokens()
@@ -224,6 +242,20 @@ class Placement:
             self.node.own_requests -= 1
             self._context.cleanup.spawn(self._wind_down(self._stream))
 
+    def _note_cached(self, table: BlockTable) -> None:
+        cached = table.cached_blocks * self._context.block_size
+        self.cached_tokens = min(cached, len(self._request.prompt))
+
+    def _note_start(self) -> None:
+        request, route, metrics = self._request, self._request.route, self._context.metrics
+        if request.cached_tokens is None:
+            request.cached_tokens = self.cached_tokens
+            metrics.note_prompt(request, self.cached_tokens)
+        route.decode_node = str(self.node.address) if self.node else ""
+        route.transport = self._push.link_set.transport if self._push else ""
+        route.placement = "split" if self._push else "node" if self.node else "local"
+        metrics.note_placement(request)
+
     def _post_or_preempt(self, item: InboxItem) -> None:
         """Logprobs are large, so a client that lets too many pile up is preempted."""
         if self._closed:
@@ -252,8 +284,8 @@ class Placement:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(LEASE_OVERDUE_AFTER_S):
                 return await self._expect(Leased)
-        # Requests that are bound for other nodes must not wait behind this one.
-        self._engine.send(messages.Park(self._job_id))
+        if not self.prefills_on_node:  # Requests for other nodes must not wait behind this one.
+            self._engine.send(messages.Park(self._job_id))
         node.overdue += 1
         try:
             return await self._expect(Leased)

@@ -20,6 +20,10 @@ class PlacementMetrics:
             self._telemetry.prompt_tokens.inc(len(request.prompt))
             self._telemetry.cached_tokens.inc(cached_tokens)
 
+    def note_placement(self, request: Request) -> None:
+        if not request.probe:
+            self._telemetry.placements.labels(request.route.placement).inc()
+
     def note_delivery(self, request: Request, *, has_tokens: bool) -> None:
         """A delivery has no tokens while only the prompt's logprobs or states have come."""
         if request.probe:

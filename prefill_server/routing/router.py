@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from common.errors import RequestFailure
+from common.latency.costs import Work
 from common.settings import PrefillSettings
-from engine.kv_cache.block_pool import BlockHashes
 from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.fleet import REFRESH_INTERVAL_S, Fleet
 from load_balancer.node import Node
@@ -19,6 +19,7 @@ from prefill_server.request import Request
 from prefill_server.routing.candidates import Candidates
 from prefill_server.routing.connections import Connections
 from prefill_server.routing.context import RoutingContext
+from prefill_server.routing.elastic import ElasticRouting, prompt_may_leave
 from prefill_server.routing.failover import Failover
 from prefill_server.routing.faults import Interrupted, NodeFault, NodeFull
 from prefill_server.routing.placement import Placement
@@ -43,6 +44,10 @@ class AdapterPending(Exception):
 class NoNode(Exception):
     """No node will take the request."""
 
+    def __init__(self, message: str, *, some_are_full: bool) -> None:
+        super().__init__(message)
+        self.some_are_full = some_are_full
+
 
 class Router:
     def __init__(
@@ -54,7 +59,9 @@ class Router:
         connections: Connections,
         probes: Probes,
         adapter_sync: AdapterSync,
+        elastic: ElasticRouting | None,
     ) -> None:
+        self._elastic = elastic
         self._settings, self._context, self._fleet = settings, context, fleet
         self._connections, self._probes, self._adapter_sync = connections, probes, adapter_sync
         self._balancer = Balancer(fleet.nodes, weighted=settings.balancer == "weighted")
@@ -74,6 +81,25 @@ class Router:
                 errors.ERROR_REASON_WAITED_TOO_LONG,
                 f"no turn or KV room came within {self._settings.max_wait:g} s (--max-wait)",
             ) from None
+        finally:
+            request.leaves_this_server = False
+
+    def holds_first_token(self, request: Request, placement: Placement) -> bool:
+        node = placement.node
+        return bool(self._elastic and node and self._elastic.holds_first_token(request, node))
+
+    def hands_off(self, request: Request, placement: Placement) -> bool:
+        """True if a stream that elastic placement kept here should now be placed on a node.
+
+        Unlike a move, this placement ends first, because its blocks may be what prompts wait for.
+        """
+        is_kept = not placement.node and request.route.reason in ("decode_busy", "fallback")
+        if not (self._elastic and is_kept):
+            return False
+        if self._elastic.should_hand_off(request, partial(self._candidates.is_sound, request)):
+            request.leaves_this_server = True
+            request.route.moves += 1
+        return request.leaves_this_server
 
     def should_move(self, request: Request, placement: Placement) -> bool:
         """True if its node drains, or if `--split auto` kept it here and it is not alone now."""
@@ -84,7 +110,7 @@ class Router:
             wanted = stayed and not self._is_alone()
         if not wanted or self._moving >= MAX_MOVING or self._clock() < request.stay_until:
             return False
-        if placement.node and self._settings.fallback:
+        if placement.node and self._settings.falls_back:
             return True
         awaited = self._context.wait_queue.awaited(self._fleet.nodes)
         return self._candidates.acceptable(request, awaited) is not None
@@ -98,10 +124,10 @@ class Router:
             async with asyncio.timeout(MOVE_TIMEOUT_S):
                 try:
                     placement = await self._try_nodes(request)
-                except NoNode:
-                    if not (self._settings.fallback and request.route.decode_node):
+                except NoNode as failure:
+                    if not (self._settings.falls_back and request.route.decode_node):
                         raise
-                    placement = await self._fall_back(request)
+                    placement = await self._fall_back(request, failure)
         except (TimeoutError, AllFull, AdapterPending, NoNode):
             request.route.reason, request.stay_until = reason, self._clock() + MOVE_TIMEOUT_S
             request.timeline.enter("decode")
@@ -125,22 +151,43 @@ class Router:
     async def _place(self, request: Request) -> Placement:
         if request.local_only or self._settings.local_only:
             request.route.reason = "local_only"
+        elif placement := await self._try_whole_on_node(request):
+            return placement
         elif request.sampling.max_tokens <= 1:
             request.route.reason = "one_token"
         else:
             try:
                 return await self._place_split(request)
             except NoNode as failure:
-                if not self._settings.fallback:
+                if not self._settings.falls_back:
                     raise self._candidates.unplaced(request, str(failure)) from None
                 log.debug("request %s: falls back: %s", request.id, failure)
-                return await self._fall_back(request)
+                return await self._fall_back(request, failure)
         return await self._reserve(request)
 
-    async def _fall_back(self, request: Request) -> Placement:
-        placement, request.route.reason = await self._reserve(request), "fallback"
-        self._context.telemetry.fallbacks.inc()
+    async def _fall_back(self, request: Request, cause: NoNode) -> Placement:
+        placement = await self._reserve(request)
+        if self._elastic and cause.some_are_full:
+            request.route.reason = "decode_busy"
+        else:
+            request.route.reason = "fallback"
+            self._context.telemetry.fallbacks.inc()
         return placement
+
+    async def _try_whole_on_node(self, request: Request) -> Placement | None:
+        """Under `--split elastic`, asks at most one node to compute the prompt as well."""
+        if not (self._elastic and prompt_may_leave(request)):
+            return None
+        accept, hints = partial(self._candidates.is_sound, request), self._hints(request)
+        found = self._elastic.node_for_prompt(request, accept, holder=self._balancer.holder(hints))
+        if not found:
+            return None
+        (node, prefill), placement = found, Placement(self._context, request)
+        with contextlib.suppress(NodeFull):
+            if await self._allocate(request, placement, node, prefill=prefill):
+                self._balancer.remember(node, hints)
+                return placement
+        return None
 
     async def _place_split(self, request: Request) -> Placement:
         while True:
@@ -175,7 +222,7 @@ class Router:
         while request.faults.count < self._settings.max_attempts:
             if not (acceptable() or full):
                 # Under --fallback the request can run here, so it does not wait for a silent node.
-                await self._fleet.recheck(include_slow=not self._settings.fallback)
+                await self._fleet.recheck(include_slow=not self._settings.falls_back)
             if not acceptable():
                 break
             # A node's blocks idle from its turn on, so that request goes first here.
@@ -183,38 +230,65 @@ class Router:
             if self._stays_local(request, placement):
                 return placement
             accept, hints = acceptable(), self._hints(request)
-            if not (picked := accept and self._balancer.pick(accept, hints)):
+            if not (accept and (picked := self._balancer.pick(accept, hints))):
                 placement.close()  # The nodes became unusable while it waited for its blocks.
                 continue
-            (node, request.route.reason), began_at = picked, clock()
-            self._balancer.remember(node, hints)
-            request.timeline.enter("allocate")
-            try:
-                with _closed_on_error(placement):
-                    await placement.allocate(
-                        node,
-                        self._connections.of(node),
-                        can_leave=partial(self._candidates.can_leave, request, node),
-                        tickets=tickets,
-                    )
+            (due, request.route.reason), began_at = picked, clock()
+            elastic = self._elastic
+            node = elastic.node_for_stream(request, accept, due=due) if elastic else due
+            if node is not due:
+                request.route.reason = "balanced" if node else "decode_busy"
+            if not node:
                 return placement
+            self._balancer.remember(node, hints)
+            faults = request.faults.count
+            try:
+                if await self._allocate(request, placement, node, tickets=tickets):
+                    return placement
             except NodeFull:
                 full.add(node)
-            except Interrupted as cause:
-                await self.reconnect(request, placement, cause)
-            except NodeFault as fault:
-                self.failover.note_retry(request, placement, fault)
+            if request.faults.count > faults:
                 spent_s += clock() - began_at
-            request.timeline.resume_queue()
             if spent_s > self._settings.retry_budget:
                 break
         nodes, adapter = self._fleet.nodes, request.cache_extras.adapter
-        if not self._settings.fallback:
+        if not self._settings.falls_back:
             if full or any(node.stalled and not node.draining for node in nodes):
                 raise AllFull
             if any(self._adapter_sync.is_pending(node, adapter) for node in nodes):
                 raise AdapterPending
-        raise NoNode(self._candidates.explain(request, full))
+        raise NoNode(self._candidates.explain(request, full), some_are_full=bool(full))
+
+    async def _allocate(
+        self,
+        request: Request,
+        placement: Placement,
+        node: Node,
+        *,
+        tickets: Tickets | None = None,
+        prefill: Work | None = None,
+    ) -> bool:
+        """False after a fault or a pause. Raises `NodeFull`. Either way the placement is closed."""
+        request.timeline.enter("allocate")
+        try:
+            with _closed_on_error(placement):
+                await placement.allocate(
+                    node,
+                    self._connections.of(node),
+                    can_leave=partial(self._candidates.can_leave, request, node),
+                    tickets=tickets,
+                    prefill=prefill,
+                )
+            return True
+        except NodeFull:
+            request.timeline.resume_queue()
+            raise
+        except Interrupted as cause:
+            await self.reconnect(request, placement, cause)
+        except NodeFault as fault:
+            self.failover.note_retry(request, placement, fault)
+        request.timeline.resume_queue()
+        return False
 
     def _acceptable(
         self, request: Request, *, full: set[Node], tickets: Tickets | None
@@ -245,7 +319,8 @@ class Router:
     async def _reserve(self, request: Request, *, first: bool = False) -> Placement:
         placement = Placement(self._context, request)
         with _closed_on_error(placement):
-            await placement.reserve(front_of_queue=first)
+            prefill = self._elastic.note_prompt(request) if self._elastic else None
+            await placement.reserve(front_of_queue=first, prefill=prefill)
         return placement
 
     def _may_stay_local(self, request: Request) -> bool:
@@ -266,10 +341,9 @@ class Router:
         return self._context.engine.open_jobs - self._probes.running <= 1
 
     def _hints(self, request: Request) -> Hints:
-        if not self._balancer.takes_hints:
+        if not (self._balancer.takes_hints or self._elastic):
             return Hints()
-        keys = BlockHashes(request.cache_extras, self._context.block_size).of(request.prompt)
-        return Hints(request.routing_key, keys)
+        return Hints(request.routing_key, request.block_keys(self._context.block_size))
 
 
 @contextlib.contextmanager

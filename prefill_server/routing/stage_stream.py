@@ -8,6 +8,8 @@ from functools import partial
 
 import grpc
 
+from common.latency.load import EngineLoad
+from common.latency.wire import parse_load
 from common.protocol import HEARTBEAT_INTERVAL_S, SILENCE_LIMIT_BEATS
 from engine.messages import BeamStep, BlockTable, Preempted, Rejected, Token
 from engine.sampling.params import Logprobs
@@ -29,6 +31,7 @@ class Leased:
     regions: list[Region]
     pool_blocks: int
     tables: dict[int, BlockTable]
+    load: EngineLoad | None
 
 
 @dataclass(frozen=True)
@@ -79,8 +82,16 @@ class StageStream:
         self._post = post
 
     def allocate(
-        self, request: Request, fingerprint: Mapping[str, str], *, ranks: int, max_wait_s: float
+        self,
+        request: Request,
+        fingerprint: Mapping[str, str],
+        *,
+        ranks: int,
+        max_wait_s: float,
+        target_itl_s: float | None,
+        prefill_on_node: bool,
     ) -> None:
+        self._lease_at_risk = not prefill_on_node
         left_s = request.deadline - self._loop.time()
         allocate = pb.Allocate(
             request_id=request.id,
@@ -100,6 +111,8 @@ class StageStream:
             transport=self._link_set.transport,
             epochs=self._link_set.epochs,
             ranks=ranks,
+            target_itl_s=target_itl_s,
+            prefill_on_node=prefill_on_node,
             wait_ms=math.ceil(min(1000 * max_wait_s, MAX_WAIT_MS)),
             timeout_ms=max(1, math.ceil(1000 * left_s)) if left_s < 2**31 / 1000 else 0,
         )
@@ -213,7 +226,7 @@ class StageStream:
                 tables = {
                     t.index: BlockTable(t.index, t.cached_blocks, [*t.blocks]) for t in lease.tables
                 }
-                self._post(Leased(regions, lease.pool_blocks, tables))
+                self._post(Leased(regions, lease.pool_blocks, tables, parse_load(lease.load)))
             case "queued":
                 self._lease_at_risk = False
                 self._post(Queued())

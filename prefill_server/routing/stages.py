@@ -24,7 +24,8 @@ async def run_stages(
 ) -> None:
     """Takes an allocated placement through prefill, LOAD_CACHE and GENERATE.
 
-    Returns at the first token of the decode stage, or sooner if the request has finished.
+    Returns at the first token of the decode stage, or sooner if the request has finished or its
+    node computes its prompt.
     `start_guard` is held from GENERATE until that token.
     """
     timeline = request.timeline
@@ -32,6 +33,8 @@ async def run_stages(
     await placement.prefill()
     if request.output.finished:
         return
+    if placement.prefills_on_node:
+        return timeline.enter("decode")
     timeline.enter("transfer" if placement.node else "decode")
     await after_prefill()
     if placement.node:

@@ -10,6 +10,8 @@ from typing import Any
 
 import grpc
 
+from common.latency.load import EngineLoad
+from common.latency.wire import parse_load
 from engine.messages import BeamStep
 from engine.sampling.params import Logprobs
 from kvrelay.v1.decode_pb2 import FollowRequest, FollowResponse
@@ -23,7 +25,9 @@ Reader = Callable[[int | Logprobs | BeamStep | None], None]  # None: the feed ha
 
 
 class TokenFeedReader:
-    def __init__(self, stub: Any) -> None:
+    def __init__(self, stub: Any, on_load: Callable[[EngineLoad], None] | None = None) -> None:
+        """With `on_load`, the node's load comes with each message."""
+        self._on_load = on_load
         self.id = secrets.randbits(64)
         self._readers: dict[int, Reader] = {}
         self._tags = itertools.count()
@@ -62,8 +66,9 @@ class TokenFeedReader:
         """
         try:
             with contextlib.suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+                request = FollowRequest(feed_id=self.id, wants_load=bool(self._on_load))
                 while True:
-                    await self._call.write(FollowRequest(feed_id=self.id))
+                    await self._call.write(request)
                     if (message := await self._call.read()) is grpc.aio.EOF:
                         return
                     self._confirmed.set()
@@ -74,6 +79,8 @@ class TokenFeedReader:
                 reader(None)
 
     async def _deliver(self, message: FollowResponse) -> None:
+        if self._on_load and (load := parse_load(message.load)):
+            self._on_load(load)
         by_tag = defaultdict(list)
         for tag, token in proto_convert.parse_tokens(message):
             by_tag[tag].append(token)

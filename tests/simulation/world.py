@@ -137,11 +137,12 @@ class Host(Process):
 
     def leftovers(self):
         left = [self.machine._scheduler.pool.used, self.engine.stats.blocks_used]
-        left += [self.engine.open_jobs, len(self.machine.pushes)]
+        left += [self.engine.open_jobs, len(self.machine.pushes), any(self.engine.load.work)]
         if isinstance(self.server, DecodeServer):
             return [*left, len(self.server._node.leases.leases), len(self.server._node.wait_queue)]
         nodes = self.server._fleet.nodes
         left += [it.own_requests or it.overdue or it.why_suspect or it.why_unusable for it in nodes]
+        left += [any(it.unreported) for it in nodes]
         return [*left, *self.server._request_table.counts(), len(self.server._context.wait_queue)]
 
 
@@ -183,7 +184,9 @@ class World:
         self.settings = PrefillSettings(
             fallback=chance.random() < 0.3,
             balancer=chance.choice(["weighted", "round-robin"]),
-            split=chance.choice(["always", "always", "auto"]),
+            split=chance.choice(["always", "always", "auto", "elastic", "elastic"]),
+            target_ttft=chance.choice([0.01, 0.1, 1]),
+            target_itl=chance.choice([None, 0.01, 0.05, 0.2]),
             split_min_tokens=12,
             max_requests=chance.choice([4, 100]),
             transfer_checksum=chance.random() < 0.3,
@@ -309,6 +312,8 @@ class World:
             assert tokens == (calm if ending == "finished" else calm[: len(tokens)]), "wrong tokens"
             text = "".join(message.text for message in by_choice[index])
             assert text == TOKENIZER.decode(tokens), "wrong text"
+        if ending == "finished" and self.settings.is_elastic:
+            self.events[pb.RouteReason.Name(messages[-1].route.reason)] += 1
         for count in ("failovers", "evictions", "moves") if messages else ():
             self.events[count] += getattr(messages[-1].route, count)
 

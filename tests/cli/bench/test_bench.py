@@ -7,7 +7,8 @@ from click.testing import CliRunner
 
 from cli.bench import load, targets
 from cli.bench.targets import Reply
-from cli.bench.workload import BenchRequest, Limits, Prompts, Workload, read_trace
+from cli.bench.trace import read_trace
+from cli.bench.workload import BenchRequest, Limits, Prompts, Workload, sped_up
 from cli.main import main
 from tests.cli.saving import SAVED
 
@@ -20,7 +21,7 @@ TRACE = [
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_trace_keeps_its_times_and_its_shared_blocks(tmp_path, encoding):
     (path := tmp_path / "trace").write_text("\r\n\r\n".join(map(json.dumps, TRACE)), encoding)
-    jobs = read_trace(path, speed=2)
+    jobs = sped_up(read_trace(path), 2)
     assert [(job.at_s, job.output_tokens) for job in jobs] == [(0, 9), (1, 4)]
     first, second = map(Prompts(range(10**6)).of, jobs)
     assert (len(first), len(second)) == (700, 600)

@@ -1,0 +1,1 @@
+"""A fleet on a simulated clock: the real schedulers, balancer and placement, over step costs."""

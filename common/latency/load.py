@@ -1,0 +1,50 @@
+"""An engine's load, as it reports it, and the latencies that follow from it."""
+
+from typing import NamedTuple
+
+from common.latency.costs import StepCosts, Work
+from common.latency.targets import prompt_time_s, step_limit_s
+
+
+class EngineLoad(NamedTuple):
+    costs: StepCosts
+    work: Work  # Its streams include those that will decode there once their KV is in place.
+    free_tokens: int  # in the KV pool, less what waiting prompts need
+    free_sequences: int
+    token_budget: int
+
+    def plus(self, work: Work) -> "EngineLoad":
+        """With jobs that the engine had not yet seen when it reported."""
+        if not any(work):
+            return self
+        return EngineLoad(
+            self.costs,
+            self.work.plus(work),
+            self.free_tokens - max(work.prompt_tokens, work.context_tokens),
+            self.free_sequences - work.streams,
+            self.token_budget,
+        )
+
+    @property
+    def fits(self) -> bool:
+        return self.free_tokens >= 0 and self.free_sequences >= 0
+
+    def prefill_s(self, itl_s: float) -> float:
+        """The time until all of its prompts are computed, in chunks that keep its streams' ITL."""
+        costs, (tokens, pairs, *_), streams = self.costs, self.work, self.work.decode_only
+        if tokens <= 0:
+            return 0.0
+        chunk, depth = min(tokens, self.token_budget), pairs // tokens
+        if streams.streams:
+            spare_s = prompt_time_s(costs, streams, itl_s)
+            chunk = max(1, costs.tokens_within(spare_s, step=streams, depth=depth, limit=chunk))
+        return tokens / chunk * costs.step_s(streams.plus(Work(chunk, chunk * depth)))
+
+    def decode_share(self, itl_s: float, *, prompt_demand: float = 0.0) -> float:
+        """How much of a step's usable time its streams take. Above 1, they miss the ITL target.
+
+        `prompt_demand` adds prompts that need that share of the engine's time.
+        """
+        base_s, limit_s = self.costs.base_s, step_limit_s(self.costs, itl_s)
+        used_s = self.costs.step_s(self.work.decode_only) - base_s + prompt_demand * limit_s
+        return used_s / max(limit_s - base_s, 0.01 * limit_s)

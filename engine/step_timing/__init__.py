@@ -1,0 +1,1 @@
+"""Measures the engine's steps, and fits the cost model to them."""

@@ -1,0 +1,61 @@
+"""Times steps on dummy tokens, so that the cost model has samples before the first request."""
+
+import time
+from array import array
+from collections.abc import Callable
+
+from engine.plan import Chunk, SampleRequest, step_work
+from engine.sampling.params import SamplingParams
+from engine.step_timing.learner import Sample
+from engine.worker import Worker
+
+LONG_ENOUGH_S = 0.05  # Prompts grow until a step takes this long, which keeps the start quick.
+STREAMS, CONTEXT_TOKENS = 4, 1024
+GREEDY = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
+
+
+def dummy_step(worker: Worker, *, sequences: int, tokens: int, start: int) -> list[Chunk]:
+    """Reads and writes the pool's first blocks, so no request may hold any yet."""
+    storage = worker.storage
+    count = -(-(start + tokens) // storage.shape.block_size)
+    tables = ([(n * count + it) % storage.blocks for it in range(count)] for n in range(sequences))
+    return [Chunk(0, [0] * tokens, start, array("i", table), [GREEDY]) for table in tables]
+
+
+def time_step(worker: Worker, chunks: list[Chunk]) -> Sample:
+    began_at = time.perf_counter()
+    worker.execute(chunks)
+    return step_work(chunks), time.perf_counter() - began_at
+
+
+def calibrate(
+    worker: Worker,
+    *,
+    max_tokens: int,
+    max_sequences: int,
+    context_length: int,
+    on_all_ranks: Callable[[float], list[float]],
+) -> list[Sample]:
+    """All TP ranks run it together, and take the slowest one's times."""
+    samples: list[Sample] = []
+
+    def run(*, sequences: int = 1, tokens: int = 1, start: int = 0) -> float:
+        chunks = dummy_step(worker, sequences=sequences, tokens=tokens, start=start)
+        if worker.storage.on_gpu:
+            worker.execute(chunks)  # The first step of a size may compile kernels.
+        work, seconds = time_step(worker, chunks)
+        samples.append((work, max(on_all_ranks(seconds))))
+        return samples[-1][1]
+
+    far = min(CONTEXT_TOKENS, context_length // 2)
+    longest = min(max_tokens, context_length - far)
+    run()
+    run()
+    run(sequences=min(STREAMS, max_sequences))
+    run(sequences=min(STREAMS, max_sequences), start=far)
+    tokens = min(16, longest)
+    while run(tokens=tokens) < LONG_ENOUGH_S and tokens < longest:
+        tokens = min(4 * tokens, longest)
+    run(tokens=tokens, start=far)
+    run(tokens=min(2 * tokens, longest))
+    return samples

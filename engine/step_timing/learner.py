@@ -1,0 +1,90 @@
+"""Fits the cost model to the steps that an engine has run."""
+
+from collections import deque
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from common.latency.costs import StepCosts, Work
+
+# Samples are kept by the step's shape, so that hours of decoding do not erase what prompts cost.
+SAMPLES_PER_SHAPE = 8
+HALF_LIFE_S, MIN_WEIGHT = 20.0, 0.05  # of a sample, in the engine's busy time
+REFIT_AFTER_S = 0.5
+JITTER_STEPS, MIN_JITTER_STEPS = 256, 20
+DEFAULT_JITTER = 0.15
+MAX_RATIO = 2.0  # A step that took longer than this times its prediction was interrupted.
+
+Sample = tuple[Work, float]  # a step, and its seconds
+
+
+class CostLearner:
+    """`costs` is replaced, never changed, so other threads may read it."""
+
+    def __init__(self, samples: Iterable[Sample] = ()) -> None:
+        self.costs = StepCosts(jitter=DEFAULT_JITTER)
+        # Each row has the step's features, its seconds, and `_busy_s` when it ran.
+        self._by_shape: dict[tuple[int, ...], deque[tuple[float, ...]]] = {}
+        self._recent: deque[tuple[float, float]] = deque(maxlen=JITTER_STEPS)  # predicted, actual
+        self._busy_s = self._fitted_at_s = 0.0
+        for work, seconds in samples:
+            self._keep(work, seconds)
+        if self._by_shape:
+            self._fit()
+
+    def observe(self, work: Work, seconds: float) -> None:
+        if seconds <= 0:
+            return
+        is_known = _shape(work) in self._by_shape
+        if is_known and (predicted_s := self.costs.step_s(work)):
+            seconds = min(seconds, MAX_RATIO * predicted_s)
+            self._recent.append((predicted_s, seconds))
+        self._busy_s += seconds
+        self._keep(work, seconds)
+        if not is_known or self._busy_s - self._fitted_at_s > REFIT_AFTER_S:
+            self._fit()
+
+    def _keep(self, work: Work, seconds: float) -> None:
+        rows = self._by_shape.setdefault(_shape(work), deque(maxlen=SAMPLES_PER_SHAPE))
+        rows.append((*work.features(), seconds, self._busy_s))
+
+    def _fit(self) -> None:
+        rows = np.array([row for rows in self._by_shape.values() for row in rows], np.float64)
+        features, seconds, ages_s = rows[:, :-2], rows[:, -2], self._busy_s - rows[:, -1]
+        importance = np.sqrt(np.maximum(0.5 ** (ages_s / HALF_LIFE_S), MIN_WEIGHT))
+        # Dividing by the time makes the errors relative, so short steps count as much as long ones.
+        weights = _nonnegative_fit(features * (importance / seconds)[:, None], importance)
+        self.costs = StepCosts.from_weights(weights.tolist(), self._jitter())
+        self._fitted_at_s = self._busy_s
+
+    def _jitter(self) -> float:
+        """Steps count by their length, since the long ones are those that could miss a target."""
+        if len(self._recent) < MIN_JITTER_STEPS:
+            return DEFAULT_JITTER
+        predicted, actual = np.array(self._recent).T
+        slowest_first = np.argsort(predicted / actual)
+        total = np.cumsum(predicted[slowest_first])
+        tenth = slowest_first[: 1 + int(np.searchsorted(total, total[-1] / 10))]
+        return max(0.0, float(actual[tenth].sum() / predicted[tenth].sum()) - 1)
+
+
+def _shape(work: Work) -> tuple[int, ...]:
+    """Each size to within a factor of four."""
+    tokens = max(1, work.prompt_tokens + work.streams)
+    depth = (work.prompt_pairs + work.context_tokens) // tokens
+    return tuple((n.bit_length() + 1) // 2 for n in (work.prompt_tokens, work.streams, depth >> 7))
+
+
+def _nonnegative_fit(matrix: NDArray[np.float64], goal: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Least squares, leaving out each column whose weight would be negative."""
+    norms = np.linalg.norm(matrix, axis=0)
+    used, weights = np.flatnonzero(norms), np.zeros(len(norms))
+    scaled = matrix[:, used] / norms[used]
+    # The small ridge makes the system solvable while there are fewer samples than weights.
+    gram, moments = scaled.T @ scaled + 1e-6 * np.eye(len(used)), scaled.T @ goal
+    kept = np.arange(len(used))
+    while (found := np.linalg.solve(gram[np.ix_(kept, kept)], moments[kept])).min() < 0:
+        kept = np.delete(kept, found.argmin())
+    weights[used[kept]] = found / norms[used[kept]]
+    return weights

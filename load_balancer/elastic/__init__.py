@@ -1,0 +1,1 @@
+"""`--split elastic`: chooses where a request's prompt and its stream run."""

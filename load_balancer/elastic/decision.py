@@ -1,0 +1,131 @@
+"""The placement decisions. They are pure, and the router and the fleet simulator both make them.
+
+A **pressure** is a predicted latency over its target, so 1 is where requests begin to be late.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from common.latency.costs import Work
+from common.latency.load import EngineLoad
+from common.latency.targets import Targets
+from load_balancer.node import Node
+
+# Work is shared out well before a target is missed: by then it would be too late to catch up.
+PROMPT_SLACK = 0.3  # of the TTFT target: the queue of prompts that a prefill server keeps to itself
+DECODE_SLACK = 0.5  # the decode share up to which the balancer's pick gets the stream
+SAFE = 0.7  # a pressure that leaves room for the prediction's error
+FULL = 1e6  # added to the pressure of an engine that lacks the blocks or the sequences
+CACHED_RATIO = 8  # A node holds nearly all of a prompt if it has this many times less to compute.
+HAND_OFF_STEPS = 2.5  # two of the node's steps, and the end of the transfer
+
+PromptReason = Literal["prefill_busy", "node_cached"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Demand:
+    """What a request needs."""
+
+    tokens: int  # the prompt, and any output so far
+    cached_here: int = 0
+    sequences: int = 1
+    waited_s: float = 0.0
+
+    def prompt(self, cached_tokens: int) -> Work:
+        return Work.of_prompt(min(cached_tokens, self.tokens - 1), self.tokens)
+
+    @property
+    def streams(self) -> Work:
+        return Work.of_streams(self.sequences, self.tokens)
+
+
+class Candidate(NamedTuple):
+    node: Node
+    load: EngineLoad | None  # None from an older release, which is never given a prompt
+    cached_tokens: int = 0
+
+
+def node_for_prompt(
+    demand: Demand, *, here: EngineLoad, candidates: Iterable[Candidate], targets: Targets
+) -> tuple[Candidate, PromptReason] | None:
+    """The node that should run a new request whole. None leaves its prompt to this server."""
+    itl_s, own_prompt = targets.itl_s, demand.prompt(demand.cached_here)
+    left_s = max(targets.ttft_s - demand.waited_s, PROMPT_SLACK * targets.ttft_s)
+    with_it = here.plus(own_prompt)
+    own = with_it.prefill_s(itl_s) / left_s + FULL * (not with_it.fits)
+    is_busy = own > SAFE or here.prefill_s(itl_s) > PROMPT_SLACK * targets.ttft_s
+    best, least = None, max(own, SAFE)
+    for candidate in candidates:
+        prompt = demand.prompt(candidate.cached_tokens)
+        is_cached = CACHED_RATIO * prompt.prompt_tokens <= own_prompt.prompt_tokens
+        if not (candidate.load and (is_busy or is_cached)):
+            continue
+        load = candidate.load.plus(prompt.plus(demand.streams))
+        if not load.fits:
+            continue
+        pressure = load.prefill_s(itl_s) / left_s
+        if is_cached and max(pressure, load.decode_share(itl_s)) <= SAFE:
+            return candidate, "node_cached"
+        if is_busy and pressure < least:
+            best, least = candidate, pressure
+    return (best, "prefill_busy") if best else None
+
+
+def node_for_stream(
+    demand: Demand,
+    *,
+    here: EngineLoad,
+    prompt_demand: float,
+    candidates: Iterable[Candidate],
+    targets: Targets,
+) -> Node | None:
+    """The node that should decode a prompt that this server computes. None keeps it here.
+
+    `prompt_demand` is the share of its time that this server has lately needed for prompts.
+    """
+    node, pressure = best_decoder(demand, candidates, targets)
+    if pressure <= DECODE_SLACK:
+        return node
+    kept = here.plus(demand.streams)
+    own = kept.decode_share(targets.itl_s, prompt_demand=prompt_demand)
+    return None if max(own, kept.prefill_s(targets.itl_s) / targets.ttft_s) < pressure else node
+
+
+def should_move(
+    demand: Demand, *, here: EngineLoad, candidates: Iterable[Candidate], targets: Targets
+) -> bool:
+    """Whether this server's prompts need a kept stream's time or blocks, and a node has room."""
+    lacks_room = here.work.prompt_tokens > 0 and not here.fits
+    if not (lacks_room or here.prefill_s(targets.itl_s) > SAFE * targets.ttft_s):
+        return False
+    return best_decoder(demand, candidates, targets)[1] <= SAFE
+
+
+def holds_first_token(*, waited_s: float, node: EngineLoad | None, targets: Targets) -> bool:
+    """Whether a split request's first token should wait for its second.
+
+    The hand-off takes the rest of the node's running step, and one more. If that could miss the ITL
+    target while the TTFT target has room for it, the wait goes before the first token instead.
+    """
+    if not node or waited_s + HAND_OFF_STEPS * targets.itl_s > targets.ttft_s:
+        return False
+    hand_off_s = HAND_OFF_STEPS * node.costs.step_s(node.work.decode_only)
+    return node.work.prompt_tokens > 0 or hand_off_s > targets.itl_s
+
+
+def best_decoder(
+    demand: Demand, candidates: Iterable[Candidate], targets: Targets
+) -> tuple[Node | None, float]:
+    """The first candidate while it has slack, and otherwise the one under the least pressure."""
+    best, least = None, 2 * FULL
+    for index, (node, load, _) in enumerate(candidates):
+        pressure = DECODE_SLACK
+        if load:
+            load = load.plus(demand.streams)
+            pressure = load.decode_share(targets.itl_s) + FULL * (not load.fits)
+        if index == 0 and pressure <= DECODE_SLACK:
+            return node, pressure
+        if pressure < least:
+            best, least = node, pressure
+    return best, least

@@ -1,0 +1,81 @@
+"""Puts a request's questions to elastic placement, and knows which requests a node cannot run."""
+
+import asyncio
+from collections.abc import Sequence
+
+from common.latency.costs import Work
+from common.latency.targets import Targets
+from engine.client import EngineClient
+from load_balancer.elastic.decision import Demand, holds_first_token
+from load_balancer.elastic.placer import MOVE_CHECK_TOKENS, Accept, Placer
+from load_balancer.node import Node
+from prefill_server.request import Request
+
+
+def prompt_may_leave(request: Request) -> bool:
+    """Whether a node may compute the prompt. Only a request's first placement is given away."""
+    needs_this_engine = (
+        request.input_embeddings  # images and prompt tuning: a node is sent only token ids
+        or request.output.readout  # prompt logprobs and embeddings
+        or request.pin_id is not None  # A session keeps its KV here.
+        or request.awaits_decode_call
+        or not request.sampling.max_tokens
+    )
+    is_new = request.cached_tokens is None and not request.faults.count
+    return is_new and not (needs_this_engine or request.output.has_output)
+
+
+class ElasticRouting:
+    def __init__(self, engine: EngineClient, nodes: Sequence[Node], targets: Targets) -> None:
+        self._engine, clock = engine, asyncio.get_running_loop().time
+        self._placer = Placer(nodes, targets, block_size=engine.config.block_size, clock=clock)
+
+    def node_for_prompt(
+        self, request: Request, accept: Accept, *, holder: tuple[Node, int] | None
+    ) -> tuple[Node, Work] | None:
+        """The node that should run the request whole, and the prefill that it would take on."""
+        demand = self._demand(request)
+        found = self._placer.place_prompt(
+            demand, here=self._engine.load, accept=accept, holder=holder
+        )
+        if not found:
+            return None
+        (node, _, cached_tokens), request.route.reason = found
+        return node, demand.prompt(cached_tokens)
+
+    def note_prompt(self, request: Request) -> Work:
+        """Counts a prefill that this server is about to queue, and returns it."""
+        demand = self._demand(request)
+        self._placer.note_prompt(prompt := demand.prompt(demand.cached_here), self._engine.load)
+        return prompt
+
+    def node_for_stream(self, request: Request, accept: Accept, *, due: Node) -> Node | None:
+        """None keeps the stream on this server."""
+        must_split = request.awaits_decode_call or request.leaves_this_server
+        here = None if must_split else self._engine.load
+        return self._placer.place_stream(self._demand(request), here=here, accept=accept, due=due)
+
+    def holds_first_token(self, request: Request, node: Node) -> bool:
+        return request.output.length == 1 and holds_first_token(
+            waited_s=request.timeline.elapsed_s, node=node.engine_load, targets=self._placer.targets
+        )
+
+    def should_hand_off(self, request: Request, accept: Accept) -> bool:
+        """For a stream that was kept here. One that is about to end stays."""
+        generated, end = request.output.length, request.sampling.max_tokens
+        if not request.move_checked_at + MOVE_CHECK_TOKENS <= generated < end - MOVE_CHECK_TOKENS:
+            return False
+        request.move_checked_at = generated
+        demand = self._demand(request)
+        return self._placer.should_move(demand, here=self._engine.load, accept=accept)
+
+    def _demand(self, request: Request) -> Demand:
+        keys = request.block_keys(self._engine.config.block_size)
+        return Demand(
+            tokens=request.length,
+            cached_here=request.length
+            if request.leaves_this_server
+            else self._engine.cached_tokens(keys),
+            sequences=request.num_sequences,
+            waited_s=request.timeline.elapsed_s,
+        )
