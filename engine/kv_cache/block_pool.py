@@ -2,17 +2,21 @@
 
 import copy
 import hashlib
-import heapq
 import math
 from array import array
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal
 
+from engine.kv_cache.empty_runs import EmptyRuns
 from engine.messages import CacheKeyExtras
 
 DEFAULT_PRIORITY = 50
 EXPIRY_GRAIN_S = 0.25  # the least time between two scans for expired retention
+# An allocation evicts more blocks than it needs while that may give it runs of GOOD_RUN_BLOCKS.
+# The prefix cache gives up at most MAX_EMPTY_SHARE of the pool for this.
+GOOD_RUN_BLOCKS = 32
+MAX_EMPTY_SHARE = 1 / 32
 
 CacheChange = Literal["stored", "removed", "cleared"]
 OnCacheChange = Callable[[CacheChange, bytes], None]
@@ -66,7 +70,8 @@ class BlockPool:
         self.used = 0
         self._on_change = on_change
         self._ref_counts = [0] * capacity
-        self._empty = list(range(capacity))  # a min-heap, so that allocations tend to be adjacent
+        self._empty = EmptyRuns(capacity)
+        self._max_spare_empty = int(capacity * MAX_EMPTY_SHARE)
         # Cached blocks that nobody holds, by priority. Each priority is in LRU order.
         self._evictable: dict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
         self._block_of: dict[bytes, int] = {}
@@ -93,14 +98,19 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def take(self, shared: Sequence[int], new: int, spare: int = 0) -> list[int] | None:
-        """References `shared` and allocates `new` more. None if under `spare` would stay free."""
+    def take(
+        self, shared: Sequence[int], new: int, spare: int = 0, *, after: int | None = None
+    ) -> list[int] | None:
+        """References `shared` and allocates `new` more. None if under `spare` would stay free.
+
+        The new blocks lie in as few runs as it can manage, starting next to `after` if it can.
+        """
         revived = {block for block in shared if not self._ref_counts[block]}
         if len(revived) + new + spare > self.free:
             return None
         for block in revived:
             self._unlist(block)
-        blocks = [*shared, *sorted(self._take_free() for _ in range(new))]
+        blocks = [*shared, *self._allocate(new, after)] if new else list(shared)
         for block in blocks:
             self._ref_counts[block] += 1
         self.used += len(revived) + new
@@ -118,6 +128,7 @@ class BlockPool:
             self._on_change("stored", key)
 
     def release(self, blocks: Sequence[int]) -> None:
+        emptied = []
         # In reverse, so that a prompt's tail is evicted before the prefix that it depends on.
         for block in reversed(blocks):
             self._ref_counts[block] -= 1
@@ -126,7 +137,8 @@ class BlockPool:
                 if block in self._key_of:
                     self._evictable[self._priority(block)][block] = None
                 else:
-                    heapq.heappush(self._empty, block)
+                    emptied.append(block)
+        self._empty.add(emptied)
 
     def retain(self, blocks: Sequence[int], priority: int, duration_s: float) -> None:
         """Sets cached blocks' eviction priority for a while, unless they have a higher one."""
@@ -148,8 +160,7 @@ class BlockPool:
     def clear(self) -> int:
         """Empties the prefix cache, and returns how many blocks it had. Blocks in use stay."""
         count = len(self._key_of)
-        self._empty += (block for evictable in self._evictable.values() for block in evictable)
-        heapq.heapify(self._empty)
+        self._empty.add([block for evictable in self._evictable.values() for block in evictable])
         for table in (self._evictable, self._block_of, self._key_of, self._retained):
             table.clear()
         self._on_change("cleared", b"")
@@ -174,12 +185,27 @@ class BlockPool:
         if not self._evictable[priority]:
             del self._evictable[priority]
 
-    def _take_free(self) -> int:
-        if self._empty:
-            return heapq.heappop(self._empty)
-        block = next(iter(self._evictable[min(self._evictable)]))
-        self._unlist(block)
-        self._retained.pop(block, None)
-        del self._block_of[key := self._key_of.pop(block)]
-        self._on_change("removed", key)
-        return block
+    def _allocate(self, count: int, after: int | None) -> list[int]:
+        empty = self._empty
+        while empty.blocks < count:
+            self._evict(count - empty.blocks)
+        # Blocks that are evicted early stay empty until their neighbours join them in a long run.
+        # The limit on each call keeps its cost independent of the pool's size.
+        limit = count + min(self._max_spare_empty, empty.blocks + GOOD_RUN_BLOCKS)
+        while empty.blocks < limit and not empty.has_runs(count, min(count, GOOD_RUN_BLOCKS)):
+            if not self._evictable or min(self._evictable) > DEFAULT_PRIORITY:
+                break  # A retained block is evicted only when its room is needed.
+            self._evict(min(limit - empty.blocks, GOOD_RUN_BLOCKS))
+        return empty.take(count, after)
+
+    def _evict(self, count: int) -> None:
+        """Empties up to `count` of the least recently used blocks of the lowest priority."""
+        evictable = self._evictable[priority := min(self._evictable)]
+        blocks = [evictable.popitem(last=False)[0] for _ in range(min(count, len(evictable)))]
+        if not evictable:
+            del self._evictable[priority]
+        for block in blocks:
+            self._retained.pop(block, None)
+            del self._block_of[key := self._key_of.pop(block)]
+            self._on_change("removed", key)
+        self._empty.add(blocks)

@@ -54,7 +54,7 @@ class KVCacheManager:
         index, blocks = position // self.block_size, sequence.blocks
         if index < len(blocks) and not self.pool.is_shared(blocks[index]):
             return True
-        if not (taken := self._take([], 1, spare=0)):
+        if not (taken := self._take([], 1, spare=0, after=blocks[index - 1] if index else None)):
             return False
         if index < len(blocks):
             self.pool.release([blocks[index]])
@@ -113,9 +113,11 @@ class KVCacheManager:
             self.pool.release(self._pinned.popitem()[1])
         return self.pool.clear()
 
-    def _take(self, shared: list[int], new: int, spare: int) -> list[int] | None:
+    def _take(
+        self, shared: list[int], new: int, spare: int, after: int | None = None
+    ) -> list[int] | None:
         """Unpins sessions, least recently used first, rather than keep a request waiting."""
-        while (blocks := self.pool.take(shared, new, spare)) is None and self._pinned:
+        while (blocks := self.pool.take(shared, new, spare, after=after)) is None and self._pinned:
             if self.pool.free + sum(map(len, self._pinned.values())) < new + spare:
                 break  # Unpinning all of them would not be enough.
             self.pool.release(self._pinned.pop(next(iter(self._pinned))))
