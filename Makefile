@@ -32,7 +32,7 @@ install: .venv/installed
 	fi
 	touch $@
 
-.venv/installed: .venv/torch pyproject.toml setup.py $(wildcard engine/kernels/cpu/csrc/*)
+.venv/installed: .venv/torch pyproject.toml setup.py $(wildcard engine/kernels/cpu/csrc/* kv_transfer/ucx/csrc/*)
 	@echo 'Installing kvrelay and building its kernels; the log is .venv/install.log'
 	@$(BIN)/pip install -e '.[dev]' >.venv/install.log 2>&1 || { tail -40 .venv/install.log; exit 1; }
 	touch $@

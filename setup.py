@@ -1,6 +1,7 @@
-"""Installs the server's folders inside the `kvrelay` package, and builds the CPU kernels.
+"""Installs the server's folders inside the `kvrelay` package, and builds their C.
 
-If the kernels do not compile, kvrelay still installs, and runs its reference kernels.
+If the C does not compile, kvrelay still installs. It then runs its reference kernels, and issues
+UCX's puts from Python.
 """
 
 import runpy
@@ -32,6 +33,12 @@ setup(
             extra_link_args=["-fopenmp"],
             libraries=["m"],
             optional=True,
-        )
+        ),
+        Extension(
+            f"{private}.kv_transfer.ucx._native",
+            sources=["kv_transfer/ucx/csrc/transfer.c"],
+            extra_compile_args=["-O2", "-g0", "-std=gnu11"],
+            optional=True,
+        ),
     ],
 )

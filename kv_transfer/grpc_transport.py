@@ -112,7 +112,7 @@ class GrpcLink:
             raise TransferError(f"the gRPC data stream was silent for {timeout_s:g} s") from None
 
     def _messages(self, batch: PutBatch) -> Iterator[pb.PutRequest]:
-        for ranges in _cut(batch.ranges, MESSAGE_BYTES):
+        for ranges in _cut(batch.ranges.tolist(), MESSAGE_BYTES):
             yield pb.PutRequest(
                 epoch=self.epoch,
                 ranges=[pb.PutRange(offset=target, size=size) for _, target, size in ranges],

@@ -5,6 +5,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from common.addresses import Address
 
 CONNECT_TIMEOUT_S = 4.0
@@ -12,6 +15,7 @@ STALL_TIMEOUT_S = 10.0  # a link fails after this long with puts in flight and n
 WRITTEN_POLL_S = 0.001  # the poll interval while a GPU is still writing the bytes to send
 
 Range = tuple[int, int, int]  # source offset, target offset and size, in bytes
+RangeArray = NDArray[np.int64]  # C-contiguous, with one `Range` in each row
 
 
 class TransferError(Exception):
@@ -51,7 +55,8 @@ class Region:
 @dataclass(frozen=True)
 class PutBatch:
     region: Region
-    ranges: list[Range]
+    ranges: RangeArray
+    size_bytes: int  # of all the ranges
     written: Callable[[], bool]  # whether the source bytes may be read yet
     delivered: "Future[None]"
 

@@ -7,7 +7,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
-from kv_transfer.interface import Link, PutBatch, Range, Region
+import numpy as np
+
+from kv_transfer.interface import Link, PutBatch, Range, RangeArray, Region
 
 
 class LinkPush:
@@ -22,15 +24,21 @@ class LinkPush:
         self._stopped = False
         self._last: Future[None] | None = None
 
-    def put(self, ranges: list[Range], written: Callable[[], bool]) -> None:
+    def put(self, ranges: RangeArray | list[Range], written: Callable[[], bool]) -> None:
+        rows = np.ascontiguousarray(ranges, np.int64).reshape(-1, 3)
+        size_bytes = int(rows[:, 2].sum())
         with self._lock:
             if self._stopped:
                 return
-            self.size_bytes += sum(size for _, _, size in ranges)
+            self.size_bytes += size_bytes
             self._last = Future()
             self._last.set_running_or_notify_cancel()  # so a cancelled waiter cannot cancel it
             self._last.add_done_callback(partial(self._on_complete, time.monotonic()))
-            self._link.send(PutBatch(self._region, ranges, written=written, delivered=self._last))
+            self._link.send(
+                PutBatch(
+                    self._region, rows, size_bytes=size_bytes, written=written, delivered=self._last
+                )
+            )
 
     def stop(self) -> None:
         """Ignores every later put."""

@@ -1,9 +1,12 @@
 """Where a block's bytes lie in one rank's KV pool."""
 
+import functools
 from dataclasses import dataclass
 
+import numpy as np
+
 from engine.distributed.sharding import HeadRoute
-from kv_transfer.interface import Range
+from kv_transfer.interface import RangeArray
 
 # Part of the fingerprint. One layer of a run of blocks is contiguous, and so is one head of a
 # block. Keys are transposed, so that a CPU can score a vector of keys with no sum across lanes.
@@ -21,24 +24,32 @@ class KVLayout:
 
     def ranges(
         self, layer: int, runs: BlockRuns, target_pool_blocks: int, route: HeadRoute
-    ) -> list[Range]:
+    ) -> RangeArray:
         """The byte ranges that move one layer of `runs` to another pool, for the route's heads."""
-        head, size = self.head_bytes, self.kv_heads * self.head_bytes
-        here, there = layer * self.blocks, layer * target_pool_blocks
-        if len(route.source_heads) == self.kv_heads == route.target_pool_heads:
-            return [((here + a) * size, (there + b) * size, count * size) for a, b, count in runs]
-        return [
-            (
-                (here + a + n) * size + route.source_heads.start * head,
-                ((there + b + n) * route.target_pool_heads + route.target_heads.start) * head,
-                len(route.source_heads) * head,
-            )
-            for a, b, count in runs
-            for n in range(count)
-        ]
+        here = layer * self.blocks * self.kv_heads * self.head_bytes
+        there = layer * target_pool_blocks * route.target_pool_heads * self.head_bytes
+        first_layer = _first_layer(self, tuple(map(tuple, runs)), route)
+        return first_layer + np.array([here, there, 0], np.int64)
 
     def blocks_at(self, ranges: list[tuple[int, int]]) -> list[int]:
         """The blocks that these (offset, size) ranges touch, in any layer."""
         unit = self.kv_heads * self.head_bytes
         spans = (range(offset // unit, -(-(offset + size) // unit)) for offset, size in ranges)
         return list({index % self.blocks for span in spans for index in span})
+
+
+@functools.lru_cache(maxsize=256)  # A step asks for the same runs once in each layer.
+def _first_layer(
+    layout: KVLayout, runs: tuple[tuple[int, ...], ...], route: HeadRoute
+) -> RangeArray:
+    rows = np.array(runs, np.int64).reshape(-1, 3)
+    if not len(route.source_heads) == layout.kv_heads == route.target_pool_heads:
+        # Other heads lie between this route's, so each block is a range of its own.
+        counts = rows[:, 2]
+        within_run = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+        rows = np.repeat(rows, counts, axis=0)
+        rows[:, :2] += within_run[:, None]
+        rows[:, 2] = 1
+    rows *= [layout.kv_heads, route.target_pool_heads, len(route.source_heads)]  # now in heads
+    rows += [route.source_heads.start, route.target_heads.start, 0]
+    return rows * layout.head_bytes

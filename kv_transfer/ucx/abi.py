@@ -10,10 +10,11 @@ from typing import Any
 
 API_VERSION = (1, 14)
 IN_PROGRESS, BUSY, CANCELED = 1, -15, -16
-FEATURE_RMA, FEATURE_WAKEUP = 1 << 1, 1 << 4
+FEATURE_RMA, FEATURE_WAKEUP, FEATURE_AM = 1 << 1, 1 << 4, 1 << 6
 EP_CLIENT_SERVER, EP_SEND_CLIENT_ID = 1 << 0, 1 << 2
 ERR_HANDLING_PEER = 1
 CLOSE_FORCE = 1
+WHOLE_MESSAGE = 1
 MEMORY_TYPE_CUDA = 1
 
 ConnectionCallback = ctypes.CFUNCTYPE(None, c_void_p, c_void_p)
@@ -79,6 +80,13 @@ endpoint_params = Params(
 endpoint_attributes = Params(
     {"lanes": 3}, name=c_char * 32, local=SockAddrStorage, remote=SockAddrStorage, lanes=Lanes
 )
+message_handler_params = Params(
+    {"id": 0, "flags": 1, "callback": 2, "argument": 3},
+    id=c_uint,
+    flags=c_uint32,
+    callback=c_void_p,
+    argument=c_void_p,
+)
 request_params = Params(
     {"flags": 4, "memory": 8}, mask=c_uint32, flags=c_uint32, unused=c_uint64 * 7, memory=c_void_p
 )
@@ -104,6 +112,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # result, then arguments
     "ucp_worker_get_efd": (_STATUS, _P, _P),
     "ucp_worker_progress": (c_uint, _P),
     "ucp_worker_arm": (_STATUS, _P),
+    "ucp_worker_set_am_recv_handler": (_STATUS, _P, _P),
     "ucp_listener_create": (_STATUS, _P, _P, _P),
     "ucp_listener_query": (_STATUS, _P, _P),
     "ucp_conn_request_query": (_STATUS, _P, _P),
@@ -115,6 +124,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {  # result, then arguments
     # These return 0 if done, a negative status if failed, or else a request's address.
     "ucp_put_nbx": (ctypes.c_ssize_t, _P, _P, c_size_t, c_uint64, _P, _P),
     "ucp_get_nbx": (ctypes.c_ssize_t, _P, _P, c_size_t, c_uint64, _P, _P),
+    "ucp_am_send_nbx": (ctypes.c_ssize_t, _P, c_uint, _P, c_size_t, _P, c_size_t, _P),
     "ucp_ep_flush_nbx": (ctypes.c_ssize_t, _P, _P),
     "ucp_ep_close_nbx": (ctypes.c_ssize_t, _P, _P),
 }

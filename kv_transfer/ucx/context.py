@@ -41,9 +41,12 @@ class Context:
         """Raises `TransportUnavailable`, and then holds nothing."""
         self.ucx, self.pool = ucx, pool
         self.handle, self.memory = c_void_p(), c_void_p()
+        # Packed messages are copied by the CPU, so they need the pool in host memory.
+        self.can_pack = bool(ucx.native) and not pool.on_gpu and not is_rdma(required_lane)
         pool.bind_thread()
         try:
-            self.handle = ucx.start(_settings(ucx, address_kind, required_lane))
+            settings = _settings(ucx, address_kind, required_lane)
+            self.handle = ucx.start(settings, messages=self.can_pack)
             key = self._register()
             domains = ucx.memory_domains(self.handle)
             # A packed key starts with a bitmap of the memory domains that registered the memory.

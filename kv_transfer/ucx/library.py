@@ -9,11 +9,13 @@ from ctypes import byref, c_size_t, c_void_p
 
 from kv_transfer.interface import TransferError
 from kv_transfer.ucx import abi
+from kv_transfer.ucx.native import load_native
 
 # Read by UCX as it loads. An operator's own values win.
 ENVIRONMENT = {
     "UCX_TCP_TX_SEG_SIZE": "128K",  # puts over TCP travel in segments, of 8K by default
     "UCX_TCP_RX_SEG_SIZE": "1M",
+    "UCX_TCP_MAX_IOV": "18",  # the pieces that one system call gathers, with two for headers
     "UCX_TCP_CM_REUSEADDR": "y",  # a restarted node can listen on its old port at once
     "UCX_WARN_UNUSED_ENV_VARS": "n",
     "UCX_HANDLE_ERRORS": "none",  # signals are the server's to handle
@@ -43,16 +45,16 @@ class Ucx:
                 f"{path} is UCX {self.version}, which does not report a connection's lanes: "
                 f"{'.'.join(map(str, abi.API_VERSION))} or later is needed"
             )
+        self.native = load_native(self.call)
 
-    def start(self, settings: Mapping[str, str]) -> c_void_p:
+    def start(self, settings: Mapping[str, str], *, messages: bool = False) -> c_void_p:
         """Returns a new UCP context, for the caller to clean up. `settings` override `UCX_*`."""
         handle, config = c_void_p(), c_void_p()
         self.check(self.call.ucp_config_read(None, None, byref(config)), "read its settings")
         for name, value in settings.items():
             self.call.ucp_config_modify(config, name.encode(), value.encode())
-        params = abi.context_params(
-            features=abi.FEATURE_RMA | abi.FEATURE_WAKEUP, shared_by_threads=1
-        )
+        features = abi.FEATURE_RMA | abi.FEATURE_WAKEUP | (abi.FEATURE_AM if messages else 0)
+        params = abi.context_params(features=features, shared_by_threads=1)
         status = self.call.ucp_init_version(*abi.API_VERSION, byref(params), config, byref(handle))
         self.call.ucp_config_release(config)
         self.check(status, "start")

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from ctypes import byref, c_void_p
+from dataclasses import replace
 from functools import partial
 
 from common.addresses import Address
@@ -13,6 +14,7 @@ from kv_transfer.interface import Pool, TransferError
 from kv_transfer.ucx import abi
 from kv_transfer.ucx.context import AddressKind, Context
 from kv_transfer.ucx.library import Ucx
+from kv_transfer.ucx.packing import OFFER, Unpacker
 from kv_transfer.ucx.worker import Endpoint, UcxWorker, resolve, socket_address
 
 log = logging.getLogger(__name__)
@@ -33,8 +35,11 @@ class IncomingLink:
         self.closed: Future[None] = Future()
         self.closed.set_running_or_notify_cancel()
         self._worker = UcxWorker(context)
+        self._unpacker: Unpacker | None = None
         try:
             self._endpoint = Endpoint(self._worker, connection=connection)
+            if context.can_pack and (native := context.ucx.native):
+                self._unpacker = Unpacker(native, worker=self._worker, endpoint=self._endpoint)
         except TransferError:
             self._worker.destroy()
             raise
@@ -48,7 +53,12 @@ class IncomingLink:
         # If the lanes cannot be fenced, wait until the sender closes its end or dies.
         while not (self._endpoint.failure or (self.fenced and self._can_be_fenced())):
             self._worker.progress(timeout_s=None)
+            if self._unpacker and self._unpacker.refused and not self.fenced:
+                log.warning("a data connection is closed: it sent KV that does not fit the pool")
+                self.fenced = True
         self.fenced = True
+        if self._unpacker:
+            self._unpacker.stop()
         self._endpoint.close()
         self._worker.destroy()
         self.closed.set_result(None)
@@ -67,6 +77,8 @@ class UcxReceiver:
             ucx, pool, address_kind=AddressKind.of(resolved), required_lane=required_lane
         )
         self.region = self._context.region
+        if self._context.can_pack:
+            self.region = replace(self.region, key=self.region.key + OFFER)
         try:
             self._worker = UcxWorker(self._context)
         except TransferError:

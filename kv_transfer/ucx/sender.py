@@ -1,13 +1,17 @@
 """The sending side: a worker and a thread for each link, so that a slow node blocks no other."""
 
 import asyncio
+import itertools
 import logging
 import secrets
 import threading
 import time
+from array import array
 from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from common.addresses import Address
 from kv_transfer.interface import (
@@ -24,6 +28,7 @@ from kv_transfer.lanes import has_lane, is_rdma
 from kv_transfer.ucx import abi
 from kv_transfer.ucx.context import AddressKind, Context
 from kv_transfer.ucx.library import Ucx
+from kv_transfer.ucx.packing import OFFER, Packer
 from kv_transfer.ucx.selector import rdma_cards
 from kv_transfer.ucx.worker import Endpoint, UcxWorker, resolve, socket_address
 
@@ -74,11 +79,12 @@ class UcxSender:
 
 @dataclass
 class _Flush:
-    """Some batches' puts, and the flush that follows them."""
+    """Some batches' puts, and the flush that follows them, or their packed messages."""
 
     batches: int = 0
     # The puts' requests come before the flush's own, because a flush succeeds after a failed put.
-    requests: deque[int] = field(default_factory=deque)
+    requests: "array[int]" = field(default_factory=lambda: array("q"))
+    packed_end: int = 0  # the total that the receiver must ack
     read_back: tuple[Region, int] | None = None  # the last byte put, if it has yet to be read
 
 
@@ -94,6 +100,7 @@ class UcxLink:
         self._cause: str | None = None  # why it is closed, or closing
         self._stopped = self._reads_back = False
         self._worker: UcxWorker | None = None
+        self._packer: Packer | None = None
         self._queued: deque[PutBatch] = deque()
         self._in_flight: deque[PutBatch] = deque()
 
@@ -155,6 +162,9 @@ class UcxLink:
         # An RDMA flush ends when the remote card has the bytes, which may not be in memory yet. A
         # read cannot overtake them. Other lanes need none, and over TCP one can abort its target.
         self._reads_back = has_lane(set(lanes) & set(worker.context.registered_lanes), "rdma")
+        only_tcp = not self._reads_back and all(has_lane([lane], "tcp") for lane in lanes)
+        if only_tcp and worker.context.can_pack and (native := worker.ucx.native):
+            self._packer = Packer(native, worker=worker, endpoint=endpoint)
         if rdma_cards() and not (loopback or has_lane(lanes, "rdma")):
             log.warning(
                 "this machine has an RDMA card, but %s chose only %s: see --ucx-library",
@@ -174,7 +184,7 @@ class UcxLink:
                 if not flushes:
                     progressed_at = time.monotonic()
                 flushes.append(flush)
-            elif flushes and _has_landed(flushes[0], worker=worker, endpoint=endpoint):
+            elif flushes and self._has_landed(flushes[0], worker=worker, endpoint=endpoint):
                 for _ in range(flushes.popleft().batches):
                     self._in_flight.popleft().delivered.set_result(None)
                 progressed_at = time.monotonic()
@@ -187,26 +197,34 @@ class UcxLink:
 
     def _put_ready(self, endpoint: Endpoint) -> _Flush | None:
         """Starts as many ready batches as one flush should cover, and then that flush."""
-        flush, size_bytes = _Flush(), 0
+        batches, size_bytes = [], 0
         while size_bytes < FLUSH_BYTES and self._queued and self._queued[0].written():
             self._in_flight.append(batch := self._queued.popleft())
-            flush.batches += 1
-            flush.requests.extend(endpoint.put(batch.region, batch.ranges))
-            size_bytes += sum(size for *_, size in batch.ranges)
-            if self._reads_back and batch.ranges:
-                _, target, size = batch.ranges[-1]
-                flush.read_back = batch.region, target + size - 1
-        if not flush.batches:
+            batches.append(batch)
+            size_bytes += batch.size_bytes
+        if not batches:
             return None
-        flush.requests.append(endpoint.flush())
+        flush, has_puts = _Flush(len(batches)), False
+        for region, group in itertools.groupby(batches, key=lambda batch: batch.region):
+            ranges = np.concatenate([batch.ranges for batch in group])
+            if self._packer and region.key.endswith(OFFER):
+                flush.requests += self._packer.send(ranges)
+                flush.packed_end = self._packer.sent
+                continue
+            flush.requests += endpoint.put(region, ranges)
+            has_puts = True
+            if self._reads_back and len(ranges):
+                _, target, size = ranges[-1].tolist()
+                flush.read_back = region, target + size - 1
+        if has_puts:
+            flush.requests.append(endpoint.flush())
         return flush
 
-
-def _has_landed(flush: _Flush, *, worker: UcxWorker, endpoint: Endpoint) -> bool:
-    """Whether the flush's bytes are in the remote pool. Raises if a put has failed."""
-    while flush.requests and worker.finished(flush.requests[0], "deliver KV"):
-        flush.requests.popleft()
+    def _has_landed(self, flush: _Flush, *, worker: UcxWorker, endpoint: Endpoint) -> bool:
+        """Whether the flush's bytes are in the remote pool. Raises if a put has failed."""
+        worker.reap(flush.requests, "deliver KV")
         if not flush.requests and flush.read_back:
             flush.requests.append(endpoint.read_byte(*flush.read_back))
             flush.read_back = None
-    return not flush.requests
+            worker.reap(flush.requests, "deliver KV")
+        return not flush.requests and (not self._packer or self._packer.acked >= flush.packed_end)

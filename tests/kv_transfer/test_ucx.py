@@ -53,7 +53,9 @@ def test_failed_registrations_leak_nothing():
 
 async def test_a_sender_does_not_register_again_at_every_retry(monkeypatch):
     ucx, starts = select_ucx(), []
-    monkeypatch.setattr(ucx, "start", lambda it, start=ucx.start: starts.append(it) or start(it))
+    monkeypatch.setattr(
+        ucx, "start", lambda it, start=ucx.start, **more: starts.append(it) or start(it, **more)
+    )
     sender = UcxSender(ucx, NULL_POOL)
     for _ in range(3):
         with pytest.raises(TransportUnavailable, match="could not register the KV pool"):
