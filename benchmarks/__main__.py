@@ -3,6 +3,7 @@ import click
 from benchmarks.adapters import adapters
 from benchmarks.decisions import decisions
 from benchmarks.features import features
+from benchmarks.fleet import fleet
 from benchmarks.http_overhead import http_overhead
 from benchmarks.kernels import kernels
 from benchmarks.overload import overload
@@ -17,6 +18,7 @@ if __name__ == "__main__":
         decisions,
         http_overhead,
         features,
+        fleet,
         kernels,
         overload,
         pauses,

@@ -45,6 +45,14 @@ class EngineLoad(NamedTuple):
 
         `prompt_demand` adds prompts that need that share of the engine's time.
         """
-        base_s, limit_s = self.costs.base_s, step_limit_s(self.costs, itl_s)
-        used_s = self.costs.step_s(self.work.decode_only) - base_s + prompt_demand * limit_s
-        return used_s / max(limit_s - base_s, 0.01 * limit_s)
+        costs = self.costs
+        used_s = costs.step_s(self.work.decode_only) - costs.base_s
+        return (used_s + prompt_demand * step_limit_s(costs, itl_s)) / self._usable_s(itl_s)
+
+    def base_share(self, itl_s: float) -> float:
+        """The fixed cost of a step, on the scale of `decode_share`."""
+        return self.costs.base_s / self._usable_s(itl_s)
+
+    def _usable_s(self, itl_s: float) -> float:
+        limit_s = step_limit_s(self.costs, itl_s)
+        return max(limit_s - self.costs.base_s, 0.01 * limit_s)

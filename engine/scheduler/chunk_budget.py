@@ -23,7 +23,7 @@ class ChunkBudget:
         target_itl_s: float | None,
         expects_streams: bool,
     ) -> None:
-        """`expects_streams` is for a decode node, where a stream may arrive during any step."""
+        """`expects_streams` keeps the step short even if it has no decodes."""
         self.logit_rows = config.max_num_seqs - len(decodes)
         self._tokens, self._spare_s = config.token_budget - len(decodes), math.inf
         self._costs, self._step = costs, Work()

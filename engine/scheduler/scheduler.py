@@ -122,7 +122,7 @@ class Scheduler:
             decodes=chunks,
             costs=self._step_costs(),
             target_itl_s=self._target_itl_s(),
-            expects_streams=any(job.is_remote for job in self._prefilling.values()),
+            expects_streams=any(job.expects_streams for job in self._prefilling.values()),
         )
         for sequence in self._runnable_prompts():
             if not (max_tokens := budget.tokens_at(sequence.num_computed_tokens)):

@@ -128,6 +128,13 @@ class Job:
         return max(len(self.input.outputs), self.input.beam_width)
 
     @property
+    def expects_streams(self) -> bool:
+        """Whether a stream may wait on a step that has its prompt: its own, or a node's next."""
+        return self.is_remote or (
+            bool(self.input.target_itl_s) and any(self.input.outputs.values())
+        )
+
+    @property
     def run_command(self) -> Run:
         assert self.run is not None
         return self.run

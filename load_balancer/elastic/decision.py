@@ -14,7 +14,10 @@ from load_balancer.node import Node
 
 # Work is shared out well before a target is missed: by then it would be too late to catch up.
 PROMPT_SLACK = 0.3  # of the TTFT target: the queue of prompts that a prefill server keeps to itself
-DECODE_SLACK = 0.5  # the decode share up to which the balancer's pick gets the stream
+DECODE_SLACK = 0.3  # the pressure up to which the balancer's pick gets the stream
+# What queued prompts, and prompts still to come, count for beside an engine's streams. Both are
+# under 1 because prompts can wait or go elsewhere.
+QUEUE_WEIGHT, DEMAND_WEIGHT = 0.5, 0.7
 SAFE = 0.7  # a pressure that leaves room for the prediction's error
 FULL = 1e6  # added to the pressure of an engine that lacks the blocks or the sequences
 CACHED_RATIO = 8  # A node holds nearly all of a prompt if it has this many times less to compute.
@@ -85,11 +88,12 @@ def node_for_stream(
     `prompt_demand` is the share of its time that this server has lately needed for prompts.
     """
     node, pressure = best_decoder(demand, candidates, targets)
-    if pressure <= DECODE_SLACK:
+    # While a node's step is mostly the reading of weights, sharing its streams gains nothing.
+    slack = min(SAFE, max(DECODE_SLACK, here.base_share(targets.itl_s)))
+    if pressure <= slack:
         return node
-    kept = here.plus(demand.streams)
-    own = kept.decode_share(targets.itl_s, prompt_demand=prompt_demand)
-    return None if max(own, kept.prefill_s(targets.itl_s) / targets.ttft_s) < pressure else node
+    own = _stream_pressure(here.plus(demand.streams), targets, DEMAND_WEIGHT * prompt_demand)
+    return None if own < pressure else node
 
 
 def should_move(
@@ -123,9 +127,14 @@ def best_decoder(
         pressure = DECODE_SLACK
         if load:
             load = load.plus(demand.streams)
-            pressure = load.decode_share(targets.itl_s) + FULL * (not load.fits)
+            pressure = _stream_pressure(load, targets) + FULL * (not load.fits)
         if index == 0 and pressure <= DECODE_SLACK:
             return node, pressure
         if pressure < least:
             best, least = node, pressure
     return best, least
+
+
+def _stream_pressure(load: EngineLoad, targets: Targets, prompt_demand: float = 0.0) -> float:
+    queue = load.prefill_s(targets.itl_s) / targets.ttft_s
+    return load.decode_share(targets.itl_s, prompt_demand=prompt_demand) + QUEUE_WEIGHT * queue

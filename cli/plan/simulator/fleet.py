@@ -53,9 +53,14 @@ class Simulator:
         """Requests a second when all arrive at once. No higher rate can last."""
         return len(self._jobs) / self.run(fleet, math.inf, to_the_end=True).duration_s
 
-    def goodput(self, fleet: Fleet, *, guess: float, at_most: float = math.inf) -> float:
-        """The highest rate at which enough requests stay within the limits. 0 if none does."""
-        low, high, rate, factor = 0.0, math.inf, min(guess, at_most), 1.12
+    def goodput(
+        self, fleet: Fleet, *, guess: float, at_least: float = 0.0, at_most: float = math.inf
+    ) -> float:
+        """The highest rate at which enough requests stay within the limits. 0 if none does.
+
+        `at_least` is a rate that is known to be sustained.
+        """
+        low, high, rate, factor = at_least, math.inf, min(guess, at_most), 1.12
         while high > PRECISION * low and low < at_most:
             low, high = (rate, high) if self.run(fleet, rate).sustained else (low, rate)
             if high < SLOWEST * guess:
