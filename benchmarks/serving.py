@@ -1,4 +1,4 @@
-"""kvrelay, split and local, against llama.cpp at each of its settings, on the same cores."""
+"""kvrelay, local, split and elastic, against llama.cpp at each of its settings, on the same cores."""
 
 import asyncio
 import json
@@ -14,6 +14,8 @@ import tokenizers
 from benchmarks import servers
 from benchmarks.workloads import Workloads
 from cli.bench import report, targets
+from cli.bench.flags import FILE
+from cli.bench.trace import read_trace
 from cli.bench.workload import Limits, Prompts
 from common.machine import usable_cores
 from common.settings import EngineSettings
@@ -24,10 +26,17 @@ PEER_SETTINGS = {
     "-fa on": ("solo", "prefill", "batch", "stall"),
     "-fa off -b 32 -ub 32": ("stall", "goodput"),
 }
+GOODPUT_ROWS = ("goodput", "answers", "trace")
+ITL_TARGET, TTFT_TARGET = "--target-itl={0.itl_s}", "--target-ttft={0.ttft_s}"
 OUR_SETTINGS = {
-    "local": (("prefill", "--local-only"), ("solo", "prefill", "batch", "stall", "goodput")),
-    "split": (("up",), ("solo", "batch", "stall", "goodput", "handoff")),
-    "reference kernels": (("prefill", "--local-only", "--kernels=reference"), ("solo",)),
+    "local": (("prefill", "--local-only"), ("solo", "prefill", "batch", "stall", *GOODPUT_ROWS)),
+    "local-target": (("prefill", "--local-only", ITL_TARGET), ("batch", "stall", *GOODPUT_ROWS)),
+    "split": (("up",), ("solo", "batch", "stall", *GOODPUT_ROWS, "handoff")),
+    "elastic": (
+        ("up", "--split=elastic", TTFT_TARGET, ITL_TARGET),
+        ("solo", "batch", "stall", *GOODPUT_ROWS),
+    ),
+    "reference-kernels": (("prefill", "--local-only", "--kernels=reference"), ("solo",)),
 }
 # Keeps answers in English. A server may hold back part of a character, which looks like a stall.
 ENDING = "\n\nOnce upon a time there was a"
@@ -37,7 +46,21 @@ ENDING = "\n\nOnce upon a time there was a"
 @click.option("--llama-server", default="", help="llama.cpp's binary, built for this machine.")
 @click.option("--gguf", multiple=True, help="The same weights, for llama.cpp. Repeatable.")
 @click.option("--model", default=EngineSettings.model)
-@click.option("--only", default="solo,prefill,batch,stall,goodput,handoff", show_default=True)
+@click.option(
+    "--only",
+    default="solo,prefill,batch,stall,goodput,handoff",
+    show_default=True,
+    help="The rows to run. There are also `answers` and `trace`.",
+)
+@click.option(
+    "--ours",
+    type=click.Choice(list(OUR_SETTINGS)),
+    multiple=True,
+    default=list(OUR_SETTINGS),
+    help="The kvrelay layouts to run. Repeatable. Default: all.",
+)
+@click.option("--trace", type=FILE, help="For the `trace` row: Azure's CSV, or Mooncake's JSONL.")
+@click.option("--trace-scale", default=0.25, show_default=True, help="Multiplies its lengths.")
 @click.option("--rounds", default=3, show_default=True, help="Interleaved; goodput runs once.")
 @click.option("--scale", default=1.0, help="Multiplies every prompt's length.")
 @click.option("--limit-scale", default=1.0, help="Scales the limits: TTFT 8 s and ITL 0.25 s.")
@@ -47,10 +70,16 @@ def serving(
     llama_server: str, gguf: list[str], model: str, only: str, rounds: int, **options: Any
 ) -> None:
     """Speed against llama.cpp. Each figure is the median of its rounds."""
-    contenders = {
-        f"kvrelay {name}": (partial(servers.kvrelay, *flags, f"--model={model}"), rows)
-        for name, (flags, rows) in OUR_SETTINGS.items()
-    }
+    limits = Limits(ttft_s=8 * options["limit_scale"], itl_s=0.25 * options["limit_scale"])
+    if ("trace" in only.split(",")) != bool(trace := options["trace"]):
+        raise click.UsageError("--trace and the `trace` row of --only need each other.")
+    scale = options["trace_scale"]
+    trace_jobs = read_trace(trace, prompt_scale=scale, output_scale=scale) if trace else []
+    contenders = {}
+    for name in options["ours"]:
+        templates, rows = OUR_SETTINGS[name]
+        arguments = [*(it.format(limits) for it in templates), f"--model={model}"]
+        contenders[f"kvrelay {name}"] = (partial(servers.kvrelay, *arguments), rows)
     common = f"-t {usable_cores()} -np 16 -c 81920 --cache-ram 0"
     for file in gguf if llama_server else ():
         for flags, rows in PEER_SETTINGS.items():
@@ -60,7 +89,6 @@ def serving(
             contenders[f"llama.cpp {Path(file).stem} {flags}"] = (start, rows)
     tokenizer = tokenizers.Tokenizer.from_file(str(hub.locate(model) / "tokenizer.json"))
     prompts = Prompts(range(1000, 30000), tokenizer.encode(ENDING, add_special_tokens=False).ids)
-    limits = Limits(ttft_s=8 * options["limit_scale"], itl_s=0.25 * options["limit_scale"])
     figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     curves = {}
 
@@ -72,6 +100,7 @@ def serving(
                 scale=options["scale"],
                 limits=limits,
                 first_rate=options["first_rate"],
+                trace_jobs=trace_jobs,
             )
             await workloads.one(prompt_tokens=32, output_tokens=8)
             for row in rows:
@@ -83,7 +112,7 @@ def serving(
 
     for round_number in range(rounds):
         for name, (start, all_rows) in contenders.items():
-            wanted = set(only.split(",")) - ({"goodput"} if round_number else set())
+            wanted = set(only.split(",")) - set(GOODPUT_ROWS if round_number else ())
             if chosen := [row for row in all_rows if row in wanted]:
                 with start() as server:
                     asyncio.run(measure(name, server.target, chosen))

@@ -1,19 +1,23 @@
 """The standard workloads of the serving benchmarks. They run against any server."""
 
 import asyncio
+import math
 import sys
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
 from cli.bench import load
 from cli.bench.targets import Ask, Reply
-from cli.bench.workload import BenchRequest, Limits, Prompts, Workload, tail_itl
+from cli.bench.workload import BenchRequest, Limits, Prompts, Workload, at_unit_rate, tail_itl
 
 REQUESTS, CONCURRENCY, PROMPT_TOKENS, OUTPUT_TOKENS = 32, 16, 256, 64  # of `batch`
 GOODPUT_WINDOW_S = 50
 GOODPUT_STEP = 1.25
-GOODPUT_MAX_RUNS = 6
+GOODPUT_MAX_RUNS = 7
+
+Jobs = Callable[[int, float], list[BenchRequest]]  # for a count of requests, and their rate
 
 
 @dataclass
@@ -23,6 +27,7 @@ class Workloads:
     scale: float
     limits: Limits
     first_rate: float
+    trace_jobs: Sequence[BenchRequest] = ()
     goodput_runs: list[dict[str, Any]] = field(default_factory=list)
 
     async def one(self, prompt_tokens: int, output_tokens: int) -> Reply:
@@ -59,27 +64,46 @@ class Workloads:
         }
 
     async def goodput(self) -> dict[str, float]:
-        """Steps the rate up or down until it crosses the highest sustained rate."""
-        lengths = [round(self.scale * tokens) for tokens in (128, 256, 512, 1024)]
-        rate, sustained = self.first_rate, dict[float, bool]()
-        while len(set(sustained.values())) < 2 and len(sustained) < GOODPUT_MAX_RUNS:
-            workload = Workload(
-                requests=max(20, round(GOODPUT_WINDOW_S * rate)),
-                prompt_tokens=lengths,
-                output_tokens=range(32, 97),
-            )
-            replies = await load.send(self.ask, workload.jobs(rate), self.prompts)
-            run = {"load": "rate", "level": rate, **load.summarise(replies, self.limits)}
-            self.goodput_runs.append(run)
-            print(f"  {rate:.3g} requests/s: {run['share_in_time']:.0%} in time", file=sys.stderr)
-            sustained[rate] = run["share_in_time"] >= load.SLO_ATTAINMENT
-            rate *= GOODPUT_STEP if sustained[rate] else 1 / GOODPUT_STEP
-        return {"goodput requests/s": max((r for r in sustained if sustained[r]), default=0.0)}
+        mix = self._mix(prompt_tokens=(128, 256, 512, 1024), output_tokens=range(32, 97))
+        return {"goodput requests/s": await self._search(mix, self.goodput_runs)}
+
+    async def answers(self) -> dict[str, float]:
+        """Goodput where decoding is most of the work."""
+        mix = self._mix(prompt_tokens=(32, 64), output_tokens=range(96, 161))
+        return {"answer-heavy goodput requests/s": await self._search(mix, [])}
+
+    async def trace(self) -> dict[str, float]:
+        def jobs(count: int, rate: float) -> list[BenchRequest]:
+            first = at_unit_rate(self.trace_jobs[:count])
+            return [replace(job, at_s=job.at_s / rate) for job in first]
+
+        return {"trace goodput requests/s": await self._search(jobs, [])}
 
     async def handoff(self) -> dict[str, float]:
         """The cost of the KV hand-off: how much longer the first ITL is than the later ones."""
         replies = [await self.one(prompt_tokens=2048, output_tokens=8) for _ in range(5)]
         return {"hand-off ms": 1e3 * median(r.itls_s[0] - median(r.itls_s[1:]) for r in replies)}
+
+    def _mix(self, *, prompt_tokens: Sequence[int], output_tokens: Sequence[int]) -> Jobs:
+        lengths = [round(self.scale * tokens) for tokens in prompt_tokens]
+        return lambda count, rate: Workload(
+            count, prompt_tokens=lengths, output_tokens=output_tokens
+        ).jobs(rate)
+
+    async def _search(self, jobs: Jobs, runs: list[dict[str, Any]]) -> float:
+        """Steps the rate until it crosses the highest sustained one, then halves the last step."""
+        low, high, rate = 0.0, math.inf, self.first_rate
+        for _ in range(GOODPUT_MAX_RUNS):
+            count, is_last = max(20, round(GOODPUT_WINDOW_S * rate)), 0 < low < high < math.inf
+            replies = await load.send(self.ask, jobs(count, rate), self.prompts)
+            runs.append({"load": "rate", "level": rate, **load.summarise(replies, self.limits)})
+            share = runs[-1]["share_in_time"]
+            print(f"  {rate:.3g} requests/s: {share:.0%} in time", file=sys.stderr)
+            low, high = (rate, high) if share >= load.SLO_ATTAINMENT else (low, rate)
+            if is_last:
+                break
+            rate = min(low * GOODPUT_STEP, math.sqrt(low * high)) if low else high / GOODPUT_STEP
+        return low
 
     async def _many(
         self, count: int, prompt_tokens: int, output_tokens: int, concurrency: int | None = None

@@ -38,6 +38,11 @@ class Node:
     def note_load(self, load: EngineLoad | None) -> None:
         self.reported_load = load
 
+    def note_full(self) -> None:
+        """It refused a lease, so it counts as full until its next report."""
+        if self.reported_load:
+            self.reported_load = self.reported_load._replace(free_sequences=0)
+
     @property
     def engine_load(self) -> EngineLoad | None:
         return self.reported_load and self.reported_load.plus(self.unreported)

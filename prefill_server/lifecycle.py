@@ -40,8 +40,7 @@ async def _run_placement(
     """Runs a placement to its end, and frees it. Returns the new one, if the request moved."""
 
     async def after_prefill() -> None:
-        if not router.holds_first_token(request, placement):
-            await emit()
+        await placement.send_first_token(emit, hold_s=router.first_token_hold_s(request, placement))
 
     try:
         with contextlib.closing(placement), router.failover.recovering(request, placement):
@@ -69,7 +68,8 @@ async def _stream(
         await emit()
         if router.should_move(request, placement) and (successor := await router.move(request)):
             return successor
-        if router.hands_off(request, placement):
+        if router.should_leave(request, placement):
+            request.leaves_this_server = True
             break
         await placement.receive_tokens()
     return None

@@ -11,7 +11,7 @@ import grpc
 
 from common.errors import StartupError
 from common.latency.costs import StepCosts
-from common.latency.targets import LONE_STREAM, Targets
+from common.latency.targets import Targets, step_limit_s
 from common.observability.metrics import MetricsSnapshot
 from common.protocol import with_protocol
 from common.security.access import Dialer
@@ -80,6 +80,7 @@ class PrefillServer:
         self, settings: PrefillSettings, core: ServerCore, *, frontend: Frontend, peers: Peers
     ) -> None:
         self._splits = not settings.local_only
+        # An elastic server can run alone, but counts as ready without a node only by --fallback.
         self._needs_node = not (settings.local_only or settings.fallback)
         self._request_table = RequestTable(settings.max_requests, core.telemetry)
         watch_slow_readers(self._request_table, settings.slow_reader_timeout)
@@ -228,8 +229,8 @@ class PrefillServer:
 def _elastic_targets(settings: PrefillSettings, costs: StepCosts) -> Targets | None:
     """Logs the targets, and warns of any that can have no effect."""
     ttft_s, itl_s = settings.target_ttft, settings.target_itl
-    if itl_s and (step_s := costs.step_s(LONE_STREAM)) > itl_s:
-        log.warning("--target-itl is below one decode step, which takes %.3g s here", step_s)
+    if itl_s and (limit_s := step_limit_s(costs, itl_s)) > itl_s:
+        log.warning("--target-itl is too low here: steps with prompts will take %.3g s", limit_s)
     if not settings.is_elastic:
         if ttft_s:
             log.warning("--target-ttft has no effect: only --split elastic places requests by it")

@@ -1,6 +1,6 @@
 """The flags that describe a workload and its TTFT and ITL limits, for `bench` and `plan` alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -120,8 +120,13 @@ def parse_trace(values: dict[str, Any]) -> list[BenchRequest]:
     scales = {name: values[name] for name in ("prompt_scale", "output_scale")}
     if values["trace"]:
         return read_trace(values["trace"], limit=values["trace_requests"], **scales)
-    source = click.get_current_context().get_parameter_source
-    for name in ("trace_requests", *scales):
-        if source(name) is ParameterSource.COMMANDLINE:
-            raise click.UsageError(f"{source_of(name)} needs --trace.")
+    refuse_ignored(["trace_requests", *scales], because="it needs --trace")
     return []
+
+
+def refuse_ignored(names: Iterable[str], *, because: str) -> None:
+    """Only for the command line: a settings file or the environment may serve other commands."""
+    source = click.get_current_context().get_parameter_source
+    for name in names:
+        if source(name) is ParameterSource.COMMANDLINE:
+            raise click.UsageError(f"{source_of(name)} would have no effect: {because}.")

@@ -3,13 +3,20 @@
 import json
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 
-from cli.bench.flags import FILE, POSITIVE, parse_trace, parse_workload, workload_flags
+from cli.bench.flags import (
+    FILE,
+    POSITIVE,
+    parse_trace,
+    parse_workload,
+    refuse_ignored,
+    workload_flags,
+)
 from cli.bench.workload import BenchRequest, Limits, Workload, at_unit_rate
 from cli.flags import flag, parse, settings_flags
 from cli.help import Subcommand
@@ -25,6 +32,14 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_SCHEDULER_FLAGS = (
+    "kv_blocks",
+    "block_size",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "max_stall_tokens",
+)
+_MEASURING_FLAGS = [it.name for it in fields(EngineSettings) if it.name not in _SCHEDULER_FLAGS]
 
 
 class Machine(NamedTuple):
@@ -66,6 +81,10 @@ def plan(rate: float | None, nodes: int | None, hardware: Path | None, **values:
         raise click.UsageError("Give --rate or --nodes, not both.")
     if hardware and not (rate or nodes):
         raise click.UsageError("--hardware needs --rate or --nodes.")
+    if hardware:
+        refuse_ignored(_MEASURING_FLAGS, because="--hardware replaces timing the model")
+    if values["trace"]:
+        refuse_ignored([it.name for it in fields(Workload)], because="--trace gives the requests")
     logs.configure("plan", "info")
     settings, (workload, limits) = parse(EngineSettings, values), parse_workload(values)
     threads = settings.threads or max(1, usable_cores() // 2)
@@ -79,6 +98,8 @@ def plan(rate: float | None, nodes: int | None, hardware: Path | None, **values:
             machine = _measure(replace(settings, threads=threads), longest)
     except (StartupError, ValueError) as error:
         raise click.ClickException(str(error)) from None
+    if nodes and nodes % machine.local_size:  # Local servers must get the same cores in all.
+        machine = machine._replace(local=machine.node, local_size=1)
     planner = Planner(
         jobs_for, limits, node=machine.node, local=machine.local, local_size=machine.local_size
     )

@@ -29,6 +29,11 @@ class EngineLoad(NamedTuple):
     def fits(self) -> bool:
         return self.free_tokens >= 0 and self.free_sequences >= 0
 
+    @property
+    def queued_s(self) -> float:
+        """The time that its prompts would take with nothing else to do."""
+        return self.costs.step_s(self.work.minus(self.work.decode_only))
+
     def prefill_s(self, itl_s: float) -> float:
         """The time until all of its prompts are computed, in chunks that keep its streams' ITL."""
         costs, (tokens, pairs, *_), streams = self.costs, self.work, self.work.decode_only

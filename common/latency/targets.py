@@ -10,6 +10,7 @@ HEADROOM, JITTER_MARGIN = 0.99, 1.5
 # When the streams alone fill a step, prompts may still lengthen it by this share, or they starve.
 MIN_PROMPT_SHARE = 0.05
 LONE_STREAM = Work.of_streams(1, 1)
+MIN_LIMIT_STEPS = 1.5  # The limit is never under this many steps of a lone stream.
 # The defaults of `--split elastic`
 DEFAULT_ITL_STEPS, MIN_DEFAULT_ITL_S = 6, 0.02
 DEFAULT_TTFT_ITLS, DEFAULT_TTFT_PROMPT_TOKENS = 20, 2048
@@ -33,12 +34,10 @@ class Targets:
 def step_limit_s(costs: StepCosts, itl_s: float) -> float:
     """The longest that a step may be predicted to take, for its streams to keep their ITL.
 
-    If even a lone stream misses the target, slow prompts would gain nothing. The limit is then that
-    of the default target.
+    A target that leaves prompts almost no time is exceeded instead.
     """
-    if (lone_s := costs.step_s(LONE_STREAM)) > itl_s:
-        itl_s = DEFAULT_ITL_STEPS * lone_s
-    return HEADROOM * itl_s / (1 + JITTER_MARGIN * costs.jitter)
+    limit_s = HEADROOM * itl_s / (1 + JITTER_MARGIN * costs.jitter)
+    return max(limit_s, MIN_LIMIT_STEPS * costs.step_s(LONE_STREAM))
 
 
 def prompt_time_s(costs: StepCosts, streams: Work, itl_s: float) -> float:

@@ -188,10 +188,11 @@ class Scheduler:
                 for it in job.sequences.values():
                     streams += len(it.choices)
                     context_tokens += len(it.choices) * len(it.tokens)
+        free_blocks = self.pool.free - len(self._decoding)  # as `_admit` counts them
         return EngineLoad(
             costs=self._step_costs(),
             work=work.plus(Work(streams=streams, context_tokens=context_tokens)),
-            free_tokens=self.pool.free * self.block_size - self._waiting_work.prompt_tokens,
+            free_tokens=free_blocks * self.block_size - self._waiting_work.prompt_tokens,
             free_sequences=self.max_num_seqs - self._num_sequences,
             token_budget=self.token_budget,
         )

@@ -1,5 +1,6 @@
 """Fits the cost model to the steps that an engine has run."""
 
+import statistics
 from collections import deque
 from collections.abc import Iterable
 
@@ -14,7 +15,9 @@ HALF_LIFE_S, MIN_WEIGHT = 20.0, 0.05  # of a sample, in the engine's busy time
 REFIT_AFTER_S = 0.5
 JITTER_STEPS, MIN_JITTER_STEPS = 256, 20
 DEFAULT_JITTER = 0.15
-MAX_RATIO = 2.0  # A step that took longer than this times its prediction was interrupted.
+MAX_RATIO = 2.0  # A step that is further than this from its prediction was disturbed.
+# If most of this many steps are off by this ratio, the machine's speed has changed for every shape.
+SHIFT_STEPS, SHIFT_RATIO = 32, 1.4
 
 Sample = tuple[Work, float]  # a step, and its seconds
 
@@ -25,9 +28,10 @@ class CostLearner:
     def __init__(self, samples: Iterable[Sample] = ()) -> None:
         self.costs = StepCosts(jitter=DEFAULT_JITTER)
         # Each row has the step's features, its seconds, and `_busy_s` when it ran.
-        self._by_shape: dict[tuple[int, ...], deque[tuple[float, ...]]] = {}
+        self._by_shape: dict[tuple[int, ...], deque[list[float]]] = {}
         self._recent: deque[tuple[float, float]] = deque(maxlen=JITTER_STEPS)  # predicted, actual
-        self._busy_s = self._fitted_at_s = 0.0
+        self._ratios: list[float] = []  # actual over predicted, since `_checked_at_s`
+        self._busy_s = self._fitted_at_s = self._checked_at_s = 0.0
         for work, seconds in samples:
             self._keep(work, seconds)
         if self._by_shape:
@@ -37,17 +41,33 @@ class CostLearner:
         if seconds <= 0:
             return
         is_known = _shape(work) in self._by_shape
-        if is_known and (predicted_s := self.costs.step_s(work)):
-            seconds = min(seconds, MAX_RATIO * predicted_s)
-            self._recent.append((predicted_s, seconds))
+        if predicted_s := self.costs.step_s(work):
+            bound = MAX_RATIO if is_known else MAX_RATIO**3
+            seconds = min(max(seconds, predicted_s / bound), bound * predicted_s)
+            if is_known:
+                self._recent.append((predicted_s, seconds))
+                self._ratios.append(seconds / predicted_s)
         self._busy_s += seconds
         self._keep(work, seconds)
-        if not is_known or self._busy_s - self._fitted_at_s > REFIT_AFTER_S:
+        has_shifted = len(self._ratios) == SHIFT_STEPS and self._follow_shift()
+        if has_shifted or not is_known or self._busy_s - self._fitted_at_s > REFIT_AFTER_S:
             self._fit()
+
+    def _follow_shift(self) -> bool:
+        """Rescales the older samples if the machine's speed has changed since them."""
+        ratio, since_s = statistics.median(self._ratios), self._checked_at_s
+        self._ratios, self._checked_at_s = [], self._busy_s
+        if 1 / SHIFT_RATIO < ratio < SHIFT_RATIO:
+            return False
+        for rows in self._by_shape.values():
+            for row in (row for row in rows if row[-1] <= since_s):
+                row[-2] *= ratio
+        self._recent.clear()
+        return True
 
     def _keep(self, work: Work, seconds: float) -> None:
         rows = self._by_shape.setdefault(_shape(work), deque(maxlen=SAMPLES_PER_SHAPE))
-        rows.append((*work.features(), seconds, self._busy_s))
+        rows.append([*work.features(), seconds, self._busy_s])
 
     def _fit(self) -> None:
         rows = np.array([row for rows in self._by_shape.values() for row in rows], np.float64)

@@ -49,16 +49,32 @@ class Candidate(NamedTuple):
     cached_tokens: int = 0
 
 
+class PromptChoice(NamedTuple):
+    candidate: Candidate | None  # None leaves the prompt to this server.
+    reason: PromptReason = "prefill_busy"
+    is_late: bool = False  # wherever it runs
+
+
 def node_for_prompt(
-    demand: Demand, *, here: EngineLoad, candidates: Iterable[Candidate], targets: Targets
-) -> tuple[Candidate, PromptReason] | None:
-    """The node that should run a new request whole. None leaves its prompt to this server."""
+    demand: Demand,
+    *,
+    here: EngineLoad,
+    candidates: Iterable[Candidate],
+    targets: Targets,
+    is_overloaded: bool,
+) -> PromptChoice:
+    """The node that should run a new request whole, if any.
+
+    A prompt that is late anywhere waits on this server, so that the nodes stay in time for others.
+    But when most are late, only throughput is left to gain, and it joins the shortest queue.
+    """
     itl_s, own_prompt = targets.itl_s, demand.prompt(demand.cached_here)
     left_s = max(targets.ttft_s - demand.waited_s, PROMPT_SLACK * targets.ttft_s)
     with_it = here.plus(own_prompt)
     own = with_it.prefill_s(itl_s) / left_s + FULL * (not with_it.fits)
     is_busy = own > SAFE or here.prefill_s(itl_s) > PROMPT_SLACK * targets.ttft_s
     best, least = None, max(own, SAFE)
+    emptiest, least_queued_s = None, with_it.queued_s + FULL * (not with_it.fits)
     for candidate in candidates:
         prompt = demand.prompt(candidate.cached_tokens)
         is_cached = CACHED_RATIO * prompt.prompt_tokens <= own_prompt.prompt_tokens
@@ -69,10 +85,14 @@ def node_for_prompt(
             continue
         pressure = load.prefill_s(itl_s) / left_s
         if is_cached and max(pressure, load.decode_share(itl_s)) <= SAFE:
-            return candidate, "node_cached"
+            return PromptChoice(candidate, "node_cached")
         if is_busy and pressure < least:
             best, least = candidate, pressure
-    return (best, "prefill_busy") if best else None
+        if load.queued_s < least_queued_s:
+            emptiest, least_queued_s = candidate, load.queued_s
+    if least <= 1:
+        return PromptChoice(best)
+    return PromptChoice(emptiest if is_overloaded or not with_it.fits else None, is_late=True)
 
 
 def node_for_stream(
@@ -96,7 +116,7 @@ def node_for_stream(
     return None if own < pressure else node
 
 
-def should_move(
+def should_leave(
     demand: Demand, *, here: EngineLoad, candidates: Iterable[Candidate], targets: Targets
 ) -> bool:
     """Whether this server's prompts need a kept stream's time or blocks, and a node has room."""
@@ -106,16 +126,21 @@ def should_move(
     return best_decoder(demand, candidates, targets)[1] <= SAFE
 
 
-def holds_first_token(*, waited_s: float, node: EngineLoad | None, targets: Targets) -> bool:
-    """Whether a split request's first token should wait for its second.
+def first_token_hold_s(*, waited_s: float, node: EngineLoad | None, targets: Targets) -> float:
+    """The longest that a split request's first token should wait for its second.
 
     The hand-off takes the rest of the node's running step, and one more. If that could miss the ITL
     target while the TTFT target has room for it, the wait goes before the first token instead.
     """
-    if not node or waited_s + HAND_OFF_STEPS * targets.itl_s > targets.ttft_s:
-        return False
+    if not node or waited_s + (hold_s := HAND_OFF_STEPS * targets.itl_s) > targets.ttft_s:
+        return 0.0
     hand_off_s = HAND_OFF_STEPS * node.costs.step_s(node.work.decode_only)
-    return node.work.prompt_tokens > 0 or hand_off_s > targets.itl_s
+    return hold_s if node.work.prompt_tokens > 0 or hand_off_s > targets.itl_s else 0.0
+
+
+def is_as_cached(*, expected_tokens: int, found_tokens: int) -> bool:
+    """Whether a lease bears out a `node_cached` placement. The prefix may be evicted, or queued."""
+    return CACHED_RATIO * found_tokens >= (CACHED_RATIO - 1) * expected_tokens
 
 
 def best_decoder(

@@ -7,11 +7,14 @@ from common.latency.costs import Work
 from common.latency.load import EngineLoad
 from common.latency.targets import Targets
 from load_balancer.elastic import decision
-from load_balancer.elastic.decision import Candidate, Demand, PromptReason
+from load_balancer.elastic.decision import Candidate, Demand, PromptChoice
 from load_balancer.node import Node
 
 CANDIDATES = 8  # A decision looks at this many nodes, so its cost does not grow with the fleet.
 DEMAND_HORIZON_ITLS = 100  # about the life of a stream
+# The fleet is overloaded while this share of about the last so many prompts are late anywhere.
+OVERLOAD_SHARE, OVERLOAD_PROMPTS = 0.5, 8
+MAX_REFUSALS = 2  # After this many full nodes, a stream stays on the prefill server.
 MOVE_CHECK_TOKENS = 16  # A kept stream asks whether to move once in this many tokens.
 
 Accept = Callable[[Node], bool]
@@ -33,16 +36,23 @@ class Placer:
         self._horizon_s = DEMAND_HORIZON_ITLS * targets.itl_s
         # A moving average of the share of this server's time that its prompts need
         self._demand, self._demand_at = 0.0, clock()
+        self._late_share = 0.0
 
     def place_prompt(
         self, demand: Demand, *, here: EngineLoad, accept: Accept, holder: tuple[Node, int] | None
-    ) -> tuple[Candidate, PromptReason] | None:
+    ) -> PromptChoice:
         """`holder` is the node that was last sent a prefix of the prompt, and its blocks."""
         first, blocks = holder if holder and accept(holder[0]) else (None, 0)
         candidates = self._sample(accept, first=first, cached_tokens=blocks * self._block_size)
-        return decision.node_for_prompt(
-            demand, here=here, candidates=candidates, targets=self.targets
+        choice = decision.node_for_prompt(
+            demand,
+            here=here,
+            candidates=candidates,
+            targets=self.targets,
+            is_overloaded=self._late_share > OVERLOAD_SHARE,
         )
+        self._late_share += (choice.is_late - self._late_share) / OVERLOAD_PROMPTS
+        return choice
 
     def place_stream(
         self, demand: Demand, *, here: EngineLoad | None, accept: Accept, due: Node
@@ -58,9 +68,9 @@ class Placer:
             targets=self.targets,
         )
 
-    def should_move(self, demand: Demand, *, here: EngineLoad, accept: Accept) -> bool:
+    def should_leave(self, demand: Demand, *, here: EngineLoad, accept: Accept) -> bool:
         candidates = self._sample(accept, first=None)
-        return decision.should_move(demand, here=here, candidates=candidates, targets=self.targets)
+        return decision.should_leave(demand, here=here, candidates=candidates, targets=self.targets)
 
     def note_prompt(self, prompt: Work, here: EngineLoad) -> None:
         """Counts a prompt that this server computes."""

@@ -93,7 +93,7 @@ class PromptProcessor:
         if size_bytes <= MAX_INLINE_BYTES:
             return work()
         threads = self._heavy_thread if MIN_HEAVY_BYTES <= size_bytes < math.inf else self._threads
-        return await asyncio.wrap_future(threads.submit(work))
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     def prompt(
         self,

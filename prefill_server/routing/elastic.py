@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from common.latency.costs import Work
 from common.latency.targets import Targets
 from engine.client import EngineClient
-from load_balancer.elastic.decision import Demand, holds_first_token
+from load_balancer.elastic.decision import Demand, first_token_hold_s
 from load_balancer.elastic.placer import MOVE_CHECK_TOKENS, Accept, Placer
 from load_balancer.node import Node
 from prefill_server.request import Request
@@ -38,16 +38,18 @@ class ElasticRouting:
         found = self._placer.place_prompt(
             demand, here=self._engine.load, accept=accept, holder=holder
         )
-        if not found:
+        if not found.candidate:
             return None
-        (node, _, cached_tokens), request.route.reason = found
+        (node, _, cached_tokens), request.route.reason = found.candidate, found.reason
         return node, demand.prompt(cached_tokens)
 
-    def note_prompt(self, request: Request) -> Work:
-        """Counts a prefill that this server is about to queue, and returns it."""
+    def prefill_here(self, request: Request) -> Work:
         demand = self._demand(request)
-        self._placer.note_prompt(prompt := demand.prompt(demand.cached_here), self._engine.load)
-        return prompt
+        return demand.prompt(demand.cached_here)
+
+    def note_prompt(self, request: Request) -> None:
+        """Counts a prefill that this server will compute."""
+        self._placer.note_prompt(self.prefill_here(request), self._engine.load)
 
     def node_for_stream(self, request: Request, accept: Accept, *, due: Node) -> Node | None:
         """None keeps the stream on this server."""
@@ -55,19 +57,21 @@ class ElasticRouting:
         here = None if must_split else self._engine.load
         return self._placer.place_stream(self._demand(request), here=here, accept=accept, due=due)
 
-    def holds_first_token(self, request: Request, node: Node) -> bool:
-        return request.output.length == 1 and holds_first_token(
+    def first_token_hold_s(self, request: Request, node: Node) -> float:
+        if request.output.length > 1 or request.awaits_decode_call:
+            return 0.0
+        return first_token_hold_s(
             waited_s=request.timeline.elapsed_s, node=node.engine_load, targets=self._placer.targets
         )
 
-    def should_hand_off(self, request: Request, accept: Accept) -> bool:
+    def should_leave(self, request: Request, accept: Accept) -> bool:
         """For a stream that was kept here. One that is about to end stays."""
         generated, end = request.output.length, request.sampling.max_tokens
         if not request.move_checked_at + MOVE_CHECK_TOKENS <= generated < end - MOVE_CHECK_TOKENS:
             return False
         request.move_checked_at = generated
         demand = self._demand(request)
-        return self._placer.should_move(demand, here=self._engine.load, accept=accept)
+        return self._placer.should_leave(demand, here=self._engine.load, accept=accept)
 
     def _demand(self, request: Request) -> Demand:
         keys = request.block_keys(self._engine.config.block_size)

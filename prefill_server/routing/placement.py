@@ -17,7 +17,7 @@ from engine.messages import BeamStep, BlockTable, Destination, Event, Preempted,
 from kv_transfer.interface import TransferError
 from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.node import Node
-from prefill_server.request import Request
+from prefill_server.request import Request, SendUpdate
 from prefill_server.routing.connections import Connection
 from prefill_server.routing.context import RoutingContext
 from prefill_server.routing.faults import Interrupted, NodeFault, Queued
@@ -40,7 +40,14 @@ class Flushed:
     """Every put has landed in the node's pool."""
 
 
-InboxItem = Event | Reply | Flushed | Interrupted
+@dataclass(frozen=True)
+class HoldEnded:
+    """The first token has waited as long as it may for the second."""
+
+    emit: SendUpdate
+
+
+InboxItem = Event | Reply | Flushed | HoldEnded | Interrupted
 
 
 class Placement:
@@ -63,6 +70,8 @@ class Placement:
         self._job_id = self._engine.open_job(self._post)
         self._reserved = Reserved([], {})
         self._samples = 0  # tokens or beam steps received
+        self._holds_tokens = False  # Its prefill has made tokens that the client has yet to get.
+        self._hold_timer: asyncio.TimerHandle | None = None
         self._counted_bytes = 0
         self._checksum: int | None = None
         self._closed = False
@@ -180,7 +189,18 @@ class Placement:
         self._engine.send(run, None if self.node else request.streams)
         expected = output.unfinished if self._push and not request.sampling.beam_width else 1
         while self._samples < expected and not output.finished:
-            await self.receive_tokens()
+            await self.receive_tokens(holds=bool(self._push))
+
+    async def send_first_token(self, emit: SendUpdate, *, hold_s: float = 0.0) -> None:
+        """With `hold_s`, the token goes with the next one, or after that long."""
+        if hold_s:
+            loop = asyncio.get_running_loop()
+            self._hold_timer = loop.call_later(hold_s, self._inbox.put_nowait, HoldEnded(emit))
+            return
+        if self._holds_tokens:
+            self._holds_tokens = False
+            self._context.metrics.note_delivery(self._request, has_tokens=True)
+        await emit()
 
     async def flush(self) -> None:
         """Waits until the KV has landed on the node, and then frees the blocks here."""
@@ -207,7 +227,7 @@ class Placement:
         # If a fault is already queued, the node died before GENERATE: do not blame this request.
         self.awaits_first_token = self._inbox.empty()
 
-    async def receive_tokens(self) -> None:
+    async def receive_tokens(self, *, holds: bool = False) -> None:
         """Waits for a token, and takes all that are ready with it."""
         request, output = self._request, self._request.output
         if self._logprob_bytes:  # The tokens that were taken before have been written.
@@ -221,7 +241,12 @@ class Placement:
             if self.awaits_first_token:
                 self.awaits_first_token, request.faults.fatal_starts = False, 0
             if self._inbox.empty() or output.finished:
-                return self._context.metrics.note_delivery(request, has_tokens=self._samples > 0)
+                break
+        if self._hold_timer:
+            self._hold_timer.cancel()
+        self._holds_tokens = holds and not output.finished
+        has_tokens = self._samples > 0 and not self._holds_tokens
+        self._context.metrics.note_delivery(request, has_tokens=has_tokens)
 
     def preempt(self) -> None:
         """Frees everything, from outside the request. Its next wait raises `Preemption`."""
@@ -319,7 +344,8 @@ class Placement:
             self._context.wait_queue.note_room()
 
     async def _expect(self, kind: type[T]) -> T:
-        item = await self._inbox.get()
+        while isinstance(item := await self._inbox.get(), HoldEnded):
+            await self.send_first_token(item.emit)
         if isinstance(item, kind):
             return item
         if isinstance(item, Exception):

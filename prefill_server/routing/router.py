@@ -11,6 +11,8 @@ from common.errors import RequestFailure
 from common.latency.costs import Work
 from common.settings import PrefillSettings
 from kvrelay.v1 import errors_pb2 as errors
+from load_balancer.elastic.decision import is_as_cached
+from load_balancer.elastic.placer import MAX_REFUSALS
 from load_balancer.fleet import REFRESH_INTERVAL_S, Fleet
 from load_balancer.node import Node
 from load_balancer.policy import Balancer, Hints
@@ -75,7 +77,12 @@ class Router:
         request.timeline.enter("queue")
         try:
             async with asyncio.timeout(self._settings.max_wait):
-                return await self._place(request)
+                placement = await self._place(request)
+            if request.leaves_this_server and placement.node:
+                request.route.moves += 1
+            elif request.leaves_this_server:  # No node took it, so it waits longer to ask again.
+                request.move_checked_at = 2 * request.output.length
+            return placement
         except TimeoutError:
             raise RequestFailure(
                 errors.ERROR_REASON_WAITED_TOO_LONG,
@@ -84,11 +91,11 @@ class Router:
         finally:
             request.leaves_this_server = False
 
-    def holds_first_token(self, request: Request, placement: Placement) -> bool:
+    def first_token_hold_s(self, request: Request, placement: Placement) -> float:
         node = placement.node
-        return bool(self._elastic and node and self._elastic.holds_first_token(request, node))
+        return self._elastic.first_token_hold_s(request, node) if self._elastic and node else 0.0
 
-    def hands_off(self, request: Request, placement: Placement) -> bool:
+    def should_leave(self, request: Request, placement: Placement) -> bool:
         """True if a stream that elastic placement kept here should now be placed on a node.
 
         Unlike a move, this placement ends first, because its blocks may be what prompts wait for.
@@ -96,10 +103,7 @@ class Router:
         is_kept = not placement.node and request.route.reason in ("decode_busy", "fallback")
         if not (self._elastic and is_kept):
             return False
-        if self._elastic.should_hand_off(request, partial(self._candidates.is_sound, request)):
-            request.leaves_this_server = True
-            request.route.moves += 1
-        return request.leaves_this_server
+        return self._elastic.should_leave(request, partial(self._candidates.is_sound, request))
 
     def should_move(self, request: Request, placement: Placement) -> bool:
         """True if its node drains, or if `--split auto` kept it here and it is not alone now."""
@@ -149,10 +153,13 @@ class Router:
         await self._fleet.refresh(placement.node)
 
     async def _place(self, request: Request) -> Placement:
-        if request.local_only or self._settings.local_only:
-            request.route.reason = "local_only"
-        elif placement := await self._try_whole_on_node(request):
+        is_local = request.local_only or self._settings.local_only
+        if not is_local and (placement := await self._try_whole_on_node(request)):
             return placement
+        if self._elastic:
+            self._elastic.note_prompt(request)
+        if is_local:
+            request.route.reason = "local_only"
         elif request.sampling.max_tokens <= 1:
             request.route.reason = "one_token"
         else:
@@ -183,11 +190,20 @@ class Router:
         if not found:
             return None
         (node, prefill), placement = found, Placement(self._context, request)
-        with contextlib.suppress(NodeFull):
-            if await self._allocate(request, placement, node, prefill=prefill):
-                self._balancer.remember(node, hints)
-                return placement
-        return None
+        try:
+            if not await self._allocate(request, placement, node, prefill=prefill):
+                return None
+        except NodeFull:
+            return None
+        if request.route.reason == "node_cached" and not is_as_cached(
+            expected_tokens=len(request.prompt) - prefill.prompt_tokens,
+            found_tokens=placement.cached_tokens,
+        ):
+            placement.close()
+            request.timeline.resume_queue()
+            return None
+        self._balancer.remember(node, hints)
+        return placement
 
     async def _place_split(self, request: Request) -> Placement:
         while True:
@@ -247,6 +263,8 @@ class Router:
                     return placement
             except NodeFull:
                 full.add(node)
+                if elastic and len(full) >= MAX_REFUSALS:
+                    raise NoNode("the nodes that were asked are full", some_are_full=True) from None
             if request.faults.count > faults:
                 spent_s += clock() - began_at
             if spent_s > self._settings.retry_budget:
@@ -281,6 +299,7 @@ class Router:
                 )
             return True
         except NodeFull:
+            node.note_full()
             request.timeline.resume_queue()
             raise
         except Interrupted as cause:
@@ -319,7 +338,7 @@ class Router:
     async def _reserve(self, request: Request, *, first: bool = False) -> Placement:
         placement = Placement(self._context, request)
         with _closed_on_error(placement):
-            prefill = self._elastic.note_prompt(request) if self._elastic else None
+            prefill = self._elastic.prefill_here(request) if self._elastic else None
             await placement.reserve(front_of_queue=first, prefill=prefill)
         return placement
 

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvrelay import Client
+from kvrelay.v1.inference_pb2 import RoutePlacement
 from tests.e2e.servers import all_ready, assert_pools_empty, launcher
 from tests.endurance.network import add_host, ip, make_switch
 from tests.engine.steps import random_prompts
@@ -21,6 +22,8 @@ SEED = int(os.environ.get("SEED", 0))
 KINDS = ("kill", "freeze", "drain", "restart", "partition")
 CLIENTS = 8
 PORT = 50051
+# Targets so tight that this server uses every placement
+ELASTIC = ("--split=elastic", "--target-ttft=0.02", "--target-itl=0.03")
 
 pytestmark = [pytest.mark.endurance, pytest.mark.timeout(300 + 20 * FAULTS)]
 
@@ -83,6 +86,7 @@ def test_every_answer_equals_its_fault_free_run(tiny, tmp_path):
             assert got == expected[index]
             resumes, route = sum(m.HasField("seed") for m in messages) - 1, messages[-1].route
             counts.update(answers=1, resumes=resumes, failovers=route.failovers, moves=route.moves)
+            counts[RoutePlacement.Name(route.placement)] += 1
             pauses.setdefault("resumed" if resumes else "not resumed", []).append(pause_s)
 
     def inject_faults(machines, count, seed):
@@ -98,7 +102,10 @@ def test_every_answer_equals_its_fault_free_run(tiny, tmp_path):
     with launcher(tmp_path) as start, ThreadPoolExecutor(CLIENTS + 2) as threads:
         nodes = [Machine(number, start, "decode", tiny) for number in (1, 2, 3)]
         targets = "--decode=" + ",".join(node.address for node in nodes)
-        prefills = [Machine(number, start, "prefill", tiny, targets) for number in (4, 5)]
+        prefills = [
+            Machine(4, start, "prefill", tiny, targets),
+            Machine(5, start, "prefill", tiny, targets, *ELASTIC),
+        ]
         all_ready(*(machine.server for machine in nodes + prefills))
         with Client([prefill.address for prefill in prefills], resume_within=60) as client:
             expected = [answer(client, request | {"local_only": True})[0] for request in requests]
@@ -120,3 +127,4 @@ def test_every_answer_equals_its_fault_free_run(tiny, tmp_path):
         for kind, seconds in sorted(pauses.items()):
             print(f"The longest pause in an answer that was {kind}: {max(seconds):.1f} s")
     assert counts["failovers"] and counts["moves"]
+    assert all(counts[name] for name in RoutePlacement.keys()[1:])

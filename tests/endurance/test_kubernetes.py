@@ -71,10 +71,11 @@ def test_an_overlay_applies_and_its_pods_are_admitted(cluster, overlay, tmp_path
 
 def test_the_components_build(cluster, tmp_path):
     built = cluster.kubectl(
-        "kustomize", kustomization("gpu", tmp_path, ["pod-monitor", "autoscaling"])
+        "kustomize", kustomization("gpu", tmp_path, ["pod-monitor", "autoscaling", "elastic"])
     )
     kinds = Counter(item["kind"] for item in yaml.safe_load_all(built))
     assert (kinds["PodMonitor"], kinds["ScaledObject"], "replicas:" in built) == (1, 2, False)
+    assert built.count("--split=elastic") == 1
 
 
 def test_no_request_fails_through_scaling_rollouts_and_an_api_server_restart(

@@ -115,6 +115,22 @@ def test_every_mix_of_versions_answers_as_the_release_alone_does(servers):
     assert servers.tokens_for_sample_requests(NEW) == stored_tokens
 
 
+def test_elastic_placement_gives_a_node_of_the_release_streams_but_no_prompt(
+    export, tiny, tmp_path
+):
+    with launcher(tmp_path) as start:
+        node = start("decode", tiny, *SERVER_FLAGS, **as_release(export))
+        flags = ("--split=elastic", "--target-ttft=1e-6", "--target-itl=10")
+        prefill = start("prefill", tiny, *SERVER_FLAGS, *flags, f"--decode={node.address}")
+        all_ready(prefill, node)
+        cases = [{"token_ids": {"ids": [n] * 90}, "sampling": {"max_tokens": 9}} for n in range(12)]
+        with Client(prefill.address) as client:
+            answers = client.complete_batch(cases)
+        assert any(it.route.transferred_bytes for it in answers)
+        assert prefill.metric("placements_total", placement="node") == 0
+        assert prefill.metric("retries_total") == prefill.metric("failovers_total") == 0
+
+
 def test_a_process_of_the_release_refuses_to_run_the_checkouts_code(export):
     result = subprocess.run(
         [*as_release(export)["within"], "kvrelay", "--version"],

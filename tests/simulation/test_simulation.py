@@ -19,6 +19,7 @@ def test_random_schedules_of_faults_break_no_promise(first):
     seen = sum((simulate(seed) for seed in range(first, first + IN_A_TEST)), Counter())
     for event in ("finished", "cancelled", "ABORTED", "QUEUE_FULL", "failovers", "evictions"):
         assert seen[event], event
+    assert seen["ROUTE_REASON_PREFILL_BUSY"] and seen["ROUTE_REASON_DECODE_BUSY"]
 
 
 def test_a_schedule_repeats():

@@ -19,6 +19,7 @@ from engine.kv_cache.block_pool import BlockHashes
 from engine.messages import CacheKeyExtras
 
 PRECISION = 1.03  # A search ends when a sustained rate and one that is not are this close.
+MAX_TAIL_GAIN = 4  # A run that is nearly all tail says too little to extrapolate further.
 SLOWEST = 1e-3  # of the first guess. Below that, the goodput counts as 0.
 
 
@@ -45,13 +46,23 @@ class Simulator:
     """`jobs` arrive at one a second on average. A run scales their arrival times to its rate."""
 
     def __init__(self, jobs: Sequence[BenchRequest], limits: Limits, *, block_size: int) -> None:
-        self._jobs, self._limits = jobs, limits
+        self._jobs, self._limits, self._block_size = jobs, limits, block_size
         self._prompts = list(map(Prompts(range(999)).of, jobs))
         self._keys = [BlockHashes(CacheKeyExtras(), block_size).of(it) for it in self._prompts]
 
     def throughput(self, fleet: Fleet) -> float:
-        """Requests a second when all arrive at once. No higher rate can last."""
-        return len(self._jobs) / self.run(fleet, math.inf, to_the_end=True).duration_s
+        """Requests a second while there are always more waiting. No higher rate can last.
+
+        A run ends with its longest answers on idle engines. Half of the requests end the same way,
+        so the difference between the two runs leaves that out.
+        """
+        by_size = sorted(self._jobs, key=lambda it: (-it.output_tokens, -it.prompt_tokens))
+        half = Simulator(by_size[::2], self._limits, block_size=self._block_size)
+        all_s, half_s = (it.run(fleet, math.inf, to_the_end=True).duration_s for it in (self, half))
+        whole_run = len(by_size) / all_s
+        if all_s <= half_s:
+            return MAX_TAIL_GAIN * whole_run
+        return min(max(whole_run, len(by_size) // 2 / (all_s - half_s)), MAX_TAIL_GAIN * whole_run)
 
     def goodput(
         self, fleet: Fleet, *, guess: float, at_least: float = 0.0, at_most: float = math.inf

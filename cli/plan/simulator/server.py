@@ -13,8 +13,8 @@ from common.latency.targets import Targets
 from engine import messages
 from engine.messages import Event, Preempted, Reserved, Token
 from engine.sampling.params import SamplingParams
-from load_balancer.elastic.decision import Demand, holds_first_token
-from load_balancer.elastic.placer import MOVE_CHECK_TOKENS, Placer
+from load_balancer.elastic.decision import Demand, first_token_hold_s, is_as_cached
+from load_balancer.elastic.placer import MAX_REFUSALS, MOVE_CHECK_TOKENS, Placer
 from load_balancer.fleet import REFRESH_INTERVAL_S
 from load_balancer.node import Load, Node
 from load_balancer.policy import Balancer, Hints
@@ -102,26 +102,37 @@ class _Placement:
         self._job: int | None = None
         self._node: Node | None = None
         self._node_job, self._unreported = 0, Work()
-        self._adopted = self._moves = self._holds_first_token = False
+        self._adopted = self._moves = False
+        self._expected_cached = self._refusals = 0
+        self._held_until = 0.0  # the latest that the client gets a first token that is held
         self._prefill_began_at, self._blocks_to_send = 0.0, 0
 
     def start(self, *, moves: bool = False) -> None:
-        server, request, here = self._server, self._request, self._here
-        cached = here.scheduler.pool.match(request.keys)
-        demand = Demand(tokens=request.length, cached_here=len(cached) * here.scheduler.block_size)
+        server, request, demand = self._server, self._request, self._demand()
         self._moves = moves
         if server.placer and not request.token_times:
             holder = server.balancer.holder(self._hints)
-            if found := server.placer.place_prompt(
-                demand, here=here.load, accept=_any_node, holder=holder
-            ):
-                (node, _, cached_tokens), request.reason = found
+            found = server.placer.place_prompt(
+                demand, here=self._here.load, accept=_any_node, holder=holder
+            )
+            if found.candidate:
+                (node, _, self._expected_cached), request.reason = found.candidate, found.reason
                 self._adopted = True
-                return self._ask(node, demand.prompt(cached_tokens).plus(demand.streams))
-        self._reserve(demand.prompt(demand.cached_here))
+                return self._ask(node, demand.prompt(self._expected_cached).plus(demand.streams))
+        self._reserve(is_new=True)
 
-    def _reserve(self, prompt: Work) -> None:
-        if placer := self._server.placer:
+    def _demand(self) -> Demand:
+        scheduler, request = self._here.scheduler, self._request
+        return Demand(
+            tokens=request.length,
+            cached_here=len(scheduler.pool.match(request.keys)) * scheduler.block_size,
+            waited_s=self._clock.now - request.arrived_at,
+        )
+
+    def _reserve(self, *, is_new: bool) -> None:
+        demand, self._adopted = self._demand(), False
+        prompt = demand.prompt(demand.cached_here)
+        if is_new and (placer := self._server.placer):
             placer.note_prompt(prompt, self._here.load)
         self._job, has_output = self._here.open_job(self._on_event), bool(self._request.token_times)
         self._here.send(messages.Reserve(self._job, self._input, has_output), prompt)
@@ -129,6 +140,7 @@ class _Placement:
     def _place_stream(self) -> None:
         server, request = self._server, self._request
         demand, splits = Demand(tokens=request.length), request.output_tokens > 1
+        splits &= not (server.placer and self._refusals >= MAX_REFUSALS)
         picked = server.balancer.pick(_any_node, self._hints) if splits else None
         node = picked[0] if picked else None
         if node and server.placer:
@@ -175,7 +187,13 @@ class _Placement:
 
     def _on_lease(self, lease: Reserved) -> None:
         assert self._node
-        if self._job is None:
+        if self._adopted:
+            found_tokens = lease.tables[0].cached_blocks * self._here.scheduler.block_size
+            if self._request.reason == "node_cached" and not is_as_cached(
+                expected_tokens=self._expected_cached, found_tokens=found_tokens
+            ):
+                self._leave_node()
+                return self._reserve(is_new=True)
             run = messages.Run(self._node_job, self._sampling)
             return self._server.engines[self._node].send(run)
         self._prefill_began_at, self._blocks_to_send = self._clock.now, len(lease.tables[0].blocks)
@@ -183,13 +201,16 @@ class _Placement:
         self._here.send(messages.Run(self._job, self._sampling, destination=destination))
 
     def _on_refusal(self) -> None:
+        assert self._node
+        self._node.note_full()
         self._leave_node()
         if self._adopted:
-            self._adopted = False
-            self._reserve(Work.of_prompt(0, self._request.length))
+            self._reserve(is_new=True)
         elif self._server.placer:
-            self._request.reason = "decode_busy"
-            self._run_here()
+            assert self._job is not None
+            self._refusals, self._request.reason = self._refusals + 1, "decode_busy"
+            self._here.release(self._job)
+            self._reserve(is_new=False)
         else:
             self._clock.after(FULL_RETRY_S, self._place_stream)
 
@@ -198,7 +219,7 @@ class _Placement:
         assert self._node
         hardware, placer = self._server.hardware, self._server.placer
         if placer and len(self._request.token_times) == 1:
-            self._holds_first_token = holds_first_token(
+            self._held_until = self._clock.now + first_token_hold_s(
                 waited_s=self._clock.now - self._request.arrived_at,
                 node=self._node.engine_load,
                 targets=placer.targets,
@@ -220,15 +241,15 @@ class _Placement:
         placer, request = self._server.placer, self._request
         if placer and len(request.token_times) % MOVE_CHECK_TOKENS == 0:
             demand = Demand(tokens=request.length)
-            if placer.should_move(demand, here=self._here.load, accept=_any_node):
+            if placer.should_leave(demand, here=self._here.load, accept=_any_node):
                 self._place_again(moves=True)
 
     def _take_token(self) -> bool:
         """False if it was the last."""
         request = self._request
         request.token_times.append(self._clock.now)
-        if self._holds_first_token:
-            self._holds_first_token, request.token_times[0] = False, self._clock.now
+        if self._held_until:
+            self._held_until, request.token_times[0] = 0.0, min(self._held_until, self._clock.now)
         if (finished := request.finished) or len(request.token_times) == 1:
             request.on_progress(request)
         if finished:

@@ -56,6 +56,44 @@ def test_a_bad_trace_line_is_named(tmp_path, line, message):
         read_trace(path)
 
 
+AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
+2023-11-16 23:59:59.5000000,374,44
+2023-11-17 00:00:01.0000000,2,7
+"""
+
+
+@pytest.mark.parametrize("saved", SAVED.values(), ids=SAVED)
+def test_an_azure_trace_is_read_and_scaled_however_it_was_saved(tmp_path, saved):
+    (path := tmp_path / "trace").write_bytes(saved(AZURE))
+    assert read_trace(path) == [BenchRequest(0, 374, 44), BenchRequest(1.5, 2, 7)]
+    scaled = read_trace(path, prompt_scale=0.1, output_scale=2)
+    assert scaled == [BenchRequest(0, 37, 88), BenchRequest(1.5, 1, 14)]
+    assert read_trace(path, limit=1) == [BenchRequest(0, 374, 44)]
+
+
+def test_scaling_keeps_the_shared_share_of_a_prompt(tmp_path):
+    (path := tmp_path / "trace").write_text("\n".join(map(json.dumps, TRACE)))
+    first, second = map(Prompts(range(10**6)).of, read_trace(path, prompt_scale=0.25))
+    assert (len(first), first[:128]) == (175, second[:128])
+    assert first[128:140] != second[128:140]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("time,in,out\n", "line 1: .*TIMESTAMP,ContextTokens,GeneratedTokens"),
+        (f"{AZURE}noon,1,1", "line 4: TIMESTAMP"),
+        (f"{AZURE}2023-11-17 00:00:02,1", "line 4: it has 2 cells"),
+        (f"{AZURE}2023-11-17 00:00:02,1,0", "line 4: GeneratedTokens"),
+        (AZURE.split("\n")[0], "has no requests"),
+    ],
+)
+def test_a_bad_azure_trace_is_explained(tmp_path, text, message):
+    (path := tmp_path / "trace").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        read_trace(path)
+
+
 def test_arrivals_have_the_rate_asked_for():
     jobs = Workload(5000, prompt_tokens=[8, 16], output_tokens=range(2, 5)).jobs(rate=50)
     assert jobs[-1].at_s == pytest.approx(100, rel=0.05)
