@@ -1,4 +1,4 @@
-"""kvrelay, local, split and elastic, against llama.cpp at each of its settings, on the same cores."""
+"""kvrelay in each layout, against llama.cpp at each of its settings, on the same cores."""
 
 import asyncio
 import json
