@@ -113,6 +113,8 @@ def node_for_stream(
     if pressure <= slack:
         return node
     own = _stream_pressure(here.plus(demand.streams), targets, DEMAND_WEIGHT * prompt_demand)
+    if not here.work.streams:  # The first stream makes all the prompts here take short steps.
+        own += min(1, prompt_demand) * here.base_share(targets.itl_s)
     return None if own < pressure else node
 
 
