@@ -29,7 +29,9 @@ class CostLearner:
         self.costs = StepCosts(jitter=DEFAULT_JITTER)
         # Each row has the step's features, its seconds, and `_busy_s` when it ran.
         self._by_shape: dict[tuple[int, ...], deque[list[float]]] = {}
-        self._recent: deque[tuple[float, float]] = deque(maxlen=JITTER_STEPS)  # predicted, actual
+        # Predicted and actual seconds: of all steps, and of those with both prompts and streams
+        self._recent: deque[tuple[float, float]] = deque(maxlen=JITTER_STEPS)
+        self._recent_mixed: deque[tuple[float, float]] = deque(maxlen=JITTER_STEPS)
         self._ratios: list[float] = []  # actual over predicted, since `_checked_at_s`
         self._busy_s = self._fitted_at_s = self._checked_at_s = 0.0
         for work, seconds in samples:
@@ -46,6 +48,8 @@ class CostLearner:
             seconds = min(max(seconds, predicted_s / bound), bound * predicted_s)
             if is_known:
                 self._recent.append((predicted_s, seconds))
+                if work.prompt_tokens and work.streams:
+                    self._recent_mixed.append((predicted_s, seconds))
                 self._ratios.append(seconds / predicted_s)
         self._busy_s += seconds
         self._keep(work, seconds)
@@ -63,6 +67,7 @@ class CostLearner:
             for row in (row for row in rows if row[-1] <= since_s):
                 row[-2] *= ratio
         self._recent.clear()
+        self._recent_mixed.clear()
         return True
 
     def _keep(self, work: Work, seconds: float) -> None:
@@ -79,10 +84,11 @@ class CostLearner:
         self._fitted_at_s = self._busy_s
 
     def _jitter(self) -> float:
-        """Steps count by their length, since the long ones are those that could miss a target."""
-        if len(self._recent) < MIN_JITTER_STEPS:
+        """Of the steps that a target sizes, if there are enough. Short steps vary far more."""
+        steps = self._recent_mixed if len(self._recent_mixed) >= MIN_JITTER_STEPS else self._recent
+        if len(steps) < MIN_JITTER_STEPS:
             return DEFAULT_JITTER
-        predicted, actual = np.array(self._recent).T
+        predicted, actual = np.array(steps).T
         slowest_first = np.argsort(predicted / actual)
         total = np.cumsum(predicted[slowest_first])
         tenth = slowest_first[: 1 + int(np.searchsorted(total, total[-1] / 10))]

@@ -52,3 +52,9 @@ def test_any_times_give_finite_costs_that_are_not_negative(seed):
         costs = learner.costs
         terms = [costs.base_s, *costs.token_s, costs.stream_s, costs.prompt_pair_s, costs.jitter]
         assert all(0 <= term < math.inf for term in terms)
+
+
+def test_noisy_decode_steps_do_not_shrink_the_chunks():
+    run(learner := CostLearner(), rng := random.Random(0), 300, noise=0.02)
+    run(learner, rng, 1000, noise=0.3, step=lambda rng: Work.of_streams(2, 100))
+    assert learner.costs.jitter < 0.15
