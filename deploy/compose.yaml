@@ -1,7 +1,15 @@
 # docker compose -f deploy/compose.yaml up --build --scale decode=2
 x-server: &server
   image: kvrelay:cpu
-  environment: [HF_TOKEN, KVRELAY_MODEL, KVRELAY_THREADS, KVRELAY_API_KEY, KVRELAY_NODE_SECRET]
+  environment:
+    - HF_TOKEN
+    - KVRELAY_MODEL
+    - KVRELAY_THREADS
+    - KVRELAY_API_KEY
+    - KVRELAY_NODE_SECRET
+    - KVRELAY_SPLIT
+    - KVRELAY_TARGET_TTFT
+    - KVRELAY_TARGET_ITL
   volumes: ["models:/cache"]
   shm_size: 1gb
   init: true
