@@ -3,6 +3,7 @@
 import statistics
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,8 @@ HALF_LIFE_S, MIN_WEIGHT = 20.0, 0.05  # of a sample, in the engine's busy time
 REFIT_AFTER_S = 0.5
 JITTER_STEPS, MIN_JITTER_STEPS = 256, 20
 DEFAULT_JITTER = 0.15
+# Slow steps come in spells, so one that overran by more than the jitter stands in for it this long.
+OVERRUN_STEPS = 4
 MAX_RATIO = 2.0  # A step that is further than this from its prediction was disturbed.
 # If most of this many steps are off by this ratio, the machine's speed has changed for every shape.
 SHIFT_STEPS, SHIFT_RATIO = 32, 1.4
@@ -32,6 +35,7 @@ class CostLearner:
         # Predicted and actual seconds: of all steps, and of those with both prompts and streams
         self._recent: deque[tuple[float, float]] = deque(maxlen=JITTER_STEPS)
         self._recent_mixed: deque[tuple[float, float]] = deque(maxlen=JITTER_STEPS)
+        self._usual_jitter, self._overruns = DEFAULT_JITTER, deque([0.0], maxlen=OVERRUN_STEPS)
         self._ratios: list[float] = []  # actual over predicted, since `_checked_at_s`
         self._busy_s = self._fitted_at_s = self._checked_at_s = 0.0
         for work, seconds in samples:
@@ -42,10 +46,12 @@ class CostLearner:
     def observe(self, work: Work, seconds: float) -> None:
         if seconds <= 0:
             return
-        is_known = _shape(work) in self._by_shape
+        is_known, overrun = _shape(work) in self._by_shape, 0.0
         if predicted_s := self.costs.step_s(work):
             bound = MAX_RATIO if is_known else MAX_RATIO**3
             seconds = min(max(seconds, predicted_s / bound), bound * predicted_s)
+            if work.prompt_tokens and work.streams:
+                overrun = min(seconds / predicted_s, MAX_RATIO) - 1
             if is_known:
                 self._recent.append((predicted_s, seconds))
                 if work.prompt_tokens and work.streams:
@@ -56,6 +62,9 @@ class CostLearner:
         has_shifted = len(self._ratios) == SHIFT_STEPS and self._follow_shift()
         if has_shifted or not is_known or self._busy_s - self._fitted_at_s > REFIT_AFTER_S:
             self._fit()
+        self._overruns.append(overrun)
+        if (jitter := max(self._usual_jitter, *self._overruns)) != self.costs.jitter:
+            self.costs = replace(self.costs, jitter=jitter)
 
     def _follow_shift(self) -> bool:
         """Rescales the older samples if the machine's speed has changed since them."""
@@ -80,7 +89,8 @@ class CostLearner:
         importance = np.sqrt(np.maximum(0.5 ** (ages_s / HALF_LIFE_S), MIN_WEIGHT))
         # Dividing by the time makes the errors relative, so short steps count as much as long ones.
         weights = _nonnegative_fit(features * (importance / seconds)[:, None], importance)
-        self.costs = StepCosts.from_weights(weights.tolist(), self._jitter())
+        self._usual_jitter = self._jitter()
+        self.costs = StepCosts.from_weights(weights.tolist(), self._usual_jitter)
         self._fitted_at_s = self._busy_s
 
     def _jitter(self) -> float:

@@ -58,3 +58,11 @@ def test_noisy_decode_steps_do_not_shrink_the_chunks():
     run(learner := CostLearner(), rng := random.Random(0), 300, noise=0.02)
     run(learner, rng, 1000, noise=0.3, step=lambda rng: Work.of_streams(2, 100))
     assert learner.costs.jitter < 0.15
+
+
+def test_one_slow_step_shrinks_the_next_chunks_but_not_for_long():
+    run(learner := CostLearner(), rng := random.Random(0), 300, noise=0.02)
+    learner.observe(MIXED, 1.5 * TRUTH.step_s(MIXED))
+    assert learner.costs.jitter == pytest.approx(0.5, abs=0.05)
+    run(learner, rng, 10, noise=0.02)
+    assert learner.costs.jitter < 0.15
