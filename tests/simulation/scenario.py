@@ -73,10 +73,10 @@ class Scenario(World):
         await asyncio.wait_for(self._script(self), timeout=400)
         await self._settle()
 
-    def ask(self, server, *, prompt_tokens, max_tokens, **fields):
+    def ask(self, server, *, max_tokens, prompt_tokens=0, prompt=(), **fields):
         """Returns a task, whose result is an `Outcome`."""
         request = pb.GenerateRequest(
-            token_ids={"ids": self.chance.choices(range(VOCABULARY), k=prompt_tokens)},
+            token_ids={"ids": prompt or self.chance.choices(range(VOCABULARY), k=prompt_tokens)},
             sampling={"max_tokens": max_tokens, "seed": 1, "ignore_eos": True},
             request_id=str(next(self._numbers)),
             **fields,

@@ -101,6 +101,15 @@ def test_a_bad_hardware_file_is_explained(tmp_path, change, words):
     assert (result.exit_code, words in result.stderr) == (1, True)
 
 
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [(["--model=x"], "--model"), (["--trace", H200, "--prompt-tokens=5"], "--prompt-tokens")],
+)
+def test_a_flag_that_would_be_ignored_is_refused(flags, words):
+    result = plan("--hardware", H200, "--nodes=2", *flags)
+    assert (result.exit_code, words in result.stderr) == (2, True)
+
+
 def test_the_command_plans_a_trace_on_given_hardware(tmp_path):
     rows = (f"2023-11-16 18:15:{n:02},{100 + 90 * (n % 7)},{5 + n % 9}" for n in range(40))
     (trace := tmp_path / "trace.csv").write_text(
