@@ -1,6 +1,7 @@
 """KV transfer between two processes over UCX on TCP, against ucx_perftest."""
 
 import asyncio
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -37,7 +38,8 @@ AGING_REQUESTS = 5000
 PROMPTS = 20  # from each pair of pools, in each round
 SAMPLE_BYTES = 2 << 30
 BATCH_BYTES = 4 << 20
-ROUNDS = 5
+ROUNDS = 11
+UNCACHED_BYTES = 64 << 20  # more than a CPU's cache holds, as a prompt's KV is
 
 Prompt = list[BlockRuns]  # the runs of each of its chunks
 
@@ -110,11 +112,14 @@ async def _piece_rate(size: int, *, link: Link, region: Region) -> float:
 def _perftest(ucx: Ucx, size: int) -> float:
     program = Path(ucx.path).parents[1] / "bin" / "ucx_perftest"
     command = [str(program), "-p", str(free_port())]
+    warm_up = str(SAMPLE_BYTES // size // 16)
     test = ["127.0.0.1", "-t", "ucp_put_bw", "-s", str(size), "-n", str(SAMPLE_BYTES // size)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:
         try:
             time.sleep(0.5)
-            output = subprocess.check_output([*command, *test, "-w", "100", "-v", "-f"], text=True)
+            output = subprocess.check_output(
+                [*command, *test, "-w", warm_up, "-v", "-f"], text=True
+            )
         finally:
             server.kill()
     return float(output.strip().splitlines()[-1].split(",")[5]) * 2**20 / 1e9
@@ -150,8 +155,10 @@ async def _compare_prompts(ucx: Ucx, *, port: int, region: Region) -> None:
         "aged pools, unpacked puts": (aged, one, puts_only),
     }
     rates = defaultdict(list)
+    gc.freeze()  # as the servers do
     for _ in range(ROUNDS):
         rates["perftest at 1 MB"].append(_perftest(ucx, 1 << 20))
+        rates["perftest at 64 MB"].append(_perftest(ucx, UNCACHED_BYTES))
         for name, (prompts, ranks, target) in cases.items():
             rates[name].append(await _prompt_rate(prompts, ranks=ranks, region=target))
     for name, rounds in rates.items():

@@ -114,7 +114,8 @@ class UcxLink:
                 batch.delivered.set_exception(TransferError(self._cause))
             elif self._worker:
                 self._queued.append(batch)
-                self._worker.wake()
+                if len(self._queued) == 1:  # The link's thread comes back for a longer queue.
+                    self._worker.wake()
 
     def close(self, cause: str) -> None:
         with self._lock:

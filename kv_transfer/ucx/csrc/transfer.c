@@ -7,6 +7,9 @@
 #include <stdint.h>
 #include <string.h>
 #include <time.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 enum { IN_PROGRESS = 1 };
 enum { FIELD_DATATYPE = 1 << 3, FIELD_FLAGS = 1 << 4 };
@@ -165,6 +168,19 @@ static int is_valid(const Unpacker *unpacker, const char *header, size_t header_
     return !size;
 }
 
+/* Writes past the CPU's cache where it can. That saves reading each line before it is overwritten,
+ * and leaves the cache to the running step. */
+static void copy_to_pool(char *target, const char *source, size_t size) {
+#ifdef __SSE2__
+    if (((uintptr_t)target | size) % sizeof(__m128i) == 0) {
+        for (size_t at = 0; at < size; at += sizeof(__m128i))
+            _mm_stream_si128((__m128i *)(target + at), _mm_loadu_si128((__m128i *)(source + at)));
+        return;
+    }
+#endif
+    memcpy(target, source, size);
+}
+
 /* The receiver's handler of DATA_MESSAGE, a ucp_am_recv_callback_t. */
 int8_t kv_on_data(Unpacker *unpacker, const char *header, size_t header_size, const char *data,
                   size_t size, const uint64_t *attributes) {
@@ -176,9 +192,12 @@ int8_t kv_on_data(Unpacker *unpacker, const char *header, size_t header_size, co
     }
     for (size_t at = sizeof(Header); at < header_size; at += sizeof(Span)) {
         Span span = span_at(header, at);
-        memcpy((char *)unpacker->pool + span.start, data, span.size);
+        copy_to_pool((char *)unpacker->pool + span.start, data, span.size);
         data += span.size;
     }
+#ifdef __SSE2__
+    _mm_sfence(); /* Other cores see those writes before the ack. */
+#endif
     Header fixed;
     memcpy(&fixed, header, sizeof fixed);
     unpacker->written += size;
