@@ -19,6 +19,7 @@ LONG_CONTEXT = 1024
 LONG_STEP_S = 0.4  # Steps grow until they take this long.
 NOISE_S, MAX_NOISE_STEPS = 5.0, 500
 LINK_BYTES_PER_S = 1.5e9  # about what UCX moves over TCP
+RELAY_TOKEN_S = 2e-4  # from `python -m benchmarks relay`. On a CPU it comes out of the steps' time.
 
 
 def measure(model: LoadedModel) -> Hardware:
@@ -42,8 +43,9 @@ def measure(model: LoadedModel) -> Hardware:
     samples = [time_step(worker, chunks) for _ in range(ROUNDS) for chunks in steps]
     times_s = _repeat(model, step(min(2, counts[-1])))
     ratios = [seconds / mean(times_s) for seconds in times_s]
+    costs, relay_s = CostLearner(samples).costs, 0 if worker.storage.on_gpu else RELAY_TOKEN_S
     return Hardware(
-        costs=replace(CostLearner(samples).costs, jitter=tail_itl(ratios) - 1),
+        costs=replace(costs, stream_s=costs.stream_s + relay_s, jitter=tail_itl(ratios) - 1),
         scheduler=config,
         transfer_token_s=worker.storage.shape.block_bytes / config.block_size / LINK_BYTES_PER_S,
         step_ratios=ratios,
