@@ -196,6 +196,7 @@ class _Placement:
                 return self._reserve(is_new=True)
             run = messages.Run(self._node_job, self._sampling)
             return self._server.engines[self._node].send(run)
+        assert self._job is not None
         self._prefill_began_at, self._blocks_to_send = self._clock.now, len(lease.tables[0].blocks)
         destination = messages.Destination(0, {0: lease.tables[0]})
         self._here.send(messages.Run(self._job, self._sampling, destination=destination))
