@@ -30,8 +30,14 @@ class EngineSettings:
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "Data type of the weights and the KV cache. auto is the checkpoint's."
     )
+    quantization: Literal["int8", "int4", "fp8"] | None = setting(
+        None, "Quantise a 16-bit checkpoint while loading. A quantised checkpoint needs no flag."
+    )
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = setting(
+        "auto", "Data type of the KV cache. auto is --dtype; the others take about half the memory."
+    )
     device: str = setting("auto", "auto, cpu, cuda or cuda:N.")
-    kernels: Literal["auto", "reference", "avx2", "avx512"] = setting(
+    kernels: Literal["auto", "reference", "avx2", "avx512", "vnni"] = setting(
         "auto", "auto picks the fastest kernels for the device; reference is plain torch."
     )
     enforce_eager: bool = setting(

@@ -18,7 +18,7 @@ from engine.distributed.tp_group import TPGroup
 from engine.kernels.selector import select_device, select_kernels
 from engine.kv_cache.layout import LAYOUT
 from engine.kv_cache.sizing import num_blocks_that_fit
-from engine.kv_cache.storage import KVShape, KVStorage
+from engine.kv_cache.storage import QUANTIZED_DTYPES, KVShape, KVStorage
 from engine.models import hub
 from engine.models.checkpoint import Checkpoint, digest
 from engine.models.families import TEXT_PREFIXES
@@ -84,10 +84,25 @@ def load_model(
         )
 
     try:
-        model = build_model(checkpoint, kernels, device, dtype, settings.max_model_len, tp_group)
+        model = build_model(
+            checkpoint,
+            kernels,
+            device,
+            dtype,
+            settings.max_model_len,
+            tp_group,
+            quantization=settings.quantization,
+        )
         vision = _load_vision(checkpoint, device, dtype) if images else None
         context_length, heads = model.context_length, len(rank_info.shard.kv_heads(model.kv_heads))
-        shape = KVShape(model.layers, heads, model.head_dim, settings.block_size, dtype)
+        shape = KVShape(
+            model.layers,
+            heads,
+            model.head_dim,
+            settings.block_size,
+            dtype,
+            quantized=QUANTIZED_DTYPES.get(settings.kv_cache_dtype),
+        )
         fingerprint = _fingerprint(
             model, shape, weights=checkpoint.weights_digest(), tokenizer=tokenizer_digest
         )

@@ -9,6 +9,9 @@ import torch
 from engine.batch import Batch
 from engine.kv_cache.storage import KVStorage
 from engine.plan import SampledTokens, SampleRequest
+from engine.quantization.weight import Weight
+
+AnyWeight = torch.Tensor | Weight
 
 # Each back end has its own types for these. A model only passes them on.
 Rows = Any  # activations: a row for each token
@@ -137,12 +140,13 @@ class Kernels(Protocol):
 
     name: str
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix: ...
+    def matrix(self, weight: AnyWeight, bias: torch.Tensor | None = None) -> Matrix: ...
 
-    def gated_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+    def gated_matrix(self, weight: AnyWeight, bias: torch.Tensor | None = None) -> Matrix:
         """The first half of the rows is the gate projection, and the second half is up."""
 
-    def stack(self, weights: Iterable[torch.Tensor], count: int, gated: bool) -> Stack: ...
+    def stack(self, weights: Iterable[AnyWeight], count: int, gated: bool) -> Stack:
+        """The weights are all tensors, or all of one format. Their groups and orders may differ."""
 
     def scale(self, weight: torch.Tensor) -> Scale: ...
 

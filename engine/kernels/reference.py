@@ -10,15 +10,26 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.batch import Batch
-from engine.kernels.interface import AttentionSpec, Experts, LoRAWeights, Model, OnKVWritten, Runner
+from engine.kernels.interface import (
+    AnyWeight,
+    AttentionSpec,
+    Experts,
+    LoRAWeights,
+    Model,
+    OnKVWritten,
+    Runner,
+    Stack,
+)
 from engine.kv_cache.storage import KVStorage
 from engine.plan import SampleRequest
+from engine.quantization.rounding import round_vectors
+from engine.quantization.weight import Weight
 from engine.sampling.reference import sample
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    weight: Tensor
+    weight: AnyWeight
     bias: Tensor | None
 
 
@@ -26,7 +37,10 @@ Adapters = Mapping[int, Mapping[Any, LoRAWeights]]  # by slot
 
 
 class ReferenceOps:
-    """Activations are float32, and are rounded to the weights' type only to enter a matmul."""
+    """Activations are float32, and are rounded to the weights' type only to enter a matmul.
+
+    A quantised weight is dequantised for each matmul, which is then in float32.
+    """
 
     def __init__(
         self,
@@ -46,7 +60,11 @@ class ReferenceOps:
         self.tokens, self.positions, self.slots, self.tables, self.sampled_rows = parts
 
     def embed(self, table: Matrix) -> Tensor:
-        self.insert_embeddings(embedded := functional.embedding(self.tokens, table.weight).float())
+        if isinstance(table.weight, Weight):
+            embedded = table.weight.rows(self.tokens).dequantize()
+        else:
+            embedded = functional.embedding(self.tokens, table.weight).float()
+        self.insert_embeddings(embedded)
         return embedded
 
     def norm(self, x: Tensor, scale: Tensor, eps: float) -> Tensor:
@@ -57,7 +75,10 @@ class ReferenceOps:
         heads.copy_(functional.rms_norm(heads, scales.shape[1:], None, eps) * scales)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        out = functional.linear(x.to(matrix.weight.dtype), matrix.weight, matrix.bias).float()
+        weight, bias = matrix.weight, matrix.bias
+        if isinstance(weight, Weight):
+            weight, bias = weight.dequantize(), None if bias is None else bias.float()
+        out = functional.linear(x.to(weight.dtype), weight, bias).float()
         self.add_lora(out, x, matrix)
         return out
 
@@ -100,8 +121,14 @@ class ReferenceOps:
     def write_kv(self, qkv: Tensor, layer: int) -> None:
         shape, (_, keys, values) = self.storage.shape, self._split_heads(qkv)
         where = (self.slots // shape.block_size, self.slots % shape.block_size)
-        self.storage.keys[layer].permute(0, 3, 1, 2).index_put_(where, keys.to(shape.dtype))
-        self.storage.values[layer].transpose(1, 2).index_put_(where, values.to(shape.dtype))
+        if shape.quantized and self.storage.scales is not None:
+            keys, key_scales = round_vectors(keys, shape.quantized)
+            values, value_scales = round_vectors(values, shape.quantized)
+            scales = torch.stack([key_scales, value_scales], dim=-1)
+            self.storage.scales[layer].permute(0, 3, 1, 2).index_put_(where, scales)
+        stored = self.storage.keys.dtype
+        self.storage.keys[layer].permute(0, 3, 1, 2).index_put_(where, keys.to(stored))
+        self.storage.values[layer].transpose(1, 2).index_put_(where, values.to(stored))
         if self.on_kv_written:
             self.on_kv_written(layer)
 
@@ -115,6 +142,10 @@ class ReferenceOps:
             table = self.tables.narrow(0, batch.table_starts[i], blocks)
             keys = self.storage.keys[layer].index_select(0, table).permute(1, 0, 3, 2)
             values = self.storage.values[layer].index_select(0, table).transpose(0, 1)
+            if self.storage.scales is not None:
+                scales = self.storage.scales[layer].index_select(0, table).permute(2, 1, 0, 3)
+                keys = keys.float() * scales[0].unsqueeze(-1)
+                values = values.float() * scales[1].unsqueeze(-1)
             age = self.positions[rows, None] - torch.arange(length, device=queries.device)
             output = functional.scaled_dot_product_attention(
                 queries[None, rows].transpose(1, 2),
@@ -157,7 +188,7 @@ class ReferenceRunner:
         return sample(logits, requests)
 
     def set_adapter(self, slot: int, deltas: Mapping[Any, LoRAWeights]) -> None:
-        like = self.storage.tensor
+        like = self.storage.tensor.new_empty(0, dtype=self.storage.shape.dtype)
         self.adapters[slot] = {
             matrix: LoRAWeights(it.down.to(like), it.up.to(like)) for matrix, it in deltas.items()
         }
@@ -172,20 +203,25 @@ class ReferenceKernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def matrix(self, weight: AnyWeight, bias: Tensor | None = None) -> Matrix:
         def place(tensor: Tensor) -> Tensor:
             return tensor.to(self._device, self._dtype, copy=True)
 
-        return Matrix(place(weight), None if bias is None else place(bias))
+        placed = weight.to(self._device) if isinstance(weight, Weight) else place(weight)
+        return Matrix(placed, None if bias is None else place(bias))
 
     gated_matrix = matrix
 
-    def stack(self, weights: Iterable[Tensor], count: int, gated: bool) -> Tensor:
+    def stack(self, weights: Iterable[AnyWeight], count: int, gated: bool) -> Stack:
+        quantized = []
         for index, weight in enumerate(weights):
+            if isinstance(weight, Weight):
+                quantized.append(weight.to(self._device))
+                continue
             if not index:
                 stacked = torch.empty(count, *weight.shape, dtype=self._dtype, device=self._device)
             stacked[index] = weight
-        return stacked
+        return quantized or stacked
 
     def scale(self, weight: Tensor) -> Tensor:
         return weight.to(self._device, torch.float32, copy=True)

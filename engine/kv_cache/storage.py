@@ -11,6 +11,9 @@ import torch
 from engine.kernels import host_memory
 from engine.kv_cache.layout import KVLayout
 
+QUANTIZED_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}  # by --kv-cache-dtype
+SCALE_DTYPE = torch.bfloat16
+
 
 @dataclass(frozen=True)
 class KVShape:
@@ -18,11 +21,15 @@ class KVShape:
     kv_heads: int
     head_dim: int
     block_size: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # the model's
+    quantized: torch.dtype | None = None  # int8 or FP8, if keys and values are not in `dtype`
 
     @property
     def block_layer_bytes(self) -> int:
-        return self.kv_heads * 2 * self.block_size * self.head_dim * self.dtype.itemsize
+        vector_bytes = self.head_dim * self.dtype.itemsize
+        if self.quantized:
+            vector_bytes = self.head_dim + SCALE_DTYPE.itemsize
+        return self.kv_heads * 2 * self.block_size * vector_bytes
 
     @property
     def block_bytes(self) -> int:
@@ -30,7 +37,11 @@ class KVShape:
 
 
 class KVStorage:
-    """One allocation, so that one registration with the network card covers it."""
+    """One allocation, so that one registration with the network card covers it.
+
+    `tensor` is [layer, block, head, keys or values, item]. If quantised it is bytes: the codes of a
+    head's keys, or values, are followed by a scale for each token, so a block travels as one piece.
+    """
 
     def __init__(self, shape: KVShape, blocks: int, device: torch.device) -> None:
         self.shape, self.blocks = shape, blocks
@@ -49,9 +60,14 @@ class KVStorage:
         # Host copies get their own stream, so that they do not queue behind the engine's kernels.
         self._copies = torch.cuda.Stream(device) if self.on_gpu else None
         heads = (shape.layers, blocks, shape.kv_heads)
-        self.tensor = self._bytes.view(shape.dtype).view(*heads, 2, -1)
-        self.keys = self.tensor[:, :, :, 0].view(*heads, shape.head_dim, shape.block_size)
-        self.values = self.tensor[:, :, :, 1].view(*heads, shape.block_size, shape.head_dim)
+        self.tensor = self._bytes.view(torch.uint8 if shape.quantized else shape.dtype)
+        self.tensor = self.tensor.view(*heads, 2, -1)
+        items = shape.block_size * shape.head_dim
+        vectors = self.tensor[..., :items].view(shape.quantized or shape.dtype)
+        self.keys = vectors[:, :, :, 0].view(*heads, shape.head_dim, shape.block_size)
+        self.values = vectors[:, :, :, 1].view(*heads, shape.block_size, shape.head_dim)
+        # [layer, block, head, keys or values, token]
+        self.scales = self.tensor[..., items:].view(SCALE_DTYPE) if shape.quantized else None
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
         """Each pair is a source block and a target block."""

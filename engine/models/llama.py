@@ -20,9 +20,10 @@ class Llama:
         kernels: Kernels,
         context_length: int,
         tp_group: TPGroup | None = None,
+        quantization: str | None = None,
     ) -> None:
         self._config, self._tp_group = config, tp_group or TPGroup()
-        loader = WeightLoader(config, checkpoint, kernels, self._tp_group.shard)
+        loader = WeightLoader(config, checkpoint, kernels, self._tp_group.shard, quantization)
         self._embedding, self._lm_head = loader.embedding_and_lm_head()
         self._final_norm = loader.final_norm()
         self._layers = loader.layers(context_length)

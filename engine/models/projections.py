@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import Kernels, Matrix
+from engine.kernels.interface import AnyWeight, Kernels, Matrix
 from engine.models.checkpoint import Checkpoint
+from engine.quantization.rounding import quantize
+from engine.quantization.weight import Format, stack_rows
 
 
 @dataclass(frozen=True)
@@ -56,17 +58,22 @@ class LoRATargets:
 
 
 class Projections:
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels) -> None:
+    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, format: Format | None) -> None:
+        self._format = format
         self.lora_targets: dict[str, LoRATarget] = {}
         self._checkpoint, self._kernels = checkpoint, kernels
 
-    def weights(self, inputs: Span, outputs: Mapping[str, Span]) -> Tensor:
+    def weights(self, inputs: Span, outputs: Mapping[str, Span]) -> AnyWeight:
         """Fuses projections of the same input, by stacking their rows."""
         parts = []
         for name, span in outputs.items():
             weight = self._checkpoint.tensor(f"{name}.weight", span.size, inputs.size)
-            parts.append(weight[span.held, inputs.held])
-        return torch.cat(parts)
+            parts.append(weight[span.held])
+        if self._format:  # Whole rows are rounded, so that every TP size has the same weights.
+            return stack_rows(
+                [quantize(it, self._format).slice_inputs(inputs.held) for it in parts]
+            )
+        return torch.cat([it[:, inputs.held] for it in parts])
 
     def matrix(
         self, inputs: Span, outputs: Mapping[str, Span], biased: bool, gated: bool = False

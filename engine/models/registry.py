@@ -47,6 +47,7 @@ def build_model(
     dtype: torch.dtype,
     max_model_len: int | None,
     tp_group: TPGroup,
+    quantization: str | None = None,
 ) -> BuiltModel:
     hf_config = read_config(checkpoint)
     try:
@@ -64,7 +65,7 @@ def build_model(
         raise checkpoint.error(" ".join(str(error).split())) from None
     if tp_group.shard.ranks > config.heads:
         raise StartupError(f"--tensor-parallel is more than the model's {config.heads} heads")
-    model = Llama(config, checkpoint, kernels, context, tp_group)
+    model = Llama(config, checkpoint, kernels, context, tp_group, quantization)
     return BuiltModel(
         model=model,
         lora_targets=model.lora_targets,

@@ -12,6 +12,8 @@ from engine.kernels.interface import AttentionSpec, Experts, Kernels, Matrix, Ro
 from engine.models.checkpoint import LM_HEAD, Checkpoint
 from engine.models.config import ModelConfig
 from engine.models.projections import Projections, Span
+from engine.quantization.rounding import quantize
+from engine.quantization.weight import Format
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,17 @@ class Layer:
 
 class WeightLoader:
     def __init__(
-        self, config: ModelConfig, checkpoint: Checkpoint, kernels: Kernels, shard: Shard
+        self,
+        config: ModelConfig,
+        checkpoint: Checkpoint,
+        kernels: Kernels,
+        shard: Shard,
+        quantization: str | None = None,
     ) -> None:
         self._config, self._checkpoint, self._kernels = config, checkpoint, kernels
         self._shard, self._hidden = shard, Span.whole(config.hidden_size)
-        self.projections = Projections(checkpoint, kernels)
+        self._format = Format(quantization) if quantization else None
+        self.projections = Projections(checkpoint, kernels, self._format)
         self.heads = shard.query_heads(config.heads, config.kv_heads)
         self._kv_heads = shard.kv_heads(config.kv_heads)
         self._embedding_name = f"{config.prefix}.embed_tokens.weight"
@@ -63,14 +71,19 @@ class WeightLoader:
         head = embedding = checkpoint.tensor(self._embedding_name, *shape)
         if LM_HEAD in checkpoint or (self.has_lm_head and not config.tied_head):
             head = checkpoint.tensor(LM_HEAD, *shape)
-        table = self._kernels.matrix(embedding)
+        table = self._vocabulary_matrix(embedding)
         if shard.ranks == 1 and (head is embedding or torch.equal(head, embedding)):
             return table, table
         rows = -(-len(head) // shard.ranks)  # An all-gather needs the same size on every rank.
         part = head[shard.rank * rows :][:rows]
         if len(part) < rows:
             part = functional.pad(part, (0, 0, 0, rows - len(part)))
-        return table, self._kernels.matrix(part)
+        return table, self._vocabulary_matrix(part)
+
+    def _vocabulary_matrix(self, weight: torch.Tensor) -> Matrix:
+        """Under int4 it is int8, because the LM head's errors reach the logits undamped."""
+        format = Format.INT8 if self._format is Format.INT4 else self._format
+        return self._kernels.matrix(quantize(weight, format) if format else weight)
 
     def final_norm(self) -> Scale:
         return self._norm(f"{self._config.prefix}.norm")
@@ -129,7 +142,9 @@ class WeightLoader:
         )
         downs = (read(inner, {f"{it}.{names.down}": hidden}) for it in experts)
         return Experts(
-            router=self._kernels.matrix(read(hidden, {f"{prefix}.gate": Span.whole(count)})),
+            router=self._kernels.matrix(
+                self._checkpoint.tensor(f"{prefix}.gate.weight", count, hidden.size)
+            ),
             gate_up=self._kernels.stack(gate_ups, count, gated=True),
             down=self._kernels.stack(downs, count, gated=False),
             top_k=moe.chosen,

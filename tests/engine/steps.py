@@ -8,7 +8,7 @@ from unittest.mock import Mock
 import torch
 
 from engine.distributed.tp_group import TPGroup
-from engine.kv_cache.storage import KVShape, KVStorage
+from engine.kv_cache.storage import QUANTIZED_DTYPES, KVShape, KVStorage
 from engine.models.checkpoint import Checkpoint
 from engine.models.lora import AdapterFiles, parse_adapter
 from engine.models.registry import build_model
@@ -21,16 +21,38 @@ GREEDY = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
 
 
 def make_worker(
-    folder, kernels, dtype, block_size=16, device="cpu", tokens=1024, adapters=(), unfused=False
+    folder,
+    kernels,
+    dtype,
+    block_size=16,
+    device="cpu",
+    tokens=1024,
+    adapters=(),
+    unfused=False,
+    quantization=None,
+    kv_cache_dtype="auto",
 ):
     """The worker's KV cache starts full of NaN, so that a read of an unused slot shows."""
     device, checkpoint = torch.device(device), Checkpoint(Path(folder))
     model = build_model(
-        checkpoint, kernels, device, dtype, max_model_len=tokens, tp_group=TPGroup()
+        checkpoint,
+        kernels,
+        device,
+        dtype,
+        max_model_len=tokens,
+        tp_group=TPGroup(),
+        quantization=quantization,
     )
-    shape = KVShape(model.layers, model.kv_heads, model.head_dim, block_size, dtype)
+    shape = KVShape(
+        model.layers,
+        model.kv_heads,
+        model.head_dim,
+        block_size,
+        dtype,
+        QUANTIZED_DTYPES.get(kv_cache_dtype),
+    )
     storage = KVStorage(shape, tokens // block_size + 16, device)
-    storage.tensor.fill_(torch.nan)
+    storage.tensor.fill_(255 if shape.quantized else torch.nan)
     runner = kernels.runner(
         Unfused(model.model) if unfused else model.model, storage, max_rows=tokens, max_sampled=16
     )

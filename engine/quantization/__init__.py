@@ -1,0 +1,1 @@
+"""Quantised weights, whatever file they came from and whichever kernels run them."""
