@@ -25,9 +25,8 @@ class Arena:
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
 
-    def copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        size_bytes = tensor.nbytes
+    def empty(self, size_bytes: int) -> torch.Tensor:
         if size_bytes > len(self._rest):
             self._rest = allocate(max(size_bytes, ARENA_BYTES))
         place, self._rest = self._rest[:size_bytes], self._rest[size_bytes + -size_bytes % 64 :]
-        return place.view(tensor.dtype).view(tensor.shape).copy_(tensor)
+        return place

@@ -12,27 +12,44 @@ import torch  # First, so that the library finds torch's OpenMP loaded and share
 
 from engine.batch import ARRAYS
 from engine.plan import SampleRequest
+from engine.quantization.weight import Format
 from engine.sampling.reference import uniform
 
-INSTRUCTION_SETS = ("avx512", "avx2")  # fastest first
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+INSTRUCTION_SETS = ("vnni", "avx512", "avx2")  # fastest first
+DTYPE_CODES = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.int8: 3,
+    torch.float8_e4m3fn: 4,
+}
+FORMAT_CODES = {Format.INT8: 0, Format.INT4: 1, Format.FP8: 2, Format.FP4: 3}
 ITEM_PANELS = 4  # as in csrc/matmul.h
+MAX_BLOCK, BLOCK_BYTES = 32, 44  # of a block_t, in csrc/activations.h
 
 Kind = enum.IntEnum(
     "Kind",
     "EMBED NORM NORM_HEADS LINEAR LINEAR_ADD GATED ROPE WRITE_KV ATTENTION SELECT "
-    "LORA_SHRINK ROUTE SORT GATHER COMBINE",
+    "LORA_SHRINK ROUTE SORT GATHER COMBINE PREPARE",
     start=0,
 )
+
+
+class Quantized(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("codes", "scales", "zeros", "row_scales", "order")),
+        *((name, c_int32) for name in ("format", "scale_dtype", "columns", "group_size")),
+    )
 
 
 class Op(ctypes.Structure):
     _fields_ = (
         *((name, c_int32) for name in ("kind", "sampled_only", "in_width", "out_width")),
-        *((name, c_int32) for name in ("count", "experts", "normalized")),
+        *((name, c_int32) for name in ("count", "experts", "normalized", "prepared_bytes")),
         ("eps", c_float),
         *((name, c_void_p) for name in ("input", "output", "weight", "bias", "rotary")),
         *((name, c_void_p) for name in ("adapters", "slots", "shrunk", "routes", "starts")),
+        ("prepared", c_void_p),
     )
 
     @classmethod
@@ -45,8 +62,8 @@ class Op(ctypes.Structure):
 
 class Step(ctypes.Structure):
     _fields_ = (
-        *((name, c_int32) for name in ("dtype", "heads", "kv_heads", "head_dim", "block_size")),
-        *((name, c_int32) for name in ("rows", "sequences", "sampled")),
+        *((name, c_int32) for name in ("dtype", "kv_dtype", "heads", "kv_heads", "head_dim")),
+        *((name, c_int32) for name in ("block_size", "rows", "sequences", "sampled")),
         *((name, c_void_p) for name in ARRAYS),
     )
 

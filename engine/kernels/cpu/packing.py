@@ -1,22 +1,33 @@
-"""Weights in the layout that csrc/matmul.h describes."""
+"""Weights in the layouts that csrc/matmul.h and csrc/quantized.h describe."""
 
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from engine.kernels.cpu.native import ITEM_PANELS
+from engine.kernels.cpu import native
+from engine.kernels.interface import AnyWeight
+from engine.quantization.weight import Format, Weight
+
+CHUNK_BYTES = 1 << 20  # A quantised matrix is packed in pieces, so that no copy of it is made.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Matrix:
     panels: Tensor
     bias: Tensor | None
     inputs: int
     outputs: int
     gated: bool
+    quantized: native.Quantized | None = None
+    parts: tuple[Tensor | None, ...] = ()  # keeps alive what `quantized` points to
+    prepared_bytes: int = 0  # of an input row, in the form that a quantised matrix multiplies
+
+    @property
+    def address(self) -> int:
+        return ctypes.addressof(self.quantized) if self.quantized else self.panels.data_ptr()
 
 
 class Stack:
@@ -24,33 +35,83 @@ class Stack:
 
     def __init__(self, matrices: list[Matrix]) -> None:
         self.matrices = matrices
-        self.addresses = torch.tensor([matrix.panels.data_ptr() for matrix in matrices])
+        self._table = torch.tensor([matrix.address for matrix in matrices])
+        self.address = self._table.data_ptr()
+        self.prepared_bytes = max(matrix.prepared_bytes for matrix in matrices)
 
 
 @dataclass(frozen=True)
 class Packer:
     lanes: int
     dtype: torch.dtype
-    keep: Callable[[Tensor], Tensor]  # makes the contiguous tensor that the matrix will hold
+    empty: Callable[[int], Tensor]  # allocates so many bytes, which the matrix will hold
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Matrix:
-        parts = 1 + gated
-        outputs = len(weight) // parts
-        columns = 2 * self.lanes // parts  # of one panel, for each of gate and up if gated
-
-        def panels(matrix: Tensor) -> Tensor:
-            """The matrix as [panel, vector, lane, input]."""
-            halves = matrix.reshape(parts, outputs, -1)
-            if padding := -outputs % (ITEM_PANELS * columns):
-                halves = functional.pad(halves, (0, 0, 0, padding))
-            return (
-                torch.unflatten(halves, 1, (-1, columns))
-                .transpose(0, 1)
-                .reshape(-1, 2, self.lanes, halves.shape[-1])
-            )
-
-        order = (0, 3, 2, 1) if self.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        packed = self.keep(panels(weight.to(self.dtype)).permute(order))
+    def pack(self, weight: AnyWeight, bias: Tensor | None = None, gated: bool = False) -> Matrix:
+        rows = self._panel_rows(len(weight), gated)
+        outputs = len(weight) // (1 + gated)
         if bias is not None:
-            bias = self.keep(panels(bias.to(self.dtype).float()))
-        return Matrix(packed, bias, inputs=weight.shape[1], outputs=outputs, gated=gated)
+            bias = self._keep(bias.to(self.dtype).float()[rows])
+        if isinstance(weight, Tensor):
+            order = (0, 3, 2, 1) if self.dtype == torch.bfloat16 else (0, 3, 1, 2)
+            panels = self._keep(weight.to(self.dtype)[rows].permute(order))
+            inputs = weight.shape[1]
+            return Matrix(panels=panels, bias=bias, inputs=inputs, outputs=outputs, gated=gated)
+
+        def by_group(part: Tensor) -> Tensor:
+            return self._keep(part[rows].permute(0, 3, 1, 2))
+
+        parts = {
+            "codes": (codes := self._codes(weight, rows)),
+            "scales": by_group(weight.scales),
+            "zeros": None if weight.zeros is None else by_group(weight.zeros),
+            "row_scales": None if weight.row_scales is None else weight.row_scales[rows],
+            "order": None if weight.order is None else self._keep(weight.order),
+        }
+        quantized = native.Quantized(
+            **{name: it.data_ptr() for name, it in parts.items() if it is not None},
+            format=native.FORMAT_CODES[weight.format],
+            scale_dtype=native.DTYPE_CODES[weight.scales.dtype],
+            columns=weight.columns,
+            group_size=weight.group_size,
+        )
+        return Matrix(
+            panels=codes,
+            bias=bias,
+            inputs=weight.inputs,
+            outputs=outputs,
+            gated=gated,
+            quantized=quantized,
+            parts=tuple(parts.values()),
+            prepared_bytes=_prepared_bytes(weight),
+        )
+
+    def _panel_rows(self, rows: int, gated: bool) -> Tensor:
+        """The matrix's row for each [panel, vector, lane]. Padding repeats the last output."""
+        parts = 1 + gated
+        outputs, columns = rows // parts, 2 * self.lanes // parts  # for each of gate and up
+        padded = torch.arange(outputs + -outputs % (native.ITEM_PANELS * columns))
+        first = padded.clamp(max=outputs - 1).view(-1, 1, columns)
+        return (first + outputs * torch.arange(parts)[:, None]).view(-1, 2, self.lanes)
+
+    def _codes(self, weight: Weight, rows: Tensor) -> Tensor:
+        out = self.empty(rows.numel() * weight.data.shape[1]).view(len(rows), -1)
+        step = max(1, CHUNK_BYTES // out.shape[1])
+        for target, some in zip(out.split(step), rows.split(step), strict=True):
+            codes = weight.rows(some.flatten()).codes().view(*some.shape, -1)
+            if weight.format is Format.INT8:
+                codes = (codes ^ 128).view(torch.int32)  # four inputs to an item
+            elif weight.format is not Format.FP8:
+                codes = (codes[:, :1] | codes[:, 1:] << 4).view(torch.int32)
+            codes = codes.permute(0, 3, 1, 2)
+            target.view(codes.dtype).view(codes.shape).copy_(codes)
+        return out
+
+    def _keep(self, tensor: Tensor) -> Tensor:
+        return self.empty(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def _prepared_bytes(weight: Weight) -> int:
+    if weight.format is Format.FP8:
+        return 4 * weight.columns
+    block = native.MAX_BLOCK // 2 if weight.group_size % native.MAX_BLOCK else native.MAX_BLOCK
+    return weight.columns // block * native.BLOCK_BYTES

@@ -1,6 +1,7 @@
 """The CPU back end and its runners. A tuned model's whole step is one call into C."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,14 @@ from engine.kernels.cpu.native import DTYPE_CODES, Kind, Library, Op, Step
 from engine.kernels.cpu.packing import Matrix, Packer, Stack
 from engine.kernels.cpu.tape import Buffers, PackedAdapters, Tape
 from engine.kernels.host_memory import Arena
-from engine.kernels.interface import AttentionSpec, LoRAWeights, Model, OnKVWritten, Runner
+from engine.kernels.interface import (
+    AnyWeight,
+    AttentionSpec,
+    LoRAWeights,
+    Model,
+    OnKVWritten,
+    Runner,
+)
 from engine.kernels.reference import Adapters, ReferenceOps, ReferenceRunner
 from engine.kv_cache.storage import KVStorage
 from engine.plan import SampleRequest
@@ -20,15 +28,15 @@ from engine.plan import SampleRequest
 class CpuKernels:
     def __init__(self, library: Library, dtype: torch.dtype, threads: int) -> None:
         self.name, self.library, self.threads = library.name, library, threads
-        self._packer = Packer(library.lanes, dtype, Arena().copy)
+        self._packer = Packer(library.lanes, dtype, Arena().empty)
 
-    def matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def matrix(self, weight: AnyWeight, bias: Tensor | None = None) -> Matrix:
         return self._packer.pack(weight, bias)
 
-    def gated_matrix(self, weight: Tensor, bias: Tensor | None = None) -> Matrix:
+    def gated_matrix(self, weight: AnyWeight, bias: Tensor | None = None) -> Matrix:
         return self._packer.pack(weight, bias, gated=True)
 
-    def stack(self, weights: Iterable[Tensor], count: int, gated: bool) -> Stack:
+    def stack(self, weights: Iterable[AnyWeight], count: int, gated: bool) -> Stack:
         return Stack([self._packer.pack(weight, gated=gated) for weight in weights])
 
     def scale(self, weight: Tensor) -> Tensor:
@@ -83,7 +91,7 @@ class TapeRunner:
     def set_adapter(self, slot: int, deltas: Mapping[Matrix, LoRAWeights]) -> None:
         # Adapters can be unloaded, so they stay out of the arena, which never frees memory.
         lanes, dtype = self._kernels.library.lanes, self._storage.shape.dtype
-        packer = Packer(lanes, dtype, keep=Tensor.contiguous)
+        packer = Packer(lanes, dtype, empty=partial(torch.empty, dtype=torch.uint8))
         self._adapters[slot] = {
             matrix: (packer.pack(delta.down), packer.pack(delta.up, gated=matrix.gated))
             for matrix, delta in deltas.items()
@@ -149,6 +157,7 @@ def describe_step(heads: int, storage: KVStorage, batch: Batch) -> Step:
     shape = storage.shape
     return Step(
         dtype=DTYPE_CODES[shape.dtype],
+        kv_dtype=DTYPE_CODES[shape.quantized or shape.dtype],
         heads=heads,
         kv_heads=shape.kv_heads,
         head_dim=shape.head_dim,

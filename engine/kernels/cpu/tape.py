@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine.batch import Batch
 from engine.kernels.cpu.native import Kind, Op
-from engine.kernels.cpu.packing import Matrix
+from engine.kernels.cpu.packing import Matrix, Stack
 from engine.kernels.interface import AttentionSpec, Experts, Model, OnKVWritten
 from engine.kv_cache.storage import KVStorage
 
@@ -75,7 +75,9 @@ class Tape:
 
     def embed(self, table: Matrix) -> Rows:
         out = self._buffers.rows(Kind.EMBED, table.inputs, sampled_only=False)
-        self._record(Kind.EMBED, out, out, weight=table.panels)
+        self._record(
+            Kind.EMBED, out, out, weight=table.address, prepared_bytes=table.prepared_bytes
+        )
         self._pause("embedded", out.buffer)
         return out
 
@@ -111,8 +113,8 @@ class Tape:
         self._record(Kind.ROUTE, scores, scores, **routes, normalized=experts.normalized)
         self._record(Kind.SORT, scores, scores, **routes, **by_expert)
         self._record(Kind.GATHER, x, grouped, **routes)
-        self._record(Kind.GATED, grouped, hidden, weight=experts.gate_up.addresses, **by_expert)
-        self._record(Kind.LINEAR, hidden, grouped, weight=experts.down.addresses, **by_expert)
+        self._product(Kind.GATED, grouped, hidden, experts.gate_up, **by_expert)
+        self._product(Kind.LINEAR, hidden, grouped, experts.down, **by_expert)
         self._record(Kind.COMBINE, grouped, total, **routes)
 
     def rope(self, qkv: Rows, table: Tensor) -> None:
@@ -156,14 +158,23 @@ class Tape:
         if deltas:
             table = self._keep(torch.zeros(max(self._adapters) + 1, 3, dtype=torch.int64))
             for slot, (down, up) in deltas.items():
-                entry = (down.panels.data_ptr(), up.panels.data_ptr(), down.outputs)  # a lora_t
+                entry = (down.address, up.address, down.outputs)  # a lora_t
                 table[slot] = torch.tensor(entry)
             width = max(len(down.panels) * down.panels[0, 0].numel() for down, _ in deltas.values())
             shrunk = self._buffers.rows(Kind.LORA_SHRINK, width, x.sampled_only)
             slots = torch.from_numpy(self._buffers.lora_slots[x.sampled_only])
             lora = {"adapters": table, "slots": slots, "shrunk": shrunk.buffer, "count": width}
             self._record(Kind.LORA_SHRINK, x, shrunk, **lora)
-        return self._record(kind, x, out, weight=matrix.panels, bias=matrix.bias, **lora)
+        return self._product(kind, x, out, matrix, bias=matrix.bias, **lora)
+
+    def _product(self, kind: Kind, x: Rows, out: Rows, matrix: Matrix | Stack, **more: Any) -> Rows:
+        more["weight"] = matrix.address
+        if size := matrix.prepared_bytes:
+            times = len(x.buffer) // self._buffers.capacity[x.sampled_only]
+            prepared = self._buffers.rows(Kind.PREPARE, size // 4, x.sampled_only, times)
+            more |= {"prepared": prepared.buffer, "prepared_bytes": size}
+            self._record(Kind.PREPARE, x, prepared, **more)
+        return self._record(kind, x, out, **more)
 
     def _record(self, kind: Kind, x: Rows, out: Rows, **more: Any) -> Rows:
         op = Op.of(kind, x.buffer, out.buffer, sampled_only=out.sampled_only, **more)

@@ -1,5 +1,5 @@
 /* The AVX-512 kernels for a CPU that has only AVX2: the same source, tiles and packing, with each
- * 512-bit intrinsic done as two 256-bit halves. It is built in place of csrc/avx512.c. */
+ * 512-bit intrinsic done as two 256-bit halves. It is built in place of csrc/avx512.c and vnni.c. */
 #include <immintrin.h>
 
 typedef union { __m512 whole; __m256 half[2]; __m512i integers; __m256i half_integers[2]; } pair_t;
@@ -21,6 +21,44 @@ static __m512 fmadd_halves(__m512 a, __m512 b, __m512 c) {
                 _mm256_fmadd_ps(HALF(a, 1), HALF(b, 1), HALF(c, 1)));
 }
 
+#define LOW(x) ((pair_t){.integers = (x)}).half_integers[0]
+#define HIGH(x) ((pair_t){.integers = (x)}).half_integers[1]
+#define JOIN_INTEGERS(low, high) ((pair_t){.half_integers = {low, high}}).integers
+#define IN_HALVES(name, intrinsic)                                                  \
+    static __m512i name(__m512i a, __m512i b) {                                     \
+        return JOIN_INTEGERS(intrinsic(LOW(a), LOW(b)), intrinsic(HIGH(a), HIGH(b))); \
+    }
+IN_HALVES(maddubs_halves, _mm256_maddubs_epi16)
+IN_HALVES(madd_halves, _mm256_madd_epi16)
+IN_HALVES(shuffle_halves, _mm256_shuffle_epi8)
+
+typedef signed char bytes_t __attribute__((vector_size(64)));
+typedef int words_t __attribute__((vector_size(64)));
+
+static __m512i subtract_where(__m512i kept, __m512i negative, __m512i a, __m512i b) {
+    __m512i difference = (__m512i)((bytes_t)a - (bytes_t)b);
+    return JOIN_INTEGERS(_mm256_blendv_epi8(LOW(kept), LOW(difference), LOW(negative)),
+                         _mm256_blendv_epi8(HIGH(kept), HIGH(difference), HIGH(negative)));
+}
+
+/* The unsigned bytes go in two parts, of which no pair of products can saturate. */
+static __attribute__((noinline)) __m512i dot_bytes(__m512i sums, __m512i u, __m512i s) {
+    const __m512i ones = (__m512i)((words_t){0} + 0x10001), top = (__m512i)((words_t){0} + (int)0x80808080);
+    return (__m512i)((words_t)sums + (words_t)madd_halves(maddubs_halves(u & top, s), ones) +
+                     (words_t)madd_halves(maddubs_halves(u & ~top, s), ones));
+}
+
+#define _mm512_maddubs_epi16 maddubs_halves
+#define _mm512_madd_epi16 madd_halves
+#define _mm512_shuffle_epi8 shuffle_halves
+#define _mm512_dpbusd_epi32 dot_bytes
+#define _mm512_movepi8_mask(x) (x) /* the mask stays a vector, in its bytes' sign bits */
+#define _mm512_mask_sub_epi8 subtract_where
+#define _mm512_abs_epi8(x) subtract_where(x, x, (__m512i){0}, x)
+#define _mm512_set1_epi32(x) ((words_t){0} + (x))
+#define _mm512_broadcast_i32x4(x) JOIN_INTEGERS(_mm256_broadcastsi128_si256(x), _mm256_broadcastsi128_si256(x))
+#define _mm512_cvtepi32_ps(x) __builtin_convertvector((words_t)(x), __m512)
+#define _mm512_cvtepi8_epi32(x) JOIN_INTEGERS(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8)))
+
 #define LANES 16
-#define ISA kvrelay_avx512
 #include "ops.h"

@@ -6,9 +6,11 @@ from functools import partial
 
 import torch
 
-from engine.kernels.cpu.native import Kind, Library
+from engine.kernels.cpu.native import INSTRUCTION_SETS, Kind, Library
 from engine.kernels.cpu.runner import CpuKernels
 from engine.kernels.reference import ReferenceKernels
+from engine.quantization.weight import Format
+from tests.engine.kernels import quantized_checks
 from tests.engine.steps import (
     compare_with_reference_sampler,
     fused_and_unfused,
@@ -22,22 +24,24 @@ from tests.engine.steps import (
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 0.01, torch.bfloat16: 0.05}
 
 
-def matches_reference(library, folder, dtype, block_size, adapters=()):
+def matches_reference(library, folder, dtype, block_size, adapters=(), **quantized):
     prompts, results = random_prompts(1, [300, 65, 64, 17, 1]), []
     for kernels in (ReferenceKernels(torch.device("cpu"), dtype), CpuKernels(library, dtype, 2)):
-        worker = make_worker(folder, kernels, dtype, block_size, adapters=adapters)
+        worker = make_worker(folder, kernels, dtype, block_size, adapters=adapters, **quantized)
         logits = run_shuffled(worker, prompts, seed=3, adapters=adapters)
         results.append(torch.stack(list(logits.values())))
-    assert relative_error(*results, folder, dtype) < TOLERANCE[dtype]
+    # Activations, keys and values in 8 bits are about as precise as bfloat16.
+    precision = torch.bfloat16 if quantized else dtype
+    assert relative_error(*results, folder, precision) < TOLERANCE[precision]
 
 
-def is_bit_identical(library, folder, dtype, seed, adapters=("",)):
+def is_bit_identical(library, folder, dtype, seed, adapters=("",), **quantized):
     """Any batch, chunking, block size and thread count matches one thread, a token at a time."""
     prompts = random_prompts(seed, [210, 129, 64, 33, 16, 9, 1])
 
     def worker(threads, block_size):
         kernels = CpuKernels(library, dtype, threads)
-        return make_worker(folder, kernels, dtype, block_size, adapters=adapters)
+        return make_worker(folder, kernels, dtype, block_size, adapters=adapters, **quantized)
 
     single, own = worker(1, 16), itertools.cycle(adapters)
     alone = [run_shuffled(single, [it], seed, sizes=[1], adapters=[next(own)]) for it in prompts]
@@ -63,7 +67,7 @@ def samples_like_the_reference(library):
 
 if __name__ == "__main__":
     path, tiny, ragged, experts, adapter = sys.argv[1:]
-    for name in ("avx2", "avx512"):
+    for name in INSTRUCTION_SETS:
         for dtype in TOLERANCE:
             for folder, block_size in ((tiny, 16), (ragged, 5)):
                 matches_reference(Library(name, path), folder, dtype, block_size)
@@ -72,3 +76,10 @@ if __name__ == "__main__":
         matches_reference(Library(name, path), experts, torch.float32, 5, [adapter, ""])
         unfused_equals_fused(Library(name, path), ragged, torch.float16)
         samples_like_the_reference(Library(name, path))
+        for format in Format:
+            quantized_checks.multiplies_any_weight(Library(name, path), format, cases=12)
+        for kind in ("int8", "fp8"):
+            quantized_checks.stores_and_attends_like_the_reference(Library(name, path), kind)
+        matches_reference(
+            Library(name, path), experts, torch.float32, 5, [adapter, ""], quantization="int4"
+        )

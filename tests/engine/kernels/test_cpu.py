@@ -13,7 +13,8 @@ from common.settings import EngineSettings
 from engine.kernels.cpu import native
 from engine.kernels.reference import ReferenceKernels
 from engine.kernels.selector import select_kernels
-from tests.engine.kernels import cpu_checks
+from engine.quantization.weight import Format
+from tests.engine.kernels import cpu_checks, quantized_checks
 from tests.engine.steps import make_worker, random_prompts, run_shuffled, worst_error
 from tests.models import save_family, save_lora, true_logits
 
@@ -49,23 +50,62 @@ def test_rope_and_the_kv_write_give_the_same_bits_fused_or_apart(library, ragged
     cpu_checks.unfused_equals_fused(library, ragged, dtype)
 
 
+@pytest.mark.parametrize("format", Format)
+def test_any_quantised_matrix_multiplies_like_its_dequantised_values(library, format):
+    quantized_checks.multiplies_any_weight(library, format)
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["int8", "fp8"])
+def test_an_8_bit_cache_holds_the_references_codes(library, kv_cache_dtype):
+    quantized_checks.stores_and_attends_like_the_reference(library, kv_cache_dtype)
+
+
+@pytest.fixture(scope="module")
+def experts_and_adapter(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quantized")
+    experts = save_family(folder / "experts", "qwen3_moe")
+    return experts, save_lora(folder / "adapter", experts, target_modules=["q_proj", "o_proj"])
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])
+def test_quantised_experts_and_lora_match_the_reference(library, experts_and_adapter, quantization):
+    folder, adapter = experts_and_adapter
+    cpu_checks.matches_reference(
+        library, folder, torch.float32, 5, [adapter, ""], quantization=quantization
+    )
+
+
+@pytest.mark.parametrize(("weights", "kv"), [("int8", "fp8"), ("int4", "int8")])
+def test_quantised_logits_are_bit_identical_too(library, tiny, weights, kv):
+    cpu_checks.is_bit_identical(
+        library, tiny, torch.bfloat16, seed=0, quantization=weights, kv_cache_dtype=kv
+    )
+
+
 def test_the_c_sampler_picks_what_the_reference_picks(library):
     cpu_checks.samples_like_the_reference(library)
 
 
 @x86_linux
 @pytest.mark.slow
-def test_both_instruction_sets_pass_under_address_sanitizer(tiny, ragged, tmp_path):
-    """Where the CPU lacks AVX-512, its intrinsics are emulated."""
-    sources = [SOURCES / "run.c", SOURCES / "avx2.c", SOURCES / "avx512.c"]
+def test_every_instruction_set_passes_under_address_sanitizer(
+    tiny, ragged, experts_and_adapter, tmp_path
+):
+    """Where the CPU lacks AVX-512 or VNNI, their intrinsics are emulated."""
+    sources = [SOURCES / f"{name}.c" for name in ("run", *native.INSTRUCTION_SETS)]
     flags = ["-O1", "-fsanitize=address", "-fopenmp", "-ffp-contract=off", "-fPIC", f"-I{SOURCES}"]
-    if "avx512f" not in Path("/proc/cpuinfo").read_text():
-        sources[-1] = Path(__file__).with_name("avx512_on_avx2.c")
+    units = {file.stem: [file] for file in sources}
+    if "avx512_vnni" not in Path("/proc/cpuinfo").read_text():
+        emulated = Path(__file__).with_name("avx512_on_avx2.c")
+        units["avx512"] = [emulated, "-DISA=kvrelay_avx512"]
+        units["vnni"] = [emulated, "-DISA=kvrelay_vnni", "-DVNNI=1"]
         flags += ["-mavx2", "-mfma", "-mf16c", "-Wno-psabi", "-D__builtin_cpu_supports(x)=1"]
-    builds = [subprocess.Popen(["gcc", *flags, "-c", file], cwd=tmp_path) for file in sources]
-    assert [build.wait() for build in builds] == [0, 0, 0]
-    experts = save_family(tmp_path / "experts", "qwen3_moe")
-    adapter = save_lora(tmp_path / "adapter", experts, target_modules=["q_proj", "o_proj"])
+    builds = [
+        subprocess.Popen(["gcc", *flags, "-c", *unit, "-o", f"{name}.o"], cwd=tmp_path)
+        for name, unit in units.items()
+    ]
+    assert [build.wait() for build in builds] == [0] * len(units)
+    experts, adapter = experts_and_adapter
     built = tmp_path / "kernels.so"
     subprocess.check_call(["gcc", *flags, "-shared", *tmp_path.glob("*.o"), "-o", built, "-lm"])
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()

@@ -25,6 +25,7 @@ typedef struct {
     int count, group, head_dim, width; /* width: head_dim padded to whole tiles */
     int window;                        /* the most keys that a query sees, or 0 */
     float *queries, *weights, *outputs, *totals, *peaks, *rescales, *keys, *values;
+    float *scales; /* of the tile's keys, then of its values; NULL unless the cache has 8 bits */
 } state_t;
 
 static int padded_width(const step_t *s) {
@@ -38,7 +39,7 @@ static size_t max_queries(const step_t *s) {
 }
 
 static size_t scratch_floats(const step_t *s) {
-    return max_queries(s) * (2 * padded_width(s) + KEY_TILE + LANES + 2) + 2 * KEY_TILE * padded_width(s);
+    return max_queries(s) * (2 * padded_width(s) + KEY_TILE + LANES + 2) + 2 * KEY_TILE * (padded_width(s) + 1);
 }
 
 static state_t carve_state(const step_t *s, int count, int window, float *scratch) {
@@ -52,13 +53,19 @@ static state_t carve_state(const step_t *s, int count, int window, float *scratc
     t.rescales = t.peaks + capacity;
     t.keys = t.rescales + capacity;
     t.values = t.keys + KEY_TILE * t.width;
+    t.scales = size_of(s->kv_dtype) == 1 ? t.values + KEY_TILE * t.width : NULL;
     return t;
+}
+
+/* Of one head's keys in one block, and as many for its values. 8-bit codes have scales after them. */
+INLINE size_t keys_bytes(const step_t *s) {
+    const size_t size = size_of(s->kv_dtype);
+    return s->block_size * (s->head_dim * size + (size == 1 ? size_of(BFLOAT16) : 0));
 }
 
 /* One head of one block: its keys, then its values. */
 INLINE char *head_block(const step_t *s, const op_t *op, int block, int kv_head) {
-    size_t bytes = 2 * (size_t)s->block_size * s->head_dim * size_of(s->dtype);
-    return (char *)op->weight + ((size_t)block * s->kv_heads + kv_head) * bytes;
+    return (char *)op->weight + ((size_t)block * s->kv_heads + kv_head) * 2 * keys_bytes(s);
 }
 
 INLINE int vectors_for(int rows) { return rows * MAX_VECTORS <= SUM_REGISTERS ? MAX_VECTORS : 2; }
@@ -90,6 +97,7 @@ static void online_softmax(const state_t *t, int visible) {
     float *weights = t->weights, *peaks = t->peaks, *rescales = t->rescales;
     for (int r = 0; r < count; r++) {
         vec *scores = (vec *)(weights + r * KEY_TILE);
+        if (t->scales) UNROLLED for (int v = 0; v < KEY_VECTORS; v++) scores[v] *= AT(t->scales + v * LANES);
         if (visible < KEY_TILE) {
             float seen = visible + r / group;
             UNROLLED for (int v = 0; v < KEY_VECTORS; v++)
@@ -112,6 +120,7 @@ static void online_softmax(const state_t *t, int visible) {
         vec *scores = (vec *)(weights + r * KEY_TILE), total = totals[r] * rescales[r], peak = splat(peaks[r]);
         UNROLLED for (int v = 0; v < KEY_VECTORS; v++) total += scores[v] = exp2_negative(scores[v] - peak);
         totals[r] = total;
+        if (t->scales) UNROLLED for (int v = 0; v < KEY_VECTORS; v++) scores[v] *= AT(t->scales + KEY_TILE + v * LANES);
     }
 }
 
@@ -154,13 +163,13 @@ INLINE void attend_tile(const state_t *t, const view_t *view, int count, int vis
  * The block size must be a multiple of KEY_GROUP. */
 static view_t view_in_cache(const step_t *s, const op_t *op, const int32_t *table, int kv_head,
                             int first, int keys) {
-    size_t size = size_of(s->dtype);
+    size_t size = size_of(s->kv_dtype);
     view_t view = {.key_stride = s->block_size * size, .value_stride = s->head_dim * size};
     for (int g = 0; g < KEY_TILE / KEY_GROUP; g++) {
         int key = first + g * KEY_GROUP < keys ? first + g * KEY_GROUP : first, slot = key % s->block_size;
         const char *block = head_block(s, op, table[key / s->block_size], kv_head);
         view.keys[g] = block + slot * size;
-        view.values[g] = block + (s->block_size + slot) * view.value_stride;
+        view.values[g] = block + keys_bytes(s) + slot * view.value_stride;
         int next = key + KEY_TILE < keys ? key + KEY_TILE : key;
         view.next_keys[g] = head_block(s, op, table[next / s->block_size], kv_head) +
                             next % s->block_size * view.value_stride;
@@ -172,6 +181,18 @@ INLINE void widen(float *out, const char *in, int count, int dtype) {
     int i = 0;
     for (; i + LANES <= count; i += LANES) AT(out + i) = load(in + i * size_of(dtype), dtype);
     for (; i < count; i++) out[i] = load_one(in, i, dtype);
+}
+
+static void gather_scales(const step_t *s, const op_t *op, const int32_t *table, int kv_head, int first,
+                          int count, float *scales) {
+    for (int key = 0, run; key < count; key += run) {
+        const int slot = (first + key) % s->block_size;
+        const char *in = head_block(s, op, table[(first + key) / s->block_size], kv_head) +
+                         s->block_size * s->head_dim + slot * size_of(BFLOAT16);
+        run = MIN(count - key, s->block_size - slot);
+        widen(scales + key, in, run, BFLOAT16);
+        widen(scales + KEY_TILE + key, in + keys_bytes(s), run, BFLOAT16);
+    }
 }
 
 /* Copies a tile to scratch as float32. The copy pays off for many queries, and suits any shape. */
@@ -188,7 +209,7 @@ INLINE view_t view_in_scratch(const step_t *s, const op_t *op, const int32_t *ta
     for (size_t d = 0; d < head_dim; d++) widen(keys + d * KEY_GROUP, block + (d * block_size + slot) * size, n, dtype)
         if (run == KEY_GROUP) WIDEN_KEYS(KEY_GROUP);
         else WIDEN_KEYS(run);
-        block += (block_size + slot) * head_dim * size;
+        block += keys_bytes(s) + slot * head_dim * size;
         if (head_dim == width) widen(values, block, run * head_dim, dtype);
         else
             for (int i = 0; i < run; i++) widen(values + i * width, block + i * head_dim * size, head_dim, dtype);
@@ -226,13 +247,14 @@ static void attend_rows(const step_t *s, const op_t *op, const int32_t *table, i
     for (int first = oldest / KEY_TILE * KEY_TILE; first < keys; first += KEY_TILE) {
         int count = MIN(KEY_TILE, keys - first), visible = position + 1 - first;
         view_t view;
+        if (t.scales) gather_scales(s, op, table, kv_head, first, count, t.scales);
         if (in_cache) {
             view = view_in_cache(s, op, table, kv_head, first, keys);
 #define IN_CACHE(type) attend_tile(&t, &view, count, visible, type, 1)
-            WITH_DTYPE(s->dtype, IN_CACHE)
+            WITH_KV_DTYPE(s->kv_dtype, IN_CACHE)
         } else {
 #define COPY(type) view = view_in_scratch(s, op, table, kv_head, first, count, &t, type)
-            WITH_DTYPE(s->dtype, COPY)
+            WITH_KV_DTYPE(s->kv_dtype, COPY)
             attend_in_scratch(&t, &view, count, visible);
         }
     }

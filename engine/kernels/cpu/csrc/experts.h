@@ -1,7 +1,7 @@
 /* A mixture of experts: rows are copied into one group for each expert, multiplied group by group,
  * and added back in the order of their scores. So no row's result depends on the others. */
 #pragma once
-#include "matmul.h"
+#include "quantized.h"
 
 /* Picks the row's top-k experts and their routing weights. Overwrites the router's scores. */
 static void route_row(const op_t *op, size_t row) {
@@ -44,23 +44,16 @@ static void combine_row(const op_t *op, size_t row) {
     }
 }
 
-static int expert_items(const op_t *op, int expert) {
-    return matmul_items(op, op->starts[expert + 1] - op->starts[expert]);
-}
-
-static int grouped_items(const op_t *op) {
-    int items = 0;
-    for (int e = 0; e < op->experts; e++) items += expert_items(op, e);
-    return items;
-}
-
-static void grouped_item(const op_t *op, int item, int dtype) {
-    int expert = 0;
-    while (item >= expert_items(op, expert)) item -= expert_items(op, expert++);
+/* The operation, narrowed to one expert's matrix and rows. */
+static op_t expert_op(const op_t *op, int expert) {
     const size_t first = op->starts[expert];
     op_t one = *op;
     one.weight = ((void **)op->weight)[expert];
     one.in += first * op->in_width;
     one.out += first * op->out_width;
-    matmul_item(&one, op->starts[expert + 1] - first, item, dtype);
+    one.prepared += first * op->prepared_bytes;
+    one.starts = NULL;
+    return one;
 }
+
+static int expert_rows(const op_t *op, int expert) { return op->starts[expert + 1] - op->starts[expert]; }

@@ -35,10 +35,10 @@ static void add_panels(vec *out, size_t out_stride, int rows, const float *in, s
 }
 
 /* The row's adapter, or NULL if it has no delta for this matrix. Sets `rows` to the length of the run
- * of rows, up to `end`, that use the same slot. */
+ * of rows, up to `end` and at most a tile, that use the same slot. */
 static const lora_t *adapter_run(const op_t *op, int row, int end, int *rows) {
     const int slot = op->slots[row];
-    for (*rows = 1; row + *rows < end && op->slots[row + *rows] == slot;) ++*rows;
+    for (*rows = 1; row + *rows < MIN(end, row + TILE_ROWS) && op->slots[row + *rows] == slot;) ++*rows;
     return slot >= 0 && op->adapters[slot].rank ? &op->adapters[slot] : NULL;
 }
 

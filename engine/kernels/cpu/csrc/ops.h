@@ -31,6 +31,26 @@ static void rope_row(const op_t *op, const step_t *s, int row) {
     }
 }
 
+/* Stores a key or a value, `stride` items apart. In 8 bits it has a scale, as in rounding.py. */
+INLINE void store_vector(const step_t *s, char *half, size_t slot, size_t first, size_t stride,
+                         const float *x, int dtype) {
+    const int head_dim = s->head_dim;
+    if (size_of(dtype) > 1) {
+        for (int d = 0; d < head_dim; d++) store_one(half, first + d * stride, x[d], dtype);
+        return;
+    }
+    const float limit = dtype == INT8 ? 127 : 448;
+    char *scales = half + s->block_size * head_dim;
+    float peak = 0;
+#pragma omp simd reduction(max : peak)
+    for (int d = 0; d < head_dim; d++) peak = MAX(peak, fabsf(x[d]));
+    store_one(scales, slot, MAX(peak / limit, 1e-30f), BFLOAT16);
+    const float scale = load_one(scales, slot, BFLOAT16);
+    char codes[head_dim];
+    for (int d = 0; d < head_dim; d++) store_one(codes, d, MAX(MIN(x[d] / scale, limit), -limit), dtype);
+    for (int d = 0; d < head_dim; d++) half[first + d * stride] = codes[d];
+}
+
 INLINE void write_kv_row(const op_t *op, const step_t *s, int row, int dtype) {
     const int head_dim = s->head_dim, block_size = s->block_size;
     const float *qkv = op->in + (size_t)row * op->in_width;
@@ -38,15 +58,16 @@ INLINE void write_kv_row(const op_t *op, const step_t *s, int row, int dtype) {
     for (int head = 0; head < s->kv_heads; head++) {
         char *block = head_block(s, op, s->slots[row] / block_size, head);
         const float *key = qkv + (s->heads + head) * head_dim, *value = key + s->kv_heads * head_dim;
-        for (int d = 0; d < head_dim; d++) store_one(block, d * block_size + slot, key[d], dtype);
-        for (int d = 0; d < head_dim; d++) store_one(block, (block_size + slot) * head_dim + d, value[d], dtype);
+        store_vector(s, block, slot, slot, block_size, key, dtype);
+        store_vector(s, block + keys_bytes(s), slot, slot * head_dim, 1, value, dtype);
     }
 }
 
 static void run_row(const op_t *op, const step_t *s, size_t row) {
     switch (op->kind) {
     case EMBED:
-        unpack_row(op, s->tokens[row], op->out + row * op->out_width, s->dtype);
+        if (op->prepared_bytes) dequantize_row(op, s->tokens[row], op->out + row * op->out_width);
+        else unpack_row(op, s->tokens[row], op->out + row * op->out_width, s->dtype);
         break;
     case NORM:
         normalize(op->in + row * op->in_width, op->out + row * op->out_width, op->weight, op->in_width, op->eps);
@@ -68,7 +89,7 @@ static void run_row(const op_t *op, const step_t *s, size_t row) {
     case WRITE_KV:
         if (op->rotary) rope_row(op, s, row); /* fused with the ROPE before it */
 #define WRITE(type) write_kv_row(op, s, row, type)
-        WITH_DTYPE(s->dtype, WRITE)
+        WITH_KV_DTYPE(s->kv_dtype, WRITE)
     }
 }
 
@@ -78,22 +99,47 @@ static int is_matmul(const op_t *op) {
 
 static int rows_of(const op_t *op, const step_t *s) { return op->sampled_only ? s->sampled : s->rows; }
 
-static int count_items(const op_t *op, const step_t *s) {
+static int items_for(const op_t *op, const step_t *s, int rows) {
     if (op->kind == ATTENTION) return attention_items(s);
     if (op->kind == SORT) return 1;
-    if (is_matmul(op)) return op->starts ? grouped_items(op) : matmul_items(op, rows_of(op, s));
-    return CEIL_DIV(rows_of(op, s), op->kind == LORA_SHRINK ? TILE_ROWS : ITEM_ROWS);
+    if (is_matmul(op)) return op->prepared_bytes ? quantized_items(op, rows) : matmul_items(op, rows);
+    return CEIL_DIV(rows, op->kind == LORA_SHRINK ? TILE_ROWS : ITEM_ROWS);
 }
 
-static void run_item(const op_t *op, const step_t *s, int item, float *scratch) {
-    int rows = rows_of(op, s);
+static int by_expert(const op_t *op) { return op->starts && op->kind != SORT; }
+
+static int count_items(const op_t *op, const step_t *s) {
+    if (!by_expert(op)) return items_for(op, s, rows_of(op, s));
+    int items = 0;
+    for (int e = 0; e < op->experts; e++) {
+        if (!expert_rows(op, e)) continue;
+        const op_t one = expert_op(op, e);
+        items += items_for(&one, s, expert_rows(op, e));
+    }
+    return items;
+}
+
+static void run_rows(const op_t *op, const step_t *s, int rows, int item, float *scratch) {
     if (op->kind == ATTENTION) attention_item(op, s, item, scratch);
     else if (op->kind == SORT) sort_routes(op, rows);
     else if (op->kind == LORA_SHRINK) lora_shrink(op, item * TILE_ROWS, MIN(rows, (item + 1) * TILE_ROWS), s->dtype);
-    else if (op->starts) grouped_item(op, item, s->dtype);
-    else if (is_matmul(op)) matmul_item(op, rows, item, s->dtype);
+    else if (is_matmul(op)) (op->prepared_bytes ? quantized_item : matmul_item)(op, rows, item, s->dtype);
     else
-        for (int row = item * ITEM_ROWS; row < MIN(rows, (item + 1) * ITEM_ROWS); row++) run_row(op, s, row);
+        for (int row = item * ITEM_ROWS; row < MIN(rows, (item + 1) * ITEM_ROWS); row++) {
+            if (op->kind == PREPARE) prepare_row(op, row, rows);
+            else run_row(op, s, row);
+        }
+}
+
+static void run_item(const op_t *op, const step_t *s, int item, float *scratch) {
+    if (!by_expert(op)) return run_rows(op, s, rows_of(op, s), item, scratch);
+    for (int e = 0;; e++) {
+        if (!expert_rows(op, e)) continue;
+        const op_t one = expert_op(op, e);
+        const int items = items_for(&one, s, expert_rows(op, e));
+        if (item < items) return run_rows(&one, s, expert_rows(op, e), item, scratch);
+        item -= items;
+    }
 }
 
 const isa_t ISA = {LANES, scratch_floats, count_items, run_item, sample_row};

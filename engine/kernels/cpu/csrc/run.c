@@ -18,7 +18,9 @@ const isa_t *kvrelay_isa(const char *name) {
 #ifdef __x86_64__
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return NULL;
     if (!strcmp(name, "avx2")) return &kvrelay_avx2;
-    if (!strcmp(name, "avx512") && __builtin_cpu_supports("avx512f")) return &kvrelay_avx512;
+    if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw")) return NULL;
+    if (!strcmp(name, "avx512")) return &kvrelay_avx512;
+    if (!strcmp(name, "vnni") && __builtin_cpu_supports("avx512vnni")) return &kvrelay_vnni;
 #endif
     return NULL;
 }

@@ -3,11 +3,22 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum dtype { FLOAT32, BFLOAT16, FLOAT16 };
+enum dtype { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8 };
+enum format { WEIGHT_INT8, WEIGHT_INT4, WEIGHT_FP8, WEIGHT_FP4 };
 enum op_kind {
     EMBED, NORM, NORM_HEADS, LINEAR, LINEAR_ADD, GATED, ROPE, WRITE_KV, ATTENTION, SELECT,
-    LORA_SHRINK, ROUTE, SORT, GATHER, COMBINE
+    LORA_SHRINK, ROUTE, SORT, GATHER, COMBINE, PREPARE
 };
+
+/* A `Weight`, packed as quantized.h describes. `zeros`, `row_scales` and `order` may be NULL. */
+typedef struct {
+    const char *codes;
+    const void *scales;
+    const int8_t *zeros;
+    const float *row_scales;
+    const int32_t *order;
+    int32_t format, scale_dtype, columns, group_size;
+} quantized_t;
 
 /* One LoRA adapter's delta to a matrix, as two packed matrices. A rank of 0 means no delta. */
 typedef struct {
@@ -28,6 +39,7 @@ typedef struct {
     int32_t in_width, out_width;
     int32_t count; /* by kind: the sliding window, the heads to normalise, top-k, or `shrunk`'s width */
     int32_t experts, normalized;
+    int32_t prepared_bytes; /* the room for a row in `prepared`; not 0 if the matrix is a quantized_t */
     float eps;
     float *in, *out;
     void *weight; /* a packed matrix, the experts' addresses, a norm's scale, or a KV cache layer */
@@ -38,11 +50,12 @@ typedef struct {
     float *shrunk;          /* each row times its adapter's `down` */
     route_t *routes;
     int32_t *starts; /* each expert's first grouped row, and then the number of grouped rows */
+    char *prepared;  /* the input rows, as activations.h describes them */
 } op_t;
 
 /* The model's shape, and one step's batch as batch.py describes it. */
 typedef struct {
-    int32_t dtype, heads, kv_heads, head_dim, block_size;
+    int32_t dtype, kv_dtype, heads, kv_heads, head_dim, block_size;
     int32_t rows, sequences, sampled;
     const int32_t *tokens, *positions, *slots, *row_starts, *table_starts, *tables, *sampled_rows;
 } step_t;
@@ -64,4 +77,4 @@ typedef struct {
     int (*sample_row)(const float *logits, int vocabulary, const sample_request_t *, float *scratch);
 } isa_t;
 
-extern const isa_t kvrelay_avx2, kvrelay_avx512;
+extern const isa_t kvrelay_avx2, kvrelay_avx512, kvrelay_vnni;
