@@ -50,6 +50,9 @@ def rounded_inputs(x, weight):
     padded = functional.pad(x, (0, weight.columns + 1 - weight.inputs))
     blocks = padded[:, order].view(len(x), -1, 16 if weight.group_size % 32 else 32)
     peaks = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30)
+    if weight.format is Format.INT8:
+        pairs = blocks[..., ::2] + blocks[..., 1::2]
+        peaks = peaks.maximum(pairs.abs().amax(-1, keepdim=True))
     padded[:, order] = ((blocks * (torch.tensor(127.0) / peaks)).round() * peaks / 127).flatten(1)
     return padded[:, : weight.inputs]
 
@@ -89,6 +92,18 @@ def multiplies_any_weight(library, format, cases=25):
             step = Step(heads=1, kv_heads=1, rows=len(tokens), tokens=tokens.data_ptr())
             library.run((Op * 1)(op), first=0, end=1, step=step, threads=2)
             assert torch.equal(table, weight.dequantize()), case
+
+
+def never_saturates(library):
+    """The largest weights, times pairs of inputs that both round up."""
+    codes = torch.tensor([255, 0], dtype=torch.uint8)[:, None].expand(2, 32)
+    x = torch.tensor([[63.5, 63.5], [-63.5, -63.5], [127, -127], [1, 1]]).repeat(1, 16)
+    for format in (Format.INT8, Format.INT4, Format.FP4):
+        widest = codes if format is Format.INT8 else codes % 16
+        weight = Weight.of(format, widest, torch.ones(2, 1).half(), group_size=32)
+        matrix = CpuKernels(library, torch.float32, threads=2).matrix(weight)
+        expected = rounded_inputs(x, weight) @ weight.dequantize().T
+        assert torch.allclose(multiply(library, matrix, x), expected, rtol=1e-5, atol=1e-3)
 
 
 def stores_and_attends_like_the_reference(library, kv_cache_dtype):

@@ -55,6 +55,10 @@ def test_any_quantised_matrix_multiplies_like_its_dequantised_values(library, fo
     quantized_checks.multiplies_any_weight(library, format)
 
 
+def test_no_sum_of_integers_saturates(library):
+    quantized_checks.never_saturates(library)
+
+
 @pytest.mark.parametrize("kv_cache_dtype", ["int8", "fp8"])
 def test_an_8_bit_cache_holds_the_references_codes(library, kv_cache_dtype):
     quantized_checks.stores_and_attends_like_the_reference(library, kv_cache_dtype)

@@ -24,11 +24,16 @@ static int tile_height(const quantized_t *m, int rows) {
 
 INLINE int block_size(const quantized_t *m) { return m->group_size % MAX_BLOCK ? MAX_BLOCK / 2 : MAX_BLOCK; }
 
+#define MAGNITUDE(x) _mm256_andnot_ps(_mm256_set1_ps(-0.0f), x)
+
 INLINE void round_block(block_t *out, const float *in, int size, int format) {
     __m256 x[4], peak = _mm256_set1_ps(1e-30f);
     UNROLLED for (int i = 0; i < 4; i++) {
         x[i] = 8 * i < size ? _mm256_loadu_ps(in + 8 * i) : _mm256_setzero_ps();
-        peak = _mm256_max_ps(peak, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), x[i]));
+        peak = _mm256_max_ps(peak, MAGNITUDE(x[i]));
+        /* vpmaddubsw adds two products in 16 bits. With 8-bit weights, those fit if the sum of the two
+         * inputs is within an int8's range too. VNNI rounds the same way, to give the same results. */
+        if (format == WEIGHT_INT8) peak = _mm256_max_ps(peak, MAGNITUDE(x[i] + _mm256_permute_ps(x[i], 0xb1)));
     }
     peak = _mm256_max_ps(peak, _mm256_permute2f128_ps(peak, peak, 1));
     peak = _mm256_max_ps(peak, _mm256_permute_ps(peak, 0x4e));

@@ -10,17 +10,12 @@ typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 #define splat_bits(x) ((bits)_mm512_set1_epi32(x))
 #define multiply_pairs(u, s) ((shorts)_mm512_maddubs_epi16(NATIVE(u), NATIVE(s)))
 #define add_pairs(x) ((bits)_mm512_madd_epi16(NATIVE(x), NATIVE(splat_bits(0x10001))))
-#define magnitudes(x) ((bits)_mm512_abs_epi8(NATIVE(x)))
-#define with_signs(x, of) \
-    ((bits)_mm512_mask_sub_epi8(NATIVE(x), _mm512_movepi8_mask(NATIVE(of)), NATIVE((bits){0}), NATIVE(x)))
 #define look_up(table, x) ((bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), NATIVE(x)))
 #else
 #define NATIVE(x) ((__m256i)(x))
 #define splat_bits(x) ((bits)_mm256_set1_epi32(x))
 #define multiply_pairs(u, s) ((shorts)_mm256_maddubs_epi16(NATIVE(u), NATIVE(s)))
 #define add_pairs(x) ((bits)_mm256_madd_epi16(NATIVE(x), NATIVE(splat_bits(0x10001))))
-#define magnitudes(x) ((bits)_mm256_abs_epi8(NATIVE(x)))
-#define with_signs(x, of) ((bits)_mm256_sign_epi8(NATIVE(x), NATIVE(of)))
 #define look_up(table, x) ((bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), NATIVE(x)))
 #endif
 
@@ -30,12 +25,12 @@ typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 
 /* The instructions multiply an unsigned byte by a signed one, so a weight is raised by this much. */
 INLINE int weight_offset(int format) {
-    return format == WEIGHT_INT4 ? 8 : format == WEIGHT_FP4 ? 12 : VNNI ? 128 : 0;
+    return format == WEIGHT_INT4 ? 8 : format == WEIGHT_FP4 ? 12 : 128;
 }
 
 /* Four inputs' weights for the first or second vector of a panel, raised by `weight_offset`. */
 INLINE bits load_codes(const char *p, int second, int format) {
-    if (format == WEIGHT_INT8) return (bits)AT(p + second * 4 * LANES) ^ (VNNI ? 0 : 0x80808080u);
+    if (format == WEIGHT_INT8) return (bits)AT(p + second * 4 * LANES);
     bits codes = (bits)AT(p) >> 4 * second & 0x0f0f0f0fu;
     if (format == WEIGHT_INT4) return codes;
     /* Twice an E2M1 value is an integer. */
@@ -50,8 +45,6 @@ INLINE bits add_dot(bits sums, bits weights, bits inputs, int format) {
     return (bits)_mm512_dpbusd_epi32(NATIVE(sums), NATIVE(weights), NATIVE(inputs));
 #else
     if (sums_in_shorts(format)) return (bits)((shorts)sums + multiply_pairs(weights, inputs));
-    /* A pair of raised 8-bit weights would saturate, so their signs move to the inputs instead. */
-    if (format == WEIGHT_INT8) inputs = with_signs(inputs, weights), weights = magnitudes(weights);
     return sums + add_pairs(multiply_pairs(weights, inputs));
 #endif
 }
