@@ -7,6 +7,8 @@ HEARTBEAT_INTERVAL_S = 1.0
 # A peer's silence is counted in beats, so that a pause of this process does not add to it.
 SILENCE_LIMIT_BEATS = 3
 HEAD_START_PER_PRIORITY_S = 2.0
+# A fingerprint omits a part that has this value, so that it matches a release without the part.
+IMPLIED_PARTS = {"quantization": "none", "kv cache dtype": "auto"}
 
 
 def head_start_s(priority: int) -> float:
@@ -20,6 +22,7 @@ def with_protocol(fingerprint: Mapping[str, str]) -> dict[str, str]:
 
 def mismatch(prefill: Mapping[str, str], decode: Mapping[str, str]) -> str:
     """Names each part in which two fingerprints differ. Empty if they are the same."""
+    prefill, decode = {**IMPLIED_PARTS, **prefill}, {**IMPLIED_PARTS, **decode}
     differences = [
         f"{part} ({prefill.get(part)} on the prefill server, {decode.get(part)} on the decode node)"
         for part in sorted({*prefill, *decode})

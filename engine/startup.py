@@ -11,6 +11,7 @@ import torch
 
 from common.errors import StartupError
 from common.machine import free_memory_bytes, usable_cores
+from common.protocol import IMPLIED_PARTS
 from common.settings import EngineSettings
 from engine.config import ModelInfo, SchedulerConfig
 from engine.distributed.sharding import SINGLE_RANK, RankInfo
@@ -22,6 +23,7 @@ from engine.kv_cache.storage import QUANTIZED_DTYPES, KVShape, KVStorage
 from engine.models import hub
 from engine.models.checkpoint import Checkpoint, digest
 from engine.models.families import TEXT_PREFIXES
+from engine.models.matrices import loaded_bytes
 from engine.models.projections import LoRATargets
 from engine.models.registry import BuiltModel, build_model
 from engine.plan import Chunk, SampleRequest
@@ -69,9 +71,8 @@ def load_model(
     tokenizer_digest = checkpoint.tokenizer_digest()
     dtype = checkpoint.main_dtype() if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if device.type == "cpu":
-        _check_weights_fit(
-            checkpoint.parameters * dtype.itemsize * rank_info.local.ranks // rank_info.shard.ranks
-        )
+        size_bytes = loaded_bytes(checkpoint, dtype, settings.quantization)
+        _check_weights_fit(size_bytes * rank_info.local.ranks // rank_info.shard.ranks)
     tp_group = TPGroup(rank_info.shard, rank_info.rendezvous, cuda=device.type == "cuda")
     kernels = select_kernels(settings, device, dtype, threads)
     token_budget = settings.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET[device.type]
@@ -104,7 +105,11 @@ def load_model(
             quantized=QUANTIZED_DTYPES.get(settings.kv_cache_dtype),
         )
         fingerprint = _fingerprint(
-            model, shape, weights=checkpoint.weights_digest(), tokenizer=tokenizer_digest
+            model,
+            shape,
+            weights=checkpoint.weights_digest(),
+            tokenizer=tokenizer_digest,
+            kv_cache_dtype=settings.kv_cache_dtype,
         )
         sizes = f"{context_length} {token_budget} {sequences} {kernels.name == 'triton'}"
         _check_ranks_agree(tp_group, fingerprint | {"limits or devices": sizes})
@@ -165,7 +170,8 @@ def load_model(
         has_lm_head=model.has_lm_head,
     )
     log.info(
-        "loaded %s in %.1f s: %s on %s, %s kernels, %d threads, %d KV blocks (%d tokens, %.0f MB)",
+        "loaded %s in %.1f s: %s on %s, %s kernels, %d threads, %d KV blocks (%d tokens, %.0f MB), "
+        "quantization %s, KV cache in %s",
         info.name,
         time.monotonic() - began_at,
         info.fingerprint["dtype"],
@@ -175,6 +181,8 @@ def load_model(
         blocks,
         info.pool_tokens,
         worker.storage.size_bytes / 1e6,
+        model.quantization or "none",
+        fingerprint.get("kv cache dtype", fingerprint["dtype"]),
     )
     if info.pool_tokens < context_length and not rank_info.shard.rank:
         log.warning(
@@ -206,7 +214,7 @@ def _load_vision(
 def _check_ranks_agree(tp_group: TPGroup, values: dict[str, str]) -> None:
     first, *others = tp_group.all_gather_json(values)
     for rank, theirs in enumerate(others, 1):
-        if parts := [name for name in first if first[name] != theirs[name]]:
+        if parts := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
             raise StartupError(f"ranks 0 and {rank} differ in {', '.join(parts)}")
 
 
@@ -215,7 +223,7 @@ def _check_weights_fit(size_bytes: int) -> None:
     if size_bytes > (free := free_memory_bytes()):
         raise StartupError(
             f"the weights need {size_bytes / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB is free: "
-            "give the server more memory, or a smaller --model or --dtype"
+            "give the server more memory, or a smaller --model, --dtype or --quantization"
         )
 
 
@@ -229,13 +237,16 @@ def _profile_run(worker: Worker, *, sequences: int, length: int) -> None:
 
 
 def _fingerprint(
-    model: BuiltModel, shape: KVShape, *, weights: str, tokenizer: str
+    model: BuiltModel, shape: KVShape, *, weights: str, tokenizer: str, kv_cache_dtype: str
 ) -> dict[str, str]:
-    return {
+    parts = {
         "weights": weights,
         "architecture": digest(model.architecture),
         "tokenizer": tokenizer,
         "dtype": str(shape.dtype).removeprefix("torch."),
         "block size": str(shape.block_size),
         "cache layout": LAYOUT,
+        "quantization": model.quantization or "none",
+        "kv cache dtype": kv_cache_dtype,
     }
+    return {name: value for name, value in parts.items() if value != IMPLIED_PARTS.get(name)}

@@ -25,8 +25,7 @@ RELAY_TOKEN_S = 2e-4  # from `python -m benchmarks relay`. On a CPU it comes out
 def measure(model: LoadedModel) -> Hardware:
     info, worker = model.info, model.worker
     config, far = info.scheduler, min(LONG_CONTEXT, info.max_request_tokens // 2)
-    # Unwritten pages would all map to one zero page, which is quicker to read than real KV.
-    worker.storage.tensor[:, : 8 * -(-far // config.block_size)] = 0.01
+    worker.storage.fill_for_timing(8 * -(-far // config.block_size))
 
     def step(sequences: int = 1, tokens: int = 1, start: int = 0) -> list[Chunk]:
         return dummy_step(worker, sequences=sequences, tokens=tokens, start=start)

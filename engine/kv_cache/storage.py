@@ -74,6 +74,12 @@ class KVStorage:
         sources, targets = map(list, zip(*pairs, strict=True))
         self.tensor[:, targets] = self.tensor[:, sources]
 
+    def fill_for_timing(self, blocks: int) -> None:
+        """Unwritten pages would all map to one zero page, which is quicker to read than real KV."""
+        self.tensor[:, :blocks] = 0x30 if self.shape.quantized else 0.01  # normal in int8 and FP8
+        if self.scales is not None:
+            self.scales[:, :blocks] = 0.01
+
     async def checksum(self, blocks: list[int], heads: range) -> int:
         """The CRC-32 of these heads of these blocks, layer by layer."""
 

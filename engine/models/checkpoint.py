@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,33 @@ from common.errors import StartupError
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 BASE_PREFIX = "model."
-LM_HEAD = "lm_head.weight"
+LM_HEAD = "lm_head"
+MODELOPT_CONFIG = "hf_quant_config.json"
 MAX_JSON_DEPTH = 64
+
+
+@dataclass(frozen=True)
+class TensorHeader:
+    dtype: str  # as safetensors names it, such as BF16 or F8_E4M3
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def item_bytes(self) -> int:
+        return {"16": 2, "32": 4, "64": 8}.get(self.dtype[-2:], 1)
 
 
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.config = read_json(self.folder, "config.json")
-        self._sizes: dict[str, int] = {}
+        self.quantization_config = self._quantization_config()
+        self.headers: dict[str, TensorHeader] = {}
         self._files: dict[str, Path] = {}
         self._digests: dict[str, bytes] = {}
-        if self.config.get("quantization_config") is not None:
-            raise self.error("it is quantised; kvrelay runs float32, bfloat16 and float16 weights")
         index = "model.safetensors.index.json"
         names = ["model.safetensors"]
         if not (folder / names[0]).exists() and (folder / index).exists():
@@ -39,12 +54,13 @@ class Checkpoint:
             try:
                 with safe_open(folder / name, "pt") as file:
                     self._files |= dict.fromkeys(keys := file.keys(), folder / name)
-                    self._sizes |= {k: math.prod(file.get_slice(k).get_shape()) for k in keys}
+                    for key in keys:
+                        stored = file.get_slice(key)
+                        self.headers[key] = TensorHeader(stored.get_dtype(), (*stored.get_shape(),))
             except FileNotFoundError:
                 raise self.error(f"{name} is missing") from None
             except (SafetensorError, OSError) as error:
                 raise self.error(f"{name} is damaged or cut short ({error})") from None
-        self.parameters = sum(self._sizes.values())
         # `AutoModel` saves the base model alone, whose tensors' names lack the prefix.
         self.base_only = not any(name.startswith(BASE_PREFIX) for name in self._files)
 
@@ -54,38 +70,56 @@ class Checkpoint:
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
 
+    def stored_dtype(self, name: str) -> str:
+        return self.headers[self._existing_name(name)].dtype
+
+    def is_plain_weight(self, name: str) -> bool:
+        """Whether this is a module's weight, stored in 16 or 32 bits."""
+        return name.endswith(".weight") and name in self and self.stored_dtype(name) in DTYPES
+
     def dtype_of(self, name: str) -> torch.dtype:
-        with self._open(name) as file:
-            stored = file.get_slice(self._stored_name(name)).get_dtype()
-        if stored not in DTYPES:
+        if (stored := self.stored_dtype(name)) not in DTYPES:
             raise self.error(f"{name} is {stored}, not float32, bfloat16 or float16")
         return DTYPES[stored]
 
     def tensor(self, name: str, *shape: int) -> torch.Tensor:
         """Checks the tensor's dtype and shape, and adds it to `weights_digest`."""
         self.dtype_of(name)
-        tensor = self.read(name)
+        tensor = self.read_hashed(name)
         if tensor.shape != shape:
             raise self.error(f"{name} has shape {tuple(tensor.shape)}; config.json implies {shape}")
-        self._record_digest(name, tensor)
+        return tensor
+
+    def read_hashed(self, name: str) -> torch.Tensor:
+        """A tensor of any dtype and shape, which is added to `weights_digest`."""
+        tensor = self.read(name)
+        data = tensor.flatten().view(torch.uint8).numpy().data
+        self._digests[name] = hashlib.sha256(data).digest()
         return tensor
 
     def read(self, name: str) -> torch.Tensor:
         """Maps the file anew for each tensor, so that dropping the tensor frees its pages."""
-        with self._open(name) as file:
-            tensor: torch.Tensor = file.get_tensor(self._stored_name(name))
+        stored = self._existing_name(name)
+        with safe_open(self._files[stored], "pt") as file:
+            tensor: torch.Tensor = file.get_tensor(stored)
         return tensor
 
     def read_all(self) -> None:
         """Hashes every tensor for `weights_digest`, when transformers has loaded them itself."""
         for name in self._files:
-            self._record_digest(name, self.read(name))
+            self.read_hashed(name)
+
+    def unread(self) -> list[str]:
+        """The tensors that `weights_digest` does not cover yet."""
+        return sorted(self._files.keys() - map(self._stored_name, self._digests))
 
     def main_dtype(self) -> torch.dtype:
-        """The dtype of the largest tensor."""
-        if not self._sizes:
+        """The dtype of the largest tensor that is no part of a quantised matrix."""
+        quantized = self.quantization_config is not None
+        names = [name for name in self if not quantized or self.is_plain_weight(name)]
+        if not names:
             raise self.error("it has no weights")
-        return self.dtype_of(max(self._sizes, key=self._sizes.__getitem__))
+        return self.dtype_of(max(names, key=lambda name: self.headers[name].size))
 
     def weights_digest(self) -> str:
         """Covers every byte of the tensors that were read, however they are sharded."""
@@ -124,17 +158,23 @@ class Checkpoint:
     def error(self, cause: str) -> StartupError:
         return _cannot_load(self.folder, cause)
 
-    def _record_digest(self, name: str, tensor: torch.Tensor) -> None:
-        data = tensor.flatten().view(torch.uint8).numpy().data
-        self._digests[name] = hashlib.sha256(data).digest()
+    def _quantization_config(self) -> dict[str, Any] | None:
+        text, key = self.config.get("text_config"), "quantization_config"
+        if (config := self.config.get(key)) is None and isinstance(text, dict):
+            config = text.get(key)
+        if not isinstance(config, dict | None):
+            raise self.error(f"config.json: {key} is not a JSON object")
+        if not (config or {}).get("quant_method") and (self.folder / MODELOPT_CONFIG).exists():
+            return read_json(self.folder, MODELOPT_CONFIG) | {"quant_method": "modelopt"}
+        return config
 
     def _stored_name(self, name: str) -> str:
         return name.removeprefix(BASE_PREFIX) if self.base_only else name
 
-    def _open(self, name: str) -> Any:
+    def _existing_name(self, name: str) -> str:
         if name not in self:
             raise self.error(f"its weights have no {name}")
-        return safe_open(self._files[self._stored_name(name)], "pt")
+        return self._stored_name(name)
 
 
 def read_json(folder: Path, name: str) -> dict[str, Any]:

@@ -49,3 +49,4 @@ FAMILIES = {
 }
 # Vision-language models, and where each keeps its language model's weights.
 TEXT_PREFIXES = {"idefics3": "model.text_model"}
+VISION_PREFIXES = ("model.vision_model.", "model.connector.")  # of the tensors that vision.py reads

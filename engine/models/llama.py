@@ -27,6 +27,8 @@ class Llama:
         self._embedding, self._lm_head = loader.embedding_and_lm_head()
         self._final_norm = loader.final_norm()
         self._layers = loader.layers(context_length)
+        loader.matrices.finish()
+        self.quantization = loader.matrices.quantization
         self.lora_targets = LoRATargets(loader.projections.lora_targets, loader.base_weight)
         self.has_lm_head = loader.has_lm_head
         self.heads, self.context_length = len(loader.heads), context_length

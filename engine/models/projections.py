@@ -1,15 +1,15 @@
 """Reads one TP rank's shard of linear projections, and records each as a target for LoRA."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import AnyWeight, Kernels, Matrix
+from engine.kernels.interface import AnyWeight, Kernels, Matrix, Stack
 from engine.models.checkpoint import Checkpoint
-from engine.quantization.rounding import quantize
-from engine.quantization.weight import Format, stack_rows
+from engine.models.matrices import MatrixReader
+from engine.quantization.weight import Weight, stack_rows
 
 
 @dataclass(frozen=True)
@@ -58,27 +58,27 @@ class LoRATargets:
 
 
 class Projections:
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, format: Format | None) -> None:
-        self._format = format
+    def __init__(self, checkpoint: Checkpoint, matrices: MatrixReader, kernels: Kernels) -> None:
         self.lora_targets: dict[str, LoRATarget] = {}
-        self._checkpoint, self._kernels = checkpoint, kernels
+        self._checkpoint, self._matrices, self._kernels = checkpoint, matrices, kernels
 
-    def weights(self, inputs: Span, outputs: Mapping[str, Span]) -> AnyWeight:
-        """Fuses projections of the same input, by stacking their rows."""
-        parts = []
-        for name, span in outputs.items():
-            weight = self._checkpoint.tensor(f"{name}.weight", span.size, inputs.size)
-            parts.append(weight[span.held])
-        if self._format:  # Whole rows are rounded, so that every TP size has the same weights.
-            return stack_rows(
-                [quantize(it, self._format).slice_inputs(inputs.held) for it in parts]
-            )
-        return torch.cat([it[:, inputs.held] for it in parts])
+    def stack(self, inputs: Span, experts: Sequence[Mapping[str, Span]], gated: bool) -> Stack:
+        """The same projection of every expert. They are read one at a time."""
+
+        def weights() -> Iterator[AnyWeight]:
+            formats: dict[str, str] = {}
+            for outputs in experts:
+                weight = self._fused(inputs, outputs)
+                formats.setdefault(_format_name(weight), next(iter(outputs)))
+                self._check_one_format(formats, "a layer's experts")
+                yield weight
+
+        return self._kernels.stack(weights(), len(experts), gated=gated)
 
     def matrix(
         self, inputs: Span, outputs: Mapping[str, Span], biased: bool, gated: bool = False
     ) -> Matrix:
-        weight, bias, read = self.weights(inputs, outputs), None, self._checkpoint.tensor
+        weight, bias, read = self._fused(inputs, outputs), None, self._checkpoint.tensor
         if biased:
             bias = torch.cat(
                 [read(f"{name}.bias", it.size)[it.held] for name, it in outputs.items()]
@@ -95,3 +95,31 @@ class Projections:
             )
             row += len(span)
         return matrix
+
+    def _fused(self, inputs: Span, outputs: Mapping[str, Span]) -> AnyWeight:
+        """Fuses projections of the same input, by stacking their rows."""
+        parts = {name: self._shard(name, inputs, span) for name, span in outputs.items()}
+        formats = {_format_name(part): name for name, part in parts.items()}
+        self._check_one_format(formats, "fused projections")
+        if tensors := [it for it in parts.values() if isinstance(it, Tensor)]:
+            return torch.cat(tensors)
+        try:
+            return stack_rows([it for it in parts.values() if isinstance(it, Weight)])
+        except ValueError as error:
+            raise self._checkpoint.error(f"cannot fuse {', '.join(parts)}: {error}") from None
+
+    def _shard(self, name: str, inputs: Span, outputs: Span) -> AnyWeight:
+        whole = self._matrices.read(name, rows=outputs.size, inputs=inputs.size)
+        rows = whole.rows(outputs.held) if isinstance(whole, Weight) else whole[outputs.held]
+        # Whole rows are rounded, so that every TP size has the same weights.
+        rows = self._matrices.rounded(name, rows)
+        return rows.slice_inputs(inputs.held) if isinstance(rows, Weight) else rows[:, inputs.held]
+
+    def _check_one_format(self, modules_by_format: Mapping[str, str], what: str) -> None:
+        if len(modules_by_format) > 1:
+            found = " and ".join(f"{name} is {it}" for it, name in modules_by_format.items())
+            raise self._checkpoint.error(f"{what} must have one format, but {found}")
+
+
+def _format_name(weight: AnyWeight) -> str:
+    return weight.format.value if isinstance(weight, Weight) else "not quantised"

@@ -38,6 +38,7 @@ class BuiltModel:
     architecture: dict[str, Any]
     has_lm_head: bool
     takes_virtual_tokens: bool = True
+    quantization: str | None = None  # --quantization, or the checkpoint's format
 
 
 def build_model(
@@ -53,8 +54,13 @@ def build_model(
     try:
         context = _context_length(hf_config, max_model_len)
         if why := why_not_tuned(hf_config):
-            if tp_group.shard.ranks > 1 or hf_config.model_type in TEXT_PREFIXES:
-                what = "--tensor-parallel" if tp_group.shard.ranks > 1 else "a model with images"
+            tuned_only = {
+                "--tensor-parallel": tp_group.shard.ranks > 1,
+                "a model with images": hf_config.model_type in TEXT_PREFIXES,
+                "a quantised checkpoint": checkpoint.quantization_config is not None,
+                "--quantization": quantization,
+            }
+            if what := next((name for name, used in tuned_only.items() if used), None):
                 raise ValueError(f"{what} needs a tuned family, but {why}")
             log.info("running transformers' own code, with paged attention, since %s", why)
             return _build_transformers_model(checkpoint, device, dtype, context)
@@ -77,6 +83,7 @@ def build_model(
         context_length=context,
         architecture=config.architecture(),
         has_lm_head=model.has_lm_head,
+        quantization=model.quantization,
     )
 
 

@@ -6,14 +6,23 @@ import torch
 from safetensors import SafetensorError
 from torch.nn import functional
 
+from common.errors import StartupError
 from common.observability.logs import progress
 from engine.distributed.sharding import Shard
-from engine.kernels.interface import AttentionSpec, Experts, Kernels, Matrix, RotaryTable, Scale
+from engine.kernels.interface import (
+    AnyWeight,
+    AttentionSpec,
+    Experts,
+    Kernels,
+    Matrix,
+    RotaryTable,
+    Scale,
+)
 from engine.models.checkpoint import LM_HEAD, Checkpoint
 from engine.models.config import ModelConfig
+from engine.models.matrices import MatrixReader
 from engine.models.projections import Projections, Span
-from engine.quantization.rounding import quantize
-from engine.quantization.weight import Format
+from engine.quantization.weight import Weight
 
 
 @dataclass(frozen=True)
@@ -44,21 +53,21 @@ class WeightLoader:
     ) -> None:
         self._config, self._checkpoint, self._kernels = config, checkpoint, kernels
         self._shard, self._hidden = shard, Span.whole(config.hidden_size)
-        self._format = Format(quantization) if quantization else None
-        self.projections = Projections(checkpoint, kernels, self._format)
+        self.matrices = MatrixReader(checkpoint, quantization)
+        self.projections = Projections(checkpoint, self.matrices, kernels)
         self.heads = shard.query_heads(config.heads, config.kv_heads)
         self._kv_heads = shard.kv_heads(config.kv_heads)
-        self._embedding_name = f"{config.prefix}.embed_tokens.weight"
+        self._embedding_name = f"{config.prefix}.embed_tokens"
         # Only a base model may lack its head. From any other checkpoint, a tensor is missing.
-        self.has_lm_head = LM_HEAD in checkpoint or config.tied_head or not checkpoint.base_only
+        self.has_lm_head = LM_HEAD in self.matrices or config.tied_head or not checkpoint.base_only
 
     def base_weight(self, name: str) -> torch.Tensor | None:
         """Reads a whole tensor from the checkpoint again, if it has one of that name."""
-        if name == LM_HEAD and name not in self._checkpoint and self._config.tied_head:
-            name = self._embedding_name
+        if name == f"{LM_HEAD}.weight" and LM_HEAD not in self.matrices and self._config.tied_head:
+            name = f"{self._embedding_name}.weight"
         try:
-            return self._checkpoint.read(name) if name in self._checkpoint else None
-        except (SafetensorError, OSError) as error:
+            return self.matrices.read_again(name)
+        except (SafetensorError, OSError, StartupError) as error:
             raise ValueError(f"the base model's {name} can no longer be read ({error})") from None
 
     def embedding_and_lm_head(self) -> tuple[Matrix, Matrix]:
@@ -66,24 +75,24 @@ class WeightLoader:
 
         If the model has no head, the embedding stands in for it, so that steps run as usual.
         """
-        config, checkpoint, shard = self._config, self._checkpoint, self._shard
-        shape = (config.vocab_size, config.hidden_size)
-        head = embedding = checkpoint.tensor(self._embedding_name, *shape)
-        if LM_HEAD in checkpoint or (self.has_lm_head and not config.tied_head):
-            head = checkpoint.tensor(LM_HEAD, *shape)
-        table = self._vocabulary_matrix(embedding)
-        if shard.ranks == 1 and (head is embedding or torch.equal(head, embedding)):
+        config, matrices, name = self._config, self.matrices, self._embedding_name
+        shape = {"rows": config.vocab_size, "inputs": config.hidden_size}
+        head = embedding = matrices.read(name, **shape)
+        table = self._kernels.matrix(matrices.rounded(name, embedding))
+        if LM_HEAD in matrices or (self.has_lm_head and not config.tied_head):
+            head, name = matrices.read(LM_HEAD, **shape), LM_HEAD
+        if self._shard.ranks == 1 and _same(head, embedding):
             return table, table
-        rows = -(-len(head) // shard.ranks)  # An all-gather needs the same size on every rank.
-        part = head[shard.rank * rows :][:rows]
-        if len(part) < rows:
-            part = functional.pad(part, (0, 0, 0, rows - len(part)))
-        return table, self._vocabulary_matrix(part)
+        return table, self._kernels.matrix(matrices.rounded(name, self._vocabulary_shard(head)))
 
-    def _vocabulary_matrix(self, weight: torch.Tensor) -> Matrix:
-        """Under int4 it is int8, because the LM head's errors reach the logits undamped."""
-        format = Format.INT8 if self._format is Format.INT4 else self._format
-        return self._kernels.matrix(quantize(weight, format) if format else weight)
+    def _vocabulary_shard(self, head: AnyWeight) -> AnyWeight:
+        """An all-gather needs the same size on every rank, so the last shards may be padded."""
+        rows = -(-len(head) // self._shard.ranks)
+        first = self._shard.rank * rows
+        if isinstance(head, Weight):
+            return head.rows(torch.arange(first, first + rows).clamp_(max=len(head) - 1))
+        part = head[first:][:rows]
+        return part if len(part) == rows else functional.pad(part, (0, 0, 0, rows - len(part)))
 
     def final_norm(self) -> Scale:
         return self._norm(f"{self._config.prefix}.norm")
@@ -134,22 +143,26 @@ class WeightLoader:
     def _experts(self, layer: str) -> Experts:
         moe, names = self._config.mixture, self._config.family.experts
         assert moe and names
-        hidden, inner, read = self._hidden, self._inner(moe.inner_size), self.projections.weights
-        prefix, count = f"{layer}.{names.block}", moe.experts
-        experts = [f"{prefix}.experts.{number}" for number in range(count)]
-        gate_ups = (
-            read(hidden, {f"{it}.{names.gate}": inner, f"{it}.{names.up}": inner}) for it in experts
-        )
-        downs = (read(inner, {f"{it}.{names.down}": hidden}) for it in experts)
+        hidden, inner, stack = self._hidden, self._inner(moe.inner_size), self.projections.stack
+        prefix = f"{layer}.{names.block}"
+        experts = [f"{prefix}.experts.{number}" for number in range(moe.experts)]
+        gate_ups = [{f"{it}.{names.gate}": inner, f"{it}.{names.up}": inner} for it in experts]
+        downs = [{f"{it}.{names.down}": hidden} for it in experts]
+        # --quantization leaves the router alone: it is small, and an error changes a token's route.
+        router = self.matrices.read(f"{prefix}.gate", rows=moe.experts, inputs=hidden.size)
         return Experts(
-            router=self._kernels.matrix(
-                self._checkpoint.tensor(f"{prefix}.gate.weight", count, hidden.size)
-            ),
-            gate_up=self._kernels.stack(gate_ups, count, gated=True),
-            down=self._kernels.stack(downs, count, gated=False),
+            router=self._kernels.matrix(router),
+            gate_up=stack(hidden, gate_ups, gated=True),
+            down=stack(inner, downs, gated=False),
             top_k=moe.chosen,
             normalized=moe.normalized,
         )
 
     def _inner(self, size: int) -> Span:
         return Span.of(size, self._shard.part(size))
+
+
+def _same(one: AnyWeight, other: AnyWeight) -> bool:
+    if isinstance(one, Weight) or isinstance(other, Weight):
+        return one is other
+    return one is other or torch.equal(one, other)
