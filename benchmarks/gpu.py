@@ -21,6 +21,8 @@ from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models.config import reduce_config
 from engine.models.llama import Llama
 from engine.plan import Chunk, SampleRequest
+from engine.quantization.rounding import quantize
+from engine.quantization.weight import Format
 from engine.sampling.params import SamplingParams
 from engine.worker import Worker
 
@@ -38,6 +40,8 @@ GREEDY = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
 
 class Weights:
     """A transformers model, in the place of a checkpoint."""
+
+    quantization_config = None
 
     def __init__(self, model: Any) -> None:
         self._tensors = model.state_dict()
@@ -103,6 +107,22 @@ def decode_step(worker: Worker, step: list[Chunk]) -> float:
     return seconds(advance, 30)
 
 
+def quantized_matmuls(config: Any, device: torch.device, rows: int) -> dict[str, float]:
+    """The time of an MLP's gate and up projections, by the format of their weights."""
+    matrix = torch.randn(2 * config.inner_size, config.hidden_size, dtype=DTYPE)
+    formats = (Format.FP8, Format.INT8, Format.INT4)
+    weights = {"bfloat16": matrix} | {it.value: quantize(matrix, it) for it in formats}
+    storage = KVStorage(KVShape(1, 1, config.head_dim, 16, DTYPE), blocks=1, device=device)
+    counts = Counts(rows=rows, sampled=rows, decoding=rows, tiles=0)
+    ops = GpuOps(1, storage, Tiling(1, storage), {}, counts)
+    kernels = GpuKernels(device, DTYPE, graphs=None)
+    x = torch.randn(rows, config.hidden_size, dtype=DTYPE, device=device)
+    return {
+        name: seconds(partial(ops.gated, x, kernels.gated_matrix(weight)), 20)  # type: ignore[arg-type]
+        for name, weight in weights.items()
+    }
+
+
 @torch.inference_mode()
 def main(device: torch.device, shapes: dict[str, Any], context: int, graphs: Any) -> None:
     source = torch.empty(context << 18, dtype=torch.uint8, device=device).random_()
@@ -118,6 +138,10 @@ def main(device: torch.device, shapes: dict[str, Any], context: int, graphs: Any
             f"{size_bytes / ours_s / bandwidth:.0%} of bandwidth (goal 70%); "
             f"SDPA {1e6 * sdpa_s:.0f} µs"
         )
+
+    for rows in (1, max(1, context // 64), context):
+        times = quantized_matmuls(config, device, rows).items()
+        print(f"gate and up, {rows} rows:", ", ".join(f"{it} {1e6 * s:.0f} µs" for it, s in times))
 
     with device:
         peer = AutoModelForCausalLM.from_config(theirs, dtype=DTYPE).eval()

@@ -6,7 +6,7 @@ import torch
 from common.settings import EngineSettings
 from engine.startup import load_model
 from tests.engine.steps import random_prompts, run_shuffled, worst_error
-from tests.models import FAMILIES, save_adapted, true_logits
+from tests.models import FAMILIES, save_adapted, save_family, true_logits
 
 pytestmark = pytest.mark.gpu
 
@@ -67,6 +67,33 @@ def test_logprobs_states_and_penalties_match_the_reference(tiny):
     from tests.engine.kernels.triton_checks import compare_logprobs_and_states
 
     compare_logprobs_and_states(tiny, "cuda", CudaGraphs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("rows", [3, 100, 700])
+def test_quantised_matmuls_match_their_dequantised_weights(dtype, rows):
+    from tests.engine.kernels.triton_quantized_checks import compare_matrices, compare_stacks
+
+    compare_matrices(dtype, "cuda", rows)
+    compare_stacks(dtype, "cuda", rows)
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["int8", "fp8"])
+@pytest.mark.parametrize(("head_dim", "block_size"), [(128, 16), (22, 5)])
+def test_an_8_bit_kv_cache_matches_the_reference(kv_cache_dtype, head_dim, block_size):
+    from tests.engine.kernels.triton_quantized_checks import compare_kv_caches
+
+    compare_kv_caches(torch.bfloat16, "cuda", kv_cache_dtype, head_dim, block_size)
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])
+def test_a_quantised_mixture_of_experts_runs_under_cuda_graphs(tmp_path, quantization):
+    from engine.kernels.cuda.runner import CudaGraphs
+    from tests.engine.kernels.triton_quantized_checks import model_errors
+
+    folder = save_family(tmp_path, "qwen3_moe")
+    # A last bit can change an 8-bit activation's code, or a route.
+    assert model_errors(folder, "cuda", CudaGraphs, quantization, "int8").median() < 0.02
 
 
 def test_kv_cache_bytes_can_be_read_and_written(tiny):

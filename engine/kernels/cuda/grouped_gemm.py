@@ -19,26 +19,31 @@ class Grouping:
 
     def __init__(self, groups: Tensor, count: int, dot_type: Any) -> None:
         """`groups` has each row's group, or -1 for none."""
-        ordered, self._order = groups.flatten().long().sort()
-        self._starts = torch.searchsorted(ordered, torch.arange(count + 1, device=groups.device))
-        self._dot_type = dot_type
+        self.groups = groups.flatten().long()
+        ordered, self.order = self.groups.sort()
+        self.starts = torch.searchsorted(ordered, torch.arange(count + 1, device=groups.device))
+        self._count, self._dot_type = count, dot_type
+
+    def max_tiles(self, row_tile: int) -> int:
+        """A bound on the row tiles, none of which spans two groups."""
+        return len(self.order) // row_tile + min(len(self.order), self._count)
 
     def multiply(self, x: Tensor, stack: Tensor, total: Tensor | None = None) -> Tensor:
         """Adds to `total`, if given. Rows in no group are not written.
 
         If `x` has fewer rows than the grouping, consecutive rows share one: a token's top-k routes.
         """
-        rows, (count, outputs, inputs) = len(self._order), stack.shape
+        rows, (count, outputs, inputs) = len(self.order), stack.shape
         out = x.new_empty(rows, outputs) if total is None else total
         if rows:
             row_tile = 16 if rows <= 16 * count else 64
-            grid = (rows // row_tile + min(rows, count), triton.cdiv(outputs, COLUMN_TILE))
+            grid = (self.max_tiles(row_tile), triton.cdiv(outputs, COLUMN_TILE))
             triton_matmul.grouped_matmul[grid](
                 x,
                 stack,
                 out,
-                order=self._order,
-                starts=self._starts,
+                order=self.order,
+                starts=self.starts,
                 GROUPS=count,
                 OUTPUTS=outputs,
                 INPUTS=inputs,
@@ -57,10 +62,10 @@ class Grouping:
 class LoRAStacks:
     """For each matrix, the deltas of all slots in one stack, padded with zeros to one LoRA rank."""
 
-    def __init__(self, like: Tensor) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.slots = 0
         self.by_matrix: dict[Any, LoRAWeights] = {}
-        self._like = like
+        self._like = torch.empty(0, dtype=dtype, device=device)
         self._deltas: dict[int, Mapping[Any, LoRAWeights]] = {}
 
     def set(self, slot: int, deltas: Mapping[Any, LoRAWeights]) -> None:

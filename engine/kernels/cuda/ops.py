@@ -1,4 +1,4 @@
-"""One step's operations on a GPU: large matmuls by cuBLAS through torch, the rest in Triton."""
+"""One step's operations on a GPU: large unquantised matmuls by cuBLAS, the rest in Triton."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -12,21 +12,22 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from engine.kernels.cuda import quantized_gemm
 from engine.kernels.cuda.grouped_gemm import Grouping, LoRAStacks
+from engine.kernels.cuda.matrices import GpuMatrix, PlainMatrix, QuantizedMatrix
 from engine.kernels.cuda.shared_memory import Card, fit_attention
 from engine.kernels.cuda.triton import attention as triton_attention
 from engine.kernels.cuda.triton import elementwise as triton_elementwise
 from engine.kernels.cuda.triton import matmul as triton_matmul
 from engine.kernels.interface import AttentionSpec, Experts, OnKVWritten
-from engine.kernels.reference import Matrix, route
-from engine.kv_cache.storage import KVStorage
+from engine.kernels.reference import route
+from engine.kv_cache.storage import SCALE_DTYPE, KVStorage
 
 MAX_SPLITS = 32  # of one sequence's keys, in split-K decode attention
 TARGET_PROGRAMS = 512  # that split-K aims to launch: a few for each SM of a large GPU
 GATE_COLUMNS = 1024
 SKINNY_ROWS = 16  # A GEMM of more rows goes to cuBLAS.
 SKINNY_TILE_BYTES = 16384
-NARROW_OUTPUTS = 4096  # Up to this many outputs, wider tiles would leave SMs idle.
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Tiling:
         if triton.knobs.runtime.interpret and shape.dtype == torch.bfloat16:
             dot_type = tl.float32  # The interpreter multiplies bfloat16 as integers.
         self.dot_type = dot_type
+        self.kv_dtype = card.code_dtype(shape.quantized or shape.dtype)
         self.skinny = {"ROW_TILE": SKINNY_ROWS, "DOT_TYPE": dot_type}
         self.skinny |= {"num_stages": 5 if card.is_hopper else 3}
         # The fastest tiles of a sweep on an H200 at Llama-8B's shapes. Other cards and larger heads
@@ -118,7 +120,12 @@ class GpuOps:
     def positions(self) -> Tensor:
         return self.arrays["positions"][: self.counts.rows]
 
-    def embed(self, table: Matrix) -> Tensor:
+    def embed(self, table: GpuMatrix) -> Tensor:
+        if isinstance(table, QuantizedMatrix):
+            tokens = self.arrays["tokens"][: self.counts.rows]
+            out = quantized_gemm.embed(table, tokens, sampled=self.arrays["sampled_tokens"])
+            self.insert_embeddings(out)
+            return out
         rows, width = self.counts.rows, table.weight.shape[1]
         out = table.weight.new_empty(rows, width, dtype=torch.float32)
         triton_elementwise.embed[(rows,)](
@@ -153,27 +160,34 @@ class GpuOps:
             num_warps=1,
         )
 
-    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear(self, x: Tensor, matrix: GpuMatrix) -> Tensor:
         self._flush_rope()
-        if _is_skinny(x):
+        if isinstance(matrix, QuantizedMatrix):
+            out = self._quantized_gemm(x, matrix)
+        elif _is_skinny(x):
             out = self._skinny_gemm(x, matrix, out=x.new_empty(len(x), len(matrix.weight)))
         else:
             out = functional.linear(x, matrix.weight, matrix.bias)
         self.add_lora(out, x, matrix)
         return out
 
-    def add_linear(self, total: Tensor, x: Tensor, matrix: Matrix) -> None:
+    def add_linear(self, total: Tensor, x: Tensor, matrix: GpuMatrix) -> None:
         self._flush_rope()
-        if _is_skinny(x):
+        if isinstance(matrix, QuantizedMatrix):
+            self.add_lora(self._quantized_gemm(x, matrix, total=total), x, matrix)
+        elif _is_skinny(x):
             self.add_lora(self._skinny_gemm(x, matrix, out=total, add=True), x, matrix)
         else:
             total.add_(self.linear(x, matrix))
 
-    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def gated(self, x: Tensor, matrix: GpuMatrix) -> Tensor:
         self._flush_rope()
-        if _is_skinny(x) and not (self.adapters and matrix in self.adapters.by_matrix):
-            out = x.new_empty(len(x), len(matrix.weight) // 2)
-            return self._skinny_gemm(x, matrix, out, gated=True)
+        if not (self.adapters and matrix in self.adapters.by_matrix):
+            if isinstance(matrix, QuantizedMatrix):
+                return self._quantized_gemm(x, matrix, gated=True)
+            if _is_skinny(x):
+                out = x.new_empty(len(x), len(matrix.weight) // 2)
+                return self._skinny_gemm(x, matrix, out, gated=True)
         return _silu_and_mul(self.linear(x, matrix))
 
     def add_lora(self, out: Tensor, x: Tensor, matrix: object) -> None:
@@ -189,8 +203,14 @@ class GpuOps:
     def add_experts(self, total: Tensor, x: Tensor, experts: Experts) -> None:
         weights, chosen = route(self.linear(x, experts.router), experts)
         by_expert = Grouping(chosen, len(experts.down), self.tiling.dot_type)
-        hidden = _silu_and_mul(by_expert.multiply(x, experts.gate_up))
-        out = by_expert.multiply(hidden, experts.down)
+        if isinstance(experts.gate_up, QuantizedMatrix):
+            hidden = self._quantized_gemm(x, experts.gate_up, gated=True, by_expert=by_expert)
+        else:
+            hidden = _silu_and_mul(by_expert.multiply(x, experts.gate_up))
+        if isinstance(experts.down, QuantizedMatrix):
+            out = self._quantized_gemm(hidden, experts.down, by_expert=by_expert)
+        else:
+            out = by_expert.multiply(hidden, experts.down)
         total.add_((out.unflatten(0, weights.shape) * weights.unsqueeze(2)).sum(1))
 
     def rope(self, qkv: Tensor, table: Tensor) -> None:
@@ -216,8 +236,8 @@ class GpuOps:
             names = ("positions", "row_starts", "table_starts", "tables", "tiles", "counts")
             triton_attention.prefill_attention[(self.counts.tiles * shape.kv_heads,)](
                 qkv,
-                storage,
-                out,
+                **self._kv_cache(storage),
+                out=out,
                 **{name: arrays[name] for name in names},
                 **self.tiling.prefill,
                 WINDOW=spec.window,
@@ -233,8 +253,8 @@ class GpuOps:
         names = ("positions", "table_starts", "tables", "counts")
         triton_attention.decode_attention[(max(rows, partials) * shape.kv_heads,)](
             qkv,
-            storage,
-            out,
+            **self._kv_cache(storage),
+            out=out,
             partial_outputs=outputs,
             partial_lse=lse,
             **{name: self.arrays[name] for name in names},
@@ -274,8 +294,8 @@ class GpuOps:
     ) -> None:
         triton_elementwise.rope_and_write_kv[(len(qkv), self.storage.shape.kv_heads)](
             qkv,
-            storage,
-            rotary,
+            **self._kv_cache(storage),
+            rotary=rotary,
             positions=self.arrays["positions"],
             slots=self.arrays["slots"],
             **self.tiling.model,
@@ -285,11 +305,20 @@ class GpuOps:
             num_warps=1,
         )
 
+    def _kv_cache(self, layer: Tensor | None) -> dict[str, Tensor | None]:
+        """A kernel's arguments for one layer. An 8-bit layer is viewed as codes and as scales."""
+        if layer is None or not self.storage.shape.quantized:
+            return {"storage": layer, "scales": None}
+        return {"storage": layer.view(self.tiling.kv_dtype), "scales": layer.view(SCALE_DTYPE)}
+
+    def _quantized_gemm(self, x: Tensor, matrix: QuantizedMatrix, **options: Any) -> Tensor:
+        return quantized_gemm.multiply(x, matrix, dot_type=self.tiling.dot_type, **options)
+
     def _skinny_gemm(
-        self, x: Tensor, matrix: Matrix, out: Tensor, add: bool = False, gated: bool = False
+        self, x: Tensor, matrix: PlainMatrix, out: Tensor, add: bool = False, gated: bool = False
     ) -> Tensor:
         outputs, inputs = matrix.weight.shape
-        columns = 32 if outputs <= NARROW_OUTPUTS else 64
+        columns = 32 if outputs <= quantized_gemm.NARROW_OUTPUTS else 64
         triton_matmul.skinny_matmul[(triton.cdiv(outputs, columns),)](
             x,
             matrix.weight,

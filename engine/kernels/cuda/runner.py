@@ -2,9 +2,9 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import accumulate, chain
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,11 +12,21 @@ from torch import Tensor
 from engine.batch import ARRAYS, Batch
 from engine.kernels.cuda import sampler as cuda_sampler
 from engine.kernels.cuda.grouped_gemm import LoRAStacks
+from engine.kernels.cuda.matrices import PlainMatrix, QuantizedMatrix
 from engine.kernels.cuda.ops import Counts, GpuOps, Tiling
-from engine.kernels.interface import LoRAWeights, Model, OnKVWritten, Runner
+from engine.kernels.interface import (
+    AnyWeight,
+    LoRAWeights,
+    Matrix,
+    Model,
+    OnKVWritten,
+    Runner,
+    Stack,
+)
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache.storage import KVStorage
 from engine.plan import SampledTokens, SampleRequest
+from engine.quantization.weight import Weight
 
 # Launching a step from Python takes as long as computing several hundred tokens, so a shorter step
 # is padded to one of these sizes, and replayed as a graph.
@@ -38,6 +48,20 @@ class GpuKernels(ReferenceKernels):
     ) -> None:
         super().__init__(device, dtype)
         self._graphs = graphs
+
+    def matrix(self, weight: AnyWeight, bias: Tensor | None = None) -> Matrix:
+        bias = None if bias is None else bias.to(self._device, self._dtype, copy=True)
+        if isinstance(weight, Weight):
+            return QuantizedMatrix.of([weight], self._device, bias)
+        return PlainMatrix(weight.to(self._device, self._dtype, copy=True), bias)
+
+    gated_matrix = matrix
+
+    def stack(self, weights: Iterable[AnyWeight], count: int, gated: bool) -> Stack:
+        first = next(rest := iter(weights))
+        if isinstance(first, Weight):
+            return QuantizedMatrix.of(cast(list[Weight], [first, *rest]), self._device)
+        return super().stack(chain([first], rest), count, gated)
 
     def runner(self, model: Model, storage: KVStorage, max_rows: int, max_sampled: int) -> Runner:
         capture = self._graphs() if self._graphs and model.paddable else None
@@ -117,7 +141,7 @@ class GpuRunner:
         max_rows = max(max_rows, max_decoding, self._mixed_shapes[-1].rows)
         table_entries = max_sampled * -(-model.context_length // storage.shape.block_size)
         self._staging = Staging(storage, max_rows, table_entries)
-        self._adapters = LoRAStacks(storage.tensor)
+        self._adapters = LoRAStacks(storage.tensor.device, storage.shape.dtype)
         self._graphs: dict[tuple[Counts, bool], Callable[[], None]] = {}  # by shape and use of LoRA
         self.states = self._graph_logits = torch.empty(0)
 

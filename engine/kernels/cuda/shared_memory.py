@@ -19,17 +19,23 @@ SCRATCH_BYTES = 1536  # for reductions, barriers and block numbers
 class Card:
     major: int  # of its compute capability
     shared_bytes: int  # the most that one program may use
+    has_fp8: bool  # FP8 tensor cores and conversions, which came with sm_89
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         if device.type != "cuda":  # Triton's interpreter gets an L4's tiles.
-            return cls(major=8, shared_bytes=101_376)
+            return cls(major=8, shared_bytes=101_376, has_fp8=True)
         properties = triton.runtime.driver.active.utils.get_device_properties(device.index or 0)
-        return cls(torch.cuda.get_device_capability(device)[0], properties["max_shared_mem"])
+        major, minor = torch.cuda.get_device_capability(device)
+        return cls(major, properties["max_shared_mem"], has_fp8=(major, minor) >= (8, 9))
 
     @property
     def is_hopper(self) -> bool:
         return self.major == 9
+
+    def code_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """The type in which kernels take codes of `dtype`. Without FP8, they decode its bytes."""
+        return torch.uint8 if dtype == torch.float8_e4m3fn and not self.has_fp8 else dtype
 
 
 def fit_attention(

@@ -13,7 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from common.errors import StartupError
 from engine.batch import ARRAYS, Batch
 from engine.kernels.interface import AttentionSpec
-from engine.kernels.reference import Matrix, ReferenceKernels
+from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models.checkpoint import Checkpoint
 from engine.models.config import read_config, reduce_config
@@ -25,9 +25,9 @@ from tests.models import save_adapted
 triton = pytest.importorskip("triton")
 
 
-def check(*arguments, interpret):
+def check(*arguments, interpret, module="triton_checks"):
     environment = os.environ | {"TRITON_INTERPRET": str(int(interpret))}
-    command = [sys.executable, "-m", "tests.engine.kernels.triton_checks", *map(str, arguments)]
+    command = [sys.executable, "-m", f"tests.engine.kernels.{module}", *map(str, arguments)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
@@ -53,6 +53,7 @@ def test_rope_and_the_kv_write_give_the_same_bits_fused_or_apart(ragged):
 
 
 def test_rope_is_fused_only_with_a_kv_write_of_the_same_rows_right_after_it(monkeypatch):
+    from engine.kernels.cuda.matrices import PlainMatrix
     from engine.kernels.cuda.ops import Counts, GpuOps, Tiling
 
     launched = []
@@ -65,7 +66,8 @@ def test_rope_is_fused_only_with_a_kv_write_of_the_same_rows_right_after_it(monk
     storage = KVStorage(shape, 1, torch.device("cpu"))
     arrays = dict.fromkeys([*ARRAYS, "counts"], torch.zeros(1, dtype=torch.int32))
     counts = Counts(rows=1, sampled=1, decoding=1, tiles=0)
-    qkv, table, matrix = torch.zeros(1, 48), torch.zeros(1, 16), Matrix(torch.zeros(48, 48), None)
+    qkv, table = torch.zeros(1, 48), torch.zeros(1, 16)
+    matrix = PlainMatrix(torch.zeros(48, 48), None)
 
     def launches_after_rope(operation, *arguments):
         launched.clear()
@@ -124,7 +126,7 @@ def test_tiles_shrink_only_on_a_card_that_they_do_not_fit(monkeypatch):
         tiling = Tiling(8, KVStorage(shape, 1, torch.device("cpu")))
         return tiling.prefill["QUERY_TILE"], tiling.prefill["KEY_TILE"], tiling.tile_tokens
 
-    l4, h100 = Card(8, 101_376), Card(9, 232_448)
+    l4, h100 = Card(8, 101_376, has_fp8=True), Card(9, 232_448, has_fp8=True)
     assert [prefill_tiles(l4, size) for size in (128, 256)] == [(128, 32, 32), (64, 32, 16)]
     assert [prefill_tiles(h100, size) for size in (128, 256)] == [(128, 64, 32), (128, 32, 32)]
     with pytest.raises(StartupError, match=r"size 2048 needs .* --kernels reference"):

@@ -20,10 +20,11 @@ from engine.kernels.cuda import ops as cuda_ops
 from engine.kernels.cuda import runner as cuda_runner
 from engine.kernels.cuda import sampler as cuda_sampler
 from engine.kernels.cuda.grouped_gemm import Grouping
+from engine.kernels.cuda.matrices import PlainMatrix
 from engine.kernels.cuda.runner import GpuKernels
 from engine.kernels.cuda.shared_memory import Card, attention_bytes
 from engine.kernels.interface import AttentionSpec
-from engine.kernels.reference import Matrix, ReferenceKernels
+from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache.storage import KVShape, KVStorage
 from engine.messages import InputEmbeddings
 from engine.plan import Chunk, ChunkReadout, SampleRequest
@@ -42,7 +43,8 @@ TOLERANCE = {torch.float32: 1e-5, torch.float16: 0.01, torch.bfloat16: 0.04}
 # By compute capability: the A100; the A10; the L4 and L40S; the H100; the B200; the RTX 5090.
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 POINTERS = {torch.float32: "*fp32", torch.float16: "*fp16", torch.bfloat16: "*bf16"}
-POINTERS[torch.int64] = "*i64"
+POINTERS |= {torch.int64: "*i64", torch.int8: "*i8", torch.uint8: "*u8"}
+POINTERS[torch.float8_e4m3fn] = "*fp8e4nv"
 
 
 def compare_with_reference(folder, dtype, block_size, device, capture, adapters=()):
@@ -175,29 +177,34 @@ def dry_run_benchmark():
     benchmark.main(torch.device("cpu"), shapes, context=16, graphs=None)
 
 
-def launches(dtype, head_dim=128, kv_heads=8):
-    """What a layer of Llama-8B's size may launch, as (kernel, arguments, constants and options)."""
+def record_launches():
+    """A list that gets (kernel, arguments, constants and options) in place of each later launch."""
     seen = []
     triton.JITFunction.run = lambda kernel, *args, grid, warmup, **named: seen.append(
         (kernel, args, named)
     )
-    storage = KVStorage(
-        KVShape(layers=1, kv_heads=kv_heads, head_dim=head_dim, block_size=16, dtype=dtype),
-        1,
-        torch.device("cpu"),
-    )
+    return seen
+
+
+def launches(dtype, head_dim=128, kv_heads=8, kv_dtype=None):
+    """What a layer of Llama-8B's size may launch."""
+    seen = record_launches()
+    shape = KVShape(1, kv_heads, head_dim, block_size=16, dtype=dtype, quantized=kv_dtype)
+    storage = KVStorage(shape, 1, torch.device("cpu"))
     names = [*ARRAYS, "counts", "tiles", "sampled_tokens"]
     arrays = dict.fromkeys(names, torch.zeros(4, dtype=torch.int32))
     counts = cuda_ops.Counts(rows=2, sampled=2, decoding=1, tiles=1)
     ops = cuda_ops.GpuOps(32, storage, cuda_ops.Tiling(32, storage), arrays, counts)
-    matrix = Matrix(torch.zeros(1, dtype=dtype).expand(28672, 4096), None)
+    matrix = PlainMatrix(torch.zeros(1, dtype=dtype).expand(28672, 4096), None)
     ops.embed(matrix)
     ops.gated(torch.zeros(2, 4096, dtype=dtype), matrix)
-    narrow = Matrix(matrix.weight[:4096], None)
+    narrow = PlainMatrix(matrix.weight[:4096], None)
     ops.add_linear(torch.zeros(2, 4096), torch.zeros(2, 4096, dtype=dtype), narrow)
     cuda_sampler.sample(torch.zeros(1, 128256), [GREEDY], arrays["sampled_tokens"])
     ops.norm(torch.zeros(2, 4096), torch.zeros(4096), 1e-5)
-    ops.gated(torch.zeros(99, 8, dtype=dtype), Matrix(torch.zeros(28672, 8, dtype=dtype), None))
+    ops.gated(
+        torch.zeros(99, 8, dtype=dtype), PlainMatrix(torch.zeros(28672, 8, dtype=dtype), None)
+    )
     qkv, rotary = (
         torch.zeros(2, (32 + 2 * kv_heads) * head_dim, dtype=dtype),
         torch.zeros(1, head_dim),
@@ -217,7 +224,8 @@ def launches(dtype, head_dim=128, kv_heads=8):
 
 
 def use_card(capability):
-    card = Card(major=int(capability) // 10, shared_bytes=SHARED_KB[int(capability)] * 1024)
+    capability = int(capability)
+    card = Card(capability // 10, SHARED_KB[capability] * 1024, has_fp8=capability >= 89)
     Card.of = lambda device: card
     return card
 

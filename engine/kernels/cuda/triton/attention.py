@@ -1,8 +1,18 @@
 """Triton paged attention. The query heads that share a KV head are rows of one tile, so each key
-and value is read once for all of them."""
+and value is read once for all of them.
+
+An 8-bit cache comes as two views of the same bytes: `storage` for codes, and `scales`. Codes enter
+the matmuls as they are, and a token's scales multiply its score and its softmax weight.
+"""
 
 import triton
 import triton.language as tl
+
+from engine.kernels.cuda.triton.codes import decode
+
+# Keeps a softmax weight times a value's scale clear of float16's subnormals. It cannot overflow,
+# because a scale is at most 1/127 of a value.
+WEIGHT_GAIN = tl.constexpr(64.0)
 
 
 @triton.jit
@@ -10,6 +20,7 @@ def _attend_keys(
     queries,
     positions,
     storage,
+    scales,
     table,
     first,
     shared_end,
@@ -20,12 +31,13 @@ def _attend_keys(
     KEY_TILE: tl.constexpr,
     WINDOW: tl.constexpr,
 ):
-    """Online softmax over keys `first` to `end`, in base 2. `storage` points at one KV head.
+    """Online softmax over keys `first` to `end`, in base 2. The cache starts at one KV head.
 
     Every query sees all keys before `shared_end`, so without a window those tiles need no mask.
     Returns the unnormalised outputs, and each query's peak score and total weight.
     """
     SCALE: tl.constexpr = 1.4426950409 / HEAD_DIM**0.5
+    SLOT: tl.constexpr = HEAD_DIM if scales is None else HEAD_DIM + 2  # a key's items in `storage`
     d = tl.arange(0, queries.shape[1])
     in_head = d < HEAD_DIM
     outputs = tl.zeros(queries.shape, tl.float32)
@@ -41,10 +53,14 @@ def _attend_keys(
                 # unused slots may hold NaN: their scores are replaced, and their values not loaded.
                 held, used = key // BLOCK_SIZE * BLOCK_SIZE < end, key < end
             block = tl.load(table + key // BLOCK_SIZE, held, 0).to(tl.int64)
-            base = block * (KV_HEADS * 2 * BLOCK_SIZE * HEAD_DIM)
+            base = block * (KV_HEADS * 2 * BLOCK_SIZE * SLOT)
             at = (base + key % BLOCK_SIZE)[None, :] + d[:, None] * BLOCK_SIZE
-            keys = tl.load(storage + at, held[None, :] & in_head[:, None], 0).to(queries.dtype)
-            scores = tl.dot(queries, keys, input_precision="ieee")
+            keys = tl.load(storage + at, held[None, :] & in_head[:, None], 0.0)
+            scores = tl.dot(queries, decode(keys, queries.dtype), input_precision="ieee")
+            if scales is not None:
+                key_scales = scales + block * (KV_HEADS * BLOCK_SIZE * SLOT) + key % BLOCK_SIZE
+                key_scales += BLOCK_SIZE * HEAD_DIM // 2
+                scores *= tl.load(key_scales, held, 0).to(tl.float32)[None, :]
             if masked:
                 seen = (key[None, :] <= positions[:, None]) & used[None, :]
                 if WINDOW > 0:
@@ -54,11 +70,19 @@ def _attend_keys(
             rescale = tl.exp2(peaks - new_peaks)
             weights = tl.exp2(scores * SCALE - new_peaks[:, None])
             at = (base + (BLOCK_SIZE + key % BLOCK_SIZE) * HEAD_DIM)[:, None] + d[None, :]
-            values = tl.load(storage + at, used[:, None] & in_head[None, :], 0).to(queries.dtype)
+            scaled = weights
+            if scales is not None:
+                at += 2 * BLOCK_SIZE  # past the keys' scales
+                value_scales = tl.load(key_scales + BLOCK_SIZE * SLOT // 2, held, 0).to(tl.float32)
+                scaled *= tl.where(used, value_scales * WEIGHT_GAIN, 0)[None, :]
+            values = tl.load(storage + at, used[:, None] & in_head[None, :], 0.0)
+            values = decode(values, queries.dtype)
             outputs *= rescale[:, None]
-            outputs = tl.dot(weights.to(queries.dtype), values, outputs, input_precision="ieee")
+            outputs = tl.dot(scaled.to(queries.dtype), values, outputs, input_precision="ieee")
             peaks, totals = new_peaks, totals * rescale + tl.sum(weights, 1)
         first = stop
+    if scales is not None:
+        outputs *= 1 / WEIGHT_GAIN
     return outputs, peaks, totals
 
 
@@ -72,6 +96,7 @@ def _first_key(position, KEY_TILE: tl.constexpr, WINDOW: tl.constexpr):
 def prefill_attention(
     qkv,
     storage,
+    scales,
     out,
     positions,
     row_starts,
@@ -96,6 +121,7 @@ def prefill_attention(
     has more programs than that.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    SLOT: tl.constexpr = HEAD_DIM if scales is None else HEAD_DIM + 2
     program = tl.load(counts + 1) * KV_HEADS - 1 - tl.program_id(0)
     if program < 0:
         return
@@ -111,7 +137,8 @@ def prefill_attention(
     outputs, _, totals = _attend_keys(
         queries.to(DOT_TYPE),
         positions=position + query // GROUP,
-        storage=storage + kv_head * (2 * BLOCK_SIZE * HEAD_DIM),
+        storage=storage + kv_head * (2 * BLOCK_SIZE * SLOT),
+        scales=None if scales is None else scales + kv_head * (BLOCK_SIZE * SLOT),
         table=tables + tl.load(table_starts + sequence),
         first=_first_key(position, KEY_TILE, WINDOW) if WINDOW > 0 else 0,
         shared_end=position + 1,
@@ -136,6 +163,7 @@ def _count_splits(counts, KV_HEADS: tl.constexpr, PROGRAMS: tl.constexpr, MAX_SP
 def decode_attention(
     qkv,
     storage,
+    scales,
     out,
     partial_outputs,
     partial_lse,
@@ -161,6 +189,7 @@ def decode_attention(
     or the final result if there is one split. Grid: at least rows times KV heads times splits.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
+    SLOT: tl.constexpr = HEAD_DIM if scales is None else HEAD_DIM + 2
     rows, splits = _count_splits(counts, KV_HEADS, PROGRAMS, MAX_SPLITS)
     kv_head, piece = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     row, split = piece // splits, piece % splits
@@ -177,7 +206,8 @@ def decode_attention(
     outputs, peaks, totals = _attend_keys(
         queries.to(DOT_TYPE),
         positions=length - 1 + 0 * member,
-        storage=storage + kv_head * (2 * BLOCK_SIZE * HEAD_DIM),
+        storage=storage + kv_head * (2 * BLOCK_SIZE * SLOT),
+        scales=None if scales is None else scales + kv_head * (BLOCK_SIZE * SLOT),
         table=table,
         first=first + split * span,
         shared_end=None,

@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from engine.kernels.cuda.triton.codes import encode, scale_for
+
 
 @triton.jit
 def embed(tokens, sampled, table, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
@@ -56,9 +58,21 @@ def _rotate_in_place(heads, mask, cos, sin, HALF: tl.constexpr):
 
 
 @triton.jit
+def _write_codes(codes, scale, low, high, mask, HIGH_OFFSET: tl.constexpr):
+    """Rounds the two halves of a key or a value to 8 bits, and stores them and their scale."""
+    CODE_TYPE: tl.constexpr = codes.dtype.element_ty
+    low, high = low.to(tl.float32), high.to(tl.float32)
+    rounded = scale_for(tl.max(tl.maximum(tl.abs(low), tl.abs(high))), CODE_TYPE).to(tl.bfloat16)
+    tl.store(scale, rounded)
+    tl.store(codes, encode(low, rounded.to(tl.float32), CODE_TYPE), mask)
+    tl.store(codes + HIGH_OFFSET, encode(high, rounded.to(tl.float32), CODE_TYPE), mask)
+
+
+@triton.jit
 def rope_and_write_kv(
     qkv,
     storage,
+    scales,
     rotary,
     positions,
     slots,
@@ -74,10 +88,11 @@ def rope_and_write_kv(
     """RoPE in place, the write to one layer of the KV cache, or both. Grid: rows, KV heads.
 
     With both, the rotated keys go only to the cache. A row whose slot is negative is padding, and
-    writes no KV.
+    writes no KV. An 8-bit cache comes as two views of the same bytes: `storage` and `scales`.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     HALF: tl.constexpr = HEAD_DIM // 2
+    SLOT: tl.constexpr = HEAD_DIM if scales is None else HEAD_DIM + 2  # a key's items in `storage`
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     d, member = tl.arange(0, DIM_TILE // 2)[None, :], tl.arange(0, GROUP_TILE)[:, None]
     inside = d < HALF
@@ -96,12 +111,23 @@ def rope_and_write_kv(
     elif slot >= 0:
         key = qkv + (HEADS + kv_head) * HEAD_DIM
         value = qkv + (HEADS + KV_HEADS + kv_head) * HEAD_DIM
-        block = storage + (slot // BLOCK_SIZE * KV_HEADS + kv_head) * (2 * BLOCK_SIZE * HEAD_DIM)
+        head = slot // BLOCK_SIZE * KV_HEADS + kv_head
+        block = storage + head * (2 * BLOCK_SIZE * SLOT)
         keys = block + d * BLOCK_SIZE + slot % BLOCK_SIZE
         values = block + (BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_DIM + d
         low = tl.load(key, inside, 0).to(tl.float32)
         high = tl.load(key + HALF, inside, 0).to(tl.float32)
-        tl.store(keys, low * cos - high * sin if ROPE else low, inside)
-        tl.store(keys + HALF * BLOCK_SIZE, high * cos + low * sin if ROPE else high, inside)
-        tl.store(values, tl.load(value, inside, 0), inside)
-        tl.store(values + HALF, tl.load(value + HALF, inside, 0), inside)
+        if scales is None:
+            tl.store(keys, low * cos - high * sin if ROPE else low, inside)
+            tl.store(keys + HALF * BLOCK_SIZE, high * cos + low * sin if ROPE else high, inside)
+            tl.store(values, tl.load(value, inside, 0), inside)
+            tl.store(values + HALF, tl.load(value + HALF, inside, 0), inside)
+        else:
+            if ROPE:  # Rounds to the model's type first, as RoPE on its own does.
+                rotated = (low * cos - high * sin).to(qkv.dtype.element_ty)
+                low, high = rotated, (high * cos + low * sin).to(qkv.dtype.element_ty)
+            scale = scales + head * (BLOCK_SIZE * SLOT) + BLOCK_SIZE * HALF + slot % BLOCK_SIZE
+            _write_codes(keys, scale, low, high, inside, HIGH_OFFSET=HALF * BLOCK_SIZE)
+            low, high = tl.load(value, inside, 0), tl.load(value + HALF, inside, 0)
+            values += 2 * BLOCK_SIZE  # past the keys' scales
+            _write_codes(values, scale + BLOCK_SIZE * SLOT // 2, low, high, inside, HALF)

@@ -51,6 +51,17 @@ def skinny_matmul(
 
 
 @triton.jit
+def find_group(starts, GROUPS: tl.constexpr, GROUP_TILE: tl.constexpr, ROW_TILE: tl.constexpr):
+    """The group of this program's row tile, which groups come before it, and each one's tiles."""
+    groups = tl.arange(0, GROUP_TILE)
+    firsts = tl.load(starts + groups, groups < GROUPS, 0).to(tl.int32)
+    ends = tl.load(starts + groups + 1, groups < GROUPS, 0).to(tl.int32)
+    tiles = tl.cdiv(ends - firsts, ROW_TILE)
+    before = tl.cumsum(tiles, 0) <= tl.program_id(0)
+    return tl.sum(before.to(tl.int32)), before, tiles
+
+
+@triton.jit
 def grouped_matmul(
     x,
     stack,
@@ -73,12 +84,7 @@ def grouped_matmul(
     `order` lists the rows group by group, and `starts` says where each group begins in it. Grid: at
     least as many as the row tiles, none of which spans two groups; column tiles.
     """
-    groups = tl.arange(0, GROUP_TILE)
-    firsts = tl.load(starts + groups, groups < GROUPS, 0).to(tl.int32)
-    ends = tl.load(starts + groups + 1, groups < GROUPS, 0).to(tl.int32)
-    tiles = tl.cdiv(ends - firsts, ROW_TILE)
-    before = tl.cumsum(tiles, 0) <= tl.program_id(0)
-    group = tl.sum(before.to(tl.int32))
+    group, before, tiles = find_group(starts, GROUPS, GROUP_TILE, ROW_TILE)
     if group >= GROUPS:
         return
     tile = tl.program_id(0) - tl.sum(tl.where(before, tiles, 0))
