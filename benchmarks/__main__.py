@@ -8,18 +8,22 @@ from benchmarks.http_overhead import http_overhead
 from benchmarks.kernels import kernels
 from benchmarks.overload import overload
 from benchmarks.pauses.measure import pauses
+from benchmarks.quantization.accuracy import accuracy
+from benchmarks.quantization.memory import memory
 from benchmarks.relay import relay
-from benchmarks.serving import serving
+from benchmarks.serving.measure import serving
 from benchmarks.transfer import transfer
 
 if __name__ == "__main__":
     commands = [
+        accuracy,
         adapters,
         decisions,
         http_overhead,
         features,
         fleet,
         kernels,
+        memory,
         overload,
         pauses,
         relay,

@@ -3,6 +3,7 @@
 import time
 from array import array
 from collections import Counter
+from typing import Any
 
 import click
 
@@ -10,6 +11,9 @@ from common.settings import EngineSettings
 from engine.batch import Batch
 from engine.kernels.cpu.native import Kind, Step
 from engine.kernels.cpu.runner import TapeRunner, describe_step
+from engine.models import hub
+from engine.models.checkpoint import Checkpoint
+from engine.models.matrices import loaded_bytes
 from engine.plan import Chunk, SampleRequest
 from engine.sampling.params import SamplingParams
 from engine.startup import load_model
@@ -26,14 +30,19 @@ ROUNDS = 7
 @click.command()
 @click.option("--model", default=EngineSettings.model)
 @click.option("--threads", type=int)
-def kernels(model: str, threads: int | None) -> None:
+@click.option("--quantization", type=click.Choice(["int8", "int4", "fp8"]))
+@click.option("--kv-cache-dtype", type=click.Choice(["auto", "int8", "fp8"]), default="auto")
+def kernels(model: str, **settings: Any) -> None:
     """The CPU kernels' time and rate in typical steps. Each operation's best round counts."""
-    worker = load_model(EngineSettings(model, device="cpu", threads=threads, kv_blocks=320)).worker
+    worker = load_model(EngineSettings(model, device="cpu", kv_blocks=320, **settings)).worker
+    weight_bytes = loaded_bytes(
+        Checkpoint(hub.locate(model)), worker.storage.shape.dtype, settings["quantization"]
+    )
     runner = worker._runner
     greedy = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
     if not isinstance(runner, TapeRunner):
         raise click.ClickException("the tuned CPU kernels do not run here")
-    worker.storage.tensor.normal_()
+    worker.storage.fill_for_timing(worker.storage.blocks)
     for name, (sequences, length, context) in STEPS.items():
         blocks = -(-(context + length) // 16)
         tables = [array("i", range(i * blocks, (i + 1) * blocks)) for i in range(sequences)]
@@ -45,13 +54,12 @@ def kernels(model: str, threads: int | None) -> None:
         runner(batch)
         ops, step = runner._base_tape.ops, describe_step(runner._model.heads, worker.storage, batch)
         rounds = [[_seconds(runner, step, i) for i in range(len(ops))] for _ in range(ROUNDS)]
-        seconds, flops, weight_bytes = Counter[str](), Counter[str](), 0
+        seconds, flops = Counter[str](), Counter[str]()
         for op, times in zip(ops, zip(*rounds, strict=True), strict=True):
             rows, kind = sequences if op.sampled_only else len(batch.tokens), "other"
             if op.kind in (Kind.LINEAR, Kind.LINEAR_ADD, Kind.GATED):
                 kind, weights = "matmul", op.in_width * op.out_width * (1 + (op.kind == Kind.GATED))
                 flops[kind] += 2 * rows * weights
-                weight_bytes += weights * worker.storage.shape.dtype.itemsize
             elif op.kind == Kind.ATTENTION:
                 kind = "attention"
                 flops[kind] += 4 * op.out_width * rows * (context + length // 2)

@@ -38,9 +38,10 @@ def kvrelay(*arguments: str, module: str = "kvrelay") -> contextlib.AbstractCont
     return _running(command, target=f"127.0.0.1:{port}", http_port=http_port)
 
 
-def llama_cpp(binary: str, *flags: str) -> contextlib.AbstractContextManager[Server]:
+def peer(binary: str, *flags: str) -> contextlib.AbstractContextManager[Server]:
+    """An OpenAI-style server that takes --host and --port."""
     port = free_port()
-    command = [binary, *flags, "--port", str(port)]
+    command = [binary, *flags, "--host", "127.0.0.1", "--port", str(port)]
     return _running(command, target=f"http://127.0.0.1:{port}", http_port=port)
 
 

@@ -1,0 +1,1 @@
+"""What quantisation costs in accuracy, and saves in memory."""
