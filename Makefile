@@ -5,6 +5,7 @@ CPU_TORCH := torch==2.13.0+cpu
 # so it has a virtual environment of its own.
 STUB_GENERATOR := grpcio-tools==1.66.2
 TOOLS := guidellm==0.8.1 'lm-eval[api,hf]==0.4.13'
+WRITERS := auto-round==0.16.1 compressed-tensors==0.21.0 nvidia-modelopt==0.49.0
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 BASELINE := protos/released.binpb
 PROTOS := $(wildcard protos/kvrelay/v1/*.proto)
@@ -19,7 +20,7 @@ define ISOLATED
 endef
 
 .PHONY: install demo test test-slow test-tensor-parallel test-models test-languages test-tools \
-	test-kubernetes chaos soak lint stubs baseline bench gpu-check
+	test-formats test-kubernetes chaos soak lint stubs baseline bench gpu-check
 
 install: .venv/installed
 
@@ -42,11 +43,13 @@ install: .venv/installed
 	.venv/stubs/bin/pip install -q '$(STUB_GENERATOR)' 'setuptools<80'
 	touch $@
 
-# guidellm and lm-eval borrow torch and transformers from the main environment, without changing it.
-.venv/tools/installed: | .venv/installed
-	$(PYTHON) -m venv .venv/tools
-	$(BIN)/python -c '$(SITE_PACKAGES)' >"$$(.venv/tools/bin/python -c '$(SITE_PACKAGES)')/main.pth"
-	.venv/tools/bin/pip install -q $(TOOLS) "$$($(BIN)/pip list --format=freeze | grep '^torch==')"
+# Outside tools borrow torch and transformers from the main environment, without changing it.
+.venv/tools/installed: PACKAGES := $(TOOLS)
+.venv/writers/installed: PACKAGES := $(WRITERS)
+.venv/tools/installed .venv/writers/installed: | .venv/installed
+	$(PYTHON) -m venv $(@D)
+	$(BIN)/python -c '$(SITE_PACKAGES)' >"$$($(@D)/bin/python -c '$(SITE_PACKAGES)')/main.pth"
+	$(@D)/bin/pip install -q $(PACKAGES) "$$($(BIN)/pip list --format=freeze | grep '^torch==')"
 	touch $@
 
 demo: install
@@ -54,7 +57,7 @@ demo: install
 
 test: install
 	$(PARALLEL_PYTEST) --dist loadfile \
-		-m 'not (gpu or slow or tensor_parallel or weights or endurance or languages or tools)'
+		-m 'not (gpu or slow or tensor_parallel or weights or endurance or languages or tools or formats)'
 
 test-slow: install
 	$(PARALLEL_PYTEST) --dist loadgroup -m slow
@@ -70,6 +73,9 @@ test-languages: install
 
 test-tools: install .venv/tools/installed
 	$(BIN)/pytest -s tests/e2e/test_tools.py
+
+test-formats: install .venv/writers/installed
+	$(BIN)/pytest -m formats
 
 chaos: install
 	$(call ISOLATED,tests/endurance/test_chaos.py)
@@ -102,13 +108,16 @@ baseline: install
 	$(BIN)/buf build protos --exclude-source-info -o $(BASELINE)
 	$(BIN)/python -m tests.release.record
 
-# make bench LLAMA_SERVER=path/to/llama-server GGUF='f16.gguf bf16.gguf' FLAGS='--scale 0.5'
+# make bench LLAMA_SERVER=path/to/llama-server GGUF='f16.gguf 8=q8_0.gguf 4=q4_0.gguf' \
+#     OPENVINO='8=http://127.0.0.1:8001' VLLM=path/to/vllm FLAGS='--scale 0.5'
 bench: install
-	for name in decisions kernels transfer relay overload pauses features http-overhead adapters; do \
+	for name in decisions kernels accuracy memory transfer relay overload pauses features \
+		http-overhead adapters; do \
 		$(BIN)/python -m benchmarks $$name || exit; \
 	done
 	$(BIN)/python -m benchmarks serving $(addprefix --llama-server=,$(LLAMA_SERVER)) \
-		$(addprefix --gguf=,$(GGUF)) $(FLAGS)
+		$(addprefix --gguf=,$(GGUF)) $(addprefix --openvino=,$(OPENVINO)) \
+		$(addprefix --vllm=,$(VLLM)) $(FLAGS)
 
 # Installs nothing, so that it also runs on an offline machine that has torch, triton and pytest.
 GPU_PYTHON = $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))

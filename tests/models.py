@@ -55,9 +55,9 @@ FAMILIES = {
 }
 
 
-def save_model(folder, seed=0, shard_size="5GB", kind="llama", base=TINY, **changes):
+def save_model(folder, seed=0, shard_size="5GB", kind="llama", base=TINY, spread=0.2, **changes):
     config = AutoConfig.for_model(kind, **base | changes, bos_token_id=BOS, eos_token_id=EOS)
-    model = randomized(AutoModelForCausalLM.from_config(config), seed)
+    model = randomized(AutoModelForCausalLM.from_config(config), seed, spread)
     model.save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
     return str(folder)
