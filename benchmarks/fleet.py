@@ -31,8 +31,11 @@ class Search:
         to_beat = PRECISION * self.goodput
         if to_beat and not self._simulator.run(fleet, to_beat).sustained:
             return False
+        # A finite run can absorb a rate above the fleet's throughput, but that rate cannot last.
+        if (throughput := self._simulator.throughput(fleet)) < to_beat:
+            return False
         found = self._simulator.goodput(
-            fleet, guess=1.12 * to_beat or self._guess, at_least=to_beat
+            fleet, guess=1.12 * to_beat or self._guess, at_least=to_beat, at_most=throughput
         )
         if found:
             self.goodput, self.name, self.fleet = found, name, fleet
