@@ -118,7 +118,7 @@ def quantized_matmuls(config: Any, device: torch.device, rows: int) -> dict[str,
     kernels = GpuKernels(device, DTYPE, graphs=None)
     x = torch.randn(rows, config.hidden_size, dtype=DTYPE, device=device)
     return {
-        name: seconds(partial(ops.gated, x, kernels.gated_matrix(weight)), 20)  # type: ignore[arg-type]
+        name: seconds(partial(ops.gated, x, kernels.gated_matrix(weight)), 20)
         for name, weight in weights.items()
     }
 

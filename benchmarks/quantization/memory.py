@@ -4,6 +4,7 @@ import multiprocessing
 import re
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -21,7 +22,7 @@ def _process_bytes(field: str) -> int:
     return 1024 * int(found[1])
 
 
-def _load(model: str, quantization: str | None) -> tuple[int, int, int]:
+def _load(model: str, quantization: Any) -> tuple[int, int, int]:
     """The format's size, and what loading adds to the process: in the end, and at its peak."""
     read_config(checkpoint := Checkpoint(hub.locate(model)))  # This imports transformers.
     before = _process_bytes("VmRSS")

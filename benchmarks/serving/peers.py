@@ -60,7 +60,7 @@ def _running_at(url: str, bits: int) -> Contender:
     if "://" not in url:
         raise click.UsageError(f"{url} is not a URL.")
     server = servers.Server(target=url, pid=0, url=url)
-    return Contender(partial(contextlib.nullcontext, server), THROUGHPUT_ROWS + LATENCY_ROWS, bits)
+    return Contender(lambda: contextlib.nullcontext(server), THROUGHPUT_ROWS + LATENCY_ROWS, bits)
 
 
 def _with_bits(values: Iterable[str]) -> Iterator[tuple[int, str]]:

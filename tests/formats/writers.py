@@ -77,7 +77,7 @@ def with_compressed_tensors(folder, out, weights):
 
 
 def with_activation_order(model, out):
-    """auto-round writes no activation order, but its GPTQ layer runs one. So this shuffles one in."""
+    """auto-round writes no activation order, but its GPTQ layer runs one: this shuffles one in."""
     from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
 
     with_auto_round(model, out, *AUTO_ROUND["GPTQ with zero points"])

@@ -32,14 +32,7 @@ IN_HALVES(maddubs_halves, _mm256_maddubs_epi16)
 IN_HALVES(madd_halves, _mm256_madd_epi16)
 IN_HALVES(shuffle_halves, _mm256_shuffle_epi8)
 
-typedef signed char bytes_t __attribute__((vector_size(64)));
 typedef int words_t __attribute__((vector_size(64)));
-
-static __m512i subtract_where(__m512i kept, __m512i negative, __m512i a, __m512i b) {
-    __m512i difference = (__m512i)((bytes_t)a - (bytes_t)b);
-    return JOIN_INTEGERS(_mm256_blendv_epi8(LOW(kept), LOW(difference), LOW(negative)),
-                         _mm256_blendv_epi8(HIGH(kept), HIGH(difference), HIGH(negative)));
-}
 
 /* The unsigned bytes go in two parts, of which no pair of products can saturate. */
 static __attribute__((noinline)) __m512i dot_bytes(__m512i sums, __m512i u, __m512i s) {
@@ -52,9 +45,6 @@ static __attribute__((noinline)) __m512i dot_bytes(__m512i sums, __m512i u, __m5
 #define _mm512_madd_epi16 madd_halves
 #define _mm512_shuffle_epi8 shuffle_halves
 #define _mm512_dpbusd_epi32 dot_bytes
-#define _mm512_movepi8_mask(x) (x) /* the mask stays a vector, in its bytes' sign bits */
-#define _mm512_mask_sub_epi8 subtract_where
-#define _mm512_abs_epi8(x) subtract_where(x, x, (__m512i){0}, x)
 #define _mm512_set1_epi32(x) ((words_t){0} + (x))
 #define _mm512_broadcast_i32x4(x) JOIN_INTEGERS(_mm256_broadcastsi128_si256(x), _mm256_broadcastsi128_si256(x))
 #define _mm512_cvtepi32_ps(x) __builtin_convertvector((words_t)(x), __m512)
