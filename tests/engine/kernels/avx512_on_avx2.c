@@ -50,5 +50,6 @@ static __attribute__((noinline)) __m512i dot_bytes(__m512i sums, __m512i u, __m5
 #define _mm512_cvtepi32_ps(x) __builtin_convertvector((words_t)(x), __m512)
 #define _mm512_cvtepi8_epi32(x) JOIN_INTEGERS(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8)))
 
+#define PIN(sum) /* no register holds so wide a sum */
 #define LANES 16
 #include "ops.h"

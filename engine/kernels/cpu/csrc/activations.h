@@ -9,12 +9,12 @@
 /* Added to a float32 of this value as an integer, a sum below 2^22 needs no conversion. */
 #define MAGIC 12582912.0f
 #define MAGIC_BITS 0x4b400000
-#define INTEGER_ROWS (VNNI ? 8 : LANES == 16 ? 6 : 4) /* the most rows in a tile */
+#define INTEGER_ROWS (LANES == 16 ? 8 : 4) /* the most rows in a tile */
 
 typedef struct {
     int8_t codes[MAX_BLOCK];
     int32_t start; /* of a dot product: MAGIC_BITS, less what the weights' offset will add */
-    float scale, total;
+    float scale, minus_total; /* the second is what a zero point multiplies */
 } block_t;
 
 /* Rows are shared evenly between tiles, because a tile of few rows leaves the multipliers idle. */
@@ -49,7 +49,7 @@ INLINE void round_block(block_t *out, const float *in, int size, int format) {
     const int total = halves[0] + halves[1] - 128 * MAX_BLOCK;
     out->start = MAGIC_BITS - weight_offset(format) * total;
     out->scale = peak[0] * (format == WEIGHT_FP4 ? 0.5f / 127 : 1.0f / 127);
-    out->total = total;
+    out->minus_total = -total * out->scale;
 }
 
 /* The blocks of a tile lie together, as [block][row]. */

@@ -40,11 +40,18 @@ INLINE bits load_codes(const char *p, int second, int format) {
 /* Without VNNI, a block's sums of 4-bit weights stay in 16 bits, where they just fit. */
 INLINE int sums_in_shorts(int format) { return !VNNI && format == WEIGHT_INT4; }
 
+/* Keeps a sum in its register. Otherwise GCC reorders the integer additions, and spills every sum. */
+#ifndef PIN
+#define PIN(sum) __asm__("" : "+v"(sum))
+#endif
+
 INLINE bits add_dot(bits sums, bits weights, bits inputs, int format) {
 #if VNNI
     return (bits)_mm512_dpbusd_epi32(NATIVE(sums), NATIVE(weights), NATIVE(inputs));
 #else
-    if (sums_in_shorts(format)) return (bits)((shorts)sums + multiply_pairs(weights, inputs));
-    return sums + add_pairs(multiply_pairs(weights, inputs));
+    if (sums_in_shorts(format)) sums = (bits)((shorts)sums + multiply_pairs(weights, inputs));
+    else sums += add_pairs(multiply_pairs(weights, inputs));
+    PIN(sums);
+    return sums;
 #endif
 }

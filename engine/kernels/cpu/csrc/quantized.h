@@ -37,8 +37,8 @@ typedef struct {
 } tile_t;
 
 INLINE void integer_tile(const quantized_t *m, const void *prepared, tile_t at, vec *sums, int rows,
-                         int panels, int format) {
-    const int vectors = 2 * panels, size = block_size(m), blocks = m->columns / size;
+                         int panels, int format, int size) {
+    const int vectors = 2 * panels, blocks = m->columns / size;
     const size_t step = 4 * input_bytes(format), stride = m->columns * input_bytes(format);
     const size_t scale_stride = panel_scales(m);
     const block_t *block = (const block_t *)prepared + (size_t)at.row * blocks;
@@ -48,15 +48,15 @@ INLINE void integer_tile(const quantized_t *m, const void *prepared, tile_t at, 
     for (int b = 0, left = m->group_size; b < blocks; b++, block += rows) {
         bits dots[MAX_TILE_ROWS][2 * ITEM_PANELS];
         EACH_SUM(rows, vectors) dots[r][v] = sums_in_shorts(format) ? (bits){0} : splat_bits(block[r].start);
-        const char *inputs = (const char *)block->codes, *end = inputs + size;
-        do UNROLLED for (int i = 0; i < 4; i++, inputs += 4, weight += step, at.ahead += at.ahead_step) {
+        const char *inputs = (const char *)block->codes;
+        UNROLLED for (int i = 0; i < size; i += 4, inputs += 4, weight += step, at.ahead += at.ahead_step) {
             UNROLLED for (int p = 0; p < panels; p++)
                 for (size_t line = 0; line < step; line += 64) __builtin_prefetch(at.ahead + p * stride + line, 0, 2);
 #define CODES(v) load_codes(weight + v / 2 * stride, v % 2, format)
 #define INPUTS(r) splat_bits(*(const any_int32 *)(inputs + r * sizeof *block))
 #define DOT(r, v, x, w) dots[r][v] = add_dot(dots[r][v], w, x, format)
             EACH_PRODUCT(bits, rows, INPUTS, vectors, CODES, DOT)
-        } while (inputs < end);
+        }
 
         vec scales[2 * ITEM_PANELS];
         load_scales(scales, m, scale, scale_stride, vectors);
@@ -70,7 +70,7 @@ INLINE void integer_tile(const quantized_t *m, const void *prepared, tile_t at, 
         for (int v = 0; m->zeros && v < vectors; v++) {
             vec zeros = load(m->zeros + scale + v / 2 * scale_stride + v % 2 * LANES, INT8) * scales[v];
             for (int r = 0; r < rows; r++)
-                sums[r * vectors + v] = fmadd(zeros, splat(-block[r].total * block[r].scale), sums[r * vectors + v]);
+                sums[r * vectors + v] = fmadd(zeros, splat(block[r].minus_total), sums[r * vectors + v]);
         }
         if (!(left -= size)) left = m->group_size, scale += 2 * LANES;
     }
@@ -99,20 +99,30 @@ INLINE void fp8_tile(const quantized_t *m, const void *prepared, tile_t at, vec 
 /* The panels of a tile. Few rows take several, which keeps more reads from memory in flight. */
 INLINE int tile_panels(int rows) { return rows == 1 ? 4 : rows <= SUM_REGISTERS / 6 ? 2 : 1; }
 
+/* One function for each format and block size, which keeps the compiler's time down. */
+#define INTEGER_TILE(n) if (n <= INTEGER_ROWS) integer_tile(m, prepared, at, sums, n, tile_panels(n), format, size)
+#define DEFINE_TILES(name, FORMAT, SIZE)                                                              \
+    static __attribute__((noinline)) void name(const quantized_t *m, const void *prepared, tile_t at, \
+                                               vec *restrict sums, int rows) {                        \
+        const int format = FORMAT, size = SIZE;                                                       \
+        if (rows == 8) { INTEGER_TILE(8); }                                                           \
+        else if (rows == 7) { INTEGER_TILE(7); }                                                      \
+        else WITH_ROWS(rows, INTEGER_TILE)                                                            \
+    }
+DEFINE_TILES(int8_by_32, WEIGHT_INT8, 32)
+DEFINE_TILES(int8_by_16, WEIGHT_INT8, 16)
+DEFINE_TILES(int4_by_32, WEIGHT_INT4, 32)
+DEFINE_TILES(int4_by_16, WEIGHT_INT4, 16)
+DEFINE_TILES(fp4_by_32, WEIGHT_FP4, 32)
+DEFINE_TILES(fp4_by_16, WEIGHT_FP4, 16)
+
 static __attribute__((noinline)) void sum_tile(const quantized_t *m, const void *prepared, tile_t at,
                                                vec *restrict sums, int rows) {
+    const int whole = block_size(m) == MAX_BLOCK;
 #define FP8_TILE(n) fp8_tile(m, prepared, at, sums, n, tile_panels(n))
-#define INTEGER_TILE(n) if (n <= INTEGER_ROWS) integer_tile(m, prepared, at, sums, n, tile_panels(n), format)
-#define WITH_FORMAT(constant)                 \
-    {                                         \
-        const int format = constant;          \
-        if (rows == 8) { INTEGER_TILE(8); }   \
-        else if (rows == 7) { INTEGER_TILE(7); } \
-        else WITH_ROWS(rows, INTEGER_TILE)    \
-    }
-    if (m->format == WEIGHT_INT8) WITH_FORMAT(WEIGHT_INT8)
-    else if (m->format == WEIGHT_INT4) WITH_FORMAT(WEIGHT_INT4)
-    else if (m->format == WEIGHT_FP4) WITH_FORMAT(WEIGHT_FP4)
+    if (m->format == WEIGHT_INT8) (whole ? int8_by_32 : int8_by_16)(m, prepared, at, sums, rows);
+    else if (m->format == WEIGHT_INT4) (whole ? int4_by_32 : int4_by_16)(m, prepared, at, sums, rows);
+    else if (m->format == WEIGHT_FP4) (whole ? fp4_by_32 : fp4_by_16)(m, prepared, at, sums, rows);
     else WITH_ROWS(rows, FP8_TILE)
 }
 
