@@ -16,6 +16,7 @@ from common.settings import EngineSettings
 from engine.config import ModelInfo, SchedulerConfig
 from engine.distributed.sharding import SINGLE_RANK, RankInfo
 from engine.distributed.tp_group import TPGroup
+from engine.kernels.host_memory import release_freed
 from engine.kernels.selector import select_device, select_kernels
 from engine.kv_cache.layout import LAYOUT
 from engine.kv_cache.sizing import num_blocks_that_fit
@@ -95,6 +96,7 @@ def load_model(
             quantization=settings.quantization,
         )
         vision = _load_vision(checkpoint, device, dtype) if images else None
+        release_freed()
         context_length, heads = model.context_length, len(rank_info.shard.kv_heads(model.kv_heads))
         shape = KVShape(
             model.layers,

@@ -1,6 +1,7 @@
 """Host memory in huge pages, which spares the TLB when a step streams through the weights."""
 
 import contextlib
+import ctypes
 import mmap
 
 import torch
@@ -17,6 +18,12 @@ def allocate(size_bytes: int) -> torch.Tensor:
     whole = torch.frombuffer(region, dtype=torch.uint8)
     start = -whole.data_ptr() % HUGE_PAGE_BYTES
     return whole[start : start + size_bytes]
+
+
+def release_freed() -> None:
+    """Returns freed memory to the system. glibc would keep what loading's temporaries took."""
+    with contextlib.suppress(AttributeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Arena:
