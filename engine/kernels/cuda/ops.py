@@ -73,6 +73,8 @@ class Tiling:
         if float32 or self.dim_tile > 128 or not card.is_hopper:
             prefill |= {"KEY_TILE": 16 if float32 else 32, "num_stages": 2}
         decode = shared | {"QUERY_TILE": max(16, self.group_tile), "num_warps": 2, "num_stages": 3}
+        if shape.quantized:  # Two warps have too few registers to widen a tile of codes.
+            decode |= {"num_warps": 4, "maxnreg": 255}
         fit = partial(
             fit_attention, card=card, item_bytes=shape.dtype.itemsize, group_tile=self.group_tile
         )

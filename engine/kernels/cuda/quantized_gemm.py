@@ -106,8 +106,8 @@ def _tiles(matrix: QuantizedMatrix, *, rows: int, float32: bool) -> dict[str, in
         row_tile, column_tile, inputs = 16, 32 if matrix.outputs <= NARROW_OUTPUTS else 64, 256
     elif rows_each <= 256:
         row_tile, column_tile, inputs = 64, 64, 64
-    else:
-        row_tile, column_tile, inputs = 128, 128, 64
+    else:  # An 8-bit matmul holds two tiles of sums: a step's, and the total.
+        row_tile, column_tile, inputs = 128, 64 if group else 128, 64
     step = group or inputs
     return {
         "ROW_TILE": row_tile,

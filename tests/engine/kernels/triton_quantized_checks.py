@@ -328,6 +328,9 @@ def compile_matmuls(capability, dtype, *sizes):
         for launch in matmul_launches(dtype, format, options, *map(int, size.split("/"))):
             print(size, format, options, end=" ")
             ptx = compile_cleanly(capability, *launch).asm["ptx"]
+        if card.is_hopper and "wgmma" not in ptx and format is Format.FP8:
+            assert launch[2]["ROW_TILE"] < 64  # Hopper's only FP8 instruction takes 64 rows.
+            operands = "f16"
         assert dtype == torch.float32 or re.search(rf"mma\S*{operands}", ptx), operands
 
 

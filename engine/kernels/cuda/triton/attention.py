@@ -38,6 +38,7 @@ def _attend_keys(
     """
     SCALE: tl.constexpr = 1.4426950409 / HEAD_DIM**0.5
     SLOT: tl.constexpr = HEAD_DIM if scales is None else HEAD_DIM + 2  # a key's items in `storage`
+    RUN: tl.constexpr = min(KEY_TILE, BLOCK_SIZE & -BLOCK_SIZE)  # keys that always lie together
     d = tl.arange(0, queries.shape[1])
     in_head = d < HEAD_DIM
     outputs = tl.zeros(queries.shape, tl.float32)
@@ -55,6 +56,10 @@ def _attend_keys(
             block = tl.load(table + key // BLOCK_SIZE, held, 0).to(tl.int64)
             base = block * (KV_HEADS * 2 * BLOCK_SIZE * SLOT)
             at = (base + key % BLOCK_SIZE)[None, :] + d[:, None] * BLOCK_SIZE
+            if (
+                scales is not None
+            ):  # Without these hints, Triton cannot pipeline byte loads.
+                at = tl.max_contiguous(tl.multiple_of(at, [1, RUN]), [1, RUN])
             keys = tl.load(storage + at, held[None, :] & in_head[:, None], 0.0)
             scores = tl.dot(queries, decode(keys, queries.dtype), input_precision="ieee")
             if scales is not None:
