@@ -10,7 +10,7 @@ import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-START_TIMEOUT_S = 300
+START_TIMEOUT_S = 900  # vLLM compiles its model at its first start.
 
 
 @dataclass(frozen=True)
