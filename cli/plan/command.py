@@ -20,7 +20,6 @@ from cli.bench.flags import (
 from cli.bench.workload import BenchRequest, Limits, Workload, at_unit_rate
 from cli.flags import flag, parse, settings_flags
 from cli.help import Subcommand
-from common.errors import StartupError
 from common.machine import usable_cores
 from common.observability import logs
 from common.settings import EngineSettings
@@ -76,6 +75,7 @@ def plan(rate: float | None, nodes: int | None, hardware: Path | None, **values:
     """
     from cli.plan.hardware import read_hardware
     from cli.plan.layouts import Planner
+    from common.errors import StartupError
 
     if rate and nodes:
         raise click.UsageError("Give --rate or --nodes, not both.")
@@ -145,7 +145,7 @@ def _jobs(
 
 def _check_fit(longest: int, limit: int) -> None:
     if longest > limit:
-        raise StartupError(f"a request has {longest} tokens, but {limit} fit")
+        raise ValueError(f"a request has {longest} tokens, but {limit} fit")
 
 
 def _measure(settings: EngineSettings, longest: int) -> Machine:

@@ -29,16 +29,17 @@ def placed(answer):
 
 @contextlib.contextmanager
 def busy(prefill):
+    """The backlog overfills the KV pool, so no placement depends on this machine's speed."""
     prefill.admin("Pause")
     with Client(prefill.address) as client:
-        prompts = random_prompts(0, [4000] * 12)
+        prompts = random_prompts(0, [4000] * 18)
         ids = [f"backlog {n}" for n in range(len(prompts))]
         futures = [
             client.submit(token_ids={"ids": it}, request_id=name, local_only=True, cache_salt=name)
             for name, it in zip(ids, prompts, strict=True)
         ]
         wait_for(
-            lambda: prefill.metric("requests_waiting") + prefill.metric("requests_running") == 12
+            lambda: prefill.metric("requests_waiting") + prefill.metric("requests_running") == 18
         )
         try:
             yield
@@ -70,7 +71,7 @@ def test_every_feature_gives_the_same_result_wholly_on_a_node(pair, client):
 
 
 def test_a_node_reports_the_cached_tokens_of_a_prompt_that_it_computes(pair, client):
-    case = {"token_ids": {"ids": [5] * 70}, "sampling": {"max_tokens": 3}}
+    case = {"token_ids": {"ids": [5] * 70}, "sampling": {"max_tokens": 300, "ignore_eos": True}}
     with busy(pair[0]):
         first, second = client.complete(**case), client.complete(**case)
     assert (first.usage.cached_tokens, second.usage.cached_tokens) == (0, 64)
