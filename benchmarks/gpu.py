@@ -109,7 +109,7 @@ def decode_step(worker: Worker, step: list[Chunk]) -> float:
 
 def quantized_matmuls(config: Any, device: torch.device, rows: int) -> dict[str, float]:
     """The time of an MLP's gate and up projections, by the format of their weights."""
-    matrix = torch.randn(2 * config.inner_size, config.hidden_size, dtype=DTYPE)
+    matrix = torch.randn(2 * config.intermediate_size, config.hidden_size, dtype=DTYPE)
     formats = (Format.FP8, Format.INT8, Format.INT4)
     weights = {"bfloat16": matrix} | {it.value: quantize(matrix, it) for it in formats}
     storage = KVStorage(KVShape(1, 1, config.head_dim, 16, DTYPE), blocks=1, device=device)

@@ -98,6 +98,7 @@ def test_every_instruction_set_passes_under_address_sanitizer(
     """Where the CPU lacks AVX-512 or VNNI, their intrinsics are emulated."""
     sources = [SOURCES / f"{name}.c" for name in ("run", *native.INSTRUCTION_SETS)]
     flags = ["-O1", "-fsanitize=address", "-fopenmp", "-ffp-contract=off", "-fPIC", f"-I{SOURCES}"]
+    flags.append("-DUNROLLED=")  # Unrolled tiles take minutes to compile with the sanitizer.
     units = {file.stem: [file] for file in sources}
     if "avx512_vnni" not in Path("/proc/cpuinfo").read_text():
         emulated = Path(__file__).with_name("avx512_on_avx2.c")

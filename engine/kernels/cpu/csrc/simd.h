@@ -9,7 +9,9 @@
 /* Tile sizes and data types are passed as constants to functions marked INLINE, so each call site
  * gets a copy whose sums live in registers. */
 #define INLINE static inline __attribute__((always_inline))
+#ifndef UNROLLED
 #define UNROLLED _Pragma("GCC unroll 24")
+#endif
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
