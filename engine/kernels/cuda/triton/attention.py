@@ -56,9 +56,7 @@ def _attend_keys(
             block = tl.load(table + key // BLOCK_SIZE, held, 0).to(tl.int64)
             base = block * (KV_HEADS * 2 * BLOCK_SIZE * SLOT)
             at = (base + key % BLOCK_SIZE)[None, :] + d[:, None] * BLOCK_SIZE
-            if (
-                scales is not None
-            ):  # Without these hints, Triton cannot pipeline byte loads.
+            if scales is not None:  # Without these hints, Triton cannot pipeline byte loads.
                 at = tl.max_contiguous(tl.multiple_of(at, [1, RUN]), [1, RUN])
             keys = tl.load(storage + at, held[None, :] & in_head[:, None], 0.0)
             scores = tl.dot(queries, decode(keys, queries.dtype), input_precision="ieee")
