@@ -13,7 +13,7 @@ from tests.engine.test_startup import edit, load
 from tests.formats.writers import NAMES
 from tests.models import true_logits
 
-pytestmark = pytest.mark.formats
+pytestmark = [pytest.mark.formats, pytest.mark.timeout(900)]  # The writers take minutes.
 PROMPTS = random_prompts(0, [70, 9])
 DOWN = "model.layers.1.mlp.down_proj"
 

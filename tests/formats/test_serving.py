@@ -9,7 +9,7 @@ from tests.engine.steps import random_prompts
 from tests.formats.conftest import written
 from tests.models import SMOL_135M, save_lora, true_logits
 
-pytestmark = pytest.mark.formats
+pytestmark = [pytest.mark.formats, pytest.mark.timeout(900)]  # The writers take minutes.
 (PROMPT,) = random_prompts(0, [50])
 
 
