@@ -4,6 +4,43 @@ import triton
 import triton.language as tl
 
 
+@triton.jit
+def tile_columns(tile, OUTPUTS: tl.constexpr, COLUMN_TILE: tl.constexpr, GATED: tl.constexpr):
+    """The matrix's outputs that a tile computes. If GATED, they alternate between gate and up."""
+    # Columns past the end repeat the last one, so that the weights' loads need no mask for them.
+    column = tl.minimum(tile * COLUMN_TILE + tl.arange(0, COLUMN_TILE), OUTPUTS - 1)
+    if GATED:
+        column = column // 2 + column % 2 * (OUTPUTS // 2)
+    return column
+
+
+@triton.jit
+def finish_tile(
+    out,
+    sums,
+    bias,
+    column,
+    row,
+    used,
+    tile,
+    OUTPUTS: tl.constexpr,
+    ADD: tl.constexpr,
+    GATED: tl.constexpr,
+):
+    """Applies the bias and the gate, and writes or adds the rows. `row` and `used` are [row, 1]."""
+    if bias is not None:
+        sums += tl.load(bias + column).to(tl.float32)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(sums, [sums.shape[0], sums.shape[1] // 2, 2]))
+        sums = gate * tl.sigmoid(gate) * up
+    WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    place = tile * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
+    out, mask = out + row * WIDTH + place, used & (place < WIDTH)
+    if ADD:
+        sums += tl.load(out, mask, 0)
+    tl.store(out, sums, mask)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def skinny_matmul(
     x,
@@ -25,10 +62,7 @@ def skinny_matmul(
     If GATED, a tile's columns alternate between gate and up, and the result is silu(gate) * up.
     """
     row, k = tl.arange(0, ROW_TILE)[:, None], tl.arange(0, INPUT_TILE)
-    # Columns past the end repeat the last one, so that the weights' loads need no mask for them.
-    column = tl.minimum(tl.program_id(0) * COLUMN_TILE + tl.arange(0, COLUMN_TILE), OUTPUTS - 1)
-    if GATED:
-        column = column // 2 + column % 2 * (OUTPUTS // 2)
+    column = tile_columns(tl.program_id(0), OUTPUTS, COLUMN_TILE, GATED)
     weight += column.to(tl.int64)[None, :] * INPUTS + k[:, None]
     x += row * INPUTS + k[None, :]
     sums = tl.zeros([ROW_TILE, COLUMN_TILE], tl.float32)
@@ -37,17 +71,7 @@ def skinny_matmul(
         values = tl.load(x + start, (row < rows) & inside[None, :], 0).to(DOT_TYPE)
         weights = tl.load(weight + start, inside[:, None], 0, eviction_policy="evict_first")
         sums = tl.dot(values, weights.to(DOT_TYPE), sums, input_precision="ieee")
-    if bias is not None:
-        sums += tl.load(bias + column).to(tl.float32)[None, :]
-    if GATED:
-        gate, up = tl.split(tl.reshape(sums, [ROW_TILE, COLUMN_TILE // 2, 2]))
-        sums = gate * tl.sigmoid(gate) * up
-    WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
-    place = tl.program_id(0) * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
-    mask = (row < rows) & (place < WIDTH)
-    if ADD:
-        sums += tl.load(out + row * WIDTH + place, mask, 0)
-    tl.store(out + row * WIDTH + place, sums, mask)
+    finish_tile(out, sums, bias, column, row, row < rows, tl.program_id(0), OUTPUTS, ADD, GATED)
 
 
 @triton.jit

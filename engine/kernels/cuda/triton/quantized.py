@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from engine.kernels.cuda.triton.codes import decode, decode_nibbles, encode, scale_for
-from engine.kernels.cuda.triton.matmul import find_group
+from engine.kernels.cuda.triton.matmul import find_group, finish_tile, tile_columns
 
 
 @triton.jit
@@ -128,15 +128,13 @@ def quantized_matmul(
         expert, before, tiles = find_group(starts, EXPERTS, EXPERT_TILE, ROW_TILE)
         if expert >= EXPERTS:
             return
-        tile = tl.program_id(0) - tl.sum(tl.where(before, tiles, 0))
-        place = tl.load(starts + expert) + tile * ROW_TILE + tl.arange(0, ROW_TILE)
+        row_tile = tl.program_id(0) - tl.sum(tl.where(before, tiles, 0))
+        place = tl.load(starts + expert) + row_tile * ROW_TILE + tl.arange(0, ROW_TILE)
         used = place < tl.load(starts + expert + 1)
         row = tl.load(sorted_rows + place, used, 0)
     row, k = row.to(tl.int64), tl.arange(0, STEP)[None, :]
-    # Columns past the end repeat the last one, so that the weights' loads need no mask for them.
-    column = tl.minimum(tl.program_id(1) * COLUMN_TILE + tl.arange(0, COLUMN_TILE), OUTPUTS - 1)
-    if GATED:
-        column = column // 2 + column % 2 * (OUTPUTS // 2)
+    tile = tl.program_id(1)
+    column = tile_columns(tile, OUTPUTS, COLUMN_TILE, GATED)
     column = (expert * OUTPUTS + column).to(tl.int64)
     source = row // REPEATS
     x += source[:, None] * INPUTS + k
@@ -159,18 +157,7 @@ def quantized_matmul(
             sums += tl.dot(values, codes.T).to(tl.float32) * x_factors[:, None] * factors[None, :]
     if x_scales is not None and row_scales is not None:
         sums *= tl.load(row_scales + column)[None, :]
-
-    if bias is not None:
-        sums += tl.load(bias + column).to(tl.float32)[None, :]
-    if GATED:
-        gate, up = tl.split(tl.reshape(sums, [ROW_TILE, COLUMN_TILE // 2, 2]))
-        sums = gate * tl.sigmoid(gate) * up
-    OUT_WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
-    target = tl.program_id(1) * sums.shape[1] + tl.arange(0, sums.shape[1])[None, :]
-    out, written = out + row[:, None] * OUT_WIDTH + target, used[:, None] & (target < OUT_WIDTH)
-    if ADD:
-        sums += tl.load(out, written, 0)
-    tl.store(out, sums, written)
+    finish_tile(out, sums, bias, column, row[:, None], used[:, None], tile, OUTPUTS, ADD, GATED)
 
 
 @triton.jit
