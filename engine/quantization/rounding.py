@@ -12,6 +12,8 @@ from engine.quantization.weight import Format, Weight, stack_rows
 
 GROUP_SIZE = 32
 FP8_MAX = 448
+# The CPU kernels sum in 16 bits, so the norms of weights and of activations share that range.
+INT8_NORM = 224
 CHUNK_ELEMENTS = 1 << 18  # The float32 copies of so many stay in the CPU's cache.
 # The codes that a group's largest weight is tried at. Past -8 it is clipped, to suit the others.
 INT4_PEAKS = (-7.0, -7.5, -8.0, -8.5)
@@ -37,8 +39,24 @@ def round_vectors(vectors: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return (scaled.round_() if dtype == torch.int8 else scaled).to(dtype), scales
 
 
+def half_norms(codes: Tensor) -> Tensor:
+    """For each group of 32 int8 codes, an integer above the L2 norms of both of its halves.
+
+    A half takes two codes of every four, as a 16-bit sum does in the CPU kernels.
+    """
+    squares = codes.float().square_().unflatten(-1, (8, 4)).sum(-2)
+    halves = torch.maximum(squares[..., 0] + squares[..., 1], squares[..., 2] + squares[..., 3])
+    return halves.add_(0.5).sqrt_().ceil_()  # The root is never near an integer.
+
+
 def _int8(rows: Tensor) -> Weight:
-    codes, scales = round_vectors(_grouped(rows), torch.int8)
+    """Rounds to the largest weight of each group, or more coarsely to stay within INT8_NORM."""
+    groups = _grouped(rows)
+    codes, scales = round_vectors(groups, torch.int8)
+    # Each rounding of the codes moves a norm by at most 2, and that of the scale by at most 1.
+    coarser = ((half_norms(codes) + 2) / (INT8_NORM - 3)).clamp_(min=1)
+    scales = (scales * coarser).bfloat16()
+    codes = (groups / scales.unsqueeze(-1)).round_().clamp_(-127, 127).to(torch.int8)
     codes = codes.flatten(1)[:, : rows.shape[1]]
     return Weight.of(Format.INT8, codes, scales, group_size=GROUP_SIZE)
 

@@ -39,6 +39,7 @@ class Quantized(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("codes", "scales", "zeros", "row_scales", "order")),
         *((name, c_int32) for name in ("format", "scale_dtype", "columns", "group_size")),
+        ("max_input_norm", c_float),
     )
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from engine.kernels.cpu import native
 from engine.kernels.interface import AnyWeight
+from engine.quantization.rounding import CHUNK_ELEMENTS, INT8_NORM, half_norms
 from engine.quantization.weight import Format, Weight
 
 CHUNK_BYTES = 1 << 20  # A quantised matrix is packed in pieces, so that no copy of it is made.
@@ -73,6 +74,7 @@ class Packer:
             scale_dtype=native.DTYPE_CODES[weight.scales.dtype],
             columns=weight.columns,
             group_size=weight.group_size,
+            max_input_norm=max_input_norm(weight),
         )
         return Matrix(
             panels=codes,
@@ -108,6 +110,19 @@ class Packer:
 
     def _keep(self, tensor: Tensor) -> Tensor:
         return self.empty(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
+
+
+def max_input_norm(weight: Weight) -> float:
+    """The largest norm of 16 inputs whose dot product with any of these int8 weights fits 16 bits.
+
+    Rounding the inputs adds at most 2 to it.
+    """
+    norm = float(INT8_NORM)
+    if weight.format is Format.INT8:
+        groups = weight.data.reshape(-1, native.MAX_BLOCK).view(torch.int8)
+        for some in groups.split(CHUNK_ELEMENTS // native.MAX_BLOCK):
+            norm = max(norm, float(half_norms(some).max()))
+    return 32767 / norm - 2.01
 
 
 def _prepared_bytes(weight: Weight) -> int:

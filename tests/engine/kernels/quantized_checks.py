@@ -9,11 +9,13 @@ from torch.nn import functional
 
 from engine.batch import Batch
 from engine.kernels.cpu.native import Kind, Op, Step
+from engine.kernels.cpu.packing import max_input_norm
 from engine.kernels.cpu.runner import CpuKernels, describe_step
 from engine.kernels.interface import AttentionSpec
 from engine.kernels.reference import ReferenceOps
 from engine.kv_cache.storage import QUANTIZED_DTYPES, KVShape, KVStorage
 from engine.plan import Chunk
+from engine.quantization.rounding import quantize, round_vectors
 from engine.quantization.weight import SCALE_DTYPES, Format, Weight
 
 CPU = torch.device("cpu")
@@ -42,6 +44,14 @@ def random_weight(source, format):
     return weight.slice_inputs(slice(start, inputs))
 
 
+def input_norms(blocks):
+    """The larger norm of a block's two halves, summed in the kernel's order to get its bits."""
+    x = functional.pad(blocks, (0, 32 - blocks.shape[-1])).unflatten(-1, (2, 2, 8))
+    fused = (x[..., 0, :].double().square() + x[..., 1, :].square()).float()
+    squares = fused.sum(-2).unflatten(-1, (2, 4)).sum(-2).unflatten(-1, (2, 2)).sum(-1)
+    return squares.amax(-1, keepdim=True).double().sqrt().float()
+
+
 def rounded_inputs(x, weight):
     """What the integer kernels multiply: int8, with a scale for each block of the stored order."""
     if weight.format is Format.FP8:
@@ -53,6 +63,7 @@ def rounded_inputs(x, weight):
     if weight.format is Format.INT8:
         pairs = blocks[..., ::2] + blocks[..., 1::2]
         peaks = peaks.maximum(pairs.abs().amax(-1, keepdim=True))
+        peaks = peaks.maximum(input_norms(blocks) * (127 / torch.tensor(max_input_norm(weight))))
     padded[:, order] = ((blocks * (torch.tensor(127.0) / peaks)).round() * peaks / 127).flatten(1)
     return padded[:, : weight.inputs]
 
@@ -104,6 +115,25 @@ def never_saturates(library):
         matrix = CpuKernels(library, torch.float32, threads=2).matrix(weight)
         expected = rounded_inputs(x, weight) @ weight.dequantize().T
         assert torch.allclose(multiply(library, matrix, x), expected, rtol=1e-5, atol=1e-3)
+
+
+def never_wraps(library):
+    """Inputs that are parallel to the weights have the largest dot product for their norm."""
+    torch.manual_seed(0)
+    signs = torch.randn(64, 32).sign()
+    for rows in (torch.randn(64, 32), signs, signs * (torch.rand(64, 32) < 0.3)):
+        plain = round_vectors(rows, torch.int8)[0]
+        for weight in (
+            quantize(rows, Format.INT8),
+            Weight.of(Format.INT8, plain, torch.ones(64, 1).half()),
+            Weight.of(Format.INT8, plain.where(plain > 0, -128), torch.ones(64, 1).half()),
+            Weight.of(Format.FP4, (rows < 0).byte() * 8 + 7, torch.ones(64, 1).half()),
+        ):
+            values = weight.dequantize()
+            x = torch.cat([values, -values])
+            matrix = CpuKernels(library, torch.float32, threads=2).matrix(weight)
+            expected = rounded_inputs(x, weight).double() @ values.double().T
+            assert (multiply(library, matrix, x) - expected).abs().max() < 1e-5 * expected.max()
 
 
 def stores_and_attends_like_the_reference(library, kv_cache_dtype):

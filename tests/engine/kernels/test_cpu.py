@@ -55,8 +55,9 @@ def test_any_quantised_matrix_multiplies_like_its_dequantised_values(library, fo
     quantized_checks.multiplies_any_weight(library, format)
 
 
-def test_no_sum_of_integers_saturates(library):
+def test_no_sum_of_integers_saturates_or_wraps_around(library):
     quantized_checks.never_saturates(library)
+    quantized_checks.never_wraps(library)
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["int8", "fp8"])

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.quantization.rounding import quantize
+from engine.quantization.rounding import INT8_NORM, half_norms, quantize
 from engine.quantization.weight import Format, Weight, stack_rows
 from tests.engine.kernels.quantized_checks import random_weight
 
@@ -49,6 +49,15 @@ def test_rounding_stays_close_at_any_magnitude_and_keeps_zeros(format, error):
     assert ((rounded - matrix).double().norm(dim=1) / matrix.double().norm(dim=1)).mean() < error
     assert not rounded[:, :32].any()
     assert not quantize(torch.zeros(2, 40), format).dequantize().any()
+
+
+def test_int8_rounding_limits_every_norm_so_that_all_ranks_round_their_inputs_alike():
+    torch.manual_seed(0)
+    matrix = torch.cat([torch.randn(999, 320), torch.rand(999, 320), torch.ones(1, 320)])
+    codes = quantize(matrix, Format.INT8).data.view(torch.int8).view(-1, 32)
+    norms = codes.double().view(-1, 8, 2, 2).norm(dim=(1, 3)).amax(-1)
+    assert torch.equal(half_norms(codes).double(), norms.floor() + 1)
+    assert 0.98 * INT8_NORM < norms.max() < INT8_NORM
 
 
 @pytest.mark.parametrize("format", ROUNDED)

@@ -9,59 +9,74 @@
 /* Added to a float32 of this value as an integer, a sum below 2^22 needs no conversion. */
 #define MAGIC 12582912.0f
 #define MAGIC_BITS 0x4b400000
-#define INTEGER_ROWS (LANES == 16 ? 8 : 4) /* the most rows in a tile */
 
 typedef struct {
     int8_t codes[MAX_BLOCK];
-    int32_t start; /* of a dot product: MAGIC_BITS, less what the weights' offset will add */
+    uint32_t start; /* of a dot product, less what the weights' offset will add; see `sums_wrap` */
     float scale, minus_total; /* the second is what a zero point multiplies */
 } block_t;
 
 /* Rows are shared evenly between tiles, because a tile of few rows leaves the multipliers idle. */
-static int tile_height(const quantized_t *m, int rows) {
-    return CEIL_DIV(rows, CEIL_DIV(rows, m->format == WEIGHT_FP8 ? TILE_ROWS : INTEGER_ROWS));
-}
+static int tile_height(int rows) { return CEIL_DIV(rows, CEIL_DIV(rows, TILE_ROWS)); }
 
 INLINE int block_size(const quantized_t *m) { return m->group_size % MAX_BLOCK ? MAX_BLOCK / 2 : MAX_BLOCK; }
 
 #define MAGNITUDE(x) _mm256_andnot_ps(_mm256_set1_ps(-0.0f), x)
 
-INLINE void round_block(block_t *out, const float *in, int size, int format) {
-    __m256 x[4], peak = _mm256_set1_ps(1e-30f);
-    UNROLLED for (int i = 0; i < 4; i++) {
-        x[i] = 8 * i < size ? _mm256_loadu_ps(in + 8 * i) : _mm256_setzero_ps();
-        peak = _mm256_max_ps(peak, MAGNITUDE(x[i]));
-        /* vpmaddubsw adds two products in 16 bits. With 8-bit weights, those fit if the sum of the two
-         * inputs is within an int8's range too. VNNI rounds the same way, to give the same results. */
-        if (format == WEIGHT_INT8) peak = _mm256_max_ps(peak, MAGNITUDE(x[i] + _mm256_permute_ps(x[i], 0xb1)));
+/* The magnitude that is rounded to 127, in every lane.
+ *
+ * For int8 weights it may be above the block's peak, so that two sums fit 16 bits (see bytes.h). VNNI
+ * needs neither limit, but rounds the same way, to give the same results.
+ * - vpmaddubsw adds two products, and saturates. They fit if the two inputs' sum is within 127 too.
+ * - A half lane's dot product is at most its inputs' norm times its weights' norm (Cauchy-Schwarz). */
+INLINE __m256 block_range(const __m256 *x, int format, float norm_factor) {
+    __m256 peak = _mm256_set1_ps(1e-30f);
+    UNROLLED for (int i = 0; i < 4; i++) peak = _mm256_max_ps(peak, MAGNITUDE(x[i]));
+    if (format == WEIGHT_INT8) {
+        peak = _mm256_max_ps(peak, MAGNITUDE(_mm256_hadd_ps(x[0], x[1])));
+        peak = _mm256_max_ps(peak, MAGNITUDE(_mm256_hadd_ps(x[2], x[3])));
+        __m256 squares = _mm256_fmadd_ps(x[0], x[0], x[1] * x[1]) + _mm256_fmadd_ps(x[2], x[2], x[3] * x[3]);
+        __m128 halves = _mm256_castps256_ps128(squares) + _mm256_extractf128_ps(squares, 1);
+        halves = _mm_sqrt_ps(halves + _mm_permute_ps(halves, 0xb1)) * norm_factor;
+        peak = _mm256_max_ps(peak, _mm256_zextps128_ps256(halves));
     }
     peak = _mm256_max_ps(peak, _mm256_permute2f128_ps(peak, peak, 1));
     peak = _mm256_max_ps(peak, _mm256_permute_ps(peak, 0x4e));
-    peak = _mm256_max_ps(peak, _mm256_permute_ps(peak, 0xb1));
-    const __m256 inverse = 127.0f / peak;
+    return _mm256_max_ps(peak, _mm256_permute_ps(peak, 0xb1));
+}
+
+INLINE void round_block(block_t *out, const float *in, int size, int format, float norm_factor) {
+    __m256 x[4];
+    UNROLLED for (int i = 0; i < 4; i++) x[i] = 8 * i < size ? _mm256_loadu_ps(in + 8 * i) : _mm256_setzero_ps();
+    const __m256 range = block_range(x, format, norm_factor), inverse = 127.0f / range;
 #define ROUNDED(i) _mm256_cvtps_epi32(x[i] * inverse)
-    __m256i codes = _mm256_packs_epi16(_mm256_packs_epi32(ROUNDED(0), ROUNDED(1)),
-                                       _mm256_packs_epi32(ROUNDED(2), ROUNDED(3)));
-    codes = _mm256_permutevar8x32_epi32(codes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
-    _mm256_storeu_si256((__m256i *)out->codes, codes);
-    const __m256i parts = _mm256_sad_epu8(codes ^ _mm256_set1_epi8(-128), _mm256_setzero_si256());
-    const __m128i halves = _mm256_castsi256_si128(parts) + _mm256_extracti128_si256(parts, 1);
-    const int total = halves[0] + halves[1] - 128 * MAX_BLOCK;
-    out->start = MAGIC_BITS - weight_offset(format) * total;
-    out->scale = peak[0] * (format == WEIGHT_FP4 ? 0.5f / 127 : 1.0f / 127);
-    out->minus_total = -total * out->scale;
+    const __m256i first = _mm256_packs_epi32(ROUNDED(0), ROUNDED(1));
+    const __m256i second = _mm256_packs_epi32(ROUNDED(2), ROUNDED(3));
+    const __m256i order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
+    _mm256_storeu_si256((__m256i *)out->codes, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(first, second), order));
+
+    const __m256i eights = _mm256_madd_epi16(_mm256_add_epi16(first, second), _mm256_set1_epi16(1));
+    __m128i halves = _mm_add_epi32(_mm256_castsi256_si128(eights), _mm256_extracti128_si256(eights, 1));
+    halves = _mm_add_epi32(halves, _mm_unpackhi_epi64(halves, halves));
+    const int low = _mm_cvtsi128_si32(halves), high = _mm_extract_epi32(halves, 1), offset = weight_offset(format);
+    out->start = sums_wrap(format) ? (uint16_t)(-offset * low) | (uint32_t)(-offset * high) << 16
+                                   : MAGIC_BITS - offset * (low + high);
+    out->scale = range[0] * (format == WEIGHT_FP4 ? 0.5f / 127 : 1.0f / 127);
+    out->minus_total = -(low + high) * out->scale;
 }
 
 /* The blocks of a tile lie together, as [block][row]. */
 static void prepare_row(const op_t *op, int row, int rows) {
     const quantized_t *m = op->weight;
-    const int size = block_size(m), height = tile_height(m, rows), first = row / height * height;
+    const int size = block_size(m), height = tile_height(rows), first = row / height * height;
     const int columns = m->columns, format = m->format, stride = MIN(height, rows - first);
+    const float norm_factor = 127 / m->max_input_norm;
     const float *in = op->in + (size_t)row * op->in_width;
     block_t *block = (block_t *)op->prepared + (size_t)first * (columns / size) + row - first;
     for (int k = 0; k < columns; k += size, block += stride) {
         float gathered[MAX_BLOCK];
         const float *values = in + k;
+        __builtin_prefetch(values + 256), __builtin_prefetch(values + 272);
         if (m->order || k + size > op->in_width) {
             for (int i = 0; i < size; i++) {
                 int input = m->order ? m->order[k + i] : k + i;
@@ -70,7 +85,9 @@ static void prepare_row(const op_t *op, int row, int rows) {
             values = gathered;
         }
         if (format == WEIGHT_FP8) memcpy((float *)op->prepared + (size_t)row * columns + k, values, 4 * size);
-        else if (size == MAX_BLOCK) round_block(block, values, MAX_BLOCK, format);
-        else round_block(block, values, MAX_BLOCK / 2, format);
+        else if (size < MAX_BLOCK) round_block(block, values, MAX_BLOCK / 2, format, norm_factor);
+        else if (format == WEIGHT_INT8) round_block(block, values, MAX_BLOCK, WEIGHT_INT8, norm_factor);
+        else if (format == WEIGHT_INT4) round_block(block, values, MAX_BLOCK, WEIGHT_INT4, norm_factor);
+        else round_block(block, values, MAX_BLOCK, WEIGHT_FP4, norm_factor);
     }
 }

@@ -233,11 +233,20 @@ static void attend_rows(const step_t *s, const op_t *op, const int32_t *table, i
     const int position = s->positions[row], keys = position + tokens;
     const state_t t = carve_state(s, tokens * group, op->count, scratch);
     const float scale = LOG2_E / sqrtf(head_dim);
-    for (int r = 0; r < t.count; r++) {
-        const float *query = op->in + (size_t)(row + r / group) * op->in_width + (kv_head * group + r % group) * head_dim;
-        float *place = t.queries + r / TILE_ROWS * TILE_ROWS * head_dim + r % TILE_ROWS;
-        for (int d = 0; d < head_dim; d++) place[d * TILE_ROWS] = query[d] * scale;
-        t.peaks[r] = -1e30f; /* finite, because a sliding window may mask the whole first tile */
+    const int span = group * head_dim; /* of a token's queries, and of its outputs */
+    const float *in = op->in + (size_t)row * op->in_width + kv_head * span;
+    float *out = op->out + (size_t)row * op->out_width + kv_head * span;
+    for (int token = 0, r = 0; token < tokens; token++, in += op->in_width) {
+        for (int i = 0; i < span; i += 16) {
+            __builtin_prefetch(in + 4 * op->in_width + i);
+            __builtin_prefetch(out + (size_t)token * op->out_width + i, 0, 2);
+        }
+        for (int head = 0; head < group; head++, r++) {
+            float *place = t.queries + r / TILE_ROWS * TILE_ROWS * head_dim + r % TILE_ROWS;
+#pragma GCC unroll 8
+            for (ptrdiff_t d = 0; d < head_dim; d++) place[d * TILE_ROWS] = in[head * head_dim + d] * scale;
+            t.peaks[r] = -1e30f; /* finite, because a sliding window may mask the whole first tile */
+        }
     }
     memset(t.outputs, 0, sizeof(float) * t.count * t.width);
     memset(t.totals, 0, sizeof(float) * t.count * LANES);
@@ -259,11 +268,12 @@ static void attend_rows(const step_t *s, const op_t *op, const int32_t *table, i
         }
     }
 
-    for (int r = 0; r < t.count; r++) {
-        float *out = op->out + (size_t)(row + r / group) * op->out_width + (kv_head * group + r % group) * head_dim;
-        float inverse = 1 / sum_lanes(((vec *)t.totals)[r]);
-        for (int d = 0; d < head_dim; d++) out[d] = t.outputs[r * t.width + d] * inverse;
-    }
+    for (int token = 0, r = 0; token < tokens; token++, out += op->out_width)
+        for (int head = 0; head < group; head++, r++) {
+            const float inverse = 1 / sum_lanes(((vec *)t.totals)[r]), *sums = t.outputs + (size_t)r * t.width;
+            float *restrict place = out + head * head_dim;
+            for (ptrdiff_t d = 0; d < head_dim; d++) place[d] = sums[d] * inverse;
+        }
 }
 
 static int sequence_items(const step_t *s, int sequence) {

@@ -3,7 +3,7 @@
 #pragma once
 #include "simd.h"
 
-typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
+typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
 
 #if LANES == 16
 #define NATIVE(x) ((__m512i)(x))
@@ -37,20 +37,21 @@ INLINE bits load_codes(const char *p, int second, int format) {
     return look_up(_mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0), codes);
 }
 
-/* Without VNNI, a block's sums of 4-bit weights stay in 16 bits, where they just fit. */
-INLINE int sums_in_shorts(int format) { return !VNNI && format == WEIGHT_INT4; }
+/* Without VNNI a block is summed in 16 bits, each half of a lane taking two inputs of every four.
+ * Raised 4-bit integers just fit. With the other formats a sum may wrap around on its way. It starts
+ * at minus what the offset will add, so it ends at its true value, which fits. */
+INLINE int sums_wrap(int format) { return !VNNI && format != WEIGHT_INT4; }
 
 /* Keeps a sum in its register. Otherwise GCC reorders the integer additions, and spills every sum. */
 #ifndef PIN
 #define PIN(sum) __asm__("" : "+v"(sum))
 #endif
 
-INLINE bits add_dot(bits sums, bits weights, bits inputs, int format) {
+INLINE bits add_dot(bits sums, bits weights, bits inputs) {
 #if VNNI
     return (bits)_mm512_dpbusd_epi32(NATIVE(sums), NATIVE(weights), NATIVE(inputs));
 #else
-    if (sums_in_shorts(format)) sums = (bits)((shorts)sums + multiply_pairs(weights, inputs));
-    else sums += add_pairs(multiply_pairs(weights, inputs));
+    sums = (bits)((shorts)sums + multiply_pairs(weights, inputs));
     PIN(sums);
     return sums;
 #endif

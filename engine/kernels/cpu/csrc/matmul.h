@@ -12,15 +12,14 @@
 #define ROW_BLOCK_BYTES 196608   /* the input rows of an item stay in the L2 cache */
 
 /* Writes, or adds, one vector of outputs. The last one of a row may be partial. */
-INLINE void put_columns(const op_t *op, float *row, int column, vec value) {
-    int add = op->kind == LINEAR_ADD;
-    if (column + LANES <= op->out_width) {
-        if (add) value += AT(row + column);
-        AT(row + column) = value;
+INLINE void put_columns(float *row, int column, int width, vec value, int add) {
+    if (__builtin_expect(column + LANES <= width, 1)) {
+        AT(row + column) = add ? value + AT(row + column) : value;
         return;
     }
-    for (int i = 0; column + i < op->out_width; i++)
-        row[column + i] = add ? value[i] + row[column + i] : value[i];
+    float values[LANES];
+    AT(values) = value;
+    for (int i = 0; column + i < width; i++) row[column + i] = add ? values[i] + row[column + i] : values[i];
 }
 
 INLINE vec silu(vec x) {
@@ -28,23 +27,39 @@ INLINE vec silu(vec x) {
     return x * choose((bits)(x < 0.0f), e, splat(1)) / (e + 1.0f);
 }
 
-static void finish_tile(const op_t *op, const vec *sums, int row, int rows, int panel, int panels) {
-    for (int r = 0; r < rows; r++) {
-        float *out = op->out + (size_t)(row + r) * op->out_width;
+/* Otherwise each of a tile's stores would wait for its cache line in turn. */
+static void prefetch_outputs(const op_t *op, int row, int rows, int panel, int panels) {
+    const int columns = op->kind == GATED ? LANES : 2 * LANES;
+    const float *out = op->out + (size_t)row * op->out_width + panel * columns;
+    for (int r = 0; r < rows; r++, out += op->out_width)
+        for (int column = 0; column < panels * columns; column += 16) __builtin_prefetch(out + column, 0, 2);
+}
+
+INLINE void finish_rows(const op_t *op, const vec *sums, int row, int rows, int panel, int panels, int kind) {
+    const int width = op->out_width;
+    const float *bias = op->bias;
+    float *out = op->out + (size_t)row * width;
+    for (int r = 0; r < rows; r++, out += width)
         for (int p = panel; p < panel + panels; p++) {
             vec first = *sums++, second = *sums++;
-            if (op->bias) {
-                first += AT(op->bias + 2 * p * LANES);
-                second += AT(op->bias + (2 * p + 1) * LANES);
+            if (bias) {
+                first += AT(bias + 2 * p * LANES);
+                second += AT(bias + (2 * p + 1) * LANES);
             }
-            if (op->kind == GATED) {
-                put_columns(op, out, p * LANES, silu(first) * second);
+            if (kind == GATED) {
+                put_columns(out, p * LANES, width, silu(first) * second, 0);
             } else {
-                put_columns(op, out, 2 * p * LANES, first);
-                put_columns(op, out, (2 * p + 1) * LANES, second);
+                put_columns(out, 2 * p * LANES, width, first, kind == LINEAR_ADD);
+                put_columns(out, (2 * p + 1) * LANES, width, second, kind == LINEAR_ADD);
             }
         }
-    }
+}
+
+static __attribute__((noinline)) void finish_tile(const op_t *op, const vec *sums, int row, int rows, int panel,
+                                                  int panels) {
+    if (op->kind == GATED) finish_rows(op, sums, row, rows, panel, panels, GATED);
+    else if (op->kind == LINEAR) finish_rows(op, sums, row, rows, panel, panels, LINEAR);
+    else finish_rows(op, sums, row, rows, panel, panels, LINEAR_ADD);
 }
 
 /* `ahead` is memory to prefetch for each panel, advancing by `ahead_step` bytes for each input. */
@@ -55,6 +70,7 @@ INLINE void multiply_tile(const op_t *op, int row, int rows, int panel, int pane
     const char *weight = (const char *)op->weight + panel * stride;
     const int vectors = 2 * panels;
     vec sums[TILE_ROWS][2 * ITEM_PANELS], result[SUM_REGISTERS];
+    prefetch_outputs(op, row, rows, panel, panels);
     EACH_SUM(rows, vectors) sums[r][v] = splat(0);
     for (size_t k = 0; k < depth; k++, weight += step, ahead += ahead_step) {
         UNROLLED for (int p = 0; p < panels; p++) __builtin_prefetch(ahead + p * stride, 0, 2);
@@ -85,11 +101,11 @@ INLINE void multiply_block(const op_t *op, int row, int rows, int panel, int dty
     /* Bound by arithmetic: each pass over these panels prefetches a part of the next ones. Rows are
      * shared evenly between the passes, because a tile of few rows leaves the multipliers idle. */
     const int panels = panels_for(TILE_ROWS), passes = CEIL_DIV(rows, TILE_ROWS);
-    const size_t ahead_step = CEIL_DIV(step, passes);
+    const size_t ahead_step = CEIL_DIV(step, passes), share = CEIL_DIV(stride, passes);
     for (int p = panel; p < panel + ITEM_PANELS; p += panels)
         for (int pass = 0, first = 0; pass < passes; pass++) {
             int count = CEIL_DIV(rows - first, passes - pass);
-            const char *ahead = weight + (p + panels) * stride + stride * pass / passes;
+            const char *ahead = weight + (p + panels) * stride + share * pass;
 #define PASS(n) multiply_tile(op, row + first, n, p, panels, dtype, ahead, ahead_step)
             WITH_ROWS(count, PASS)
             first += count;

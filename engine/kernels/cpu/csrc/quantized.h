@@ -11,7 +11,7 @@
 #include "activations.h"
 #include "matmul.h"
 
-#define MAX_TILE_ROWS 8
+#define FEW_ROWS 3 /* so few are bound by memory, and prefetch a line for each line that they read */
 
 INLINE size_t input_bytes(int format) { /* of one input, in one panel */
     return format == WEIGHT_INT4 || format == WEIGHT_FP4 ? LANES : 2 * LANES;
@@ -19,59 +19,88 @@ INLINE size_t input_bytes(int format) { /* of one input, in one panel */
 
 INLINE size_t panel_scales(const quantized_t *m) { return CEIL_DIV(m->columns, m->group_size) * 2 * LANES; }
 
+/* Also prefetches those of the next panels. */
 INLINE void load_scales(vec *out, const quantized_t *m, size_t first, size_t stride, int vectors) {
-#define SCALES(type)                                                                   \
-    UNROLLED for (int v = 0; v < vectors; v++)                                         \
-        out[v] = load((const char *)m->scales + (first + v / 2 * stride + v % 2 * LANES) * size_of(type), type)
-    if (m->scale_dtype == BFLOAT16) SCALES(BFLOAT16);
-    else if (m->scale_dtype == FLOAT16) SCALES(FLOAT16);
-    else if (m->scale_dtype == FLOAT32) SCALES(FLOAT32);
-    else SCALES(FLOAT8);
+#define SCALES(type)                                                                         \
+    UNROLLED for (int v = 0; v < vectors; v++) {                                             \
+        const char *panel = (const char *)m->scales + (first + v / 2 * stride) * size_of(type); \
+        out[v] = load(panel + v % 2 * LANES * size_of(type), type);                          \
+        if (v % 2) __builtin_prefetch(panel + vectors / 2 * stride * size_of(type), 0, 2);   \
+    }
+    if (__builtin_expect(m->scale_dtype == BFLOAT16, 1)) SCALES(BFLOAT16)
+    else if (m->scale_dtype == FLOAT16) SCALES(FLOAT16)
+    else if (m->scale_dtype == FLOAT32) SCALES(FLOAT32)
+    else SCALES(FLOAT8)
 }
 
-/* Where a tile lies, and what it prefetches: from `ahead` on, `ahead_step` bytes for every 4 inputs. */
+/* Where a tile lies, and what it prefetches: from `ahead` on, `ahead_step` bytes for every 32 inputs. */
 typedef struct {
     int row, panel;
     const char *ahead;
     size_t ahead_step;
 } tile_t;
 
+typedef bits dots_t[TILE_ROWS][2 * ITEM_PANELS];
+
+/* One block's dot products, each as a float32 that is MAGIC too high. */
+INLINE void dot_block(dots_t dots, const block_t *block, const char *const *weights, size_t next_panels,
+                      int rows, int panels, int format, int size) {
+    const int vectors = 2 * panels, step = 4 * input_bytes(format);
+    EACH_SUM(rows, vectors) dots[r][v] = VNNI || sums_wrap(format) ? splat_bits(block[r].start) : (bits){0};
+    UNROLLED for (int i = 0; i < size / 4; i++) {
+        if (rows <= FEW_ROWS)
+            UNROLLED for (int p = 0; p < panels; p++)
+                UNROLLED for (int line = CEIL_DIV(i * step, 64); line < CEIL_DIV((i + 1) * step, 64); line++)
+                    __builtin_prefetch(weights[p] + next_panels + 64 * line, 0, 2);
+#define CODES(v) load_codes(weights[v / 2] + i * step, v % 2, format)
+#define INPUTS(r) splat_bits(((const any_int32 *)block[r].codes)[i])
+#define DOT(r, v, x, w) dots[r][v] = add_dot(dots[r][v], w, x)
+        EACH_PRODUCT(bits, rows, INPUTS, vectors, CODES, DOT)
+    }
+    if (!VNNI) EACH_SUM(rows, vectors) {
+        dots[r][v] = add_pairs(dots[r][v]) + splat_bits(sums_wrap(format) ? MAGIC_BITS : block[r].start);
+        PIN(dots[r][v]);
+    }
+}
+
+INLINE void add_block(vec *sums, dots_t dots, const block_t *block, const vec *scales, int rows, int vectors) {
+    UNROLLED for (int v = 0; v < vectors; v++)
+        UNROLLED for (int r = 0; r < rows; r++) {
+            dots[r][v] = (bits)fmadd((vec)dots[r][v], scales[v], scales[v] * -MAGIC);
+            PIN(dots[r][v]);
+        }
+    UNROLLED for (int r = 0; r < rows; r++) {
+        vec scale = splat(block[r].scale);
+        PIN(scale);
+        UNROLLED for (int v = 0; v < vectors; v++)
+            sums[r * vectors + v] = fmadd((vec)dots[r][v], scale, sums[r * vectors + v]);
+    }
+}
+
 INLINE void integer_tile(const quantized_t *m, const void *prepared, tile_t at, vec *sums, int rows,
                          int panels, int format, int size) {
     const int vectors = 2 * panels, blocks = m->columns / size;
-    const size_t step = 4 * input_bytes(format), stride = m->columns * input_bytes(format);
-    const size_t scale_stride = panel_scales(m);
-    const block_t *block = (const block_t *)prepared + (size_t)at.row * blocks;
-    const char *weight = m->codes + at.panel * stride;
+    const size_t stride = m->columns * input_bytes(format), scale_stride = panel_scales(m);
+    const size_t ahead_step = at.ahead_step * size / MAX_BLOCK;
+    const block_t *block = (const block_t *)prepared + (size_t)at.row * blocks, *end = block + rows * blocks;
+    const char *weights[ITEM_PANELS];
+    UNROLLED for (int p = 0; p < panels; p++) weights[p] = m->codes + (at.panel + p) * stride;
     size_t scale = at.panel * scale_stride;
     EACH_SUM(rows, vectors) sums[r * vectors + v] = splat(0);
-    for (int b = 0, left = m->group_size; b < blocks; b++, block += rows) {
-        bits dots[MAX_TILE_ROWS][2 * ITEM_PANELS];
-        EACH_SUM(rows, vectors) dots[r][v] = sums_in_shorts(format) ? (bits){0} : splat_bits(block[r].start);
-        const char *inputs = (const char *)block->codes;
-        UNROLLED for (int i = 0; i < size; i += 4, inputs += 4, weight += step, at.ahead += at.ahead_step) {
-            UNROLLED for (int p = 0; p < panels; p++)
-                for (size_t line = 0; line < step; line += 64) __builtin_prefetch(at.ahead + p * stride + line, 0, 2);
-#define CODES(v) load_codes(weight + v / 2 * stride, v % 2, format)
-#define INPUTS(r) splat_bits(*(const any_int32 *)(inputs + r * sizeof *block))
-#define DOT(r, v, x, w) dots[r][v] = add_dot(dots[r][v], w, x, format)
-            EACH_PRODUCT(bits, rows, INPUTS, vectors, CODES, DOT)
-        }
-
+    for (int left = m->group_size; block < end; block += rows, at.ahead += ahead_step) {
+        for (size_t line = 0; rows > FEW_ROWS && line < ahead_step; line += 64)
+            UNROLLED for (int p = 0; p < panels; p++) __builtin_prefetch(at.ahead + p * stride + line, 0, 2);
+        dots_t dots;
         vec scales[2 * ITEM_PANELS];
+        dot_block(dots, block, weights, panels * stride, rows, panels, format, size);
         load_scales(scales, m, scale, scale_stride, vectors);
-        UNROLLED for (int p = 0; p < panels; p++)
-            __builtin_prefetch((const char *)m->scales + (scale + (panels + p) * scale_stride) * size_of(m->scale_dtype), 0, 2);
-        EACH_SUM(rows, vectors) {
-            bits dot = sums_in_shorts(format) ? add_pairs(dots[r][v]) + splat_bits(block[r].start) : dots[r][v];
-            vec scaled = fmadd((vec)dot, scales[v], scales[v] * -MAGIC);
-            sums[r * vectors + v] = fmadd(scaled, splat(block[r].scale), sums[r * vectors + v]);
-        }
-        for (int v = 0; m->zeros && v < vectors; v++) {
+        add_block(sums, dots, block, scales, rows, vectors);
+        for (int v = 0; __builtin_expect(m->zeros != NULL, 0) && v < vectors; v++) {
             vec zeros = load(m->zeros + scale + v / 2 * scale_stride + v % 2 * LANES, INT8) * scales[v];
             for (int r = 0; r < rows; r++)
                 sums[r * vectors + v] = fmadd(zeros, splat(block[r].minus_total), sums[r * vectors + v]);
         }
+        UNROLLED for (int p = 0; p < panels; p++) weights[p] += size * input_bytes(format);
         if (!(left -= size)) left = m->group_size, scale += 2 * LANES;
     }
 }
@@ -87,7 +116,7 @@ INLINE void fp8_tile(const quantized_t *m, const void *prepared, tile_t at, vec 
         EACH_SUM(rows, vectors) dots[r][v] = splat(0);
         for (size_t end = MIN(depth, k + m->group_size); k < end; k++, weight += 2 * LANES) {
             UNROLLED for (int p = 0; p < panels; p++)
-                __builtin_prefetch(at.ahead + p * stride + k * at.ahead_step / 4, 0, 2);
+                __builtin_prefetch(at.ahead + p * stride + k * at.ahead_step / MAX_BLOCK, 0, 2);
 #define FP8_WEIGHTS(v) load(weight + v / 2 * stride + v % 2 * LANES, FLOAT8)
             MULTIPLY_ADD(dots, rows, in + k, depth, vectors, FP8_WEIGHTS)
         }
@@ -96,18 +125,13 @@ INLINE void fp8_tile(const quantized_t *m, const void *prepared, tile_t at, vec 
     }
 }
 
-/* The panels of a tile. Few rows take several, which keeps more reads from memory in flight. */
-INLINE int tile_panels(int rows) { return rows == 1 ? 4 : rows <= SUM_REGISTERS / 6 ? 2 : 1; }
-
 /* One function for each format and block size, which keeps the compiler's time down. */
-#define INTEGER_TILE(n) if (n <= INTEGER_ROWS) integer_tile(m, prepared, at, sums, n, tile_panels(n), format, size)
+#define INTEGER_TILE(n) integer_tile(m, prepared, at, sums, n, panels_for(n), format, size)
 #define DEFINE_TILES(name, FORMAT, SIZE)                                                              \
     static __attribute__((noinline)) void name(const quantized_t *m, const void *prepared, tile_t at, \
-                                               vec *restrict sums, int rows) {                        \
+                                               vec *sums, int rows) {                                 \
         const int format = FORMAT, size = SIZE;                                                       \
-        if (rows == 8) { INTEGER_TILE(8); }                                                           \
-        else if (rows == 7) { INTEGER_TILE(7); }                                                      \
-        else WITH_ROWS(rows, INTEGER_TILE)                                                            \
+        WITH_ROWS(rows, INTEGER_TILE)                                                                 \
     }
 DEFINE_TILES(int8_by_32, WEIGHT_INT8, 32)
 DEFINE_TILES(int8_by_16, WEIGHT_INT8, 16)
@@ -119,7 +143,7 @@ DEFINE_TILES(fp4_by_16, WEIGHT_FP4, 16)
 static __attribute__((noinline)) void sum_tile(const quantized_t *m, const void *prepared, tile_t at,
                                                vec *restrict sums, int rows) {
     const int whole = block_size(m) == MAX_BLOCK;
-#define FP8_TILE(n) fp8_tile(m, prepared, at, sums, n, tile_panels(n))
+#define FP8_TILE(n) fp8_tile(m, prepared, at, sums, n, panels_for(n))
     if (m->format == WEIGHT_INT8) (whole ? int8_by_32 : int8_by_16)(m, prepared, at, sums, rows);
     else if (m->format == WEIGHT_INT4) (whole ? int4_by_32 : int4_by_16)(m, prepared, at, sums, rows);
     else if (m->format == WEIGHT_FP4) (whole ? fp4_by_32 : fp4_by_16)(m, prepared, at, sums, rows);
@@ -128,7 +152,7 @@ static __attribute__((noinline)) void sum_tile(const quantized_t *m, const void 
 
 /* The rows of one item: whole tiles that stay in the L2 cache, and about as many in every item. */
 static int prepared_rows(const op_t *op, int rows) {
-    const int height = tile_height(op->weight, rows), tiles = CEIL_DIV(rows, height);
+    const int height = tile_height(rows), tiles = CEIL_DIV(rows, height);
     const int max_tiles = MAX(8, ROW_BLOCK_BYTES / (height * op->prepared_bytes));
     return CEIL_DIV(tiles, CEIL_DIV(tiles, max_tiles)) * height;
 }
@@ -140,19 +164,22 @@ static int quantized_items(const op_t *op, int rows) {
 /* Each pass over some panels prefetches its share of the next ones. */
 static void quantized_item(const op_t *op, int rows, int item, int lora_dtype) {
     const quantized_t *m = op->weight;
-    const int height = tile_height(m, rows), panels = tile_panels(height), item_rows = prepared_rows(op, rows);
+    const int height = tile_height(rows), panels = panels_for(height), item_rows = prepared_rows(op, rows);
     const int first_row = item / column_items(op) * item_rows, end = MIN(rows, first_row + item_rows);
     const int first_panel = item % column_items(op) * ITEM_PANELS, passes = CEIL_DIV(end - first_row, height);
-    const size_t step = 4 * input_bytes(m->format), stride = m->columns * input_bytes(m->format);
+    const size_t stride = m->columns * input_bytes(m->format), share = CEIL_DIV(stride, passes);
+    const size_t ahead_step = CEIL_DIV(MAX_BLOCK * input_bytes(m->format), passes);
     vec sums[SUM_REGISTERS];
     for (int panel = first_panel; panel < first_panel + ITEM_PANELS; panel += panels)
         for (int pass = 0, row = first_row; row < end; pass++, row += height) {
-            const int count = MIN(height, end - row), width = tile_panels(count);
-            if (panel % width) continue; /* a short last tile is wider, and has done these already */
-            const char *ahead = m->codes + (panel + panels) * stride + stride * pass / passes;
-            sum_tile(m, op->prepared, (tile_t){row, panel, ahead, CEIL_DIV(step, passes)}, sums, count);
+            const int count = MIN(height, end - row), width = panels_for(count);
+            if (panel & (width - 1)) continue; /* a short last tile is wider, and has done these already */
+            const char *ahead = m->codes + (panel + panels) * stride + share * pass;
+            prefetch_outputs(op, row, count, panel, width);
+            sum_tile(m, op->prepared, (tile_t){row, panel, ahead, ahead_step}, sums, count);
             for (int r = 0; m->row_scales && r < count; r++)
-                for (int v = 0; v < 2 * width; v++) sums[r * 2 * width + v] *= AT(m->row_scales + (2 * panel + v) * LANES);
+                for (int v = 0; v < 2 * width; v++)
+                    sums[r * 2 * width + v] *= AT(m->row_scales + (2 * panel + v) * LANES);
             if (op->adapters) lora_expand(op, sums, row, count, panel, width, lora_dtype);
             finish_tile(op, sums, row, count, panel, width);
         }

@@ -18,6 +18,7 @@ typedef struct {
     const float *row_scales;
     const int32_t *order;
     int32_t format, scale_dtype, columns, group_size;
+    float max_input_norm; /* for int8: of a half lane's inputs before rounding, in steps of their scale */
 } quantized_t;
 
 /* One LoRA adapter's delta to a matrix, as two packed matrices. A rank of 0 means no delta. */
