@@ -26,7 +26,7 @@ setup(
         Extension(
             f"{private}.engine.kernels.cpu._native",
             sources=sorted(glob("engine/kernels/cpu/csrc/*.c")),
-            depends=sorted(glob("engine/kernels/cpu/csrc/*.h")),
+            depends=sorted(glob("engine/kernels/cpu/csrc/**/*.h", recursive=True)),
             # -ffp-contract=off keeps results batch-invariant: otherwise the compiler would fuse
             # multiplies and adds in some tile shapes and not in others.
             extra_compile_args=["-O3", "-g0", "-std=gnu11", "-fopenmp", "-ffp-contract=off"],

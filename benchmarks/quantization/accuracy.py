@@ -37,6 +37,7 @@ ROWS = [  # (weights, KV cache)
     ("fp8", "auto"),
     ("Q4_0", "auto"),
     ("int4", "auto"),
+    ("int4", "int8"),
 ]
 
 

@@ -31,10 +31,11 @@ from engine.models import hub
 GOODPUT_ROWS = ("goodput", "answers", "trace")
 ITL_TARGET, TTFT_TARGET = "--target-itl={0.itl_s}", "--target-ttft={0.ttft_s}"
 LOCAL = ("prefill", "--local-only")
+INT8_KV = "--kv-cache-dtype=int8"
 OUR_SETTINGS = {
     "local": (LOCAL, (*THROUGHPUT_ROWS, "stall", *GOODPUT_ROWS)),
-    "int8": ((*LOCAL, "--quantization=int8"), THROUGHPUT_ROWS),
-    "int4": ((*LOCAL, "--quantization=int4"), THROUGHPUT_ROWS),
+    "int8": ((*LOCAL, "--quantization=int8", INT8_KV), THROUGHPUT_ROWS),
+    "int4": ((*LOCAL, "--quantization=int4", INT8_KV), THROUGHPUT_ROWS),
     "local-target": ((*LOCAL, ITL_TARGET), ("batch", "stall", *GOODPUT_ROWS)),
     "split": (("up",), ("solo", "batch", "stall", *GOODPUT_ROWS, "handoff")),
     "elastic": (

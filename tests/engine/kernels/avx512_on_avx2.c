@@ -49,6 +49,9 @@ static __attribute__((noinline)) __m512i dot_bytes(__m512i sums, __m512i u, __m5
 #define _mm512_broadcast_i32x4(x) JOIN_INTEGERS(_mm256_broadcastsi128_si256(x), _mm256_broadcastsi128_si256(x))
 #define _mm512_cvtepi32_ps(x) __builtin_convertvector((words_t)(x), __m512)
 #define _mm512_cvtepi8_epi32(x) JOIN_INTEGERS(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_srli_si128(x, 8)))
+#define _mm512_cvtepu8_epi32(x) JOIN_INTEGERS(_mm256_cvtepu8_epi32(x), _mm256_cvtepu8_epi32(_mm_srli_si128(x, 8)))
+#define _mm512_cvtps_epi32(x) JOIN_INTEGERS(_mm256_cvtps_epi32(HALF(x, 0)), _mm256_cvtps_epi32(HALF(x, 1)))
+#define _mm512_cvtepi32_epi8(x) (__m128i) __builtin_convertvector((words_t)(x), __v16qi)
 
 #define PIN(sum) /* no register holds so wide a sum */
 #define LANES 16

@@ -80,6 +80,7 @@ if __name__ == "__main__":
             quantized_checks.multiplies_any_weight(Library(name, path), format, cases=12)
         quantized_checks.never_saturates(Library(name, path))
         quantized_checks.never_wraps(Library(name, path))
+        quantized_checks.attention_never_overflows(Library(name, path))
         for kind in ("int8", "fp8"):
             quantized_checks.stores_and_attends_like_the_reference(Library(name, path), kind)
         matches_reference(

@@ -138,7 +138,8 @@ def never_wraps(library):
 
 def stores_and_attends_like_the_reference(library, kv_cache_dtype):
     torch.manual_seed(0)
-    for (head_dim, block_size), tokens in itertools.product([(64, 16), (10, 5)], [3, 150]):
+    sizes = [(64, 16), (10, 5), (72, 48)]
+    for (head_dim, block_size), tokens in itertools.product(sizes, [3, 150]):
         shape = KVShape(1, 2, head_dim, block_size, torch.float32, QUANTIZED_DTYPES[kv_cache_dtype])
         ours, theirs = KVStorage(shape, 32, CPU), KVStorage(shape, 32, CPU)
         for storage in (ours, theirs):
@@ -157,4 +158,44 @@ def stores_and_attends_like_the_reference(library, kv_cache_dtype):
         library.run((Op * 2)(*ops), first=0, end=2, step=describe_step(4, ours, batch), threads=2)
         for part in ("keys", "values", "scales"):
             assert torch.equal(*(getattr(it, part).float().nan_to_num() for it in (ours, theirs)))
-        assert torch.allclose(out, reference.attention(qkv, 0, AttentionSpec()), atol=1e-5)
+        exact = reference.attention(qkv, 0, AttentionSpec())
+        if kv_cache_dtype == "fp8":
+            assert torch.allclose(out, exact, atol=1e-5)
+            continue
+        assert (out - exact).norm() < 0.02 * exact.norm()
+        # A weight that lies on a tie may be rounded the other way.
+        errors = (out - attend_in_integers(qkv.view(tokens, 8, -1))).view(-1, head_dim).abs()
+        assert errors.amax(1).quantile(0.98) < 1e-5 and errors.max() < 5e-3
+
+
+def attend_in_integers(qkv):
+    """Attention with the queries and weights rounded as csrc/attention/integers.h rounds them."""
+    tokens, _, depth = qkv.shape
+    queries, kv = qkv[:, :4].transpose(0, 1), qkv[:, 4:].transpose(0, 1).repeat_interleave(2, 0)
+    (keys, values), scales = (it.float().chunk(2) for it in round_vectors(kv, torch.int8))
+    pairs = queries[..., ::2] + queries[..., 1::2]
+    steps = torch.cat([queries, pairs], -1).abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    scores = ((queries / steps).round() * steps) @ (keys * scales[0][..., None]).mT / depth**0.5
+    future = torch.ones(tokens, tokens).triu(1).bool()
+    weights = scores.masked_fill(future, -torch.inf).softmax(-1) * scales[1][:, None]
+    tiles = functional.pad(weights, (0, -tokens % 64)).unflatten(-1, (-1, 16, 2, 2))
+    steps = tiles.sum((-3, -1), keepdim=True).amax(-2, keepdim=True).clamp(min=1e-30) / 240
+    weights = ((tiles / steps).round() * steps).flatten(2)[..., :tokens]
+    return (weights @ values).transpose(0, 1).flatten(1)
+
+
+def attention_never_overflows(library):
+    """Every key and value has the largest codes, so a query's result is that value."""
+    shape = KVShape(1, 1, 64, 16, torch.float32, torch.int8)
+    batch = Batch([Chunk(0, [0] * 128, 0, array("i", range(8)))], 16)
+    for sign in (1, -1):
+        storage, qkv = KVStorage(shape, 8, CPU), torch.full((128, 192), 127.0 * sign)
+        qkv[:, :64], out = 0.01, torch.empty(128, 64)
+        qkv[::2, :64] = 0
+        ops = [
+            Op.of(Kind.WRITE_KV, qkv, qkv, weight=storage.tensor),
+            Op.of(Kind.ATTENTION, qkv, out, weight=storage.tensor),
+        ]
+        library.run((Op * 2)(*ops), 0, 2, step=describe_step(1, storage, batch), threads=2)
+        # Equal weights are the worst case: 32 of them share 240 steps, and each is rounded up to 8.
+        assert torch.allclose(out, qkv[:, 128:], rtol=16 / 240, atol=1e-3)

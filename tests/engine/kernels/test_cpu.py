@@ -58,6 +58,7 @@ def test_any_quantised_matrix_multiplies_like_its_dequantised_values(library, fo
 def test_no_sum_of_integers_saturates_or_wraps_around(library):
     quantized_checks.never_saturates(library)
     quantized_checks.never_wraps(library)
+    quantized_checks.attention_never_overflows(library)
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["int8", "fp8"])

@@ -6,6 +6,7 @@
 #include "bytes.h"
 
 #define MAX_BLOCK 32
+#define PIECE 512 /* inputs that are rounded together */
 /* Added to a float32 of this value as an integer, a sum below 2^22 needs no conversion. */
 #define MAGIC 12582912.0f
 #define MAGIC_BITS 0x4b400000
@@ -21,15 +22,19 @@ static int tile_height(int rows) { return CEIL_DIV(rows, CEIL_DIV(rows, TILE_ROW
 
 INLINE int block_size(const quantized_t *m) { return m->group_size % MAX_BLOCK ? MAX_BLOCK / 2 : MAX_BLOCK; }
 
+#define LOAD_BLOCK(x) \
+    __m256 x[4];      \
+    UNROLLED for (int i = 0; i < 4; i++) x[i] = 8 * i < size ? _mm256_loadu_ps(in + 8 * i) : _mm256_setzero_ps()
 #define MAGNITUDE(x) _mm256_andnot_ps(_mm256_set1_ps(-0.0f), x)
 
-/* The magnitude that is rounded to 127, in every lane.
+/* The magnitude that is rounded to 127.
  *
  * For int8 weights it may be above the block's peak, so that two sums fit 16 bits (see bytes.h). VNNI
  * needs neither limit, but rounds the same way, to give the same results.
  * - vpmaddubsw adds two products, and saturates. They fit if the two inputs' sum is within 127 too.
  * - A half lane's dot product is at most its inputs' norm times its weights' norm (Cauchy-Schwarz). */
-INLINE __m256 block_range(const __m256 *x, int format, float norm_factor) {
+INLINE float block_range(const float *in, int size, int format, float norm_factor) {
+    LOAD_BLOCK(x);
     __m256 peak = _mm256_set1_ps(1e-30f);
     UNROLLED for (int i = 0; i < 4; i++) peak = _mm256_max_ps(peak, MAGNITUDE(x[i]));
     if (format == WEIGHT_INT8) {
@@ -42,13 +47,11 @@ INLINE __m256 block_range(const __m256 *x, int format, float norm_factor) {
     }
     peak = _mm256_max_ps(peak, _mm256_permute2f128_ps(peak, peak, 1));
     peak = _mm256_max_ps(peak, _mm256_permute_ps(peak, 0x4e));
-    return _mm256_max_ps(peak, _mm256_permute_ps(peak, 0xb1));
+    return _mm256_max_ps(peak, _mm256_permute_ps(peak, 0xb1))[0];
 }
 
-INLINE void round_block(block_t *out, const float *in, int size, int format, float norm_factor) {
-    __m256 x[4];
-    UNROLLED for (int i = 0; i < 4; i++) x[i] = 8 * i < size ? _mm256_loadu_ps(in + 8 * i) : _mm256_setzero_ps();
-    const __m256 range = block_range(x, format, norm_factor), inverse = 127.0f / range;
+INLINE void round_block(block_t *out, const float *in, int size, int format, float range, float inverse) {
+    LOAD_BLOCK(x);
 #define ROUNDED(i) _mm256_cvtps_epi32(x[i] * inverse)
     const __m256i first = _mm256_packs_epi32(ROUNDED(0), ROUNDED(1));
     const __m256i second = _mm256_packs_epi32(ROUNDED(2), ROUNDED(3));
@@ -61,8 +64,22 @@ INLINE void round_block(block_t *out, const float *in, int size, int format, flo
     const int low = _mm_cvtsi128_si32(halves), high = _mm_extract_epi32(halves, 1), offset = weight_offset(format);
     out->start = sums_wrap(format) ? (uint16_t)(-offset * low) | (uint32_t)(-offset * high) << 16
                                    : MAGIC_BITS - offset * (low + high);
-    out->scale = range[0] * (format == WEIGHT_FP4 ? 0.5f / 127 : 1.0f / 127);
+    out->scale = range * (format == WEIGHT_FP4 ? 0.5f / 127 : 1.0f / 127);
     out->minus_total = -(low + high) * out->scale;
+}
+
+/* It takes three passes, which the CPU overlaps better than one long chain for each block. */
+INLINE void round_blocks(block_t *out, size_t stride, const float *in, int inputs, int size, int format,
+                         float norm_factor) {
+    const int count = inputs / size;
+    float ranges[PIECE / (MAX_BLOCK / 2)], inverses[PIECE / (MAX_BLOCK / 2)];
+    for (ptrdiff_t b = 0; b < count; b++) {
+        for (int line = 0; line < size; line += 16) __builtin_prefetch(in + b * size + PIECE + line);
+        ranges[b] = block_range(in + b * size, size, format, norm_factor);
+    }
+    for (ptrdiff_t b = 0; b < count; b++) inverses[b] = 127 / ranges[b];
+    for (ptrdiff_t b = 0; b < count; b++)
+        round_block(out + b * stride, in + b * size, size, format, ranges[b], inverses[b]);
 }
 
 /* The blocks of a tile lie together, as [block][row]. */
@@ -73,21 +90,22 @@ static void prepare_row(const op_t *op, int row, int rows) {
     const float norm_factor = 127 / m->max_input_norm;
     const float *in = op->in + (size_t)row * op->in_width;
     block_t *block = (block_t *)op->prepared + (size_t)first * (columns / size) + row - first;
-    for (int k = 0; k < columns; k += size, block += stride) {
-        float gathered[MAX_BLOCK];
+    for (int k = 0; k < columns; k += PIECE, block += PIECE / size * stride) {
+        const int count = MIN(PIECE, columns - k);
+        float gathered[PIECE];
         const float *values = in + k;
-        __builtin_prefetch(values + 256), __builtin_prefetch(values + 272);
-        if (m->order || k + size > op->in_width) {
-            for (int i = 0; i < size; i++) {
+        if (m->order || k + count > op->in_width) {
+            for (int i = 0; i < count; i++) {
                 int input = m->order ? m->order[k + i] : k + i;
                 gathered[i] = input >= 0 && input < op->in_width ? in[input] : 0;
             }
             values = gathered;
         }
-        if (format == WEIGHT_FP8) memcpy((float *)op->prepared + (size_t)row * columns + k, values, 4 * size);
-        else if (size < MAX_BLOCK) round_block(block, values, MAX_BLOCK / 2, format, norm_factor);
-        else if (format == WEIGHT_INT8) round_block(block, values, MAX_BLOCK, WEIGHT_INT8, norm_factor);
-        else if (format == WEIGHT_INT4) round_block(block, values, MAX_BLOCK, WEIGHT_INT4, norm_factor);
-        else round_block(block, values, MAX_BLOCK, WEIGHT_FP4, norm_factor);
+#define ROUND(SIZE, FORMAT) round_blocks(block, stride, values, count, SIZE, FORMAT, norm_factor)
+        if (format == WEIGHT_FP8) memcpy((float *)op->prepared + (size_t)row * columns + k, values, 4 * count);
+        else if (size < MAX_BLOCK) ROUND(MAX_BLOCK / 2, format);
+        else if (format == WEIGHT_INT8) ROUND(MAX_BLOCK, WEIGHT_INT8);
+        else if (format == WEIGHT_INT4) ROUND(MAX_BLOCK, WEIGHT_INT4);
+        else ROUND(MAX_BLOCK, WEIGHT_FP4);
     }
 }

@@ -3,6 +3,7 @@
 #pragma once
 #include "simd.h"
 
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
 
 #if LANES == 16
@@ -10,12 +11,14 @@ typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
 #define splat_bits(x) ((bits)_mm512_set1_epi32(x))
 #define multiply_pairs(u, s) ((shorts)_mm512_maddubs_epi16(NATIVE(u), NATIVE(s)))
 #define add_pairs(x) ((bits)_mm512_madd_epi16(NATIVE(x), NATIVE(splat_bits(0x10001))))
+#define load_uint8(p) ((bits)_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)(p))))
 #define look_up(table, x) ((bits)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(table), NATIVE(x)))
 #else
 #define NATIVE(x) ((__m256i)(x))
 #define splat_bits(x) ((bits)_mm256_set1_epi32(x))
 #define multiply_pairs(u, s) ((shorts)_mm256_maddubs_epi16(NATIVE(u), NATIVE(s)))
 #define add_pairs(x) ((bits)_mm256_madd_epi16(NATIVE(x), NATIVE(splat_bits(0x10001))))
+#define load_uint8(p) ((bits)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)(p))))
 #define look_up(table, x) ((bits)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), NATIVE(x)))
 #endif
 
@@ -47,12 +50,34 @@ INLINE int sums_wrap(int format) { return !VNNI && format != WEIGHT_INT4; }
 #define PIN(sum) __asm__("" : "+v"(sum))
 #endif
 
-INLINE bits add_dot(bits sums, bits weights, bits inputs) {
+INLINE bits add_dot(bits sums, bits unsigned_bytes, bits signed_bytes) {
 #if VNNI
-    return (bits)_mm512_dpbusd_epi32(NATIVE(sums), NATIVE(weights), NATIVE(inputs));
+    return (bits)_mm512_dpbusd_epi32(NATIVE(sums), NATIVE(unsigned_bytes), NATIVE(signed_bytes));
 #else
-    sums = (bits)((shorts)sums + multiply_pairs(weights, inputs));
+    sums = (bits)((shorts)sums + multiply_pairs(unsigned_bytes, signed_bytes));
     PIN(sums);
     return sums;
+#endif
+}
+
+/* The same with sums of 32 bits on every instruction set. */
+INLINE bits add_wide_dot(bits sums, bits unsigned_bytes, bits signed_bytes) {
+    if (VNNI) return add_dot(sums, unsigned_bytes, signed_bytes);
+    sums += add_pairs(multiply_pairs(unsigned_bytes, signed_bytes));
+    PIN(sums);
+    return sums;
+}
+
+INLINE vec to_floats(bits x) { return __builtin_convertvector((ints)x, vec); }
+
+/* Rounds two vectors of values from 0 to 255. */
+INLINE void store_bytes(void *p, vec first, vec second) {
+#if LANES == 16
+    _mm_storeu_si128((__m128i *)p, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(first)));
+    _mm_storeu_si128((__m128i *)p + 1, _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(second)));
+#else
+    const __m256i words = _mm256_packs_epi32(_mm256_cvtps_epi32(first), _mm256_cvtps_epi32(second));
+    const __m128i bytes = _mm_packus_epi16(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1));
+    _mm_storeu_si128((__m128i *)p, _mm_shuffle_epi32(bytes, 0xd8));
 #endif
 }

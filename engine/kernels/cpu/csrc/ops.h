@@ -1,5 +1,5 @@
 /* The operations that work a row at a time, and the table of one instruction set's kernels. */
-#include "attention.h"
+#include "attention/items.h"
 #include "experts.h"
 #include "sampler.h"
 

@@ -68,10 +68,8 @@ typedef int32_t any_int32 __attribute__((may_alias));
     }
 
 /* The same for a KV cache, which may also have 8 bits. */
-#define WITH_KV_DTYPE(dtype, CALL)              \
-    if (dtype == INT8) { CALL(INT8); }          \
-    else if (dtype == FLOAT8) { CALL(FLOAT8); } \
-    else WITH_DTYPE(dtype, CALL)
+#define WITH_FLOAT_KV_DTYPE(dtype, CALL) if (dtype == FLOAT8) { CALL(FLOAT8); } else WITH_DTYPE(dtype, CALL)
+#define WITH_KV_DTYPE(dtype, CALL) if (dtype == INT8) { CALL(INT8); } else WITH_FLOAT_KV_DTYPE(dtype, CALL)
 
 /* An E4M3 code's bits, placed in a float16, give its value divided by this. Subnormals do too. */
 #define FLOAT8_FACTOR 256.0f
