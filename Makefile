@@ -13,14 +13,16 @@ PROTOC = .venv/stubs/bin/python -m grpc_tools.protoc -Iprotos \
 	--python_out=$(1) --pyi_out=$(1) --grpc_python_out=$(1) $(PROTOS)
 # With two workers on few cores, a spinning OpenMP thread would keep its partner from running.
 PARALLEL_PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2
+OTHER_SUITES := gpu or slow or triton or tensor_parallel or weights or endurance or languages \
+	or tools or formats
 # Runs a test in network and mount namespaces of its own, so that the machine's are not touched.
 define ISOLATED
 	@command -v ip >/dev/null || { echo 'make $@ needs Linux, with ip from iproute2.'; exit 1; }
 	unshare --net --mount $$([ "$$(id -u)" = 0 ] || echo --map-root-user) $(BIN)/pytest -s $(1)
 endef
 
-.PHONY: install demo test test-slow test-tensor-parallel test-models test-languages test-tools \
-	test-formats test-kubernetes chaos soak lint stubs baseline bench gpu-check
+.PHONY: install demo test test-slow test-triton test-tensor-parallel test-models test-languages \
+	test-tools test-formats test-kubernetes chaos soak lint stubs baseline bench gpu-check
 
 install: .venv/installed
 
@@ -33,7 +35,7 @@ install: .venv/installed
 	fi
 	touch $@
 
-.venv/installed: .venv/torch pyproject.toml setup.py $(wildcard engine/kernels/cpu/csrc/* kv_transfer/ucx/csrc/*)
+.venv/installed: .venv/torch pyproject.toml setup.py $(shell find engine/kernels/cpu/csrc kv_transfer/ucx/csrc)
 	@echo 'Installing kvrelay and building its kernels; the log is .venv/install.log'
 	@$(BIN)/pip install -e '.[dev]' >.venv/install.log 2>&1 || { tail -40 .venv/install.log; exit 1; }
 	touch $@
@@ -56,11 +58,13 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(PARALLEL_PYTEST) --dist loadfile \
-		-m 'not (gpu or slow or tensor_parallel or weights or endurance or languages or tools or formats)'
+	$(PARALLEL_PYTEST) --dist loadfile -m 'not ($(OTHER_SUITES))'
 
 test-slow: install
 	$(PARALLEL_PYTEST) --dist loadgroup -m slow
+
+test-triton: install
+	$(PARALLEL_PYTEST) -m triton
 
 test-tensor-parallel: install
 	$(BIN)/pytest -m tensor_parallel

@@ -103,6 +103,14 @@ def assert_an_application_keeps_its_namespace_package(python, folder, model):
     assert result.stdout == "the application\n", result.stderr
 
 
+@pytest.fixture(scope="module", autouse=True)
+def quick_builds():
+    """The kernels' unrolled tiles take minutes to compile, and change nothing but speed."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CPPFLAGS", "-DUNROLLED=")
+        yield
+
+
 @pytest.fixture(scope="module")
 def checkout(tmp_path_factory):
     subprocess.check_call(["git", "clone", "-q", ROOT, folder := tmp_path_factory.mktemp("clone")])

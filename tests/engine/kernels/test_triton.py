@@ -33,7 +33,7 @@ def check(*arguments, interpret, module="triton_checks"):
     return result.stdout
 
 
-@pytest.mark.slow
+@pytest.mark.triton
 @pytest.mark.parametrize(
     ("model", "dtype", "block_size"), [("ragged", "float32", 5), ("tiny", "bfloat16", 16)]
 )
@@ -41,7 +41,7 @@ def test_interpreted_kernels_match_the_reference(request, model, dtype, block_si
     check("interpret", request.getfixturevalue(model), dtype, block_size, interpret=True)
 
 
-@pytest.mark.slow
+@pytest.mark.triton
 @pytest.mark.parametrize("kind", ["qwen3_moe", "llama", "gpt2"])
 def test_interpreted_kernels_run_windows_norms_experts_adapters_and_other_models(tmp_path, kind):
     folder, adapters = save_adapted(tmp_path, kind)
@@ -93,7 +93,7 @@ def test_rope_is_fused_only_with_a_kv_write_of_the_same_rows_right_after_it(monk
         assert launches_after_rope(*call)[:1] == [(True, False)], call[0]
 
 
-@pytest.mark.slow
+@pytest.mark.triton
 def test_the_interpreted_sampler_matches_the_reference_and_feeds_the_next_step(tiny):
     check("interpret_sampling", tiny, interpret=True)
 
@@ -103,7 +103,7 @@ def test_kernels_compile_without_spills(capability, dtype):
     check("compile_for", capability, dtype, interpret=False)
 
 
-@pytest.mark.slow
+@pytest.mark.triton
 @pytest.mark.parametrize(
     ("capability", "dtype", "shapes"),
     [
@@ -133,7 +133,7 @@ def test_tiles_shrink_only_on_a_card_that_they_do_not_fit(monkeypatch):
         prefill_tiles(l4, 2048)
 
 
-@pytest.mark.slow
+@pytest.mark.triton
 def test_the_gpu_benchmark_runs_to_its_end():
     assert "a batch-1 step" in check("dry_run_benchmark", interpret=True)
 
