@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 START_TIMEOUT_S = 900  # vLLM compiles its model at its first start.
+STOP_TIMEOUT_S = 60  # llama.cpp sometimes hangs as it stops.
 
 
 @dataclass(frozen=True)
@@ -67,3 +68,6 @@ def _running(command: list[str], target: str, http_port: int) -> Iterator[Server
             yield Server(target, process.pid, f"http://127.0.0.1:{http_port}")
         finally:
             process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(STOP_TIMEOUT_S)
+            process.kill()
