@@ -97,6 +97,6 @@ class SplitPair:
         lease = dict(self.decode.take_events())[job_id]
         if not isinstance(lease, messages.Reserved):
             return False
-        destination = Destination(job_id, {table.choice: table for table in lease.tables})
+        destination = Destination(job_id, lease.tables)
         self.prefill.handle(Run(job_id, SamplingParams(answer_tokens), destination=destination))
         return True

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -52,7 +53,7 @@ class Search:
                 return
 
 
-def _with(hardware: Hardware, **sizes: int) -> Hardware:
+def _with(hardware: Hardware, **sizes: Any) -> Hardware:
     return replace(hardware, scheduler=replace(hardware.scheduler, **sizes))
 
 

@@ -15,10 +15,12 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from engine.batch import Batch
-from engine.kernels.cuda.ops import Counts, GpuOps, Tiling
+from engine.kernels.cuda.ops import GpuOps
 from engine.kernels.cuda.runner import CudaGraphs, GpuKernels, Staging
+from engine.kernels.cuda.tiling import Counts, Tiling
+from engine.kernels.interface import AttentionSpec
 from engine.kv_cache.storage import KVShape, KVStorage
-from engine.models.config import reduce_config
+from engine.models.hf_config import reduce_config
 from engine.models.llama import Llama
 from engine.plan import Chunk, SampleRequest
 from engine.quantization.rounding import quantize
@@ -83,10 +85,10 @@ def decode_attention(config: Any, device: torch.device, sequences: int, context:
     counts = Counts(rows=sequences, sampled=sequences, decoding=sequences, tiles=0)
     ops = GpuOps(heads, storage, Tiling(heads, storage), staging.arrays, counts)
     qkv = torch.randn(sequences, (heads + 2 * kv_heads) * head_dim, dtype=DTYPE, device=device)
-    out, query = torch.empty_like(qkv), qkv.view(sequences, -1, 1, head_dim)[:, :heads]
+    query = qkv.view(sequences, -1, 1, head_dim)[:, :heads]
     keys, values = storage.tensor.view(2, sequences, kv_heads, context, head_dim)
     return (
-        seconds(lambda: ops.decode_attention(qkv, storage.tensor[0], out), 20),
+        seconds(lambda: ops.attention(qkv, layer=0, spec=AttentionSpec()), 20),
         seconds(
             lambda: functional.scaled_dot_product_attention(query, keys, values, enable_gqa=True),
             20,

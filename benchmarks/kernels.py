@@ -1,8 +1,10 @@
 """Where a CPU step's time goes, by kind of operation."""
 
+import random
 import time
 from array import array
 from collections import Counter
+from functools import partial
 from typing import Any
 
 import click
@@ -38,28 +40,32 @@ def kernels(model: str, **settings: Any) -> None:
     weight_bytes = loaded_bytes(
         Checkpoint(hub.locate(model)), worker.storage.shape.dtype, settings["quantization"]
     )
-    runner = worker._runner
+    runner, groups = worker._runner, worker.storage.shape.groups
     greedy = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
     if not isinstance(runner, TapeRunner):
         raise click.ClickException("the tuned CPU kernels do not run here")
+    # Distinct tokens take distinct experts.
+    tokens = partial(random.Random(0).choices, range(1000, 30000))
     worker.storage.fill_for_timing(worker.storage.blocks)
     for name, (sequences, length, context) in STEPS.items():
-        blocks = -(-(context + length) // 16)
+        blocks = -(-(context + length) // 16) * len(groups)
         tables = [array("i", range(i * blocks, (i + 1) * blocks)) for i in range(sequences)]
         chunks = [
-            Chunk(0, [7] * length, start=context, blocks=table, sample_requests=[greedy])
+            Chunk(0, tokens(k=length), start=context, blocks=table, sample_requests=[greedy])
             for table in tables
         ]
-        batch = Batch(chunks, block_size=16)
+        batch = Batch(chunks, block_size=16, groups=groups)
         runner(batch)
         ops, step = runner._base_tape.ops, describe_step(runner._model.heads, worker.storage, batch)
         rounds = [[_seconds(runner, step, i) for i in range(len(ops))] for _ in range(ROUNDS)]
-        seconds, flops = Counter[str](), Counter[str]()
+        seconds, flops, routes = Counter[str](), Counter[str](), 1
         for op, times in zip(ops, zip(*rounds, strict=True), strict=True):
             rows, kind = sequences if op.sampled_only else len(batch.tokens), "other"
             if op.kind in (Kind.LINEAR, Kind.LINEAR_ADD, Kind.GATED):
                 kind, weights = "matmul", op.in_width * op.out_width * (1 + (op.kind == Kind.GATED))
-                flops[kind] += 2 * rows * weights
+                flops[kind] += 2 * rows * weights * (routes if op.starts else 1)
+            elif op.kind in (Kind.SORT, Kind.SPLIT_HEADS):
+                routes = op.count or op.experts  # the grouped rows that each row becomes
             elif op.kind == Kind.ATTENTION:
                 kind = "attention"
                 flops[kind] += 4 * op.out_width * rows * (context + length // 2)
@@ -69,8 +75,9 @@ def kernels(model: str, **settings: Any) -> None:
             + (f" ({flops[kind] / s / 1e9:.0f} GFLOP/s)" * bool(flops[kind]))
             for kind, s in seconds.most_common()
         )
-        weights_gb_s = weight_bytes / seconds["matmul"] / 1e9
-        click.echo(f"  {name:<22}{', '.join(parts)}; weights at {weights_gb_s:.1f} GB/s")
+        # Which experts a step reads is not known here.
+        reading = f"; weights at {weight_bytes / seconds['matmul'] / 1e9:.1f} GB/s" * (routes == 1)
+        click.echo(f"  {name:<22}{', '.join(parts)}{reading}")
 
 
 def _seconds(runner: TapeRunner, step: Step, index: int) -> float:

@@ -16,8 +16,8 @@ TOPICS = {
     "generation_config chat_template tool_call_parser",
     "Listening": "host port http_port data_port advertise_host max_connection_age phases",
     "Routing": "decode local_only fallback balancer split split_min_tokens target_ttft target_itl",
-    "Compute": "device kernels enforce_eager threads tensor_parallel max_num_seqs "
-    "max_num_batched_tokens max_stall_tokens",
+    "Compute": "device kernels enforce_eager threads tensor_parallel expert_parallel "
+    "max_num_seqs max_num_batched_tokens max_stall_tokens",
     "Memory": "kv_blocks block_size gpu_memory_utilization cpu_memory_utilization",
     "KV transfer": "transport ucx_library require_lane transfer_checksum",
     "Limits and timeouts": "max_requests max_sessions max_wait max_attempts retry_budget "

@@ -8,7 +8,7 @@ HEARTBEAT_INTERVAL_S = 1.0
 SILENCE_LIMIT_BEATS = 3
 HEAD_START_PER_PRIORITY_S = 2.0
 # A fingerprint omits a part that has this value, so that it matches a release without the part.
-IMPLIED_PARTS = {"quantization": "none", "kv cache dtype": "auto"}
+IMPLIED_PARTS = {"quantization": "none", "kv cache dtype": "auto", "cache groups": "1"}
 
 
 def head_start_s(priority: int) -> float:

@@ -52,6 +52,9 @@ class EngineSettings:
     tensor_parallel: int = setting(
         1, "Tensor parallel size. Each TP rank is a process with its own GPU.", min=1, max=MAX_RANKS
     )
+    expert_parallel: bool = setting(
+        False, "Give each TP rank whole experts of an MoE model, instead of a slice of each."
+    )
     lora: tuple[str, ...] = setting((), "A LoRA or other PEFT adapter, NAME=PATH. Repeatable.")
     max_loras: int = setting(64, "Maximum adapters loaded at once.", min=0)
     logits_processor: tuple[str, ...] = setting(
@@ -216,6 +219,7 @@ class PrefillSettings:
         "glm47",
         "deepseek_v3",
         "deepseek_v31",
+        "harmony",
     ] = setting("auto", "The model's tool call format. auto detects it from the chat template.")
 
     @property

@@ -122,6 +122,7 @@ class DecodeServer:
             max_choices=config.max_num_seqs,
             logits_processors=node.model.logits_processors,
             paused=node.engine.paused,
+            skips_expired_blocks=True,
             load=load_message(node.engine.load),
         )
 

@@ -252,19 +252,20 @@ class StageHandler:
                 index=it.choice,
                 cached_blocks=it.cached_blocks,
                 blocks=it.blocks if is_split else (),
+                group=it.group,
             )
             for it in reserved.tables
         ]
         self._node.leases.grant(lease, [block for it in tables for block in it.blocks])
         self._expected = "load_cache" if is_split else "generate"
         if not request.probe:
-            cached = min(len(request.prompt), tables[0].cached_blocks * config.block_size)
+            cached = min(len(request.prompt), reserved.cached_blocks * config.block_size)
             self._node.telemetry.prompt_tokens.inc(len(request.prompt))
             self._node.telemetry.cached_tokens.inc(cached)
         log.debug(
             "request %s: allocate: %d blocks cached, %d to fill",
             request.request_id,
-            tables[0].cached_blocks,
+            reserved.cached_blocks,
             len(lease.blocks),
         )
         granted = pb.Lease(

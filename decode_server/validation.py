@@ -8,7 +8,6 @@ from common.protocol import mismatch
 from common.settings import MAX_RANKS
 from decode_server.state import NodeState
 from engine.config import ModelInfo
-from engine.kv_cache.block_pool import max_tokens_per_choice
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1 import errors_pb2 as errors
 
@@ -78,12 +77,7 @@ def _check_size(model: ModelInfo, request: pb.Allocate) -> None:
     if num_sequences > config.max_num_seqs:
         message = f"it takes {config.max_num_seqs} choices, not {num_sequences}"
         raise RequestFailure(errors.ERROR_REASON_TOO_LONG, message)
-    in_pool = max_tokens_per_choice(
-        pool_blocks=config.num_blocks,
-        block_size=config.block_size,
-        prompt_tokens=prompt_tokens,
-        choices=num_sequences,
-    )
+    in_pool = config.max_tokens_per_choice(prompt_tokens=prompt_tokens, choices=num_sequences)
     limit = min(in_pool, model.max_request_tokens)
     if (length := prompt_tokens + request.sampling.max_tokens) > limit:
         message = f"it takes requests of {limit} tokens, not {length}"

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from engine.kv_cache.groups import ONE_GROUP, CacheGroups, first_block
 from engine.messages import InputEmbeddings
 from engine.plan import Chunk
 
@@ -15,25 +16,29 @@ ARRAYS = ("tokens", "positions", "slots", "row_starts", "table_starts", "tables"
 
 
 class Batch:
-    """One step's input: a row for each token of each chunk. Every array is int32."""
+    """One step's input: a row for each token of each chunk. Every array is int32.
+
+    `slots` and `table_starts` have a part for each cache group, one after another.
+    """
 
     def __init__(
         self,
         chunks: Sequence[Chunk],
         block_size: int,
         adapter_slots: Mapping[str, int] | None = None,
+        groups: CacheGroups = ONE_GROUP,
     ) -> None:
         self.tokens = array("i")
         self.positions = array("i")
         self.slots = array("i")  # block * block_size + offset: where a row's KV goes
         self.tables = array("i")  # the sequences' block tables, one after another
-        self.table_starts = array("i", accumulate((len(c.blocks) for c in chunks), initial=0))
+        self.table_starts = array("i")
         self.row_starts = array("i", accumulate((len(c.tokens) for c in chunks), initial=0))
         self.sampled_rows = array("i")  # the rows whose logits or hidden states are needed
         self.needs_states = any(
             chunk.readout and not chunk.readout.logprobs_params for chunk in chunks
         )
-        self.copies = [chunk.copy for chunk in chunks if chunk.copy]
+        self.copies = [pair for chunk in chunks for pair in chunk.copies]
         self.adapters = array("i")  # each row's LoRA slot, or -1. Empty if no row has one.
         if adapter_slots and any(chunk.adapter in adapter_slots for chunk in chunks):
             for chunk in chunks:
@@ -44,15 +49,27 @@ class Batch:
                 self.input_embeddings.append(
                     InputEmbeddings(len(self.tokens) + span.start, span.rows)
                 )
-            blocks, positions = chunk.blocks, range(chunk.start, chunk.start + len(chunk.tokens))
             for row in chunk.sampled_rows:
                 self.sampled_rows.append(len(self.tokens) + row)
             self.tokens.extend(chunk.tokens)
-            self.positions.extend(positions)
-            self.slots.extend(
-                [blocks[p // block_size] * block_size + p % block_size for p in positions]
-            )
-            self.tables.extend(blocks)
+            self.positions.extend(range(chunk.start, chunk.start + len(chunk.tokens)))
+        for group, window in enumerate(groups.windows):
+            for chunk in chunks:
+                table = chunk.blocks[group :: len(groups)] if len(groups) > 1 else chunk.blocks
+                self._add_table(chunk, table, window=window, block_size=block_size)
+            self.table_starts.append(len(self.tables))
+
+    def _add_table(
+        self, chunk: Chunk, table: "array[int]", *, window: int, block_size: int
+    ) -> None:
+        positions = range(chunk.start, chunk.start + len(chunk.tokens))
+        self.slots.extend([table[p // block_size] * block_size + p % block_size for p in positions])
+        self.table_starts.append(len(self.tables))
+        if window and (first := first_block(window, chunk.start, block_size)):
+            # Kernels read whole tiles of keys, and weigh those behind the window by 0. A freed
+            # block may hold NaN, which survives that, so one of this sequence's stands in for it.
+            table = table[first : first + 1] * first + table[first:]
+        self.tables.extend(table)
 
     @property
     def sequences(self) -> int:

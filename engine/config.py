@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from engine.kv_cache.capacity import max_choice_tokens, max_sequence_tokens
+from engine.kv_cache.groups import ONE_GROUP, CacheGroups
 from engine.kv_cache.layout import KVLayout
 
 
@@ -15,6 +17,30 @@ class SchedulerConfig:
     token_budget: int  # tokens in one step: --max-num-batched-tokens
     max_stall_tokens: int | None = None  # prompt tokens in a step that also decodes
     default_stall_tokens: int | None = None  # the same, without that limit or an ITL target
+    groups: CacheGroups = ONE_GROUP
+
+    def max_tokens_per_choice(
+        self, *, prompt_tokens: int = 1, choices: int = 1, pool_blocks: int | None = None
+    ) -> int:
+        """The longest that each choice can be, prompt included, in this empty pool or another."""
+        pool_blocks = self.num_blocks if pool_blocks is None else pool_blocks
+        if choices > 1:
+            return max_choice_tokens(
+                table_blocks=pool_blocks // len(self.groups),
+                block_size=self.block_size,
+                prompt_tokens=prompt_tokens,
+                choices=choices,
+            )
+        return max_sequence_tokens(
+            pool_blocks=pool_blocks,
+            block_size=self.block_size,
+            token_budget=self.token_budget,
+            windows=self.groups.windows,
+        )
+
+    def tokens_in(self, blocks: int) -> int:
+        """The tokens that so many blocks hold in every layer."""
+        return blocks // len(self.groups) * self.block_size
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +61,8 @@ class ModelInfo:
 
     @property
     def pool_tokens(self) -> int:
-        return self.scheduler.num_blocks * self.scheduler.block_size
+        """The longest request that the pool holds."""
+        return self.scheduler.max_tokens_per_choice()
 
     @property
     def max_request_tokens(self) -> int:

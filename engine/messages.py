@@ -65,11 +65,12 @@ class JobInput:
 
 @dataclass(frozen=True, slots=True)
 class BlockTable:
-    """The blocks of a choice. Later choices with the same output share its table."""
+    """A choice's blocks in one cache group. Later choices with the same output share them."""
 
     choice: int
-    cached_blocks: int  # leading blocks that are cached, or that an earlier table fills
+    cached_blocks: int  # leading blocks that are cached, behind the window, or in an earlier table
     blocks: list[int]  # the blocks after those, which have to be written
+    group: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,7 +78,7 @@ class Destination:
     """The decode node's blocks, to which a job's KV is pushed as it is computed."""
 
     push_id: int  # in the worker's `PushTable`
-    tables: Mapping[int, BlockTable]  # by choice
+    tables: Sequence[BlockTable]
 
 
 @dataclass(frozen=True, slots=True)
@@ -171,7 +172,7 @@ JobCommand = (
 @dataclass(frozen=True, slots=True)
 class Reserved:
     tables: list[BlockTable]
-    blocks: Mapping[int, list[int]]  # each table's full list, cached blocks included
+    cached_blocks: int = 0  # of the first choice's tokens, that the prefix cache served
 
 
 @dataclass(frozen=True, slots=True)

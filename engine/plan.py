@@ -76,10 +76,10 @@ class Chunk:
     job_id: int
     tokens: list[int]  # -1 - n stands for the nth token that the running step will sample
     start: int
-    blocks: "array[int]"
+    blocks: "array[int]"  # its cache groups' block tables, interleaved
     sample_requests: Sequence[SampleRequest] = ()  # all from the last token's logits
     choice: int = 0  # identifies its sequence within the job
-    copy: tuple[int, int] | None = None  # copy-on-write before the step: (source, target) blocks
+    copies: Sequence[tuple[int, int]] = ()  # copy-on-write before the step: (source, target)
     readout: ChunkReadout | None = None
     push_chunk: PushChunk | None = None
     adapter: str = ""

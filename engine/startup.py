@@ -20,13 +20,14 @@ from engine.kernels.host_memory import release_freed
 from engine.kernels.selector import select_device, select_kernels
 from engine.kv_cache.layout import LAYOUT
 from engine.kv_cache.sizing import num_blocks_that_fit
-from engine.kv_cache.storage import QUANTIZED_DTYPES, KVShape, KVStorage
+from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models import hub
 from engine.models.checkpoint import Checkpoint, digest
-from engine.models.families import TEXT_PREFIXES
+from engine.models.families.table import WITH_IMAGES
 from engine.models.matrices import loaded_bytes
 from engine.models.projections import LoRATargets
 from engine.models.registry import BuiltModel, build_model
+from engine.models.weights_digest import TensorDigests
 from engine.plan import Chunk, SampleRequest
 from engine.sampling.logits_processors import load_processors
 from engine.sampling.params import SamplingParams
@@ -68,7 +69,8 @@ def load_model(
     threads = settings.threads or max(1, usable_cores() // rank_info.local.ranks)
     torch.set_num_threads(threads)
     processors = load_processors(settings.logits_processor)
-    checkpoint = Checkpoint(hub.locate(settings.model, settings.revision))
+    digests = TensorDigests(rank_info.shard, expert_parallel=settings.expert_parallel)
+    checkpoint = Checkpoint(hub.locate(settings.model, settings.revision), digests)
     tokenizer_digest = checkpoint.tokenizer_digest()
     dtype = checkpoint.main_dtype() if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if device.type == "cpu":
@@ -94,18 +96,18 @@ def load_model(
             settings.max_model_len,
             tp_group,
             quantization=settings.quantization,
+            kv_cache_dtype=settings.kv_cache_dtype,
+            expert_parallel=settings.expert_parallel,
         )
         vision = _load_vision(checkpoint, device, dtype) if images else None
         release_freed()
-        context_length, heads = model.context_length, len(rank_info.shard.kv_heads(model.kv_heads))
-        shape = KVShape(
-            model.layers,
-            heads,
-            model.head_dim,
-            settings.block_size,
-            dtype,
-            quantized=QUANTIZED_DTYPES.get(settings.kv_cache_dtype),
+        shape = model.kv.shape(
+            rank_info.shard,
+            block_size=settings.block_size,
+            dtype=dtype,
+            kv_cache_dtype=settings.kv_cache_dtype,
         )
+        context_length, groups = model.context_length, shape.groups
         fingerprint = _fingerprint(
             model,
             shape,
@@ -114,20 +116,21 @@ def load_model(
             kv_cache_dtype=settings.kv_cache_dtype,
         )
         sizes = f"{context_length} {token_budget} {sequences} {kernels.name == 'triton'}"
-        _check_ranks_agree(tp_group, fingerprint | {"limits or devices": sizes})
+        flags = {"limits or devices": sizes, "--expert-parallel": str(settings.expert_parallel)}
+        _check_ranks_agree(tp_group, fingerprint | flags)
         if device.type == "cuda":
             length = min(context_length, token_budget // sequences)
             _profile_run(new_worker(1), sequences=sequences, length=length)
         blocks = num_blocks_that_fit(
             settings,
-            block_bytes=shape.block_bytes,
+            block_bytes=shape.block_bytes * len(groups),
             device=device,
             local_ranks=rank_info.local.ranks,
         )
         blocks = settings.kv_blocks or min(
             blocks, sequences * -(-context_length // shape.block_size)
         )
-        worker = new_worker(blocks := min(tp_group.all_gather_json(blocks)))
+        worker = new_worker(blocks := min(tp_group.all_gather_json(blocks)) * len(groups))
         worker.warm_up()
         _profile_run(worker, sequences=1, length=1)
         calibration = calibrate(
@@ -154,7 +157,7 @@ def load_model(
         folder=checkpoint.folder,
         vocab_size=model.vocab_size,
         hidden_size=model.hidden_size,
-        kv_heads=model.kv_heads,
+        kv_heads=model.kv.kv_heads,
         context_length=context_length,
         generation_config=checkpoint.generation_config(),
         eos_token_ids=checkpoint.eos_token_ids(model.vocab_size),
@@ -167,6 +170,7 @@ def load_model(
             token_budget=token_budget,
             max_stall_tokens=settings.max_stall_tokens,
             default_stall_tokens=DEFAULT_MAX_STALL_TOKENS[device.type],
+            groups=groups,
         ),
         kv_layout=worker.storage.layout,
         has_lm_head=model.has_lm_head,
@@ -181,7 +185,7 @@ def load_model(
         kernels.name,
         threads,
         blocks,
-        info.pool_tokens,
+        info.scheduler.tokens_in(blocks),
         worker.storage.size_bytes / 1e6,
         model.quantization or "none",
         fingerprint.get("kv cache dtype", fingerprint["dtype"]),
@@ -206,7 +210,7 @@ def load_model(
 def _load_vision(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype
 ) -> "Vision | None":
-    if checkpoint.config["model_type"] not in TEXT_PREFIXES:
+    if checkpoint.config["model_type"] not in WITH_IMAGES:
         return None
     from engine.models.vision import Vision
 
@@ -231,7 +235,8 @@ def _check_weights_fit(size_bytes: int) -> None:
 
 def _profile_run(worker: Worker, *, sequences: int, length: int) -> None:
     """Runs a dummy step in block 0, which compiles the kernels and reserves activation memory."""
-    table = array("i", [0] * -(-length // worker.storage.shape.block_size))
+    shape = worker.storage.shape
+    table = array("i", [0] * -(-length // shape.block_size) * len(shape.groups))
     request = SampleRequest(
         SamplingParams(max_tokens=1, temperature=1, top_p=0.9), choice=0, position=0
     )
@@ -248,6 +253,7 @@ def _fingerprint(
         "dtype": str(shape.dtype).removeprefix("torch."),
         "block size": str(shape.block_size),
         "cache layout": LAYOUT,
+        "cache groups": str(len(shape.groups)),
         "quantization": model.quantization or "none",
         "kv cache dtype": kv_cache_dtype,
     }

@@ -31,7 +31,8 @@ class Worker:
 
     def logits(self, chunks: list[Chunk], broadcast: BroadcastStep | None = None) -> torch.Tensor:
         """Runs the model, and returns the logits of each chunk's `sampled_rows`."""
-        batch = Batch(chunks, self.storage.shape.block_size, self._lora_slots)
+        shape = self.storage.shape
+        batch = Batch(chunks, shape.block_size, self._lora_slots, shape.groups)
         push_chunks = [chunk.push_chunk for chunk in chunks if chunk.push_chunk]
         if broadcast:
             broadcast(batch, push_chunks)

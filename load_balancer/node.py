@@ -24,6 +24,7 @@ class Node:
     own_requests: int = 0  # this server's requests on the node; counted here, so never stale
     max_request_tokens: int = 0  # 0 until the node has been usable once
     max_choices: int = 0  # 0 from a node that takes only plain requests of one choice
+    skips_expired_blocks: bool = False  # those behind a sliding window
     processors: frozenset[str] = frozenset()  # the names of its logits processors
     adapters: frozenset[str] = frozenset()  # the digests of its LoRA adapters
     adapter_refusals: dict[str, str] = field(default_factory=dict)  # why, by digest

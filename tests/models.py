@@ -1,5 +1,6 @@
 """Small random checkpoints, saved by transformers, and transformers' own results on them."""
 
+import copy
 import functools
 
 import torch
@@ -14,6 +15,7 @@ from transformers import (
 
 SMOL_135M = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_360M = "HuggingFaceTB/SmolLM2-360M-Instruct"
+GRANITE_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 BOS, EOS = 256, 257
 TINY = {
     "vocab_size": 258,
@@ -45,7 +47,29 @@ FEW_HEADS = RAGGED | {"num_attention_heads": 6, "num_key_value_heads": 2, "num_h
 WINDOWS = {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}
 EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 35}
 YARN = {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}}
+GRANITE = {"embedding_multiplier": 12.0, "attention_multiplier": 0.05, "residual_multiplier": 0.22}
+GRANITE |= {"logits_scaling": 6.0, "tie_word_embeddings": True}
+GROUPED_EXPERTS = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3}
+GROUPED_EXPERTS |= {"moe_intermediate_size": 35, "first_k_dense_replace": 1, "n_shared_experts": 2}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.75}
+LONGROPE |= {"short_factor": [1.0 + n / 9 for n in range(8)], "long_factor": [1.0, 3.0] * 4}
 FAMILIES = {
+    "deepseek_v3": GROUPED_EXPERTS
+    | {"num_key_value_heads": 6, "head_dim": 10, "qk_rope_head_dim": 10, "qk_nope_head_dim": 13}
+    | {"kv_lora_rank": 49, "q_lora_rank": 59, "v_head_dim": 19}
+    | {"rope_parameters": YARN["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    "gemma3_text": {"hidden_size": 54, "query_pre_attn_scalar": 90, "sliding_window": 20}
+    | {"num_hidden_layers": 5, "sliding_window_pattern": 2, "pad_token_id": 0}
+    | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "glm4_moe": GROUPED_EXPERTS
+    | {"head_dim": 20, "use_qk_norm": True, "routed_scaling_factor": 2.5},
+    "gpt_oss": {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 19}
+    | {"swiglu_limit": 1.5, "max_position_embeddings": 131072},
+    "granite": GRANITE,
+    "granitemoe": GRANITE | {"num_local_experts": 7, "num_experts_per_tok": 3},
+    "minimax_m2": {"num_local_experts": 5, "num_experts_per_tok": 2, "partial_rotary_factor": 0.4},
+    "phi3": {"hidden_size": 132, "sliding_window": 45, "pad_token_id": 0, "spread": 0.1}
+    | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 1024},
     "mistral": {"sliding_window": 21, "head_dim": 64},
     "mixtral": {"num_local_experts": 5, "sliding_window": 130},
     "qwen2": WINDOWS | YARN | {"tie_word_embeddings": True},
@@ -56,7 +80,9 @@ FAMILIES = {
 
 
 def save_model(folder, seed=0, shard_size="5GB", kind="llama", base=TINY, spread=0.2, **changes):
-    config = AutoConfig.for_model(kind, **base | changes, bos_token_id=BOS, eos_token_id=EOS)
+    config = AutoConfig.for_model(
+        kind, **copy.deepcopy(base | changes), bos_token_id=BOS, eos_token_id=EOS
+    )
     model = randomized(AutoModelForCausalLM.from_config(config), seed, spread)
     model.save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
@@ -112,9 +138,13 @@ def save_vision_model(folder):
 @torch.no_grad()
 def randomized(model, seed, spread=0.2):
     torch.manual_seed(seed)
+    neutral = 0 if model.config.model_type.startswith("gemma") else 1  # Gemma adds the 1 itself.
     for name, weight in model.named_parameters():
         if weight.requires_grad:
-            weight.normal_(1 if "norm" in name or "ln_" in name else 0, spread)
+            weight.normal_(neutral if "norm" in name or "ln_" in name else 0, spread)
+    for name, bias in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            bias.normal_(0, spread)
     return model
 
 

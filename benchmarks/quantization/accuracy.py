@@ -14,11 +14,12 @@ from cli.bench.flags import FILE
 from common.machine import usable_cores
 from common.settings import EngineSettings
 from engine.batch import Batch
+from engine.distributed.sharding import Shard
 from engine.distributed.tp_group import TPGroup
 from engine.kernels.interface import AnyWeight, Kernels, Model, OnKVWritten, Runner
 from engine.kernels.reference import Matrix, ReferenceKernels, ReferenceOps, ReferenceRunner
 from engine.kernels.selector import select_kernels
-from engine.kv_cache.storage import QUANTIZED_DTYPES, KVShape, KVStorage
+from engine.kv_cache.storage import KVStorage
 from engine.models import hub
 from engine.models.checkpoint import Checkpoint
 from engine.models.registry import build_model
@@ -94,19 +95,14 @@ def _logprobs(folder: Path, passages: list[list[int]], weights: str, kv: str) ->
         tp_group=TPGroup(),
         quantization=weights if weights in ("int8", "int4", "fp8") else None,
     )
-    shape = KVShape(
-        built.layers,
-        built.kv_heads,
-        built.head_dim,
-        block_size=PASSAGE_TOKENS,
-        dtype=torch.float32,
-        quantized=QUANTIZED_DTYPES.get(kv),
+    shape = built.kv.shape(
+        Shard(), block_size=PASSAGE_TOKENS, dtype=torch.float32, kv_cache_dtype=kv
     )
-    storage = KVStorage(shape, blocks=1, device=CPU)
+    storage = KVStorage(shape, blocks=len(shape.groups), device=CPU)
     runner = kernels.runner(built.model, storage, PASSAGE_TOKENS, max_sampled=PASSAGE_TOKENS)
     for tokens in passages:
         readout = ChunkReadout(range(len(tokens)), logprobs_params=None, next_tokens=[])
-        chunk = Chunk(0, tokens, start=0, blocks=array("i", [0]), readout=readout)
+        chunk = Chunk(0, tokens, start=0, blocks=array("i", range(storage.blocks)), readout=readout)
         yield Worker(runner, storage).logits([chunk]).log_softmax(-1)
 
 

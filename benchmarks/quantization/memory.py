@@ -11,7 +11,7 @@ import click
 from common.settings import EngineSettings
 from engine.models import hub
 from engine.models.checkpoint import Checkpoint
-from engine.models.config import read_config
+from engine.models.hf_config import read_config
 from engine.models.matrices import loaded_bytes
 from engine.startup import load_model
 

@@ -109,9 +109,8 @@ async def _transfer(
     pool: KVStorage,
 ) -> tuple[int, float]:
     """Fills a real lease and releases it unloaded, so that nothing enters the node's cache."""
-    tokens = min(
-        min(BLOCKS, status.free_blocks // 2) * pool.shape.block_size, status.max_request_tokens - 2
-    )
+    blocks = min(BLOCKS, status.free_blocks // 2 // len(pool.shape.groups))
+    tokens = min(blocks * pool.shape.block_size, status.max_request_tokens - 2)
     allocate = pb.Allocate(
         request_id="doctor",
         fingerprint=pb.Fingerprint(parts=fingerprint),
@@ -128,9 +127,9 @@ async def _transfer(
     while (reply := await call.read()) is grpc.aio.EOF or not reply.HasField("lease"):
         if reply is grpc.aio.EOF:
             raise TransferError("the node ended the stream")
-    (table,) = reply.lease.tables
+    targets = [block for table in reply.lease.tables for block in table.blocks]
     regions = [Region(region.address, region.key) for region in reply.lease.regions]
-    runs = block_runs(array("i", range(len(table.blocks))), list(table.blocks))
+    runs = block_runs(array("i", range(len(targets))), targets)
     push = KVPush(0, connection.link_set, regions=regions, pool_blocks=reply.lease.pool_blocks)
     began_at = time.perf_counter()
     for layer in range(pool.shape.layers):

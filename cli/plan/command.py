@@ -66,7 +66,10 @@ class Machine(NamedTuple):
 )
 @flag("threads", type=click.IntRange(min=1), help="Cores of one node. Default: half of them.")
 @flag("json", is_flag=True, help="Print JSON.")
-@settings_flags(EngineSettings, without=("threads", "served_model_name", "lora", "tensor_parallel"))
+@settings_flags(
+    EngineSettings,
+    without=("threads", "served_model_name", "lora", "tensor_parallel", "expert_parallel"),
+)
 def plan(rate: float | None, nodes: int | None, hardware: Path | None, **values: Any) -> None:
     """Say whether a workload is best served local, split or elastic, and on how many nodes.
 

@@ -25,7 +25,7 @@ RELAY_TOKEN_S = 2e-4  # from `python -m benchmarks relay`. On a CPU it comes out
 def measure(model: LoadedModel) -> Hardware:
     info, worker = model.info, model.worker
     config, far = info.scheduler, min(LONG_CONTEXT, info.max_request_tokens // 2)
-    worker.storage.fill_for_timing(8 * -(-far // config.block_size))
+    worker.storage.fill_for_timing(8 * -(-far // config.block_size) * len(config.groups))
 
     def step(sequences: int = 1, tokens: int = 1, start: int = 0) -> list[Chunk]:
         return dummy_step(worker, sequences=sequences, tokens=tokens, start=start)
@@ -43,10 +43,11 @@ def measure(model: LoadedModel) -> Hardware:
     times_s = _repeat(model, step(min(2, counts[-1])))
     ratios = [seconds / mean(times_s) for seconds in times_s]
     costs, relay_s = CostLearner(samples).costs, 0 if worker.storage.on_gpu else RELAY_TOKEN_S
+    token_bytes = worker.storage.shape.block_bytes * len(config.groups) / config.block_size
     return Hardware(
         costs=replace(costs, stream_s=costs.stream_s + relay_s, jitter=tail_itl(ratios) - 1),
         scheduler=config,
-        transfer_token_s=worker.storage.shape.block_bytes / config.block_size / LINK_BYTES_PER_S,
+        transfer_token_s=token_bytes / LINK_BYTES_PER_S,
         step_ratios=ratios,
         ratio_span_s=mean(times_s),
     )

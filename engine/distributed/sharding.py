@@ -22,10 +22,11 @@ class Shard:
 
     def query_heads(self, total: int, kv_total: int) -> range:
         group, held = total // kv_total, self.kv_heads(kv_total)
-        within = self._among_replicas(kv_total).part(group * len(held))
+        within = self.among_replicas(kv_total).part(group * len(held))
         return range(held.start * group + within.start, held.start * group + within.stop)
 
-    def _among_replicas(self, kv_total: int) -> "Shard":
+    def among_replicas(self, kv_total: int) -> "Shard":
+        """This rank, among those that hold the same KV heads."""
         held = self.kv_heads(kv_total)
         replicas = [r for r in range(self.ranks) if Shard(r, self.ranks).kv_heads(kv_total) == held]
         return Shard(replicas.index(self.rank), len(replicas))

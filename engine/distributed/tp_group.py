@@ -12,8 +12,6 @@ from common.errors import RankLost
 from engine.distributed.sharding import Shard
 from engine.kernels.interface import Ops, Rows
 
-JSON_BYTES = 4096
-
 
 class TPGroup:
     """The ranks that share one model. By default a single rank, whose collectives do nothing."""
@@ -33,8 +31,9 @@ class TPGroup:
         """Every rank's value, in rank order. Uses JSON, because `all_gather_object` unpickles."""
         if self.shard.ranks == 1:
             return [value]
-        text = bytearray(json.dumps(value).encode().ljust(JSON_BYTES))
-        texts = self._gather(torch.frombuffer(text, dtype=torch.uint8))
+        text = json.dumps(value).encode()
+        padded = bytearray(text.ljust(int(self._gather(torch.tensor([len(text)])).max())))
+        texts = self._gather(torch.frombuffer(padded, dtype=torch.uint8))
         return [json.loads(each.numpy().tobytes()) for each in texts]
 
     @contextlib.contextmanager
@@ -44,7 +43,7 @@ class TPGroup:
             ops.call(Tensor.zero_, total)
         yield
         if self.shard.ranks > 1:
-            ops.call(self._sum_in_place, total)
+            ops.call(self.sum_in_place, total)
 
     def all_gather(self, ops: Ops, part: Rows, width: int) -> Rows:
         """All-gathers the ranks' columns side by side, and cuts off the padding beyond `width`."""
@@ -56,7 +55,7 @@ class TPGroup:
             width,
         )
 
-    def _sum_in_place(self, x: Tensor) -> None:
+    def sum_in_place(self, x: Tensor) -> None:
         if x.is_cuda and len(x):
             with _raising_rank_lost():
                 distributed.all_reduce(x)

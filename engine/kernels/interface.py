@@ -1,5 +1,6 @@
 """The kernel interface: the operations that models are written against, and what runs them."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -16,11 +17,11 @@ AnyWeight = torch.Tensor | Weight
 # Each back end has its own types for these. A model only passes them on.
 Rows = Any  # activations: a row for each token
 Matrix = Any  # a weight matrix and its bias, hashed by identity
-Stack = Any  # matrices of one shape, one for each expert
-Scale = Any  # a norm's weight
+Stack = Any  # matrices of one shape and their biases, one for each expert or head
+Scale = Any  # a float32 vector, such as a norm's weight
 RotaryTable = Any
 
-# Called with a layer's index once that layer's KV write has been launched.
+# Called with a layer of the KV pool, once the last write to it has been launched.
 OnKVWritten = Callable[[int], None]
 
 
@@ -29,18 +30,52 @@ class AttentionSpec:
     """What may differ between the attention layers of one model."""
 
     window: int = 0  # how many keys a query sees, its own included; 0 is full attention
-    rotary: RotaryTable | None = None  # None if the layer does not call `Ops.rope`
+    scale: float = 0.0  # of the scores; 0 stands for head_dim ** -0.5
+    sinks: Scale | None = None  # for each query head, the score of an extra key whose value is 0
 
 
 @dataclass(frozen=True)
+class Activation:
+    """gate * sigmoid(slope * gate + cubic * gate ** 3) * (up + shift). The default is SwiGLU.
+
+    First, gate is clamped to `limit` from above, and up from both sides.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+SILU = Activation()
+GELU_TANH = Activation(slope=(8 / math.pi) ** 0.5, cubic=0.044715 * (8 / math.pi) ** 0.5)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSpec:
+    """How a router's logits pick `top_k` experts for a row, and weigh them."""
+
+    top_k: int
+    normalized: bool  # whether a row's `top_k` weights are rescaled to add up to 1
+    factor: float = 1.0  # multiplies the weights last
+    # Without it, the weights are a softmax. With it they are sigmoids, and it is added to them
+    # only to choose.
+    bias: Scale | None = None
+    # The choice is among `top_groups` of `groups` equal runs of experts, ranked by their best two.
+    groups: int = 1
+    top_groups: int = 1
+
+
+@dataclass(frozen=True, kw_only=True)
 class Experts:
-    """An MoE layer: gated MLPs, of which a router picks `top_k` for each row."""
+    """An MoE layer's gated MLPs. The stacks may hold only some, and the others then add nothing."""
 
     router: Matrix
+    routing: RouterSpec
     gate_up: Stack
     down: Stack
-    top_k: int
-    normalized: bool  # whether a row's `top_k` routing weights are rescaled to add up to 1
+    activation: Activation = SILU
+    first: int = 0  # the expert with which the stacks begin
 
 
 @dataclass(frozen=True)
@@ -54,30 +89,40 @@ class LoRAWeights:
 class Ops(Protocol):
     """One step's operations. Except for `select`, a call may overwrite its own last result.
 
-    A row of `qkv` holds its query heads, then its key heads, then its value heads.
+    A row of `qkv` holds its query heads, then its key heads, then its value heads. With a latent
+    KV cache (MLA), the queries and the one key are rows apart, and the key's end is its value.
     """
 
-    def embed(self, table: Matrix) -> Rows:
-        """Looks up the step's tokens. The batch's input embeddings replace their tokens' rows."""
+    def embed(self, table: Matrix, factor: float = 1.0) -> Rows:
+        """Looks up the step's tokens, times `factor`. Then input embeddings replace their rows."""
+
+    def multiply(self, x: Rows, factor: float) -> None:
+        """x *= factor"""
 
     def norm(self, x: Rows, scale: Scale, eps: float) -> Rows:
         """RMSNorm."""
 
-    def norm_heads(self, qkv: Rows, scales: Scale, eps: float) -> None:
-        """QK norm: normalises a row's leading heads in place, one for each row of `scales`."""
+    def add_norm(self, total: Rows, x: Rows, scale: Scale, eps: float) -> None:
+        """total += norm(x)"""
+
+    def norm_heads(self, qkv: Rows, scales: Scale, eps: float, first: int = 0) -> None:
+        """Normalises heads in place from column `first` on, one for each row of `scales`."""
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
 
     def add_linear(self, total: Rows, x: Rows, matrix: Matrix) -> None:
         """total += linear(x)"""
 
-    def gated(self, x: Rows, matrix: Matrix) -> Rows:
-        """silu(gate(x)) * up(x)"""
+    def linear_heads(self, x: Rows, stack: Stack) -> Rows:
+        """Multiplies each of a row's heads by a matrix of its own, which is not quantised."""
+
+    def gated(self, x: Rows, matrix: Matrix, activation: Activation = SILU) -> Rows:
+        """activation(gate(x), up(x))"""
 
     def add_experts(self, total: Rows, x: Rows, experts: Experts) -> None: ...
 
     def rope(self, qkv: Rows, table: RotaryTable) -> None:
-        """Rotates the queries and keys in place.
+        """Rotates the queries and keys in place: as many of a head's first items as `table` has.
 
         A back end may defer this until the next operation, to fuse it with `write_kv`.
         """
@@ -86,7 +131,7 @@ class Ops(Protocol):
         """Writes the keys and values to the KV cache. Only the queries of `qkv` stay valid."""
 
     def attention(self, qkv: Rows, layer: int, spec: AttentionSpec) -> Rows:
-        """Causal attention of the queries over the layer's KV cache, scaled by head_dim ** -0.5."""
+        """Causal attention of the queries over the layer's KV cache."""
 
     def select(self, x: Rows) -> Rows:
         """Keeps only the batch's `sampled_rows`. All later operations work on those rows."""
@@ -145,13 +190,19 @@ class Kernels(Protocol):
     def gated_matrix(self, weight: AnyWeight, bias: torch.Tensor | None = None) -> Matrix:
         """The first half of the rows is the gate projection, and the second half is up."""
 
-    def stack(self, weights: Iterable[AnyWeight], count: int, gated: bool) -> Stack:
+    def stack(
+        self,
+        weights: Iterable[AnyWeight],
+        count: int,
+        gated: bool,
+        biases: torch.Tensor | None = None,
+    ) -> Stack:
         """The weights are all tensors, or all of one format. Their groups and orders may differ."""
 
     def scale(self, weight: torch.Tensor) -> Scale: ...
 
     def rotary_table(self, table: torch.Tensor, /) -> RotaryTable:
-        """`table` has a row for each position: head_dim / 2 cosines, then as many sines."""
+        """`table` has a row for each position: a cosine for each pair, then as many sines."""
 
     def runner(
         self, model: Model, storage: KVStorage, max_rows: int, max_sampled: int

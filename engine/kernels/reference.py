@@ -11,14 +11,16 @@ from torch.nn import functional
 
 from engine.batch import Batch
 from engine.kernels.interface import (
+    SILU,
+    Activation,
     AnyWeight,
     AttentionSpec,
     Experts,
     LoRAWeights,
     Model,
     OnKVWritten,
+    RouterSpec,
     Runner,
-    Stack,
 )
 from engine.kv_cache.storage import KVStorage
 from engine.plan import SampleRequest
@@ -31,6 +33,15 @@ from engine.sampling.reference import sample
 class Matrix:
     weight: AnyWeight
     bias: Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class Stack:
+    weights: Any  # one tensor, or the back end's form of quantised weights
+    biases: Tensor | None
+
+    def matrix(self, index: int) -> Matrix:
+        return Matrix(self.weights[index], None if self.biases is None else self.biases[index])
 
 
 Adapters = Mapping[int, Mapping[Any, LoRAWeights]]  # by slot
@@ -59,19 +70,25 @@ class ReferenceOps:
         parts = joined.to(storage.tensor.device).split([len(part) for part in arrays])
         self.tokens, self.positions, self.slots, self.tables, self.sampled_rows = parts
 
-    def embed(self, table: Matrix) -> Tensor:
+    def embed(self, table: Matrix, factor: float = 1.0) -> Tensor:
         if isinstance(table.weight, Weight):
             embedded = table.weight.rows(self.tokens).dequantize()
         else:
             embedded = functional.embedding(self.tokens, table.weight).float()
-        self.insert_embeddings(embedded)
+        self.insert_embeddings(embedded.mul_(factor))
         return embedded
+
+    def multiply(self, x: Tensor, factor: float) -> None:
+        x.mul_(factor)
 
     def norm(self, x: Tensor, scale: Tensor, eps: float) -> Tensor:
         return functional.rms_norm(x, scale.shape, scale, eps)
 
-    def norm_heads(self, qkv: Tensor, scales: Tensor, eps: float) -> None:
-        heads = qkv[:, : scales.numel()].unflatten(1, scales.shape)
+    def add_norm(self, total: Tensor, x: Tensor, scale: Tensor, eps: float) -> None:
+        total.add_(self.norm(x, scale, eps))
+
+    def norm_heads(self, qkv: Tensor, scales: Tensor, eps: float, first: int = 0) -> None:
+        heads = qkv.narrow(1, first, scales.numel()).unflatten(1, scales.shape)
         heads.copy_(functional.rms_norm(heads, scales.shape[1:], None, eps) * scales)
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -91,16 +108,23 @@ class ReferenceOps:
     def add_linear(self, total: Tensor, x: Tensor, matrix: Matrix) -> None:
         total.add_(self.linear(x, matrix))
 
-    def gated(self, x: Tensor, matrix: Matrix) -> Tensor:
+    def linear_heads(self, x: Tensor, stack: Stack) -> Tensor:
+        return linear_heads(x.to(stack.weights.dtype), stack.weights).float()
+
+    def gated(self, x: Tensor, matrix: Matrix, activation: Activation = SILU) -> Tensor:
         gate, up = self.linear(x, matrix).chunk(2, dim=-1)
-        return functional.silu(gate) * up
+        if activation == SILU:
+            return functional.silu(gate) * up
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+        opening = (activation.slope * gate + activation.cubic * gate**3).sigmoid()
+        return gate * opening * (up + activation.shift)
 
     def add_experts(self, total: Tensor, x: Tensor, experts: Experts) -> None:
         weights, chosen = route(self.linear(x, experts.router), experts)
-        for expert in chosen.unique().tolist():
+        for expert in chosen[chosen >= 0].unique().tolist():
             rows, places = torch.where(chosen == expert)
-            hidden = self.gated(x[rows], Matrix(experts.gate_up[expert], None))
-            out = self.linear(hidden, Matrix(experts.down[expert], None))
+            hidden = self.gated(x[rows], experts.gate_up.matrix(expert), experts.activation)
+            out = self.linear(hidden, experts.down.matrix(expert))
             total[rows] += weights[rows, places, None] * out
 
     def select(self, x: Tensor) -> Tensor:
@@ -112,15 +136,19 @@ class ReferenceOps:
         return function(x)
 
     def rope(self, qkv: Tensor, table: Tensor) -> None:
-        queries, keys, _ = self._split_heads(qkv)
+        shape = self.storage.shape
+        heads = qkv.unflatten(1, (-1, shape.head_dim))[:, : self.heads + shape.kv_heads]
         cos, sin = table.index_select(0, self.positions).unsqueeze(1).chunk(2, -1)
-        for x in (queries, keys):
-            first, second = x.chunk(2, dim=-1)
-            x.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
+        first, second = (x := heads[..., : table.shape[1]]).chunk(2, dim=-1)
+        x.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1))
 
     def write_kv(self, qkv: Tensor, layer: int) -> None:
-        shape, (_, keys, values) = self.storage.shape, self._split_heads(qkv)
-        where = (self.slots // shape.block_size, self.slots % shape.block_size)
+        shape = self.storage.shape
+        stored_heads = qkv.unflatten(1, (-1, shape.head_dim))[:, -shape.vectors * shape.kv_heads :]
+        keys, values = stored_heads[:, : shape.kv_heads], stored_heads[:, shape.kv_heads :]
+        group, layer, is_last = shape.groups.place(layer)
+        slots = self.slots.narrow(0, group * len(qkv), len(qkv))
+        where = (slots // shape.block_size, slots % shape.block_size)
         if shape.quantized and self.storage.scales is not None:
             keys, key_scales = round_vectors(keys, shape.quantized)
             values, value_scales = round_vectors(values, shape.quantized)
@@ -128,18 +156,21 @@ class ReferenceOps:
             self.storage.scales[layer].permute(0, 3, 1, 2).index_put_(where, scales)
         stored = self.storage.keys.dtype
         self.storage.keys[layer].permute(0, 3, 1, 2).index_put_(where, keys.to(stored))
-        self.storage.values[layer].transpose(1, 2).index_put_(where, values.to(stored))
-        if self.on_kv_written:
+        if not shape.latent:
+            self.storage.values[layer].transpose(1, 2).index_put_(where, values.to(stored))
+        if self.on_kv_written and is_last:
             self.on_kv_written(layer)
 
     def attention(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
-        queries = self._split_heads(qkv)[0].float()
+        queries = qkv.unflatten(1, (-1, self.storage.shape.head_dim))[:, : self.heads].float()
         batch, outputs = self.batch, []
+        group, layer, _ = self.storage.shape.groups.place(layer)
+        table_starts = batch.table_starts[group * (batch.sequences + 1) :]
         for i in range(batch.sequences):
             rows = slice(batch.row_starts[i], batch.row_starts[i + 1])
             length = batch.positions[rows.stop - 1] + 1
             blocks = -(-length // self.storage.shape.block_size)
-            table = self.tables.narrow(0, batch.table_starts[i], blocks)
+            table = self.tables.narrow(0, table_starts[i], blocks)
             keys = self.storage.keys[layer].index_select(0, table).permute(1, 0, 3, 2)
             values = self.storage.values[layer].index_select(0, table).transpose(0, 1)
             if self.storage.scales is not None:
@@ -147,27 +178,59 @@ class ReferenceOps:
                 keys = keys.float() * scales[0].unsqueeze(-1)
                 values = values.float() * scales[1].unsqueeze(-1)
             age = self.positions[rows, None] - torch.arange(length, device=queries.device)
-            output = functional.scaled_dot_product_attention(
-                queries[None, rows].transpose(1, 2),
-                keys.flatten(1, 2)[None, :, :length].float(),
-                values.flatten(1, 2)[None, :, :length].float(),
-                attn_mask=(age >= 0) & (age < (spec.window or length)),
-                enable_gqa=True,
+            output = _attend(
+                queries[rows].transpose(0, 1),
+                keys.flatten(1, 2)[:, :length].float(),
+                values.flatten(1, 2)[:, :length].float(),
+                mask=(age >= 0) & (age < (spec.window or length)),
+                spec=spec,
             )
-            outputs.append(output[0].transpose(0, 1))
+            outputs.append(output.transpose(0, 1))
         return torch.cat(outputs).flatten(1)
 
-    def _split_heads(self, qkv: Tensor) -> Sequence[Tensor]:
-        """Views of the queries, keys and values, each [row, head, dimension]."""
-        shape = self.storage.shape
-        heads = [self.heads, shape.kv_heads, shape.kv_heads]
-        return torch.split(qkv.unflatten(1, (-1, shape.head_dim)), heads, dim=1)
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, *, mask: Tensor, spec: AttentionSpec
+) -> Tensor:
+    """Each of the three is [head, token, item]."""
+    if spec.sinks is not None:
+        keys, values = (functional.pad(it, (0, 0, 0, 1)) for it in (keys, values))
+        biases = torch.where(mask, 0.0, -torch.inf).expand(len(queries), -1, -1)
+        mask = torch.cat([biases, spec.sinks[:, None, None].expand(-1, len(mask), 1)], dim=-1)[None]
+    return functional.scaled_dot_product_attention(
+        queries[None], keys[None], values[None], mask, scale=spec.scale or None, enable_gqa=True
+    )[0]
 
 
-def route(scores: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
-    """Each row's top-k routing weights, and the indices of their experts."""
-    weights, chosen = scores.softmax(-1, dtype=torch.float32).topk(experts.top_k)
-    return weights / weights.sum(-1, keepdim=True) if experts.normalized else weights, chosen
+def linear_heads(x: Tensor, weights: Tensor) -> Tensor:
+    heads = x.unflatten(1, (len(weights), -1)).transpose(0, 1)
+    return torch.bmm(heads, weights.mT).transpose(0, 1).flatten(1).contiguous()
+
+
+def route(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+    """Each row's top-k routing weights, and their experts' places in the stacks, or else -1."""
+    spec = experts.routing
+    if spec.bias is None:
+        weights, chosen = logits.softmax(-1, dtype=torch.float32).topk(spec.top_k)
+    else:
+        scores = logits.float().sigmoid()
+        chosen = _in_top_groups(scores + spec.bias, spec).topk(spec.top_k).indices
+        weights = scores.gather(1, chosen)
+    if spec.normalized:
+        weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+    if (held := len(experts.down.weights)) < logits.shape[1]:
+        chosen = chosen - experts.first
+        chosen = torch.where((chosen >= 0) & (chosen < held), chosen, -1)
+    return weights if spec.factor == 1 else weights * spec.factor, chosen
+
+
+def _in_top_groups(scores: Tensor, spec: RouterSpec) -> Tensor:
+    if spec.top_groups == spec.groups:
+        return scores
+    by_group = scores.unflatten(1, (spec.groups, -1))
+    best = by_group.topk(2).values.sum(-1).topk(spec.top_groups).indices
+    penalties = scores.new_full(by_group.shape[:2], -torch.inf).scatter_(1, best, 0.0)
+    return torch.flatten(by_group + penalties.unsqueeze(2), 1)
 
 
 class ReferenceRunner:
@@ -212,7 +275,13 @@ class ReferenceKernels:
 
     gated_matrix = matrix
 
-    def stack(self, weights: Iterable[AnyWeight], count: int, gated: bool) -> Stack:
+    def stack(
+        self, weights: Iterable[AnyWeight], count: int, gated: bool, biases: Tensor | None = None
+    ) -> Stack:
+        biases = None if biases is None else biases.to(self._device, self._dtype, copy=True)
+        return Stack(self._stacked(weights, count), biases)
+
+    def _stacked(self, weights: Iterable[AnyWeight], count: int) -> Any:
         quantized = []
         for index, weight in enumerate(weights):
             if isinstance(weight, Weight):

@@ -22,19 +22,6 @@ CacheChange = Literal["stored", "removed", "cleared"]
 OnCacheChange = Callable[[CacheChange, bytes], None]
 
 
-def shared_blocks(prompt_tokens: int, block_size: int) -> int:
-    """The blocks that all of a request's choices have in common, whatever their outputs."""
-    return (prompt_tokens - 1) // block_size
-
-
-def max_tokens_per_choice(
-    *, pool_blocks: int, block_size: int, prompt_tokens: int, choices: int
-) -> int:
-    """The longest that each choice can be in an empty pool, prompt included."""
-    shared = min(pool_blocks, shared_blocks(prompt_tokens, block_size))
-    return (shared + (pool_blocks - shared) // choices) * block_size
-
-
 class BlockHashes:
     """The prefix cache's keys for a sequence's full blocks: a hash chain over extras and tokens."""
 
@@ -88,6 +75,9 @@ class BlockPool:
 
     def is_shared(self, block: int) -> bool:
         return self._ref_counts[block] > 1
+
+    def find(self, key: bytes) -> int | None:
+        return self._block_of.get(key)
 
     def match(self, keys: Iterable[bytes]) -> list[int]:
         """The cached blocks of the longest prefix of `keys`."""

@@ -1,71 +1,120 @@
-"""Allocates KV blocks to sequences and sessions, reusing those that the prefix cache has."""
+"""Allocates KV blocks to sequences and sessions, reusing those that the prefix cache has.
+
+A sequence's `blocks` interleave its cache groups' tables: with n groups, group g's table is
+`blocks[g::n]`.
+
+A sliding window's group holds only the blocks that the next step needs. For a long prompt it gets
+one step's worth, and each block that it frees pays for one further on. So that a block is sure to
+become free, it enters the prefix cache only then, until the whole prompt has its blocks.
+"""
 
 import itertools
 from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
 
-from engine.kv_cache.block_pool import DEFAULT_PRIORITY, BlockPool, shared_blocks
+from engine.config import SchedulerConfig
+from engine.kv_cache.block_pool import DEFAULT_PRIORITY, BlockPool
+from engine.kv_cache.capacity import shared_blocks
+from engine.kv_cache.groups import NO_BLOCK, first_block, working_blocks
 from engine.messages import BlockTable, Reserved
 from engine.scheduler.sequence import Job, Sequence
 
 
+@dataclass(frozen=True, kw_only=True)
+class _TablePlan:
+    """The parts of one group's table for one sequence, in order. The numbers count blocks."""
+
+    skipped: int  # behind the window
+    cached: list[int]
+    borrowed: int  # from the job's lead
+    new: int
+    later: range  # a gap among the new blocks, counted from the first, to fill as the window slides
+
+    @property
+    def ready(self) -> int:
+        return self.skipped + len(self.cached) + self.borrowed
+
+
 class KVCacheManager:
-    def __init__(self, pool: BlockPool, block_size: int) -> None:
-        self.pool, self.block_size = pool, block_size
+    def __init__(self, pool: BlockPool, config: SchedulerConfig) -> None:
+        self.pool, self.block_size, self._token_budget = (
+            pool,
+            config.block_size,
+            config.token_budget,
+        )
+        self._windows, self._slides = config.groups.windows, config.groups.slides
+        self.num_groups = len(self._windows)
         self._open_pins: set[int] = set()
         self._pinned: dict[int, list[int]] = {}  # blocks by pin id, least recently used first
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def cached(self, sequence: Sequence, max_tokens: int) -> list[int]:
-        """The prefix cache's blocks for up to `max_tokens` of the sequence's first tokens."""
-        return self.pool.match(sequence.keys.of(sequence.tokens)[: max_tokens // self.block_size])
+    def count_cached(self, sequence: Sequence, max_tokens: int) -> int:
+        """How many leading blocks need no computing, out of the first `max_tokens` tokens.
+
+        Full attention needs all of them in the prefix cache, and a sliding window only the last.
+        """
+        keys = sequence.keys.of(sequence.tokens)
+        count = min(len(keys), max_tokens // self.block_size)
+        for group, window in enumerate(self._windows):
+            if not window:
+                count = len(self._match(keys[:count], group))
+        sliding = [pair for pair in enumerate(self._windows) if pair[1]]
+        while True:
+            missing = (
+                index
+                for group, window in sliding
+                for index in reversed(range(self._first(window, count), count))
+                if self.pool.find(_group_key(keys[index], group)) is None
+            )
+            if (gap := next(missing, None)) is None:
+                return count
+            count = gap
 
     def admit(self, job: Job, *, receiving: bool, spare: int) -> Reserved | None:
         """Allocates blocks for all of a job's sequences, or for none."""
-        shared = shared_blocks(len(job.input.prompt), self.block_size)
-        layouts = []  # (sequence, blocks from the cache, blocks from the lead, new blocks)
-        for sequence in job.sequences.values():
-            # A prefill must compute the last token and any readout rows, to get their logits. A
-            # receiving job can reuse every full block, but needs a slot for the next token too.
-            length = len(sequence.tokens)
-            reusable = length if receiving else job.readout.first if job.readout else length - 1
-            cached = self.cached(sequence, reusable)
-            borrowed = 0 if sequence is job.lead else max(0, shared - len(cached))
-            new = self.blocks_for(length + receiving) - len(cached) - borrowed
-            layouts.append((sequence, cached, borrowed, new))
-        from_cache = [block for _, cached, _, _ in layouts for block in cached]
-        taken = self._take(from_cache, sum(new for *_, new in layouts), spare)
+        plans = {it: self._plan_tables(it, receiving=receiving) for it in job.sequences.values()}
+        every_plan = list(itertools.chain(*plans.values()))
+        from_cache = [block for plan in every_plan for block in plan.cached]
+        taken = self._take(from_cache, sum(plan.new for plan in every_plan), spare)
         if taken is None:
             return None
-        fresh, lead, tables = iter(taken[len(from_cache) :]), layouts[0][0], []
-        for sequence, cached, borrowed, new in layouts:
-            self.pool.share(lent := lead.blocks[len(cached) : len(cached) + borrowed])
-            sequence.blocks.extend([*cached, *lent, *itertools.islice(fresh, new)])
-            ready, filled = len(cached) + borrowed, self.blocks_for(len(sequence.tokens))
-            sequence.num_computed_tokens = ready * self.block_size
-            tables.append(
-                BlockTable(sequence.choices[0], ready, list(sequence.blocks[ready:filled]))
-            )
-        return Reserved(tables, {key: list(it.blocks) for key, it in job.sequences.items()})
+        fresh, lead, tables = iter(taken[len(from_cache) :]), next(iter(plans)), []
+        for sequence, by_group in plans.items():
+            columns = []
+            for group, plan in enumerate(by_group):
+                lent = lead.blocks[group :: self.num_groups][: plan.ready]
+                self.pool.share(lent := lent[plan.ready - plan.borrowed :])
+                own = list(itertools.islice(fresh, plan.new))
+                own[plan.later.start : plan.later.start] = [NO_BLOCK] * len(plan.later)
+                columns.append([*[NO_BLOCK] * plan.skipped, *plan.cached, *lent, *own])
+                unwritten = columns[-1][plan.ready : self.blocks_for(len(sequence.tokens))]
+                tables.append(BlockTable(sequence.choices[0], plan.ready, unwritten, group))
+            sequence.blocks.extend(itertools.chain(*zip(*columns, strict=True)))
+            sequence.blocks_to_come = sum(len(plan.later) for plan in by_group)
+            sequence.num_computed_tokens = min(plan.ready for plan in by_group) * self.block_size
+        first = every_plan[0]
+        return Reserved(tables, cached_blocks=len(first.cached) if receiving else first.ready)
 
     def make_writable(self, sequence: Sequence, position: int) -> bool:
-        """Gives `position` an unshared block, by copy-on-write. False if none is free."""
-        index, blocks = position // self.block_size, sequence.blocks
+        """Gives `position` unshared blocks, by copy-on-write. False if too few are free."""
+        blocks, groups = sequence.blocks, self.num_groups
+        index = position // self.block_size * groups
         if index < len(blocks) and not self.pool.is_shared(blocks[index]):
             return True
-        if not (taken := self._take([], 1, spare=0, after=blocks[index - 1] if index else None)):
+        after = blocks[index - groups] if index else None
+        if not (taken := self._take([], groups, spare=0, after=after)):
             return False
-        if index < len(blocks):
-            self.pool.release([blocks[index]])
-            sequence.copy, blocks[index] = (blocks[index], taken[0]), taken[0]
-        else:
-            blocks.append(taken[0])
+        self.pool.release(old := blocks[index : index + groups])
+        sequence.copies = list(zip(old, taken, strict=False))
+        blocks[index : index + groups] = array("i", taken)
         return True
 
     def fork(self, parent: Sequence, choice: int, token: int) -> Sequence:
         """A child with one more token. It shares its parent's blocks until it writes to one."""
-        self.pool.share(parent.blocks)
+        self.pool.share(self._held(parent))
         return Sequence(
             job=parent.job,
             choices=[choice],
@@ -76,26 +125,42 @@ class KVCacheManager:
             matcher=parent.matcher and parent.matcher.fork(),
         )
 
+    def free(self, sequence: Sequence) -> None:
+        self.pool.release(self._held(sequence))
+
     def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
-        """Marks tokens as computed, and adds the blocks that are now full to the prefix cache."""
-        for index in range(
-            sequence.num_computed_tokens // self.block_size, num_computed_tokens // self.block_size
-        ):
-            self.pool.commit(sequence.blocks[index], sequence.keys.of(sequence.tokens)[index])
-        sequence.num_computed_tokens = num_computed_tokens
+        """Marks tokens as computed, caches the blocks that are now full, and slides the windows."""
+        before, size = sequence.num_computed_tokens, self.block_size
+        sequence.num_computed_tokens, was_waiting = num_computed_tokens, sequence.blocks_to_come
+        filled = range(before // size, num_computed_tokens // size)
+        if self._slides:
+            self._slide(sequence, before)
+        for group, window in enumerate(self._windows if filled or was_waiting else ()):
+            if not (window and was_waiting):
+                self._commit(sequence, group, filled)
+            elif not sequence.blocks_to_come:
+                self._commit(sequence, group, range(first_block(window, before, size), filled.stop))
 
     def leave_in_cache(self, sequence: Sequence) -> None:
         """Applies a job's cache retention and session pin, as it ends."""
         job = sequence.job
         if not (job.input.retention or job.pin_id in self._open_pins):
             return
-        cached = self.cached(sequence, len(sequence.tokens))
+        keys, groups = sequence.keys.of(sequence.tokens), range(self.num_groups)
         for retention in job.input.retention:
             # A block is useless without its prefix, so a raised priority starts at block 0.
             first = 0 if retention.priority > DEFAULT_PRIORITY else self.blocks_for(retention.start)
-            blocks = cached[first : self.blocks_for(retention.end)]
+            named = itertools.product(keys[first : self.blocks_for(retention.end)], groups)
+            found = (self.pool.find(_group_key(key, group)) for key, group in named)
+            blocks = [block for block in found if block is not None]
             self.pool.retain(blocks, retention.priority, retention.duration_s)
         if job.pin_id is not None and job.pin_id in self._open_pins:
+            count = self.count_cached(sequence, len(sequence.tokens))
+            cached = [
+                block
+                for group, window in enumerate(self._windows)
+                for block in self._match(keys[self._first(window, count) : count], group)
+            ]
             self.pool.share(cached)
             self.pool.release(self._pinned.pop(job.pin_id, ()))
             self._pinned[job.pin_id] = cached
@@ -113,6 +178,89 @@ class KVCacheManager:
             self.pool.release(self._pinned.popitem()[1])
         return self.pool.clear()
 
+    def _plan_tables(self, sequence: Sequence, *, receiving: bool) -> list[_TablePlan]:
+        job, length, size = sequence.job, len(sequence.tokens), self.block_size
+        shared = shared_blocks(len(job.input.prompt), size)
+        borrows_to = 0 if sequence is job.lead else shared
+        lends = sequence is job.lead and len(job.sequences) > 1
+        if receiving:
+            # It can reuse any full block, and needs a slot for the next token too.
+            reusable, resumes_at = length // size, self._window_end(sequence)
+        else:
+            # A prefill must compute the last token and any readout rows, to get their logits.
+            limit = job.readout.first if job.readout else length - 1
+            limit = min(limit, shared * size) if lends and self._slides else limit
+            reusable = self.count_cached(sequence, limit)
+            resumes_at = max(reusable, borrows_to) * size
+        keys, plans = sequence.keys.of(sequence.tokens), []
+        for group, window in enumerate(self._windows):
+            skipped = first_block(window, resumes_at, size)
+            cached = self._match(keys[skipped:reusable], group)
+            ready = max(skipped + len(cached), borrows_to)
+            missing, later = self.blocks_for(length + receiving) - ready, range(0)
+            if window and not receiving:  # What the lead lends must be there from the start.
+                end = self._first(window, shared) - ready if lends else missing
+                later = range(working_blocks(window, self._token_budget, size), end)
+            plans.append(
+                _TablePlan(
+                    skipped=skipped,
+                    cached=cached,
+                    borrowed=ready - skipped - len(cached),
+                    new=missing - len(later),
+                    later=later,
+                )
+            )
+        return plans
+
+    def _window_end(self, sequence: Sequence) -> int:
+        """A decode node gets the window before this position, and all that follows it."""
+        job = sequence.job
+        if sequence is job.lead and len(job.sequences) > 1:
+            return shared_blocks(len(job.input.prompt), self.block_size) * self.block_size
+        return len(sequence.tokens)
+
+    def _slide(self, sequence: Sequence, before: int) -> None:
+        """Moves the blocks that fell behind a window to the prefix cache."""
+        job, blocks, groups = sequence.job, sequence.blocks, self.num_groups
+        position = sequence.num_computed_tokens
+        if job.run and job.run.destination:  # Puts may be reading the blocks after this.
+            position = min(position, self._window_end(sequence))
+        for group, window in enumerate(self._windows):
+            stop = first_block(window, position, self.block_size)
+            if not (behind := range(first_block(window, before, self.block_size), stop)):
+                continue
+            self._commit(sequence, group, behind)
+            places = slice(behind.start * groups + group, stop * groups, groups)
+            free_before = self.pool.free
+            self.pool.release([block for block in blocks[places] if block != NO_BLOCK])
+            blocks[places] = array("i", [NO_BLOCK] * len(behind))
+            if sequence.blocks_to_come:
+                ahead = range(stop * groups + group, len(blocks), groups)
+                gaps = (at for at in ahead if blocks[at] == NO_BLOCK)
+                self._fill(sequence, list(itertools.islice(gaps, self.pool.free - free_before)))
+
+    def _fill(self, sequence: Sequence, gaps: list[int]) -> None:
+        taken = self.pool.take((), len(gaps))
+        assert taken is not None
+        for at, block in zip(gaps, taken, strict=True):
+            sequence.blocks[at] = block
+        sequence.blocks_to_come -= len(gaps)
+
+    def _commit(self, sequence: Sequence, group: int, indices: range) -> None:
+        keys = sequence.keys.of(sequence.tokens)
+        for index in indices:
+            if (block := sequence.blocks[index * self.num_groups + group]) != NO_BLOCK:
+                self.pool.commit(block, _group_key(keys[index], group))
+
+    def _first(self, window: int, computed_blocks: int) -> int:
+        return first_block(window, computed_blocks * self.block_size, self.block_size)
+
+    def _match(self, keys: Iterable[bytes], group: int) -> list[int]:
+        return self.pool.match((_group_key(key, group) for key in keys) if group else keys)
+
+    def _held(self, sequence: Sequence) -> "array[int] | list[int]":
+        return [it for it in sequence.blocks if it != NO_BLOCK] if self._slides else sequence.blocks
+
     def _take(
         self, shared: list[int], new: int, spare: int, after: int | None = None
     ) -> list[int] | None:
@@ -122,3 +270,7 @@ class KVCacheManager:
                 break  # Unpinning all of them would not be enough.
             self.pool.release(self._pinned.pop(next(iter(self._pinned))))
         return blocks
+
+
+def _group_key(key: bytes, group: int) -> bytes:
+    return key + bytes([group]) if group else key

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from engine.kv_cache.layout import BlockRuns, KVLayout
@@ -27,6 +27,7 @@ class KVPush:
         self._by_route = {
             route: LinkPush(link, regions[route.target]) for route, link in link_set.links.items()
         }
+        self._runs: BlockRuns = []
         self._lock, self._stopped = threading.Lock(), False
         self._announced_chunks = self._followers_bytes = 0
         self._followers_finished: asyncio.Future[int] | None = None
@@ -39,6 +40,12 @@ class KVPush:
     def in_flight_s(self) -> float:
         return max(push.in_flight_s for push in self._by_route.values())
 
+    def sources(self, targets: Iterable[int]) -> list[int]:
+        """The blocks here that were put into these blocks of the node."""
+        pairs = ((target + n, source + n) for source, target, run in self._runs for n in range(run))
+        source_of = dict(pairs)
+        return [source_of[target] for target in targets]
+
     def announce(self) -> bool:
         """Counts a chunk that the followers will push, for `finish` to await. False if stopped."""
         with self._lock:
@@ -48,6 +55,8 @@ class KVPush:
     def put(
         self, layout: KVLayout, *, layer: int, runs: BlockRuns, written: Callable[[], bool]
     ) -> None:
+        if not layer:
+            self._runs += runs
         for route, push in self._by_route.items():
             push.put(layout.ranges(layer, runs, self.pool_blocks, route), written)
 

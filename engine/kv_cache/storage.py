@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from engine.kernels import host_memory
+from engine.kv_cache.groups import ONE_GROUP, CacheGroups
 from engine.kv_cache.layout import KVLayout
 
 QUANTIZED_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}  # by --kv-cache-dtype
@@ -17,19 +18,30 @@ SCALE_DTYPE = torch.bfloat16
 
 @dataclass(frozen=True)
 class KVShape:
-    layers: int
+    layers: int  # of one block. With several cache groups, they are fewer than the model's.
     kv_heads: int
     head_dim: int
     block_size: int
     dtype: torch.dtype  # the model's
     quantized: torch.dtype | None = None  # int8 or FP8, if keys and values are not in `dtype`
+    groups: CacheGroups = ONE_GROUP
+    latent: int = 0  # MLA: only keys are stored, and so many of a key's last items are its value
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent or self.head_dim
+
+    @property
+    def vectors(self) -> int:
+        """Those that are stored for one token of one head."""
+        return 1 if self.latent else 2
 
     @property
     def block_layer_bytes(self) -> int:
         vector_bytes = self.head_dim * self.dtype.itemsize
         if self.quantized:
             vector_bytes = self.head_dim + SCALE_DTYPE.itemsize
-        return self.kv_heads * 2 * self.block_size * vector_bytes
+        return self.kv_heads * self.vectors * self.block_size * vector_bytes
 
     @property
     def block_bytes(self) -> int:
@@ -61,11 +73,14 @@ class KVStorage:
         self._copies = torch.cuda.Stream(device) if self.on_gpu else None
         heads = (shape.layers, blocks, shape.kv_heads)
         self.tensor = self._bytes.view(torch.uint8 if shape.quantized else shape.dtype)
-        self.tensor = self.tensor.view(*heads, 2, -1)
+        self.tensor = self.tensor.view(*heads, shape.vectors, -1)
         items = shape.block_size * shape.head_dim
         vectors = self.tensor[..., :items].view(shape.quantized or shape.dtype)
         self.keys = vectors[:, :, :, 0].view(*heads, shape.head_dim, shape.block_size)
-        self.values = vectors[:, :, :, 1].view(*heads, shape.block_size, shape.head_dim)
+        if shape.latent:
+            self.values = self.keys[..., -shape.latent :, :].mT
+        else:
+            self.values = vectors[:, :, :, 1].view(*heads, shape.block_size, shape.head_dim)
         # [layer, block, head, keys or values, token]
         self.scales = self.tensor[..., items:].view(SCALE_DTYPE) if shape.quantized else None
 

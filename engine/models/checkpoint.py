@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from common.errors import StartupError
+from engine.models.weights_digest import TensorDigests
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
@@ -19,6 +21,9 @@ BASE_PREFIX = "model."
 LM_HEAD = "lm_head"
 MODELOPT_CONFIG = "hf_quant_config.json"
 MAX_JSON_DEPTH = 64
+VISION_PREFIXES = ("model.vision_model.", "model.connector.")  # of the tensors that vision.py reads
+UNSERVED_TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+LAYER_NUMBER = re.compile(r"model\.layers\.(\d+)\.")
 
 
 @dataclass(frozen=True)
@@ -36,13 +41,12 @@ class TensorHeader:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, digests: TensorDigests | None = None) -> None:
+        self.folder, self.digests = folder, digests or TensorDigests()
         self.config = read_json(self.folder, "config.json")
         self.quantization_config = self._quantization_config()
         self.headers: dict[str, TensorHeader] = {}
         self._files: dict[str, Path] = {}
-        self._digests: dict[str, bytes] = {}
         index = "model.safetensors.index.json"
         names = ["model.safetensors"]
         if not (folder / names[0]).exists() and (folder / index).exists():
@@ -77,24 +81,29 @@ class Checkpoint:
         """Whether this is a module's weight, stored in 16 or 32 bits."""
         return name.endswith(".weight") and name in self and self.stored_dtype(name) in DTYPES
 
+    def is_unserved(self, name: str) -> bool:
+        """Whether a tensor is of a part that is not run: a tower, or an extra prediction layer."""
+        layer, layers = LAYER_NUMBER.match(name), self.config.get("num_hidden_layers")
+        is_extra = layer and isinstance(layers, int) and int(layer[1]) >= layers
+        return bool(is_extra or UNSERVED_TOWER.match(name))
+
     def dtype_of(self, name: str) -> torch.dtype:
         if (stored := self.stored_dtype(name)) not in DTYPES:
             raise self.error(f"{name} is {stored}, not float32, bfloat16 or float16")
         return DTYPES[stored]
 
-    def tensor(self, name: str, *shape: int) -> torch.Tensor:
-        """Checks the tensor's dtype and shape, and adds it to `weights_digest`."""
-        self.dtype_of(name)
-        tensor = self.read_hashed(name)
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        """Checks the shape, and the dtype, by default a float. Adds it to `weights_digest`."""
+        dtype = dtype or self.dtype_of(name)
+        if (tensor := self.read_hashed(name)).dtype != dtype:
+            raise self.error(f"{name} is {tensor.dtype}, not {dtype}".replace("torch.", ""))
         if tensor.shape != shape:
             raise self.error(f"{name} has shape {tuple(tensor.shape)}; config.json implies {shape}")
         return tensor
 
     def read_hashed(self, name: str) -> torch.Tensor:
         """A tensor of any dtype and shape, which is added to `weights_digest`."""
-        tensor = self.read(name)
-        data = tensor.flatten().view(torch.uint8).numpy().data
-        self._digests[name] = hashlib.sha256(data).digest()
+        self.digests.add(name, tensor := self.read(name))
         return tensor
 
     def read(self, name: str) -> torch.Tensor:
@@ -111,7 +120,7 @@ class Checkpoint:
 
     def unread(self) -> list[str]:
         """The tensors that `weights_digest` does not cover yet."""
-        return sorted(self._files.keys() - map(self._stored_name, self._digests))
+        return sorted(self._files.keys() - map(self._stored_name, self.digests.by_name))
 
     def main_dtype(self) -> torch.dtype:
         """The dtype of the largest tensor that is no part of a quantised matrix."""
@@ -123,7 +132,7 @@ class Checkpoint:
 
     def weights_digest(self) -> str:
         """Covers every byte of the tensors that were read, however they are sharded."""
-        return digest({name: value.hex() for name, value in self._digests.items()})
+        return digest(self.digests.by_name)
 
     def tokenizer_digest(self) -> str:
         """Covers what each token id means, whichever library version saved the file."""

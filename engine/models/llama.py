@@ -1,11 +1,13 @@
-"""Llama's forward pass, which all tuned families share. families.py lists how they differ."""
+"""Llama's forward pass, which all tuned families share. `families/` says how they differ."""
 
 from engine.distributed.tp_group import TPGroup
-from engine.kernels.interface import Experts, Kernels, Ops, Rows
+from engine.kernels.interface import Kernels, Matrix, Ops, Rows
 from engine.models.checkpoint import Checkpoint
 from engine.models.config import ModelConfig
+from engine.models.layers import MoE, Norm
 from engine.models.projections import LoRATargets
-from engine.models.weights import WeightLoader
+from engine.models.weights.decoder import load_final_norm, load_layers, load_vocabulary
+from engine.models.weights.loader import WeightLoader
 
 
 class Llama:
@@ -21,13 +23,14 @@ class Llama:
         context_length: int,
         tp_group: TPGroup | None = None,
         quantization: str | None = None,
+        expert_parallel: bool = False,
     ) -> None:
         self._config, self._tp_group = config, tp_group or TPGroup()
-        loader = WeightLoader(config, checkpoint, kernels, self._tp_group.shard, quantization)
-        self._embedding, self._lm_head = loader.embedding_and_lm_head()
-        self._final_norm = loader.final_norm()
-        self._layers = loader.layers(context_length)
-        loader.matrices.finish()
+        loader = WeightLoader(config, checkpoint, kernels, self._tp_group, quantization)
+        self._embedding, self._lm_head = load_vocabulary(loader)
+        self._final_norm = load_final_norm(loader)
+        self._layers = load_layers(loader, context_length, expert_parallel=expert_parallel)
+        loader.finish()
         self.quantization = loader.matrices.quantization
         self.lora_targets = LoRATargets(loader.projections.lora_targets, loader.base_weight)
         self.has_lm_head = loader.has_lm_head
@@ -39,26 +42,38 @@ class Llama:
         )
 
     def forward(self, ops: Ops) -> tuple[Rows, Rows]:
-        x, eps = ops.embed(self._embedding), self._config.norm_eps
+        config = self._config
+        x = ops.embed(self._embedding, config.embedding_factor)
+        if config.input_factor != 1:
+            ops.multiply(x, config.input_factor)
         for index, layer in enumerate(self._layers):
-            qkv = ops.linear(ops.norm(x, layer.attention_norm, eps), layer.qkv)
-            if layer.head_norms is not None:
-                ops.norm_heads(qkv, layer.head_norms, eps)
-            ops.rope(qkv, layer.attention.rotary)
-            ops.write_kv(qkv, index)
-            attended = ops.attention(qkv, index, layer.attention)
+            attended = layer.attention(ops, layer.attention_norm(ops, x), index)
             if layer is self._layers[-1]:  # All KV is written, so only the sampled rows go on.
                 x, attended = ops.select(x), ops.select(attended)
-            with self._tp_group.all_reduce(ops, x):
-                ops.add_linear(x, attended, layer.output)
+            self._add_projected(ops, x, attended, layer.attention.output, layer.after_attention)
 
-            normed = ops.norm(x, layer.mlp_norm, eps)
-            with self._tp_group.all_reduce(ops, x):
-                if isinstance(layer.mlp, Experts):
-                    ops.add_experts(x, normed, layer.mlp)
-                else:
-                    ops.add_linear(x, ops.gated(normed, layer.mlp.gate_up), layer.mlp.down)
+            normed = layer.mlp_norm(ops, x)
+            if isinstance(layer.mlp, MoE):
+                with self._tp_group.all_reduce(ops, x):
+                    layer.mlp.add_to(ops, x, normed)
+            else:
+                self._add_projected(ops, x, layer.mlp(ops, normed), layer.mlp.down, layer.after_mlp)
 
-        states = ops.norm(x, self._final_norm, eps)
+        states = self._final_norm(ops, x)
         logits = ops.linear(states, self._lm_head)
-        return states, self._tp_group.all_gather(ops, logits, width=self._config.vocab_size)
+        if config.logit_factor != 1:
+            ops.multiply(logits, config.logit_factor)
+        return states, self._tp_group.all_gather(ops, logits, width=config.vocab_size)
+
+    def _add_projected(
+        self, ops: Ops, total: Rows, x: Rows, matrix: Matrix, norm: Norm | None
+    ) -> None:
+        """total += norm(linear(x)), where each rank holds a part of `x`."""
+        if norm is None:
+            with self._tp_group.all_reduce(ops, total):
+                ops.add_linear(total, x, matrix)
+            return
+        projected = ops.linear(x, matrix)
+        if self._tp_group.shard.ranks > 1:
+            ops.call(self._tp_group.sum_in_place, projected)
+        ops.add_norm(total, projected, norm.scale, norm.eps)

@@ -6,8 +6,7 @@ import torch
 
 from common.errors import StartupError
 from engine.kernels.interface import AnyWeight
-from engine.models.checkpoint import Checkpoint
-from engine.models.families import VISION_PREFIXES
+from engine.models.checkpoint import VISION_PREFIXES, Checkpoint
 from engine.models.formats.detect import check_unread, choose_reader
 from engine.models.formats.reader import Module, Reader
 from engine.quantization.rounding import GROUP_SIZE, quantize
@@ -69,11 +68,13 @@ def loaded_bytes(checkpoint: Checkpoint, dtype: torch.dtype, quantization: str |
     """About how much memory the weights take once they are loaded."""
     total, quantized = 0.0, checkpoint.quantization_config is not None
     for name, stored in checkpoint.headers.items():
+        if checkpoint.is_unserved(name):
+            continue
         item_bytes: float = dtype.itemsize
         if quantized:
             if not checkpoint.is_plain_weight(name):
                 item_bytes = stored.item_bytes
-        elif quantization and len(stored.shape) == 2 and not name.startswith(VISION_PREFIXES):
+        elif quantization and len(stored.shape) >= 2 and not name.startswith(VISION_PREFIXES):
             format = _format_of(name, Format(quantization))
             scale_bytes = 0 if format is Format.FP8 else torch.bfloat16.itemsize / GROUP_SIZE
             item_bytes = 1 / format.codes_per_byte + scale_bytes

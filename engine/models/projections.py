@@ -11,6 +11,9 @@ from engine.models.checkpoint import Checkpoint
 from engine.models.matrices import MatrixReader
 from engine.quantization.weight import Weight, stack_rows
 
+# A multimodal Gemma's language model, as its checkpoints name it and as transformers does.
+GEMMA_PREFIXES = ("language_model.model.", "model.language_model.")
+
 
 @dataclass(frozen=True)
 class Span:
@@ -31,13 +34,33 @@ class Span:
         return int(self.held.stop - self.held.start)
 
 
+@dataclass(frozen=True, eq=False)
+class PickedRows:
+    """A `Span` of a projection's outputs that is not one run, or is in another order."""
+
+    size: int
+    held: Tensor
+
+    @classmethod
+    def joined(cls, *spans: Span) -> "PickedRows":
+        """Of a projection that holds several, one after another."""
+        parts = torch.arange(size := sum(it.size for it in spans)).split([it.size for it in spans])
+        return cls(size, torch.cat([part[it.held] for part, it in zip(parts, spans, strict=True)]))
+
+    def __len__(self) -> int:
+        return len(self.held)
+
+
+Outputs = Span | PickedRows
+
+
 @dataclass(frozen=True)
 class LoRATarget:
     """Where a checkpoint's projection lies within a matrix, which may fuse several."""
 
     matrix: Matrix
     inputs: Span
-    outputs: Span
+    outputs: Outputs
     first_row: int
     matrix_rows: int
 
@@ -54,7 +77,10 @@ class LoRATargets:
         without_prefix = (
             it for name, it in self.projections.items() if name.partition(".")[2] == module
         )
-        return self.projections.get(module) or next(without_prefix, None)
+        stored, loaded = GEMMA_PREFIXES
+        respelled = module.replace(stored, loaded), module.replace(loaded, stored)
+        named = filter(None, map(self.projections.get, (module, *respelled)))
+        return next(named, None) or next(without_prefix, None)
 
 
 class Projections:
@@ -62,7 +88,7 @@ class Projections:
         self.lora_targets: dict[str, LoRATarget] = {}
         self._checkpoint, self._matrices, self._kernels = checkpoint, matrices, kernels
 
-    def stack(self, inputs: Span, experts: Sequence[Mapping[str, Span]], gated: bool) -> Stack:
+    def stack(self, inputs: Span, experts: Sequence[Mapping[str, Outputs]], gated: bool) -> Stack:
         """The same projection of every expert. They are read one at a time."""
 
         def weights() -> Iterator[AnyWeight]:
@@ -76,16 +102,14 @@ class Projections:
         return self._kernels.stack(weights(), len(experts), gated=gated)
 
     def matrix(
-        self, inputs: Span, outputs: Mapping[str, Span], biased: bool, gated: bool = False
+        self, inputs: Span, outputs: Mapping[str, Outputs], biased: bool, gated: bool = False
     ) -> Matrix:
         weight, bias, read = self._fused(inputs, outputs), None, self._checkpoint.tensor
         if biased:
             bias = torch.cat(
                 [read(f"{name}.bias", it.size)[it.held] for name, it in outputs.items()]
             )
-            if (
-                inputs.held.start
-            ):  # The output is all-reduced, so only the first rank adds the bias.
+            if inputs.held.start:  # The output is all-reduced, so only the first rank adds it.
                 bias = None
         matrix = (self._kernels.gated_matrix if gated else self._kernels.matrix)(weight, bias)
         row = 0
@@ -96,9 +120,15 @@ class Projections:
             row += len(span)
         return matrix
 
-    def _fused(self, inputs: Span, outputs: Mapping[str, Span]) -> AnyWeight:
+    def shard(self, name: str, whole: AnyWeight, *, inputs: Span, outputs: Outputs) -> AnyWeight:
+        rows = whole.rows(outputs.held) if isinstance(whole, Weight) else whole[outputs.held]
+        # Whole rows are rounded, so that every TP size has the same weights.
+        rows = self._matrices.rounded(name, rows)
+        return rows.slice_inputs(inputs.held) if isinstance(rows, Weight) else rows[:, inputs.held]
+
+    def _fused(self, inputs: Span, outputs: Mapping[str, Outputs]) -> AnyWeight:
         """Fuses projections of the same input, by stacking their rows."""
-        parts = {name: self._shard(name, inputs, span) for name, span in outputs.items()}
+        parts = {name: self._read(name, inputs, span) for name, span in outputs.items()}
         formats = {_format_name(part): name for name, part in parts.items()}
         self._check_one_format(formats, "fused projections")
         if tensors := [it for it in parts.values() if isinstance(it, Tensor)]:
@@ -108,12 +138,9 @@ class Projections:
         except ValueError as error:
             raise self._checkpoint.error(f"cannot fuse {', '.join(parts)}: {error}") from None
 
-    def _shard(self, name: str, inputs: Span, outputs: Span) -> AnyWeight:
+    def _read(self, name: str, inputs: Span, outputs: Outputs) -> AnyWeight:
         whole = self._matrices.read(name, rows=outputs.size, inputs=inputs.size)
-        rows = whole.rows(outputs.held) if isinstance(whole, Weight) else whole[outputs.held]
-        # Whole rows are rounded, so that every TP size has the same weights.
-        rows = self._matrices.rounded(name, rows)
-        return rows.slice_inputs(inputs.held) if isinstance(rows, Weight) else rows[:, inputs.held]
+        return self.shard(name, whole, inputs=inputs, outputs=outputs)
 
     def _check_one_format(self, modules_by_format: Mapping[str, str], what: str) -> None:
         if len(modules_by_format) > 1:

@@ -2,7 +2,7 @@
 
 import logging
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,10 +12,17 @@ from engine.batch import Batch
 from engine.distributed.tp_group import TPGroup
 from engine.kernels.interface import Kernels, Model
 from engine.kernels.reference import ReferenceRunner
+from engine.kv_cache.spec import KVSpec
 from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models.checkpoint import Checkpoint
-from engine.models.config import read_config, reduce_config, why_not_tuned
-from engine.models.families import TEXT_PREFIXES
+from engine.models.families.table import WITH_IMAGES
+from engine.models.hf_config import (
+    context_length,
+    read_config,
+    reduce_config,
+    text_prefix,
+    why_not_tuned,
+)
 from engine.models.llama import Llama
 from engine.models.projections import LoRATargets
 from engine.plan import Chunk, ChunkReadout
@@ -31,9 +38,7 @@ class BuiltModel:
     lora_targets: LoRATargets
     vocab_size: int
     hidden_size: int
-    layers: int
-    kv_heads: int  # of all ranks
-    head_dim: int
+    kv: KVSpec
     context_length: int
     architecture: dict[str, Any]
     has_lm_head: bool
@@ -49,14 +54,17 @@ def build_model(
     max_model_len: int | None,
     tp_group: TPGroup,
     quantization: str | None = None,
+    kv_cache_dtype: str = "auto",
+    expert_parallel: bool = False,
 ) -> BuiltModel:
     hf_config = read_config(checkpoint)
     try:
-        context = _context_length(hf_config, max_model_len)
+        context = context_length(hf_config, max_model_len)
         if why := why_not_tuned(hf_config):
             tuned_only = {
                 "--tensor-parallel": tp_group.shard.ranks > 1,
-                "a model with images": hf_config.model_type in TEXT_PREFIXES,
+                "--expert-parallel": expert_parallel,
+                "a model with images": hf_config.model_type in WITH_IMAGES,
                 "a quantised checkpoint": checkpoint.quantization_config is not None,
                 "--quantization": quantization,
             }
@@ -64,41 +72,35 @@ def build_model(
                 raise ValueError(f"{what} needs a tuned family, but {why}")
             log.info("running transformers' own code, with paged attention, since %s", why)
             return _build_transformers_model(checkpoint, device, dtype, context)
-        config = reduce_config(hf_config)
+        config = reduce_config(hf_config, context)
+        config = replace(config, prefix=text_prefix(hf_config, checkpoint))
     except (StartupError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise checkpoint.error(" ".join(str(error).split())) from None
     if tp_group.shard.ranks > config.heads:
         raise StartupError(f"--tensor-parallel is more than the model's {config.heads} heads")
-    model = Llama(config, checkpoint, kernels, context, tp_group, quantization)
+    if config.mla and kv_cache_dtype != "auto":
+        raise StartupError(
+            f"--kv-cache-dtype {kv_cache_dtype} does not work with MLA: drop the flag"
+        )
+    experts = config.mixture.experts if config.mixture else 0
+    if expert_parallel and experts < tp_group.shard.ranks:
+        raise StartupError(
+            f"--expert-parallel needs an expert for each rank: the model has {experts}"
+        )
+    model = Llama(config, checkpoint, kernels, context, tp_group, quantization, expert_parallel)
     return BuiltModel(
         model=model,
         lora_targets=model.lora_targets,
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        layers=config.layers,
-        kv_heads=config.kv_heads,
-        head_dim=config.head_dim,
+        kv=config.kv_spec(),
         context_length=context,
         architecture=config.architecture(),
         has_lm_head=model.has_lm_head,
         quantization=model.quantization,
     )
-
-
-def _context_length(config: Any, max_model_len: int | None) -> int:
-    limit = getattr(text := config.get_text_config(), "max_position_embeddings", None)
-    rope = getattr(text, "rope_parameters", None) or {}
-    # Configs that turn on YaRN often leave max_position_embeddings at the unscaled length.
-    if limit and rope.get("rope_type") == "yarn":
-        original = rope.get("original_max_position_embeddings") or limit
-        limit = max(limit, int(original * (rope.get("factor") or 1)))
-    if not (length := max_model_len or limit):
-        raise StartupError("the model names no context length: set --max-model-len")
-    if length > (limit or length):
-        raise StartupError(f"--max-model-len {length} is beyond the model's {limit} tokens")
-    return int(length)
 
 
 def _build_transformers_model(
@@ -120,9 +122,7 @@ def _build_transformers_model(
         lora_targets=model.lora_targets,
         vocab_size=model.vocab_size,
         hidden_size=model.hidden_size,
-        layers=model.layers,
-        kv_heads=model.kv_heads,
-        head_dim=model.head_dim,
+        kv=KVSpec(windows=model.windows, kv_heads=model.kv_heads, head_dim=model.head_dim),
         context_length=context,
         architecture=architecture,
         has_lm_head=model.has_lm_head,

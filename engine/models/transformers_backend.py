@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from engine.kernels.interface import AttentionSpec, TensorOps
 from engine.models.checkpoint import Checkpoint
-from engine.models.config import layer_windows
+from engine.models.hf_config import layer_windows
 from engine.models.projections import LoRATarget, LoRATargets, Span
 
 ATTENTION_NAME = "kvrelay"
@@ -75,7 +75,7 @@ class TransformersModel:
         self.layers = len(windows)
         if not (masks_windows or self._pass.windowed):  # The model ignores its `sliding_window`.
             windows = (0,) * self.layers
-        self._specs = [AttentionSpec(window) for window in windows]
+        self.windows, self._specs = windows, [AttentionSpec(window) for window in windows]
 
     def forward(self, ops: TensorOps) -> tuple[Tensor, Tensor]:
         self._pass = _ForwardPass(ops)

@@ -13,7 +13,8 @@ from common.latency.costs import StepCosts, Work
 from common.latency.load import EngineLoad
 from engine import messages
 from engine.config import SchedulerConfig
-from engine.kv_cache.block_pool import BlockPool, OnCacheChange, shared_blocks
+from engine.kv_cache.block_pool import BlockPool, OnCacheChange
+from engine.kv_cache.capacity import shared_blocks
 from engine.kv_cache.manager import KVCacheManager
 from engine.messages import Event, JobCommand, Reserve, Run, Token
 from engine.plan import Chunk, SampleRequest
@@ -41,7 +42,7 @@ class Scheduler:
         step_costs: Callable[[], StepCosts] = StepCosts,
     ) -> None:
         self.pool = BlockPool(config.num_blocks, on_cache_change)
-        self.kv_cache = KVCacheManager(self.pool, config.block_size)
+        self.kv_cache = KVCacheManager(self.pool, config)
         self.block_size, self.max_num_seqs = config.block_size, config.max_num_seqs
         self.token_budget = config.token_budget
         self.prompt_tokens_computed = 0
@@ -141,7 +142,7 @@ class Scheduler:
         needs more than the sampler. A sequence that stops in `running` wastes its row.
         """
         self._admit_waiting()
-        if self._prefilling or self.pool.free < len(self._decoding):
+        if self._prefilling or self.pool.free < self._spare_blocks():
             return []
         if not all(sequence.job.run_command.sampling.plain for sequence in self._decoding):
             return []
@@ -188,11 +189,11 @@ class Scheduler:
                 for it in job.sequences.values():
                     streams += len(it.choices)
                     context_tokens += len(it.choices) * len(it.tokens)
-        free_blocks = self.pool.free - len(self._decoding)  # as `_admit` counts them
+        free_tokens = self._config.tokens_in(self.pool.free - self._spare_blocks())
         return EngineLoad(
             costs=self._step_costs(),
             work=work.plus(Work(streams=streams, context_tokens=context_tokens)),
-            free_tokens=free_blocks * self.block_size - self._waiting_work.prompt_tokens,
+            free_tokens=free_tokens - self._waiting_work.prompt_tokens,
             free_sequences=self.max_num_seqs - self._num_sequences,
             token_budget=self.token_budget,
         )
@@ -204,6 +205,10 @@ class Scheduler:
     def _sequence(self, job_id: int, choice: int) -> Sequence | None:
         job = self.admitted.get(job_id)
         return job.sequences.get(choice) if job and not job.rejected else None
+
+    def _spare_blocks(self) -> int:
+        """Kept free for the decoding sequences' next tokens, or a new job would be preempted."""
+        return len(self._decoding) * self.kv_cache.num_groups
 
     def _awaits_masks(self, job: Job) -> bool:
         return job in self._gates and not self._gates[job].is_open
@@ -235,16 +240,15 @@ class Scheduler:
         job.create_sequences(self.block_size)
         assert job.lead
         length = len(job.lead.tokens)
-        cached = self.kv_cache.cached(job.lead, job.readout.first if job.readout else length)
-        job.queued_work = Work.of_prompt(len(cached) * self.block_size, length)
+        cached = self.kv_cache.count_cached(job.lead, job.readout.first if job.readout else length)
+        job.queued_work = Work.of_prompt(cached * self.block_size, length)
         handicap = priority * STEPS_PER_PRIORITY * self.token_budget
         job.virtual_finish = self.prompt_tokens_computed + job.queued_work.prompt_tokens + handicap
 
     def _admit(self, job: Job, *, receiving: bool) -> bool:
         if self._num_sequences + job.num_sequences > self.max_num_seqs:
             return False
-        # Leave a free block for each decoding sequence, or the new job would be preempted at once.
-        if reserved := self.kv_cache.admit(job, receiving=receiving, spare=len(self._decoding)):
+        if reserved := self.kv_cache.admit(job, receiving=receiving, spare=self._spare_blocks()):
             self.admitted[job.id] = job
             self._num_sequences += job.num_sequences
             self._events.append((job.id, reserved))
@@ -408,7 +412,7 @@ class Scheduler:
     def _remove(self, sequence: Sequence) -> None:
         del sequence.job.sequences[sequence.choices[0]]
         self._decoding.pop(sequence, None)
-        self.pool.release(sequence.blocks)
+        self.kv_cache.free(sequence)
 
     def _drop(self, job_id: int) -> None:
         self._prefilling.pop(job_id, None)

@@ -1,6 +1,7 @@
 """The scheduler's record of a job and its sequences, and the chunk that each needs next."""
 
 from array import array
+from collections import abc
 from dataclasses import dataclass, field
 
 from common.latency.costs import Work
@@ -18,12 +19,11 @@ class Sequence:
     choices: list[int]  # The first one identifies the sequence.
     tokens: list[int]
     keys: BlockHashes
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
-    num_computed_tokens: int = (
-        0  # leading tokens whose KV is in `blocks`, or will be before its next chunk
-    )
+    blocks: "array[int]" = field(default_factory=lambda: array("i"))  # see kv_cache/manager.py
+    blocks_to_come: int = 0  # that its prompt will get as its sliding windows free others
+    num_computed_tokens: int = 0  # whose KV is in `blocks`, or will be before its next chunk
     pushed_blocks: int = 0  # leading blocks that the destination has, or has been sent
-    copy: tuple[int, int] | None = None  # a copy-on-write that its next chunk must do
+    copies: abc.Sequence[tuple[int, int]] = ()  # the copy-on-write that its next chunk must do
     matcher: GrammarMatcher | None = None
     history_cache: "array[int]" = field(default_factory=lambda: array("i"))  # for penalties
     cum_logprob: float = 0.0  # a beam's cumulative logprob
@@ -34,8 +34,8 @@ class Sequence:
 
     def decode_chunk(self, token: int, ahead: int = 0) -> Chunk:
         """`ahead` is 1 if `token` is a placeholder for one that the running step will sample."""
-        job, choice, copy = self.job, self.choices[0], self.copy
-        self.copy = None
+        job, choice, copies = self.job, self.choices[0], self.copies
+        self.copies = ()
         request = self._sample_request(choice, position=self.generated + ahead)
         start, adapter = self.num_computed_tokens + ahead, job.input.cache_extras.adapter
         return Chunk(
@@ -45,7 +45,7 @@ class Sequence:
             blocks=self.blocks,
             sample_requests=[request],
             choice=choice,
-            copy=copy,
+            copies=copies,
             adapter=adapter,
         )
 
@@ -70,8 +70,8 @@ class Sequence:
         if readout:
             chunk.readout = self._readout_rows(readout, start, start + len(tokens))
         # A partial block is pushed only once, with the last chunk.
-        whole_blocks = len(self.blocks) if is_last else (start + len(tokens)) // block_size
-        chunk.push_chunk = self._push_chunk(whole_blocks)
+        end = start + len(tokens)
+        chunk.push_chunk = self._push_chunk(-(-end // block_size) if is_last else end // block_size)
         return chunk
 
     def _sample_request(self, choice: int, *, position: int) -> SampleRequest:
@@ -97,12 +97,15 @@ class Sequence:
         destination = self.job.run_command.destination
         if not destination:
             return None
-        table = destination.tables[self.choices[0]]
-        first, skipped = max(self.pushed_blocks, table.cached_blocks), table.cached_blocks
-        if last <= first:
-            return None
-        self.pushed_blocks, targets = last, table.blocks[first - skipped : last - skipped]
-        return PushChunk(destination.push_id, block_runs(self.blocks[first:last], targets))
+        tables, runs = [it for it in destination.tables if it.choice == self.choices[0]], []
+        for table in tables:
+            first, skipped = max(self.pushed_blocks, table.cached_blocks), table.cached_blocks
+            if first < last:
+                groups = len(tables)
+                sources = self.blocks[first * groups + table.group : last * groups : groups]
+                runs += block_runs(sources, table.blocks[first - skipped : last - skipped])
+        self.pushed_blocks = last
+        return PushChunk(destination.push_id, runs) if runs else None
 
 
 @dataclass(slots=True, eq=False)

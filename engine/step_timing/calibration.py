@@ -17,7 +17,7 @@ GREEDY = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
 def dummy_step(worker: Worker, *, sequences: int, tokens: int, start: int) -> list[Chunk]:
     """Reads and writes the pool's first blocks, so no request may hold any yet."""
     storage = worker.storage
-    count = -(-(start + tokens) // storage.shape.block_size)
+    count = -(-(start + tokens) // storage.shape.block_size) * len(storage.shape.groups)
     tables = ([(n * count + it) % storage.blocks for it in range(count)] for n in range(sequences))
     return [Chunk(0, [0] * tokens, start, array("i", table), [GREEDY]) for table in tables]
 

@@ -189,14 +189,16 @@ class Lease(_message.Message):
     def __init__(self, tables: _Optional[_Iterable[_Union[BlockTable, _Mapping]]] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., pool_blocks: _Optional[int] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ...) -> None: ...
 
 class BlockTable(_message.Message):
-    __slots__ = ("index", "cached_blocks", "blocks")
+    __slots__ = ("index", "cached_blocks", "blocks", "group")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     CACHED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    GROUP_FIELD_NUMBER: _ClassVar[int]
     index: int
     cached_blocks: int
     blocks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, index: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ...) -> None: ...
+    group: int
+    def __init__(self, index: _Optional[int] = ..., cached_blocks: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., group: _Optional[int] = ...) -> None: ...
 
 class Region(_message.Message):
     __slots__ = ("address", "key")
@@ -313,7 +315,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("boot_id", "fingerprint", "requests", "free_blocks", "total_blocks", "max_request_tokens", "transports", "draining", "stalled", "max_choices", "logits_processors", "paused", "adapters", "rank_transports", "load")
+    __slots__ = ("boot_id", "fingerprint", "requests", "free_blocks", "total_blocks", "max_request_tokens", "transports", "draining", "stalled", "max_choices", "logits_processors", "paused", "adapters", "rank_transports", "load", "skips_expired_blocks")
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -329,6 +331,7 @@ class GetStatusResponse(_message.Message):
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     RANK_TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
+    SKIPS_EXPIRED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     boot_id: str
     fingerprint: Fingerprint
     requests: int
@@ -344,7 +347,8 @@ class GetStatusResponse(_message.Message):
     adapters: _containers.RepeatedScalarFieldContainer[str]
     rank_transports: _containers.RepeatedCompositeFieldContainer[TransportOffer]
     load: EngineLoad
-    def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., draining: bool = ..., stalled: bool = ..., max_choices: _Optional[int] = ..., logits_processors: _Optional[_Iterable[str]] = ..., paused: bool = ..., adapters: _Optional[_Iterable[str]] = ..., rank_transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ...) -> None: ...
+    skips_expired_blocks: bool
+    def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., draining: bool = ..., stalled: bool = ..., max_choices: _Optional[int] = ..., logits_processors: _Optional[_Iterable[str]] = ..., paused: bool = ..., adapters: _Optional[_Iterable[str]] = ..., rank_transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ..., skips_expired_blocks: bool = ...) -> None: ...
 
 class EngineLoad(_message.Message):
     __slots__ = ("costs", "prompt_tokens", "prompt_pairs", "streams", "context_tokens", "free_tokens", "free_sequences", "token_budget")

@@ -74,6 +74,11 @@ class CallReader:
             yield from text.skip("]" if in_list else form.closer)
         return rest
 
+    def begin_named(self, name: str) -> Sink:
+        """Starts a call that the caller has found. Returns where its arguments go."""
+        self._begin(name)
+        return self._send
+
     def _json_calls(self) -> Scan[None]:
         text = self._text
         while (yield from text.peek("{")) and (yield from self._json_call()):

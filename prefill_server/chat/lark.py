@@ -6,6 +6,7 @@ from typing import Any
 
 from common.errors import RequestFailure, invalid_field
 from engine.structured_output.json_schema import JSON_STYLE, strip_annotations
+from prefill_server.chat import harmony
 from prefill_server.chat import tool_formats as formats
 from prefill_server.chat.call_reader import KEY_STOPS, MAX_NAME_CHARACTERS, NAME_STOPS, value_ends
 from prefill_server.chat.parameters import (
@@ -51,19 +52,24 @@ class LarkBuilder:
         return self._rule(f"%json {text}")
 
     def thinking(self, begun: bool) -> str:
-        if END_THINK in self._added_tokens:
-            rest = f"{ANY_TEXT} {self._markup(END_THINK)}"
-        else:
-            rest = self._rule(f"{ANY_TEXT} {_quote(END_THINK)}", options="[lazy]")
-        rest += r" /\n{1,2}/?"
+        rest = self._text_through(END_THINK) + r" /\n{1,2}/?"
         return rest if begun else f"({self._markup(THINK)} {rest})?"
+
+    def analysis(self) -> str:
+        """Harmony's reasoning, if there is any, up to the next message's channel."""
+        header, after = harmony.ANALYSIS + harmony.MESSAGE, f"{harmony.START}assistant"
+        return f"({self._markup(header)} {self._text_through(harmony.END)} {self._markup(after)})?"
+
+    def final_header(self) -> str:
+        return self._markup(harmony.FINAL + harmony.MESSAGE)
 
     def calls(
         self, tools: Mapping[str, dict[str, Any]], tool_format: ToolFormat, single: bool
     ) -> str:
         options = [self._call(name, schema, form=tool_format) for name, schema in tools.items()]
         call = self._rule(" | ".join(options))
-        if not (single or tool_format.bare):  # Llama is trained to make one call a turn.
+        # Llama and gpt-oss are trained to make one call a turn.
+        if not (single or tool_format.bare or tool_format is formats.HARMONY):
             call = f"{call} ({self._markup(tool_format.separator)} {call})*"
         begin = self._markup(tool_format.begin)
         if tool_format == formats.MISTRAL_LIST:
@@ -131,6 +137,11 @@ class LarkBuilder:
                 f"{self._terminal(f'{text} {self._markup(space)}')} {self._markup(closer + rest)}"
             )
         return f"{self._terminal(f'{text} {_quote(space + closer)}')} {self._markup(rest)}"
+
+    def _text_through(self, marker: str) -> str:
+        if marker in self._added_tokens:
+            return f"{ANY_TEXT} {self._markup(marker)}"
+        return self._rule(f"{ANY_TEXT} {_quote(marker)}", options="[lazy]")
 
     def _markup(self, text: str) -> str:
         """Literal text, in which each marker that is a token of its own must be that token."""

@@ -33,7 +33,7 @@ class ToolFormat:
     """Calls are written as `begin`, then each call with `separator` between them, then `end`."""
 
     name: str  # for --tool-call-parser. Variants of a format share it.
-    syntax: Literal["json", "mistral", "deepseek", "xml", "glm"]  # which parser reads it
+    syntax: Literal["json", "mistral", "deepseek", "xml", "glm", "harmony"]  # which parser reads it
     opener: str  # the marker that ends the content
     closer: str = ""
     begin: str = ""
@@ -184,6 +184,14 @@ DEEPSEEK_V31 = replace(
     separator="",
     instruction=f"{DEEPSEEK_CALL}[^<]+{DEEPSEEK_SEPARATOR}",
 )
+HARMONY = ToolFormat(
+    name="harmony",
+    syntax="harmony",
+    opener="to=functions.",
+    before_name="<|channel|>commentary to=functions.",
+    after_name=" <|constrain|>json<|message|>",
+    separator="<|end|><|start|>assistant",
+)
 # Where several match a template, the first is chosen. The XML parsers also read Hermes' JSON.
 FORMATS = (
     HERMES,
@@ -195,5 +203,6 @@ FORMATS = (
     MISTRAL_LIST,
     MISTRAL_ARGS,
     MISTRAL_CALL_ID,
+    HARMONY,
     LLAMA3_JSON,
 )

@@ -6,7 +6,7 @@ from common.errors import invalid_field
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.chat.lark import LarkBuilder
 from prefill_server.chat.messages import json_object, offered_tools
-from prefill_server.chat.tool_formats import END_THINK, HERMES, THINK, ToolFormat
+from prefill_server.chat.tool_formats import END_THINK, HARMONY, HERMES, THINK, ToolFormat
 from prefill_server.chat.tool_parser import ParserConfig
 from serving.tokenizer import Tokenizer
 
@@ -25,7 +25,8 @@ def parser_config_and_grammar(
     If the model's `tool_format` is unknown, only calls that a grammar spells are parsed.
     """
     chat, sampling = message.chat, message.sampling
-    if not ((tools := offered_tools(chat)) or chat.separate_reasoning):
+    channels = tool_format is HARMONY and message.HasField("chat")
+    if not ((tools := offered_tools(chat)) or chat.separate_reasoning or channels):
         return None, ""
     required = bool(chat.required_tool) or chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
     if sampling.HasField("regex") or sampling.HasField("grammar") or sampling.one_of:
@@ -47,12 +48,15 @@ def parser_config_and_grammar(
         mid_thought=begun and not just_opened,
         constrained=constrained,
         earlier_call_ids={call.id for turn in chat.messages for call in turn.tool_calls},
+        channels=channels,
     )
     thinks = parser_config.thinking == "begun" or (
         parser_config.thinking == "may"
         and THINK in tokenizer.added
         and not tail.endswith(END_THINK)
     )
+    opens_message = channels and chat.ending != pb.CHAT_ENDING_CONTINUE
+    thinks = opens_message if channels else thinks
     if not (required or (sampling.HasField("json_schema") and (tools or thinks))):
         return parser_config, ""
     lark, bodies = LarkBuilder(tokenizer.added), []
@@ -60,8 +64,12 @@ def parser_config_and_grammar(
         allowed = {tool.name: schemas[tool.name] for tool in _callable_tools(chat)}
         bodies.append(lark.calls(allowed, tool_format, single=parser_config.single_call))
     if not required:
-        bodies.append(lark.json(json_object("sampling.json_schema", sampling.json_schema)))
-    reasoning = lark.thinking(begun=parser_config.thinking == "begun") if thinks else ""
+        answer = lark.json(json_object("sampling.json_schema", sampling.json_schema))
+        bodies.append(f"{lark.final_header()} {answer}" if opens_message else answer)
+    reasoning = ""
+    if thinks:
+        is_begun = parser_config.thinking == "begun"
+        reasoning = lark.analysis() if channels else lark.thinking(begun=is_begun)
     return parser_config, "\n".join([f"start: {reasoning} ({' | '.join(bodies)})", *lark.rules])
 
 

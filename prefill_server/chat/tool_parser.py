@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from kvrelay.v1 import inference_pb2 as pb
+from prefill_server.chat import harmony
 from prefill_server.chat.call_reader import CallReader
 from prefill_server.chat.scanner import Scan, Scanner
 from prefill_server.chat.tool_formats import END_THINK, THINK, ToolFormat
@@ -22,10 +23,13 @@ class ParserConfig:
     mid_thought: bool = False  # The output continues the client's reasoning: keep a leading space.
     constrained: bool = False  # A grammar spells the calls.
     earlier_call_ids: Collection[str] = ()
+    channels: bool = False  # The output is Harmony's messages, whether or not it may have calls.
 
     @property
     def markers(self) -> list[str]:
         """The strings that the detokenizer must keep for the parser, even as special tokens."""
+        if self.channels:
+            return harmony.MARKERS
         thinking = [] if self.thinking == "no" else [THINK, END_THINK]
         return thinking + (self.tool_format.markers if self.tool_format else [])
 
@@ -35,7 +39,7 @@ class OutputParser:
         self._config, self._text, self._parser = parser_config, Scanner(), self._parse()
         self._reasoning: list[str] = []
         self._content: list[str] = []
-        self._has_content = False
+        self._has_content = self._in_inline_reasoning = False
         self._calls = parser_config.tool_format and CallReader(
             self._text,
             tool_format=parser_config.tool_format,
@@ -61,6 +65,12 @@ class OutputParser:
 
     def _parse(self) -> Scan[None]:
         thinking, text, calls = self._config.thinking, self._text, self._calls
+        if self._config.channels:
+            reasoning = self._add_inline_reasoning if thinking == "no" else self._reasoning.append
+            yield from harmony.read_messages(
+                text, reasoning=reasoning, content=self._add_content, calls=calls or None
+            )
+            return self._end_inline_reasoning()
         if thinking != "no" and ((yield from text.skip(THINK)) or thinking == "begun"):
             if not self._config.mid_thought:
                 yield from text.skip()
@@ -87,6 +97,17 @@ class OutputParser:
             ):
                 self._content.append("\n")  # replaces the whitespace dropped around the call
 
+    def _add_inline_reasoning(self, text: str) -> None:
+        """Writes Harmony's reasoning into the content, as other models do."""
+        self._content.append(text if self._in_inline_reasoning else THINK + text)
+        self._in_inline_reasoning = True
+
+    def _end_inline_reasoning(self) -> None:
+        if self._in_inline_reasoning:
+            self._content.append(END_THINK)
+            self._in_inline_reasoning = False
+
     def _add_content(self, text: str) -> None:
+        self._end_inline_reasoning()
         self._content.append(text)
         self._has_content = True

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from common.errors import invalid_field
 from engine.config import SchedulerConfig
-from engine.kv_cache.block_pool import max_tokens_per_choice
 from kvrelay.v1 import inference_pb2 as pb
 from load_balancer.node import Node
 from prefill_server.input.prompt import TokenLimit
@@ -21,16 +20,11 @@ class RequestLimits:
     is_adapter_pending: Callable[[Node, str], bool]
 
     def max_tokens(self, prompt_tokens: int, message: pb.GenerateRequest, adapter: str) -> int:
-        sampling, block_size = message.sampling, self.scheduler.block_size
+        sampling, config = message.sampling, self.scheduler
         asked = sampling.max_tokens if sampling.HasField("max_tokens") else None
         num_sequences = max(1, sampling.n, sampling.beam_width) if asked != 0 else 1
         each = f", for each of {num_sequences} choices," if num_sequences > 1 else ""
-        local = max_tokens_per_choice(
-            pool_blocks=self.scheduler.num_blocks,
-            block_size=block_size,
-            prompt_tokens=prompt_tokens,
-            choices=num_sequences,
-        )
+        local = config.max_tokens_per_choice(prompt_tokens=prompt_tokens, choices=num_sequences)
         limit = min(self.limit, TokenLimit(local, f"the prefill server's KV pool{each}"))
         nodes = () if message.local_only or asked in (0, 1) else self.nodes
         needed = max(1, sampling.min_tokens) if asked is None else asked
@@ -41,10 +35,7 @@ class RequestLimits:
             any_is_able = True
             if not adapter or adapter in node.adapters or self.is_adapter_pending(node, adapter):
                 capacities[node] = max_tokens_on(
-                    node,
-                    block_size=block_size,
-                    prompt_tokens=prompt_tokens,
-                    num_sequences=num_sequences,
+                    node, config, prompt_tokens=prompt_tokens, num_sequences=num_sequences
                 )
                 if capacities[node] >= enough and not node.why_unusable:
                     break  # The other nodes could not change the outcome.

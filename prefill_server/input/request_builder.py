@@ -196,9 +196,12 @@ class RequestBuilder:
             decode = tokenizer.decoder_keeping(parser_config.markers)
         stops = () if parser_config and parser_config.required else tuple(asked.stop)
         thinking = parser_config.thinking if parser_config else "no"
+        channels = bool(parser_config and parser_config.channels)
         return lambda: TextDecoder(
             detokenizer=Detokenizer(decode, prompt),
-            stops=AnswerStops(stops, keep_match=asked.keep_stop, thinking=thinking),
+            stops=AnswerStops(
+                stops, keep_match=asked.keep_stop, thinking=thinking, channels=channels
+            ),
             special_tokens=tokenizer.special,
             keep_stop_token=asked.keep_stop,
         )

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
+from prefill_server.chat import harmony
 from prefill_server.chat.tool_formats import END_THINK, THINK
 
 # A scanner marks each character as text, or as the first or a later one of a hidden token.
@@ -102,7 +103,8 @@ class AnswerStops:
     """Applies stop strings to the answer, and lets a leading `<think>` section pass.
 
     It finds that section as `OutputParser` does. Only a stop string that contains `</think>`, and
-    so asks for the reasoning alone, applies within it.
+    so asks for the reasoning alone, applies within it. With Harmony's `channels`, all that comes
+    before the final message's text passes.
     """
 
     def __init__(
@@ -111,7 +113,12 @@ class AnswerStops:
         *,
         keep_match: bool = False,
         thinking: Literal["no", "may", "begun"] = "no",
+        channels: bool = False,
     ) -> None:
+        self._opener, self._closers = THINK, [END_THINK]  # The closers come one after another.
+        if channels:
+            self._opener, self._closers = harmony.CHANNEL, [harmony.FINAL, harmony.MESSAGE]
+            thinking = "may"
         self._stops = tuple(stops)
         self._answer = StopStrings(self._stops, keep_match)
         self._reasoning = StopStrings((it for it in self._stops if END_THINK in it), keep_match)
@@ -157,15 +164,17 @@ class AnswerStops:
         text = self._marker_start + new
         if self._thinking == "may":
             text = self._marker_start = text.lstrip()
-            if text.startswith(THINK):
+            if text.startswith(self._opener):
                 self._thinking = "begun"
-            elif not THINK.startswith(text):
+            elif not self._opener.startswith(text):
                 self._thinking = "no"
-        if self._thinking == "begun":
-            self._marker_start = text[1 - len(END_THINK) :]
-            _, found, text = text.partition(END_THINK)
-            if found:
-                self._thinking, self._marker_start = "ended", ""
+        while self._thinking == "begun":
+            self._marker_start = text[1 - len(closer := self._closers[0]) :]
+            _, found, text = text.partition(closer)
+            if not found:
+                break
+            self._marker_start, self._closers = "", self._closers[1:]
+            self._thinking = "begun" if self._closers else "ended"
         if self._thinking == "ended" and (answer := text.lstrip()):
             self._thinking = "no"
             return len(answer)

@@ -5,6 +5,7 @@ from functools import partial
 
 from common.errors import RequestFailure
 from common.settings import PrefillSettings
+from engine.config import SchedulerConfig
 from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.node import Node
 from prefill_server.request import Request
@@ -12,11 +13,13 @@ from prefill_server.routing.eligibility import why_ineligible
 
 
 class Candidates:
-    def __init__(self, settings: PrefillSettings, nodes: Sequence[Node], block_size: int) -> None:
-        self._settings, self._nodes, self._block_size = settings, nodes, block_size
+    def __init__(
+        self, settings: PrefillSettings, nodes: Sequence[Node], config: SchedulerConfig
+    ) -> None:
+        self._settings, self._nodes, self._config = settings, nodes, config
 
     def is_eligible(self, request: Request, node: Node) -> bool:
-        return not why_ineligible(node, request, self._block_size)
+        return not why_ineligible(node, request, self._config)
 
     def is_usable(self, request: Request, node: Node) -> bool:
         return not node.why_unusable and self.is_eligible(request, node)
@@ -72,7 +75,7 @@ class Candidates:
                 return fault
             if node.why_unusable or node in full:
                 return node.why_unusable or "it is full"
-            if ineligible := why_ineligible(node, request, self._block_size):
+            if ineligible := why_ineligible(node, request, self._config):
                 return ineligible
             return node.why_suspect or "--max-attempts or --retry-budget ran out"
 

@@ -2,18 +2,17 @@
 
 from collections.abc import Hashable
 
-from engine.kv_cache.block_pool import max_tokens_per_choice
+from engine.config import SchedulerConfig
 from load_balancer.node import Node
 from prefill_server.request import Request
 
 
-def max_tokens_on(node: Node, *, block_size: int, prompt_tokens: int, num_sequences: int) -> int:
+def max_tokens_on(
+    node: Node, config: SchedulerConfig, *, prompt_tokens: int, num_sequences: int
+) -> int:
     """The longest that each of the sequences can be on an empty node, prompt included."""
-    in_pool = max_tokens_per_choice(
-        pool_blocks=node.load.total_blocks,
-        block_size=block_size,
-        prompt_tokens=prompt_tokens,
-        choices=num_sequences,
+    in_pool = config.max_tokens_per_choice(
+        prompt_tokens=prompt_tokens, choices=num_sequences, pool_blocks=node.load.total_blocks
     )
     return min(in_pool, node.max_request_tokens)
 
@@ -29,13 +28,15 @@ def why_lacking(node: Node, num_sequences: int, processors: list[str]) -> str:
 def capabilities(node: Node) -> Hashable:
     """Everything about a node that `why_ineligible` reads."""
     limits = node.max_choices, node.max_request_tokens, node.load.total_blocks
-    return limits, node.processors, node.adapters
+    return limits, node.processors, node.adapters, node.skips_expired_blocks
 
 
-def why_ineligible(node: Node, request: Request, block_size: int) -> str:
+def why_ineligible(node: Node, request: Request, config: SchedulerConfig) -> str:
     """Empty if the node could run the request, given free blocks."""
     if not node.max_choices and (request.num_sequences > 1 or not request.sampling.plain):
         return "it runs an older release, which lacks what this request uses"
+    if not node.skips_expired_blocks and 0 < config.groups.windows[-1] <= request.max_total_tokens:
+        return "it runs an older release, which needs the KV behind the sliding window"
     processors = [name for name, _ in request.sampling.processors]
     if why := why_lacking(node, request.num_sequences, processors):
         return why
@@ -43,10 +44,7 @@ def why_ineligible(node: Node, request: Request, block_size: int) -> str:
         refusal = node.adapter_refusals.get(digest)
         return f"it did not load the adapter: {refusal}" if refusal else "it lacks the adapter"
     capacity = max_tokens_on(
-        node,
-        block_size=block_size,
-        prompt_tokens=len(request.prompt),
-        num_sequences=request.num_sequences,
+        node, config, prompt_tokens=len(request.prompt), num_sequences=request.num_sequences
     )
     if capacity < request.max_total_tokens:
         return f"it holds {capacity} tokens, not {request.max_total_tokens}"

@@ -13,7 +13,7 @@ from common.errors import RequestFailure
 from common.latency.costs import Work
 from engine import messages
 from engine.kv_cache.push import KVPush
-from engine.messages import BeamStep, BlockTable, Destination, Event, Preempted, Reserved, Token
+from engine.messages import BeamStep, Destination, Event, Preempted, Reserved, Token
 from kv_transfer.interface import TransferError
 from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.node import Node
@@ -68,7 +68,6 @@ class Placement:
             self._logprob_bytes = params.size_bytes(context.vocab_size)
             self._post = self._post_or_preempt
         self._job_id = self._engine.open_job(self._post)
-        self._reserved = Reserved([], {})
         self._samples = 0  # tokens or beam steps received
         self._holds_tokens = False  # Its prefill has made tokens that the client has yet to get.
         self._hold_timer: asyncio.TimerHandle | None = None
@@ -104,8 +103,7 @@ class Placement:
             pin_id=request.pin_id,
         )
         self._engine.send(reserve, prefill)
-        self._reserved = await self._expect(Reserved)
-        self._note_cached(self._reserved.tables[0])
+        self._note_cached((await self._expect(Reserved)).cached_blocks)
 
     async def allocate(
         self,
@@ -163,7 +161,7 @@ class Placement:
             node.unreported = node.unreported.minus(work)
         node.note_load(lease.load)
         if self.prefills_on_node:
-            return self._note_cached(next(iter(lease.tables.values())))
+            return self._note_cached(lease.tables[0].cached_blocks)
         self._push = context.ranks.pushes.open(
             connection.link_set, regions=lease.regions, pool_blocks=lease.pool_blocks
         )
@@ -210,8 +208,8 @@ class Placement:
         self._count_bytes(self._push)
         self._context.metrics.note_transfer(self._request, self._push)
         if self._context.checksums:
-            held, tables = self._reserved.blocks, self._destination.tables.values()
-            sent = [block for it in tables for block in held[it.choice][it.cached_blocks :]]
+            tables = self._destination.tables
+            sent = self._push.sources(block for it in tables for block in it.blocks)
             parts = [(it.source, it.source_heads) for it in self._push.link_set.head_routes]
             self._checksum = await self._context.ranks.checksum(sent, parts)
         self._engine.release(self._job_id)  # The blocks stay in the prefix cache.
@@ -267,8 +265,8 @@ class Placement:
             self.node.own_requests -= 1
             self._context.cleanup.spawn(self._wind_down(self._stream))
 
-    def _note_cached(self, table: BlockTable) -> None:
-        cached = table.cached_blocks * self._context.block_size
+    def _note_cached(self, blocks: int) -> None:
+        cached = blocks * self._context.block_size
         self.cached_tokens = min(cached, len(self._request.prompt))
 
     def _note_start(self) -> None:

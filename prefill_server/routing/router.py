@@ -67,7 +67,7 @@ class Router:
         self._settings, self._context, self._fleet = settings, context, fleet
         self._connections, self._probes, self._adapter_sync = connections, probes, adapter_sync
         self._balancer = Balancer(fleet.nodes, weighted=settings.balancer == "weighted")
-        self._candidates = Candidates(settings, fleet.nodes, context.block_size)
+        self._candidates = Candidates(settings, fleet.nodes, context.engine.config)
         self._clock = asyncio.get_running_loop().time
         self._moving = 0
         self.failover = Failover(probes, context.telemetry)

@@ -30,7 +30,7 @@ MAX_WAIT_MS = 2**32 - 1
 class Leased:
     regions: list[Region]
     pool_blocks: int
-    tables: dict[int, BlockTable]
+    tables: list[BlockTable]
     load: EngineLoad | None
 
 
@@ -223,9 +223,10 @@ class StageStream:
                 self._leased = True
                 lease = message.lease
                 regions = [Region(it.address, it.key) for it in lease.regions]
-                tables = {
-                    t.index: BlockTable(t.index, t.cached_blocks, [*t.blocks]) for t in lease.tables
-                }
+                tables = [
+                    BlockTable(it.index, it.cached_blocks, [*it.blocks], it.group)
+                    for it in lease.tables
+                ]
                 self._post(Leased(regions, lease.pool_blocks, tables, parse_load(lease.load)))
             case "queued":
                 self._lease_at_risk = False

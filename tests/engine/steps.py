@@ -7,8 +7,9 @@ from unittest.mock import Mock
 
 import torch
 
+from engine.distributed.sharding import Shard
 from engine.distributed.tp_group import TPGroup
-from engine.kv_cache.storage import QUANTIZED_DTYPES, KVShape, KVStorage
+from engine.kv_cache.storage import KVStorage
 from engine.models.checkpoint import Checkpoint
 from engine.models.lora import AdapterFiles, parse_adapter
 from engine.models.registry import build_model
@@ -43,15 +44,10 @@ def make_worker(
         tp_group=TPGroup(),
         quantization=quantization,
     )
-    shape = KVShape(
-        model.layers,
-        model.kv_heads,
-        model.head_dim,
-        block_size,
-        dtype,
-        QUANTIZED_DTYPES.get(kv_cache_dtype),
+    shape = model.kv.shape(
+        Shard(), block_size=block_size, dtype=dtype, kv_cache_dtype=kv_cache_dtype
     )
-    storage = KVStorage(shape, tokens // block_size + 16, device)
+    storage = KVStorage(shape, (tokens // block_size + 16) * len(shape.groups), device)
     storage.tensor.fill_(255 if shape.quantized else torch.nan)
     runner = kernels.runner(
         Unfused(model.model) if unfused else model.model, storage, max_rows=tokens, max_sampled=16
@@ -102,7 +98,8 @@ def run_shuffled(worker, prompts, seed, sizes=(1, 1, 2, 5, 17, 40, 200), singles
     """
     source, block_size = random.Random(seed), worker.storage.shape.block_size
     free = source.sample(range(worker.storage.blocks), worker.storage.blocks)
-    tables = [array("i", [free.pop() for _ in range(0, len(p), block_size)]) for p in prompts]
+    counts = (-(-len(it) // block_size) * len(worker.storage.shape.groups) for it in prompts)
+    tables = [array("i", [free.pop() for _ in range(count)]) for count in counts]
     done, logits = [0] * len(prompts), {}
     while live := [i for i, prompt in enumerate(prompts) if done[i] < len(prompt)]:
         chunks = []

@@ -77,7 +77,7 @@ async def test_a_job_names_its_grammar_and_its_push_by_id():
     engine = started(lambda plan: chunks.extend(plan) or [9])
     grammar_id = await engine.compile_grammar("good")
     job_id, events = await reserved(engine, [1, 2, 3, 4])
-    destination = Destination(push_id=5, tables={0: BlockTable(0, cached_blocks=0, blocks=[8])})
+    destination = Destination(push_id=5, tables=[BlockTable(0, cached_blocks=0, blocks=[8])])
     engine.send(Run(job_id, SamplingParams(2), destination=destination, grammar_id=grammar_id))
     assert await events.get() == Token(9)
     (request,) = chunks[0].sample_requests

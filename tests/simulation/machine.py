@@ -100,7 +100,7 @@ class Machine(Engine):
 
     def _compute(self, chunks, tables):
         earlier, self._sampled, blocks = self._sampled, [], self.pool.blocks
-        for source, target in (chunk.copy for chunk in chunks if chunk.copy):
+        for source, target in (pair for chunk in chunks for pair in chunk.copies):
             blocks[target] = blocks[source].copy()
         for chunk, table in zip(chunks, tables, strict=True):
             kv = [value for block in table for value in blocks[block]][: chunk.start]

@@ -188,7 +188,7 @@ class _Placement:
     def _on_lease(self, lease: Reserved) -> None:
         assert self._node
         if self._adopted:
-            found_tokens = lease.tables[0].cached_blocks * self._here.scheduler.block_size
+            found_tokens = lease.cached_blocks * self._here.scheduler.block_size
             if self._request.reason == "node_cached" and not is_as_cached(
                 expected_tokens=self._expected_cached, found_tokens=found_tokens
             ):
@@ -197,8 +197,9 @@ class _Placement:
             run = messages.Run(self._node_job, self._sampling)
             return self._server.engines[self._node].send(run)
         assert self._job is not None
-        self._prefill_began_at, self._blocks_to_send = self._clock.now, len(lease.tables[0].blocks)
-        destination = messages.Destination(0, {0: lease.tables[0]})
+        self._prefill_began_at = self._clock.now
+        self._blocks_to_send = sum(len(table.blocks) for table in lease.tables)
+        destination = messages.Destination(0, lease.tables)
         self._here.send(messages.Run(self._job, self._sampling, destination=destination))
 
     def _on_refusal(self) -> None:
@@ -225,9 +226,7 @@ class _Placement:
                 node=self._node.engine_load,
                 targets=placer.targets,
             )
-        transfer_s = (
-            self._blocks_to_send * hardware.scheduler.block_size * hardware.transfer_token_s
-        )
+        transfer_s = hardware.scheduler.tokens_in(self._blocks_to_send) * hardware.transfer_token_s
         left_s = max(0.0, transfer_s - (self._clock.now - self._prefill_began_at))
         self._clock.after(left_s + 3 * MESSAGE_S, self._generate)
 

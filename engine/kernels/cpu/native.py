@@ -30,7 +30,7 @@ MAX_BLOCK, BLOCK_BYTES = 32, 44  # of a block_t, in csrc/activations.h
 Kind = enum.IntEnum(
     "Kind",
     "EMBED NORM NORM_HEADS LINEAR LINEAR_ADD GATED ROPE WRITE_KV ATTENTION SELECT "
-    "LORA_SHRINK ROUTE SORT GATHER COMBINE PREPARE",
+    "LORA_SHRINK ROUTE SORT GATHER COMBINE PREPARE MULTIPLY ADD_NORM SPLIT_HEADS JOIN_HEADS",
     start=0,
 )
 
@@ -47,7 +47,8 @@ class Op(ctypes.Structure):
     _fields_ = (
         *((name, c_int32) for name in ("kind", "sampled_only", "in_width", "out_width")),
         *((name, c_int32) for name in ("count", "experts", "normalized", "prepared_bytes")),
-        ("eps", c_float),
+        *((name, c_int32) for name in ("group", "first", "size", "groups", "top_groups")),
+        *((name, c_float) for name in ("eps", "factor", "slope", "cubic", "limit", "shift")),
         *((name, c_void_p) for name in ("input", "output", "weight", "bias", "rotary")),
         *((name, c_void_p) for name in ("adapters", "slots", "shrunk", "routes", "starts")),
         ("prepared", c_void_p),
@@ -64,7 +65,7 @@ class Op(ctypes.Structure):
 class Step(ctypes.Structure):
     _fields_ = (
         *((name, c_int32) for name in ("dtype", "kv_dtype", "heads", "kv_heads", "head_dim")),
-        *((name, c_int32) for name in ("block_size", "rows", "sequences", "sampled")),
+        *((name, c_int32) for name in ("latent", "block_size", "rows", "sequences", "sampled")),
         *((name, c_void_p) for name in ARRAYS),
     )
 

@@ -32,12 +32,15 @@ class Matrix:
 
 
 class Stack:
-    """The experts' matrices, and the table of their addresses that the C kernels read."""
+    """The experts' matrices, and the tables of their addresses that the C kernels read."""
 
     def __init__(self, matrices: list[Matrix]) -> None:
         self.matrices = matrices
         self._table = torch.tensor([matrix.address for matrix in matrices])
         self.address = self._table.data_ptr()
+        biases = [it.bias.data_ptr() for it in matrices if it.bias is not None]
+        self.bias = torch.tensor(biases) if biases else None
+        self.outputs = matrices[0].outputs
         self.prepared_bytes = max(matrix.prepared_bytes for matrix in matrices)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from engine.batch import ARRAYS, Batch
 from engine.kernels.cpu.native import DTYPE_CODES, Kind, Library, Op, Step
 from engine.kernels.cpu.packing import Matrix, Packer, Stack
-from engine.kernels.cpu.tape import Buffers, PackedAdapters, Tape
+from engine.kernels.cpu.tape import Buffers, PackedAdapters, Tape, attention_fields
 from engine.kernels.host_memory import Arena
 from engine.kernels.interface import (
     AnyWeight,
@@ -36,8 +36,11 @@ class CpuKernels:
     def gated_matrix(self, weight: AnyWeight, bias: Tensor | None = None) -> Matrix:
         return self._packer.pack(weight, bias, gated=True)
 
-    def stack(self, weights: Iterable[AnyWeight], count: int, gated: bool) -> Stack:
-        return Stack([self._packer.pack(weight, gated=gated) for weight in weights])
+    def stack(
+        self, weights: Iterable[AnyWeight], count: int, gated: bool, biases: Tensor | None = None
+    ) -> Stack:
+        pairs = zip(weights, [None] * count if biases is None else biases, strict=True)
+        return Stack([self._packer.pack(weight, bias, gated=gated) for weight, bias in pairs])
 
     def scale(self, weight: Tensor) -> Tensor:
         return weight.to(torch.float32, copy=True)
@@ -138,14 +141,16 @@ class EagerOps(ReferenceOps):
 
     def write_kv(self, qkv: Tensor, layer: int) -> None:
         qkv = qkv.float().contiguous()
-        self._run(Op.of(Kind.WRITE_KV, qkv, qkv, weight=self.storage.tensor[layer]))
-        if self.on_kv_written:
+        group, layer, is_last = self.storage.shape.groups.place(layer)
+        self._run(Op.of(Kind.WRITE_KV, qkv, qkv, weight=self.storage.tensor[layer], group=group))
+        if self.on_kv_written and is_last:
             self.on_kv_written(layer)
 
     def attention(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
         queries = qkv[:, : self.heads * self.storage.shape.head_dim].float().contiguous()
-        out, cache = torch.empty_like(queries), self.storage.tensor[layer]
-        self._run(Op.of(Kind.ATTENTION, queries, out, weight=cache, count=spec.window))
+        out = torch.empty_like(queries)
+        fields = attention_fields(self.storage, layer, spec)
+        self._run(Op.of(Kind.ATTENTION, queries, out, **fields))
         return out
 
     def _run(self, op: Op) -> None:
@@ -161,6 +166,7 @@ def describe_step(heads: int, storage: KVStorage, batch: Batch) -> Step:
         heads=heads,
         kv_heads=shape.kv_heads,
         head_dim=shape.head_dim,
+        latent=shape.latent,
         block_size=shape.block_size,
         rows=len(batch.tokens),
         sequences=batch.sequences,

@@ -12,7 +12,7 @@ from torch import Tensor
 from engine.batch import Batch
 from engine.kernels.cpu.native import Kind, Op
 from engine.kernels.cpu.packing import Matrix, Stack
-from engine.kernels.interface import AttentionSpec, Experts, Model, OnKVWritten
+from engine.kernels.interface import SILU, Activation, AttentionSpec, Experts, Model, OnKVWritten
 from engine.kv_cache.storage import KVStorage
 
 PackedAdapters = dict[int, dict[Matrix, tuple[Matrix, Matrix]]]  # by slot: each delta's down and up
@@ -44,6 +44,17 @@ class Buffers:
         return self._rows[key]
 
 
+def attention_fields(storage: KVStorage, layer: int, spec: AttentionSpec) -> dict[str, Any]:
+    group, layer, _ = storage.shape.groups.place(layer)
+    cache = {"weight": storage.tensor[layer], "group": group}
+    return cache | {"count": spec.window, "factor": spec.scale, "bias": spec.sinks}
+
+
+def _activation_fields(activation: Activation) -> dict[str, float]:
+    """The kernels take a slope of 0 for SiLU, for which they have a shorter path."""
+    return {} if activation == SILU else vars(activation)
+
+
 class Tape:
     """An `Ops` that records the model's calls instead of running them."""
 
@@ -73,20 +84,29 @@ class Tape:
             elif reason == "call":
                 yield end, partial(argument, counts)
 
-    def embed(self, table: Matrix) -> Rows:
+    def embed(self, table: Matrix, factor: float = 1.0) -> Rows:
         out = self._buffers.rows(Kind.EMBED, table.inputs, sampled_only=False)
         self._record(
             Kind.EMBED, out, out, weight=table.address, prepared_bytes=table.prepared_bytes
         )
+        if factor != 1:
+            self.multiply(out, factor)
         self._pause("embedded", out.buffer)
         return out
+
+    def multiply(self, x: Rows, factor: float) -> None:
+        self._record(Kind.MULTIPLY, x, x, factor=factor)
 
     def norm(self, x: Rows, scale: Tensor, eps: float) -> Rows:
         out = self._buffers.rows(Kind.NORM, x.width, x.sampled_only)
         return self._record(Kind.NORM, x, out, weight=scale, eps=eps)
 
-    def norm_heads(self, qkv: Rows, scales: Tensor, eps: float) -> None:
-        self._record(Kind.NORM_HEADS, qkv, qkv, weight=scales, eps=eps, count=len(scales))
+    def add_norm(self, total: Rows, x: Rows, scale: Tensor, eps: float) -> None:
+        self._record(Kind.ADD_NORM, x, total, weight=scale, eps=eps)
+
+    def norm_heads(self, qkv: Rows, scales: Tensor, eps: float, first: int = 0) -> None:
+        heads = {"first": first, "count": len(scales), "size": scales.shape[1]}
+        self._record(Kind.NORM_HEADS, qkv, qkv, weight=scales, eps=eps, **heads)
 
     def linear(self, x: Rows, matrix: Matrix) -> Rows:
         out = self._buffers.rows(Kind.LINEAR, matrix.outputs, x.sampled_only)
@@ -95,41 +115,57 @@ class Tape:
     def add_linear(self, total: Rows, x: Rows, matrix: Matrix) -> None:
         self._multiply(Kind.LINEAR_ADD, x, total, matrix)
 
-    def gated(self, x: Rows, matrix: Matrix) -> Rows:
+    def linear_heads(self, x: Rows, stack: Stack) -> Rows:
+        """Each head goes to its matrix as a token goes to an expert."""
+        heads, by_head = len(stack.matrices), self._grouping(stack)
+        rows = partial(self._buffers.rows, sampled_only=x.sampled_only)
+        split = rows(Kind.SPLIT_HEADS, x.width // heads, times=heads)
+        products = rows("head products", stack.outputs, times=heads)
+        out = rows(Kind.JOIN_HEADS, heads * stack.outputs)
+        self._record(Kind.SPLIT_HEADS, x, split, **by_head)
+        self._product(Kind.LINEAR, split, products, stack, **by_head)
+        return self._record(Kind.JOIN_HEADS, products, out)
+
+    def gated(self, x: Rows, matrix: Matrix, activation: Activation = SILU) -> Rows:
         out = self._buffers.rows(Kind.GATED, matrix.outputs, x.sampled_only)
-        return self._multiply(Kind.GATED, x, out, matrix)
+        return self._multiply(Kind.GATED, x, out, matrix, **_activation_fields(activation))
 
     def add_experts(self, total: Rows, x: Rows, experts: Experts) -> None:
-        rows, top_k = partial(self._buffers.rows, sampled_only=x.sampled_only), experts.top_k
+        rows, spec = partial(self._buffers.rows, sampled_only=x.sampled_only), experts.routing
         scores = rows("scores", experts.router.outputs)
-        grouped = rows("grouped", x.width, times=top_k)
-        hidden = rows("hidden", experts.gate_up.matrices[0].outputs, times=top_k)
-        # Each layer has its own `starts`: a lagging thread may still read them, to count an old
-        # operation's items, while the other threads are already sorting for the next layer.
-        starts = self._keep(torch.zeros(scores.width + 1, dtype=torch.int32))
-        routes = {"count": top_k, "routes": rows("routes", width=3, times=top_k).buffer}
-        by_expert = {"starts": starts, "experts": scores.width}
+        grouped = rows("grouped", x.width, times=spec.top_k)
+        hidden = rows("hidden", experts.gate_up.outputs, times=spec.top_k)
+        routes = {"count": spec.top_k, "routes": rows("routes", width=3, times=spec.top_k).buffer}
+        routing = {name: it for name, it in vars(spec).items() if name != "top_k"}
+        by_expert, activation = self._grouping(experts.down), _activation_fields(experts.activation)
+        held = {"first": experts.first, "experts": by_expert["experts"]}
         self._multiply(Kind.LINEAR, x, scores, experts.router)
-        self._record(Kind.ROUTE, scores, scores, **routes, normalized=experts.normalized)
+        self._record(Kind.ROUTE, scores, scores, **routes, **routing, **held)
         self._record(Kind.SORT, scores, scores, **routes, **by_expert)
         self._record(Kind.GATHER, x, grouped, **routes)
-        self._product(Kind.GATED, grouped, hidden, experts.gate_up, **by_expert)
+        self._product(Kind.GATED, grouped, hidden, experts.gate_up, **by_expert, **activation)
         self._product(Kind.LINEAR, hidden, grouped, experts.down, **by_expert)
         self._record(Kind.COMBINE, grouped, total, **routes)
 
     def rope(self, qkv: Rows, table: Tensor) -> None:
-        self._record(Kind.ROPE, qkv, qkv, rotary=table)
+        self._record(Kind.ROPE, qkv, qkv, rotary=table, size=table.shape[1])
 
     def write_kv(self, qkv: Rows, layer: int) -> None:
         # WRITE_KV rotates first if it has a table, which saves a pass and a wait for all threads.
-        rotary = self._recorded.pop().rotary if self._ends_with_rope(qkv) else None
-        self._record(Kind.WRITE_KV, qkv, qkv, weight=self._storage.tensor[layer], rotary=rotary)
-        self._pause("kv_written", layer)
+        rope = self._recorded.pop() if self._ends_with_rope(qkv) else Op()
+        rotary = {"rotary": rope.rotary, "size": rope.size}
+        group, layer, is_last = self._storage.shape.groups.place(layer)
+        cache = self._storage.tensor[layer]
+        self._record(Kind.WRITE_KV, qkv, qkv, weight=cache, group=group, **rotary)
+        if is_last:
+            self._pause("kv_written", layer)
 
     def attention(self, qkv: Rows, layer: int, spec: AttentionSpec) -> Rows:
-        width, cache = self._model.heads * self._storage.shape.head_dim, self._storage.tensor[layer]
+        width = self._model.heads * self._storage.shape.value_dim
         out = self._buffers.rows(Kind.ATTENTION, width, sampled_only=False)
-        return self._record(Kind.ATTENTION, qkv, out, weight=cache, count=spec.window)
+        return self._record(
+            Kind.ATTENTION, qkv, out, **attention_fields(self._storage, layer, spec)
+        )
 
     def select(self, x: Rows) -> Rows:
         out = self._buffers.rows((Kind.SELECT, id(x)), x.width, sampled_only=True)
@@ -146,13 +182,19 @@ class Tape:
         self._pause("call", callback)
         return out
 
+    def _grouping(self, stack: Stack) -> dict[str, Any]:
+        # Each use has its own `starts`: a lagging thread may still read them, to count an old
+        # operation's items, while the other threads are already sorting for the next layer.
+        starts = self._keep(torch.zeros(len(stack.matrices) + 1, dtype=torch.int32))
+        return {"starts": starts, "experts": len(stack.matrices)}
+
     def _ends_with_rope(self, qkv: Rows) -> bool:
         """Whether RoPE on `qkv` was the last thing recorded, with no pause after it."""
         last = self._recorded[-1]
         paused = any(end == len(self._recorded) for end, _, _ in self._pauses)
         return last.kind == Kind.ROPE and last.input == qkv.buffer.data_ptr() and not paused
 
-    def _multiply(self, kind: Kind, x: Rows, out: Rows, matrix: Matrix) -> Rows:
+    def _multiply(self, kind: Kind, x: Rows, out: Rows, matrix: Matrix, **more: Any) -> Rows:
         deltas = {slot: it[matrix] for slot, it in self._adapters.items() if matrix in it}
         lora: dict[str, Any] = {}
         if deltas:
@@ -165,10 +207,10 @@ class Tape:
             slots = torch.from_numpy(self._buffers.lora_slots[x.sampled_only])
             lora = {"adapters": table, "slots": slots, "shrunk": shrunk.buffer, "count": width}
             self._record(Kind.LORA_SHRINK, x, shrunk, **lora)
-        return self._product(kind, x, out, matrix, bias=matrix.bias, **lora)
+        return self._product(kind, x, out, matrix, **lora, **more)
 
     def _product(self, kind: Kind, x: Rows, out: Rows, matrix: Matrix | Stack, **more: Any) -> Rows:
-        more["weight"] = matrix.address
+        more |= {"weight": matrix.address, "bias": matrix.bias}
         if size := matrix.prepared_bytes:
             times = len(x.buffer) // self._buffers.capacity[x.sampled_only]
             prepared = self._buffers.rows(Kind.PREPARE, size // 4, x.sampled_only, times)

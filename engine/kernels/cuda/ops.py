@@ -1,95 +1,56 @@
 """One step's operations on a GPU: large unquantised matmuls by cuBLAS, the rest in Triton."""
 
-import operator
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
 from engine.kernels.cuda import quantized_gemm
+from engine.kernels.cuda.attention import LayerAttention, cache_arguments
 from engine.kernels.cuda.grouped_gemm import Grouping, LoRAStacks
 from engine.kernels.cuda.matrices import GpuMatrix, PlainMatrix, QuantizedMatrix
-from engine.kernels.cuda.shared_memory import Card, fit_attention
-from engine.kernels.cuda.triton import attention as triton_attention
+from engine.kernels.cuda.tiling import SKINNY_ROWS, Counts, Tiling
 from engine.kernels.cuda.triton import elementwise as triton_elementwise
+from engine.kernels.cuda.triton import latent as triton_latent
 from engine.kernels.cuda.triton import matmul as triton_matmul
-from engine.kernels.interface import AttentionSpec, Experts, OnKVWritten
-from engine.kernels.reference import route
-from engine.kv_cache.storage import SCALE_DTYPE, KVStorage
+from engine.kernels.interface import SILU, Activation, AttentionSpec, Experts, OnKVWritten
+from engine.kernels.reference import Stack, linear_heads, route
+from engine.kv_cache.storage import KVStorage
 
-MAX_SPLITS = 32  # of one sequence's keys, in split-K decode attention
-TARGET_PROGRAMS = 512  # that split-K aims to launch: a few for each SM of a large GPU
 GATE_COLUMNS = 1024
-SKINNY_ROWS = 16  # A GEMM of more rows goes to cuBLAS.
 SKINNY_TILE_BYTES = 16384
-
-
-@dataclass(frozen=True)
-class Counts:
-    """The sizes that a step's kernels are launched for. A padded step uses only part of them."""
-
-    rows: int
-    sampled: int
-    decoding: int  # leading sequences of one row
-    tiles: int  # query tiles of the other sequences
-
-    def covers(self, other: "Counts") -> bool:
-        return all(map(operator.ge, vars(self).values(), vars(other).values()))
-
-
-class Tiling:
-    """The kernels' compile-time constants and launch options, for one model and device."""
-
-    def __init__(self, heads: int, storage: KVStorage) -> None:
-        shape, float32 = storage.shape, storage.shape.dtype == torch.float32
-        card = Card.of(storage.tensor.device)
-        self.group_tile = triton.next_power_of_2(heads // shape.kv_heads)
-        self.dim_tile = max(16, triton.next_power_of_2(shape.head_dim))
-        self.model = {
-            "HEADS": heads,
-            "KV_HEADS": shape.kv_heads,
-            "HEAD_DIM": shape.head_dim,
-            "BLOCK_SIZE": shape.block_size,
-            "DIM_TILE": self.dim_tile,
-        }
-        dot_type = getattr(tl, str(shape.dtype).removeprefix("torch."))
-        if triton.knobs.runtime.interpret and shape.dtype == torch.bfloat16:
-            dot_type = tl.float32  # The interpreter multiplies bfloat16 as integers.
-        self.dot_type = dot_type
-        self.kv_dtype = card.code_dtype(shape.quantized or shape.dtype)
-        self.skinny = {"ROW_TILE": SKINNY_ROWS, "DOT_TYPE": dot_type}
-        self.skinny |= {"num_stages": 5 if card.is_hopper else 3}
-        # The fastest tiles of a sweep on an H200 at Llama-8B's shapes. Other cards and larger heads
-        # start from a shorter pipeline, and any tiles shrink until they fit the card.
-        shared = self.model | {"KEY_TILE": 16 if float32 else 64, "DOT_TYPE": dot_type}
-        query_tile = max(16 if float32 else 128, self.group_tile)
-        prefill = shared | {"QUERY_TILE": query_tile, "num_warps": 8, "num_stages": 5}
-        if float32 or self.dim_tile > 128 or not card.is_hopper:
-            prefill |= {"KEY_TILE": 16 if float32 else 32, "num_stages": 2}
-        decode = shared | {"QUERY_TILE": max(16, self.group_tile), "num_warps": 2, "num_stages": 3}
-        if shape.quantized:  # Two warps have too few registers to widen a tile of codes.
-            decode |= {"num_warps": 4, "maxnreg": 255}
-        fit = partial(
-            fit_attention, card=card, item_bytes=shape.dtype.itemsize, group_tile=self.group_tile
-        )
-        self.prefill, self.decode = fit(prefill), fit(decode)
-        self.tile_tokens: int = self.prefill["QUERY_TILE"] // (heads // shape.kv_heads)
 
 
 def _is_skinny(x: Tensor) -> bool:
     return 0 < len(x) <= SKINNY_ROWS
 
 
-def _silu_and_mul(gate_up: Tensor) -> Tensor:
+def _act_and_mul(gate_up: Tensor, activation: Activation) -> Tensor:
     rows, width = len(gate_up), gate_up.shape[1] // 2
     out, grid = gate_up.new_empty(rows, width), (rows, triton.cdiv(width, GATE_COLUMNS))
-    triton_elementwise.silu_and_mul[grid](gate_up, out, WIDTH=width, BLOCK=GATE_COLUMNS)
+    triton_elementwise.act_and_mul[grid](
+        gate_up,
+        out,
+        WIDTH=width,
+        BLOCK=GATE_COLUMNS,
+        SLOPE=activation.slope,
+        CUBIC=activation.cubic,
+        LIMIT=activation.limit if activation.limit < math.inf else None,
+        SHIFT=activation.shift,
+    )
+    return out
+
+
+def _rms_norm(x: Tensor, scale: Tensor, eps: float, *, out: Tensor, add: bool) -> Tensor:
+    width = x.shape[1]
+    triton_elementwise.rms_norm[(len(x),)](
+        x, scale, out, eps, WIDTH=width, BLOCK=triton.next_power_of_2(width), ADD=add, num_warps=16
+    )
     return out
 
 
@@ -122,44 +83,36 @@ class GpuOps:
     def positions(self) -> Tensor:
         return self.arrays["positions"][: self.counts.rows]
 
-    def embed(self, table: GpuMatrix) -> Tensor:
-        if isinstance(table, QuantizedMatrix):
-            tokens = self.arrays["tokens"][: self.counts.rows]
-            out = quantized_gemm.embed(table, tokens, sampled=self.arrays["sampled_tokens"])
-            self.insert_embeddings(out)
-            return out
-        rows, width = self.counts.rows, table.weight.shape[1]
-        out = table.weight.new_empty(rows, width, dtype=torch.float32)
-        triton_elementwise.embed[(rows,)](
-            tokens=self.arrays["tokens"],
-            sampled=self.arrays["sampled_tokens"],
-            table=table.weight,
-            out=out,
-            WIDTH=width,
-            BLOCK=triton.next_power_of_2(width),
-            num_warps=8,
-        )
-        self.insert_embeddings(out)
+    def embed(self, table: GpuMatrix, factor: float = 1.0) -> Tensor:
+        out = self._look_up(table)
+        self.insert_embeddings(out if factor == 1 else out.mul_(factor))
         return out
+
+    def multiply(self, x: Tensor, factor: float) -> None:
+        self._flush_rope()
+        x.mul_(factor)
 
     def norm(self, x: Tensor, scale: Tensor, eps: float) -> Tensor:
         self._flush_rope()
-        out, width = torch.empty_like(x, dtype=self.storage.shape.dtype), x.shape[1]
-        triton_elementwise.rms_norm[(len(x),)](
-            x, scale, out, eps, WIDTH=width, BLOCK=triton.next_power_of_2(width), num_warps=16
-        )
-        return out
+        out = torch.empty_like(x, dtype=self.storage.shape.dtype)
+        return _rms_norm(x, scale, eps, out=out, add=False)
 
-    def norm_heads(self, qkv: Tensor, scales: Tensor, eps: float) -> None:
+    def add_norm(self, total: Tensor, x: Tensor, scale: Tensor, eps: float) -> None:
         self._flush_rope()
+        _rms_norm(x, scale, eps, out=total, add=True)
+
+    def norm_heads(self, qkv: Tensor, scales: Tensor, eps: float, first: int = 0) -> None:
+        self._flush_rope()
+        block = triton.next_power_of_2(scales.shape[1])
         triton_elementwise.norm_heads[(len(qkv), len(scales))](
             qkv,
             scales,
             eps,
             WIDTH=qkv.shape[1],
+            FIRST=first,
             HEAD_DIM=scales.shape[1],
-            BLOCK=self.tiling.dim_tile,
-            num_warps=1,
+            BLOCK=block,
+            num_warps=min(16, max(1, block // 512)),
         )
 
     def linear(self, x: Tensor, matrix: GpuMatrix) -> Tensor:
@@ -182,15 +135,19 @@ class GpuOps:
         else:
             total.add_(self.linear(x, matrix))
 
-    def gated(self, x: Tensor, matrix: GpuMatrix) -> Tensor:
+    def linear_heads(self, x: Tensor, stack: Stack) -> Tensor:
         self._flush_rope()
-        if not (self.adapters and matrix in self.adapters.by_matrix):
+        return linear_heads(x, stack.weights)
+
+    def gated(self, x: Tensor, matrix: GpuMatrix, activation: Activation = SILU) -> Tensor:
+        self._flush_rope()
+        if activation == SILU and not (self.adapters and matrix in self.adapters.by_matrix):
             if isinstance(matrix, QuantizedMatrix):
                 return self._quantized_gemm(x, matrix, gated=True)
             if _is_skinny(x):
                 out = x.new_empty(len(x), len(matrix.weight) // 2)
                 return self._skinny_gemm(x, matrix, out, gated=True)
-        return _silu_and_mul(self.linear(x, matrix))
+        return _act_and_mul(self.linear(x, matrix), activation)
 
     def add_lora(self, out: Tensor, x: Tensor, matrix: object) -> None:
         self._flush_rope()
@@ -204,77 +161,60 @@ class GpuOps:
 
     def add_experts(self, total: Tensor, x: Tensor, experts: Experts) -> None:
         weights, chosen = route(self.linear(x, experts.router), experts)
-        by_expert = Grouping(chosen, len(experts.down), self.tiling.dot_type)
-        if isinstance(experts.gate_up, QuantizedMatrix):
-            hidden = self._quantized_gemm(x, experts.gate_up, gated=True, by_expert=by_expert)
+        by_expert = Grouping(chosen, len(experts.down.weights), self.tiling.dot_type)
+        gate_up, is_plain = experts.gate_up, experts.activation == SILU
+        if isinstance(gate_up.weights, QuantizedMatrix) and is_plain and gate_up.biases is None:
+            hidden = self._quantized_gemm(x, gate_up.weights, gated=True, by_expert=by_expert)
         else:
-            hidden = _silu_and_mul(by_expert.multiply(x, experts.gate_up))
-        if isinstance(experts.down, QuantizedMatrix):
-            out = self._quantized_gemm(hidden, experts.down, by_expert=by_expert)
-        else:
-            out = by_expert.multiply(hidden, experts.down)
-        total.add_((out.unflatten(0, weights.shape) * weights.unsqueeze(2)).sum(1))
+            hidden = _act_and_mul(self._by_expert(x, gate_up, by_expert), experts.activation)
+        out = self._by_expert(hidden, experts.down, by_expert).unflatten(0, weights.shape)
+        # The rows of another rank's experts were not written.
+        total.add_(torch.where(chosen.unsqueeze(2) >= 0, out * weights.unsqueeze(2), 0).sum(1))
 
     def rope(self, qkv: Tensor, table: Tensor) -> None:
         self._flush_rope()
-        self._pending_rope = (qkv, table)
+        shape, half = self.storage.shape, table.shape[1] // 2
+        if 2 * half == shape.head_dim:
+            self._pending_rope = (qkv, table)
+            return
+        heads = min(self.heads + shape.kv_heads, qkv.shape[1] // shape.head_dim)
+        triton_elementwise.partial_rope[(len(qkv), heads)](
+            qkv,
+            table,
+            self.arrays["positions"],
+            WIDTH=qkv.shape[1],
+            HEAD_DIM=shape.head_dim,
+            HALF=half,
+            BLOCK=triton.next_power_of_2(half),
+            num_warps=1,
+        )
 
     def write_kv(self, qkv: Tensor, layer: int) -> None:
         rotary = None
         if self._pending_rope and self._pending_rope[0] is qkv:
             rotary, self._pending_rope = self._pending_rope[1], None
         self._flush_rope()
-        self._rope_and_write_kv(qkv, rotary=rotary, storage=self.storage.tensor[layer])
-        if self.on_kv_written:
+        group, layer, is_last = self.storage.shape.groups.place(layer)
+        if self.storage.shape.latent:
+            sizes = {it: self.tiling.model[it] for it in ("HEAD_DIM", "BLOCK_SIZE", "DIM_TILE")}
+            cache, slots = self.storage.tensor[layer], self._of_group("slots", group)
+            triton_latent.write_latent[(len(qkv),)](qkv, cache, slots, **sizes)
+        else:
+            self._rope_and_write_kv(qkv, rotary=rotary, layer=layer, group=group)
+        if self.on_kv_written and is_last:
             self.on_kv_written(layer)
 
     def attention(self, qkv: Tensor, layer: int, spec: AttentionSpec) -> Tensor:
         self._flush_rope()
-        shape, arrays, storage = self.storage.shape, self.arrays, self.storage.tensor[layer]
-        out = qkv.new_empty(len(qkv), self.heads * shape.head_dim)
-        if self.counts.decoding:
-            self.decode_attention(qkv, storage, out, spec.window)
-        if self.counts.tiles:
-            names = ("positions", "row_starts", "table_starts", "tables", "tiles", "counts")
-            triton_attention.prefill_attention[(self.counts.tiles * shape.kv_heads,)](
-                qkv,
-                **self._kv_cache(storage),
-                out=out,
-                **{name: arrays[name] for name in names},
-                **self.tiling.prefill,
-                WINDOW=spec.window,
-            )
-        return out
-
-    def decode_attention(self, qkv: Tensor, storage: Tensor, out: Tensor, window: int = 0) -> None:
-        shape, rows, heads = self.storage.shape, self.counts.decoding, self.heads
-        split_k = {"PROGRAMS": TARGET_PROGRAMS, "MAX_SPLITS": MAX_SPLITS}
-        partials = min(TARGET_PROGRAMS // shape.kv_heads, rows * MAX_SPLITS)  # rows times splits
-        outputs = qkv.new_empty(max(1, partials), heads, shape.head_dim, dtype=torch.float32)
-        lse = qkv.new_empty(max(1, partials), heads, dtype=torch.float32)
-        names = ("positions", "table_starts", "tables", "counts")
-        triton_attention.decode_attention[(max(rows, partials) * shape.kv_heads,)](
-            qkv,
-            **self._kv_cache(storage),
-            out=out,
-            partial_outputs=outputs,
-            partial_lse=lse,
-            **{name: self.arrays[name] for name in names},
-            **self.tiling.decode,
-            **split_k,
-            WINDOW=window,
-        )
-        triton_attention.merge_splits[(max(1, min(rows, partials // 2)) * heads,)](
-            partial_outputs=outputs,
-            partial_lse=lse,
-            out=out,
-            counts=self.arrays["counts"],
-            HEADS=heads,
-            KV_HEADS=shape.kv_heads,
-            HEAD_DIM=shape.head_dim,
-            DIM_TILE=self.tiling.dim_tile,
-            **split_k,
-        )
+        group, layer, _ = self.storage.shape.groups.place(layer)
+        return LayerAttention(
+            storage=self.storage,
+            layer=layer,
+            spec=spec,
+            tiling=self.tiling,
+            arrays={**self.arrays, "table_starts": self._of_group("table_starts", group)},
+            counts=self.counts,
+        )(qkv)
 
     def select(self, x: Tensor) -> Tensor:
         self._flush_rope()
@@ -289,29 +229,53 @@ class GpuOps:
         """Launches a deferred RoPE on its own."""
         if self._pending_rope:
             (qkv, table), self._pending_rope = self._pending_rope, None
-            self._rope_and_write_kv(qkv, rotary=table, storage=None)
+            self._rope_and_write_kv(qkv, rotary=table, layer=None)
 
     def _rope_and_write_kv(
-        self, qkv: Tensor, rotary: Tensor | None, storage: Tensor | None
+        self, qkv: Tensor, rotary: Tensor | None, layer: int | None, group: int = 0
     ) -> None:
+        cache: dict[str, Tensor | None] = {"storage": None, "scales": None}
+        if layer is not None:
+            cache = cache_arguments(self.storage, layer, self.tiling)
         triton_elementwise.rope_and_write_kv[(len(qkv), self.storage.shape.kv_heads)](
             qkv,
-            **self._kv_cache(storage),
+            **cache,
             rotary=rotary,
             positions=self.arrays["positions"],
-            slots=self.arrays["slots"],
+            slots=self._of_group("slots", group),
             **self.tiling.model,
             GROUP_TILE=self.tiling.group_tile,
             ROPE=rotary is not None,
-            WRITE_KV=storage is not None,
+            WRITE_KV=layer is not None,
             num_warps=1,
         )
 
-    def _kv_cache(self, layer: Tensor | None) -> dict[str, Tensor | None]:
-        """A kernel's arguments for one layer. An 8-bit layer is viewed as codes and as scales."""
-        if layer is None or not self.storage.shape.quantized:
-            return {"storage": layer, "scales": None}
-        return {"storage": layer.view(self.tiling.kv_dtype), "scales": layer.view(SCALE_DTYPE)}
+    def _of_group(self, name: str, group: int) -> Tensor:
+        return self.arrays[name].view(len(self.storage.shape.groups), -1)[group]
+
+    def _look_up(self, table: GpuMatrix) -> Tensor:
+        tokens, sampled = self.arrays["tokens"][: self.counts.rows], self.arrays["sampled_tokens"]
+        if isinstance(table, QuantizedMatrix):
+            return quantized_gemm.embed(table, tokens, sampled=sampled)
+        rows, width = self.counts.rows, table.weight.shape[1]
+        out = table.weight.new_empty(rows, width, dtype=torch.float32)
+        triton_elementwise.embed[(rows,)](
+            tokens=tokens,
+            sampled=sampled,
+            table=table.weight,
+            out=out,
+            WIDTH=width,
+            BLOCK=triton.next_power_of_2(width),
+            num_warps=8,
+        )
+        return out
+
+    def _by_expert(self, x: Tensor, stack: Stack, by_expert: Grouping) -> Tensor:
+        if isinstance(stack.weights, QuantizedMatrix):
+            out = self._quantized_gemm(x, stack.weights, by_expert=by_expert)
+        else:
+            out = by_expert.multiply(x, stack.weights)
+        return out if stack.biases is None else out.add_(stack.biases[by_expert.groups])
 
     def _quantized_gemm(self, x: Tensor, matrix: QuantizedMatrix, **options: Any) -> Tensor:
         return quantized_gemm.multiply(x, matrix, dot_type=self.tiling.dot_type, **options)

@@ -13,7 +13,8 @@ from engine.batch import ARRAYS, Batch
 from engine.kernels.cuda import sampler as cuda_sampler
 from engine.kernels.cuda.grouped_gemm import LoRAStacks
 from engine.kernels.cuda.matrices import PlainMatrix, QuantizedMatrix
-from engine.kernels.cuda.ops import Counts, GpuOps, Tiling
+from engine.kernels.cuda.ops import GpuOps
+from engine.kernels.cuda.tiling import Counts, Tiling
 from engine.kernels.interface import (
     AnyWeight,
     LoRAWeights,
@@ -21,7 +22,6 @@ from engine.kernels.interface import (
     Model,
     OnKVWritten,
     Runner,
-    Stack,
 )
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache.storage import KVStorage
@@ -35,6 +35,7 @@ MIXED_ROWS = (*range(32, 256, 32), *range(256, 1025, 64))
 MAX_GRAPH_PROMPTS = 16
 # A padding row attends to nothing, writes no KV and has no adapter.
 PADDING = {"tokens": 0, "positions": 0, "sampled_rows": 0, "slots": -1, "adapters": -1}
+BY_GROUP = ("slots", "table_starts")  # These arrays have a part for each cache group.
 
 # Records what a function launches, and returns a function that launches it again.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
@@ -57,11 +58,11 @@ class GpuKernels(ReferenceKernels):
 
     gated_matrix = matrix
 
-    def stack(self, weights: Iterable[AnyWeight], count: int, gated: bool) -> Stack:
+    def _stacked(self, weights: Iterable[AnyWeight], count: int) -> Any:
         first = next(rest := iter(weights))
         if isinstance(first, Weight):
             return QuantizedMatrix.of(cast(list[Weight], [first, *rest]), self._device)
-        return super().stack(chain([first], rest), count, gated)
+        return super()._stacked(chain([first], rest), count)
 
     def runner(self, model: Model, storage: KVStorage, max_rows: int, max_sampled: int) -> Runner:
         capture = self._graphs() if self._graphs and model.paddable else None
@@ -88,8 +89,10 @@ class Staging:
     def __init__(self, storage: KVStorage, max_rows: int, max_table_entries: int) -> None:
         section = (max_rows + 4) // 4 * 4  # keeps every array aligned to 16 bytes
         sizes = {name: section for name in (*ARRAYS, "adapters") if name != "tables"}
-        sizes |= {"counts": 4, "tiles": 2 * section, "tables": max_table_entries}
-        self._storage = storage
+        groups = len(storage.shape.groups)
+        sizes |= dict.fromkeys(BY_GROUP, groups * section)
+        sizes |= {"counts": 4, "tiles": 2 * section, "tables": groups * max_table_entries}
+        self._storage, self._section = storage, section
         self._host = torch.zeros(sum(sizes.values()), dtype=torch.int32, pin_memory=storage.on_gpu)
         self._device = torch.zeros_like(self._host, device=storage.tensor.device)
         self._starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
@@ -105,9 +108,13 @@ class Staging:
         host, more = self._host.numpy(), {"counts": [decoding, len(tiles) // 2], "tiles": tiles}
         for name, start in self._starts.items():
             values = more[name] if name in more else getattr(batch, name)
-            host[start : start + len(values)] = values
-            if name in PADDING:
-                host[start + len(values) : start + padded_rows] = PADDING[name]
+            parts = len(self._storage.shape.groups) if name in BY_GROUP else 1
+            length = len(values) // parts
+            for part in range(parts):
+                at = start + part * self._section
+                host[at : at + length] = values[part * length : (part + 1) * length]
+                if name in PADDING:
+                    host[at + length : at + padded_rows] = PADDING[name]
         used = self._starts["tables"] + len(batch.tables)
         self._device[:used].copy_(self._host[:used], non_blocking=True)
         self._copied = self._storage.when_written()

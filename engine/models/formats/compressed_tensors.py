@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from engine.models.formats import mxfp4
 from engine.models.formats.reader import (
     NVFP4_GROUP_SIZE,
     Config,
@@ -29,8 +30,7 @@ LAYOUTS = (
     "nvfp4-pack-quantized",
     "mixed-precision",
 )
-MXFP4_GROUP_SIZE = 32
-FP4_NAMES = {MXFP4_GROUP_SIZE: "mxfp4", NVFP4_GROUP_SIZE: "nvfp4"}
+FP4_NAMES = {mxfp4.GROUP_SIZE: "mxfp4", NVFP4_GROUP_SIZE: "nvfp4"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,12 +116,9 @@ def _scales(module: Module, scheme: Scheme) -> Tensor:
 
 
 def _mxfp4(module: Module) -> Weight:
-    shape = (module.rows, module.groups(MXFP4_GROUP_SIZE))
+    shape = (module.rows, module.groups(mxfp4.GROUP_SIZE))
     exponents = module.read("weight_scale", [torch.uint8], shape)
-    # E8M0 is bfloat16's exponent field, but its 0 means 2^-127, which is the subnormal 0x40.
-    scales = (exponents.short() << 7).clamp_(min=0x40).view(torch.bfloat16)
-    codes = module.fp4_codes("weight_packed")
-    return Weight.of(Format.FP4, codes, scales, group_size=MXFP4_GROUP_SIZE)
+    return mxfp4.mxfp4_weight(module.fp4_codes("weight_packed"), exponents)
 
 
 def _integers(module: Module, scheme: Scheme) -> Weight:

@@ -4,14 +4,14 @@ import logging
 import re
 from collections.abc import Callable
 
-from engine.models.checkpoint import DTYPES, Checkpoint
-from engine.models.families import VISION_PREFIXES
+from engine.models.checkpoint import DTYPES, VISION_PREFIXES, Checkpoint
 from engine.models.formats.auto_round import AutoRoundReader
 from engine.models.formats.awq import AwqReader
 from engine.models.formats.compressed_tensors import CompressedTensorsReader
 from engine.models.formats.fp8 import Fp8Reader
 from engine.models.formats.gptq import GptqReader
 from engine.models.formats.modelopt import ModelOptReader
+from engine.models.formats.mxfp4 import Mxfp4Reader
 from engine.models.formats.reader import Config, Reader, option
 
 log = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ READERS: dict[str, Callable[[Config], Reader]] = {  # by quant_method
     "fp8": Fp8Reader,
     "gptq": GptqReader,
     "modelopt": ModelOptReader,
+    "mxfp4": Mxfp4Reader,
 }
 # Settings of any method that change what the tensors mean, or add to the forward pass.
 UNSUPPORTED_SETTING = re.compile(r"sparsity|transform_|rotation|hadamard|spinquant|marlin|^adapter")
@@ -62,6 +63,7 @@ def check_unread(checkpoint: Checkpoint, reader: Reader) -> None:
             static_scales += 1
         elif not (
             name.startswith(VISION_PREFIXES)
+            or checkpoint.is_unserved(name)
             or name.endswith(".rotary_emb.inv_freq")
             or (name.endswith(UNUSED_IF_ZERO) and not checkpoint.read(name).float().any())
         ):

@@ -16,11 +16,11 @@ from engine.kernels.interface import AttentionSpec
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models.checkpoint import Checkpoint
-from engine.models.config import read_config, reduce_config
+from engine.models.hf_config import read_config, reduce_config
 from engine.models.llama import Llama
 from engine.plan import Chunk
 from tests.engine.steps import GREEDY
-from tests.models import save_adapted
+from tests.models import save_adapted, save_family
 
 triton = pytest.importorskip("triton")
 
@@ -48,13 +48,28 @@ def test_interpreted_kernels_run_windows_norms_experts_adapters_and_other_models
     check("interpret", folder, "float32", 16, *adapters, interpret=True)
 
 
+@pytest.mark.triton
+@pytest.mark.parametrize("kind", ["gemma3_text", "gpt_oss", "deepseek_v3"])
+def test_interpreted_kernels_run_cache_groups_sinks_latents_and_other_routers(tmp_path, kind):
+    heads = {} if kind == "deepseek_v3" else {"num_key_value_heads": 1}
+    folder = save_family(tmp_path, kind, num_hidden_layers=2, **heads)
+    check("interpret", folder, "float32", 16, interpret=True)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_other_families_kernels_compile_without_spills(capability):
+    check("compile_for", capability, "bfloat16", "families", interpret=False)
+
+
 def test_rope_and_the_kv_write_give_the_same_bits_fused_or_apart(ragged):
     check("interpret_unfused", ragged, interpret=True)
 
 
 def test_rope_is_fused_only_with_a_kv_write_of_the_same_rows_right_after_it(monkeypatch):
     from engine.kernels.cuda.matrices import PlainMatrix
-    from engine.kernels.cuda.ops import Counts, GpuOps, Tiling
+    from engine.kernels.cuda.ops import GpuOps
+    from engine.kernels.cuda.tiling import Counts, Tiling
 
     launched = []
 
@@ -83,6 +98,8 @@ def test_rope_is_fused_only_with_a_kv_write_of_the_same_rows_right_after_it(monk
         ("attention", qkv, 0, AttentionSpec()),
         ("norm", qkv, qkv[0], 1e-5),
         ("norm_heads", qkv, table, 1e-5),
+        ("add_norm", qkv, qkv, qkv[0], 1e-5),
+        ("multiply", qkv, 2.0),
         ("linear", qkv, matrix),
         ("add_linear", qkv, qkv, matrix),
         ("gated", qkv, matrix),
@@ -117,8 +134,8 @@ def test_kernels_fit_the_shared_memory_of_small_cards(capability, dtype, shapes)
 
 
 def test_tiles_shrink_only_on_a_card_that_they_do_not_fit(monkeypatch):
-    from engine.kernels.cuda.ops import Tiling
     from engine.kernels.cuda.shared_memory import Card
+    from engine.kernels.cuda.tiling import Tiling
 
     def prefill_tiles(card, head_dim):
         monkeypatch.setattr(Card, "of", lambda device: card)
@@ -139,7 +156,8 @@ def test_the_gpu_benchmark_runs_to_its_end():
 
 
 def test_every_tensor_of_a_step_is_on_the_device(tiny, monkeypatch):
-    from engine.kernels.cuda.ops import Counts, GpuOps, Tiling
+    from engine.kernels.cuda.ops import GpuOps
+    from engine.kernels.cuda.tiling import Counts, Tiling
 
     device, dtype, devices = torch.device("lazy:0"), torch.bfloat16, []
 

@@ -16,6 +16,7 @@ from triton.runtime import interpreter
 
 from benchmarks import gpu as benchmark
 from engine.batch import ARRAYS
+from engine.kernels.cuda import attention as cuda_attention
 from engine.kernels.cuda import ops as cuda_ops
 from engine.kernels.cuda import runner as cuda_runner
 from engine.kernels.cuda import sampler as cuda_sampler
@@ -23,7 +24,8 @@ from engine.kernels.cuda.grouped_gemm import Grouping
 from engine.kernels.cuda.matrices import PlainMatrix
 from engine.kernels.cuda.runner import GpuKernels
 from engine.kernels.cuda.shared_memory import Card, attention_bytes
-from engine.kernels.interface import AttentionSpec
+from engine.kernels.cuda.tiling import Counts, Tiling
+from engine.kernels.interface import Activation, AttentionSpec
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache.storage import KVShape, KVStorage
 from engine.messages import InputEmbeddings
@@ -56,9 +58,10 @@ def compare_with_reference(folder, dtype, block_size, device, capture, adapters=
         logits = run_shuffled(
             worker, prompts, seed=4, sizes=(1, 17, 80), singles=3, adapters=adapters
         )
-        rows = list(logits.values())
+        rows, groups = list(logits.values()), len(worker.storage.shape.groups)
+        tables = [array("i", range(i * groups, (i + 1) * groups)) for i in range(3)]
         for position, count in enumerate([3, 3, 2, 1]):
-            step = [Chunk(i, [9 + i], position, array("i", [i]), [GREEDY]) for i in range(count)]
+            step = [Chunk(i, [9 + i], position, tables[i], [GREEDY]) for i in range(count)]
             rows += worker.logits(step).cpu().clone()
         results.append(torch.stack(rows))
     error = relative_error(*results, folder, dtype)
@@ -99,7 +102,9 @@ def compare_logprobs_and_states(folder, device, capture):
             ChunkReadout(range(2), None, []),
         )
         chunks = [
-            Chunk(0, [1, 2, 3], 0, array("i", [0]), sample_requests, copy=(3, 4), readout=scored)
+            Chunk(
+                0, [1, 2, 3], 0, array("i", [0]), sample_requests, copies=[(3, 4)], readout=scored
+            )
         ]
         spans = [InputEmbeddings(1, torch.linspace(-1, 1, 64)[None].numpy())]
         chunks.append(Chunk(1, [5, 6], 0, array("i", [1]), readout=pooled, input_embeddings=spans))
@@ -129,14 +134,14 @@ def compare_samplers(device, vocabulary, repeats):
 
 
 def interpret_sampling(folder):
-    cuda_ops.TARGET_PROGRAMS, cuda_sampler.TILE = 1, 128
+    cuda_attention.TARGET_PROGRAMS, cuda_sampler.TILE = 1, 128
     compare_samplers("cpu", vocabulary=301, repeats=2)
     compare_overlapped_steps(folder, "cpu", None)
     compare_logprobs_and_states(folder, "cpu", None)
 
 
 def interpret_unfused(folder):
-    cuda_ops.TARGET_PROGRAMS = 1
+    cuda_attention.TARGET_PROGRAMS = 1
     compare_unfused_with_fused(folder, torch.float16, "cpu", tolerance=0)
 
 
@@ -154,7 +159,7 @@ def round_like_a_gpu():
 
 def interpret(folder, dtype, block_size, *adapters):
     round_like_a_gpu()
-    cuda_ops.TARGET_PROGRAMS = 8  # The interpreter runs programs one by one.
+    cuda_attention.TARGET_PROGRAMS = 8  # The interpreter runs programs one by one.
     cuda_runner.MIXED_ROWS, cuda_runner.MAX_GRAPH_PROMPTS, sizes = (24,), 3, set()
 
     def capture(launch):
@@ -171,7 +176,7 @@ def interpret(folder, dtype, block_size, *adapters):
 
 def dry_run_benchmark():
     """Runs the GPU benchmark's code at toy sizes, so that it keeps working where no GPU runs it."""
-    cuda_ops.TARGET_PROGRAMS = 1
+    cuda_attention.TARGET_PROGRAMS = 1
     benchmark.seconds = lambda work, _: (work(), 1.0)[1]
     shapes = dict.fromkeys(benchmark.LLAMA_8B, 1) | {"vocab_size": 8, "hidden_size": 16}
     benchmark.main(torch.device("cpu"), shapes, context=16, graphs=None)
@@ -193,8 +198,8 @@ def launches(dtype, head_dim=128, kv_heads=8, kv_dtype=None):
     storage = KVStorage(shape, 1, torch.device("cpu"))
     names = [*ARRAYS, "counts", "tiles", "sampled_tokens"]
     arrays = dict.fromkeys(names, torch.zeros(4, dtype=torch.int32))
-    counts = cuda_ops.Counts(rows=2, sampled=2, decoding=1, tiles=1)
-    ops = cuda_ops.GpuOps(32, storage, cuda_ops.Tiling(32, storage), arrays, counts)
+    counts = Counts(rows=2, sampled=2, decoding=1, tiles=1)
+    ops = cuda_ops.GpuOps(32, storage, Tiling(32, storage), arrays, counts)
     matrix = PlainMatrix(torch.zeros(1, dtype=dtype).expand(28672, 4096), None)
     ops.embed(matrix)
     ops.gated(torch.zeros(2, 4096, dtype=dtype), matrix)
@@ -223,6 +228,33 @@ def launches(dtype, head_dim=128, kv_heads=8, kv_dtype=None):
     return seen
 
 
+def family_launches(dtype):
+    """What the other families add, at their real sizes."""
+    seen, cpu = record_launches(), torch.device("cpu")
+    arrays = dict.fromkeys([*ARRAYS, "counts", "tiles"], torch.zeros(4, dtype=torch.int32))
+
+    def ops_for(heads, **sizes):
+        storage = KVStorage(KVShape(1, block_size=16, dtype=dtype, **sizes), 1, cpu)
+        counts = Counts(rows=2, sampled=2, decoding=1, tiles=1)
+        return cuda_ops.GpuOps(heads, storage, Tiling(heads, storage), arrays, counts)
+
+    def rows(width):
+        return torch.zeros(2, width, dtype=dtype)
+
+    deepseek = ops_for(128, kv_heads=1, head_dim=576, latent=512)
+    deepseek.norm_heads(rows(576), torch.zeros(1, 512), 1e-6, first=64)
+    deepseek.rope(rows(576), torch.zeros(1, 64))
+    deepseek.write_kv(rows(576), layer=0)
+    deepseek.attention(rows(128 * 576), layer=0, spec=AttentionSpec(scale=0.1))
+    gpt_oss = ops_for(64, kv_heads=8, head_dim=64)
+    gpt_oss.attention(rows(80 * 64), layer=0, spec=AttentionSpec(128, sinks=torch.zeros(64)))
+    matrix = PlainMatrix(torch.zeros(5760, 8, dtype=dtype), None)
+    gpt_oss.gated(torch.zeros(99, 8, dtype=dtype), matrix, Activation(1.702, limit=7.0, shift=1.0))
+    gpt_oss.add_norm(torch.zeros(2, 5376), rows(5376), torch.zeros(5376), 1e-6)  # Gemma's
+    gpt_oss.norm_heads(rows(8192), torch.zeros(1, 6144), 1e-6)  # MiniMax's
+    return seen
+
+
 def use_card(capability):
     capability = int(capability)
     card = Card(capability // 10, SHARED_KB[capability] * 1024, has_fp8=capability >= 89)
@@ -247,9 +279,10 @@ def compile_launch(capability, kernel, args, named):
     return triton.compile(source, GPUTarget("cuda", int(capability), 32), options)
 
 
-def compile_for(capability, dtype):
-    card, seen = use_card(capability), launches(getattr(torch, dtype))
-    assert len(seen) == 19
+def compile_for(capability, dtype, families=""):
+    card = use_card(capability)
+    seen = (family_launches if families else launches)(getattr(torch, dtype))
+    assert len(seen) == (12 if families else 19)
     for kernel, args, named in seen:
         compiled = compile_launch(capability, kernel, args, named)
         usage = resources(compiled.asm["cubin"])

@@ -13,14 +13,15 @@ import torch
 from torch.nn import functional
 
 from engine.batch import Batch
-from engine.kernels.cuda import ops as cuda_ops
+from engine.kernels.cuda import attention as cuda_attention
 from engine.kernels.cuda import quantized_gemm
 from engine.kernels.cuda import runner as cuda_runner
 from engine.kernels.cuda.grouped_gemm import Grouping
 from engine.kernels.cuda.matrices import QuantizedMatrix
-from engine.kernels.cuda.ops import Counts, GpuOps, Tiling
+from engine.kernels.cuda.ops import GpuOps
 from engine.kernels.cuda.runner import GpuKernels, Staging
 from engine.kernels.cuda.shared_memory import Card, attention_bytes
+from engine.kernels.cuda.tiling import Counts, Tiling
 from engine.kernels.interface import AttentionSpec
 from engine.kernels.reference import ReferenceKernels, ReferenceOps
 from engine.kv_cache.storage import QUANTIZED_DTYPES, KVShape, KVStorage
@@ -158,7 +159,7 @@ def compare_stacks(dtype, device, rows):
     stacks += [(Format.INT4, [*regular[:3], {"group_size": 64, "zeros": True}])]
     for format, layouts in stacks:
         weights = [random_weight(format, **{"outputs": 38, "inputs": 150} | it) for it in layouts]
-        stack = kernels.stack(iter(weights), count=4, gated=False)
+        stack = kernels.stack(iter(weights), count=4, gated=False).weights
         x = torch.randn(rows, stack.inputs).to(on, dtype)
         chosen = torch.tensor([0, 1, 3])[torch.rand(rows, 3).topk(2).indices]
         chosen[:2] = torch.tensor([[3, 0], [1, 3]])
@@ -247,7 +248,7 @@ def model_errors(folder, device, capture, quantization, kv_cache_dtype, adapters
 def start_interpreter(capability):
     triton_checks.use_card(capability)
     triton_checks.round_like_a_gpu()
-    cuda_ops.TARGET_PROGRAMS = 8
+    cuda_attention.TARGET_PROGRAMS = 8
 
 
 def interpret_briefly():
@@ -275,7 +276,11 @@ def interpret_kv_caches():
 
 def interpret_model(folder, quantization, kv_cache_dtype, *adapters):
     start_interpreter(89)
-    cuda_ops.TARGET_PROGRAMS, cuda_runner.MIXED_ROWS, cuda_runner.MAX_GRAPH_PROMPTS = 1, (24,), 2
+    cuda_attention.TARGET_PROGRAMS, cuda_runner.MIXED_ROWS, cuda_runner.MAX_GRAPH_PROMPTS = (
+        1,
+        (24,),
+        2,
+    )
     graphs = []
 
     def capture(launch):

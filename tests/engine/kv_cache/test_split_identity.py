@@ -25,7 +25,7 @@ from engine.sampling.params import SamplingParams
 from engine.scheduler.scheduler import Scheduler
 from engine.startup import load_model
 from tests.engine.steps import random_prompts
-from tests.kv_transfer.pairs import TRANSPORTS, connected
+from tests.kv_transfer.pairs import connected, needs_ucx
 from tests.models import FAMILIES, save_family, save_model, true_logits
 
 SAMPLING = SamplingParams(max_tokens=6)
@@ -57,13 +57,13 @@ def run(model, message):
 
 
 async def split_logits(prefill, decode, link, receiver, prompt):
-    (here,) = command(prefill, Reserve(0, JobInput(prompt))).tables
-    (there,) = command(decode, Receive(0, JobInput(prompt))).tables
+    here = command(prefill, Reserve(0, JobInput(prompt)))
+    there = command(decode, Receive(0, JobInput(prompt)))
     link_set = LinkSet({head_routes(1, 1, prefill.info.kv_heads)[0]: link})
     push = prefill.worker.pushes.open(
         link_set, regions=[receiver.region], pool_blocks=decode.worker.storage.blocks
     )
-    destination = Destination(push.id, {0: there})
+    destination = Destination(push.id, there.tables)
     (first,) = run(prefill, Run(0, SAMPLING, destination=destination))
     await prefill.worker.pushes.close(push.id).finish()
     command(prefill, Release(0))
@@ -72,15 +72,19 @@ async def split_logits(prefill, decode, link, receiver, prompt):
     return torch.stack([first, *rest]), (here.cached_blocks > 0, there.cached_blocks > 0)
 
 
-@pytest.mark.parametrize("transport", TRANSPORTS)
-async def test_split_and_cached_logits_equal_cold_local_ones(tiny, transport):
+@pytest.mark.parametrize(
+    ("kind", "transport"),
+    [pytest.param("llama", "ucx", marks=needs_ucx), ("llama", "grpc"), ("gemma3_text", "grpc")],
+)
+async def test_split_and_cached_logits_equal_cold_local_ones(tiny, tmp_path, kind, transport):
+    folder = tiny if kind == "llama" else save_family(tmp_path, kind)
     try:
         native.Library()
     except native.Unsupported as cause:
         pytest.skip(str(cause))
 
     def load(**settings):
-        model = load_engine(EngineSettings(tiny, dtype="bfloat16", device="cpu", **settings))
+        model = load_engine(EngineSettings(folder, dtype="bfloat16", device="cpu", **settings))
         model.worker.storage.tensor.fill_(torch.nan)
         return model
 
@@ -100,7 +104,9 @@ async def test_split_and_cached_logits_equal_cold_local_ones(tiny, transport):
 
 
 @pytest.mark.parametrize("kind", [*FAMILIES, "gpt2"])
-async def test_each_family_gives_transformers_logits_when_split(tmp_path, kind):
+async def test_each_family_gives_transformers_logits_when_split_and_on_a_cached_turn(
+    tmp_path, kind
+):
     folder = save_family(tmp_path, kind) if kind in FAMILIES else save_model(tmp_path, kind=kind)
     prefill, decode = (
         load_engine(EngineSettings(folder, device="cpu", kv_blocks=12)) for _ in "ab"
@@ -109,6 +115,9 @@ async def test_each_family_gives_transformers_logits_when_split(tmp_path, kind):
     async with connected(
         "ucx" if sys.platform == "linux" else "grpc", prefill.worker.storage, decode.worker.storage
     ) as pair:
-        got, _ = await split_logits(prefill, decode, *pair, prompt)
-    expected = true_logits(folder, prompt + got.argmax(1).tolist())[len(prompt) - 1 : -1]
-    assert (got - expected).abs().max() < 1e-4
+        for is_second_turn in (False, True):
+            got, hits = await split_logits(prefill, decode, *pair, prompt)
+            assert hits == (is_second_turn, is_second_turn)
+            prompt, length = prompt + got.argmax(1).tolist(), len(prompt)
+            expected = true_logits(folder, prompt)[length - 1 : -1]
+            assert (got - expected).abs().max() < 1e-4

@@ -26,6 +26,7 @@ OTHERS = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {"intermediate_size": 40, "rotary_pct": 0.5},
     "gemma3_text": GROUPED
+    | {"final_logit_softcapping": 3.0}
     | {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]},
     "llama": GROUPED | {"hidden_act": "gelu", "sliding_window": 20},  # which Llama ignores
     "phimoe": GROUPED | {"num_local_experts": 4, "sliding_window": 20},
@@ -76,6 +77,13 @@ def test_a_family_is_accurate_and_bit_identical_in_16_bits(family, library, kind
     cpu_checks.is_bit_identical(library, family(kind), torch.bfloat16, seed=0)
 
 
+@pytest.mark.parametrize("kind", ["gemma3_text", "gpt_oss", "granitemoe", "phi3", "deepseek_v3"])
+def test_a_family_is_accurate_when_quantised(tmp_path, library, kind):
+    """Small weights keep the model from amplifying the rounding of activations."""
+    folder = save_family(tmp_path, kind, spread=0.05)
+    cpu_checks.matches_reference(library, folder, torch.float32, 16, quantization="int8")
+
+
 @pytest.mark.parametrize(
     ("kind", "released"), [("qwen2", "f7f6323f1eb60f59"), ("mixtral", "98d0fa24b37a9ca6")]
 )
@@ -87,6 +95,11 @@ def test_an_architecture_keeps_its_released_fingerprint(family, kind, released):
 def test_the_chosen_experts_weights_are_scaled_only_if_the_model_says_so(tmp_path):
     folder = save_family(tmp_path, "qwen3_moe", norm_topk_prob=True, decoder_sparse_step=3)
     assert error_beside_transformers(load(folder).worker, folder) < 1e-4
+
+
+def test_expert_parallelism_is_refused_for_a_model_without_experts(tiny):
+    with pytest.raises(StartupError, match="an expert for each rank: the model has 0"):
+        load(tiny, expert_parallel=True)
 
 
 def test_yarn_lengthens_the_context_by_its_factor(tmp_path):

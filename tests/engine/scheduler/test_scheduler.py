@@ -68,9 +68,9 @@ class Rig:
 
     def compute(self, chunks):
         sampled = []
-        for chunk in chunks:
-            for slot in range(SIZE) if chunk.copy else ():
-                self.slots[chunk.copy[1], slot] = self.slots.get((chunk.copy[0], slot))
+        for source, target in (pair for chunk in chunks for pair in chunk.copies):
+            for slot in range(SIZE):
+                self.slots[target, slot] = self.slots.get((source, slot))
         for chunk in chunks:
             where = [(chunk.blocks[p // SIZE], p % SIZE) for p in range(len(chunk.blocks) * SIZE)]
             prefix = self.slots[where[chunk.start - 1]] if chunk.start else ()
@@ -184,7 +184,7 @@ def test_received_blocks_are_cached_only_once_loaded():
 
 def test_each_block_that_the_destination_lacks_is_pushed_once_and_kept_until_release():
     rig = Rig(token_budget=6)
-    destination = Destination(0, {0: BlockTable(0, cached_blocks=1, blocks=[50, 51, 52, 70])})
+    destination = Destination(0, [BlockTable(0, cached_blocks=1, blocks=[50, 51, 52, 70])])
     rig.start(0, list(range(18)), max_tokens=5, destination=destination)
     push_chunks = [chunk.push_chunk for _ in range(4) for chunk in rig.step()]
     assert [s and s.runs for s in push_chunks] == [None, [(1, 50, 2)], [(3, 52, 1), (4, 70, 1)]]

@@ -2,8 +2,8 @@
 
 from prefill_server.chat import tool_formats as formats
 
-# The keys are those of `CALLS`.
-FORMATS = {it.name: it for it in formats.FORMATS if it.name != "mistral"} | {
+# The keys are those of `CALLS`. Harmony is more than a way to write calls, and has its own tests.
+FORMATS = {it.name: it for it in formats.FORMATS if it.name not in ("mistral", "harmony")} | {
     "mistral list": formats.MISTRAL_LIST,
     "mistral args": formats.MISTRAL_ARGS,
     "mistral call_id": formats.MISTRAL_CALL_ID,

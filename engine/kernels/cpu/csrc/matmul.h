@@ -22,9 +22,18 @@ INLINE void put_columns(float *row, int column, int width, vec value, int add) {
     for (int i = 0; column + i < width; i++) row[column + i] = add ? values[i] + row[column + i] : values[i];
 }
 
-INLINE vec silu(vec x) {
-    vec e = exp2_negative((vec)((bits)x | 0x80000000u) * LOG2_E);
-    return x * choose((bits)(x < 0.0f), e, splat(1)) / (e + 1.0f);
+/* x * sigmoid(y) */
+INLINE vec times_sigmoid(vec x, vec y) {
+    vec e = exp2_negative((vec)((bits)y | 0x80000000u) * LOG2_E);
+    return x * choose((bits)(y < 0.0f), e, splat(1)) / (e + 1.0f);
+}
+
+INLINE vec activate(const op_t *op, vec gate, vec up) {
+    if (__builtin_expect(!op->slope, 1)) return times_sigmoid(gate, gate) * up;
+    const vec floor = splat(-op->limit);
+    gate = -maximum(floor, -gate);
+    up = maximum(floor, -maximum(floor, -up));
+    return times_sigmoid(gate, gate * (op->slope + op->cubic * gate * gate)) * (up + op->shift);
 }
 
 /* Otherwise each of a tile's stores would wait for its cache line in turn. */
@@ -47,7 +56,7 @@ INLINE void finish_rows(const op_t *op, const vec *sums, int row, int rows, int 
                 second += AT(bias + (2 * p + 1) * LANES);
             }
             if (kind == GATED) {
-                put_columns(out, p * LANES, width, silu(first) * second, 0);
+                put_columns(out, p * LANES, width, activate(op, first, second), 0);
             } else {
                 put_columns(out, 2 * p * LANES, width, first, kind == LINEAR_ADD);
                 put_columns(out, (2 * p + 1) * LANES, width, second, kind == LINEAR_ADD);

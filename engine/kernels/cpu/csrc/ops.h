@@ -5,7 +5,7 @@
 
 #define ITEM_ROWS 16
 
-static void normalize(const float *in, float *out, const float *scale, int width, float eps) {
+INLINE void normalize(const float *in, float *out, const float *scale, int width, float eps, int add) {
     vec squares = splat(0);
     int i = 0;
     for (; i + LANES <= width; i += LANES)
@@ -13,15 +13,16 @@ static void normalize(const float *in, float *out, const float *scale, int width
     float sum = sum_lanes(squares);
     for (; i < width; i++) sum += in[i] * in[i];
     float inverse = 1 / sqrtf(sum / width + eps);
-    for (i = 0; i < width; i++) out[i] = in[i] * inverse * scale[i];
+    for (i = 0; i < width; i++) out[i] = add ? out[i] + in[i] * inverse * scale[i] : in[i] * inverse * scale[i];
 }
 
 /* Rotates the row's queries and keys in place. */
 static void rope_row(const op_t *op, const step_t *s, int row) {
-    const int head_dim = s->head_dim, half = head_dim / 2;
-    const float *cosines = op->rotary + (size_t)s->positions[row] * head_dim, *sines = cosines + half;
+    const int head_dim = s->head_dim, half = op->size / 2;
+    const int heads = MIN(s->heads + s->kv_heads, op->in_width / head_dim);
+    const float *cosines = op->rotary + (size_t)s->positions[row] * op->size, *sines = cosines + half;
     float *qkv = op->in + (size_t)row * op->in_width;
-    for (int head = 0; head < s->heads + s->kv_heads; head++) {
+    for (int head = 0; head < heads; head++) {
         float *x = qkv + head * head_dim, *y = x + half;
         for (int d = 0; d < half; d++) {
             float first = x[d], second = y[d];
@@ -54,37 +55,41 @@ INLINE void store_vector(const step_t *s, char *half, size_t slot, size_t first,
 INLINE void write_kv_row(const op_t *op, const step_t *s, int row, int dtype) {
     const int head_dim = s->head_dim, block_size = s->block_size;
     const float *qkv = op->in + (size_t)row * op->in_width;
-    const size_t slot = s->slots[row] % block_size;
+    const int place = s->slots[op->group * s->rows + row];
+    const size_t slot = place % block_size;
     for (int head = 0; head < s->kv_heads; head++) {
-        char *block = head_block(s, op, s->slots[row] / block_size, head);
-        const float *key = qkv + (s->heads + head) * head_dim, *value = key + s->kv_heads * head_dim;
+        char *block = head_block(s, op, place / block_size, head);
+        const float *key = s->latent ? qkv : qkv + (s->heads + head) * head_dim;
         store_vector(s, block, slot, slot, block_size, key, dtype);
-        store_vector(s, block + keys_bytes(s), slot, slot * head_dim, 1, value, dtype);
+        if (s->latent) return;
+        store_vector(s, block + keys_bytes(s), slot, slot * head_dim, 1, key + s->kv_heads * head_dim, dtype);
     }
 }
 
+static int rows_of(const op_t *op, const step_t *s) { return op->sampled_only ? s->sampled : s->rows; }
+
 static void run_row(const op_t *op, const step_t *s, size_t row) {
+    float *in = op->in + row * op->in_width, *out = op->out + row * op->out_width;
     switch (op->kind) {
     case EMBED:
-        if (op->prepared_bytes) dequantize_row(op, s->tokens[row], op->out + row * op->out_width);
-        else unpack_row(op, s->tokens[row], op->out + row * op->out_width, s->dtype);
+        if (op->prepared_bytes) dequantize_row(op, s->tokens[row], out);
+        else unpack_row(op, s->tokens[row], out, s->dtype);
         break;
-    case NORM:
-        normalize(op->in + row * op->in_width, op->out + row * op->out_width, op->weight, op->in_width, op->eps);
+    case MULTIPLY:
+        for (int i = 0; i < op->out_width; i++) out[i] *= op->factor;
         break;
+    case NORM: normalize(in, out, op->weight, op->in_width, op->eps, 0); break;
+    case ADD_NORM: normalize(in, out, op->weight, op->in_width, op->eps, 1); break;
     case NORM_HEADS:
-        for (int at = 0; at < op->count * s->head_dim; at += s->head_dim) {
-            float *head = op->in + row * op->in_width + at;
-            normalize(head, head, (const float *)op->weight + at, s->head_dim, op->eps);
-        }
+        for (int at = 0; at < op->count * op->size; at += op->size)
+            normalize(in + op->first + at, in + op->first + at, (const float *)op->weight + at, op->size, op->eps, 0);
         break;
+    case SPLIT_HEADS: split_heads(op, row, rows_of(op, s)); break;
+    case JOIN_HEADS: join_heads(op, row, rows_of(op, s)); break;
     case ROUTE: route_row(op, row); break;
     case GATHER: gather_row(op, row); break;
     case COMBINE: combine_row(op, row); break;
-    case SELECT:
-        memcpy(op->out + row * op->out_width, op->in + (size_t)s->sampled_rows[row] * op->in_width,
-               sizeof(float) * op->in_width);
-        break;
+    case SELECT: memcpy(out, op->in + (size_t)s->sampled_rows[row] * op->in_width, 4 * op->in_width); break;
     case ROPE: rope_row(op, s, row); break;
     case WRITE_KV:
         if (op->rotary) rope_row(op, s, row); /* fused with the ROPE before it */
@@ -97,8 +102,6 @@ static int is_matmul(const op_t *op) {
     return op->kind == LINEAR || op->kind == LINEAR_ADD || op->kind == GATED;
 }
 
-static int rows_of(const op_t *op, const step_t *s) { return op->sampled_only ? s->sampled : s->rows; }
-
 static int items_for(const op_t *op, const step_t *s, int rows) {
     if (op->kind == ATTENTION) return attention_items(s);
     if (op->kind == SORT) return 1;
@@ -106,7 +109,7 @@ static int items_for(const op_t *op, const step_t *s, int rows) {
     return CEIL_DIV(rows, op->kind == LORA_SHRINK ? TILE_ROWS : ITEM_ROWS);
 }
 
-static int by_expert(const op_t *op) { return op->starts && op->kind != SORT; }
+static int by_expert(const op_t *op) { return op->starts && op->kind != SORT && op->kind != SPLIT_HEADS; }
 
 static int count_items(const op_t *op, const step_t *s) {
     if (!by_expert(op)) return items_for(op, s, rows_of(op, s));

@@ -7,7 +7,7 @@ enum dtype { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8 };
 enum format { WEIGHT_INT8, WEIGHT_INT4, WEIGHT_FP8, WEIGHT_FP4 };
 enum op_kind {
     EMBED, NORM, NORM_HEADS, LINEAR, LINEAR_ADD, GATED, ROPE, WRITE_KV, ATTENTION, SELECT,
-    LORA_SHRINK, ROUTE, SORT, GATHER, COMBINE, PREPARE
+    LORA_SHRINK, ROUTE, SORT, GATHER, COMBINE, PREPARE, MULTIPLY, ADD_NORM, SPLIT_HEADS, JOIN_HEADS
 };
 
 /* A `Weight`, packed as quantized.h describes. `zeros`, `row_scales` and `order` may be NULL. */
@@ -27,7 +27,8 @@ typedef struct {
     int64_t rank;
 } lora_t;
 
-/* One of a row's top-k experts. `place` is the row's index among the rows grouped by expert. */
+/* One of a row's top-k experts, or -1 for another rank's. `place` is the row's index among the rows
+ * grouped by expert. */
 typedef struct {
     int32_t expert, place;
     float weight;
@@ -41,11 +42,15 @@ typedef struct {
     int32_t count; /* by kind: the sliding window, the heads to normalise, top-k, or `shrunk`'s width */
     int32_t experts, normalized;
     int32_t prepared_bytes; /* the room for a row in `prepared`; not 0 if the matrix is a quantized_t */
-    float eps;
+    int32_t group;          /* the KV cache group */
+    int32_t first, size;    /* the first column or expert; the size of a head, or of its rotated part */
+    int32_t groups, top_groups; /* of a router */
+    float eps, factor;
+    float slope, cubic, limit, shift; /* an `Activation`, or 0 for SiLU */
     float *in, *out;
     void *weight; /* a packed matrix, the experts' addresses, a norm's scale, or a KV cache layer */
-    const float *bias;
-    const float *rotary; /* for each position: head_dim / 2 cosines, then as many sines */
+    const void *bias; /* a matrix's, the addresses of the experts', a router's, or attention's sinks */
+    const float *rotary; /* for each position: size / 2 cosines, then as many sines */
     const lora_t *adapters; /* by slot */
     const int32_t *slots;   /* each row's LoRA slot, or -1 */
     float *shrunk;          /* each row times its adapter's `down` */
@@ -56,7 +61,9 @@ typedef struct {
 
 /* The model's shape, and one step's batch as batch.py describes it. */
 typedef struct {
-    int32_t dtype, kv_dtype, heads, kv_heads, head_dim, block_size;
+    int32_t dtype, kv_dtype, heads, kv_heads, head_dim;
+    int32_t latent; /* MLA: only keys are cached, and so many of a key's last items are its value */
+    int32_t block_size;
     int32_t rows, sequences, sampled;
     const int32_t *tokens, *positions, *slots, *row_starts, *table_starts, *tables, *sampled_rows;
 } step_t;

@@ -13,6 +13,7 @@ from engine.kernels.cuda.triton.codes import decode
 # Keeps a softmax weight times a value's scale clear of float16's subnormals. It cannot overflow,
 # because a scale is at most 1/127 of a value.
 WEIGHT_GAIN = tl.constexpr(64.0)
+LOG2_E = tl.constexpr(1.4426950409)  # A kernel's SCALE includes it.
 
 
 @triton.jit
@@ -30,13 +31,13 @@ def _attend_keys(
     BLOCK_SIZE: tl.constexpr,
     KEY_TILE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SCALE: tl.constexpr,
 ):
     """Online softmax over keys `first` to `end`, in base 2. The cache starts at one KV head.
 
     Every query sees all keys before `shared_end`, so without a window those tiles need no mask.
     Returns the unnormalised outputs, and each query's peak score and total weight.
     """
-    SCALE: tl.constexpr = 1.4426950409 / HEAD_DIM**0.5
     SLOT: tl.constexpr = HEAD_DIM if scales is None else HEAD_DIM + 2  # a key's items in `storage`
     RUN: tl.constexpr = min(KEY_TILE, BLOCK_SIZE & -BLOCK_SIZE)  # keys that always lie together
     d = tl.arange(0, queries.shape[1])
@@ -90,6 +91,15 @@ def _attend_keys(
 
 
 @triton.jit
+def _add_sinks(outputs, peaks, totals, scores):
+    """Takes one more key for each query into the softmax. Its value is 0."""
+    new_peaks = tl.maximum(peaks, scores * LOG2_E)
+    rescale = tl.exp2(peaks - new_peaks)
+    totals = totals * rescale + tl.exp2(scores * LOG2_E - new_peaks)
+    return outputs * rescale[:, None], new_peaks, totals
+
+
+@triton.jit
 def _first_key(position, KEY_TILE: tl.constexpr, WINDOW: tl.constexpr):
     """The start of the tile that holds the oldest key in a query's sliding window."""
     return tl.maximum(0, position + 1 - WINDOW) // KEY_TILE * KEY_TILE
@@ -100,6 +110,7 @@ def prefill_attention(
     qkv,
     storage,
     scales,
+    sinks,
     out,
     positions,
     row_starts,
@@ -116,6 +127,7 @@ def prefill_attention(
     KEY_TILE: tl.constexpr,
     DOT_TYPE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SCALE: tl.constexpr,
 ):
     """Attention for the sequences that have several rows. Grid: query tiles times KV heads.
 
@@ -137,7 +149,7 @@ def prefill_attention(
     column = (kv_head * GROUP + query % GROUP)[:, None] * HEAD_DIM + d
     mask = (query // GROUP < tokens)[:, None] & (d < HEAD_DIM)
     queries = tl.load(qkv + row * ((HEADS + 2 * KV_HEADS) * HEAD_DIM) + column, mask, 0)
-    outputs, _, totals = _attend_keys(
+    outputs, peaks, totals = _attend_keys(
         queries.to(DOT_TYPE),
         positions=position + query // GROUP,
         storage=storage + kv_head * (2 * BLOCK_SIZE * SLOT),
@@ -151,12 +163,16 @@ def prefill_attention(
         BLOCK_SIZE=BLOCK_SIZE,
         KEY_TILE=KEY_TILE,
         WINDOW=WINDOW,
+        SCALE=SCALE,
     )
+    if sinks is not None:
+        scores = tl.load(sinks + kv_head * GROUP + query % GROUP)
+        outputs, peaks, totals = _add_sinks(outputs, peaks, totals, scores)
     tl.store(out + row * (HEADS * HEAD_DIM) + column, outputs / totals[:, None], mask)
 
 
 @triton.jit
-def _count_splits(counts, KV_HEADS: tl.constexpr, PROGRAMS: tl.constexpr, MAX_SPLITS: tl.constexpr):
+def count_splits(counts, KV_HEADS: tl.constexpr, PROGRAMS: tl.constexpr, MAX_SPLITS: tl.constexpr):
     """The number of decoding sequences, and the number of splits of each one's keys."""
     rows = tl.load(counts)
     return rows, tl.maximum(1, tl.minimum(MAX_SPLITS, PROGRAMS // tl.maximum(1, rows * KV_HEADS)))
@@ -167,6 +183,7 @@ def decode_attention(
     qkv,
     storage,
     scales,
+    sinks,
     out,
     partial_outputs,
     partial_lse,
@@ -183,6 +200,7 @@ def decode_attention(
     KEY_TILE: tl.constexpr,
     DOT_TYPE: tl.constexpr,
     WINDOW: tl.constexpr,
+    SCALE: tl.constexpr,
     PROGRAMS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ):
@@ -193,7 +211,7 @@ def decode_attention(
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     SLOT: tl.constexpr = HEAD_DIM if scales is None else HEAD_DIM + 2
-    rows, splits = _count_splits(counts, KV_HEADS, PROGRAMS, MAX_SPLITS)
+    rows, splits = count_splits(counts, KV_HEADS, PROGRAMS, MAX_SPLITS)
     kv_head, piece = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
     row, split = piece // splits, piece % splits
     if row >= rows:
@@ -220,15 +238,51 @@ def decode_attention(
         BLOCK_SIZE=BLOCK_SIZE,
         KEY_TILE=KEY_TILE,
         WINDOW=WINDOW,
+        SCALE=SCALE,
     )
+    if sinks is not None:
+        scores = tl.load(sinks + head, (member < GROUP) & (split == 0), -1e30)
+        outputs, peaks, totals = _add_sinks(outputs, peaks, totals, scores)
+    store_split(
+        out,
+        partial_outputs,
+        partial_lse,
+        outputs,
+        peaks,
+        totals,
+        heads=row * HEADS + head,
+        used=member < GROUP,
+        split=split,
+        splits=splits,
+        HEAD_DIM=HEAD_DIM,
+    )
+
+
+@triton.jit
+def store_split(
+    out,
+    partial_outputs,
+    partial_lse,
+    outputs,
+    peaks,
+    totals,
+    heads,
+    used,
+    split,
+    splits,
+    HEAD_DIM: tl.constexpr,
+):
+    """`heads` are counted over all rows."""
+    d = tl.arange(0, outputs.shape[1])[None, :]
+    mask = used[:, None] & (d < HEAD_DIM)
     totals = tl.maximum(totals, 1e-30)  # A split with no keys gets an output and a weight of 0.
     outputs /= totals[:, None]
     if splits == 1:
-        tl.store(out + (row * HEADS + head)[:, None] * HEAD_DIM + d, outputs, mask)
+        tl.store(out + heads[:, None] * HEAD_DIM + d, outputs, mask)
     else:
-        at = (row * HEADS + head) * splits + split
+        at = heads * splits + split
         tl.store(partial_outputs + at[:, None] * HEAD_DIM + d, outputs, mask)
-        tl.store(partial_lse + at, peaks + tl.log2(totals), member < GROUP)
+        tl.store(partial_lse + at, peaks + tl.log2(totals), used)
 
 
 @triton.jit
@@ -245,7 +299,7 @@ def merge_splits(
     MAX_SPLITS: tl.constexpr,
 ):
     """Combines the partial outputs. Grid: at least rows times heads, unless there is one split."""
-    rows, splits = _count_splits(counts, KV_HEADS, PROGRAMS, MAX_SPLITS)
+    rows, splits = count_splits(counts, KV_HEADS, PROGRAMS, MAX_SPLITS)
     head, split, d = tl.program_id(0), tl.arange(0, MAX_SPLITS), tl.arange(0, DIM_TILE)
     at = head * splits + split
     if (splits > 1) & (head < rows * HEADS):

@@ -17,35 +17,58 @@ def embed(tokens, sampled, table, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr)
 
 
 @triton.jit
-def rms_norm(x, scale, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """Normalises, scales and rounds to the model's type. Grid: rows."""
+def rms_norm(x, scale, out, eps, WIDTH: tl.constexpr, BLOCK: tl.constexpr, ADD: tl.constexpr):
+    """Normalises and scales, and adds to `out` or overwrites it. Grid: rows."""
     columns = tl.arange(0, BLOCK)
     inside, at = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
     scales = tl.load(scale + columns, inside, 0)
     values = tl.load(x + at, inside, 0).to(tl.float32)
     inverse = tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(out + at, values * inverse * scales, inside)
+    values = values * inverse * scales
+    if ADD:
+        values += tl.load(out + at, inside, 0)
+    tl.store(out + at, values, inside)
 
 
 @triton.jit
-def norm_heads(qkv, scales, eps, WIDTH: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK: tl.constexpr):
+def norm_heads(
+    qkv,
+    scales,
+    eps,
+    WIDTH: tl.constexpr,
+    FIRST: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
     """RMSNorm of each head, in place. Grid: rows, heads."""
     d = tl.arange(0, BLOCK)
     inside, column = d < HEAD_DIM, tl.program_id(1) * HEAD_DIM + d
-    head = qkv + tl.program_id(0).to(tl.int64) * WIDTH + column
+    head = qkv + tl.program_id(0).to(tl.int64) * WIDTH + FIRST + column
     values = tl.load(head, inside, 0).to(tl.float32)
     inverse = tl.rsqrt(tl.sum(values * values) / HEAD_DIM + eps)
     tl.store(head, values * inverse * tl.load(scales + column, inside, 0), inside)
 
 
 @triton.jit
-def silu_and_mul(gate_up, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
-    """Grid: rows, blocks of columns."""
+def act_and_mul(
+    gate_up,
+    out,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SLOPE: tl.constexpr,
+    CUBIC: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
+):
+    """An `Activation`, whose LIMIT may be None. Grid: rows, blocks of columns."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     gate = tl.load(gate_up + 2 * row * WIDTH + columns, inside, 0).to(tl.float32)
     up = tl.load(gate_up + (2 * row + 1) * WIDTH + columns, inside, 0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    if LIMIT is not None:
+        gate, up = tl.minimum(gate, LIMIT), tl.maximum(tl.minimum(up, LIMIT), -LIMIT)
+    opening = tl.sigmoid(gate * (SLOPE + CUBIC * gate * gate))
+    tl.store(out + row * WIDTH + columns, gate * opening * (up + SHIFT), inside)
 
 
 @triton.jit
@@ -55,6 +78,23 @@ def _rotate_in_place(heads, mask, cos, sin, HALF: tl.constexpr):
     tl.debug_barrier()  # A small tile is loaded by several warps, and all must see the old values.
     tl.store(heads, first * cos - second * sin, mask)
     tl.store(heads + HALF, second * cos + first * sin, mask)
+
+
+@triton.jit
+def partial_rope(
+    x,
+    rotary,
+    positions,
+    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Rotates the first 2 * HALF items of each head, in place. Grid: rows, heads."""
+    row, d = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside, cos_sin = d < HALF, rotary + tl.load(positions + row) * (2 * HALF) + d
+    cos, sin = tl.load(cos_sin, inside, 0), tl.load(cos_sin + HALF, inside, 0)
+    _rotate_in_place(x + row * WIDTH + tl.program_id(1) * HEAD_DIM + d, inside, cos, sin, HALF)
 
 
 @triton.jit

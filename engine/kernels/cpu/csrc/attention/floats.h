@@ -43,7 +43,7 @@ INLINE void mix_rows(const state_t *t, const view_t *view, int row, int rows, in
     const int vectors = vectors_for(rows);
     const size_t width = t->width, stride = view->value_stride;
     const float *weights = t->weights + row * KEY_TILE;
-    for (int d = 0; d < t->head_dim; d += vectors * LANES) {
+    for (int d = 0; d < t->value_dim; d += vectors * LANES) {
         vec sums[TILE_ROWS][MAX_VECTORS];
         float *outputs = t->outputs + row * width + d;
         EACH_SUM(rows, vectors) sums[r][v] = AT(outputs + r * width + v * LANES) * t->rescales[row + r];
@@ -102,6 +102,12 @@ INLINE view_t view_in_scratch(const step_t *s, const op_t *op, const int32_t *ta
     for (size_t d = 0; d < head_dim; d++) widen(keys + d * KEY_GROUP, block + (d * block_size + slot) * size, n, dtype)
         if (run == KEY_GROUP) WIDEN_KEYS(KEY_GROUP);
         else WIDEN_KEYS(run);
+        if (s->latent) {
+            const float *latents = keys + (head_dim - s->latent) * KEY_GROUP;
+            for (ptrdiff_t i = 0; i < run; i++)
+                for (ptrdiff_t d = 0; d < s->latent; d++) values[i * width + d] = latents[d * KEY_GROUP + i];
+            continue;
+        }
         block += keys_bytes(s) + slot * head_dim * size;
         if (head_dim == width) widen(values, block, run * head_dim, dtype);
         else

@@ -13,10 +13,10 @@ static void attend_rows(const step_t *s, const op_t *op, const int32_t *table, i
     const int group = s->heads / s->kv_heads, head_dim = s->head_dim;
     const int position = s->positions[row], keys = position + tokens;
     const state_t t = carve_state(s, tokens * group, op->count, scratch);
-    const float scale = LOG2_E / sqrtf(head_dim);
-    const int span = group * head_dim; /* of a token's queries, and of its outputs */
+    const float scale = op->factor ? LOG2_E * op->factor : LOG2_E / sqrtf(head_dim), *sinks = op->bias;
+    const int span = group * head_dim; /* of a token's queries */
     const float *in = op->in + (size_t)row * op->in_width + kv_head * span;
-    float *out = op->out + (size_t)row * op->out_width + kv_head * span;
+    float *out = op->out + (size_t)row * op->out_width + kv_head * group * t.value_dim;
     for (int token = 0, r = 0; token < tokens; token++, in += op->in_width) {
         for (int i = 0; i < span; i += 16) {
             __builtin_prefetch(in + 4 * op->in_width + i);
@@ -31,7 +31,7 @@ static void attend_rows(const step_t *s, const op_t *op, const int32_t *table, i
     memset(t.outputs, 0, sizeof(float) * t.count * t.width);
     memset(t.totals, 0, sizeof(float) * t.count * LANES);
 
-    int in_cache = t.count <= 2 * TILE_ROWS && s->block_size % KEY_GROUP == 0 && head_dim == t.width;
+    int in_cache = t.count <= 2 * TILE_ROWS && s->block_size % KEY_GROUP == 0 && head_dim == t.width && !s->latent;
     const int oldest = t.window ? MAX(0, position + 1 - t.window) : 0;
     for (int first = oldest / KEY_TILE * KEY_TILE; first < keys; first += KEY_TILE) {
         int count = MIN(KEY_TILE, keys - first), visible = position + 1 - first;
@@ -53,9 +53,10 @@ static void attend_rows(const step_t *s, const op_t *op, const int32_t *table, i
 
     for (int token = 0, r = 0; token < tokens; token++, out += op->out_width)
         for (int head = 0; head < group; head++, r++) {
-            const float inverse = 1 / sum_lanes(((vec *)t.totals)[r]), *sums = t.outputs + (size_t)r * t.width;
-            float *restrict place = out + head * head_dim;
-            for (ptrdiff_t d = 0; d < head_dim; d++) place[d] = sums[d] * inverse;
+            float total = sum_lanes(((vec *)t.totals)[r]), *restrict place = out + head * t.value_dim;
+            if (sinks) total += exp2f(sinks[kv_head * group + head] * LOG2_E - t.peaks[r]);
+            const float inverse = 1 / total, *sums = t.outputs + (size_t)r * t.width;
+            for (ptrdiff_t d = 0; d < t.value_dim; d++) place[d] = sums[d] * inverse;
         }
 }
 
@@ -75,5 +76,6 @@ static void attention_item(const op_t *op, const step_t *s, int item, float *scr
     int pieces = sequence_items(s, sequence) / s->kv_heads;
     int row = s->row_starts[sequence] + item % pieces * item_tokens(s);
     int tokens = MIN(item_tokens(s), s->row_starts[sequence + 1] - row);
-    attend_rows(s, op, s->tables + s->table_starts[sequence], row, tokens, item / pieces, scratch);
+    const int32_t *table = s->tables + s->table_starts[op->group * (s->sequences + 1) + sequence];
+    attend_rows(s, op, table, row, tokens, item / pieces, scratch);
 }

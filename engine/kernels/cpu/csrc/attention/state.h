@@ -10,11 +10,14 @@
 /* One item's queries, which share a KV head, and their running state. floats.h and integers.h
  * each lay out `queries`, `keys` and `values` in their own way. */
 typedef struct {
-    int count, group, head_dim, width; /* width: head_dim padded to whole tiles */
-    int window;                        /* the most keys that a query sees, or 0 */
+    int count, group, head_dim, value_dim;
+    int width;  /* head_dim padded to whole tiles */
+    int window; /* the most keys that a query sees, or 0 */
     float *queries, *weights, *outputs, *totals, *peaks, *rescales, *keys, *values;
     float *scales; /* of the tile's keys, then of its values; NULL unless the cache has 8 bits */
 } state_t;
+
+static int value_dim(const step_t *s) { return s->latent ? s->latent : s->head_dim; }
 
 static int padded_width(const step_t *s) {
     return CEIL_DIV(s->head_dim, MAX_VECTORS * LANES) * MAX_VECTORS * LANES;
@@ -31,7 +34,7 @@ static size_t scratch_floats(const step_t *s) {
 }
 
 static state_t carve_state(const step_t *s, int count, int window, float *scratch) {
-    state_t t = {count, s->heads / s->kv_heads, s->head_dim, padded_width(s), window};
+    state_t t = {count, s->heads / s->kv_heads, s->head_dim, value_dim(s), padded_width(s), window};
     size_t capacity = max_queries(s);
     t.queries = scratch;
     t.weights = t.queries + capacity * t.width;
@@ -51,9 +54,9 @@ INLINE size_t keys_bytes(const step_t *s) {
     return s->block_size * (s->head_dim * size + (size == 1 ? size_of(BFLOAT16) : 0));
 }
 
-/* One head of one block: its keys, then its values. */
+/* One head of one block: its keys, then its values unless they are part of the keys. */
 INLINE char *head_block(const step_t *s, const op_t *op, int block, int kv_head) {
-    return (char *)op->weight + ((size_t)block * s->kv_heads + kv_head) * 2 * keys_bytes(s);
+    return (char *)op->weight + ((size_t)block * s->kv_heads + kv_head) * (s->latent ? 1 : 2) * keys_bytes(s);
 }
 
 /* Of a tile's `count` keys, the first token sees `visible`. The n rows from `row` on skip the keys that

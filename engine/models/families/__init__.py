@@ -1,0 +1,1 @@
+"""The tuned families, which llama.py runs. Each file says how a family differs from Llama."""

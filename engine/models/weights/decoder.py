@@ -1,0 +1,89 @@
+"""The embedding, the layers and the LM head."""
+
+import torch
+from torch.nn import functional
+
+from common.observability.logs import progress
+from engine.distributed.sharding import Shard
+from engine.kernels.interface import AnyWeight, Matrix, RotaryTable
+from engine.models.layers import Layer, Norm
+from engine.models.weights.attention import load_attention, load_latent_attention
+from engine.models.weights.loader import WeightLoader
+from engine.models.weights.mlp import load_mlp, load_moe
+from engine.quantization.weight import Weight
+
+
+def load_vocabulary(loader: WeightLoader) -> tuple[Matrix, Matrix]:
+    """The whole embedding, and this rank's slice of the LM head.
+
+    If the model has no head, the embedding stands in for it, so that steps run as usual.
+    """
+    config, matrices, name = loader.config, loader.matrices, loader.embedding_name
+    shape = {"rows": config.vocab_size, "inputs": config.hidden_size}
+    head = embedding = matrices.read(name, **shape)
+    table = loader.kernels.matrix(matrices.rounded(name, embedding))
+    if loader.head_name in matrices or (loader.has_lm_head and not config.tied_head):
+        head = matrices.read(name := loader.head_name, **shape)
+    if loader.shard.ranks == 1 and _same(head, embedding):
+        return table, table
+    head = matrices.rounded(name, _vocabulary_shard(head, loader.shard))
+    return table, loader.kernels.matrix(head)
+
+
+def load_final_norm(loader: WeightLoader) -> Norm:
+    return loader.norm(f"{loader.config.prefix}.norm")
+
+
+def load_layers(loader: WeightLoader, context_length: int, *, expert_parallel: bool) -> list[Layer]:
+    config, layers = loader.config, []
+    tables = {
+        rope: loader.kernels.rotary_table(rope.table(context_length))
+        for rope in {config.rope_full, config.rope_sliding}
+    }
+    for index in progress(range(config.layers), "loading layers"):
+        window = config.windows[index] if config.windows else 0
+        rotary = tables[config.rope_sliding if window else config.rope_full]
+        layers.append(
+            _load_layer(
+                loader, index, window=window, rotary=rotary, expert_parallel=expert_parallel
+            )
+        )
+    return layers
+
+
+def _load_layer(
+    loader: WeightLoader, index: int, *, window: int, rotary: RotaryTable, expert_parallel: bool
+) -> Layer:
+    config, prefix = loader.config, f"{loader.config.prefix}.layers.{index}"
+    load = load_latent_attention if config.mla else load_attention
+    attention = load(loader, f"{prefix}.self_attn", window=window, rotary=rotary)
+    is_sparse = config.mixture and index in config.mixture.layers
+    second_norm, is_sandwich = loader.norm(f"{prefix}.post_attention_layernorm"), config.post_norms
+    return Layer(
+        attention_norm=loader.norm(f"{prefix}.input_layernorm"),
+        attention=attention,
+        after_attention=second_norm if is_sandwich else None,
+        mlp_norm=loader.norm(f"{prefix}.pre_feedforward_layernorm") if is_sandwich else second_norm,
+        mlp=(
+            load_moe(loader, prefix, expert_parallel=expert_parallel)
+            if is_sparse
+            else load_mlp(loader, f"{prefix}.mlp", config.intermediate_size)
+        ),
+        after_mlp=loader.norm(f"{prefix}.post_feedforward_layernorm") if is_sandwich else None,
+    )
+
+
+def _vocabulary_shard(head: AnyWeight, shard: Shard) -> AnyWeight:
+    """An all-gather needs the same size on every rank, so the last shards may be padded."""
+    rows = -(-len(head) // shard.ranks)
+    first = shard.rank * rows
+    if isinstance(head, Weight):
+        return head.rows(torch.arange(first, first + rows).clamp_(max=len(head) - 1))
+    part = head[first:][:rows]
+    return part if len(part) == rows else functional.pad(part, (0, 0, 0, rows - len(part)))
+
+
+def _same(one: AnyWeight, other: AnyWeight) -> bool:
+    if isinstance(one, Weight) or isinstance(other, Weight):
+        return one is other
+    return one is other or torch.equal(one, other)
