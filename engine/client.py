@@ -55,7 +55,7 @@ class EngineClient:
         self._reported_load = EngineLoad(
             costs=costs or StepCosts(),
             work=Work(),
-            free_tokens=config.tokens_in(config.num_blocks),
+            free_tokens=config.room_in(config.num_blocks),
             free_sequences=config.max_num_seqs,
             token_budget=config.token_budget,
         )

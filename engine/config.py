@@ -38,6 +38,12 @@ class SchedulerConfig:
             windows=self.groups.windows,
         )
 
+    def room_in(self, blocks: int) -> int:
+        """The tokens of one more sequence that so many free blocks hold. Negative if they are."""
+        if self.groups.slides and blocks > 0:
+            return self.max_tokens_per_choice(pool_blocks=blocks)
+        return self.tokens_in(blocks)
+
     def tokens_in(self, blocks: int) -> int:
         """The tokens that so many blocks hold in every layer."""
         return blocks // len(self.groups) * self.block_size

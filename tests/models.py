@@ -104,10 +104,12 @@ def save_family(folder, kind, **changes):
 def save_adapted(folder, kind):
     """Returns a two-layer model, and a list of two LoRA adapters and "" for the base model."""
     if kind in FAMILIES:
-        model = save_family(folder / kind, kind, num_hidden_layers=2, num_key_value_heads=1)
+        heads = {} if kind == "deepseek_v3" else {"num_key_value_heads": 1}
+        model = save_family(folder / kind, kind, num_hidden_layers=2, **heads)
     else:
         model = save_model(folder / kind, kind=kind)
-    targets = ["q_proj", "o_proj"] if kind == "qwen3_moe" else "all-linear"
+    has_experts = any("experts" in key for key in FAMILIES.get(kind, ()))
+    targets = ["q_proj", "o_proj"] if has_experts else "all-linear"
     options = {"target_modules": targets, "fan_in_fan_out": kind == "gpt2"}
     return model, [*(save_lora(folder / str(r), model, r, r=r, **options) for r in (3, 20)), ""]
 

@@ -120,7 +120,7 @@ class ReferenceOps:
         return gate * opening * (up + activation.shift)
 
     def add_experts(self, total: Tensor, x: Tensor, experts: Experts) -> None:
-        weights, chosen = route(self.linear(x, experts.router), experts)
+        weights, chosen = route(self.linear, x, experts)
         for expert in chosen[chosen >= 0].unique().tolist():
             rows, places = torch.where(chosen == expert)
             hidden = self.gated(x[rows], experts.gate_up.matrix(expert), experts.activation)
@@ -207,9 +207,16 @@ def linear_heads(x: Tensor, weights: Tensor) -> Tensor:
     return torch.bmm(heads, weights.mT).transpose(0, 1).flatten(1).contiguous()
 
 
-def route(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
+def route(
+    linear: Callable[[Tensor, Any], Tensor], x: Tensor, experts: Experts
+) -> tuple[Tensor, Tensor]:
     """Each row's top-k routing weights, and their experts' places in the stacks, or else -1."""
-    spec = experts.routing
+    spec, weight = experts.routing, getattr(experts.router, "weight", None)
+    if spec.bias is not None and isinstance(weight, Tensor):
+        # In 16 bits, the sigmoids of hundreds of experts would often tie.
+        logits = functional.linear(x.float(), weight.float())
+    else:
+        logits = linear(x, experts.router)
     if spec.bias is None:
         weights, chosen = logits.softmax(-1, dtype=torch.float32).topk(spec.top_k)
     else:

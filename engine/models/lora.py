@@ -164,6 +164,8 @@ def _deltas(tensors: dict[str, Tensor], lora_targets: LoRATargets) -> dict[Matri
     """Projections fused in one matrix, such as QKV, get one delta, whose rank is their sum."""
     parts = defaultdict[Matrix, list[LoRAWeights]](list)
     for module in sorted({LORA_WEIGHT.sub(r"\1", name) for name in tensors}):
+        if lora_targets.is_unserved(module):
+            continue
         if not (target := lora_targets.find(module)):
             raise ValueError(f"it changes {module}, which this model lacks or cannot adapt")
         down, up = (tensors.get(f"base_model.model.{module}.lora_{it}.weight") for it in "AB")

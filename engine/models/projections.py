@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import AnyWeight, Kernels, Matrix, Stack
-from engine.models.checkpoint import Checkpoint
+from engine.models.checkpoint import UNSERVED_TOWER, Checkpoint
 from engine.models.matrices import MatrixReader
 from engine.quantization.weight import Weight, stack_rows
 
@@ -77,10 +77,18 @@ class LoRATargets:
         without_prefix = (
             it for name, it in self.projections.items() if name.partition(".")[2] == module
         )
-        stored, loaded = GEMMA_PREFIXES
-        respelled = module.replace(stored, loaded), module.replace(loaded, stored)
-        named = filter(None, map(self.projections.get, (module, *respelled)))
+        named = filter(None, map(self.projections.get, spellings(module)))
         return next(named, None) or next(without_prefix, None)
+
+    def is_unserved(self, module: str) -> bool:
+        """Whether it is in this model's vision tower, which no text passes through."""
+        has_tower = any(name.startswith(GEMMA_PREFIXES) for name in self.projections)
+        return has_tower and bool(UNSERVED_TOWER.match(module))
+
+
+def spellings(name: str) -> tuple[str, ...]:
+    stored, loaded = GEMMA_PREFIXES
+    return name, name.replace(stored, loaded), name.replace(loaded, stored)
 
 
 class Projections:

@@ -189,7 +189,7 @@ class Scheduler:
                 for it in job.sequences.values():
                     streams += len(it.choices)
                     context_tokens += len(it.choices) * len(it.tokens)
-        free_tokens = self._config.tokens_in(self.pool.free - self._spare_blocks())
+        free_tokens = self._config.room_in(self.pool.free - self._spare_blocks())
         return EngineLoad(
             costs=self._step_costs(),
             work=work.plus(Work(streams=streams, context_tokens=context_tokens)),

@@ -14,13 +14,14 @@ START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end
 ENDS = (END, START, "<|call|>", "<|return|>")  # of a message. The last two end the turn too.
 MARKERS = [CHANNEL, "<|constrain|>", MESSAGE, *ENDS]
 ANALYSIS, FINAL = f"{CHANNEL}analysis", f"{CHANNEL}final"
+OPENERS = ("<|", "to=")  # of an output that begins with a header
 FUNCTION = re.compile(r"\bto=functions\.([^\s<]+)")
 
 
 def read_messages(
     text: Scanner, *, reasoning: Sink, content: Sink, calls: CallReader | None
 ) -> Scan[None]:
-    """Reads to the end of the turn. Messages for one sink are joined by a newline."""
+    """Messages for one sink are joined by a newline."""
     used: set[Sink] = set()
 
     def body(sink: Sink) -> Scan[str]:
@@ -30,7 +31,7 @@ def read_messages(
         return (yield from text.until(ENDS, sink, keep_space=True))
 
     end = END
-    if not ((yield from text.peek("<|")) or (yield from text.peek("to="))):
+    if not ((yield from text.peek(OPENERS[0])) or (yield from text.peek(OPENERS[1]))):
         end = yield from body(content)  # It continues a message of the prompt, or has no header.
     while end in (END, START):
         pieces: list[str] = []
@@ -42,3 +43,5 @@ def read_messages(
             end = yield from text.until(ENDS, arguments)
         else:
             end = yield from body(reasoning if ANALYSIS in "".join(pieces) else content)
+    text.take(len(end))
+    yield from text.until([], content, keep_space=True)  # With `ignore_eos`, the output goes on.

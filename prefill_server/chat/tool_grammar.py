@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from common.errors import invalid_field
 from kvrelay.v1 import inference_pb2 as pb
+from prefill_server.chat import harmony
 from prefill_server.chat.lark import LarkBuilder
 from prefill_server.chat.messages import json_object, offered_tools
 from prefill_server.chat.tool_formats import END_THINK, HARMONY, HERMES, THINK, ToolFormat
@@ -29,7 +30,7 @@ def parser_config_and_grammar(
     if not ((tools := offered_tools(chat)) or chat.separate_reasoning or channels):
         return None, ""
     required = bool(chat.required_tool) or chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
-    if sampling.HasField("regex") or sampling.HasField("grammar") or sampling.one_of:
+    if _constrains_all_text(sampling):
         if required:
             raise invalid_field("a required tool call cannot go with a regex, grammar or one_of")
         return None, ""
@@ -55,9 +56,9 @@ def parser_config_and_grammar(
         and THINK in tokenizer.added
         and not tail.endswith(END_THINK)
     )
-    opens_message = channels and chat.ending != pb.CHAT_ENDING_CONTINUE
-    thinks = opens_message if channels else thinks
-    if not (required or (sampling.HasField("json_schema") and (tools or thinks))):
+    opens_message = _opens_message(message, tool_format)
+    thinks = opens_message and chat.separate_reasoning if channels else thinks
+    if not (required or (sampling.HasField("json_schema") and (tools or thinks or opens_message))):
         return parser_config, ""
     lark, bodies = LarkBuilder(tokenizer.added), []
     if tools and tool_format:
@@ -73,12 +74,28 @@ def parser_config_and_grammar(
     return parser_config, "\n".join([f"start: {reasoning} ({' | '.join(bodies)})", *lark.rules])
 
 
+def answer_header(message: pb.GenerateRequest, tool_format: ToolFormat | None) -> str:
+    """Markup that the prompt must end with, because the request's grammar would not allow it."""
+    is_needed = _opens_message(message, tool_format) and _constrains_all_text(message.sampling)
+    return harmony.FINAL + harmony.MESSAGE if is_needed else ""
+
+
 def grammar_schemas(message: pb.GenerateRequest) -> Iterator[tuple[str, str]]:
     """The JSON schemas in the request's grammar, each after the field name for its errors."""
     for tool in _callable_tools(message.chat):
         yield f"chat.tools: the parameters of {tool.name[:100]!r}", tool.parameters or "{}"
     if message.sampling.json_schema:
         yield "sampling.json_schema", message.sampling.json_schema
+
+
+def _opens_message(message: pb.GenerateRequest, tool_format: ToolFormat | None) -> bool:
+    """Whether the output begins in the header of one of Harmony's messages."""
+    is_new_turn = message.HasField("chat") and message.chat.ending == pb.CHAT_ENDING_UNSPECIFIED
+    return tool_format is HARMONY and is_new_turn
+
+
+def _constrains_all_text(sampling: pb.Sampling) -> bool:
+    return sampling.HasField("regex") or sampling.HasField("grammar") or bool(sampling.one_of)
 
 
 def _callable_tools(chat: pb.Chat) -> list[pb.Tool]:

@@ -13,7 +13,7 @@ from engine.messages import PromptReadout
 from engine.sampling.params import LogprobsParams, SamplingParams
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
-from prefill_server.chat.tool_grammar import parser_config_and_grammar
+from prefill_server.chat.tool_grammar import answer_header, parser_config_and_grammar
 from prefill_server.chat.tool_parser import ParserConfig
 from prefill_server.input.grammars import GrammarLoader, grammar_kind
 from prefill_server.input.limits import RequestLimits
@@ -72,11 +72,13 @@ class RequestBuilder:
             check_request(message, self.max_choices)
             self._check_names(message.sampling)
             prompt = self.inputs.prompt(message, history, adapter)
+            tokenizer, tool_format = self.inputs.tokenizer, self.inputs.chat_template.tool_format
+            if header := answer_header(message, tool_format):
+                prompt = replace(
+                    prompt, token_ids=prompt.token_ids + tokenizer.encode(header, False)
+                )
             parser_config, chat_grammar = parser_config_and_grammar(
-                message,
-                prompt.token_ids,
-                self.inputs.tokenizer,
-                self.inputs.chat_template.tool_format,
+                message, prompt.token_ids, tokenizer, tool_format
             )
             request = self._request(
                 message,

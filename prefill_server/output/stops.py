@@ -115,9 +115,10 @@ class AnswerStops:
         thinking: Literal["no", "may", "begun"] = "no",
         channels: bool = False,
     ) -> None:
-        self._opener, self._closers = THINK, [END_THINK]  # The closers come one after another.
+        self._openers: tuple[str, ...] = (THINK,)
+        self._closers = [END_THINK]  # They come one after another.
         if channels:
-            self._opener, self._closers = harmony.CHANNEL, [harmony.FINAL, harmony.MESSAGE]
+            self._openers, self._closers = harmony.OPENERS, [harmony.FINAL, harmony.MESSAGE]
             thinking = "may"
         self._stops = tuple(stops)
         self._answer = StopStrings(self._stops, keep_match)
@@ -164,9 +165,9 @@ class AnswerStops:
         text = self._marker_start + new
         if self._thinking == "may":
             text = self._marker_start = text.lstrip()
-            if text.startswith(self._opener):
+            if text.startswith(self._openers):
                 self._thinking = "begun"
-            elif not self._opener.startswith(text):
+            elif not any(opener.startswith(text) for opener in self._openers):
                 self._thinking = "no"
         while self._thinking == "begun":
             self._marker_start = text[1 - len(closer := self._closers[0]) :]

@@ -33,6 +33,12 @@ def test_each_family_matches_the_reference_under_adapters(tmp_path, kind, dtype)
     compare_with_reference(folder, dtype, 16, "cuda", CudaGraphs, adapters)
 
 
+def test_expert_parallel_ranks_add_up_to_the_whole_layer():
+    from tests.engine.kernels.triton_checks import compare_shares_of_experts
+
+    compare_shares_of_experts("cuda")
+
+
 def test_rope_and_the_kv_write_agree_fused_or_apart(ragged):
     from tests.engine.kernels.triton_checks import compare_unfused_with_fused
 

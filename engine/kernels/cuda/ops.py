@@ -160,7 +160,8 @@ class GpuOps:
             self._by_adapter.multiply(shrunk, delta.up, total=out)
 
     def add_experts(self, total: Tensor, x: Tensor, experts: Experts) -> None:
-        weights, chosen = route(self.linear(x, experts.router), experts)
+        self._flush_rope()
+        weights, chosen = route(self.linear, x, experts)
         by_expert = Grouping(chosen, len(experts.down.weights), self.tiling.dot_type)
         gate_up, is_plain = experts.gate_up, experts.activation == SILU
         if isinstance(gate_up.weights, QuantizedMatrix) and is_plain and gate_up.biases is None:

@@ -10,7 +10,7 @@ from engine.models.checkpoint import LM_HEAD, Checkpoint
 from engine.models.config import ModelConfig
 from engine.models.layers import Norm
 from engine.models.matrices import MatrixReader
-from engine.models.projections import Projections, Span
+from engine.models.projections import Projections, Span, spellings
 
 
 class WeightLoader:
@@ -52,8 +52,10 @@ class WeightLoader:
 
     def base_weight(self, name: str) -> torch.Tensor | None:
         """Reads a whole tensor from the checkpoint again, if it has one of that name."""
-        if name == f"{LM_HEAD}.weight" and LM_HEAD not in self.matrices and self.config.tied_head:
-            name = f"{self.embedding_name}.weight"
+        if name == f"{LM_HEAD}.weight":
+            is_tied = self.head_name not in self.matrices and self.config.tied_head
+            name = f"{self.embedding_name if is_tied else self.head_name}.weight"
+        name = next((it for it in spellings(name) if it in self.checkpoint), name)
         try:
             return self.matrices.read_again(name)
         except (SafetensorError, OSError, StartupError) as error:

@@ -66,7 +66,7 @@ def samples_like_the_reference(library):
 
 
 if __name__ == "__main__":
-    path, tiny, ragged, experts, adapter = sys.argv[1:]
+    path, tiny, ragged, experts, adapter, *families = sys.argv[1:]
     for name in INSTRUCTION_SETS:
         for dtype in TOLERANCE:
             for folder, block_size in ((tiny, 16), (ragged, 5)):
@@ -74,6 +74,8 @@ if __name__ == "__main__":
         is_bit_identical(Library(name, path), tiny, torch.bfloat16, seed=0)
         is_bit_identical(Library(name, path), ragged, torch.float32, seed=0)
         matches_reference(Library(name, path), experts, torch.float32, 5, [adapter, ""])
+        for folder in families:
+            matches_reference(Library(name, path), folder, torch.float32, 5)
         unfused_equals_fused(Library(name, path), ragged, torch.float16)
         samples_like_the_reference(Library(name, path))
         for format in Format:

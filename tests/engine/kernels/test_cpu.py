@@ -126,6 +126,7 @@ def test_every_instruction_set_passes_under_address_sanitizer(
             ragged,
             experts,
             adapter,
+            *(save_family(tmp_path / it, it) for it in ("gemma3_text", "gpt_oss", "deepseek_v3")),
         ],
         env=os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"},
         capture_output=True,

@@ -20,7 +20,7 @@ from engine.models.hf_config import read_config, reduce_config
 from engine.models.llama import Llama
 from engine.plan import Chunk
 from tests.engine.steps import GREEDY
-from tests.models import save_adapted, save_family
+from tests.models import save_adapted
 
 triton = pytest.importorskip("triton")
 
@@ -51,8 +51,7 @@ def test_interpreted_kernels_run_windows_norms_experts_adapters_and_other_models
 @pytest.mark.triton
 @pytest.mark.parametrize("kind", ["gemma3_text", "gpt_oss", "deepseek_v3"])
 def test_interpreted_kernels_run_cache_groups_sinks_latents_and_other_routers(tmp_path, kind):
-    heads = {} if kind == "deepseek_v3" else {"num_key_value_heads": 1}
-    folder = save_family(tmp_path, kind, num_hidden_layers=2, **heads)
+    folder, _ = save_adapted(tmp_path, kind)
     check("interpret", folder, "float32", 16, interpret=True)
 
 
@@ -60,6 +59,11 @@ def test_interpreted_kernels_run_cache_groups_sinks_latents_and_other_routers(tm
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_other_families_kernels_compile_without_spills(capability):
     check("compile_for", capability, "bfloat16", "families", interpret=False)
+
+
+@pytest.mark.triton
+def test_interpreted_expert_parallel_ranks_add_up_to_the_whole_layer():
+    check("compare_shares_of_experts", "cpu", interpret=True)
 
 
 def test_rope_and_the_kv_write_give_the_same_bits_fused_or_apart(ragged):

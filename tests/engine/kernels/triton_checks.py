@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 from array import array
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,7 +16,7 @@ from triton.compiler import ASTSource
 from triton.runtime import interpreter
 
 from benchmarks import gpu as benchmark
-from engine.batch import ARRAYS
+from engine.batch import ARRAYS, Batch
 from engine.kernels.cuda import attention as cuda_attention
 from engine.kernels.cuda import ops as cuda_ops
 from engine.kernels.cuda import runner as cuda_runner
@@ -25,11 +26,13 @@ from engine.kernels.cuda.matrices import PlainMatrix
 from engine.kernels.cuda.runner import GpuKernels
 from engine.kernels.cuda.shared_memory import Card, attention_bytes
 from engine.kernels.cuda.tiling import Counts, Tiling
-from engine.kernels.interface import Activation, AttentionSpec
-from engine.kernels.reference import ReferenceKernels
+from engine.kernels.interface import Activation, AttentionSpec, Experts, RouterSpec
+from engine.kernels.reference import ReferenceKernels, ReferenceOps
 from engine.kv_cache.storage import KVShape, KVStorage
 from engine.messages import InputEmbeddings
 from engine.plan import Chunk, ChunkReadout, SampleRequest
+from engine.quantization.rounding import quantize
+from engine.quantization.weight import Format
 from engine.sampling.params import LogprobsParams, SamplingParams
 from tests.engine.steps import (
     GREEDY,
@@ -123,6 +126,37 @@ def compare_unfused_with_fused(folder, dtype, device, tolerance):
     _, logits, caches = zip(*fused_and_unfused(folder, kernels, dtype, [7], device), strict=True)
     torch.testing.assert_close(*logits, atol=tolerance, rtol=0)
     torch.testing.assert_close(*caches, atol=tolerance, rtol=0)
+
+
+def compare_shares_of_experts(device):
+    """Two ranks' whole experts, with biases, add up to the reference's layer, quantised or not."""
+    torch.manual_seed(0)
+    on, x = torch.device(device), torch.randn(5, 32).to(device)
+    router, biases = torch.randn(5, 32), torch.randn(2, 5, 64)
+    storage = KVStorage(KVShape(1, 1, 16, 16, torch.float32), 1, on)
+    counts = Counts(rows=5, sampled=5, decoding=5, tiles=0)
+    ours = cuda_ops.GpuOps(1, storage, Tiling(1, storage), {}, counts)
+    theirs = ReferenceOps(1, storage, Batch([Chunk(0, [0], 0, array("i", [0]))], 16), None, {})
+
+    def added(ops, kernels, held, gate_up, down):
+        gate_up, down = gate_up[held], down[held]
+        experts = Experts(
+            router=kernels.matrix(router),
+            routing=RouterSpec(top_k=2, normalized=True),
+            gate_up=kernels.stack(gate_up, len(down), gated=True, biases=biases[0, held]),
+            down=kernels.stack(down, len(down), gated=False, biases=biases[1, held, :32]),
+            activation=Activation(slope=1.702, limit=2.0, shift=1.0),
+            first=held.start,
+        )
+        ops.add_experts(total := torch.zeros_like(x), x, experts)
+        return total
+
+    for convert in (torch.clone, partial(quantize, format=Format.INT4)):
+        weights = [[convert(torch.randn(rows, 32) / 4) for _ in range(5)] for rows in (64, 32)]
+        expected = added(theirs, ReferenceKernels(on, torch.float32), slice(0, 5), *weights)
+        gpu = GpuKernels(on, torch.float32, graphs=None)
+        got = sum(added(ours, gpu, held, *weights) for held in (slice(0, 2), slice(2, 5)))
+        torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
 
 
 def compare_samplers(device, vocabulary, repeats):

@@ -231,11 +231,18 @@ def test_a_hit_needs_only_the_last_window_and_a_session_pins_only_that():
     assert node.run_alone(prompt[:100]) == 0
 
 
-@pytest.mark.parametrize(("windows", "blocks"), [((0,), 30), ((0, 8), 30), ((0, 8, 8), 14)])
-def test_the_longest_request_that_a_pool_takes_fits_it(windows, blocks):
-    node = Node(windows, blocks)
-    longest = node.config.max_tokens_per_choice()
-    assert longest == SIZE * {1: 30, 2: 22, 3: 4}[len(windows)]
-    for prompt_tokens in (1, longest - 1):
-        node.run_alone([prompt_tokens] * prompt_tokens, max_tokens=longest - prompt_tokens)
-    assert node.scheduler.tokens_generated == longest
+@pytest.mark.parametrize(
+    ("windows", "blocks", "longest"),
+    [((0,), 30, 120), ((0, 8), 30, 80), ((0, 8, 8), 14, 16), ((0, 1, 9), 50, 120)],
+)
+def test_the_longest_request_that_a_pool_takes_fits_it_after_any_cache_hit(
+    windows, blocks, longest
+):
+    assert Node(windows, blocks).config.max_tokens_per_choice() == longest
+    assert Node(windows, blocks).scheduler.load().free_tokens == longest
+    for first_turn in range(1, longest, 3):
+        node = Node(windows, blocks)
+        node.run_alone([0] * first_turn, max_tokens=1 if first_turn > 1 else longest - 1)
+        node.scheduler.tokens_generated = 0
+        node.run_alone([0] * (longest - 1))
+        assert node.scheduler.tokens_generated == 1

@@ -49,7 +49,12 @@ def test_a_multimodal_gemma_is_served_as_its_language_model(tmp_path, as_publish
     model = randomized(AutoModelForCausalLM.from_config(config), seed=0)
     model.save_pretrained(folder := str(tmp_path / "model"), save_original_format=as_published)
     byte_tokenizer().save_pretrained(folder)
-    pair = [save_lora(tmp_path / "lora", folder, target_modules=r".*language_model.*_proj"), ""]
+    pair = [save_lora(tmp_path / "lora", folder, target_modules=["q_proj", "v_proj"]), ""]
+    saved = load_file(path := Path(pair[0], "adapter_model.safetensors"))
+    assert any("vision_tower" in name for name in saved)
+    copies = ("model.language_model.embed_tokens.weight", "lm_head.weight")
+    saved |= {f"base_model.model.{it}": model.get_parameter(it).detach().clone() for it in copies}
+    save_file(saved, path)
     worker = reference_worker(folder, adapters=pair)
     assert isinstance(worker._runner._model, Llama)
     assert error_beside_transformers(worker, folder, pair) < 1e-4
@@ -134,9 +139,8 @@ def test_longrope_takes_the_long_factors_only_for_a_context_that_needs_them(tmp_
         assert worst_error(logits, [true_logits(folder, prompts[0])]) < 1e-4
 
 
-@pytest.mark.parametrize("kind", ["phi3", "deepseek_v3"])
-def test_lora_adapts_projections_whose_rows_are_fused_or_reordered(tmp_path, kind):
-    folder = save_family(tmp_path / "model", kind)
-    targets = "all-linear" if kind == "phi3" else ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"]
+def test_lora_adapts_mlas_projections_whose_rows_are_reordered(tmp_path):
+    folder = save_family(tmp_path / "model", "deepseek_v3")
+    targets = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"]
     pair = [save_lora(tmp_path / "lora", folder, target_modules=targets), ""]
     assert error_beside_transformers(reference_worker(folder, adapters=pair), folder, pair) < 1e-4

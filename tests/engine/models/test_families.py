@@ -16,7 +16,7 @@ from engine.models.lora import CONFIG, WEIGHTS, AdapterFiles, parse_adapter
 from engine.startup import load_model
 from tests.engine.kernels import cpu_checks
 from tests.engine.steps import make_worker, random_prompts, run_shuffled, worst_error
-from tests.models import FAMILIES, save_family, save_lora, save_model, true_logits
+from tests.models import FAMILIES, save_adapted, save_family, save_lora, save_model, true_logits
 
 CPU = torch.device("cpu")
 SMALL = {"vocab_size": 258, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -143,6 +143,14 @@ def test_three_adapters_and_the_base_model_in_one_batch_agree_with_peft(ragged, 
         worker.set_adapter(adapters[0], {})
         assert error_beside_transformers(worker, ragged, adapters[1:]) < 1e-4
     cpu_checks.is_bit_identical(library, ragged, torch.bfloat16, 1, adapters)
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_family_takes_adapters(tmp_path, kind):
+    folder, adapters = save_adapted(tmp_path, kind)
+    kernels = ReferenceKernels(CPU, torch.float32)
+    worker = make_worker(folder, kernels, torch.float32, adapters=adapters)
+    assert error_beside_transformers(worker, folder, adapters) < 1e-4
 
 
 def test_a_model_that_transformers_runs_takes_adapters_too(tmp_path):

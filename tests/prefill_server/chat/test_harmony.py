@@ -7,9 +7,10 @@ import jsonschema
 import pytest
 
 from kvrelay.completion import Completion
-from kvrelay.v1.inference_pb2 import GenerateResponse
+from kvrelay.v1.inference_pb2 import GenerateRequest, GenerateResponse
 from prefill_server.chat import harmony
 from prefill_server.chat.tool_formats import HARMONY
+from prefill_server.chat.tool_grammar import answer_header
 from prefill_server.chat.tool_parser import OutputParser, ParserConfig
 from prefill_server.output.stops import AnswerStops
 from serving.tokenizer import Tokenizer
@@ -72,6 +73,7 @@ def parse(pieces, thinking="may", tool_format=HARMONY):
             CALL,
         ),
         ("<|channel|>analysis to=python<|message|>1 + 1", "1 + 1", "", []),
+        (f"{FINAL}Hi<|return|> again", "", "Hi again", []),
         (" and so it goes on.", "", " and so it goes on.", []),
     ],
 )
@@ -99,6 +101,18 @@ def test_a_stop_string_applies_only_to_the_final_message(stop):
     assert sent == f"{THOUGHT}{FINAL}Yes"
 
 
+def test_no_stop_string_cuts_a_call():
+    stops, call = AnswerStops(["a"], channels=True), " to=functions.a<|channel|>a<|message|>{}"
+    assert "".join(map(stops.add, call)) + stops.flush() == call
+
+
+def test_a_regex_constrains_the_text_of_a_final_message():
+    chat = {"messages": [{"role": "user", "content": "hi"}]}
+    assert answer_header(GenerateRequest(chat=chat, sampling={"regex": "a"}), HARMONY) == FINAL
+    assert not answer_header(GenerateRequest(prompt="hi", sampling={"regex": "a"}), HARMONY)
+    assert not answer_header(GenerateRequest(chat=chat), HARMONY)
+
+
 def test_the_format_is_found_in_the_template_which_then_drops_nothing(chat_template):
     template = chat_template(TEMPLATE)
     assert template.tool_format is HARMONY
@@ -120,4 +134,6 @@ def test_any_output_that_the_grammar_allows_is_a_valid_call_or_answer(tmp_path):
         choice = sample(seed, {}, json_schema=json.dumps(schema))
         jsonschema.validate(json.loads(choice.text), schema)
         thought.add(bool(choice.reasoning))
+        choice = sample(seed, {"separate_reasoning": False}, json_schema=json.dumps(schema))
+        jsonschema.validate(json.loads(choice.text), schema)
     assert thought == {False, True}

@@ -241,7 +241,7 @@ def decode_attention(
         SCALE=SCALE,
     )
     if sinks is not None:
-        scores = tl.load(sinks + head, (member < GROUP) & (split == 0), -1e30)
+        scores = tl.where(split == 0, tl.load(sinks + head, member < GROUP, 0), -1e30)
         outputs, peaks, totals = _add_sinks(outputs, peaks, totals, scores)
     store_split(
         out,

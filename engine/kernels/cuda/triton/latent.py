@@ -16,9 +16,9 @@ def write_latent(
     """A row whose slot is negative is padding. Grid: rows."""
     row, d = tl.program_id(0).to(tl.int64), tl.arange(0, DIM_TILE)
     slot = tl.load(slots + row).to(tl.int64)
-    at = (slot // BLOCK_SIZE * HEAD_DIM + d) * BLOCK_SIZE + slot % BLOCK_SIZE
-    key = tl.load(keys + row * HEAD_DIM + d, d < HEAD_DIM)
-    tl.store(storage + at, key, (d < HEAD_DIM) & (slot >= 0))
+    if slot >= 0:
+        at = (slot // BLOCK_SIZE * HEAD_DIM + d) * BLOCK_SIZE + slot % BLOCK_SIZE
+        tl.store(storage + at, tl.load(keys + row * HEAD_DIM + d, d < HEAD_DIM), d < HEAD_DIM)
 
 
 @triton.jit
