@@ -131,8 +131,11 @@ class KVCacheManager:
     def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
         """Marks tokens as computed, caches the blocks that are now full, and slides the windows."""
         before, size = sequence.num_computed_tokens, self.block_size
-        sequence.num_computed_tokens, was_waiting = num_computed_tokens, sequence.blocks_to_come
+        sequence.num_computed_tokens = num_computed_tokens
+        if before // size == num_computed_tokens // size and not self._slides:
+            return
         filled = range(before // size, num_computed_tokens // size)
+        was_waiting = sequence.blocks_to_come
         if self._slides:
             self._slide(sequence, before)
         for group, window in enumerate(self._windows if filled or was_waiting else ()):
