@@ -127,7 +127,16 @@ async def abort(context: Any, failure: RequestFailure) -> None:
         hint = error_details_pb2.RetryInfo(retry_delay=timedelta(milliseconds=delay_ms))
         status.details.add().Pack(hint)
         trailers.append(("grpc-retry-pushback-ms", str(delay_ms)))  # for gRPC's own retries
-    await context.abort(code, message, ((DETAILS_KEY, status.SerializeToString()), *trailers))
+    trailers.insert(0, (DETAILS_KEY, status.SerializeToString()))
+    await send_status(context, code, message, tuple(trailers))
+
+
+async def send_status(context: Any, code: Any, message: str, trailers: Any = ()) -> None:
+    """Ends a call with an error. If its caller has just gone, it ends as cancelled instead."""
+    try:
+        await context.abort(code, message, trailers)
+    except grpc.aio.InternalError:
+        raise asyncio.CancelledError from None
 
 
 def _clip(text: str) -> str:

@@ -13,7 +13,7 @@ from common.errors import RequestFailure, invalid_field
 from common.latency.wire import load_message
 from common.observability.metrics import MetricsSnapshot
 from common.protocol import HEARTBEAT_INTERVAL_S, with_protocol
-from common.rpc import failures_as_status
+from common.rpc import failures_as_status, send_status
 from common.settings import DecodeSettings
 from decode_server.leases import LeaseTable, Revoked
 from decode_server.receivers import Receivers
@@ -105,7 +105,7 @@ class DecodeServer:
     async def GetStatus(self, request: pb.GetStatusRequest, context: Any) -> pb.GetStatusResponse:
         node, config = self._node, self._node.engine.config
         if not node.engine.live:
-            await context.abort(grpc.StatusCode.INTERNAL, "the engine has died or is stuck")
+            await send_status(context, grpc.StatusCode.INTERNAL, "the engine has died or is stuck")
         offers = [offer for receivers in node.receivers.values() for offer in receivers.offers]
         return pb.GetStatusResponse(
             boot_id=self._boot_id,
