@@ -24,6 +24,7 @@ DTYPE_CODES = {
     torch.float8_e4m3fn: 4,
 }
 FORMAT_CODES = {Format.INT8: 0, Format.INT4: 1, Format.FP8: 2, Format.FP4: 3}
+ANY_INT8 = 4  # the format of int8 weights whose sums need 32 bits
 ITEM_PANELS = 4  # as in csrc/matmul.h
 MAX_BLOCK, BLOCK_BYTES = 32, 44  # of a block_t, in csrc/activations.h
 
@@ -39,7 +40,6 @@ class Quantized(ctypes.Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("codes", "scales", "zeros", "row_scales", "order")),
         *((name, c_int32) for name in ("format", "scale_dtype", "columns", "group_size")),
-        ("max_input_norm", c_float),
     )
 
 

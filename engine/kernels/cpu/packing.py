@@ -73,11 +73,12 @@ class Packer:
         }
         quantized = native.Quantized(
             **{name: it.data_ptr() for name, it in parts.items() if it is not None},
-            format=native.FORMAT_CODES[weight.format],
+            format=native.ANY_INT8
+            if needs_wide_sums(weight)
+            else native.FORMAT_CODES[weight.format],
             scale_dtype=native.DTYPE_CODES[weight.scales.dtype],
             columns=weight.columns,
             group_size=weight.group_size,
-            max_input_norm=max_input_norm(weight),
         )
         return Matrix(
             panels=codes,
@@ -115,17 +116,13 @@ class Packer:
         return self.empty(tensor.nbytes).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
-def max_input_norm(weight: Weight) -> float:
-    """The largest norm of 16 inputs whose dot product with any of these int8 weights fits 16 bits.
-
-    Rounding the inputs adds at most 2 to it.
-    """
-    norm = float(INT8_NORM)
-    if weight.format is Format.INT8:
-        groups = weight.data.reshape(-1, native.MAX_BLOCK).view(torch.int8)
-        for some in groups.split(CHUNK_ELEMENTS // native.MAX_BLOCK):
-            norm = max(norm, float(half_norms(some).max()))
-    return 32767 / norm - 2.01
+def needs_wide_sums(weight: Weight) -> bool:
+    """Whether these are int8 weights whose norms are too large for sums of 16 bits."""
+    if weight.format is not Format.INT8:
+        return False
+    groups = weight.data.reshape(-1, native.MAX_BLOCK).view(torch.int8)
+    pieces = groups.split(CHUNK_ELEMENTS // native.MAX_BLOCK)
+    return any(half_norms(some).max() > INT8_NORM for some in pieces)
 
 
 def _prepared_bytes(weight: Weight) -> int:

@@ -9,13 +9,13 @@ from torch.nn import functional
 
 from engine.batch import Batch
 from engine.kernels.cpu.native import Kind, Op, Step
-from engine.kernels.cpu.packing import max_input_norm
+from engine.kernels.cpu.packing import needs_wide_sums
 from engine.kernels.cpu.runner import CpuKernels, describe_step
 from engine.kernels.interface import AttentionSpec
 from engine.kernels.reference import ReferenceOps
 from engine.kv_cache.storage import QUANTIZED_DTYPES, KVShape, KVStorage
 from engine.plan import Chunk
-from engine.quantization.rounding import quantize, round_vectors
+from engine.quantization.rounding import INT8_NORM, quantize, round_vectors
 from engine.quantization.weight import SCALE_DTYPES, Format, Weight
 
 CPU = torch.device("cpu")
@@ -30,6 +30,8 @@ def random_weight(source, format):
     codes = torch.randint(256 if format.codes_per_byte == 1 else 16, (rows, inputs)).byte()
     if format is Format.FP8:
         codes[codes % 128 == 127] = 0  # NaN
+    if format is Format.INT8 and source.random() < 0.5:  # These are summed in 16 bits.
+        codes = (codes.view(torch.int8) // 3).view(torch.uint8)
     has_zeros = format in (Format.INT4, Format.INT8) and source.random() < 0.5
     weight = Weight.of(
         format,
@@ -63,7 +65,9 @@ def rounded_inputs(x, weight):
     if weight.format is Format.INT8:
         pairs = blocks[..., ::2] + blocks[..., 1::2]
         peaks = peaks.maximum(pairs.abs().amax(-1, keepdim=True))
-        peaks = peaks.maximum(input_norms(blocks) * (127 / torch.tensor(max_input_norm(weight))))
+        if not needs_wide_sums(weight):
+            max_norm = torch.tensor(32767.0) / INT8_NORM - 2.01
+            peaks = peaks.maximum(input_norms(blocks) * (torch.tensor(127.0) / max_norm))
     padded[:, order] = ((blocks * (torch.tensor(127.0) / peaks)).round() * peaks / 127).flatten(1)
     return padded[:, : weight.inputs]
 

@@ -10,6 +10,8 @@
 /* Added to a float32 of this value as an integer, a sum below 2^22 needs no conversion. */
 #define MAGIC 12582912.0f
 #define MAGIC_BITS 0x4b400000
+/* Of the 16 inputs that half a lane sums, in steps of their scale. Rounding them adds at most 2. */
+#define MAX_INPUT_NORM (32767 / 224.0f - 2.01f)
 
 typedef struct {
     int8_t codes[MAX_BLOCK];
@@ -33,16 +35,18 @@ INLINE int block_size(const quantized_t *m) { return m->group_size % MAX_BLOCK ?
  * needs neither limit, but rounds the same way, to give the same results.
  * - vpmaddubsw adds two products, and saturates. They fit if the two inputs' sum is within 127 too.
  * - A half lane's dot product is at most its inputs' norm times its weights' norm (Cauchy-Schwarz). */
-INLINE float block_range(const float *in, int size, int format, float norm_factor) {
+INLINE float block_range(const float *in, int size, int format) {
     LOAD_BLOCK(x);
     __m256 peak = _mm256_set1_ps(1e-30f);
     UNROLLED for (int i = 0; i < 4; i++) peak = _mm256_max_ps(peak, MAGNITUDE(x[i]));
-    if (format == WEIGHT_INT8) {
+    if (is_int8(format)) {
         peak = _mm256_max_ps(peak, MAGNITUDE(_mm256_hadd_ps(x[0], x[1])));
         peak = _mm256_max_ps(peak, MAGNITUDE(_mm256_hadd_ps(x[2], x[3])));
+    }
+    if (format == WEIGHT_INT8) {
         __m256 squares = _mm256_fmadd_ps(x[0], x[0], x[1] * x[1]) + _mm256_fmadd_ps(x[2], x[2], x[3] * x[3]);
         __m128 halves = _mm256_castps256_ps128(squares) + _mm256_extractf128_ps(squares, 1);
-        halves = _mm_sqrt_ps(halves + _mm_permute_ps(halves, 0xb1)) * norm_factor;
+        halves = _mm_sqrt_ps(halves + _mm_permute_ps(halves, 0xb1)) * (127 / MAX_INPUT_NORM);
         peak = _mm256_max_ps(peak, _mm256_zextps128_ps256(halves));
     }
     peak = _mm256_max_ps(peak, _mm256_permute2f128_ps(peak, peak, 1));
@@ -69,13 +73,12 @@ INLINE void round_block(block_t *out, const float *in, int size, int format, flo
 }
 
 /* It takes three passes, which the CPU overlaps better than one long chain for each block. */
-INLINE void round_blocks(block_t *out, size_t stride, const float *in, int inputs, int size, int format,
-                         float norm_factor) {
+INLINE void round_blocks(block_t *out, size_t stride, const float *in, int inputs, int size, int format) {
     const int count = inputs / size;
     float ranges[PIECE / (MAX_BLOCK / 2)], inverses[PIECE / (MAX_BLOCK / 2)];
     for (ptrdiff_t b = 0; b < count; b++) {
         for (int line = 0; line < size; line += 16) __builtin_prefetch(in + b * size + PIECE + line);
-        ranges[b] = block_range(in + b * size, size, format, norm_factor);
+        ranges[b] = block_range(in + b * size, size, format);
     }
     for (ptrdiff_t b = 0; b < count; b++) inverses[b] = 127 / ranges[b];
     for (ptrdiff_t b = 0; b < count; b++)
@@ -87,7 +90,6 @@ static void prepare_row(const op_t *op, int row, int rows) {
     const quantized_t *m = op->weight;
     const int size = block_size(m), height = tile_height(rows), first = row / height * height;
     const int columns = m->columns, format = m->format, stride = MIN(height, rows - first);
-    const float norm_factor = 127 / m->max_input_norm;
     const float *in = op->in + (size_t)row * op->in_width;
     block_t *block = (block_t *)op->prepared + (size_t)first * (columns / size) + row - first;
     for (int k = 0; k < columns; k += PIECE, block += PIECE / size * stride) {
@@ -101,11 +103,11 @@ static void prepare_row(const op_t *op, int row, int rows) {
             }
             values = gathered;
         }
-#define ROUND(SIZE, FORMAT) round_blocks(block, stride, values, count, SIZE, FORMAT, norm_factor)
+#define ROUND(SIZE, FORMAT) round_blocks(block, stride, values, count, SIZE, FORMAT)
         if (format == WEIGHT_FP8) memcpy((float *)op->prepared + (size_t)row * columns + k, values, 4 * count);
         else if (size < MAX_BLOCK) ROUND(MAX_BLOCK / 2, format);
         else if (format == WEIGHT_INT8) ROUND(MAX_BLOCK, WEIGHT_INT8);
         else if (format == WEIGHT_INT4) ROUND(MAX_BLOCK, WEIGHT_INT4);
-        else ROUND(MAX_BLOCK, WEIGHT_FP4);
+        else ROUND(MAX_BLOCK, format);
     }
 }

@@ -26,6 +26,8 @@ typedef uint16_t shorts __attribute__((vector_size(4 * LANES)));
 #define VNNI 0
 #endif
 
+INLINE int is_int8(int format) { return format == WEIGHT_INT8 || format == WEIGHT_ANY_INT8; }
+
 /* The instructions multiply an unsigned byte by a signed one, so a weight is raised by this much. */
 INLINE int weight_offset(int format) {
     return format == WEIGHT_INT4 ? 8 : format == WEIGHT_FP4 ? 12 : 128;
@@ -33,17 +35,19 @@ INLINE int weight_offset(int format) {
 
 /* Four inputs' weights for the first or second vector of a panel, raised by `weight_offset`. */
 INLINE bits load_codes(const char *p, int second, int format) {
-    if (format == WEIGHT_INT8) return (bits)AT(p + second * 4 * LANES);
+    if (is_int8(format)) return (bits)AT(p + second * 4 * LANES);
     bits codes = (bits)AT(p) >> 4 * second & 0x0f0f0f0fu;
     if (format == WEIGHT_INT4) return codes;
     /* Twice an E2M1 value is an integer. */
     return look_up(_mm_setr_epi8(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0), codes);
 }
 
-/* Without VNNI a block is summed in 16 bits, each half of a lane taking two inputs of every four.
+INLINE int sums_are_wide(int format) { return VNNI || format == WEIGHT_ANY_INT8; }
+
+/* Otherwise a block is summed in 16 bits, each half of a lane taking two inputs of every four.
  * Raised 4-bit integers just fit. With the other formats a sum may wrap around on its way. It starts
  * at minus what the offset will add, so it ends at its true value, which fits. */
-INLINE int sums_wrap(int format) { return !VNNI && format != WEIGHT_INT4; }
+INLINE int sums_wrap(int format) { return !sums_are_wide(format) && format != WEIGHT_INT4; }
 
 /* Keeps a sum in its register. Otherwise GCC reorders the integer additions, and spills every sum. */
 #ifndef PIN

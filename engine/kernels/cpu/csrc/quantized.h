@@ -46,7 +46,8 @@ typedef bits dots_t[TILE_ROWS][2 * ITEM_PANELS];
 INLINE void dot_block(dots_t dots, const block_t *block, const char *const *weights, size_t next_panels,
                       int rows, int panels, int format, int size) {
     const int vectors = 2 * panels, step = 4 * input_bytes(format);
-    EACH_SUM(rows, vectors) dots[r][v] = VNNI || sums_wrap(format) ? splat_bits(block[r].start) : (bits){0};
+    const int is_wide = sums_are_wide(format);
+    EACH_SUM(rows, vectors) dots[r][v] = is_wide || sums_wrap(format) ? splat_bits(block[r].start) : (bits){0};
     UNROLLED for (int i = 0; i < size / 4; i++) {
         if (rows <= FEW_ROWS)
             UNROLLED for (int p = 0; p < panels; p++)
@@ -54,10 +55,10 @@ INLINE void dot_block(dots_t dots, const block_t *block, const char *const *weig
                     __builtin_prefetch(weights[p] + next_panels + 64 * line, 0, 2);
 #define CODES(v) load_codes(weights[v / 2] + i * step, v % 2, format)
 #define INPUTS(r) splat_bits(((const any_int32 *)block[r].codes)[i])
-#define DOT(r, v, x, w) dots[r][v] = add_dot(dots[r][v], w, x)
+#define DOT(r, v, x, w) dots[r][v] = is_wide ? add_wide_dot(dots[r][v], w, x) : add_dot(dots[r][v], w, x)
         EACH_PRODUCT(bits, rows, INPUTS, vectors, CODES, DOT)
     }
-    if (!VNNI) EACH_SUM(rows, vectors) {
+    if (!is_wide) EACH_SUM(rows, vectors) {
         dots[r][v] = add_pairs(dots[r][v]) + splat_bits(sums_wrap(format) ? MAGIC_BITS : block[r].start);
         PIN(dots[r][v]);
     }
@@ -135,6 +136,8 @@ INLINE void fp8_tile(const quantized_t *m, const void *prepared, tile_t at, vec 
     }
 DEFINE_TILES(int8_by_32, WEIGHT_INT8, 32)
 DEFINE_TILES(int8_by_16, WEIGHT_INT8, 16)
+DEFINE_TILES(any_int8_by_32, WEIGHT_ANY_INT8, 32)
+DEFINE_TILES(any_int8_by_16, WEIGHT_ANY_INT8, 16)
 DEFINE_TILES(int4_by_32, WEIGHT_INT4, 32)
 DEFINE_TILES(int4_by_16, WEIGHT_INT4, 16)
 DEFINE_TILES(fp4_by_32, WEIGHT_FP4, 32)
@@ -144,7 +147,8 @@ static __attribute__((noinline)) void sum_tile(const quantized_t *m, const void 
                                                vec *restrict sums, int rows) {
     const int whole = block_size(m) == MAX_BLOCK;
 #define FP8_TILE(n) fp8_tile(m, prepared, at, sums, n, panels_for(n))
-    if (m->format == WEIGHT_INT8) (whole ? int8_by_32 : int8_by_16)(m, prepared, at, sums, rows);
+    if (!VNNI && m->format == WEIGHT_ANY_INT8) (whole ? any_int8_by_32 : any_int8_by_16)(m, prepared, at, sums, rows);
+    else if (is_int8(m->format)) (whole ? int8_by_32 : int8_by_16)(m, prepared, at, sums, rows);
     else if (m->format == WEIGHT_INT4) (whole ? int4_by_32 : int4_by_16)(m, prepared, at, sums, rows);
     else if (m->format == WEIGHT_FP4) (whole ? fp4_by_32 : fp4_by_16)(m, prepared, at, sums, rows);
     else WITH_ROWS(rows, FP8_TILE)
@@ -197,7 +201,7 @@ static void dequantize_row(const op_t *op, int index, float *out) {
         const size_t scale = panel * panel_scales(m) + k / m->group_size * 2 * LANES + column;
         if (input < 0 || input >= op->out_width) continue;
         float value = m->format == WEIGHT_FP8    ? load_one(codes, k * bytes + column, FLOAT8)
-                      : m->format == WEIGHT_INT8 ? code - 128
+                      : is_int8(m->format)       ? code - 128
                       : m->format == WEIGHT_INT4 ? nibble - 8
                                                  : e2m1[nibble];
         value = (value - (m->zeros ? m->zeros[scale] : 0)) * load_one(m->scales, scale, m->scale_dtype);

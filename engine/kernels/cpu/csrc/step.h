@@ -4,7 +4,8 @@
 #include <stdint.h>
 
 enum dtype { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8 };
-enum format { WEIGHT_INT8, WEIGHT_INT4, WEIGHT_FP8, WEIGHT_FP4 };
+/* Every 16 weights of WEIGHT_INT8 have a norm within 224. Those of WEIGHT_ANY_INT8 need not. */
+enum format { WEIGHT_INT8, WEIGHT_INT4, WEIGHT_FP8, WEIGHT_FP4, WEIGHT_ANY_INT8 };
 enum op_kind {
     EMBED, NORM, NORM_HEADS, LINEAR, LINEAR_ADD, GATED, ROPE, WRITE_KV, ATTENTION, SELECT,
     LORA_SHRINK, ROUTE, SORT, GATHER, COMBINE, PREPARE, MULTIPLY, ADD_NORM, SPLIT_HEADS, JOIN_HEADS
@@ -18,7 +19,6 @@ typedef struct {
     const float *row_scales;
     const int32_t *order;
     int32_t format, scale_dtype, columns, group_size;
-    float max_input_norm; /* for int8: of a half lane's inputs before rounding, in steps of their scale */
 } quantized_t;
 
 /* One LoRA adapter's delta to a matrix, as two packed matrices. A rank of 0 means no delta. */
