@@ -119,6 +119,7 @@ def test_the_interpreted_sampler_matches_the_reference_and_feeds_the_next_step(t
     check("interpret_sampling", tiny, interpret=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("capability", "dtype"), [(80, "bfloat16"), (90, "bfloat16")])
 def test_kernels_compile_without_spills(capability, dtype):
     check("compile_for", capability, dtype, interpret=False)

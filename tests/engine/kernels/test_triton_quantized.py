@@ -10,6 +10,7 @@ from tests.models import save_adapted
 check = partial(test_triton.check, module="triton_quantized_checks")
 
 
+@pytest.mark.slow
 def test_an_interpreted_matmul_of_each_format_matches_its_dequantised_weights():
     check("interpret_briefly", interpret=True)
 
