@@ -18,6 +18,7 @@ from engine.models.checkpoint import Checkpoint
 from engine.models.families.table import WITH_IMAGES
 from engine.models.hf_config import (
     context_length,
+    layer_windows,
     read_config,
     reduce_config,
     text_prefix,
@@ -70,6 +71,8 @@ def build_model(
             }
             if what := next((name for name, used in tuned_only.items() if used), None):
                 raise ValueError(f"{what} needs a tuned family, but {why}")
+            # Refuses another kind of cache before the weights are loaded.
+            layer_windows(hf_config.get_text_config(), layers=0)
             log.info("running transformers' own code, with paged attention, since %s", why)
             return _build_transformers_model(checkpoint, device, dtype, context)
         config = reduce_config(hf_config, context)
