@@ -38,11 +38,8 @@ class _TablePlan:
 
 class KVCacheManager:
     def __init__(self, pool: BlockPool, config: SchedulerConfig) -> None:
-        self.pool, self.block_size, self._token_budget = (
-            pool,
-            config.block_size,
-            config.token_budget,
-        )
+        self.pool, self.block_size = pool, config.block_size
+        self._token_budget = config.token_budget
         self._windows, self._slides = config.groups.windows, config.groups.slides
         self.num_groups = len(self._windows)
         self._open_pins: set[int] = set()

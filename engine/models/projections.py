@@ -82,8 +82,9 @@ class LoRATargets:
 
     def is_unserved(self, module: str) -> bool:
         """Whether it is in this model's vision tower, which no text passes through."""
-        has_tower = any(name.startswith(GEMMA_PREFIXES) for name in self.projections)
-        return has_tower and bool(UNSERVED_TOWER.match(module))
+        if not UNSERVED_TOWER.match(module):
+            return False
+        return any(name.startswith(GEMMA_PREFIXES) for name in self.projections)
 
 
 def spellings(name: str) -> tuple[str, ...]:

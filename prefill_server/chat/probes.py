@@ -106,10 +106,11 @@ class Prober:
             self._adopt(_tool_use(), [{"arguments": "string"}])
         self._adopt(_tool_use(arguments='{"title": "Em'), [{}, {"arguments": "object"}])
         self._adopt(_tool_use(count=2), [{}, {"parallel_calls": False}])
-        if self.tool_format() is HARMONY:  # Its template drops such text once an answer follows.
+        tool_format = self.tool_format()
+        if tool_format is HARMONY:  # Its template drops such text once an answer follows.
             self.capabilities = replace(self.capabilities, text_with_calls="before")
         elif self._failure(_tool_use(text="I will look."), self.capabilities):
-            place: Any = "inline" if self.tool_format() else "before"
+            place: Any = "inline" if tool_format else "before"
             self.capabilities = replace(self.capabilities, text_with_calls=place)
 
     def _adopt(

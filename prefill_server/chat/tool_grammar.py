@@ -51,13 +51,15 @@ def parser_config_and_grammar(
         earlier_call_ids={call.id for turn in chat.messages for call in turn.tool_calls},
         channels=channels,
     )
-    thinks = parser_config.thinking == "begun" or (
-        parser_config.thinking == "may"
-        and THINK in tokenizer.added
-        and not tail.endswith(END_THINK)
-    )
     opens_message = _opens_message(message, tool_format)
-    thinks = opens_message and chat.separate_reasoning if channels else thinks
+    if channels:
+        thinks = opens_message and chat.separate_reasoning
+    else:
+        thinks = parser_config.thinking == "begun" or (
+            parser_config.thinking == "may"
+            and THINK in tokenizer.added
+            and not tail.endswith(END_THINK)
+        )
     if not (required or (sampling.HasField("json_schema") and (tools or thinks or opens_message))):
         return parser_config, ""
     lark, bodies = LarkBuilder(tokenizer.added), []

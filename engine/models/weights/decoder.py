@@ -40,8 +40,9 @@ def load_layers(loader: WeightLoader, context_length: int, *, expert_parallel: b
         rope: loader.kernels.rotary_table(rope.table(context_length))
         for rope in {config.rope_full, config.rope_sliding}
     }
+    windows = config.kv_spec().windows
     for index in progress(range(config.layers), "loading layers"):
-        window = config.windows[index] if config.windows else 0
+        window = windows[index]
         rotary = tables[config.rope_sliding if window else config.rope_full]
         layers.append(
             _load_layer(
