@@ -69,7 +69,7 @@ class LarkBuilder:
         options = [self._call(name, schema, form=tool_format) for name, schema in tools.items()]
         call = self._rule(" | ".join(options))
         # Llama and gpt-oss are trained to make one call a turn.
-        if not (single or tool_format.bare or tool_format is formats.HARMONY):
+        if not (single or tool_format.bare or tool_format.has_channels):
             call = f"{call} ({self._markup(tool_format.separator)} {call})*"
         begin = self._markup(tool_format.begin)
         if tool_format == formats.MISTRAL_LIST:

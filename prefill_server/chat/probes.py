@@ -11,7 +11,7 @@ from prefill_server.chat.adaptation import Capabilities, adapt
 from prefill_server.chat.messages import Conversation, TemplateMessage
 from prefill_server.chat.omissions import TaggedConversation
 from prefill_server.chat.renderer import ChatError, Renderer
-from prefill_server.chat.tool_formats import FORMATS, HARMONY, ToolFormat
+from prefill_server.chat.tool_formats import FORMATS, ToolFormat
 from prefill_server.chat.tool_parser import OutputParser, ParserConfig
 
 NAME, ARGUMENTS, ARGUMENTS_JSON = "find_book", {"title": "Emma"}, '{"title": "Emma"}'
@@ -107,7 +107,8 @@ class Prober:
         self._adopt(_tool_use(arguments='{"title": "Em'), [{}, {"arguments": "object"}])
         self._adopt(_tool_use(count=2), [{}, {"parallel_calls": False}])
         tool_format = self.tool_format()
-        if tool_format is HARMONY:  # Its template drops such text once an answer follows.
+        if tool_format and tool_format.has_channels:
+            # Its template drops such text once an answer follows.
             self.capabilities = replace(self.capabilities, text_with_calls="before")
         elif self._failure(_tool_use(text="I will look."), self.capabilities):
             place: Any = "inline" if tool_format else "before"
@@ -147,7 +148,7 @@ class Prober:
     def _parses(tool_format: ToolFormat, text: str) -> bool:
         response = pb.GenerateResponse(text=text)
         config = ParserConfig(
-            tool_format=tool_format, tools={NAME: SCHEMA}, channels=tool_format is HARMONY
+            tool_format=tool_format, tools={NAME: SCHEMA}, channels=tool_format.has_channels
         )
         OutputParser(config).split(response, last=True)
         calls = [(call.name, "".join(call.arguments.split())) for call in response.tool_calls]

@@ -81,6 +81,11 @@ class ToolFormat:
             for key, value in named.items()
         )
 
+    @property
+    def has_channels(self) -> bool:
+        """Whether the whole output is Harmony's messages, of which calls are one kind."""
+        return self.syntax == "harmony"
+
 
 def _json(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)

@@ -7,7 +7,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.chat import harmony
 from prefill_server.chat.lark import LarkBuilder
 from prefill_server.chat.messages import json_object, offered_tools
-from prefill_server.chat.tool_formats import END_THINK, HARMONY, HERMES, THINK, ToolFormat
+from prefill_server.chat.tool_formats import END_THINK, HERMES, THINK, ToolFormat
 from prefill_server.chat.tool_parser import ParserConfig
 from serving.tokenizer import Tokenizer
 
@@ -26,7 +26,7 @@ def parser_config_and_grammar(
     If the model's `tool_format` is unknown, only calls that a grammar spells are parsed.
     """
     chat, sampling = message.chat, message.sampling
-    channels = tool_format is HARMONY and message.HasField("chat")
+    channels = bool(tool_format and tool_format.has_channels) and message.HasField("chat")
     if not ((tools := offered_tools(chat)) or chat.separate_reasoning or channels):
         return None, ""
     required = bool(chat.required_tool) or chat.tool_choice == pb.TOOL_CHOICE_REQUIRED
@@ -93,7 +93,7 @@ def grammar_schemas(message: pb.GenerateRequest) -> Iterator[tuple[str, str]]:
 def _opens_message(message: pb.GenerateRequest, tool_format: ToolFormat | None) -> bool:
     """Whether the output begins in the header of one of Harmony's messages."""
     is_new_turn = message.HasField("chat") and message.chat.ending == pb.CHAT_ENDING_UNSPECIFIED
-    return tool_format is HARMONY and is_new_turn
+    return bool(tool_format and tool_format.has_channels) and is_new_turn
 
 
 def _constrains_all_text(sampling: pb.Sampling) -> bool:
