@@ -79,7 +79,7 @@ def decode_attention(config: Any, device: torch.device, sequences: int, context:
     shape = KVShape(layers=1, kv_heads=kv_heads, head_dim=head_dim, block_size=16, dtype=DTYPE)
     storage = KVStorage(shape, blocks=sequences * context // 16, device=device)
     storage.tensor.normal_()
-    staging = Staging(storage, max_rows=sequences, max_table_entries=storage.blocks)
+    staging = Staging(storage, max_rows=sequences, max_sequences=sequences, max_tokens=context)
     batch = Batch(chunks(sequences, length=1, start=context - 1), block_size=16)
     staging.fill(batch, decoding=sequences, tiles=[], padded_rows=sequences)
     counts = Counts(rows=sequences, sampled=sequences, decoding=sequences, tiles=0)

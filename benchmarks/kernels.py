@@ -2,7 +2,6 @@
 
 import random
 import time
-from array import array
 from collections import Counter
 from functools import partial
 from typing import Any
@@ -16,9 +15,8 @@ from engine.kernels.cpu.runner import TapeRunner, describe_step
 from engine.models import hub
 from engine.models.checkpoint import Checkpoint
 from engine.models.matrices import loaded_bytes
-from engine.plan import Chunk, SampleRequest
-from engine.sampling.params import SamplingParams
 from engine.startup import load_model
+from engine.step_timing.calibration import dummy_step
 
 STEPS = {  # (sequences, new tokens of each, cached tokens of each)
     "prompt of 256": (1, 256, 0),
@@ -41,19 +39,15 @@ def kernels(model: str, **settings: Any) -> None:
         Checkpoint(hub.locate(model)), worker.storage.shape.dtype, settings["quantization"]
     )
     runner, groups = worker._runner, worker.storage.shape.groups
-    greedy = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
     if not isinstance(runner, TapeRunner):
         raise click.ClickException("the tuned CPU kernels do not run here")
     # Distinct tokens take distinct experts.
     tokens = partial(random.Random(0).choices, range(1000, 30000))
     worker.storage.fill_for_timing(worker.storage.blocks)
     for name, (sequences, length, context) in STEPS.items():
-        blocks = -(-(context + length) // 16) * len(groups)
-        tables = [array("i", range(i * blocks, (i + 1) * blocks)) for i in range(sequences)]
-        chunks = [
-            Chunk(0, tokens(k=length), start=context, blocks=table, sample_requests=[greedy])
-            for table in tables
-        ]
+        chunks = dummy_step(worker, sequences=sequences, tokens=length, start=context)
+        for chunk in chunks:
+            chunk.tokens = tokens(k=length)
         batch = Batch(chunks, block_size=16, groups=groups)
         runner(batch)
         ops, step = runner._base_tape.ops, describe_step(runner._model.heads, worker.storage, batch)
@@ -69,6 +63,8 @@ def kernels(model: str, **settings: Any) -> None:
             elif op.kind == Kind.ATTENTION:
                 kind = "attention"
                 flops[kind] += 4 * op.out_width * rows * (context + length // 2)
+            elif op.kind in (Kind.CAUSAL_CONV, Kind.DELTA_RULE):
+                kind = "recurrence"
             seconds[kind] += min(times)
         parts = (
             f"{kind} {1e3 * s:.1f} ms"

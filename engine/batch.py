@@ -12,13 +12,20 @@ from engine.kv_cache.groups import ONE_GROUP, CacheGroups, first_block
 from engine.messages import InputEmbeddings
 from engine.plan import Chunk
 
-ARRAYS = ("tokens", "positions", "slots", "row_starts", "table_starts", "tables", "sampled_rows")
+ARRAYS = (
+    *("tokens", "positions", "slots", "row_starts", "table_starts", "tables", "sampled_rows"),
+    *("state_starts", "states"),
+)
 
 
 class Batch:
     """One step's input: a row for each token of each chunk. Every array is int32.
 
     `slots` and `table_starts` have a part for each cache group, one after another.
+
+    With recurrent layers, `states` has pairs of a row and the start of a state's blocks in
+    `tables`. A sequence's pairs begin at its `state_starts`. The first is the state to read, and
+    each other is written with the state that precedes its row.
     """
 
     def __init__(
@@ -58,6 +65,18 @@ class Batch:
                 table = chunk.blocks[group :: len(groups)] if len(groups) > 1 else chunk.blocks
                 self._add_table(chunk, table, window=window, block_size=block_size)
             self.table_starts.append(len(self.tables))
+        self.states, self.state_starts = array("i"), array("i", [0])
+        for chunk, first_row in zip(
+            chunks if groups.state_blocks else (), self.row_starts, strict=False
+        ):
+            self._add_states(chunk, first_row)
+
+    def _add_states(self, chunk: Chunk, first_row: int) -> None:
+        assert chunk.state
+        for position, blocks in ((chunk.start, chunk.state.source), *chunk.state.writes):
+            self.states.extend((first_row + position - chunk.start, len(self.tables)))
+            self.tables.extend(blocks)
+        self.state_starts.append(len(self.states) // 2)
 
     def _add_table(
         self, chunk: Chunk, table: "array[int]", *, window: int, block_size: int

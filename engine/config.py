@@ -24,6 +24,7 @@ class SchedulerConfig:
     ) -> int:
         """The longest that each choice can be, prompt included, in this empty pool or another."""
         pool_blocks = self.num_blocks if pool_blocks is None else pool_blocks
+        pool_blocks = max(0, pool_blocks - choices * self.groups.min_state_blocks)
         if choices > 1:
             return max_choice_tokens(
                 table_blocks=pool_blocks // len(self.groups),
@@ -40,7 +41,7 @@ class SchedulerConfig:
 
     def room_in(self, blocks: int) -> int:
         """The tokens of one more sequence that so many free blocks hold. Negative if they are."""
-        if self.groups.slides and blocks > 0:
+        if (self.groups.slides or self.groups.state_blocks) and blocks > 0:
             return self.max_tokens_per_choice(pool_blocks=blocks)
         return self.tokens_in(blocks)
 

@@ -65,7 +65,10 @@ class JobInput:
 
 @dataclass(frozen=True, slots=True)
 class BlockTable:
-    """A choice's blocks in one cache group. Later choices with the same output share them."""
+    """A choice's blocks in one cache group. Later choices with the same output share them.
+
+    The recurrent layers' state is one more table, whose `group` is the number of the others.
+    """
 
     choice: int
     cached_blocks: int  # leading blocks that are cached, behind the window, or in an earlier table

@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,6 +70,19 @@ class PushChunk:
     runs: BlockRuns
 
 
+class StateWrite(NamedTuple):
+    """Where the recurrent layers' state goes, once it has taken in the tokens before `position`."""
+
+    position: int
+    blocks: "array[int]"
+
+
+@dataclass(slots=True)
+class ChunkState:
+    source: "array[int]"  # the state before the chunk. It is not read at position 0.
+    writes: list[StateWrite]  # in order. Only the last, at the chunk's end, may be to `source`.
+
+
 @dataclass(slots=True)
 class Chunk:
     """Consecutive tokens of one sequence. A decode step is a chunk of one token."""
@@ -84,6 +98,7 @@ class Chunk:
     push_chunk: PushChunk | None = None
     adapter: str = ""
     input_embeddings: Sequence[InputEmbeddings] = ()  # counted from the chunk's start
+    state: ChunkState | None = None  # if the model has recurrent layers
 
     @property
     def sampled_rows(self) -> list[int]:

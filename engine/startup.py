@@ -3,7 +3,6 @@
 import errno
 import logging
 import time
-from array import array
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -28,10 +27,10 @@ from engine.models.matrices import loaded_bytes
 from engine.models.projections import LoRATargets
 from engine.models.registry import BuiltModel, build_model
 from engine.models.weights_digest import TensorDigests
-from engine.plan import Chunk, SampleRequest
+from engine.plan import SampleRequest
 from engine.sampling.logits_processors import load_processors
 from engine.sampling.params import SamplingParams
-from engine.step_timing.calibration import calibrate
+from engine.step_timing.calibration import calibrate, dummy_step
 from engine.step_timing.learner import Sample
 from engine.worker import Worker
 
@@ -69,7 +68,9 @@ def load_model(
     threads = settings.threads or max(1, usable_cores() // rank_info.local.ranks)
     torch.set_num_threads(threads)
     processors = load_processors(settings.logits_processor)
-    digests = TensorDigests(rank_info.shard, expert_parallel=settings.expert_parallel)
+    digests = TensorDigests(
+        rank_info.shard, expert_parallel=settings.expert_parallel, threads=threads
+    )
     checkpoint = Checkpoint(hub.locate(settings.model, settings.revision), digests)
     tokenizer_digest = checkpoint.tokenizer_digest()
     dtype = checkpoint.main_dtype() if settings.dtype == "auto" else getattr(torch, settings.dtype)
@@ -124,13 +125,15 @@ def load_model(
         blocks = num_blocks_that_fit(
             settings,
             block_bytes=shape.block_bytes * len(groups),
+            extra_bytes=shape.block_bytes * groups.min_state_blocks,
             device=device,
             local_ranks=rank_info.local.ranks,
         )
-        blocks = settings.kv_blocks or min(
-            blocks, sequences * -(-context_length // shape.block_size)
-        )
-        worker = new_worker(blocks := min(tp_group.all_gather_json(blocks)) * len(groups))
+        # A sequence has its own state, and leaves snapshots at the ends of its prompt and output.
+        sequence_blocks = -(-context_length // shape.block_size) + 3 * groups.state_blocks
+        blocks = settings.kv_blocks or min(blocks, sequences * sequence_blocks)
+        blocks = min(tp_group.all_gather_json(blocks)) * len(groups) + groups.min_state_blocks
+        worker = new_worker(blocks)
         worker.warm_up()
         _profile_run(worker, sequences=1, length=1)
         calibration = calibrate(
@@ -234,13 +237,12 @@ def _check_weights_fit(size_bytes: int) -> None:
 
 
 def _profile_run(worker: Worker, *, sequences: int, length: int) -> None:
-    """Runs a dummy step in block 0, which compiles the kernels and reserves activation memory."""
-    shape = worker.storage.shape
-    table = array("i", [0] * -(-length // shape.block_size) * len(shape.groups))
-    request = SampleRequest(
-        SamplingParams(max_tokens=1, temperature=1, top_p=0.9), choice=0, position=0
-    )
-    worker.execute([Chunk(i, [0] * length, 0, table, [request]) for i in range(sequences)])
+    """Runs a dummy step, which compiles the kernels and reserves activation memory."""
+    chunks = dummy_step(worker, sequences=sequences, tokens=length, start=0)
+    sampling = SamplingParams(max_tokens=1, temperature=1, top_p=0.9)
+    for chunk in chunks:
+        chunk.sample_requests = [SampleRequest(sampling, choice=0, position=0)]
+    worker.execute(chunks)
 
 
 def _fingerprint(

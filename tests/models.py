@@ -53,6 +53,10 @@ GROUPED_EXPERTS = {"n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_e
 GROUPED_EXPERTS |= {"moe_intermediate_size": 35, "first_k_dense_replace": 1, "n_shared_experts": 2}
 LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "partial_rotary_factor": 0.75}
 LONGROPE |= {"short_factor": [1.0 + n / 9 for n in range(8)], "long_factor": [1.0, 3.0] * 4}
+HYBRID = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "head_dim": 24}
+HYBRID |= {"linear_key_head_dim": 11, "linear_value_head_dim": 13, "num_hidden_layers": 5}
+HYBRID |= {"full_attention_interval": 2}
+SHARED_EXPERT = EXPERTS | {"shared_expert_intermediate_size": 27}
 FAMILIES = {
     "deepseek_v3": GROUPED_EXPERTS
     | {"num_key_value_heads": 6, "head_dim": 10, "qk_rope_head_dim": 10, "qk_nope_head_dim": 13}
@@ -76,6 +80,10 @@ FAMILIES = {
     "qwen3": WINDOWS,
     "qwen3_moe": EXPERTS
     | {"mlp_only_layers": [1], "use_sliding_window": True, "sliding_window": 9},
+    "qwen3_5_text": HYBRID
+    | {"linear_value_head_dim": 67, "tie_word_embeddings": True, "spread": 0.07},
+    "qwen3_5_moe_text": HYBRID | SHARED_EXPERT | {"linear_conv_kernel_dim": 2},
+    "qwen3_next": HYBRID | SHARED_EXPERT | {"mlp_only_layers": [2], "norm_topk_prob": False},
 }
 
 
@@ -109,7 +117,7 @@ def save_adapted(folder, kind):
     else:
         model = save_model(folder / kind, kind=kind)
     has_experts = any("experts" in key for key in FAMILIES.get(kind, ()))
-    targets = ["q_proj", "o_proj"] if has_experts else "all-linear"
+    targets = ["q_proj", "o_proj", "in_proj_qkvz", "in_proj_ba"] if has_experts else "all-linear"
     options = {"target_modules": targets, "fan_in_fan_out": kind == "gpt2"}
     return model, [*(save_lora(folder / str(r), model, r, r=r, **options) for r in (3, 20)), ""]
 
@@ -140,10 +148,15 @@ def save_vision_model(folder):
 @torch.no_grad()
 def randomized(model, seed, spread=0.2):
     torch.manual_seed(seed)
-    neutral = 0 if model.config.model_type.startswith("gemma") else 1  # Gemma adds the 1 itself.
+    adds_one = model.config.model_type.startswith(("gemma", "qwen3_5", "qwen3_next"))
     for name, weight in model.named_parameters():
-        if weight.requires_grad:
-            weight.normal_(neutral if "norm" in name or "ln_" in name else 0, spread)
+        is_scale = "linear_attn.norm" in name or (
+            not adds_one and ("norm" in name or "ln_" in name)
+        )
+        if weight.requires_grad and name.endswith("A_log"):
+            weight.uniform_(-6, 1)  # Some heads remember for hundreds of tokens.
+        elif weight.requires_grad:
+            weight.normal_(int(is_scale), spread)
     for name, bias in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             bias.normal_(0, spread)

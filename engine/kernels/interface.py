@@ -133,6 +133,23 @@ class Ops(Protocol):
     def attention(self, qkv: Rows, layer: int, spec: AttentionSpec) -> Rows:
         """Causal attention of the queries over the layer's KV cache."""
 
+    def causal_conv(self, x: Rows, layer: int, weights: Scale) -> Rows:
+        """SiLU of each column's convolution over the sequence. `weights` is [width, column].
+
+        It and `delta_rule` read and write the layer's state, as the batch says.
+        """
+
+    def delta_rule(self, qkv: Rows, gates: Rows, layer: int, rates: Scale) -> Rows:
+        """Each value head's matrix S takes in a token, whose output is q S / sqrt(key_dim).
+
+        S becomes d S + k' beta (v - d k S), with q and k scaled to length 1. A row of `gates` is
+        every head's b and then its a: beta = sigmoid(b), d = exp(rates[0] softplus(a + rates[1])).
+        A row of `qkv` has the channels of each KV head's `StateShape` in turn.
+        """
+
+    def gate(self, x: Rows, gates: Rows, columns: range | None = None, silu: bool = False) -> Rows:
+        """x[columns] * sigmoid(gates), or silu(gates). A single gate applies to the whole row."""
+
     def select(self, x: Rows) -> Rows:
         """Keeps only the batch's `sampled_rows`. All later operations work on those rows."""
 
@@ -189,6 +206,9 @@ class Kernels(Protocol):
 
     def gated_matrix(self, weight: AnyWeight, bias: torch.Tensor | None = None) -> Matrix:
         """The first half of the rows is the gate projection, and the second half is up."""
+
+    def exact_matrix(self, weight: AnyWeight) -> Matrix:
+        """For a router whose logits are not rounded to 16 bits, unless it is quantised."""
 
     def stack(
         self,

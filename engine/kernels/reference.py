@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from engine.kernels.interface import (
     RouterSpec,
     Runner,
 )
+from engine.kernels.reference_states import LayerStates
 from engine.kv_cache.storage import KVStorage
 from engine.plan import SampleRequest
 from engine.quantization.rounding import round_vectors
@@ -120,12 +121,28 @@ class ReferenceOps:
         return gate * opening * (up + activation.shift)
 
     def add_experts(self, total: Tensor, x: Tensor, experts: Experts) -> None:
-        weights, chosen = route(self.linear, x, experts)
+        weights, chosen = _route(self.linear(x, experts.router), experts)
         for expert in chosen[chosen >= 0].unique().tolist():
             rows, places = torch.where(chosen == expert)
             hidden = self.gated(x[rows], experts.gate_up.matrix(expert), experts.activation)
             out = self.linear(hidden, experts.down.matrix(expert))
             total[rows] += weights[rows, places, None] * out
+
+    def causal_conv(self, x: Tensor, layer: int, weights: Tensor) -> Tensor:
+        return LayerStates(self.storage, self.batch, layer).causal_conv(x, weights)
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, layer: int, rates: Tensor) -> Tensor:
+        out = LayerStates(self.storage, self.batch, layer).delta_rule(qkv, gates, rates)
+        _, layer, is_last = self.storage.shape.groups.place(layer)
+        if self.on_kv_written and is_last:
+            self.on_kv_written(layer)
+        return out
+
+    def gate(
+        self, x: Tensor, gates: Tensor, columns: range | None = None, silu: bool = False
+    ) -> Tensor:
+        x = x.narrow(1, columns.start, len(columns)) if columns else x
+        return x * (functional.silu(gates) if silu else gates.sigmoid())
 
     def select(self, x: Tensor) -> Tensor:
         if slots := self.batch.adapters:
@@ -207,20 +224,13 @@ def linear_heads(x: Tensor, weights: Tensor) -> Tensor:
     return torch.bmm(heads, weights.mT).transpose(0, 1).flatten(1).contiguous()
 
 
-def route(
-    linear: Callable[[Tensor, Any], Tensor], x: Tensor, experts: Experts
-) -> tuple[Tensor, Tensor]:
+def _route(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
     """Each row's top-k routing weights, and their experts' places in the stacks, or else -1."""
-    spec, weight = experts.routing, getattr(experts.router, "weight", None)
-    if spec.bias is not None and isinstance(weight, Tensor):
-        # In 16 bits, the sigmoids of hundreds of experts would often tie.
-        logits = functional.linear(x.float(), weight.float())
-    else:
-        logits = linear(x, experts.router)
+    spec = experts.routing
     if spec.bias is None:
-        weights, chosen = logits.softmax(-1, dtype=torch.float32).topk(spec.top_k)
+        weights, chosen = logits.softmax(-1).topk(spec.top_k)
     else:
-        scores = logits.float().sigmoid()
+        scores = logits.sigmoid()
         chosen = _in_top_groups(scores + spec.bias, spec).topk(spec.top_k).indices
         weights = scores.gather(1, chosen)
     if spec.normalized:
@@ -281,6 +291,14 @@ class ReferenceKernels:
         return Matrix(placed, None if bias is None else place(bias))
 
     gated_matrix = matrix
+
+    def exact_matrix(self, weight: AnyWeight) -> Matrix:
+        matrix = self.matrix(weight)
+        if isinstance(weight, Weight):
+            return matrix
+        return replace(
+            matrix, weight=weight.to(self._device, self._dtype).to(torch.float32, copy=True)
+        )
 
     def stack(
         self, weights: Iterable[AnyWeight], count: int, gated: bool, biases: Tensor | None = None

@@ -12,11 +12,13 @@ import itertools
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 from engine.config import SchedulerConfig
 from engine.kv_cache.block_pool import DEFAULT_PRIORITY, BlockPool
 from engine.kv_cache.capacity import shared_blocks
 from engine.kv_cache.groups import NO_BLOCK, first_block, working_blocks
+from engine.kv_cache.states import StateManager
 from engine.messages import BlockTable, Reserved
 from engine.scheduler.sequence import Job, Sequence
 
@@ -42,8 +44,14 @@ class KVCacheManager:
         self._token_budget = config.token_budget
         self._windows, self._slides = config.groups.windows, config.groups.slides
         self.num_groups = len(self._windows)
+        self.states = StateManager(pool, config) if config.groups.state_blocks else None
         self._open_pins: set[int] = set()
         self._pinned: dict[int, list[int]] = {}  # blocks by pin id, least recently used first
+
+    @property
+    def reclaimable(self) -> int:
+        """Blocks in use that are given up as soon as a request needs them."""
+        return self.states.reclaimable if self.states else 0
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
@@ -52,14 +60,13 @@ class KVCacheManager:
         """How many leading blocks need no computing, out of the first `max_tokens` tokens.
 
         Full attention needs all of them in the prefix cache, and a sliding window only the last.
+        Recurrent layers need a snapshot at their end.
         """
-        keys = sequence.keys.of(sequence.tokens)
-        count = min(len(keys), max_tokens // self.block_size)
-        for group, window in enumerate(self._windows):
-            if not window:
-                count = len(self._match(keys[:count], group))
+        keys, count = sequence.keys.of(sequence.tokens), self._count_full(sequence, max_tokens)
         sliding = [pair for pair in enumerate(self._windows) if pair[1]]
         while True:
+            while self.states and count and not self.states.find(keys[count - 1]):
+                count -= 1
             missing = (
                 index
                 for group, window in sliding
@@ -75,8 +82,13 @@ class KVCacheManager:
         plans = {it: self._plan_tables(it, receiving=receiving) for it in job.sequences.values()}
         every_plan = list(itertools.chain(*plans.values()))
         from_cache = [block for plan in every_plan for block in plan.cached]
-        taken = self._take(from_cache, sum(plan.new for plan in every_plan), spare)
-        if taken is None:
+        new, states = sum(plan.new for plan in every_plan), None
+        if self.states:
+            ready = {sequence: by_group[0].ready for sequence, by_group in plans.items()}
+            states = self.states.plan_admission(ready, receiving=receiving)
+            from_cache += itertools.chain(*states.snapshots.values())
+            new += states.new
+        if (taken := self._take(from_cache, new, spare)) is None:
             return None
         fresh, lead, tables = iter(taken[len(from_cache) :]), next(iter(plans)), []
         for sequence, by_group in plans.items():
@@ -92,11 +104,20 @@ class KVCacheManager:
             sequence.blocks.extend(itertools.chain(*zip(*columns, strict=True)))
             sequence.blocks_to_come = sum(len(plan.later) for plan in by_group)
             sequence.num_computed_tokens = min(plan.ready for plan in by_group) * self.block_size
+        if self.states and states:
+            self.states.admit(states, fresh)
+            for it in plans:
+                tables.append(BlockTable(it.choices[0], 0, list(it.state or ()), self.num_groups))
+                if not receiving:
+                    self.states.want_snapshots(it, branch=self._count_full(it, len(it.tokens) - 1))
         first = every_plan[0]
         return Reserved(tables, cached_blocks=len(first.cached) if receiving else first.ready)
 
     def make_writable(self, sequence: Sequence, position: int) -> bool:
         """Gives `position` unshared blocks, by copy-on-write. False if too few are free."""
+        states = self.states
+        if states and not states.make_writable(sequence, partial(self._take, [], spare=0)):
+            return False
         blocks, groups = sequence.blocks, self.num_groups
         index = position // self.block_size * groups
         if index < len(blocks) and not self.pool.is_shared(blocks[index]):
@@ -112,7 +133,7 @@ class KVCacheManager:
     def fork(self, parent: Sequence, choice: int, token: int) -> Sequence:
         """A child with one more token. It shares its parent's blocks until it writes to one."""
         self.pool.share(self._held(parent))
-        return Sequence(
+        child = Sequence(
             job=parent.job,
             choices=[choice],
             tokens=[*parent.tokens, token],
@@ -121,14 +142,21 @@ class KVCacheManager:
             num_computed_tokens=parent.num_computed_tokens,
             matcher=parent.matcher and parent.matcher.fork(),
         )
+        if self.states:
+            self.states.fork(parent, child)
+        return child
 
     def free(self, sequence: Sequence) -> None:
+        if self.states:
+            self.states.free(sequence)
         self.pool.release(self._held(sequence))
 
     def advance(self, sequence: Sequence, num_computed_tokens: int) -> None:
         """Marks tokens as computed, caches the blocks that are now full, and slides the windows."""
         before, size = sequence.num_computed_tokens, self.block_size
         sequence.num_computed_tokens = num_computed_tokens
+        if self.states:
+            self.states.advance(sequence)
         if before // size == num_computed_tokens // size and not self._slides:
             return
         filled = range(before // size, num_computed_tokens // size)
@@ -146,13 +174,15 @@ class KVCacheManager:
         job = sequence.job
         if not (job.input.retention or job.pin_id in self._open_pins):
             return
+        if self.states:
+            self.states.release_rolling(sequence)
         keys, groups = sequence.keys.of(sequence.tokens), range(self.num_groups)
         for retention in job.input.retention:
             # A block is useless without its prefix, so a raised priority starts at block 0.
             first = 0 if retention.priority > DEFAULT_PRIORITY else self.blocks_for(retention.start)
-            named = itertools.product(keys[first : self.blocks_for(retention.end)], groups)
-            found = (self.pool.find(_group_key(key, group)) for key, group in named)
-            blocks = [block for block in found if block is not None]
+            named = keys[first : self.blocks_for(retention.end)]
+            found = (self.pool.find(_group_key(key, group)) for key in named for group in groups)
+            blocks = [block for block in found if block is not None] + self._snapshots(named)
             self.pool.retain(blocks, retention.priority, retention.duration_s)
         if job.pin_id is not None and job.pin_id in self._open_pins:
             count = self.count_cached(sequence, len(sequence.tokens))
@@ -161,7 +191,7 @@ class KVCacheManager:
                 for group, window in enumerate(self._windows)
                 for block in self._match(keys[self._first(window, count) : count], group)
             ]
-            self.pool.share(cached)
+            self.pool.share(cached := cached + self._snapshots(keys[:count][-1:]))
             self.pool.release(self._pinned.pop(job.pin_id, ()))
             self._pinned[job.pin_id] = cached
 
@@ -189,7 +219,7 @@ class KVCacheManager:
         else:
             # A prefill must compute the last token and any readout rows, to get their logits.
             limit = job.readout.first if job.readout else length - 1
-            limit = min(limit, shared * size) if lends and self._slides else limit
+            limit = min(limit, shared * size) if lends and (self._slides or self.states) else limit
             reusable = self.count_cached(sequence, limit)
             resumes_at = max(reusable, borrows_to) * size
         keys, plans = sequence.keys.of(sequence.tokens), []
@@ -211,6 +241,18 @@ class KVCacheManager:
                 )
             )
         return plans
+
+    def _count_full(self, sequence: Sequence, max_tokens: int) -> int:
+        """The leading blocks that the prefix cache has for every group of full attention."""
+        keys = sequence.keys.of(sequence.tokens)
+        count = min(len(keys), max_tokens // self.block_size)
+        for group, window in enumerate(self._windows):
+            if not window:
+                count = len(self._match(keys[:count], group))
+        return count
+
+    def _snapshots(self, keys: list[bytes]) -> list[int]:
+        return [block for key in keys for block in self.states.find(key)] if self.states else []
 
     def _window_end(self, sequence: Sequence) -> int:
         """A decode node gets the window before this position, and all that follows it."""
@@ -264,11 +306,18 @@ class KVCacheManager:
     def _take(
         self, shared: list[int], new: int, spare: int, after: int | None = None
     ) -> list[int] | None:
-        """Unpins sessions, least recently used first, rather than keep a request waiting."""
-        while (blocks := self.pool.take(shared, new, spare, after=after)) is None and self._pinned:
-            if self.pool.free + sum(map(len, self._pinned.values())) < new + spare:
-                break  # Unpinning all of them would not be enough.
-            self.pool.release(self._pinned.pop(next(iter(self._pinned))))
+        """Gives up rolling snapshots, and then unpins sessions, rather than keep a request waiting.
+
+        Sessions go least recently used first.
+        """
+        while (blocks := self.pool.take(shared, new, spare, after=after)) is None:
+            held_back = self.reclaimable + sum(map(len, self._pinned.values()))
+            if not held_back or self.pool.free + held_back < new + spare:
+                break  # Giving up all of them would not be enough.
+            if self.states and self.reclaimable:
+                self.states.reclaim()
+            else:
+                self.pool.release(self._pinned.pop(next(iter(self._pinned))))
         return blocks
 
 

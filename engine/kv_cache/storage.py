@@ -11,6 +11,7 @@ import torch
 from engine.kernels import host_memory
 from engine.kv_cache.groups import ONE_GROUP, CacheGroups
 from engine.kv_cache.layout import KVLayout
+from engine.kv_cache.state_shape import StateShape
 
 QUANTIZED_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}  # by --kv-cache-dtype
 SCALE_DTYPE = torch.bfloat16
@@ -26,6 +27,7 @@ class KVShape:
     quantized: torch.dtype | None = None  # int8 or FP8, if keys and values are not in `dtype`
     groups: CacheGroups = ONE_GROUP
     latent: int = 0  # MLA: only keys are stored, and so many of a key's last items are its value
+    state: StateShape | None = None  # of the recurrent layers, if there are any
 
     @property
     def value_dim(self) -> int:
@@ -37,11 +39,16 @@ class KVShape:
         return 1 if self.latent else 2
 
     @property
-    def block_layer_bytes(self) -> int:
+    def head_bytes(self) -> int:
+        """Those of one head, in one layer of one block."""
         vector_bytes = self.head_dim * self.dtype.itemsize
         if self.quantized:
             vector_bytes = self.head_dim + SCALE_DTYPE.itemsize
-        return self.kv_heads * self.vectors * self.block_size * vector_bytes
+        return self.vectors * self.block_size * vector_bytes
+
+    @property
+    def block_layer_bytes(self) -> int:
+        return self.kv_heads * self.head_bytes
 
     @property
     def block_bytes(self) -> int:
@@ -61,7 +68,7 @@ class KVStorage:
             layers=shape.layers,
             blocks=blocks,
             kv_heads=shape.kv_heads,
-            head_bytes=shape.block_layer_bytes // shape.kv_heads,
+            head_bytes=shape.head_bytes,
         )
         self.size_bytes = blocks * shape.block_bytes
         self.on_gpu = device.type == "cuda"
@@ -83,6 +90,10 @@ class KVStorage:
             self.values = vectors[:, :, :, 1].view(*heads, shape.block_size, shape.head_dim)
         # [layer, block, head, keys or values, token]
         self.scales = self.tensor[..., items:].view(SCALE_DTYPE) if shape.quantized else None
+
+    def state_pages(self, layer: int) -> torch.Tensor:
+        """One layer of the pool as [block, head, float], for a recurrent layer to use."""
+        return self.tensor[layer].flatten(2).view(torch.float32)
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
         """Each pair is a source block and a target block."""

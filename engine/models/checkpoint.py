@@ -22,7 +22,7 @@ LM_HEAD = "lm_head"
 MODELOPT_CONFIG = "hf_quant_config.json"
 MAX_JSON_DEPTH = 64
 VISION_PREFIXES = ("model.vision_model.", "model.connector.")  # of the tensors that vision.py reads
-UNSERVED_TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
+UNSERVED_TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
 LAYER_NUMBER = re.compile(r"model\.layers\.(\d+)\.")
 
 
@@ -85,7 +85,7 @@ class Checkpoint:
         """Whether a tensor is of a part that is not run: a tower, or an extra prediction layer."""
         layer, layers = LAYER_NUMBER.match(name), self.config.get("num_hidden_layers")
         is_extra = layer and isinstance(layers, int) and int(layer[1]) >= layers
-        return bool(is_extra or UNSERVED_TOWER.match(name))
+        return bool(is_extra or name.startswith("mtp.") or UNSERVED_TOWER.match(name))
 
     def dtype_of(self, name: str) -> torch.dtype:
         if (stored := self.stored_dtype(name)) not in DTYPES:

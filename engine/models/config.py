@@ -6,6 +6,7 @@ from typing import Any
 
 from engine.kernels.interface import SILU, Activation
 from engine.kv_cache.spec import KVSpec
+from engine.kv_cache.state_shape import StateShape
 from engine.models.families.family import Family
 from engine.models.rope import Rope
 
@@ -23,6 +24,7 @@ class MoEConfig:
     groups: int = 1
     top_groups: int = 1
     shared_size: int = 0  # the inner size of the shared experts, which every token takes
+    shared_gate: bool = False  # whether a sigmoid gate weighs their output
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,27 @@ class LatentConfig:
     unrotated: int
     value: int
     interleaved: bool  # whether a checkpoint's rotary pairs are neighbours
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetConfig:
+    """The sizes of a Gated DeltaNet layer."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    interleaved: bool  # whether a checkpoint fuses the input projections, a key head at a time
+
+    def state_shape(self, kv_heads: int) -> StateShape:
+        return StateShape(
+            key_heads=self.key_heads // kv_heads,
+            value_heads=self.value_heads // kv_heads,
+            key_dim=self.key_dim,
+            value_dim=self.value_dim,
+            conv_width=self.conv_width,
+        )
 
 
 @dataclass(frozen=True)
@@ -59,12 +82,14 @@ class ModelConfig:
     rope_sliding: Rope  # for the layers that have a sliding window
     family: Family
     prefix: str = "model"
-    windows: tuple[int, ...] = ()  # each layer's sliding window; empty if no layer has one
+    windows: tuple[int, ...] = ()  # as in `KVSpec`; empty if all layers have full attention
     mixture: MoEConfig | None = None
     mla: LatentConfig | None = None
+    delta_net: DeltaNetConfig | None = None  # for the layers whose window is `RECURRENT`
     activation: Activation = SILU
     attention_scale: float = 0.0  # 0 stands for head_dim ** -0.5
     sinks: bool = False
+    attention_gate: bool = False  # q_proj also gives a sigmoid gate for each item of the output.
     whole_qk_norm: bool = False  # one RMSNorm over all query heads, and one over all key heads
     post_norms: bool = False  # Attention and the MLP are each normalised after as well as before.
     norm_offset: float = 0.0  # added to every norm's weight
@@ -79,6 +104,7 @@ class ModelConfig:
             kv_heads=self.kv_heads,
             head_dim=self.head_dim,
             latent=self.mla.latent if self.mla else 0,
+            state=self.delta_net.state_shape(self.kv_heads) if self.delta_net else None,
         )
 
     def architecture(self) -> dict[str, Any]:

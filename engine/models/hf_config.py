@@ -86,7 +86,7 @@ def reduce_config(hf_config: Any, context: int = 0) -> ModelConfig:
     as_llama = ModelConfig(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        intermediate_size=config.intermediate_size,
+        intermediate_size=getattr(config, "intermediate_size", 0),
         layers=config.num_hidden_layers,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
@@ -135,7 +135,8 @@ def _check_rope_types(hf_config: Any) -> None:
 
 def _moe_config(config: Any, size_key: str) -> MoEConfig:
     every, dense = getattr(config, "decoder_sparse_step", 1), getattr(config, "mlp_only_layers", ())
-    experts, chosen = config.num_local_experts, config.num_experts_per_tok
+    experts = getattr(config, "num_local_experts", None) or getattr(config, "num_experts", 0)
+    chosen = config.num_experts_per_tok
     if not 0 < chosen <= experts:
         raise ValueError(f"num_experts_per_tok is {chosen}, but there are {experts} experts")
     layers = [n for n in range(config.num_hidden_layers) if n not in dense and (n + 1) % every == 0]

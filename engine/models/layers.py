@@ -65,6 +65,7 @@ class Attention:
     qk_norms: list[HeadNorm | NormAcrossRanks]
     rotary: RotaryTable
     spec: AttentionSpec
+    gate: Matrix | None
     output: Matrix
 
     def __call__(self, ops: Ops, x: Rows, layer: int) -> Rows:
@@ -73,7 +74,8 @@ class Attention:
             norm(ops, qkv)
         ops.rope(qkv, self.rotary)
         ops.write_kv(qkv, layer)
-        return ops.attention(qkv, layer, self.spec)
+        attended = ops.attention(qkv, layer, self.spec)
+        return ops.gate(attended, ops.linear(x, self.gate)) if self.gate else attended
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +109,26 @@ class LatentAttention:
         return ops.linear_heads(ops.attention(queries, layer, self.spec), self.values)
 
 
+@dataclass(frozen=True, kw_only=True)
+class DeltaNet:
+    """Gated DeltaNet, a linear attention whose heads each keep a matrix in place of a KV cache."""
+
+    qkv: Matrix
+    conv: Scale
+    gates: Matrix
+    rates: Scale
+    norm: HeadNorm
+    columns: range  # of the heads that this rank gates and projects
+    z: Matrix
+    output: Matrix
+
+    def __call__(self, ops: Ops, x: Rows, layer: int) -> Rows:
+        qkv = ops.causal_conv(ops.linear(x, self.qkv), layer, self.conv)
+        read = ops.delta_rule(qkv, ops.linear(x, self.gates), layer, self.rates)
+        self.norm(ops, read)
+        return ops.gate(read, ops.linear(x, self.z), self.columns, silu=True)
+
+
 @dataclass(frozen=True)
 class MLP:
     """A gated MLP, up to its down projection."""
@@ -123,17 +145,21 @@ class MLP:
 class MoE:
     routed: Experts
     shared: MLP | None
+    shared_gate: Matrix | None
 
     def add_to(self, ops: Ops, total: Rows, x: Rows) -> None:
         ops.add_experts(total, x, self.routed)
         if self.shared:
-            ops.add_linear(total, self.shared(ops, x), self.shared.down)
+            hidden = self.shared(ops, x)
+            if self.shared_gate:
+                hidden = ops.gate(hidden, ops.linear(x, self.shared_gate))
+            ops.add_linear(total, hidden, self.shared.down)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
     attention_norm: Norm
-    attention: Attention | LatentAttention
+    attention: Attention | LatentAttention | DeltaNet
     mlp_norm: Norm
     mlp: MLP | MoE
     after_attention: Norm | None = None

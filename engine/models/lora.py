@@ -166,16 +166,17 @@ def _deltas(tensors: dict[str, Tensor], lora_targets: LoRATargets) -> dict[Matri
     for module in sorted({LORA_WEIGHT.sub(r"\1", name) for name in tensors}):
         if lora_targets.is_unserved(module):
             continue
-        if not (target := lora_targets.find(module)):
+        if not (targets := lora_targets.find(module)):
             raise ValueError(f"it changes {module}, which this model lacks or cannot adapt")
         down, up = (tensors.get(f"base_model.model.{module}.lora_{it}.weight") for it in "AB")
         if down is None or up is None:
             raise ValueError(f"it has only one of lora_A and lora_B for {module}")
-        if (*up.shape, down.shape[1]) != (target.outputs.size, len(down), target.inputs.size):
-            raise ValueError(f"its shapes for {module} are another model's")
-        placed = torch.zeros(target.matrix_rows, len(down))
-        placed[target.first_row :][: len(target.outputs)] = up[target.outputs.held]
-        parts[target.matrix].append(LoRAWeights(down[:, target.inputs.held], placed))
+        for target in targets:
+            if (*up.shape, down.shape[1]) != (target.outputs.size, len(down), target.inputs.size):
+                raise ValueError(f"its shapes for {module} are another model's")
+            placed = torch.zeros(target.matrix_rows, len(down))
+            placed[target.first_row :][: len(target.outputs)] = up[target.outputs.held]
+            parts[target.matrix].append(LoRAWeights(down[:, target.inputs.held], placed))
     return {
         matrix: LoRAWeights(
             torch.cat([it.down for it in loras]), torch.cat([it.up for it in loras], 1)

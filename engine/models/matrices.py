@@ -14,6 +14,8 @@ from engine.quantization.weight import Format, Weight
 
 CODES = ("weight", "qweight", "weight_packed")  # what the formats call a module's main tensor
 VOCABULARY = re.compile(r"(.*\.)?(embed_tokens|lm_head)(\.weight)?")
+# Gates with one or two outputs a head: rounding them saves nothing, and their errors build up.
+NEVER_ROUNDED = (".in_proj_a", ".in_proj_b", ".in_proj_ba", ".shared_expert_gate")
 
 
 class MatrixReader:
@@ -44,7 +46,7 @@ class MatrixReader:
 
     def rounded(self, module: str, weight: AnyWeight) -> AnyWeight:
         """Applies --quantization, if it is set, to some or all of the module's rows."""
-        if self._format is None or isinstance(weight, Weight):
+        if self._format is None or isinstance(weight, Weight) or module.endswith(NEVER_ROUNDED):
             return weight
         try:
             return quantize(weight, _format_of(module, self._format))

@@ -11,8 +11,8 @@ from engine.models.checkpoint import UNSERVED_TOWER, Checkpoint
 from engine.models.matrices import MatrixReader
 from engine.quantization.weight import Weight, stack_rows
 
-# A multimodal Gemma's language model, as its checkpoints name it and as transformers does.
-GEMMA_PREFIXES = ("language_model.model.", "model.language_model.")
+# A multimodal model's language model, as Gemma's checkpoints name it and as transformers does.
+TEXT_MODEL = ("language_model.model.", "model.language_model.")
 
 
 @dataclass(frozen=True)
@@ -69,32 +69,34 @@ class LoRATarget:
 class LoRATargets:
     """A model, as its adapters see it. Both members take the names of the model with its head."""
 
-    projections: Mapping[str, LoRATarget]
+    projections: Mapping[str, list[LoRATarget]]  # A projection may be split over several matrices.
     base_weight: Callable[[str], Tensor | None]
 
-    def find(self, module: str) -> LoRATarget | None:
+    def find(self, module: str) -> list[LoRATarget]:
         """An adapter of the base model alone names its modules without their first part."""
         without_prefix = (
             it for name, it in self.projections.items() if name.partition(".")[2] == module
         )
         named = filter(None, map(self.projections.get, spellings(module)))
-        return next(named, None) or next(without_prefix, None)
+        return next(named, None) or next(without_prefix, [])
 
     def is_unserved(self, module: str) -> bool:
         """Whether it is in this model's vision tower, which no text passes through."""
         if not UNSERVED_TOWER.match(module):
             return False
-        return any(name.startswith(GEMMA_PREFIXES) for name in self.projections)
+        return any(name.startswith(TEXT_MODEL) for name in self.projections)
 
 
 def spellings(name: str) -> tuple[str, ...]:
-    stored, loaded = GEMMA_PREFIXES
-    return name, name.replace(stored, loaded), name.replace(loaded, stored)
+    stored, loaded = TEXT_MODEL
+    # transformers also loads Qwen3.5's language model alone, as "model.".
+    whole = name.replace("model.", loaded, 1)
+    return name, name.replace(stored, loaded), name.replace(loaded, stored), whole
 
 
 class Projections:
     def __init__(self, checkpoint: Checkpoint, matrices: MatrixReader, kernels: Kernels) -> None:
-        self.lora_targets: dict[str, LoRATarget] = {}
+        self.lora_targets: dict[str, list[LoRATarget]] = {}
         self._checkpoint, self._matrices, self._kernels = checkpoint, matrices, kernels
 
     def stack(self, inputs: Span, experts: Sequence[Mapping[str, Outputs]], gated: bool) -> Stack:
@@ -123,9 +125,10 @@ class Projections:
         matrix = (self._kernels.gated_matrix if gated else self._kernels.matrix)(weight, bias)
         row = 0
         for name, span in outputs.items():
-            self.lora_targets[name] = LoRATarget(
+            target = LoRATarget(
                 matrix, inputs=inputs, outputs=span, first_row=row, matrix_rows=len(weight)
             )
+            self.lora_targets.setdefault(name, []).append(target)
             row += len(span)
         return matrix
 

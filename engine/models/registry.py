@@ -81,8 +81,9 @@ def build_model(
         raise
     except Exception as error:
         raise checkpoint.error(" ".join(str(error).split())) from None
-    if tp_group.shard.ranks > config.heads:
-        raise StartupError(f"--tensor-parallel is more than the model's {config.heads} heads")
+    heads = min(config.heads, config.delta_net.value_heads) if config.delta_net else config.heads
+    if tp_group.shard.ranks > heads:
+        raise StartupError(f"--tensor-parallel is more than the model's {heads} heads")
     if config.mla and kv_cache_dtype != "auto":
         raise StartupError(
             f"--kv-cache-dtype {kv_cache_dtype} does not work with MLA: drop the flag"

@@ -65,7 +65,7 @@ class TransformersModel:
         masks_windows = any(windows) and self._masks_windows(trial)
         self.takes_virtual_tokens = not getattr(self._config, "hidden_size_per_layer_input", 0)
         self._pass = _ForwardPass(None)
-        self._projections: dict[str, LoRATarget] = {}
+        self._projections: dict[str, list[LoRATarget]] = {}
         self.lora_targets = LoRATargets(self._projections, self._model.state_dict().get)
         self._install_hooks()
         self._model(trial, use_cache=False)
@@ -107,13 +107,14 @@ class TransformersModel:
             # A subclass with a forward of its own, such as a router, is more than a projection.
             if type(module).forward in (nn.Linear.forward, Conv1D.forward) and module is not head:
                 outputs, inputs = module.weight.shape[:: -1 if isinstance(module, Conv1D) else 1]
-                self._projections[name] = LoRATarget(
+                target = LoRATarget(
                     module,
                     Span.whole(inputs),
                     Span.whole(outputs),
                     first_row=0,
                     matrix_rows=outputs,
                 )
+                self._projections[name] = [target]
                 module.register_forward_hook(self._add_lora)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:

@@ -117,7 +117,7 @@ class Scheduler:
         chunks = [sequence.decode_chunk(sequence.tokens[-1]) for sequence in ready]
         chunks.sort(key=BY_ADAPTER)
         if not self._prefilling:
-            return chunks
+            return self._with_states(chunks)
         budget = ChunkBudget(
             self._config,
             decodes=chunks,
@@ -133,7 +133,7 @@ class Scheduler:
             )
             chunks.append(chunk)
             budget.spend(chunk)
-        return chunks
+        return self._with_states(chunks)
 
     def plan_overlapped(self, running: list[Chunk]) -> list[Chunk]:
         """Overlap scheduling: the decode step after `running`, whose tokens are not known yet.
@@ -157,7 +157,7 @@ class Scheduler:
             if sequence.generated + ahead < sequence.job.run_command.sampling.max_tokens:
                 self.kv_cache.make_writable(sequence, sequence.num_computed_tokens + ahead)
                 chunks.append(sequence.decode_chunk(token, ahead))
-        return chunks
+        return self._with_states(chunks)
 
     def complete(self, chunks: list[Chunk], sampled: list[int]) -> None:
         """Applies the result of the oldest plan: one token for each of its sample requests."""
@@ -189,11 +189,11 @@ class Scheduler:
                 for it in job.sequences.values():
                     streams += len(it.choices)
                     context_tokens += len(it.choices) * len(it.tokens)
-        free_tokens = self._config.room_in(self.pool.free - self._spare_blocks())
+        free_blocks = self.pool.free + self.kv_cache.reclaimable - self._spare_blocks()
         return EngineLoad(
             costs=self._step_costs(),
             work=work.plus(Work(streams=streams, context_tokens=context_tokens)),
-            free_tokens=free_tokens - self._waiting_work.prompt_tokens,
+            free_tokens=self._config.room_in(free_blocks) - self._waiting_work.prompt_tokens,
             free_sequences=self.max_num_seqs - self._num_sequences,
             token_budget=self.token_budget,
         )
@@ -208,7 +208,17 @@ class Scheduler:
 
     def _spare_blocks(self) -> int:
         """Kept free for the decoding sequences' next tokens, or a new job would be preempted."""
-        return len(self._decoding) * self.kv_cache.num_groups
+        states = self.kv_cache.states
+        return len(self._decoding) * self.kv_cache.num_groups + (states.owed if states else 0)
+
+    def _with_states(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Comes last in a plan, so that no snapshot's blocks are reclaimed before its step."""
+        if states := self.kv_cache.states:
+            spare = self._spare_blocks()
+            for chunk in chunks:
+                sequence = self.admitted[chunk.job_id].sequences[chunk.choice]
+                chunk.state = states.plan_chunk(sequence, chunk, spare=spare)
+        return chunks
 
     def _awaits_masks(self, job: Job) -> bool:
         return job in self._gates and not self._gates[job].is_open

@@ -21,6 +21,7 @@ class Sequence:
     keys: BlockHashes
     blocks: "array[int]" = field(default_factory=lambda: array("i"))  # see kv_cache/manager.py
     blocks_to_come: int = 0  # that its prompt will get as its sliding windows free others
+    state: "array[int] | None" = None  # its recurrent layers' blocks: see kv_cache/states.py
     num_computed_tokens: int = 0  # whose KV is in `blocks`, or will be before its next chunk
     pushed_blocks: int = 0  # leading blocks that the destination has, or has been sent
     copies: abc.Sequence[tuple[int, int]] = ()  # the copy-on-write that its next chunk must do
@@ -71,7 +72,8 @@ class Sequence:
             chunk.readout = self._readout_rows(readout, start, start + len(tokens))
         # A partial block is pushed only once, with the last chunk.
         end = start + len(tokens)
-        chunk.push_chunk = self._push_chunk(-(-end // block_size) if is_last else end // block_size)
+        last = -(-end // block_size) if is_last else end // block_size
+        chunk.push_chunk = self._push_chunk(last, with_state=is_last)
         return chunk
 
     def _sample_request(self, choice: int, *, position: int) -> SampleRequest:
@@ -93,11 +95,14 @@ class Sequence:
         next_tokens = self.tokens[first + 1 : end + 1]
         return ChunkReadout(range(first - start, end - start), readout.logprobs_params, next_tokens)
 
-    def _push_chunk(self, last: int) -> PushChunk | None:
+    def _push_chunk(self, last: int, *, with_state: bool) -> PushChunk | None:
         destination = self.job.run_command.destination
         if not destination:
             return None
         tables, runs = [it for it in destination.tables if it.choice == self.choices[0]], []
+        if self.state:
+            targets = tables.pop().blocks
+            runs += block_runs(self.state, targets) if with_state else []
         for table in tables:
             first, skipped = max(self.pushed_blocks, table.cached_blocks), table.cached_blocks
             if first < last:

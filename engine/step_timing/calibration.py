@@ -4,7 +4,7 @@ import time
 from array import array
 from collections.abc import Callable
 
-from engine.plan import Chunk, SampleRequest, step_work
+from engine.plan import Chunk, ChunkState, SampleRequest, StateWrite, step_work
 from engine.sampling.params import SamplingParams
 from engine.step_timing.learner import Sample
 from engine.worker import Worker
@@ -15,11 +15,21 @@ GREEDY = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
 
 
 def dummy_step(worker: Worker, *, sequences: int, tokens: int, start: int) -> list[Chunk]:
-    """Reads and writes the pool's first blocks, so no request may hold any yet."""
-    storage = worker.storage
-    count = -(-(start + tokens) // storage.shape.block_size) * len(storage.shape.groups)
-    tables = ([(n * count + it) % storage.blocks for it in range(count)] for n in range(sequences))
-    return [Chunk(0, [0] * tokens, start, array("i", table), [GREEDY]) for table in tables]
+    """Reads and writes the pool's first blocks, and its last for states, so none may be in use."""
+    shape, pool_blocks = worker.storage.shape, worker.storage.blocks
+    count = -(-(start + tokens) // shape.block_size) * len(shape.groups)
+
+    def blocks(first: int, count: int) -> "array[int]":
+        return array("i", (it % pool_blocks for it in range(first, first + count)))
+
+    chunks = [
+        Chunk(0, [0] * tokens, start, blocks(n * count, count), [GREEDY]) for n in range(sequences)
+    ]
+    for n, chunk in enumerate(chunks, 1):
+        if size := shape.groups.state_blocks:
+            state = blocks(-n * size, size)
+            chunk.state = ChunkState(state, [StateWrite(start + tokens, state)])
+    return chunks
 
 
 def time_step(worker: Worker, chunks: list[Chunk]) -> Sample:

@@ -8,17 +8,17 @@ import pytest
 from kvrelay import Client
 from kvrelay.v1 import inference_pb2 as pb
 from tests.e2e.servers import all_ready, assert_pools_empty, seen_usable, wait_for
-from tests.e2e.test_features import CASES, PROCESSOR, request
+from tests.e2e.test_features import CASES, PROCESSOR, make_request
 from tests.engine.steps import random_prompts
 
 FLAGS = ("--kv-blocks=4096", PROCESSOR)
 ELASTIC = ("--split=elastic", "--target-ttft=0.001", "--target-itl=10")
 ON_A_NODE = {name: it for name, it in CASES.items() if "prompt_logprobs" not in it["sampling"]}
-ON_A_NODE["one token"] = request([], 7) | {"sampling": {"max_tokens": 1, "seed": 7, "n": 2}}
+ON_A_NODE["one token"] = make_request([], 7) | {"sampling": {"max_tokens": 1, "seed": 7, "n": 2}}
 
 
 def long_answer(seed, tokens=300):
-    case = request([], seed)
+    case = make_request([], seed)
     return case | {"sampling": case["sampling"] | {"max_tokens": tokens}}
 
 
@@ -81,7 +81,7 @@ def test_a_node_reports_the_cached_tokens_of_a_prompt_that_it_computes(pair, cli
 def test_a_prompt_whose_logprobs_are_wanted_stays_on_the_prefill_server(pair, client):
     with busy(pair[0]):
         future = client.submit(**CASES["prompt logprobs"])
-        assert placed(client.complete(**request([], 1)))[0] == "NODE"
+        assert placed(client.complete(**make_request([], 1)))[0] == "NODE"
         assert not future.done()
     assert future.result().prompt_logprobs
     assert placed(future.result())[0] != "NODE"
@@ -91,7 +91,7 @@ def test_with_slack_it_splits_and_reports_its_derived_targets_and_costs(start, t
     prefill = start("prefill", tiny, *FLAGS, "--split=elastic", f"--decode={pair[1].address}")
     all_ready(prefill)
     with Client(prefill.address) as client:
-        assert placed(client.complete(**request([], 3))) == ("SPLIT", "BALANCED")
+        assert placed(client.complete(**make_request([], 3))) == ("SPLIT", "BALANCED")
         info = client.server_info()
     assert 0 < info.target_itl_s < info.target_ttft_s
     assert f"target ITL {info.target_itl_s:.3g} s (derived from" in prefill.log.read_text()
@@ -107,7 +107,7 @@ def test_a_stream_is_kept_while_the_node_is_full_and_moves_when_prompts_wait(sta
     with Client(prefill.address) as client:
         blocker = client.submit(**long_answer(1, 3000), request_id="blocker")
         wait_for(lambda: node.metric("requests_running") == 1)
-        assert placed(client.complete(**request([], 2))) == ("LOCAL", "DECODE_BUSY")
+        assert placed(client.complete(**make_request([], 2))) == ("LOCAL", "DECODE_BUSY")
 
         kept = client.submit(**long_answer(3))
         wait_for(lambda: prefill.metric("placements_total", placement="local") == 2)
@@ -130,7 +130,7 @@ def test_requests_wholly_on_a_node_outlive_it(start, tiny, harm):
     prefill = start("prefill", tiny, *FLAGS, *ELASTIC, f"--decode={node.address}")
     wait_for(seen_usable(prefill, node))
     (prompt,) = random_prompts(5, [2000])
-    cases = [long_answer(6, 1000), request([], 7) | {"token_ids": {"ids": prompt}}]
+    cases = [long_answer(6, 1000), make_request([], 7) | {"token_ids": {"ids": prompt}}]
     with Client(prefill.address) as client:
         with busy(prefill):
             futures = [client.submit(**cases[0])]

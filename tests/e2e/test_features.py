@@ -8,6 +8,7 @@ import pytest
 from kvrelay import Client
 from tests.e2e.servers import all_ready, assert_pools_empty, free_port, seen_usable, wait_for
 from tests.engine.steps import random_prompts
+from tests.models import save_family
 
 PROCESSOR = "--logits-processor=no_repeats=examples.no_repeats:ban_recent"
 SCHEMA = {"type": "array", "items": {"type": "integer"}, "minItems": 4, "maxItems": 6}
@@ -52,7 +53,7 @@ CONTROL = {
 GRAMMARS = {"json_schema", "regex", "grammar", "one_of"}
 
 
-def request(names, seed):
+def make_request(names, seed):
     rng, fields = random.Random(seed), {}
     sampling = {"max_tokens": 20, "temperature": 1.3, "seed": seed, "ignore_eos": True}
     for name in names:
@@ -72,10 +73,10 @@ def is_allowed(sampling):
 
 def make_cases():
     names, rng = [*SAMPLING, *CONTROL], random.Random(0)
-    cases = {name: request([name], seed) for seed, name in enumerate(names)}
+    cases = {name: make_request([name], seed) for seed, name in enumerate(names)}
     while len(cases) < len(names) + 40:
         combination = rng.sample(names, rng.randint(2, 6))
-        if is_allowed((case := request(combination, len(cases)))["sampling"]):
+        if is_allowed((case := make_request(combination, len(cases)))["sampling"]):
             cases[" + ".join(combination)] = case
     return cases
 
@@ -83,16 +84,24 @@ def make_cases():
 CASES = make_cases()
 
 
-@pytest.fixture(scope="module")
-def results(start_shared, tiny):
-    flags, spare_port = ("--kv-blocks=1024", PROCESSOR), free_port()
-    first = start_shared("decode", tiny, *flags, fault="switched")
+def slow(kind):
+    return pytest.param(kind, marks=[pytest.mark.slow, pytest.mark.xdist_group(kind)])
+
+
+@pytest.fixture(scope="module", params=["llama", *map(slow, ("qwen3_next", "deepseek_v3"))])
+def results(request, start_shared, tiny, tmp_path_factory):
+    """Runs on each kind of cache but sliding windows, which have a test file of their own."""
+    model, blocks = tiny, 1024
+    if (kind := request.param) != "llama":
+        model, blocks = save_family(tmp_path_factory.mktemp(kind), kind, vocab_size=258), 8192
+    flags, spare_port = (f"--kv-blocks={blocks}", PROCESSOR), free_port()
+    first = start_shared("decode", model, *flags, fault="switched")
     nodes = f"--decode={first.address},127.0.0.1:{spare_port}"
-    prefill = start_shared("prefill", tiny, *flags, nodes, "--transfer-checksum", fault="switched")
+    prefill = start_shared("prefill", model, *flags, nodes, "--transfer-checksum", fault="switched")
     all_ready(prefill, first)
     with Client(prefill.address) as client:
         local = client.complete_batch(CASES.values(), local_only=True, cache_salt="local")
-        plain = client.complete_batch(request([], seed) for seed in range(len(CASES)))
+        plain = client.complete_batch(make_request([], seed) for seed in range(len(CASES)))
         split = client.complete_batch(CASES.values(), cache_salt="split")
         assert_pools_empty(prefill, first)
 
@@ -100,7 +109,7 @@ def results(start_shared, tiny):
         first.switch("die at the sixth token")
         futures = [client.submit(**case, cache_salt="failover") for case in CASES.values()]
         wait_for(lambda: first.metric("requests_running") == len(CASES))
-        spare = start_shared("decode", tiny, *flags, f"--port={spare_port}", fault="switched")
+        spare = start_shared("decode", model, *flags, f"--port={spare_port}", fault="switched")
         wait_for(seen_usable(prefill, spare))
         first.admin("Resume")
         failed_over = [future.result() for future in futures]

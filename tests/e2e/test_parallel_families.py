@@ -19,6 +19,8 @@ pytestmark = pytest.mark.tensor_parallel
         ("gpt_oss", "--tensor-parallel=2", "--tensor-parallel=2 --expert-parallel"),
         ("deepseek_v3", "--tensor-parallel=2 --expert-parallel", "--tensor-parallel=3"),
         ("minimax_m2", "", "--tensor-parallel=3"),
+        ("qwen3_next", "--tensor-parallel=2 --expert-parallel", "--tensor-parallel=3"),
+        ("qwen3_5_text", "--tensor-parallel=3", ""),
         ("phi3", "", "--tensor-parallel=2"),
     ],
 )

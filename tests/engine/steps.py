@@ -13,7 +13,7 @@ from engine.kv_cache.storage import KVStorage
 from engine.models.checkpoint import Checkpoint
 from engine.models.lora import AdapterFiles, parse_adapter
 from engine.models.registry import build_model
-from engine.plan import Chunk, SampleRequest
+from engine.plan import Chunk, ChunkState, SampleRequest, StateWrite
 from engine.sampling.params import SamplingParams
 from engine.sampling.reference import sample
 from engine.worker import Worker
@@ -47,7 +47,8 @@ def make_worker(
     shape = model.kv.shape(
         Shard(), block_size=block_size, dtype=dtype, kv_cache_dtype=kv_cache_dtype
     )
-    storage = KVStorage(shape, (tokens // block_size + 16) * len(shape.groups), device)
+    blocks = (tokens // block_size + 16) * len(shape.groups) + 16 * shape.groups.state_blocks
+    storage = KVStorage(shape, blocks, device)
     storage.tensor.fill_(255 if shape.quantized else torch.nan)
     runner = kernels.runner(
         Unfused(model.model) if unfused else model.model, storage, max_rows=tokens, max_sampled=16
@@ -100,6 +101,8 @@ def run_shuffled(worker, prompts, seed, sizes=(1, 1, 2, 5, 17, 40, 200), singles
     free = source.sample(range(worker.storage.blocks), worker.storage.blocks)
     counts = (-(-len(it) // block_size) * len(worker.storage.shape.groups) for it in prompts)
     tables = [array("i", [free.pop() for _ in range(count)]) for count in counts]
+    state_blocks = range(worker.storage.shape.groups.state_blocks)
+    states = [[array("i", [free.pop() for _ in state_blocks]) for _ in "ab"] for _ in prompts]
     done, logits = [0] * len(prompts), {}
     while live := [i for i, prompt in enumerate(prompts) if done[i] < len(prompt)]:
         chunks = []
@@ -110,11 +113,26 @@ def run_shuffled(worker, prompts, seed, sizes=(1, 1, 2, 5, 17, 40, 200), singles
                 Chunk(i, prompts[i][done[i] : done[i] + size], done[i], tables[i], sample_requests)
             )
             chunks[-1].adapter = adapters[i % len(adapters)] if adapters else ""
+            if state_blocks:
+                chunks[-1].state = shuffled_state(chunks[-1], states[i], source)
             done[i] += size
         sampled = [chunk.job_id for chunk in chunks if chunk.sample_requests]
         for i, row in zip(sampled, worker.logits(chunks), strict=True):
             logits[i, done[i] - 1] = row.cpu().clone()
     return logits
+
+
+def shuffled_state(chunk, pair, source):
+    """Updates the first state in place, or moves to the other, or goes by way of a snapshot."""
+    first, end = pair[0], chunk.start + len(chunk.tokens)
+    if source.random() < 0.3:
+        pair.reverse()
+    elif source.random() < 0.5:
+        snapshot = StateWrite(source.randint(chunk.start + 1, end), pair[1])
+        if snapshot.position == end:
+            pair.reverse()
+        return ChunkState(first, [snapshot, StateWrite(end, first)])
+    return ChunkState(first, [StateWrite(end, pair[0])])
 
 
 def worst_error(logits, expected):

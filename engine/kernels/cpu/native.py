@@ -31,7 +31,8 @@ MAX_BLOCK, BLOCK_BYTES = 32, 44  # of a block_t, in csrc/activations.h
 Kind = enum.IntEnum(
     "Kind",
     "EMBED NORM NORM_HEADS LINEAR LINEAR_ADD GATED ROPE WRITE_KV ATTENTION SELECT "
-    "LORA_SHRINK ROUTE SORT GATHER COMBINE PREPARE MULTIPLY ADD_NORM SPLIT_HEADS JOIN_HEADS",
+    "LORA_SHRINK ROUTE SORT GATHER COMBINE PREPARE MULTIPLY ADD_NORM SPLIT_HEADS JOIN_HEADS "
+    "CAUSAL_CONV DELTA_RULE SIGMOID_GATE SILU_GATE",
     start=0,
 )
 
@@ -51,7 +52,7 @@ class Op(ctypes.Structure):
         *((name, c_float) for name in ("eps", "factor", "slope", "cubic", "limit", "shift")),
         *((name, c_void_p) for name in ("input", "output", "weight", "bias", "rotary")),
         *((name, c_void_p) for name in ("adapters", "slots", "shrunk", "routes", "starts")),
-        ("prepared", c_void_p),
+        *((name, c_void_p) for name in ("prepared", "gates")),
     )
 
     @classmethod
@@ -66,6 +67,8 @@ class Step(ctypes.Structure):
     _fields_ = (
         *((name, c_int32) for name in ("dtype", "kv_dtype", "heads", "kv_heads", "head_dim")),
         *((name, c_int32) for name in ("latent", "block_size", "rows", "sequences", "sampled")),
+        *((name, c_int32) for name in ("key_heads", "value_heads", "key_dim", "value_dim")),
+        *((name, c_int32) for name in ("conv_width", "page_floats", "pages")),
         *((name, c_void_p) for name in ARRAYS),
     )
 

@@ -33,6 +33,8 @@ class CpuKernels:
     def matrix(self, weight: AnyWeight, bias: Tensor | None = None) -> Matrix:
         return self._packer.pack(weight, bias)
 
+    exact_matrix = matrix
+
     def gated_matrix(self, weight: AnyWeight, bias: Tensor | None = None) -> Matrix:
         return self._packer.pack(weight, bias, gated=True)
 
@@ -159,7 +161,10 @@ class EagerOps(ReferenceOps):
 
 
 def describe_step(heads: int, storage: KVStorage, batch: Batch) -> Step:
-    shape = storage.shape
+    shape, state_fields = storage.shape, {}
+    if state := shape.state:
+        size, pages = state.page_floats(shape.head_bytes), state.pages(shape.head_bytes)
+        state_fields = vars(state) | {"page_floats": size, "pages": pages}
     return Step(
         dtype=DTYPE_CODES[shape.dtype],
         kv_dtype=DTYPE_CODES[shape.quantized or shape.dtype],
@@ -171,5 +176,6 @@ def describe_step(heads: int, storage: KVStorage, batch: Batch) -> Step:
         rows=len(batch.tokens),
         sequences=batch.sequences,
         sampled=len(batch.sampled_rows),
+        **state_fields,
         **{name: getattr(batch, name).buffer_info()[0] for name in ARRAYS},
     )

@@ -167,6 +167,29 @@ class Tape:
             Kind.ATTENTION, qkv, out, **attention_fields(self._storage, layer, spec)
         )
 
+    def causal_conv(self, x: Rows, layer: int, weights: Tensor) -> Rows:
+        group, layer, _ = self._storage.shape.groups.place(layer)
+        out = self._buffers.rows(Kind.CAUSAL_CONV, x.width, sampled_only=False)
+        pool = {"weight": self._storage.tensor[layer], "group": group}
+        return self._record(Kind.CAUSAL_CONV, x, out, **pool, bias=weights)
+
+    def delta_rule(self, qkv: Rows, gates: Rows, layer: int, rates: Tensor) -> Rows:
+        shape = self._storage.shape
+        assert shape.state
+        group, layer, is_last = shape.groups.place(layer)
+        width = rates.shape[1] * shape.state.value_dim
+        out = self._buffers.rows(Kind.DELTA_RULE, width, sampled_only=False)
+        pool = {"weight": self._storage.tensor[layer], "group": group}
+        self._record(Kind.DELTA_RULE, qkv, out, **pool, gates=gates.buffer, bias=rates)
+        if is_last:
+            self._pause("kv_written", layer)
+        return out
+
+    def gate(self, x: Rows, gates: Rows, columns: range | None = None, silu: bool = False) -> Rows:
+        kind, columns = Kind.SILU_GATE if silu else Kind.SIGMOID_GATE, columns or range(x.width)
+        out = self._buffers.rows(kind, len(columns), x.sampled_only)
+        return self._record(kind, x, out, gates=gates.buffer, size=gates.width, first=columns.start)
+
     def select(self, x: Rows) -> Rows:
         out = self._buffers.rows((Kind.SELECT, id(x)), x.width, sampled_only=True)
         return self._record(Kind.SELECT, x, out)

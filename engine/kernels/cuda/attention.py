@@ -9,6 +9,7 @@ import torch
 import triton
 from torch import Tensor
 
+from engine.kernels.cuda.shared_memory import MIN_TILE
 from engine.kernels.cuda.tiling import Counts, Tiling
 from engine.kernels.cuda.triton import attention as triton_attention
 from engine.kernels.cuda.triton import latent as triton_latent
@@ -58,7 +59,7 @@ class LayerAttention:
                 HEADS=heads,
                 KV_HEADS=width,
                 HEAD_DIM=shape.value_dim,
-                DIM_TILE=max(16, triton.next_power_of_2(shape.value_dim)),
+                DIM_TILE=max(MIN_TILE, triton.next_power_of_2(shape.value_dim)),
                 **split_k,
             )
         if self.counts.tiles:

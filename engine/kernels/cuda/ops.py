@@ -14,12 +14,14 @@ from engine.kernels.cuda import quantized_gemm
 from engine.kernels.cuda.attention import LayerAttention, cache_arguments
 from engine.kernels.cuda.grouped_gemm import Grouping, LoRAStacks
 from engine.kernels.cuda.matrices import GpuMatrix, PlainMatrix, QuantizedMatrix
+from engine.kernels.cuda.recurrent import LayerRecurrence
+from engine.kernels.cuda.routing import Routes
 from engine.kernels.cuda.tiling import SKINNY_ROWS, Counts, Tiling
 from engine.kernels.cuda.triton import elementwise as triton_elementwise
 from engine.kernels.cuda.triton import latent as triton_latent
 from engine.kernels.cuda.triton import matmul as triton_matmul
 from engine.kernels.interface import SILU, Activation, AttentionSpec, Experts, OnKVWritten
-from engine.kernels.reference import Stack, linear_heads, route
+from engine.kernels.reference import Stack, linear_heads
 from engine.kv_cache.storage import KVStorage
 
 GATE_COLUMNS = 1024
@@ -161,16 +163,18 @@ class GpuOps:
 
     def add_experts(self, total: Tensor, x: Tensor, experts: Experts) -> None:
         self._flush_rope()
-        weights, chosen = route(self.linear, x, experts)
-        by_expert = Grouping(chosen, len(experts.down.weights), self.tiling.dot_type)
+        router = experts.router
+        if isinstance(router, PlainMatrix) and router.weight.dtype != x.dtype:
+            routes = Routes(functional.linear(x.float(), router.weight), experts)
+        else:
+            routes = Routes(self.linear(x, router), experts)
+        by_expert = Grouping(routes.chosen, len(experts.down.weights), self.tiling.dot_type)
         gate_up, is_plain = experts.gate_up, experts.activation == SILU
         if isinstance(gate_up.weights, QuantizedMatrix) and is_plain and gate_up.biases is None:
             hidden = self._quantized_gemm(x, gate_up.weights, gated=True, by_expert=by_expert)
         else:
             hidden = _act_and_mul(self._by_expert(x, gate_up, by_expert), experts.activation)
-        out = self._by_expert(hidden, experts.down, by_expert).unflatten(0, weights.shape)
-        # The rows of another rank's experts were not written.
-        total.add_(torch.where(chosen.unsqueeze(2) >= 0, out * weights.unsqueeze(2), 0).sum(1))
+        routes.add_to(total, self._by_expert(hidden, experts.down, by_expert))
 
     def rope(self, qkv: Tensor, table: Tensor) -> None:
         self._flush_rope()
@@ -217,6 +221,35 @@ class GpuOps:
             counts=self.counts,
         )(qkv)
 
+    def causal_conv(self, x: Tensor, layer: int, weights: Tensor) -> Tensor:
+        return self._recurrence(layer).causal_conv(x, weights)
+
+    def delta_rule(self, qkv: Tensor, gates: Tensor, layer: int, rates: Tensor) -> Tensor:
+        out = self._recurrence(layer).delta_rule(qkv, gates, rates)
+        _, layer, is_last = self.storage.shape.groups.place(layer)
+        if self.on_kv_written and is_last:
+            self.on_kv_written(layer)
+        return out
+
+    def gate(
+        self, x: Tensor, gates: Tensor, columns: range | None = None, silu: bool = False
+    ) -> Tensor:
+        self._flush_rope()
+        columns = columns or range(x.shape[1])
+        out = x.new_empty(len(x), len(columns))
+        triton_elementwise.gate[(len(x), triton.cdiv(len(columns), GATE_COLUMNS))](
+            x,
+            gates,
+            out,
+            X_WIDTH=x.shape[1],
+            FIRST=columns.start,
+            GATES=gates.shape[1],
+            WIDTH=len(columns),
+            BLOCK=GATE_COLUMNS,
+            SILU=silu,
+        )
+        return out
+
     def select(self, x: Tensor) -> Tensor:
         self._flush_rope()
         self._selected, self._by_adapter = True, None
@@ -250,6 +283,10 @@ class GpuOps:
             WRITE_KV=layer is not None,
             num_warps=1,
         )
+
+    def _recurrence(self, layer: int) -> LayerRecurrence:
+        self._flush_rope()
+        return LayerRecurrence(self.storage, layer=layer, arrays=self.arrays, counts=self.counts)
 
     def _of_group(self, name: str, group: int) -> Tensor:
         return self.arrays[name].view(len(self.storage.shape.groups), -1)[group]

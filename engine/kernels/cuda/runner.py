@@ -24,6 +24,7 @@ from engine.kernels.interface import (
     Runner,
 )
 from engine.kernels.reference import ReferenceKernels
+from engine.kv_cache.states import MAX_WRITES_PER_CHUNK
 from engine.kv_cache.storage import KVStorage
 from engine.plan import SampledTokens, SampleRequest
 from engine.quantization.weight import Weight
@@ -86,12 +87,18 @@ class CudaGraphs:
 class Staging:
     """The batch's arrays at fixed addresses on the device, filled through one pinned buffer."""
 
-    def __init__(self, storage: KVStorage, max_rows: int, max_table_entries: int) -> None:
+    def __init__(
+        self, storage: KVStorage, *, max_rows: int, max_sequences: int, max_tokens: int
+    ) -> None:
         section = (max_rows + 4) // 4 * 4  # keeps every array aligned to 16 bytes
         sizes = {name: section for name in (*ARRAYS, "adapters") if name != "tables"}
         groups = len(storage.shape.groups)
         sizes |= dict.fromkeys(BY_GROUP, groups * section)
-        sizes |= {"counts": 4, "tiles": 2 * section, "tables": groups * max_table_entries}
+        state_blocks = storage.shape.groups.state_blocks
+        states = max_sequences * (1 + MAX_WRITES_PER_CHUNK) if state_blocks else 0
+        tables = groups * max_sequences * -(-max_tokens // storage.shape.block_size)
+        sizes |= {"state_starts": section if states else 4, "states": 4 * -(-states // 2)}
+        sizes |= {"counts": 4, "tiles": 2 * section, "tables": tables + states * state_blocks}
         self._storage, self._section = storage, section
         self._host = torch.zeros(sum(sizes.values()), dtype=torch.int32, pin_memory=storage.on_gpu)
         self._device = torch.zeros_like(self._host, device=storage.tensor.device)
@@ -105,7 +112,8 @@ class Staging:
         # scheduling, the last step may not have started yet.
         while not self._copied():
             time.sleep(1e-4)
-        host, more = self._host.numpy(), {"counts": [decoding, len(tiles) // 2], "tiles": tiles}
+        host = self._host.numpy()
+        more = {"counts": [decoding, len(tiles) // 2, batch.sequences], "tiles": tiles}
         for name, start in self._starts.items():
             values = more[name] if name in more else getattr(batch, name)
             parts = len(self._storage.shape.groups) if name in BY_GROUP else 1
@@ -146,8 +154,9 @@ class GpuRunner:
             for rows in _sizes(MIXED_ROWS, max_rows)
         ]
         max_rows = max(max_rows, max_decoding, self._mixed_shapes[-1].rows)
-        table_entries = max_sampled * -(-model.context_length // storage.shape.block_size)
-        self._staging = Staging(storage, max_rows, table_entries)
+        self._staging = Staging(
+            storage, max_rows=max_rows, max_sequences=max_sampled, max_tokens=model.context_length
+        )
         self._adapters = LoRAStacks(storage.tensor.device, storage.shape.dtype)
         self._graphs: dict[tuple[Counts, bool], Callable[[], None]] = {}  # by shape and use of LoRA
         self.states = self._graph_logits = torch.empty(0)
@@ -180,7 +189,7 @@ class GpuRunner:
             floats: Tensor = logits.float()
             return floats
         self._staging.fill(batch, decoding, tiles, padded_rows=shape.rows)
-        self._graph(shape, adapted, self._capture)()
+        self._run_padded(shape, adapted, self._capture)
         if on_kv_written:  # A graph cannot call back, so every layer is reported after it.
             for layer in range(self._storage.shape.layers):
                 on_kv_written(layer)
@@ -194,7 +203,7 @@ class GpuRunner:
             self._staging.fill(
                 Batch([], block_size=1), decoding=0, tiles=[], padded_rows=shape.rows
             )
-            self._graph(shape, adapted=False, capture=self._capture)
+            self._run_padded(shape, adapted=False, capture=self._capture)
 
     def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> SampledTokens:
         return cuda_sampler.sample(logits, requests, self._staging.arrays["sampled_tokens"])
@@ -215,21 +224,23 @@ class GpuRunner:
             **more,
         )
 
-    def _graph(self, counts: Counts, adapted: bool, capture: Capture) -> Callable[[], None]:
-        if (counts, adapted) not in self._graphs:
-            # An eager run compiles the kernels before the capture. Running the step twice is
-            # harmless, because it writes the same KV.
+    def _run_padded(self, counts: Counts, adapted: bool, capture: Capture) -> None:
+        """The first step of a shape runs eagerly, which compiles its kernels, and is then captured.
+
+        No step runs twice, since that would advance a recurrent state twice.
+        """
+        if replay := self._graphs.get((counts, adapted)):
+            return replay()
+
+        def launch() -> None:
             _, logits = self._model.forward(self._ops(counts, adapted))
             if not len(self._graph_logits):
                 shape = (self._decode_shapes[-1].rows, logits.shape[1])
                 self._graph_logits = logits.new_empty(shape, dtype=torch.float32)
+            self._graph_logits[: counts.sampled].copy_(logits)
 
-            def launch() -> None:
-                _, logits = self._model.forward(self._ops(counts, adapted))
-                self._graph_logits[: counts.sampled].copy_(logits)
-
-            self._graphs[counts, adapted] = capture(launch)
-        return self._graphs[counts, adapted]
+        launch()
+        self._graphs[counts, adapted] = capture(launch)
 
 
 def _sizes(sizes: Sequence[int], max_rows: int) -> Sequence[int]:

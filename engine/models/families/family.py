@@ -54,8 +54,10 @@ class Family:
     )
     # From transformers' config and what it would mean for Llama, makes the model's own.
     configure: Callable[[Any, "ModelConfig"], "ModelConfig"] = lambda hf_config, config: config
-    # Given the MoE module's name.
-    stacked_experts: Callable[[Checkpoint, str, "ModelConfig"], StackedExperts] | None = None
+    # Given the MoE module's name. None if each expert has tensors of its own.
+    stacked_experts: Callable[[Checkpoint, str, "ModelConfig"], StackedExperts | None] = (
+        lambda checkpoint, block, config: None
+    )
 
     def traits(self) -> dict[str, Any]:
         """Those that the fingerprint hashes. The others take effect through a `ModelConfig`."""

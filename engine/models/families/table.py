@@ -10,6 +10,7 @@ from engine.models.families import (
     mistral,
     phi3,
     qwen,
+    qwen_hybrid,
 )
 from engine.models.families.family import Family
 
@@ -27,12 +28,19 @@ FAMILIES = {
     "phi3": phi3.PHI3,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,
+    "qwen3_5_moe_text": qwen_hybrid.MOE,
+    "qwen3_5_text": qwen_hybrid.DENSE,
     "qwen3_moe": qwen.QWEN3_MOE,
+    "qwen3_next": qwen_hybrid.MOE,
 }
 SAME_AS = {"kimi_k2": "deepseek_v3"}  # types that transformers knows only by another name
 # Multimodal models, and where their checkpoints may keep the language model's weights.
 TEXT_PREFIXES = {
     "gemma3": ("language_model.model", "model.language_model"),
     "idefics3": ("model.text_model",),
+    **dict.fromkeys(
+        ("qwen3_5", "qwen3_5_moe", "qwen3_5_text", "qwen3_5_moe_text"),
+        ("model.language_model", "model"),
+    ),
 }
 WITH_IMAGES = ("idefics3",)  # The others are served as text models.

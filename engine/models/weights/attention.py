@@ -22,15 +22,22 @@ def load_attention(
     }
     if config.fused_projections:
         qkv = {f"{prefix}.qkv_proj": PickedRows.joined(queries, keys, keys)}
-    sinks = None
+    sinks, gate = None, None
+    biased = config.attention_bias or config.family.qkv_bias
+    if config.attention_gate:  # Each head's gates follow its query.
+        name, size = f"{prefix}.q_proj", 2 * queries.size
+        rows = torch.arange(size).view(config.heads, 2, -1).transpose(0, 1).flatten(1)
+        qkv[name], gate_rows = (PickedRows(size, it[queries.held]) for it in rows)
+        gate = matrix(loader.hidden, {name: gate_rows}, biased=biased)
     if config.sinks:
         whole = loader.checkpoint.tensor(f"{prefix}.sinks", config.heads)
         sinks = loader.kernels.scale(whole[loader.heads.start : loader.heads.stop])
     return Attention(
-        qkv=matrix(loader.hidden, qkv, biased=config.attention_bias or config.family.qkv_bias),
+        qkv=matrix(loader.hidden, qkv, biased=biased),
         qk_norms=_qk_norms(loader, prefix, {"q": queries, "k": keys}),
         rotary=rotary,
         spec=AttentionSpec(window, scale=config.attention_scale, sinks=sinks),
+        gate=gate,
         output=matrix(queries, {f"{prefix}.o_proj": loader.hidden}, biased=config.attention_bias),
     )
 

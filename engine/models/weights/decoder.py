@@ -6,8 +6,10 @@ from torch.nn import functional
 from common.observability.logs import progress
 from engine.distributed.sharding import Shard
 from engine.kernels.interface import AnyWeight, Matrix, RotaryTable
-from engine.models.layers import Layer, Norm
+from engine.kv_cache.groups import RECURRENT
+from engine.models.layers import Attention, DeltaNet, LatentAttention, Layer, Norm
 from engine.models.weights.attention import load_attention, load_latent_attention
+from engine.models.weights.delta_net import load_delta_net
 from engine.models.weights.loader import WeightLoader
 from engine.models.weights.mlp import load_mlp, load_moe
 from engine.quantization.weight import Weight
@@ -56,8 +58,12 @@ def _load_layer(
     loader: WeightLoader, index: int, *, window: int, rotary: RotaryTable, expert_parallel: bool
 ) -> Layer:
     config, prefix = loader.config, f"{loader.config.prefix}.layers.{index}"
-    load = load_latent_attention if config.mla else load_attention
-    attention = load(loader, f"{prefix}.self_attn", window=window, rotary=rotary)
+    attention: Attention | LatentAttention | DeltaNet
+    if window == RECURRENT:
+        attention = load_delta_net(loader, f"{prefix}.linear_attn")
+    else:
+        load = load_latent_attention if config.mla else load_attention
+        attention = load(loader, f"{prefix}.self_attn", window=window, rotary=rotary)
     is_sparse = config.mixture and index in config.mixture.layers
     second_norm, is_sandwich = loader.norm(f"{prefix}.post_attention_layernorm"), config.post_norms
     return Layer(

@@ -27,15 +27,16 @@ def load_moe(loader: WeightLoader, layer: str, *, expert_parallel: bool) -> MoE:
     held = loader.shard.part(moe.experts) if expert_parallel else range(moe.experts)
     inner = Span.whole(size) if expert_parallel else Span.of(size, loader.shard.part(size))
     # --quantization leaves the router alone: it is small, and an error changes a token's route.
-    if config.family.stacked_experts:
-        stacked = config.family.stacked_experts(loader.checkpoint, block, config)
+    if stacked := config.family.stacked_experts(loader.checkpoint, block, config):
         router, gate_up, down = _from_stacked(loader, stacked, block, held=held, inner=inner)
     else:
         hidden, stack = loader.hidden, loader.projections.stack
         weight = loader.matrices.read(f"{block}.gate", rows=moe.experts, inputs=hidden.size)
         experts = [f"{block}.experts.{number}" for number in held]
         gate_ups = [{f"{it}.{names.gate}": inner, f"{it}.{names.up}": inner} for it in experts]
-        router, gate_up = loader.kernels.matrix(weight), stack(hidden, gate_ups, gated=True)
+        # In 16 bits, the sigmoids of hundreds of experts would often tie.
+        router = (loader.kernels.exact_matrix if moe.choice_bias else loader.kernels.matrix)(weight)
+        gate_up = stack(hidden, gate_ups, gated=True)
         down = stack(inner, [{f"{it}.{names.down}": hidden} for it in experts], gated=False)
     bias = None
     if moe.choice_bias:
@@ -58,10 +59,12 @@ def load_moe(loader: WeightLoader, layer: str, *, expert_parallel: bool) -> MoE:
         activation=config.activation,
         first=held.start,
     )
-    shared = (
-        load_mlp(loader, f"{block}.shared_experts", moe.shared_size) if moe.shared_size else None
-    )
-    return MoE(routed, shared)
+    name, shared_gate = f"{block}.shared_experts", None
+    if moe.shared_gate:
+        name, outputs = f"{block}.shared_expert", {f"{block}.shared_expert_gate": Span.whole(1)}
+        shared_gate = loader.projections.matrix(loader.hidden, outputs, biased=False)
+    shared = load_mlp(loader, name, moe.shared_size) if moe.shared_size else None
+    return MoE(routed, shared, shared_gate)
 
 
 def _from_stacked(

@@ -126,7 +126,10 @@ def test_every_instruction_set_passes_under_address_sanitizer(
             ragged,
             experts,
             adapter,
-            *(save_family(tmp_path / it, it) for it in ("gemma3_text", "gpt_oss", "deepseek_v3")),
+            *(
+                save_family(tmp_path / it, it)
+                for it in ("gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_5_text", "qwen3_next")
+            ),
         ],
         env=os.environ | {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"},
         capture_output=True,

@@ -49,8 +49,10 @@ def test_interpreted_kernels_run_windows_norms_experts_adapters_and_other_models
 
 
 @pytest.mark.triton
-@pytest.mark.parametrize("kind", ["gemma3_text", "gpt_oss", "deepseek_v3"])
-def test_interpreted_kernels_run_cache_groups_sinks_latents_and_other_routers(tmp_path, kind):
+@pytest.mark.parametrize("kind", ["gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_next"])
+def test_interpreted_kernels_run_cache_groups_sinks_latents_states_and_other_routers(
+    tmp_path, kind
+):
     folder, _ = save_adapted(tmp_path, kind)
     check("interpret", folder, "float32", 16, interpret=True)
 
@@ -108,6 +110,7 @@ def test_rope_is_fused_only_with_a_kv_write_of_the_same_rows_right_after_it(monk
         ("add_linear", qkv, qkv, matrix),
         ("gated", qkv, matrix),
         ("add_lora", qkv, qkv, matrix),
+        ("gate", qkv, qkv),
         ("select", qkv),
         ("call", len, qkv),
     ]:

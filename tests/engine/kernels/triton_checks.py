@@ -23,17 +23,20 @@ from engine.kernels.cuda import runner as cuda_runner
 from engine.kernels.cuda import sampler as cuda_sampler
 from engine.kernels.cuda.grouped_gemm import Grouping
 from engine.kernels.cuda.matrices import PlainMatrix
+from engine.kernels.cuda.routing import Routes
 from engine.kernels.cuda.runner import GpuKernels
 from engine.kernels.cuda.shared_memory import Card, attention_bytes
 from engine.kernels.cuda.tiling import Counts, Tiling
 from engine.kernels.interface import Activation, AttentionSpec, Experts, RouterSpec
 from engine.kernels.reference import ReferenceKernels, ReferenceOps
+from engine.kv_cache.state_shape import StateShape
 from engine.kv_cache.storage import KVShape, KVStorage
 from engine.messages import InputEmbeddings
-from engine.plan import Chunk, ChunkReadout, SampleRequest
+from engine.plan import Chunk, ChunkReadout, ChunkState, SampleRequest
 from engine.quantization.rounding import quantize
 from engine.quantization.weight import Format
 from engine.sampling.params import LogprobsParams, SamplingParams
+from engine.step_timing.calibration import dummy_step
 from tests.engine.steps import (
     GREEDY,
     compare_with_reference_sampler,
@@ -63,8 +66,12 @@ def compare_with_reference(folder, dtype, block_size, device, capture, adapters=
         )
         rows, groups = list(logits.values()), len(worker.storage.shape.groups)
         tables = [array("i", range(i * groups, (i + 1) * groups)) for i in range(3)]
+        with_states = dummy_step(worker, sequences=3, tokens=1, start=0)
         for position, count in enumerate([3, 3, 2, 1]):
             step = [Chunk(i, [9 + i], position, tables[i], [GREEDY]) for i in range(count)]
+            for chunk, other in zip(step, with_states, strict=False):
+                if state := other.state:
+                    chunk.state = ChunkState(state.source, [(position + 1, state.source)])
             rows += worker.logits(step).cpu().clone()
         results.append(torch.stack(rows))
     error = relative_error(*results, folder, dtype)
@@ -286,6 +293,16 @@ def family_launches(dtype):
     gpt_oss.gated(torch.zeros(99, 8, dtype=dtype), matrix, Activation(1.702, limit=7.0, shift=1.0))
     gpt_oss.add_norm(torch.zeros(2, 5376), rows(5376), torch.zeros(5376), 1e-6)  # Gemma's
     gpt_oss.norm_heads(rows(8192), torch.zeros(1, 6144), 1e-6)  # MiniMax's
+    state = StateShape(key_heads=8, value_heads=16, key_dim=128, value_dim=128, conv_width=4)
+    qwen = ops_for(16, kv_heads=2, head_dim=256, state=state)
+    qwen.causal_conv(rows(8192), layer=0, weights=torch.zeros(4, 8192))
+    qwen.delta_rule(rows(8192), rows(64), layer=0, rates=torch.zeros(2, 32))
+    qwen.gate(rows(4096), rows(2048), range(2048, 4096), silu=True)
+    grouped = {"top_k": 8, "bias": torch.zeros(256), "groups": 8, "top_groups": 4}
+    for count, routing in ((256, grouped), (512, {"top_k": 10})):
+        stack, spec = SimpleNamespace(weights=range(count)), RouterSpec(normalized=True, **routing)
+        routes = Routes(rows(count), Experts(router=None, routing=spec, gate_up=stack, down=stack))
+        routes.add_to(torch.zeros(2, 7168), rows(7168))
     return seen
 
 
@@ -316,7 +333,7 @@ def compile_launch(capability, kernel, args, named):
 def compile_for(capability, dtype, families=""):
     card = use_card(capability)
     seen = (family_launches if families else launches)(getattr(torch, dtype))
-    assert len(seen) == (12 if families else 19)
+    assert len(seen) == 19
     for kernel, args, named in seen:
         compiled = compile_launch(capability, kernel, args, named)
         usage = resources(compiled.asm["cubin"])

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from engine.batch import Batch
 from engine.config import SchedulerConfig
-from engine.kv_cache.groups import CacheGroups, working_blocks
+from engine.kv_cache.groups import RECURRENT, CacheGroups, working_blocks
+from engine.kv_cache.states import MAX_WRITES_PER_CHUNK
 from engine.messages import (
     Destination,
     JobInput,
@@ -33,8 +34,8 @@ def next_token(tokens, choice):
 
 
 class Node:
-    def __init__(self, windows, blocks, token_budget=16):
-        self.groups = CacheGroups(windows)
+    def __init__(self, windows, blocks, token_budget=16, state_blocks=0):
+        self.groups = CacheGroups(windows, state_blocks=state_blocks)
         self.config = SchedulerConfig(
             num_blocks=blocks,
             block_size=SIZE,
@@ -51,9 +52,15 @@ class Node:
         batch = Batch(chunks, SIZE, groups=self.groups)
         assert min(batch.slots, default=0) >= 0
         self.copy(self, [(source, target, 1) for source, target in batch.copies])
+        written = [
+            it for chunk in chunks if chunk.state for _, state in chunk.state.writes for it in state
+        ]
+        assert len(set(written)) == len(written)
         for number, chunk in enumerate(chunks):
             sequence = self.scheduler.admitted[chunk.job_id].sequences[chunk.choice]
             end = chunk.start + len(chunk.tokens)
+            if chunk.state:
+                self.update_state(chunk, sequence.tokens, written)
             for group, window in enumerate(self.groups.windows):
                 for position in range(chunk.start, end):
                     row = group * len(batch.tokens) + batch.row_starts[number] + position
@@ -71,6 +78,17 @@ class Node:
                 self.runs.setdefault(chunk.job_id, []).extend(chunk.push_chunk.runs)
         self.scheduler.complete(chunks, sampled)
         return self.scheduler.take_events()
+
+    def update_state(self, chunk, tokens, written):
+        source, writes = chunk.state.source, chunk.state.writes
+        assert len(writes) <= MAX_WRITES_PER_CHUNK
+        assert source == writes[-1].blocks or not set(source) & set(written)
+        for page, block in enumerate(source if chunk.start else ()):
+            assert self.slots[block * SIZE] == ("state", page, *tokens[: chunk.start])
+        for position, blocks in writes:
+            for page, block in enumerate(blocks):
+                state = ("state", page, *tokens[:position])
+                self.slots |= dict.fromkeys(range(block * SIZE, (block + 1) * SIZE), state)
 
     def copy(self, to, runs):
         for source, target, count in runs:
@@ -116,12 +134,21 @@ def test_real_models_get_few_groups(windows, groups, depth):
     assert (found.windows, found.depth(len(windows))) == (groups, depth)
 
 
-@pytest.mark.parametrize("seed", range(30))
+def test_recurrent_layers_are_dealt_to_groups_as_deep_as_the_attention_layers():
+    groups = CacheGroups.of([RECURRENT, RECURRENT, RECURRENT, 0] * 12, state_pages=67)  # Qwen3-Next
+    assert (groups.windows, groups.depth(48), groups.state_blocks) == ((0,), 12, 3 * 67)
+    assert groups.places[4:8] == ((0, 1, False), (1, 1, False), (2, 1, False), (0, 1, True))
+
+
+@pytest.mark.parametrize("seed", range(60))
 def test_random_requests_split_resumed_and_preempted_read_the_right_kv_and_leak_nothing(seed):
     chance = random.Random(seed)
     windows = chance.choice([(1,), (6,), (0, 5), (0, 8, 8), (3, 13)])
-    prefill = Node(windows, len(windows) * chance.randint(40, 60), chance.randint(8, 20))
-    decode = Node(windows, len(windows) * chance.randint(40, 50))
+    state = chance.choice([1, 7]) if seed >= 30 else 0
+    windows = (0,) if seed >= 40 else windows
+    blocks = len(windows) * 40 + 6 * state
+    prefill = Node(windows, blocks + chance.randint(0, 40), chance.randint(8, 20), state)
+    decode = Node(windows, blocks + chance.randint(0, 20), state_blocks=state)
     stem, limit = [chance.randrange(3) for _ in range(70)], SamplingParams(24)
     arrivals = [
         ([*stem[: chance.randint(0, 70)], chance.randrange(3)], chance.choice([1, 1, 2, 3]))

@@ -74,7 +74,12 @@ async def split_logits(prefill, decode, link, receiver, prompt):
 
 @pytest.mark.parametrize(
     ("kind", "transport"),
-    [pytest.param("llama", "ucx", marks=needs_ucx), ("llama", "grpc"), ("gemma3_text", "grpc")],
+    [
+        pytest.param("llama", "ucx", marks=needs_ucx),
+        ("llama", "grpc"),
+        ("gemma3_text", "grpc"),
+        ("qwen3_next", "grpc"),
+    ],
 )
 async def test_split_and_cached_logits_equal_cold_local_ones(tiny, tmp_path, kind, transport):
     folder = tiny if kind == "llama" else save_family(tmp_path, kind)
@@ -84,6 +89,7 @@ async def test_split_and_cached_logits_equal_cold_local_ones(tiny, tmp_path, kin
         pytest.skip(str(cause))
 
     def load(**settings):
+        settings["kv_blocks"] *= 8 if kind == "qwen3_next" else 1  # for snapshots
         model = load_engine(EngineSettings(folder, dtype="bfloat16", device="cpu", **settings))
         model.worker.storage.tensor.fill_(torch.nan)
         return model
@@ -109,7 +115,7 @@ async def test_each_family_gives_transformers_logits_when_split_and_on_a_cached_
 ):
     folder = save_family(tmp_path, kind) if kind in FAMILIES else save_model(tmp_path, kind=kind)
     prefill, decode = (
-        load_engine(EngineSettings(folder, device="cpu", kv_blocks=12)) for _ in "ab"
+        load_engine(EngineSettings(folder, device="cpu", kv_blocks=64)) for _ in "ab"
     )
     (prompt,) = random_prompts(0, [150])
     async with connected(

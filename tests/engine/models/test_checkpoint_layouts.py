@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, Mxfp4Config
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, Mxfp4Config
 
 from common.errors import StartupError
 from engine.kernels.reference import ReferenceKernels
+from engine.models.checkpoint import Checkpoint
 from engine.models.llama import Llama
 from tests.engine.kernels import cpu_checks
 from tests.engine.models.test_families import CPU, error_beside_transformers, load
@@ -58,6 +59,27 @@ def test_a_multimodal_gemma_is_served_as_its_language_model(tmp_path, as_publish
     worker = reference_worker(folder, adapters=pair)
     assert isinstance(worker._runner._model, Llama)
     assert error_beside_transformers(worker, folder, pair) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("kind", "per_expert"), [("qwen3_5", True), ("qwen3_5_moe", True), ("qwen3_5_moe", False)]
+)
+def test_a_multimodal_qwen_is_served_as_its_language_model(tmp_path, kind, per_expert):
+    text = {name: it for name, it in FAMILIES[f"{kind}_text"].items() if name != "spread"}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
+    config = AutoConfig.for_model(
+        kind,
+        text_config=FEW_HEADS | text,
+        vision_config=vision | {"out_hidden_size": 49, "num_position_embeddings": 4},
+        tie_word_embeddings=kind == "qwen3_5",
+    )
+    model = randomized(AutoModelForImageTextToText.from_config(config), seed=0, spread=0.1)
+    model.save_pretrained(folder := str(tmp_path / "model"), save_original_format=per_expert)
+    byte_tokenizer().save_pretrained(folder)
+    rewrite(folder, lambda tensors: tensors.update({"mtp.fc.weight": torch.ones(3, 3)}))
+    assert [it for it in Checkpoint(Path(folder)) if it.startswith("model.visual.")]
+    pair = [save_lora(tmp_path / "lora", folder, target_modules=["q_proj", "in_proj_z"]), ""]
+    assert error_beside_transformers(reference_worker(folder, adapters=pair), folder, pair) < 1e-4
 
 
 def test_granites_experts_load_under_transformers_own_names_too(tmp_path):

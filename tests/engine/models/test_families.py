@@ -52,7 +52,7 @@ def adapters(ragged, tmp_path_factory):
 
 
 def load(folder, **settings):
-    return load_model(EngineSettings(str(folder), device="cpu", kv_blocks=64, **settings))
+    return load_model(EngineSettings(str(folder), device="cpu", kv_blocks=160, **settings))
 
 
 def error_beside_transformers(worker, folder, adapters=("",)):
@@ -77,11 +77,32 @@ def test_a_family_is_accurate_and_bit_identical_in_16_bits(family, library, kind
     cpu_checks.is_bit_identical(library, family(kind), torch.bfloat16, seed=0)
 
 
-@pytest.mark.parametrize("kind", ["gemma3_text", "gpt_oss", "granitemoe", "phi3", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "kind", ["gemma3_text", "gpt_oss", "granitemoe", "phi3", "deepseek_v3", "qwen3_next"]
+)
 def test_a_family_is_accurate_when_quantised(tmp_path, library, kind):
     """Small weights keep the model from amplifying the rounding of activations."""
     folder = save_family(tmp_path, kind, spread=0.05)
     cpu_checks.matches_reference(library, folder, torch.float32, 16, quantization="int8")
+
+
+def test_a_recurrent_state_stays_float32_in_a_pool_of_8_bits(family, library):
+    folder = family("qwen3_5_text")
+    cpu_checks.matches_reference(library, folder, torch.float32, 16, kv_cache_dtype="int8")
+    cpu_checks.is_bit_identical(library, folder, torch.float32, seed=0, kv_cache_dtype="int8")
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "words"),
+    [
+        ({"linear_num_key_heads": 1}, {}, "a multiple of linear_num_key_heads, and that of"),
+        ({"full_attention_interval": 9}, {}, "layer_types must be full_attention"),
+        ({}, {"block_size": 1}, "raise --block-size"),
+    ],
+)
+def test_a_hybrid_that_the_pool_cannot_hold_is_refused(tmp_path, changes, settings, words):
+    with pytest.raises(StartupError, match=words):
+        load(save_family(tmp_path, "qwen3_5_text", **changes), **settings)
 
 
 @pytest.mark.parametrize(

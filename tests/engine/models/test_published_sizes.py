@@ -29,6 +29,10 @@ PHI_MINI = sizes("phi3", 3072, 32, 24, 8, 131072, rope_scaling=LONGROPE, sliding
 PHI_MINI |= {"partial_rotary_factor": 0.75, "original_max_position_embeddings": 4096}
 DEEPSEEK_ROPE = yarn(40, mscale=1.0, mscale_all_dim=1.0)
 KIMI = {"n_routed_experts": 384, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
+QWEN = sizes("qwen3_5_moe_text", 4096, 60, 32, 2, 262144, linear_num_value_heads=64)
+QWEN |= {
+    "rope_parameters": {"rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11]}
+}
 # The default context, the rotated pairs, and the MB of 16-bit KV that a decoding sequence of that
 # length holds in the layers of full attention.
 MODELS = {
@@ -50,6 +54,8 @@ MODELS = {
     ),
     "GLM-4.5-Air": (sizes("glm4_moe", 4096, 46, 96, 8, 131072, head_dim=128), 131072, 32, 24696),
     "MiniMax-M2": (sizes("minimax_m2", 3072, 62, 48, 8, 196608, rotary_dim=64), 196608, 32, 49929),
+    "Qwen3-Next": (sizes("qwen3_next", 2048, 48, 16, 2, 262144), 262144, 32, 6442),
+    "Qwen3.5-397B": ({"model_type": "qwen3_5_moe", "text_config": QWEN}, 262144, 32, 8053),
 }
 
 

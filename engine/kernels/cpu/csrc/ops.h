@@ -1,6 +1,7 @@
 /* The operations that work a row at a time, and the table of one instruction set's kernels. */
 #include "attention/items.h"
 #include "experts.h"
+#include "recurrent.h"
 #include "sampler.h"
 
 #define ITEM_ROWS 16
@@ -86,6 +87,8 @@ static void run_row(const op_t *op, const step_t *s, size_t row) {
         break;
     case SPLIT_HEADS: split_heads(op, row, rows_of(op, s)); break;
     case JOIN_HEADS: join_heads(op, row, rows_of(op, s)); break;
+    case SIGMOID_GATE:
+    case SILU_GATE: gate_row(op, row); break;
     case ROUTE: route_row(op, row); break;
     case GATHER: gather_row(op, row); break;
     case COMBINE: combine_row(op, row); break;
@@ -104,6 +107,8 @@ static int is_matmul(const op_t *op) {
 
 static int items_for(const op_t *op, const step_t *s, int rows) {
     if (op->kind == ATTENTION) return attention_items(s);
+    if (op->kind == CAUSAL_CONV) return conv_items(s);
+    if (op->kind == DELTA_RULE) return delta_items(s);
     if (op->kind == SORT) return 1;
     if (is_matmul(op)) return op->prepared_bytes ? quantized_items(op, rows) : matmul_items(op, rows);
     return CEIL_DIV(rows, op->kind == LORA_SHRINK ? TILE_ROWS : ITEM_ROWS);
@@ -124,6 +129,8 @@ static int count_items(const op_t *op, const step_t *s) {
 
 static void run_rows(const op_t *op, const step_t *s, int rows, int item, float *scratch) {
     if (op->kind == ATTENTION) attention_item(op, s, item, scratch);
+    else if (op->kind == CAUSAL_CONV) conv_item(op, s, item);
+    else if (op->kind == DELTA_RULE) delta_item(op, s, item);
     else if (op->kind == SORT) sort_routes(op, rows);
     else if (op->kind == LORA_SHRINK) lora_shrink(op, item * TILE_ROWS, MIN(rows, (item + 1) * TILE_ROWS), s->dtype);
     else if (is_matmul(op)) (op->prepared_bytes ? quantized_item : matmul_item)(op, rows, item, s->dtype);

@@ -8,7 +8,8 @@ enum dtype { FLOAT32, BFLOAT16, FLOAT16, INT8, FLOAT8 };
 enum format { WEIGHT_INT8, WEIGHT_INT4, WEIGHT_FP8, WEIGHT_FP4, WEIGHT_ANY_INT8 };
 enum op_kind {
     EMBED, NORM, NORM_HEADS, LINEAR, LINEAR_ADD, GATED, ROPE, WRITE_KV, ATTENTION, SELECT,
-    LORA_SHRINK, ROUTE, SORT, GATHER, COMBINE, PREPARE, MULTIPLY, ADD_NORM, SPLIT_HEADS, JOIN_HEADS
+    LORA_SHRINK, ROUTE, SORT, GATHER, COMBINE, PREPARE, MULTIPLY, ADD_NORM, SPLIT_HEADS, JOIN_HEADS,
+    CAUSAL_CONV, DELTA_RULE, SIGMOID_GATE, SILU_GATE
 };
 
 /* A `Weight`, packed as quantized.h describes. `zeros`, `row_scales` and `order` may be NULL. */
@@ -43,13 +44,14 @@ typedef struct {
     int32_t experts, normalized;
     int32_t prepared_bytes; /* the room for a row in `prepared`; not 0 if the matrix is a quantized_t */
     int32_t group;          /* the KV cache group */
-    int32_t first, size;    /* the first column or expert; the size of a head, or of its rotated part */
+    int32_t first, size;    /* the first column or expert; the size of a head, its rotated part, or a row of gates */
     int32_t groups, top_groups; /* of a router */
     float eps, factor;
     float slope, cubic, limit, shift; /* an `Activation`, or 0 for SiLU */
     float *in, *out;
     void *weight; /* a packed matrix, the experts' addresses, a norm's scale, or a KV cache layer */
-    const void *bias; /* a matrix's, the addresses of the experts', a router's, or attention's sinks */
+    const void *bias; /* a matrix's, the addresses of the experts', a router's, attention's sinks, or a
+                       * recurrent operation's weights */
     const float *rotary; /* for each position: size / 2 cosines, then as many sines */
     const lora_t *adapters; /* by slot */
     const int32_t *slots;   /* each row's LoRA slot, or -1 */
@@ -57,7 +59,18 @@ typedef struct {
     route_t *routes;
     int32_t *starts; /* each expert's first grouped row, and then the number of grouped rows */
     char *prepared;  /* the input rows, as activations.h describes them */
+    const float *gates;
 } op_t;
+
+/* A `StateShape`, and how it is divided into pages. */
+typedef struct {
+    int32_t key_heads, value_heads, key_dim, value_dim, conv_width, page_floats, pages;
+} state_shape_t;
+
+/* The state before `row`, whose blocks begin at `table` in the step's `tables`. */
+typedef struct {
+    int32_t row, table;
+} state_ref_t;
 
 /* The model's shape, and one step's batch as batch.py describes it. */
 typedef struct {
@@ -65,7 +78,9 @@ typedef struct {
     int32_t latent; /* MLA: only keys are cached, and so many of a key's last items are its value */
     int32_t block_size;
     int32_t rows, sequences, sampled;
-    const int32_t *tokens, *positions, *slots, *row_starts, *table_starts, *tables, *sampled_rows;
+    state_shape_t state;
+    const int32_t *tokens, *positions, *slots, *row_starts, *table_starts, *tables, *sampled_rows, *state_starts;
+    const state_ref_t *states;
 } step_t;
 
 /* One token to sample. Its row of logits has no NaN, and its highest logit is `peak`. */

@@ -171,3 +171,25 @@ def rope_and_write_kv(
             low, high = tl.load(value, inside, 0), tl.load(value + HALF, inside, 0)
             values += 2 * BLOCK_SIZE  # past the keys' scales
             _write_codes(values, scale + BLOCK_SIZE * SLOT // 2, low, high, inside, HALF)
+
+
+@triton.jit
+def gate(
+    x,
+    gates,
+    out,
+    X_WIDTH: tl.constexpr,
+    FIRST: tl.constexpr,
+    GATES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SILU: tl.constexpr,
+):
+    """A row has WIDTH gates, or one for all its columns. Grid: rows, blocks of columns."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    values = tl.load(x + row * X_WIDTH + FIRST + columns, inside, 0).to(tl.float32)
+    opening = tl.load(gates + row * GATES + columns * (GATES > 1), inside, 0).to(tl.float32)
+    if SILU:
+        values *= opening
+    tl.store(out + row * WIDTH + columns, values * tl.sigmoid(opening), inside)
