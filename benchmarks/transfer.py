@@ -18,7 +18,7 @@ import torch
 from benchmarks.aging import SplitPair
 from benchmarks.servers import free_port
 from common.addresses import Address
-from engine.distributed.sharding import Shard, head_routes
+from engine.distributed.sharding import Shard
 from engine.kv_cache.layout import BlockRuns, KVLayout
 from engine.kv_cache.links import LinkSet, open_links
 from engine.kv_cache.push import KVPush
@@ -75,13 +75,16 @@ def _prompts(*, requests_before: int, requests_between: int) -> list[Prompt]:
 
 async def _connect(ucx: Ucx, *, ranks: int, port: int) -> list[PrefillRank]:
     """A prefill server's TP ranks. Each has its own pool and link, but they share this process."""
-    routes, connected = head_routes(ranks, 1, SHAPE.kv_heads), []
+    connected = []
     for rank in range(ranks):
         pool = _pool(Shard(rank, ranks))
         links = await open_links(
-            UcxSender(ucx, pool), routes, rank=rank, targets=[Address("127.0.0.1", port)]
+            UcxSender(ucx, pool),
+            shard=Shard(rank, ranks),
+            kv_heads=SHAPE.kv_heads,
+            targets=[Address("127.0.0.1", port)],
         )
-        connected.append(PrefillRank(pool.layout, LinkSet(links)))
+        connected.append(PrefillRank(pool.layout, links))
     return connected
 
 

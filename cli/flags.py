@@ -29,6 +29,18 @@ class FiniteFloat(click.FloatRange):
         return number
 
 
+class CheckedString(click.types.StringParamType):
+    def __init__(self, check: Callable[[str], object]) -> None:
+        self._check = check
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        try:
+            self._check(text := str(super().convert(value, param, ctx)))
+        except ValueError as error:
+            self.fail(f"{error}.", param, ctx)
+        return text
+
+
 def flag(name: str, **details: Any) -> Callable[[Command], Command]:
     """An option that can also be set as KVRELAY_<NAME>, or in the settings file."""
     spelling = _spelling(name)
@@ -73,6 +85,8 @@ def settings_flags(
             if field.name not in without:
                 default = defaults.get(field.name, field.default)
                 details = _type_details(field.type, field.metadata["limits"])
+                if check := field.metadata["check"]:
+                    details["type"] = CheckedString(check)
                 option = flag(field.name, default=default, help=field.metadata["help"], **details)
                 command = option(command)
         return command

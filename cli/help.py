@@ -19,6 +19,7 @@ TOPICS = {
     "Compute": "device kernels enforce_eager threads tensor_parallel expert_parallel "
     "max_num_seqs max_num_batched_tokens max_stall_tokens",
     "Memory": "kv_blocks block_size gpu_memory_utilization cpu_memory_utilization",
+    "Cache tiers": "kv_store kv_store_size kv_host_cache kv_connector",
     "KV transfer": "transport ucx_library require_lane transfer_checksum",
     "Limits and timeouts": "max_requests max_sessions max_wait max_attempts retry_budget "
     "slow_reader_timeout lease_timeout step_timeout grace_period",

@@ -1,17 +1,25 @@
 """Every server setting, with its default and its help. The flags are generated from them."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
+
+from common.stores import check_store_url, parse_size
 
 T = TypeVar("T")
 
 MAX_RANKS = 32
 
 
-def setting(default: T, help: str, **limits: Any) -> T:
-    """A field that is also a flag. `limits` are the bounds of a number: min, max and min_open."""
-    return field(default=default, metadata={"help": help, "limits": limits})
+def setting(
+    default: T, help: str, *, check: Callable[[str], object] | None = None, **limits: Any
+) -> T:
+    """A field that is also a flag. `limits` are the bounds of a number: min, max and min_open.
+
+    `check` raises `ValueError` for a bad string.
+    """
+    return field(default=default, metadata={"help": help, "limits": limits, "check": check})
 
 
 def port_setting(default: int, help: str) -> int:
@@ -107,6 +115,18 @@ class ServerSettings:
     require_lane: str | None = setting(
         None, "Refuse to start, or to use a node, without this UCX lane: rdma, cuda_ipc, tcp..."
     )
+    kv_store: tuple[str, ...] = setting(
+        (),
+        "Also keep KV in this store: file:PATH or redis://HOST:PORT. Repeatable, nearest first.",
+        check=check_store_url,
+    )
+    kv_store_size: str = setting("20GB", "The most KV in each file: store.", check=parse_size)
+    kv_host_cache: str | None = setting(
+        None, "Also keep KV in this much pinned host memory, such as 64GB.", check=parse_size
+    )
+    kv_connector: tuple[str, ...] = setting(
+        (), "Also keep KV in a tier of your own: FILE.py:Class or module:Class. Repeatable."
+    )
     max_connection_age: float | None = setting(
         None,
         "Seconds after which a client must reconnect for its next call, to rebalance load.",
@@ -145,6 +165,10 @@ class ServerSettings:
     log_level: Literal["debug", "info", "warning", "error"] = setting(
         "info", "debug logs every stage of every request."
     )
+
+    @property
+    def has_tiers(self) -> bool:
+        return bool(self.kv_store or self.kv_host_cache or self.kv_connector)
 
     @property
     def on_loopback(self) -> bool:

@@ -9,6 +9,7 @@ from common.protocol import SILENCE_LIMIT_BEATS, head_start_s
 from decode_server.state import NodeState
 from decode_server.wait_queue import AskAgain, Dismissed, Waiter
 from engine import messages
+from engine.kv_cache.block_pool import BlockHashes
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1 import errors_pb2 as errors
 from serving import proto_convert
@@ -44,7 +45,8 @@ class Admission:
             request_id=request.request_id,
             notify=post,
         )
-        job_input = _job_input(request, arrived_at)
+        job_input = _job_input(request, arrived_at, block_size=node.engine.config.block_size)
+        self.block_keys = job_input.block_keys
         self._command: messages.JobCommand = messages.Receive(job_id, job_input)
         if request.prefill_on_node:
             self._command = messages.Adopt(job_id, job_input, request.priority)
@@ -104,11 +106,14 @@ class Admission:
             self._queue.note_room()
 
 
-def _job_input(request: pb.Allocate, arrived_at: float) -> messages.JobInput:
+def _job_input(request: pb.Allocate, arrived_at: float, *, block_size: int) -> messages.JobInput:
     images = [(image.start, image.digest) for image in request.images]
+    prompt = list(request.prompt)
+    extras = messages.CacheKeyExtras(request.cache_salt, request.adapter, images)
     return messages.JobInput(
-        prompt=list(request.prompt),
-        cache_extras=messages.CacheKeyExtras(request.cache_salt, request.adapter, images),
+        prompt=prompt,
+        cache_extras=extras,
+        block_keys=BlockHashes(extras, block_size).of(prompt),
         outputs={choice.index: list(choice.token_ids) for choice in request.choices},
         arrived_at=arrived_at,
         beam_width=request.sampling.beam_width,

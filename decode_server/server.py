@@ -15,6 +15,7 @@ from common.observability.metrics import MetricsSnapshot
 from common.protocol import HEARTBEAT_INTERVAL_S, with_protocol
 from common.rpc import failures_as_status, send_status
 from common.settings import DecodeSettings
+from decode_server.cached_kv import CachedKV
 from decode_server.leases import LeaseTable, Revoked
 from decode_server.receivers import Receivers
 from decode_server.stage_stream import HungUp, InboxItem, StageHandler
@@ -38,6 +39,7 @@ class DecodeServer:
         core: ServerCore,
         *,
         leases: LeaseTable,
+        wait_queue: WaitQueue,
         receivers: Mapping[str, Receiver],
     ) -> None:
         """`receivers` are rank 0's, by transport. A transport is offered if every rank has it."""
@@ -48,7 +50,7 @@ class DecodeServer:
             model=core.model,
             engine=core.engine,
             leases=leases,
-            wait_queue=WaitQueue(asyncio.get_running_loop().time),
+            wait_queue=wait_queue,
             receivers={
                 name: Receivers(name, receiver, ranks=ranks, host=settings.advertise_host)
                 for name, receiver in receivers.items()
@@ -57,9 +59,11 @@ class DecodeServer:
             fingerprint=with_protocol(core.model.fingerprint),
             block_bytes=layout.layers * layout.head_bytes * heads,
             ranks=ranks,
+            tiers=core.tiers,
             adapters=core.adapters,
             telemetry=core.telemetry,
         )
+        self._cached_kv = CachedKV(self._node)
         self._ticker = asyncio.create_task(self._tick())
 
     async def Relay(self, requests: AsyncIterator[pb.RelayRequest], context: Any) -> None:
@@ -71,7 +75,11 @@ class DecodeServer:
                 try:
                     with self._node.adapters.holding(allocate.adapter):
                         await StageHandler(
-                            self._node, allocate, inbox=inbox, send=context.write
+                            self._node,
+                            allocate,
+                            cached_kv=self._cached_kv,
+                            inbox=inbox,
+                            send=context.write,
                         ).run()
                 except RequestFailure as failure:
                     # With `linger`, the reason goes in the stream and the prefill server closes it.
@@ -123,8 +131,21 @@ class DecodeServer:
             logits_processors=node.model.logits_processors,
             paused=node.engine.paused,
             skips_expired_blocks=True,
+            returns_cache=True,
             load=load_message(node.engine.load),
         )
+
+    async def LookUpCache(
+        self, request: pb.LookUpCacheRequest, context: Any
+    ) -> pb.LookUpCacheResponse:
+        async with failures_as_status(context):
+            return await self._cached_kv.look_up(request)
+
+    async def ReturnCache(
+        self, request: pb.ReturnCacheRequest, context: Any
+    ) -> pb.ReturnCacheResponse:
+        async with failures_as_status(context):
+            return await self._cached_kv.return_blocks(request)
 
     async def PutAdapter(
         self, pieces: AsyncIterator[pb.PutAdapterRequest], context: Any
@@ -169,7 +190,7 @@ class DecodeServer:
         return self._node.engine.metrics_snapshot(
             running=running,
             waiting=len(leases) - running,
-            transferred_bytes=self._node.received_bytes,
+            transferred_bytes=self._node.transferred_bytes,
         )
 
     def register(self, server: grpc.aio.Server) -> list[str]:

@@ -10,6 +10,7 @@ from common.errors import RequestFailure, invalid_field
 from common.latency.wire import load_message
 from common.observability.tracing import Span
 from decode_server.admission import Admission, node_full
+from decode_server.cached_kv import CachedKV
 from decode_server.leases import Lease, Revoked, Tick
 from decode_server.state import NodeState
 from decode_server.token_feed import MAX_OVERFLOW_BYTES, TokenFeedWriter
@@ -17,6 +18,7 @@ from decode_server.validation import check_allocate, check_generate
 from decode_server.wait_queue import AskAgain, Dismissed
 from engine import messages
 from engine.client import CallRejected
+from engine.kv_cache.capacity import shared_blocks
 from engine.sampling.params import LogprobsParams
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1 import errors_pb2 as errors
@@ -38,7 +40,7 @@ class Checked:
 
 
 @dataclass(frozen=True)
-class GrammarCompiled:
+class Prepared:
     pass
 
 
@@ -51,7 +53,7 @@ InboxItem = (
     pb.RelayRequest
     | HungUp
     | Checked
-    | GrammarCompiled
+    | Prepared
     | CaughtUp
     | messages.Event
     | Revoked
@@ -67,11 +69,17 @@ class StageHandler:
     """Everything but tokens comes to one inbox, and is handled in order. Tokens go to the feed."""
 
     def __init__(
-        self, node: NodeState, request: pb.Allocate, *, inbox: asyncio.Queue[InboxItem], send: Send
+        self,
+        node: NodeState,
+        request: pb.Allocate,
+        *,
+        cached_kv: CachedKV,
+        inbox: asyncio.Queue[InboxItem],
+        send: Send,
     ) -> None:
         check_allocate(node, request)
         self._node, self._request, self._inbox, self._send = node, request, inbox, send
-        self._clock = asyncio.get_running_loop().time
+        self._cached_kv, self._clock = cached_kv, asyncio.get_running_loop().time
         self._deadline = self._clock() + (request.timeout_ms / 1000 or math.inf)
         self._expected: str | None = None  # the next stage
         self._sampling = proto_convert.parse_sampling(request.sampling)
@@ -103,8 +111,8 @@ class StageHandler:
         tracer, reason = node.telemetry.tracer, 0
         span = Span() if request.probe else tracer.begin("kvrelay.lease", request.traceparent)
         try:
-            if self._sampling.grammar:
-                self._background = asyncio.create_task(self._compile())
+            if self._sampling.grammar or (request.prefill_on_node and node.tiers.sources):
+                self._background = asyncio.create_task(self._prepare())
             else:
                 self._admission.ask()
             while await self._handle(lease, await self._inbox.get()):
@@ -123,16 +131,23 @@ class StageHandler:
             if not request.probe:
                 node.telemetry.note_end(facts, reason, span)
 
-    async def _compile(self) -> None:
+    async def _prepare(self) -> None:
+        """Compiles the grammar, and loads what the tiers have of a prompt that is computed here."""
         try:
-            self._grammar_id = await self._node.engine.compile_grammar(self._sampling.grammar)
+            if grammar := self._sampling.grammar:
+                self._grammar_id = await self._node.engine.compile_grammar(grammar)
+            if self._request.prefill_on_node:
+                count = shared_blocks(
+                    len(self._request.prompt), self._node.engine.config.block_size
+                )
+                await self._cached_kv.restore(self._admission.block_keys[:count])
         except CallRejected as error:
             self._inbox.put_nowait(messages.Rejected(str(error)))
         except RequestFailure as failure:
             if self._node.engine.live:  # A dead engine has already failed the job.
                 self._inbox.put_nowait(messages.Failed(str(failure)))
         else:
-            self._inbox.put_nowait(GrammarCompiled())
+            self._inbox.put_nowait(Prepared())
 
     def _on_event(self, event: messages.Event) -> None:
         if isinstance(event, (messages.Token, messages.BeamStep)):
@@ -162,7 +177,7 @@ class StageHandler:
                 return await self._handle_message(lease, item)
             case Tick():
                 await self._tick(lease)
-            case GrammarCompiled():
+            case Prepared():
                 self._admission.ask()
             case AskAgain():
                 self._admission.ask_again()
@@ -231,7 +246,7 @@ class StageHandler:
         self._expected = "generate"
         node.engine.send(messages.Load(lease.job_id))
         if not request.probe:
-            node.received_bytes[request.transport] += len(lease.blocks) * node.block_bytes
+            node.transferred_bytes[request.transport] += len(lease.blocks) * node.block_bytes
         await self._send(pb.RelayResponse(loaded=pb.Loaded()))
 
     async def _offer(self, lease: Lease, reserved: messages.Reserved) -> None:

@@ -15,6 +15,7 @@ from engine.distributed.sharding import HeadRoute
 from kvrelay.v1 import decode_pb2 as pb
 from serving.adapters import AdapterRegistry
 from serving.tensor_parallel.leader import TPLeader
+from serving.tiers.tiers import Tiers
 
 
 @dataclass(kw_only=True)
@@ -27,11 +28,12 @@ class NodeState:
     fingerprint: Mapping[str, str]
     block_bytes: int  # over all ranks
     ranks: TPLeader
+    tiers: Tiers
     adapters: AdapterRegistry
     telemetry: Telemetry
     draining: bool = False
     feeds: dict[int, TokenFeedWriter] = field(default_factory=dict)  # by their id
-    received_bytes: Counter[str] = field(default_factory=Counter)  # by transport
+    transferred_bytes: Counter[str] = field(default_factory=Counter)  # by transport
 
     def head_routes(self, request: pb.Allocate) -> list[HeadRoute]:
         """From the ranks of the request's prefill server to this node's."""

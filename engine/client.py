@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 from common.errors import RequestFailure
@@ -15,6 +15,7 @@ from engine import control
 from engine.config import SchedulerConfig
 from engine.control import AdapterInfo, ControlCommand, Reply
 from engine.event_stream import EventStream
+from engine.kv_cache.prefix import PrefixKeys
 from engine.messages import Event, Failed, JobCommand, PinSession, Rejected, Release, UnpinSession
 from engine.output import CacheEvent, Emit, EngineOutput, EngineStats, StepStats
 from engine.watchdog import CHECK_INTERVAL_S, StepWatchdog
@@ -62,6 +63,10 @@ class EngineClient:
         self._commands_sent, self._unreported_work = 0, Work()
         self._unreported: deque[tuple[int, Work]] = deque()  # by the command's number
         self._cached_keys: set[bytes] = set()
+        self.is_cached = self._cached_keys.__contains__  # as of the engine's last output
+        self.prefix = PrefixKeys(config.groups, config.block_size)
+        # Outputs with blocks to save, and when each came. The blocks that they hold bound it.
+        self.saves = asyncio.Queue[tuple[float, EngineOutput] | asyncio.Event]()
         self._watchdog = StepWatchdog()
         self._submit = start_engine(self._post, self._watchdog)
         self._check_watchdog()
@@ -87,10 +92,9 @@ class EngineClient:
         """Up to date even during a long step: it counts the commands that wait for its end."""
         return self._reported_load.plus(self._unreported_work)
 
-    def cached_tokens(self, keys: Iterable[bytes]) -> int:
-        """How much of the prompt with these block keys was cached at the engine's last output."""
-        cached = itertools.takewhile(self._cached_keys.__contains__, keys)
-        return sum(1 for _ in cached) * self.config.block_size
+    def cached_tokens(self, chain: Sequence[bytes]) -> int:
+        """How much of the prompt with these hashes was cached at the engine's last output."""
+        return self.prefix.count_resumable(chain, self.is_cached) * self.config.block_size
 
     def open_job(self, listener: Listener) -> int:
         """Returns a new job id. The job's events go to `listener` until it is released."""
@@ -235,6 +239,8 @@ class EngineClient:
         for cache_event in output.cache_events:
             self._mirror(cache_event)
             self.cache_events.publish(cache_event)
+        if output.to_save or output.retained:
+            self.saves.put_nowait((self._loop.time(), output))
         for job_id, event in output.events:
             if listener := self._listeners.get(job_id):
                 listener(event)

@@ -18,6 +18,7 @@ class SchedulerConfig:
     max_stall_tokens: int | None = None  # prompt tokens in a step that also decodes
     default_stall_tokens: int | None = None  # the same, without that limit or an ITL target
     groups: CacheGroups = ONE_GROUP
+    saves_blocks: bool = False  # whether the server has cache tiers, and takes each new block
 
     def max_tokens_per_choice(
         self, *, prompt_tokens: int = 1, choices: int = 1, pool_blocks: int | None = None

@@ -15,7 +15,7 @@ from engine.config import SchedulerConfig
 from engine.control import ControlCommand, Done, Reply
 from engine.executor import Executor
 from engine.kv_cache.block_pool import CacheChange
-from engine.messages import JobCommand, Receive, Rejected
+from engine.messages import JobCommand, Rejected
 from engine.output import CacheEvent, Emit, EngineOutput, EngineStats, StepStats
 from engine.plan import Chunk, step_work
 from engine.resources import ResourceTable
@@ -71,7 +71,7 @@ class Engine:
         # The rest is what has happened since the last output.
         self._replies: list[tuple[int, Reply]] = []
         self._cache_events: list[CacheEvent] = []
-        self._handled_command = self._handled_receive = False
+        self._handled_command, self._saves_blocks = False, config.saves_blocks
         self._cache_event_count = self._job_commands = 0
 
     def start(self) -> Callable[[JobCommand | ControlCommand], None]:
@@ -115,7 +115,6 @@ class Engine:
             self._scheduler.pool.set_time(self._clock())
             self._scheduler.handle(command)
             self._handled_command, self._job_commands = True, self._job_commands + 1
-            self._handled_receive |= isinstance(command, Receive)
 
     def _step(self) -> bool:
         """Launches a step. With overlap scheduling, it then completes the step before."""
@@ -129,9 +128,9 @@ class Engine:
         if not (self._paused or self._calls):
             chunks = self._scheduler.plan_overlapped(previous[0]) if previous else self._plan()
         # The running step may still write to blocks that were freed after its launch. Later steps
-        # are ordered behind it, but another server's puts are not. So blocks that were just given
-        # to a `Receive` are reported only once that step has completed.
-        if not (previous and self._handled_receive):
+        # are ordered behind it, but puts and loads are not. So blocks that were just given out for
+        # those are reported only once that step has completed.
+        if not (previous and self._scheduler.has_blocks_to_fill):
             self._publish()
         self._watchdog.rows = sum(len(chunk.tokens) for chunk in chunks)
         sampled = self._executor.launch(chunks) if chunks else []
@@ -188,16 +187,21 @@ class Engine:
         if not (step or events or self._replies or self._handled_command):
             return
         self._group_cache_changes()
+        changes = self._cache_events if self._saves_blocks else ()
+        stored = (key for it in changes if it.change == "stored" for key in it.keys)
+        retained, self._scheduler.retained = self._scheduler.retained, []
         output = EngineOutput(
             events=events,
             replies=self._replies,
             cache_events=self._cache_events,
+            to_save=self._scheduler.hold_for_saving(stored) if changes else {},
+            retained=retained,
             stats=self._stats(),
             load=self._scheduler.load(),
             step=step,
         )
         self._replies, self._cache_events = [], []
-        self._handled_command = self._handled_receive = False
+        self._handled_command = False
         self._emit(output)
 
     def _stats(self) -> EngineStats:

@@ -3,7 +3,7 @@
 All are plain data: they name pushes, grammars and sessions by id.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -20,6 +20,15 @@ class Retention:
 
     start: int
     end: int
+    priority: int
+    duration_s: float
+
+
+@dataclass(frozen=True, slots=True)
+class Retained:
+    """The cached blocks that a `Retention` applied to, for the cache tiers to follow."""
+
+    keys: list[bytes]
     priority: int
     duration_s: float
 
@@ -61,6 +70,7 @@ class JobInput:
     retention: Sequence[Retention] = ()
     input_embeddings: Sequence[InputEmbeddings] = ()
     target_itl_s: float | None = None  # The lowest among an engine's jobs sizes its prompt chunks.
+    block_keys: Sequence[bytes] = ()  # the prompt's hashes, which the engine then skips computing
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,6 +104,31 @@ class Reserve:
     priority: int = 0
     readout: PromptReadout | None = None
     pin_id: int | None = None  # the `PinSession` that keeps its blocks when it ends
+    loadable: Collection[bytes] = ()  # keys of blocks that the server can load from elsewhere
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """Keeps cached blocks until `Release`. It never waits: `Held` or `NoRoom`."""
+
+    job_id: int
+    keys: Sequence[bytes]
+    loadable: Collection[bytes] = ()  # Those of these that are not cached get empty blocks.
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    """Adds to the prefix cache those of a job's `to_load` blocks that the server has filled."""
+
+    job_id: int
+    keys: Collection[bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """Gives back blocks that an `EngineOutput` offered for saving."""
+
+    blocks: list[int]
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,20 +202,30 @@ class Release:
     job_id: int
 
 
-JobCommand = (
-    Reserve | Receive | Adopt | PinSession | UnpinSession | Load | Run | Park | Stop | Release
-)
+PrefillCommand = Reserve | Adopt | Park | Commit
+CacheCommand = PinSession | UnpinSession | Hold | Saved
+JobCommand = PrefillCommand | CacheCommand | Receive | Load | Run | Stop | Release
 
 
 @dataclass(frozen=True, slots=True)
 class Reserved:
     tables: list[BlockTable]
-    cached_blocks: int = 0  # of the first choice's tokens, that the prefix cache served
+    cached_blocks: int = 0  # of the first choice's tokens, that need no computing
+    loaded_blocks: int = 0  # of those, that the prefix cache alone would not have served
+    to_load: Mapping[bytes, int] = field(default_factory=dict)  # to fill before `Run`, by key
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    """Blocks by their keys."""
+
+    cached: Mapping[bytes, int]
+    to_load: Mapping[bytes, int]
 
 
 @dataclass(frozen=True, slots=True)
 class NoRoom:
-    """Refuses a `Receive` or an `Adopt`."""
+    """Refuses a `Receive`, an `Adopt` or a `Hold`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -248,4 +293,4 @@ class Failed:
 
 
 Progress = Token | BeamStep | PromptLogprobs | PooledStates | Computed
-Event = Reserved | NoRoom | Progress | Rejected | Preempted | Failed
+Event = Reserved | Held | NoRoom | Progress | Rejected | Preempted | Failed

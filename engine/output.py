@@ -1,12 +1,12 @@
 """The one kind of message that leaves the engine. Plain data."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from common.latency.load import EngineLoad
 from engine.control import Reply
 from engine.kv_cache.block_pool import CacheChange
-from engine.messages import Event
+from engine.messages import Event, Retained
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +40,8 @@ class EngineOutput:
     events: Sequence[tuple[int, Event]] = ()  # by job id
     replies: Sequence[tuple[int, Reply]] = ()  # by call id
     cache_events: Sequence[CacheEvent] = ()
+    to_save: Mapping[bytes, int] = field(default_factory=dict)  # by key, held until `Saved`
+    retained: Sequence[Retained] = ()
     stats: EngineStats | None = None
     load: EngineLoad | None = None  # comes with `stats`
     step: StepStats | None = None  # of the step that has just completed

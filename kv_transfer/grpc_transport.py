@@ -11,6 +11,7 @@ import grpc
 
 from common.addresses import Address
 from common.security.access import Dialer
+from common.tasks import Tasks
 from kv_transfer.interface import (
     CONNECT_TIMEOUT_S,
     STALL_TIMEOUT_S,
@@ -30,33 +31,33 @@ MESSAGE_BYTES = 1 << 20
 MayWrite = Callable[[int, list[tuple[int, int]]], Awaitable[bool]]
 
 
-class GrpcSender:
-    def __init__(self, pool: Pool, dialer: Dialer) -> None:
-        self._pool, self._dialer = pool, dialer
-
-    async def connect(self, address: Address) -> "GrpcLink":
-        link = GrpcLink(self._pool, *self._dialer.open(address, TransferServiceStub))
-        try:
-            await asyncio.shield(link.connected)
-        except asyncio.CancelledError:
-            link.close("it was no longer wanted")
-            raise
-        return link
+Message = pb.PutRequest | pb.PutResponse
 
 
 class GrpcLink:
-    """Has a channel of its own, so that tokens never queue behind KV."""
+    """One end of a `Put` stream. It writes to its pool on the event loop, so a fence holds at once.
+
+    Each message with ranges is answered by one without, before its sender sends the next.
+    """
 
     transport, lanes = "grpc", "tcp"
 
-    def __init__(self, pool: Pool, channel: Any, stub: Any) -> None:
-        self.epoch = secrets.randbits(64)
-        self._pool, self._loop = pool, asyncio.get_running_loop()
-        self.connected: asyncio.Future[None] = self._loop.create_future()
+    def __init__(
+        self,
+        pool: Pool,
+        epoch: int,
+        *,
+        write: Callable[..., Awaitable[None]],
+        on_close: Callable[[], object],
+    ) -> None:
+        """`write` sends a message that has the fields which it is given."""
+        self.epoch, self._pool, self._write, self._on_close = epoch, pool, write, on_close
+        self.region: Region | None = Region()
+        self._loop, self._writing = asyncio.get_running_loop(), asyncio.Lock()
         self._cause: str | None = None
         self._batches: deque[PutBatch] = deque()
-        self._arrived = asyncio.Event()
-        self._task = asyncio.create_task(self._serve(channel, stub))
+        self._arrived, self._answered, self._closed = (asyncio.Event() for _ in range(3))
+        self._pumping = asyncio.create_task(self._pump())
 
     @property
     def open(self) -> bool:
@@ -68,11 +69,33 @@ class GrpcLink:
     def close(self, cause: str) -> None:
         if self._cause is None:
             self._cause = cause
-            self._task.cancel()
-            if not self.connected.done():
-                self.connected.set_exception(TransferError(cause))
+            self._pumping.cancel()
+            self._on_close()
+            self._closed.set()
             while self._batches:
                 self._enqueue(self._batches.popleft())
+
+    async def wait_closed(self) -> None:
+        await self._closed.wait()
+
+    async def receive(self, message: Message, may_write: MayWrite | None = None) -> bool:
+        """False if the message's bytes may not be written."""
+        if not (message.ranges or message.data):
+            self._answered.set()
+            return True
+        data, ranges = memoryview(message.data), [(r.offset, r.size) for r in message.ranges]
+        inside = all(offset + size <= self._pool.size_bytes for offset, size in ranges)
+        if not inside or sum(size for _, size in ranges) != len(data):
+            return False
+        allowed = not may_write or await may_write(self.epoch, ranges)
+        if not (allowed and self.open):  # It may have been fenced meanwhile.
+            return False
+        for offset, size in ranges:
+            self._pool.write(offset, data[:size])
+            data = data[size:]
+        async with self._writing:
+            await self._write()
+        return True
 
     def _enqueue(self, batch: PutBatch) -> None:
         if self.open:
@@ -81,43 +104,35 @@ class GrpcLink:
         else:
             batch.delivered.set_exception(TransferError(self._cause))
 
-    async def _serve(self, channel: Any, stub: Any) -> None:
+    async def _pump(self) -> None:
         try:
-            async with channel:
-                call = stub.Put()
-                await self._exchange(call, pb.PutRequest(epoch=self.epoch), CONNECT_TIMEOUT_S)
-                call.add_done_callback(lambda _: self.close("the gRPC data stream ended"))
-                self.connected.set_result(None)
-                while await self._arrived.wait():
-                    self._arrived.clear()
-                    while self._batches:
-                        while not self._batches[0].written():  # noqa: ASYNC110
-                            await asyncio.sleep(WRITTEN_POLL_S)
-                        for message in self._messages(self._batches[0]):
-                            await self._exchange(call, message, STALL_TIMEOUT_S)
-                        self._batches.popleft().delivered.set_result(None)
-        except grpc.aio.AioRpcError as error:
-            self.close(f"the gRPC data stream failed: {error.details()}")
-        except Exception as error:
-            self.close(str(error))
-
-    @staticmethod
-    async def _exchange(call: Any, message: pb.PutRequest, timeout_s: float) -> None:
-        try:
-            async with asyncio.timeout(timeout_s):
-                await call.write(message)
-                if await call.read() is grpc.aio.EOF:
-                    raise TransferError("the node closed the gRPC data stream")
+            while await self._arrived.wait():
+                self._arrived.clear()
+                while self._batches:
+                    while not self._batches[0].written():  # noqa: ASYNC110
+                        await asyncio.sleep(WRITTEN_POLL_S)
+                    for ranges in _cut(self._batches[0].ranges.tolist(), MESSAGE_BYTES):
+                        await self._put(ranges)
+                    self._batches.popleft().delivered.set_result(None)
         except TimeoutError:
-            raise TransferError(f"the gRPC data stream was silent for {timeout_s:g} s") from None
+            self.close(f"the gRPC data stream was silent for {STALL_TIMEOUT_S:g} s")
+        except Exception as error:
+            self.close(_describe(error))
 
-    def _messages(self, batch: PutBatch) -> Iterator[pb.PutRequest]:
-        for ranges in _cut(batch.ranges.tolist(), MESSAGE_BYTES):
-            yield pb.PutRequest(
-                epoch=self.epoch,
-                ranges=[pb.PutRange(offset=target, size=size) for _, target, size in ranges],
-                data=b"".join(self._pool.read(source, size) for source, _, size in ranges),
-            )
+    async def _put(self, ranges: list[Range]) -> None:
+        self._answered.clear()
+        async with asyncio.timeout(STALL_TIMEOUT_S):
+            async with self._writing:
+                await self._write(
+                    ranges=[pb.PutRange(offset=target, size=size) for _, target, size in ranges],
+                    data=b"".join(self._pool.read(source, size) for source, _, size in ranges),
+                )
+            await self._answered.wait()
+
+
+def _describe(error: BaseException) -> str:
+    cause = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
+    return f"the gRPC data stream failed: {cause}"
 
 
 def _cut(ranges: list[Range], max_bytes: int) -> Iterator[list[Range]]:
@@ -135,49 +150,96 @@ def _cut(ranges: list[Range], max_bytes: int) -> Iterator[list[Range]]:
         yield group
 
 
+class GrpcSender:
+    """Each link has a channel of its own, so that tokens never queue behind KV."""
+
+    def __init__(self, pool: Pool, dialer: Dialer) -> None:
+        self._pool, self._dialer, self._serving = pool, dialer, Tasks()
+
+    async def connect(self, address: Address) -> GrpcLink:
+        channel, stub = self._dialer.open(address, TransferServiceStub)
+        call, epoch = stub.Put(), secrets.randbits(64)
+
+        async def write(**fields: Any) -> None:
+            await call.write(pb.PutRequest(epoch=epoch, answers=not fields, **fields))
+
+        def end() -> None:
+            self._serving.spawn(channel.close())
+
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                await call.write(pb.PutRequest(epoch=epoch))
+                if await call.read() is grpc.aio.EOF:
+                    raise TransferError("the node closed the gRPC data stream")
+        except BaseException as error:
+            end()
+            if isinstance(error, TimeoutError):
+                message = f"the gRPC data stream was silent for {CONNECT_TIMEOUT_S:g} s"
+                raise TransferError(message) from None
+            if isinstance(error, grpc.aio.AioRpcError | asyncio.InvalidStateError):
+                raise TransferError(_describe(error)) from None
+            raise
+        link = GrpcLink(self._pool, epoch, write=write, on_close=end)
+        self._serving.spawn(self._read(link, call))
+        return link
+
+    @staticmethod
+    async def _read(link: GrpcLink, call: Any) -> None:
+        try:
+            while (message := await call.read()) is not grpc.aio.EOF:
+                if not await link.receive(message):
+                    link.close("the node sent KV that does not fit the pool")
+        except Exception as error:
+            link.close(_describe(error))
+        finally:
+            link.close("the node closed the gRPC data stream")
+
+
 class GrpcReceiver:
-    """Serves `TransferService`. It writes on the event loop, so a fence holds at once."""
+    """Serves `TransferService`."""
 
     region = Region()
 
     def __init__(self, pool: Pool, *, port: int, may_write: MayWrite) -> None:
         self.port = port
         self._pool, self._may_write = pool, may_write
-        self._epochs: dict[int, asyncio.Timeout] = {}  # Expiring the timeout ends the stream.
+        self._links: dict[int, GrpcLink] = {}
 
     def is_open(self, epoch: int) -> bool:
-        return epoch in self._epochs
+        return self.link(epoch) is not None
+
+    def link(self, epoch: int) -> GrpcLink | None:
+        link = self._links.get(epoch)
+        return link if link and link.open else None
 
     async def fence(self, epoch: int) -> None:
-        if stream := self._epochs.pop(epoch, None):
-            stream.reschedule(0)
+        if link := self.link(epoch):
+            link.close("it was fenced")
 
     async def Put(self, requests: AsyncIterator[pb.PutRequest], context: Any) -> None:
-        epoch = None
+        link: GrpcLink | None = None
+
+        async def write(**fields: Any) -> None:
+            await context.write(pb.PutResponse(**fields))
+
+        def end() -> None:
+            if link and self._links.get(link.epoch) is link:
+                stream.reschedule(0)
+
         with contextlib.suppress(TimeoutError, grpc.aio.InternalError):
             async with asyncio.timeout(None) as stream:
                 try:
                     async for request in requests:
-                        if epoch is None:
-                            self._epochs[epoch := request.epoch] = stream
-                        if epoch not in self._epochs:
+                        if not link:
+                            link = GrpcLink(self._pool, request.epoch, write=write, on_close=end)
+                            self._links[link.epoch] = link
+                        if not link.open:
                             return
-                        if not await self._write(epoch, request):
+                        if not await link.receive(request, self._may_write):
                             await context.abort(grpc.StatusCode.OUT_OF_RANGE, "not in a lease")
-                        await context.write(pb.PutResponse())
+                        if not (request.ranges or request.answers):
+                            await write()
                 finally:
-                    if epoch is not None:
-                        self._epochs.pop(epoch, None)
-
-    async def _write(self, epoch: int, request: pb.PutRequest) -> bool:
-        data, ranges = memoryview(request.data), [(r.offset, r.size) for r in request.ranges]
-        inside = all(offset + size <= self._pool.size_bytes for offset, size in ranges)
-        if not inside or sum(size for _, size in ranges) != len(data):
-            return False
-        allowed = await self._may_write(epoch, ranges)
-        if not (allowed and self.is_open(epoch)):  # It may have been fenced meanwhile.
-            return False
-        for offset, size in ranges:
-            self._pool.write(offset, data[:size])
-            data = data[size:]
-        return True
+                    if link:
+                        self._links.pop(link.epoch, None)
+                        link.close("the gRPC data stream ended")

@@ -62,11 +62,12 @@ class PutBatch:
 
 
 class Link(Protocol):
-    """One connection to a receiver. A closed link never reopens; a new link has a new epoch."""
+    """One end of a connection. A closed link never reopens; a new link has a new epoch."""
 
     transport: str
     epoch: int
     lanes: str
+    region: Region | None  # this end's pool, if the other end's puts to it could be fenced
 
     @property
     def open(self) -> bool: ...
@@ -80,6 +81,9 @@ class Link(Protocol):
 
     def close(self, cause: str) -> None: ...
 
+    async def wait_closed(self) -> None:
+        """Returns once the other end's puts can no longer land here."""
+
 
 class Sender(Protocol):
     async def connect(self, address: Address) -> Link: ...
@@ -90,6 +94,9 @@ class Receiver(Protocol):
     region: Region
 
     def is_open(self, epoch: int) -> bool: ...
+
+    def link(self, epoch: int) -> Link | None:
+        """This end of an open connection, over which KV can go back."""
 
     async def fence(self, epoch: int) -> None:
         """Returns once the link with that epoch can no longer write to the pool."""

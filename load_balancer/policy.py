@@ -1,16 +1,23 @@
 """Picks a decode node: weighted round-robin, with prefix-cache and routing-key affinity."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from load_balancer.node import Node
+from load_balancer.rendezvous import Rendezvous
 
 # A node with affinity is preferred until its weight is this many times lower than that of the
 # round-robin pick, which is when it has a little over twice the load.
 AFFINITY = 5.0
 MAX_HINTS = 100_000
+MIN_GAIN_BLOCKS = 8  # for affinity to a node that has less than half of a prompt
+# Up to this many nodes, all are asked what they hold. In a larger fleet, a new conversation goes to
+# a home of its longest anchor, a prefix of 2^k blocks. Its later turns ask their anchors' homes.
+MAX_ASKED = 16
+ANCHORS, HOMES = 6, 2
+KEY_HOMES = 4  # A routing key goes to the first of these that can take the request.
 
 Why = Literal["balanced", "prefix", "routing_key"]
 
@@ -21,6 +28,7 @@ class Hints:
 
     routing_key: str = ""
     block_keys: Sequence[bytes] = ()  # opaque hashes, each of the prompt up to a block's end
+    held: Mapping[Node, int] = field(default_factory=dict)  # leading blocks, as each node answered
 
 
 def idleness(node: Node) -> float:
@@ -64,7 +72,8 @@ class Balancer:
     def __init__(self, nodes: Sequence[Node], weighted: bool) -> None:
         self._nodes, self._weighted = nodes, weighted
         self._rotation = Rotation(nodes, idleness if weighted else lambda _: 1.0)
-        self._last_node: OrderedDict[Hashable, Node] = OrderedDict()  # least recent first
+        self._rendezvous = Rendezvous(nodes)
+        self._last_node: OrderedDict[bytes, Node] = OrderedDict()  # least recent first
 
     @property
     def takes_hints(self) -> bool:
@@ -73,31 +82,61 @@ class Balancer:
     def pick(self, accept: Callable[[Node], bool], hints: Hints) -> tuple[Node, Why] | None:
         if (due := self._rotation.next(accept)) is None:
             return None
-        if not self._weighted:
-            return due, "balanced"
-        holder = self.holder(hints)
-        affinities: dict[Why, Node | None] = {
-            "routing_key": self._last_node.get(hints.routing_key),
-            "prefix": holder[0] if holder else None,
-        }
-        for why, node in affinities.items():
-            if node and accept(node) and AFFINITY * idleness(node) >= idleness(due):
+        for node, why in self._affinities(accept, hints, due) if self._weighted else ():
+            if AFFINITY * idleness(node) >= idleness(due):
                 return node, why
         return due, "balanced"
 
-    def holder(self, hints: Hints) -> tuple[Node, int] | None:
-        """The node that was last sent a long prefix of the prompt, and how many blocks it had."""
-        keys = hints.block_keys
-        # Only a prefix of at least half the prompt saves enough to be worth an imbalance.
+    def likely_holders(self, hints: Hints) -> list[Node]:
+        """The nodes that are worth asking how much of the prompt they hold."""
+        if len(self._nodes) <= MAX_ASKED:
+            return list(self._nodes)
+        keys = [*_anchors(hints.block_keys), *filter(None, [hints.routing_key.encode()])]
+        homes = [node for key in keys for node in self._rendezvous.homes(key, HOMES)]
+        last = self._last_sent(hints.block_keys)
+        return list(dict.fromkeys([*homes, last[0]] if last else homes))
+
+    def holder(self, accept: Callable[[Node], bool], hints: Hints) -> tuple[Node, int] | None:
+        """The node that has the most of the prompt, and how many blocks.
+
+        A node that was last sent more counts too: it may still be receiving it, or cannot be asked.
+        """
+        last = self._last_sent(hints.block_keys)
+        claims = [(node, blocks) for node, blocks in hints.held.items() if blocks and accept(node)]
+        claims += [last] if last and accept(last[0]) else []
+        return max(claims, key=lambda claim: (claim[1], idleness(claim[0])), default=None)
+
+    def remember(self, node: Node, hints: Hints) -> None:
+        for key in reversed(hints.block_keys):
+            self._last_node[key] = node
+            self._last_node.move_to_end(key)
+        while len(self._last_node) > MAX_HINTS:
+            self._last_node.popitem(last=False)
+
+    def _affinities(
+        self, accept: Callable[[Node], bool], hints: Hints, due: Node
+    ) -> Iterator[tuple[Node, Why]]:
+        if hints.routing_key:
+            homes = self._rendezvous.homes(hints.routing_key.encode(), KEY_HOMES)
+            if home := next(filter(accept, homes), None):
+                yield home, "routing_key"
+        if holder := self.holder(accept, hints):
+            node, blocks = holder
+            is_most = 2 * blocks >= len(hints.block_keys)
+            if is_most or blocks - hints.held.get(due, 0) >= MIN_GAIN_BLOCKS:
+                yield node, "prefix"
+        if len(self._nodes) > MAX_ASKED and hints.block_keys:
+            homes = self._rendezvous.homes(_anchors(hints.block_keys)[-1], HOMES)
+            if home := max(filter(accept, homes), key=idleness, default=None):
+                yield home, "balanced"
+
+    def _last_sent(self, keys: Sequence[bytes]) -> tuple[Node, int] | None:
+        """The node that this server last sent at least half of the prompt, and how many blocks."""
         for blocks in range(len(keys), max(0, len(keys) - 1) // 2, -1):
             if node := self._last_node.get(keys[blocks - 1]):
                 return node, blocks
         return None
 
-    def remember(self, node: Node, hints: Hints) -> None:
-        """Records affinity to `node`. If its cache later evicts the prefix, all the KV is sent."""
-        for key in filter(None, [*reversed(hints.block_keys), hints.routing_key]):
-            self._last_node[key] = node
-            self._last_node.move_to_end(key)
-        while len(self._last_node) > MAX_HINTS:
-            self._last_node.popitem(last=False)
+
+def _anchors(keys: Sequence[bytes]) -> list[bytes]:
+    return [keys[2**power - 1] for power in range(len(keys).bit_length())][-ANCHORS:]

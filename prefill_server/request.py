@@ -12,6 +12,7 @@ from engine.messages import CacheKeyExtras, InputEmbeddings, Retention
 from engine.sampling.params import SamplingParams
 from prefill_server.chat.tool_parser import ParserConfig
 from prefill_server.output.state import OutputState
+from prefill_server.reuse.offer import KVOffer
 from prefill_server.routing.faults import FaultHistory
 from prefill_server.timeline import Timeline
 
@@ -64,6 +65,7 @@ class Request:
     leaves_this_server: bool = False  # It is being placed again, to give its engine to prompts.
     unread_s: int | None = None  # how long the message being written has waited for its client
     placement: "Placement | None" = None  # the latest
+    offer: KVOffer = field(default_factory=KVOffer)  # of its latest look-up
     route: Route = field(default_factory=Route)
     _block_keys: Sequence[bytes] | None = None
 

@@ -17,7 +17,7 @@ from prefill_server.request import Request
 from prefill_server.timeline import Timeline
 
 MAX_ID_CHARACTERS = 256
-WAITING_STAGES = ("tokenize", "encode", "queue", "allocate", "held")
+WAITING_STAGES = ("tokenize", "encode", "queue", "fetch", "allocate", "held")
 LOADING_STAGES = ("transfer", "load")
 RETRY_HINT_RANGE_S = (0.1, 10.0)
 

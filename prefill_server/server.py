@@ -36,6 +36,7 @@ from prefill_server.input.request_builder import RequestBuilder
 from prefill_server.input.sampling_defaults import sampling_defaults
 from prefill_server.openai_api.routes import OpenAiRoutes
 from prefill_server.request_table import RequestTable
+from prefill_server.reuse.finder import KVFinder
 from prefill_server.routing.connections import Connections
 from prefill_server.routing.context import RoutingContext
 from prefill_server.routing.elastic import ElasticRouting
@@ -89,6 +90,7 @@ class PrefillServer:
             engine=core.engine,
             ranks=core.ranks,
             vocab_size=core.model.vocab_size,
+            block_bytes=core.model.kv_layout.block_bytes,
             fingerprint=with_protocol(core.model.fingerprint),
             checksums=settings.transfer_checksum,
             target_itl_s=targets.itl_s if targets else settings.target_itl,
@@ -116,6 +118,7 @@ class PrefillServer:
                 connections=connections,
                 probes=self._probes,
                 adapter_sync=self.adapter_sync,
+                finder=KVFinder(self._context, connections, core.tiers),
                 elastic=ElasticRouting(core.engine, self._fleet.nodes, targets)
                 if targets
                 else None,

@@ -45,4 +45,5 @@ class Timeline:
         """Counts a refused allocation as queueing, so that a long wait stays one stage."""
         if self.current == "allocate":
             self.current = "queue"
-            self._entered_at -= self.stages.pop().duration_s
+            if self.stages[-1].name == "queue":
+                self._entered_at -= self.stages.pop().duration_s

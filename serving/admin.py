@@ -1,8 +1,9 @@
 """`AdminService`, over the engine of either role."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -10,13 +11,13 @@ import grpc
 
 from common.errors import invalid_field
 from common.rpc import failures_as_status
-from engine.client import EngineClient
 from engine.output import CacheEvent
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
 from serving import profile
 from serving.adapter_admin import AdapterAdmin, FleetAdapters
-from serving.adapters import AdapterRegistry, read_adapter
+from serving.adapters import read_adapter
+from serving.core import ServerCore
 
 log = logging.getLogger(__name__)
 
@@ -26,14 +27,10 @@ DEFAULT_PROFILE_MS, MAX_PROFILE_MS = 5000, 60_000
 
 class AdminService:
     def __init__(
-        self,
-        engine: EngineClient,
-        adapters: AdapterRegistry,
-        *,
-        fleet: FleetAdapters | None,
-        drain: Callable[[], None],
+        self, core: ServerCore, *, fleet: FleetAdapters | None, drain: Callable[[], None]
     ) -> None:
-        self._engine, self._adapters, self._drain = engine, AdapterAdmin(adapters, fleet), drain
+        self._engine, self._tiers, self._drain = core.engine, core.tiers, drain
+        self._adapters = AdapterAdmin(core.adapters, fleet)
         self._profiler = ThreadPoolExecutor(1, thread_name_prefix="profile")
 
     def register(self, server: grpc.aio.Server) -> list[str]:
@@ -58,6 +55,7 @@ class AdminService:
         log.info("flushing the prefix cache, at the request of %s", context.peer())
         async with failures_as_status(context):
             blocks = await self._engine.flush_cache()
+            await self._tiers.clear()
         return pb.FlushCacheResponse(blocks=blocks)
 
     async def Drain(self, request: pb.DrainRequest, context: Any) -> pb.DrainResponse:
@@ -113,8 +111,26 @@ class AdminService:
                     await context.write(message)
 
     async def WatchCache(self, request: pb.WatchCacheRequest, context: Any) -> None:
+        writing = asyncio.Lock()
+
+        async def write(message: pb.WatchCacheResponse) -> None:
+            async with writing:
+                await context.write(message)
+
+        async def follow_tiers(entries: AsyncIterator[tuple[int, Any]], last: int) -> None:
+            async for number, (tier, event) in entries:
+                message = _cache_message(number, event, dropped=number - last - 1)
+                message.tier, last = tier, number
+                with contextlib.suppress(grpc.aio.BaseError):  # The subscriber has just left.
+                    await write(message)
+
         async with failures_as_status(context):
-            with self._engine.cache_events.subscribe() as entries:
+            with (
+                self._engine.cache_events.subscribe() as entries,
+                self._tiers.events.subscribe() as tier_entries,
+                contextlib.ExitStack() as at_end,
+            ):
+                last_of_tiers = self._tiers.events.count
                 last, keys = await self._engine.list_cache()
                 opening = [_cache_message(last, CacheEvent("cleared", []))]
                 for start in range(0, len(keys), KEYS_PER_MESSAGE):
@@ -122,10 +138,13 @@ class AdminService:
                     opening.append(_cache_message(last, stored))
                 opening[-1].caught_up = True
                 while opening:
-                    await context.write(opening.pop(0))
+                    await write(opening.pop(0))
+                if request.tiers:
+                    following = asyncio.create_task(follow_tiers(tier_entries, last_of_tiers))
+                    at_end.callback(following.cancel)
                 async for number, event in entries:
                     if number > last:
-                        await context.write(_cache_message(number, event, number - last - 1))
+                        await write(_cache_message(number, event, number - last - 1))
                         last = number
 
 

@@ -7,6 +7,7 @@ from engine.client import EngineClient
 from engine.config import ModelInfo
 from serving.adapters import AdapterRegistry
 from serving.tensor_parallel.leader import TPLeader
+from serving.tiers.tiers import Tiers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,5 +15,6 @@ class ServerCore:
     model: ModelInfo
     engine: EngineClient
     ranks: TPLeader
+    tiers: Tiers
     adapters: AdapterRegistry
     telemetry: Telemetry

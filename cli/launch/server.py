@@ -106,7 +106,7 @@ async def _serve(host: Host, built: Built, *, stop: StopSignals, grace_s: float)
 
     core, role, fleet_adapters = built
     engine = core.engine
-    admin = AdminService(engine, core.adapters, fleet=fleet_adapters, drain=stop.ask_to_drain)
+    admin = AdminService(core, fleet=fleet_adapters, drain=stop.ask_to_drain)
     serving = asyncio.create_task(host.serve(role, *([admin] if host.offers_admin else [])))
     await first_of(serving, stop.drain, engine.died)
     if serving.done():
@@ -114,6 +114,7 @@ async def _serve(host: Host, built: Built, *, stop: StopSignals, grace_s: float)
     if not engine.died.done():
         engine.resume_for_drain()
         await first_of(asyncio.create_task(role.drain(grace_s)), stop.now, engine.died)
+        await first_of(asyncio.create_task(core.tiers.finish_saving()), stop.now, engine.died)
     await role.drain(0)
     await host.stop()
     if engine.live:

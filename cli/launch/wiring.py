@@ -1,6 +1,7 @@
 """Loads a server's model, and builds its engine and its role. Importing this imports torch."""
 
-from collections.abc import Callable
+import asyncio
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,12 +11,14 @@ from common.server.host import Host
 from common.settings import DecodeSettings, EngineSettings, PrefillSettings, ServerSettings
 from decode_server.leases import LeaseTable
 from decode_server.server import DecodeServer
+from decode_server.wait_queue import WaitQueue
 from engine.client import EngineClient
 from engine.distributed.sharding import RankInfo
 from engine.engine import Engine
 from engine.executor import Executor
 from engine.kernels.selector import select_device
 from engine.models.lora import AdapterFiles
+from engine.output import CacheEvent
 from engine.startup import LoadedModel, load_model
 from engine.step_timing.learner import CostLearner
 from engine.structured_output.pool import GrammarPool
@@ -28,6 +31,9 @@ from serving.adapters import AdapterRegistry, read_adapter
 from serving.core import ServerCore
 from serving.tensor_parallel.handshake import FollowerHandle, accept_followers
 from serving.tensor_parallel.leader import TPLeader
+from serving.tiers.opening import open_tiers
+from serving.tiers.rank import block_keys
+from serving.tiers.tiers import TierEvents, Tiers
 from serving.tokenizer import Tokenizer
 
 
@@ -37,6 +43,7 @@ class Resources:
 
     settings: EngineSettings
     server: ServerSettings
+    rank_info: RankInfo
     ucx: Ucx | None
     model: LoadedModel
     tokenizer: Tokenizer
@@ -67,9 +74,11 @@ def load_resources(
     # Fine-tunes often name their end of turn only in the tokenizer.
     if (eos := tokenizer.eos_token_id) is not None and eos < info.vocab_size:
         info = replace(info, eos_token_ids=info.eos_token_ids | {eos})
+    info = replace(info, scheduler=replace(info.scheduler, saves_blocks=server.has_tiers))
     return Resources(
         settings=settings,
         server=server,
+        rank_info=rank_info,
         ucx=ucx,
         model=replace(model, info=info),
         tokenizer=tokenizer,
@@ -109,7 +118,10 @@ async def build_decode(
 ) -> tuple[ServerCore, DecodeServer]:
     engine, storage = _start_engine(resources, host), resources.model.worker.storage
     leases = LeaseTable(engine.release, settings.lease_timeout)
-    core = await _build_core(resources, host, engine, may_write=leases.may_write)
+    wait_queue = WaitQueue(asyncio.get_running_loop().time)
+    core = await _build_core(
+        resources, host, engine, may_write=leases.may_write, on_room=wait_queue.note_room
+    )
     await _install_adapters(resources, core.adapters)
 
     async def may_write(epoch: int, ranges: list[tuple[int, int]]) -> bool:
@@ -120,7 +132,9 @@ async def build_decode(
     )
     if settings.data_port and "ucx" not in receivers:
         host.grpc.add(settings.data_port, "--data-port")
-    return core, DecodeServer(settings, core, leases=leases, receivers=receivers)
+    return core, DecodeServer(
+        settings, core, leases=leases, wait_queue=wait_queue, receivers=receivers
+    )
 
 
 def _start_engine(resources: Resources, host: Host) -> EngineClient:
@@ -149,6 +163,7 @@ async def _build_core(
     engine: EngineClient,
     *,
     may_write: Callable[[int, list[int]], bool] = lambda epoch, blocks: False,
+    on_room: Callable[[], None] = lambda: None,
 ) -> ServerCore:
     model = resources.model
     ranks = TPLeader(
@@ -163,7 +178,45 @@ async def _build_core(
         engine, model_name=model.info.name, max_loras=resources.settings.max_loras
     )
     return ServerCore(
-        model=model.info, engine=engine, ranks=ranks, adapters=adapters, telemetry=host.telemetry
+        model=model.info,
+        engine=engine,
+        ranks=ranks,
+        tiers=_open_tiers(resources, host, engine=engine, ranks=ranks, on_room=on_room),
+        adapters=adapters,
+        telemetry=host.telemetry,
+    )
+
+
+def _open_tiers(
+    resources: Resources,
+    host: Host,
+    *,
+    engine: EngineClient,
+    ranks: TPLeader,
+    on_room: Callable[[], None],
+) -> Tiers:
+    storage, events = resources.model.worker.storage, TierEvents()
+
+    def on_evicted(tier: str, keys: Sequence[str]) -> None:
+        if evicted := list(block_keys(keys)):
+            events.publish((tier, CacheEvent("removed", evicted)))
+
+    own = open_tiers(
+        resources.server,
+        model=resources.model.info,
+        storage=storage,
+        rank_info=resources.rank_info,
+        on_error=lambda tier: host.telemetry.tier_errors.labels(tier).inc(),
+        on_evicted=on_evicted,
+    )
+    return Tiers(
+        own,
+        engine=engine,
+        ranks=ranks,
+        block_bytes=storage.shape.block_bytes,
+        events=events,
+        telemetry=host.telemetry,
+        on_room=on_room,
     )
 
 

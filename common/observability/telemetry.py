@@ -15,6 +15,7 @@ STAGES = (
     "tokenize",
     "encode",
     "queue",
+    "fetch",
     "allocate",
     "prefill",
     "transfer",
@@ -23,6 +24,7 @@ STAGES = (
     "decode",
 )
 PLACEMENTS = ("split", "local", "node")
+KV_SOURCES = ("decode_node", "host", "file", "redis")
 DURATION_BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
 ITL_BUCKETS = [0.0025, 0.005, 0.01, 0.015, 0.025, 0.04, 0.06, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 5, 10]
 SIZE_BUCKETS = [4.0**power for power in range(7, 18)]
@@ -58,7 +60,15 @@ class Telemetry:
             RATE_BUCKETS,
         )
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of placed requests.")
-        self.cached_tokens = counter("cached_tokens", "Prompt tokens found in the prefix cache.")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens that were cached or loaded.")
+        self.loaded_tokens = counter(
+            "kv_loaded_tokens", "Prompt tokens that were loaded instead of computed.", "source"
+        )
+        self.saved_blocks = counter("kv_saved_blocks", "KV blocks saved to a cache tier.", "tier")
+        self.unsaved_blocks = counter("kv_unsaved_blocks", "KV blocks that saving had no time for.")
+        self.tier_errors = counter("kv_tier_errors", "Calls that a cache tier failed.", "tier")
+        for source in KV_SOURCES:
+            self.loaded_tokens.labels(source)
         self.placements = counter("placements", "Placements, by where they ran.", "placement")
         self.retries = counter("retries", "Lease attempts that failed with a decode node fault.")
         self.fallbacks = counter("fallbacks", "Local placements because no node took the request.")
@@ -73,6 +83,10 @@ class Telemetry:
             self.placements.labels(placement)
         for name in ErrorReason.keys()[1:]:
             self._errors.labels(_label(name))
+
+    def add_tier(self, name: str) -> None:
+        for counter in (self.loaded_tokens, self.saved_blocks, self.tier_errors):
+            counter.labels(name)
 
     def count_error(self, reason: int) -> str:
         """Counts one error, and returns the label of its `ErrorReason`."""

@@ -55,6 +55,15 @@ class HeadRoute:
     target_heads: range
     target_pool_heads: int  # how many KV heads the target rank holds
 
+    def reversed(self, source_pool_heads: int) -> "HeadRoute":
+        return HeadRoute(
+            self.target,
+            self.source,
+            source_heads=self.target_heads,
+            target_heads=self.source_heads,
+            target_pool_heads=source_pool_heads,
+        )
+
 
 def head_routes(sources: int, targets: int, kv_heads: int) -> list[HeadRoute]:
     """Routes between two TP sizes, which give every target rank each of its KV heads exactly once.
@@ -81,4 +90,19 @@ def head_routes(sources: int, targets: int, kv_heads: int) -> list[HeadRoute]:
                 )
             )
             head = stop
+    return routes
+
+
+def return_routes(sources: int, targets: int, kv_heads: int) -> list[HeadRoute]:
+    """Routes that, taken backwards, give every source rank each of its KV heads exactly once.
+
+    They are among `head_routes`, except for a replica of a KV head that sends it to no target.
+    """
+    forward, routes = head_routes(sources, targets, kv_heads), []
+    for back in head_routes(targets, sources, kv_heads):
+        same_heads = (
+            it for it in forward if (it.source, it.source_heads) == (back.target, back.target_heads)
+        )
+        heads = len(Shard(back.source, targets).kv_heads(kv_heads))
+        routes.append(next(same_heads, back.reversed(heads)))
     return routes

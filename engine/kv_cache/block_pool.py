@@ -1,11 +1,12 @@
 """Reference counts of KV blocks, and the prefix cache with its eviction. Touches no tensor."""
 
+import contextlib
 import copy
 import hashlib
 import math
 from array import array
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 from engine.kv_cache.empty_runs import EmptyRuns
@@ -25,14 +26,18 @@ OnCacheChange = Callable[[CacheChange, bytes], None]
 class BlockHashes:
     """The prefix cache's keys for a sequence's full blocks: a hash chain over extras and tokens."""
 
-    def __init__(self, cache_extras: CacheKeyExtras, block_size: int) -> None:
+    def __init__(
+        self, cache_extras: CacheKeyExtras, block_size: int, known: Sequence[bytes] = ()
+    ) -> None:
+        """`known` are the first keys, if they have been computed already."""
         self._block_size, self._images = block_size, cache_extras.images
         self._last = hashlib.sha256(b"salt:" + cache_extras.salt.encode()).digest()
         if cache_extras.adapter:
             self._last = hashlib.sha256(
                 b"adapter:" + self._last + cache_extras.adapter.encode()
             ).digest()
-        self._keys: list[bytes] = []
+        self._keys = list(known)
+        self._last = self._keys[-1] if known else self._last
 
     def of(self, tokens: list[int]) -> list[bytes]:
         """`tokens` may only grow from one call to the next."""
@@ -62,6 +67,7 @@ class BlockPool:
         # Cached blocks that nobody holds, by priority. Each priority is in LRU order.
         self._evictable: dict[int, OrderedDict[int, None]] = defaultdict(OrderedDict)
         self._block_of: dict[bytes, int] = {}
+        self.has = self._block_of.__contains__
         self._key_of: dict[int, bytes] = {}
         self._retained: dict[int, tuple[int, float]] = {}  # (priority, until)
         self._now, self._next_expiry = 0.0, math.inf
@@ -72,6 +78,9 @@ class BlockPool:
 
     def keys(self) -> list[bytes]:
         return list(self._block_of)
+
+    def is_used(self, block: int) -> bool:
+        return self._ref_counts[block] > 0
 
     def is_shared(self, block: int) -> bool:
         return self._ref_counts[block] > 1
@@ -87,6 +96,16 @@ class BlockPool:
                 break
             blocks.append(block)
         return blocks
+
+    @contextlib.contextmanager
+    def as_if_cached(self, blocks: Mapping[bytes, int]) -> Iterator[None]:
+        """Lets `find` and `match` see blocks that are in use, and are about to be loaded."""
+        self._block_of |= blocks
+        try:
+            yield
+        finally:
+            for key in blocks:
+                del self._block_of[key]
 
     def take(
         self, shared: Sequence[int], new: int, spare: int = 0, *, after: int | None = None

@@ -22,6 +22,10 @@ class KVLayout:
     kv_heads: int
     head_bytes: int  # of one head's keys and values, in one layer of one block
 
+    @property
+    def block_bytes(self) -> int:
+        return self.layers * self.kv_heads * self.head_bytes
+
     def ranges(
         self, layer: int, runs: BlockRuns, target_pool_blocks: int, route: HeadRoute
     ) -> RangeArray:

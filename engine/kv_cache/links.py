@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from common.addresses import Address
-from engine.distributed.sharding import HeadRoute
+from engine.distributed.sharding import HeadRoute, Shard, head_routes, return_routes
+from engine.kv_cache.returns import ReturnLink
 from kv_transfer.interface import Link, Sender, TransferError, TransportUnavailable
 
 
@@ -24,35 +25,61 @@ class LinkSet:
     """One link for each head route. They are used together, and closed together."""
 
     links: Mapping[HeadRoute, Link]  # this rank's own
-    # These three cover all ranks, and only rank 0 has them.
+    return_only: Sequence[Link] = ()  # its others, if it holds heads that it sends to no rank
+    # These four cover all ranks, and only rank 0 has them.
     head_routes: Sequence[HeadRoute] = ()
     epochs: Sequence[int] = ()
     lanes: Sequence[str] = ()
+    # By each of `return_routes`. Empty if the node's puts to some rank could not be fenced.
+    returns: Mapping[HeadRoute, ReturnLink] = field(default_factory=dict)
     followers: FollowerRanks | None = None
     id: int = field(default_factory=itertools.count().__next__)
 
     @property
     def transport(self) -> str:
-        return next(iter(self.links.values())).transport
+        return self._own[0].transport
 
     @property
     def open(self) -> bool:
-        return all(link.open for link in self.links.values())
+        return all(link.open for link in self._own)
 
     def close(self, cause: str) -> None:
-        for link in self.links.values():
+        for link in self._own:
             link.close(cause)
         if self.followers:
             self.followers.close_links(self.id, cause)
 
+    async def wait_closed(self) -> None:
+        """For this rank's links."""
+        for link in self._own:
+            await link.wait_closed()
+
+    def describe(self) -> list[tuple[int, str, ReturnLink | None]]:
+        """This rank's links as JSON, for rank 0, in the order of `link_routes`."""
+        return [
+            (it.epoch, it.lanes, ReturnLink.of(it.epoch, it.region) if it.region else None)
+            for it in self._own
+        ]
+
+    @property
+    def _own(self) -> list[Link]:
+        return [*self.links.values(), *self.return_only]
+
+
+def link_routes(sources: int, targets: int, kv_heads: int) -> list[HeadRoute]:
+    """All the routes that need a link: `head_routes`, and then the other `return_routes`."""
+    routes = head_routes(sources, targets, kv_heads) + return_routes(sources, targets, kv_heads)
+    return list(dict.fromkeys(routes))
+
 
 async def open_links(
-    sender: Sender, head_routes: Sequence[HeadRoute], *, rank: int, targets: Sequence[Address]
-) -> dict[HeadRoute, Link]:
+    sender: Sender, *, shard: Shard, kv_heads: int, targets: Sequence[Address]
+) -> LinkSet:
     """Opens all of one rank's links, or none. `targets` are the data ports of the node's ranks."""
     links: dict[HeadRoute, Link] = {}
+    sizes = (shard.ranks, len(targets), kv_heads)
     try:
-        for route in (it for it in head_routes if it.source == rank):
+        for route in (it for it in link_routes(*sizes) if it.source == shard.rank):
             try:
                 links[route] = await sender.connect(address := targets[route.target])
             except TransportUnavailable:
@@ -64,4 +91,5 @@ async def open_links(
     except BaseException:
         LinkSet(links).close("another link could not be made")
         raise
-    return links
+    forward = {route: links.pop(route) for route in head_routes(*sizes) if route in links}
+    return LinkSet(forward, return_only=[*links.values()])

@@ -10,16 +10,18 @@ become free, it enters the prefix cache only then, until the whole prompt has it
 
 import itertools
 from array import array
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 
 from engine.config import SchedulerConfig
 from engine.kv_cache.block_pool import DEFAULT_PRIORITY, BlockPool
 from engine.kv_cache.capacity import shared_blocks
 from engine.kv_cache.groups import NO_BLOCK, first_block, working_blocks
+from engine.kv_cache.holds import HeldBlocks, find_cached
+from engine.kv_cache.prefix import PrefixKeys, group_key
 from engine.kv_cache.states import StateManager
-from engine.messages import BlockTable, Reserved
+from engine.messages import BlockTable, Reserved, Retained
 from engine.scheduler.sequence import Job, Sequence
 
 
@@ -44,7 +46,9 @@ class KVCacheManager:
         self._token_budget = config.token_budget
         self._windows, self._slides = config.groups.windows, config.groups.slides
         self.num_groups = len(self._windows)
-        self.states = StateManager(pool, config) if config.groups.state_blocks else None
+        self._prefix = prefix = PrefixKeys(config.groups, config.block_size)
+        self.states = StateManager(pool, config, prefix) if config.groups.state_blocks else None
+        self.holds: dict[int, HeldBlocks] = {}  # by job id
         self._open_pins: set[int] = set()
         self._pinned: dict[int, list[int]] = {}  # blocks by pin id, least recently used first
 
@@ -56,29 +60,55 @@ class KVCacheManager:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
 
-    def count_cached(self, sequence: Sequence, max_tokens: int) -> int:
-        """How many leading blocks need no computing, out of the first `max_tokens` tokens.
+    def count_cached(self, sequence: Sequence, loadable: Collection[bytes] = ()) -> int:
+        """How many leading blocks of a prefill need no computing, if those keys are loaded."""
+        has = self.pool.has
+        chain = self._reusable(sequence)
+        return self._prefix.count_resumable(
+            chain, (lambda key: has(key) or key in loadable) if loadable else has
+        )
 
-        Full attention needs all of them in the prefix cache, and a sliding window only the last.
-        Recurrent layers need a snapshot at their end.
-        """
-        keys, count = sequence.keys.of(sequence.tokens), self._count_full(sequence, max_tokens)
-        sliding = [pair for pair in enumerate(self._windows) if pair[1]]
-        while True:
-            while self.states and count and not self.states.find(keys[count - 1]):
-                count -= 1
-            missing = (
-                index
-                for group, window in sliding
-                for index in reversed(range(self._first(window, count), count))
-                if self.pool.find(_group_key(keys[index], group)) is None
-            )
-            if (gap := next(missing, None)) is None:
-                return count
-            count = gap
+    def hold(
+        self, job_id: int, keys: Collection[bytes], *, loadable: Collection[bytes], spare: int
+    ) -> HeldBlocks | None:
+        """Holds those that are cached, and allocates for those that can be loaded."""
+        cached = find_cached(self.pool, keys)
+        missing = [key for key in keys if key not in cached and key in loadable]
+        if (taken := self._take([*cached.values()], len(missing), spare)) is None:
+            return None
+        held = HeldBlocks(cached, dict(zip(missing, taken[len(cached) :], strict=True)))
+        self.holds[job_id] = held
+        return held
+
+    def release_hold(self, job_id: int) -> None:
+        if held := self.holds.pop(job_id, None):
+            held.release(self.pool)
 
     def admit(self, job: Job, *, receiving: bool, spare: int) -> Reserved | None:
-        """Allocates blocks for all of a job's sequences, or for none."""
+        """Allocates blocks for all of a job's sequences, or for none.
+
+        A prefill resumes after its `loadable` blocks, which the server then has to fill.
+        """
+        assert job.lead
+        if not job.loadable:
+            return self._allocate(job, receiving=receiving, spare=spare)
+        shared, keys = shared_blocks(len(job.input.prompt), self.block_size), dict[bytes, None]()
+        for sequence in job.sequences.values():
+            count = self.count_cached(sequence, job.loadable)
+            if sequence is job.lead or count >= shared:
+                keys |= dict.fromkeys(self._prefix.needed(self._reusable(sequence), count))
+        own_blocks = self.count_cached(job.lead)
+        if not (held := self.hold(job.id, keys, loadable=job.loadable, spare=spare)):
+            return None
+        with self.pool.as_if_cached(held.empty):
+            reserved = self._allocate(job, receiving=False, spare=spare)
+        if not reserved:
+            self.release_hold(job.id)
+            return None
+        loaded_blocks = reserved.cached_blocks - own_blocks
+        return replace(reserved, to_load=held.empty, loaded_blocks=loaded_blocks)
+
+    def _allocate(self, job: Job, *, receiving: bool, spare: int) -> Reserved | None:
         plans = {it: self._plan_tables(it, receiving=receiving) for it in job.sequences.values()}
         every_plan = list(itertools.chain(*plans.values()))
         from_cache = [block for plan in every_plan for block in plan.cached]
@@ -94,8 +124,9 @@ class KVCacheManager:
         for sequence, by_group in plans.items():
             columns = []
             for group, plan in enumerate(by_group):
-                lent = lead.blocks[group :: self.num_groups][: plan.ready]
-                self.pool.share(lent := lent[plan.ready - plan.borrowed :])
+                step, first = self.num_groups, plan.ready - plan.borrowed
+                lent = lead.blocks[first * step + group : plan.ready * step : step]
+                self.pool.share(lent)
                 own = list(itertools.islice(fresh, plan.new))
                 own[plan.later.start : plan.later.start] = [NO_BLOCK] * len(plan.later)
                 columns.append([*[NO_BLOCK] * plan.skipped, *plan.cached, *lent, *own])
@@ -109,9 +140,11 @@ class KVCacheManager:
             for it in plans:
                 tables.append(BlockTable(it.choices[0], 0, list(it.state or ()), self.num_groups))
                 if not receiving:
-                    self.states.want_snapshots(it, branch=self._count_full(it, len(it.tokens) - 1))
-        first = every_plan[0]
-        return Reserved(tables, cached_blocks=len(first.cached) if receiving else first.ready)
+                    chain = it.keys.of(it.tokens)[: shared_blocks(len(it.tokens), self.block_size)]
+                    branch = self._prefix.count_full(chain, self.pool.has)
+                    self.states.want_snapshots(it, branch=branch)
+        plan = every_plan[0]
+        return Reserved(tables, cached_blocks=len(plan.cached) if receiving else plan.ready)
 
     def make_writable(self, sequence: Sequence, position: int) -> bool:
         """Gives `position` unshared blocks, by copy-on-write. False if too few are free."""
@@ -169,31 +202,27 @@ class KVCacheManager:
             elif not sequence.blocks_to_come:
                 self._commit(sequence, group, range(first_block(window, before, size), filled.stop))
 
-    def leave_in_cache(self, sequence: Sequence) -> None:
+    def leave_in_cache(self, sequence: Sequence) -> list[Retained]:
         """Applies a job's cache retention and session pin, as it ends."""
-        job = sequence.job
+        job, retained = sequence.job, list[Retained]()
         if not (job.input.retention or job.pin_id in self._open_pins):
-            return
+            return retained
         if self.states:
             self.states.release_rolling(sequence)
-        keys, groups = sequence.keys.of(sequence.tokens), range(self.num_groups)
+        chain = sequence.keys.of(sequence.tokens)
         for retention in job.input.retention:
             # A block is useless without its prefix, so a raised priority starts at block 0.
             first = 0 if retention.priority > DEFAULT_PRIORITY else self.blocks_for(retention.start)
-            named = keys[first : self.blocks_for(retention.end)]
-            found = (self.pool.find(_group_key(key, group)) for key in named for group in groups)
-            blocks = [block for block in found if block is not None] + self._snapshots(named)
-            self.pool.retain(blocks, retention.priority, retention.duration_s)
+            named = self._prefix.candidates(chain[first : self.blocks_for(retention.end)])
+            found = find_cached(self.pool, self._prefix.with_pages(filter(self.pool.has, named)))
+            self.pool.retain([*found.values()], retention.priority, retention.duration_s)
+            retained.append(Retained([*found], retention.priority, retention.duration_s))
         if job.pin_id is not None and job.pin_id in self._open_pins:
-            count = self.count_cached(sequence, len(sequence.tokens))
-            cached = [
-                block
-                for group, window in enumerate(self._windows)
-                for block in self._match(keys[self._first(window, count) : count], group)
-            ]
-            self.pool.share(cached := cached + self._snapshots(keys[:count][-1:]))
+            count = self._prefix.count_resumable(chain, self.pool.has)
+            self.pool.share(cached := self.pool.match(self._prefix.needed(chain, count)))
             self.pool.release(self._pinned.pop(job.pin_id, ()))
             self._pinned[job.pin_id] = cached
+        return retained
 
     def open_pin(self, pin_id: int) -> None:
         self._open_pins.add(pin_id)
@@ -217,10 +246,7 @@ class KVCacheManager:
             # It can reuse any full block, and needs a slot for the next token too.
             reusable, resumes_at = length // size, self._window_end(sequence)
         else:
-            # A prefill must compute the last token and any readout rows, to get their logits.
-            limit = job.readout.first if job.readout else length - 1
-            limit = min(limit, shared * size) if lends and (self._slides or self.states) else limit
-            reusable = self.count_cached(sequence, limit)
+            reusable = self.count_cached(sequence)
             resumes_at = max(reusable, borrows_to) * size
         keys, plans = sequence.keys.of(sequence.tokens), []
         for group, window in enumerate(self._windows):
@@ -229,7 +255,7 @@ class KVCacheManager:
             ready = max(skipped + len(cached), borrows_to)
             missing, later = self.blocks_for(length + receiving) - ready, range(0)
             if window and not receiving:  # What the lead lends must be there from the start.
-                end = self._first(window, shared) - ready if lends else missing
+                end = self._prefix.first_needed(window, shared) - ready if lends else missing
                 later = range(working_blocks(window, self._token_budget, size), end)
             plans.append(
                 _TablePlan(
@@ -242,17 +268,14 @@ class KVCacheManager:
             )
         return plans
 
-    def _count_full(self, sequence: Sequence, max_tokens: int) -> int:
-        """The leading blocks that the prefix cache has for every group of full attention."""
-        keys = sequence.keys.of(sequence.tokens)
-        count = min(len(keys), max_tokens // self.block_size)
-        for group, window in enumerate(self._windows):
-            if not window:
-                count = len(self._match(keys[:count], group))
-        return count
-
-    def _snapshots(self, keys: list[bytes]) -> list[int]:
-        return [block for key in keys for block in self.states.find(key)] if self.states else []
+    def _reusable(self, sequence: Sequence) -> list[bytes]:
+        """The chain of the blocks that a prefill may skip."""
+        job, size = sequence.job, self.block_size
+        # It must compute the last token and any readout rows, to get their logits.
+        count = (job.readout.first if job.readout else len(sequence.tokens) - 1) // size
+        if sequence is job.lead and len(job.sequences) > 1 and (self._slides or self.states):
+            count = min(count, shared_blocks(len(job.input.prompt), size))
+        return sequence.keys.of(sequence.tokens)[:count]
 
     def _window_end(self, sequence: Sequence) -> int:
         """A decode node gets the window before this position, and all that follows it."""
@@ -292,13 +315,10 @@ class KVCacheManager:
         keys = sequence.keys.of(sequence.tokens)
         for index in indices:
             if (block := sequence.blocks[index * self.num_groups + group]) != NO_BLOCK:
-                self.pool.commit(block, _group_key(keys[index], group))
-
-    def _first(self, window: int, computed_blocks: int) -> int:
-        return first_block(window, computed_blocks * self.block_size, self.block_size)
+                self.pool.commit(block, group_key(keys[index], group))
 
     def _match(self, keys: Iterable[bytes], group: int) -> list[int]:
-        return self.pool.match((_group_key(key, group) for key in keys) if group else keys)
+        return self.pool.match((group_key(key, group) for key in keys) if group else keys)
 
     def _held(self, sequence: Sequence) -> "array[int] | list[int]":
         return [it for it in sequence.blocks if it != NO_BLOCK] if self._slides else sequence.blocks
@@ -319,7 +339,3 @@ class KVCacheManager:
             else:
                 self.pool.release(self._pinned.pop(next(iter(self._pinned))))
         return blocks
-
-
-def _group_key(key: bytes, group: int) -> bytes:
-    return key + bytes([group]) if group else key

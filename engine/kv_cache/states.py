@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from engine.config import SchedulerConfig
 from engine.kv_cache.block_pool import BlockPool
 from engine.kv_cache.capacity import shared_blocks
+from engine.kv_cache.prefix import PrefixKeys
 from engine.plan import Chunk, ChunkState, StateWrite
 from engine.scheduler.sequence import Sequence
 
@@ -53,10 +54,9 @@ class StatePlan:
 
 
 class StateManager:
-    def __init__(self, pool: BlockPool, config: SchedulerConfig) -> None:
+    def __init__(self, pool: BlockPool, config: SchedulerConfig, prefix: PrefixKeys) -> None:
         self._pool, self._block_size = pool, config.block_size
-        self._size, self._group = config.groups.state_blocks, len(config.groups)
-        self._suffixes = [bytes([self._group]) + it.to_bytes(4) for it in range(self._size)]
+        self._size, self._prefix = config.groups.state_blocks, prefix
         # So these snapshots add at most half to a prompt's share of the prefix cache.
         self._interval = max(MIN_INTERVAL_BLOCKS, 2 * self._size) * self._block_size
         self._records: dict[Sequence, _Record] = {}
@@ -74,7 +74,7 @@ class StateManager:
 
     def find(self, key: bytes) -> list[int]:
         """The snapshot taken at the end of the block with this key, if all of it is cached."""
-        blocks = self._pool.match(key + suffix for suffix in self._suffixes)
+        blocks = self._pool.match(self._prefix.state_keys(key))
         return blocks if len(blocks) == self._size else []
 
     def plan_admission(self, resumes_at: dict[Sequence, int], *, receiving: bool) -> StatePlan:
@@ -192,6 +192,6 @@ class StateManager:
 
     def _cache(self, sequence: Sequence, position: int, blocks: "array[int]") -> None:
         key = sequence.keys.of(sequence.tokens)[position // self._block_size - 1]
-        for block, suffix in zip(blocks, self._suffixes, strict=True):
-            self._pool.commit(block, key + suffix)
+        for block, page_key in zip(blocks, self._prefix.state_keys(key), strict=True):
+            self._pool.commit(block, page_key)
         self._pool.release(blocks)

@@ -4,6 +4,7 @@ import asyncio
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -78,6 +79,9 @@ class KVStorage:
             self._bytes = torch.zeros(self.size_bytes, dtype=torch.uint8, device=device)
         # Host copies get their own stream, so that they do not queue behind the engine's kernels.
         self._copies = torch.cuda.Stream(device) if self.on_gpu else None
+        by_block = self._bytes.view(shape.layers, blocks, -1)
+        # On another thread, torch would start a second thread pool.
+        self._by_block = by_block.numpy() if device.type == "cpu" else by_block
         heads = (shape.layers, blocks, shape.kv_heads)
         self.tensor = self._bytes.view(torch.uint8 if shape.quantized else shape.dtype)
         self.tensor = self.tensor.view(*heads, shape.vectors, -1)
@@ -99,6 +103,37 @@ class KVStorage:
         """Each pair is a source block and a target block."""
         sources, targets = map(list, zip(*pairs, strict=True))
         self.tensor[:, targets] = self.tensor[:, sources]
+
+    def host_memory(self, size_bytes: int) -> memoryview:
+        """Memory for copies of blocks. For a GPU's pool it is pinned, so that DMA can reach it."""
+        memory = host_memory.allocate(size_bytes)
+        if self.on_gpu:  # torch's own pinned tensors are rounded up to a power of two.
+            self.bind_thread()
+            runtime = torch.cuda.cudart()
+            torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), size_bytes, 0))
+        return memory.numpy().data
+
+    def read_block(self, block: int, into: memoryview) -> None:
+        """Copies all layers of a block to host memory. May be called on any thread."""
+        self._copy(self._by_block[:, block], self._as_layers(into))
+
+    def write_block(self, block: int, data: memoryview) -> None:
+        self._copy(self._as_layers(data), self._by_block[:, block])
+
+    def _as_layers(self, buffer: memoryview) -> Any:
+        layers = np.frombuffer(buffer, np.uint8).reshape(self.shape.layers, -1)
+        if not self.on_gpu:
+            return layers
+        return torch.from_numpy(layers if layers.flags.writeable else layers.copy())
+
+    def _copy(self, source: Any, target: Any) -> None:
+        if not self._copies:
+            target[...] = source
+            return
+        self.bind_thread()
+        with torch.cuda.stream(self._copies):
+            target.copy_(source)
+        self._copies.synchronize()
 
     def fill_for_timing(self, blocks: int) -> None:
         """Unwritten pages would all map to one zero page, which is quicker to read than real KV."""

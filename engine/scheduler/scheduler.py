@@ -15,6 +15,7 @@ from engine import messages
 from engine.config import SchedulerConfig
 from engine.kv_cache.block_pool import BlockPool, OnCacheChange
 from engine.kv_cache.capacity import shared_blocks
+from engine.kv_cache.holds import find_cached
 from engine.kv_cache.manager import KVCacheManager
 from engine.messages import Event, JobCommand, Reserve, Run, Token
 from engine.plan import Chunk, SampleRequest
@@ -49,6 +50,8 @@ class Scheduler:
         self.tokens_generated = 0
         self.waiting: dict[int, Job] = {}
         self.admitted: dict[int, Job] = {}
+        self.retained: list[messages.Retained] = []  # since the engine last took them
+        self.has_blocks_to_fill = False  # whether an untaken event gives a server blocks to write
         self._num_sequences = 0
         self._config, self._find_grammar, self._step_costs = config, find_grammar, step_costs
         self._waiting_work = Work()
@@ -65,8 +68,15 @@ class Scheduler:
             return self.kv_cache.open_pin(command.pin_id)
         if isinstance(command, messages.UnpinSession):
             return self.kv_cache.close_pin(command.pin_id)
+        if isinstance(command, messages.Saved):
+            return self.pool.release(command.blocks)
         job_id = command.job_id
         match command:
+            case messages.Hold():
+                self._hold(command)
+            case messages.Commit():
+                if held := self.kv_cache.holds.get(job_id):
+                    held.commit(self.pool, command.keys)
             case Reserve():
                 self._enqueue(command)
             case messages.Receive():
@@ -176,8 +186,17 @@ class Scheduler:
                     self._take_tokens(sequence, samples)
 
     def take_events(self) -> list[tuple[int, Event]]:
-        events, self._events = self._events, []
+        events, self._events, self.has_blocks_to_fill = self._events, [], False
         return events
+
+    def hold_for_saving(self, keys: Iterable[bytes]) -> dict[bytes, int]:
+        """Those of the blocks that are still cached, and that no next token needs the room of."""
+        cached, spare = find_cached(self.pool, keys), self._spare_blocks()
+        return {
+            key: block
+            for key, block in cached.items()
+            if self.pool.take([block], new=0, spare=0 if self.pool.is_used(block) else spare)
+        }
 
     def load(self) -> EngineLoad:
         work, streams, context_tokens = self._waiting_work, 0, 0
@@ -229,6 +248,7 @@ class Scheduler:
 
     def _enqueue(self, command: Reserve) -> None:
         job = Job(command.job_id, command.input, readout=command.readout, pin_id=command.pin_id)
+        job.loadable = command.loadable
         self._rank(job, command.priority)
         if command.front_of_queue:
             job.virtual_finish = FRONT_OF_QUEUE
@@ -250,7 +270,7 @@ class Scheduler:
         job.create_sequences(self.block_size)
         assert job.lead
         length = len(job.lead.tokens)
-        cached = self.kv_cache.count_cached(job.lead, job.readout.first if job.readout else length)
+        cached = self.kv_cache.count_cached(job.lead, job.loadable)
         job.queued_work = Work.of_prompt(cached * self.block_size, length)
         handicap = priority * STEPS_PER_PRIORITY * self.token_budget
         job.virtual_finish = self.prompt_tokens_computed + job.queued_work.prompt_tokens + handicap
@@ -262,10 +282,18 @@ class Scheduler:
             self.admitted[job.id] = job
             self._num_sequences += job.num_sequences
             self._events.append((job.id, reserved))
+            self.has_blocks_to_fill |= receiving or bool(reserved.to_load)
             if not receiving:
                 job.prefilling = list(job.sequences.values())
                 self._prefilling[job.id] = job
         return bool(reserved)
+
+    def _hold(self, command: messages.Hold) -> None:
+        job_id, spare = command.job_id, self._spare_blocks()
+        held = self.kv_cache.hold(job_id, command.keys, loadable=command.loadable, spare=spare)
+        answer = messages.Held(held.cached, held.empty) if held else messages.NoRoom()
+        self._events.append((job_id, answer))
+        self.has_blocks_to_fill |= bool(held and held.empty)
 
     def _admit_waiting(self) -> None:
         while self._admission_order:
@@ -293,6 +321,7 @@ class Scheduler:
                 yield from job.prefilling if job.lead.num_computed_tokens >= shared else [job.lead]
 
     def _start(self, job: Job, run: Run) -> None:
+        self.kv_cache.release_hold(job.id)
         loaded = list(job.sequences.values())
         if run.grammar_id is not None:
             if not (grammar := self._find_grammar(run.grammar_id)):
@@ -425,11 +454,13 @@ class Scheduler:
         self.kv_cache.free(sequence)
 
     def _drop(self, job_id: int) -> None:
+        self.kv_cache.release_hold(job_id)
         self._prefilling.pop(job_id, None)
         if job := self.admitted.pop(job_id, None):
             self._num_sequences -= job.num_sequences
             self._close_gate(job)
-            self.kv_cache.leave_in_cache(next(iter(job.sequences.values())))
+            retained = self.kv_cache.leave_in_cache(next(iter(job.sequences.values())))
+            self.retained += retained if self._config.saves_blocks else ()
             for sequence in list(job.sequences.values()):
                 self._remove(sequence)
         if job := job or self._dequeue(job_id):

@@ -119,6 +119,7 @@ class Job:
     input: JobInput
     readout: PromptReadout | None = None
     pin_id: int | None = None
+    loadable: abc.Collection[bytes] = ()
     virtual_finish: int = 0  # its place among the prompts, lowest first
     queued_work: Work = field(default_factory=Work)  # its prompt, while it waits for blocks
     is_remote: bool = False  # another server's request, which decodes here
@@ -158,7 +159,8 @@ class Job:
         by_output: dict[tuple[int, ...], list[int]] = {}
         for choice, output in self.input.outputs.items():
             by_output.setdefault(tuple(output), []).append(choice)
-        (keys := BlockHashes(self.input.cache_extras, block_size)).of(self.input.prompt)
+        keys = BlockHashes(self.input.cache_extras, block_size, self.input.block_keys)
+        keys.of(self.input.prompt)
         for tokens, choices in by_output.items():
             sequence = Sequence(self, choices, [*self.input.prompt, *tokens], keys.fork())
             self.sequences[choices[0]] = sequence

@@ -10,12 +10,14 @@ sender that does not know the offer uses puts, as does one whose receiver makes 
 import ctypes
 from array import array
 from ctypes import byref, c_void_p
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from kv_transfer.interface import RangeArray
+from kv_transfer.interface import RangeArray, Region
 from kv_transfer.ucx import abi
+from kv_transfer.ucx.context import Context
 from kv_transfer.ucx.native import Native, PackerState, UnpackerState
 from kv_transfer.ucx.worker import Endpoint, UcxWorker
 
@@ -24,6 +26,11 @@ DATA_MESSAGE, ACK_MESSAGE = 1, 2  # as in csrc/transfer.c
 MESSAGE_SPANS = 256  # keeps a header within the smallest TCP segment that UCX uses by default
 # With its header, a message fits in one TCP segment. UCX would reassemble a longer one by a copy.
 MESSAGE_BYTES = 120 << 10
+
+
+def offered_region(context: Context) -> Region:
+    """What the other end needs to put to this context's pool."""
+    return replace(context.region, key=context.region.key + OFFER * context.can_pack)
 
 
 class Packer:

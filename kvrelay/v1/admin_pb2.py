@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/admin.proto\x12\nkvrelay.v1\"\x0e\n\x0cPauseRequest\"\x0f\n\rPauseResponse\"\x0f\n\rResumeRequest\"\x10\n\x0eResumeResponse\"\x13\n\x11\x46lushCacheRequest\"$\n\x12\x46lushCacheResponse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\r\"\x0e\n\x0c\x44rainRequest\"\x0f\n\rDrainResponse\"\x13\n\x11WatchStepsRequest\"\xdf\x01\n\x12WatchStepsResponse\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x02 \x01(\x04\x12\x13\n\x0b\x64uration_ms\x18\x03 \x01(\x01\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x18\n\x10generated_tokens\x18\x05 \x01(\r\x12\x18\n\x10requests_running\x18\x06 \x01(\r\x12\x18\n\x10requests_waiting\x18\x07 \x01(\r\x12\x13\n\x0b\x62locks_used\x18\x08 \x01(\r\x12\x17\n\x0f\x62locks_capacity\x18\t \x01(\r\"\x13\n\x11WatchCacheRequest\"\x81\x01\n\x12WatchCacheResponse\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x02 \x01(\x04\x12\'\n\x06\x63hange\x18\x03 \x01(\x0e\x32\x17.kvrelay.v1.CacheChange\x12\x0c\n\x04keys\x18\x04 \x03(\x0c\x12\x11\n\tcaught_up\x18\x05 \x01(\x08\"%\n\x0eProfileRequest\x12\x13\n\x0b\x64uration_ms\x18\x01 \x01(\r\"(\n\x0fProfileResponse\x12\x15\n\rfolded_stacks\x18\x01 \x01(\t\"A\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0f\n\x07replace\x18\x03 \x01(\x08\"f\n\x13LoadAdapterResponse\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12&\n\x05nodes\x18\x02 \x03(\x0b\x32\x17.kvrelay.v1.NodeOutcome\x12\x17\n\x0freplaced_digest\x18\x03 \x01(\t\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"?\n\x15UnloadAdapterResponse\x12&\n\x05nodes\x18\x01 \x03(\x0b\x32\x17.kvrelay.v1.NodeOutcome\"-\n\x0bNodeOutcome\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t*x\n\x0b\x43\x61\x63heChange\x12\x1c\n\x18\x43\x41\x43HE_CHANGE_UNSPECIFIED\x10\x00\x12\x17\n\x13\x43\x41\x43HE_CHANGE_STORED\x10\x01\x12\x18\n\x14\x43\x41\x43HE_CHANGE_REMOVED\x10\x02\x12\x18\n\x14\x43\x41\x43HE_CHANGE_CLEARED\x10\x03\x32\xa0\x05\n\x0c\x41\x64minService\x12<\n\x05Pause\x12\x18.kvrelay.v1.PauseRequest\x1a\x19.kvrelay.v1.PauseResponse\x12?\n\x06Resume\x12\x19.kvrelay.v1.ResumeRequest\x1a\x1a.kvrelay.v1.ResumeResponse\x12K\n\nFlushCache\x12\x1d.kvrelay.v1.FlushCacheRequest\x1a\x1e.kvrelay.v1.FlushCacheResponse\x12<\n\x05\x44rain\x12\x18.kvrelay.v1.DrainRequest\x1a\x19.kvrelay.v1.DrainResponse\x12M\n\nWatchSteps\x12\x1d.kvrelay.v1.WatchStepsRequest\x1a\x1e.kvrelay.v1.WatchStepsResponse0\x01\x12M\n\nWatchCache\x12\x1d.kvrelay.v1.WatchCacheRequest\x1a\x1e.kvrelay.v1.WatchCacheResponse0\x01\x12\x42\n\x07Profile\x12\x1a.kvrelay.v1.ProfileRequest\x1a\x1b.kvrelay.v1.ProfileResponse\x12N\n\x0bLoadAdapter\x12\x1e.kvrelay.v1.LoadAdapterRequest\x1a\x1f.kvrelay.v1.LoadAdapterResponse\x12T\n\rUnloadAdapter\x12 .kvrelay.v1.UnloadAdapterRequest\x1a!.kvrelay.v1.UnloadAdapterResponseB/\n\nkvrelay.v1Z\x14kvrelay/v1;kvrelayv1\xaa\x02\nKvrelay.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvrelay/v1/admin.proto\x12\nkvrelay.v1\"\x0e\n\x0cPauseRequest\"\x0f\n\rPauseResponse\"\x0f\n\rResumeRequest\"\x10\n\x0eResumeResponse\"\x13\n\x11\x46lushCacheRequest\"$\n\x12\x46lushCacheResponse\x12\x0e\n\x06\x62locks\x18\x01 \x01(\r\"\x0e\n\x0c\x44rainRequest\"\x0f\n\rDrainResponse\"\x13\n\x11WatchStepsRequest\"\xdf\x01\n\x12WatchStepsResponse\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x02 \x01(\x04\x12\x13\n\x0b\x64uration_ms\x18\x03 \x01(\x01\x12\x15\n\rprompt_tokens\x18\x04 \x01(\r\x12\x18\n\x10generated_tokens\x18\x05 \x01(\r\x12\x18\n\x10requests_running\x18\x06 \x01(\r\x12\x18\n\x10requests_waiting\x18\x07 \x01(\r\x12\x13\n\x0b\x62locks_used\x18\x08 \x01(\r\x12\x17\n\x0f\x62locks_capacity\x18\t \x01(\r\"\"\n\x11WatchCacheRequest\x12\r\n\x05tiers\x18\x01 \x01(\x08\"\x8f\x01\n\x12WatchCacheResponse\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x0f\n\x07\x64ropped\x18\x02 \x01(\x04\x12\'\n\x06\x63hange\x18\x03 \x01(\x0e\x32\x17.kvrelay.v1.CacheChange\x12\x0c\n\x04keys\x18\x04 \x03(\x0c\x12\x11\n\tcaught_up\x18\x05 \x01(\x08\x12\x0c\n\x04tier\x18\x06 \x01(\t\"%\n\x0eProfileRequest\x12\x13\n\x0b\x64uration_ms\x18\x01 \x01(\r\"(\n\x0fProfileResponse\x12\x15\n\rfolded_stacks\x18\x01 \x01(\t\"A\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0f\n\x07replace\x18\x03 \x01(\x08\"f\n\x13LoadAdapterResponse\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12&\n\x05nodes\x18\x02 \x03(\x0b\x32\x17.kvrelay.v1.NodeOutcome\x12\x17\n\x0freplaced_digest\x18\x03 \x01(\t\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"?\n\x15UnloadAdapterResponse\x12&\n\x05nodes\x18\x01 \x03(\x0b\x32\x17.kvrelay.v1.NodeOutcome\"-\n\x0bNodeOutcome\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\r\n\x05\x65rror\x18\x02 \x01(\t*x\n\x0b\x43\x61\x63heChange\x12\x1c\n\x18\x43\x41\x43HE_CHANGE_UNSPECIFIED\x10\x00\x12\x17\n\x13\x43\x41\x43HE_CHANGE_STORED\x10\x01\x12\x18\n\x14\x43\x41\x43HE_CHANGE_REMOVED\x10\x02\x12\x18\n\x14\x43\x41\x43HE_CHANGE_CLEARED\x10\x03\x32\xa0\x05\n\x0c\x41\x64minService\x12<\n\x05Pause\x12\x18.kvrelay.v1.PauseRequest\x1a\x19.kvrelay.v1.PauseResponse\x12?\n\x06Resume\x12\x19.kvrelay.v1.ResumeRequest\x1a\x1a.kvrelay.v1.ResumeResponse\x12K\n\nFlushCache\x12\x1d.kvrelay.v1.FlushCacheRequest\x1a\x1e.kvrelay.v1.FlushCacheResponse\x12<\n\x05\x44rain\x12\x18.kvrelay.v1.DrainRequest\x1a\x19.kvrelay.v1.DrainResponse\x12M\n\nWatchSteps\x12\x1d.kvrelay.v1.WatchStepsRequest\x1a\x1e.kvrelay.v1.WatchStepsResponse0\x01\x12M\n\nWatchCache\x12\x1d.kvrelay.v1.WatchCacheRequest\x1a\x1e.kvrelay.v1.WatchCacheResponse0\x01\x12\x42\n\x07Profile\x12\x1a.kvrelay.v1.ProfileRequest\x1a\x1b.kvrelay.v1.ProfileResponse\x12N\n\x0bLoadAdapter\x12\x1e.kvrelay.v1.LoadAdapterRequest\x1a\x1f.kvrelay.v1.LoadAdapterResponse\x12T\n\rUnloadAdapter\x12 .kvrelay.v1.UnloadAdapterRequest\x1a!.kvrelay.v1.UnloadAdapterResponseB/\n\nkvrelay.v1Z\x14kvrelay/v1;kvrelayv1\xaa\x02\nKvrelay.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,8 +32,8 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvrelay.v1.admin_pb2', _glo
 if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\nkvrelay.v1Z\024kvrelay/v1;kvrelayv1\252\002\nKvrelay.V1'
-  _globals['_CACHECHANGE']._serialized_start=1000
-  _globals['_CACHECHANGE']._serialized_end=1120
+  _globals['_CACHECHANGE']._serialized_start=1029
+  _globals['_CACHECHANGE']._serialized_end=1149
   _globals['_PAUSEREQUEST']._serialized_start=38
   _globals['_PAUSEREQUEST']._serialized_end=52
   _globals['_PAUSERESPONSE']._serialized_start=54
@@ -55,23 +55,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WATCHSTEPSRESPONSE']._serialized_start=220
   _globals['_WATCHSTEPSRESPONSE']._serialized_end=443
   _globals['_WATCHCACHEREQUEST']._serialized_start=445
-  _globals['_WATCHCACHEREQUEST']._serialized_end=464
-  _globals['_WATCHCACHERESPONSE']._serialized_start=467
-  _globals['_WATCHCACHERESPONSE']._serialized_end=596
-  _globals['_PROFILEREQUEST']._serialized_start=598
-  _globals['_PROFILEREQUEST']._serialized_end=635
-  _globals['_PROFILERESPONSE']._serialized_start=637
-  _globals['_PROFILERESPONSE']._serialized_end=677
-  _globals['_LOADADAPTERREQUEST']._serialized_start=679
-  _globals['_LOADADAPTERREQUEST']._serialized_end=744
-  _globals['_LOADADAPTERRESPONSE']._serialized_start=746
-  _globals['_LOADADAPTERRESPONSE']._serialized_end=848
-  _globals['_UNLOADADAPTERREQUEST']._serialized_start=850
-  _globals['_UNLOADADAPTERREQUEST']._serialized_end=886
-  _globals['_UNLOADADAPTERRESPONSE']._serialized_start=888
-  _globals['_UNLOADADAPTERRESPONSE']._serialized_end=951
-  _globals['_NODEOUTCOME']._serialized_start=953
-  _globals['_NODEOUTCOME']._serialized_end=998
-  _globals['_ADMINSERVICE']._serialized_start=1123
-  _globals['_ADMINSERVICE']._serialized_end=1795
+  _globals['_WATCHCACHEREQUEST']._serialized_end=479
+  _globals['_WATCHCACHERESPONSE']._serialized_start=482
+  _globals['_WATCHCACHERESPONSE']._serialized_end=625
+  _globals['_PROFILEREQUEST']._serialized_start=627
+  _globals['_PROFILEREQUEST']._serialized_end=664
+  _globals['_PROFILERESPONSE']._serialized_start=666
+  _globals['_PROFILERESPONSE']._serialized_end=706
+  _globals['_LOADADAPTERREQUEST']._serialized_start=708
+  _globals['_LOADADAPTERREQUEST']._serialized_end=773
+  _globals['_LOADADAPTERRESPONSE']._serialized_start=775
+  _globals['_LOADADAPTERRESPONSE']._serialized_end=877
+  _globals['_UNLOADADAPTERREQUEST']._serialized_start=879
+  _globals['_UNLOADADAPTERREQUEST']._serialized_end=915
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_start=917
+  _globals['_UNLOADADAPTERRESPONSE']._serialized_end=980
+  _globals['_NODEOUTCOME']._serialized_start=982
+  _globals['_NODEOUTCOME']._serialized_end=1027
+  _globals['_ADMINSERVICE']._serialized_start=1152
+  _globals['_ADMINSERVICE']._serialized_end=1824
 # @@protoc_insertion_point(module_scope)

@@ -78,22 +78,26 @@ class WatchStepsResponse(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., dropped: _Optional[int] = ..., duration_ms: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., requests_running: _Optional[int] = ..., requests_waiting: _Optional[int] = ..., blocks_used: _Optional[int] = ..., blocks_capacity: _Optional[int] = ...) -> None: ...
 
 class WatchCacheRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("tiers",)
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    tiers: bool
+    def __init__(self, tiers: bool = ...) -> None: ...
 
 class WatchCacheResponse(_message.Message):
-    __slots__ = ("sequence", "dropped", "change", "keys", "caught_up")
+    __slots__ = ("sequence", "dropped", "change", "keys", "caught_up", "tier")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     DROPPED_FIELD_NUMBER: _ClassVar[int]
     CHANGE_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     CAUGHT_UP_FIELD_NUMBER: _ClassVar[int]
+    TIER_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     dropped: int
     change: CacheChange
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     caught_up: bool
-    def __init__(self, sequence: _Optional[int] = ..., dropped: _Optional[int] = ..., change: _Optional[_Union[CacheChange, str]] = ..., keys: _Optional[_Iterable[bytes]] = ..., caught_up: bool = ...) -> None: ...
+    tier: str
+    def __init__(self, sequence: _Optional[int] = ..., dropped: _Optional[int] = ..., change: _Optional[_Union[CacheChange, str]] = ..., keys: _Optional[_Iterable[bytes]] = ..., caught_up: bool = ..., tier: _Optional[str] = ...) -> None: ...
 
 class ProfileRequest(_message.Message):
     __slots__ = ("duration_ms",)

@@ -107,7 +107,8 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def FlushCache(self, request, context):
-        """Empties the prefix cache. Running requests keep their blocks, and sessions their history.
+        """Empties this server's prefix cache, and removes its model's KV from its cache tiers. Running
+        requests keep their blocks, and sessions their history.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

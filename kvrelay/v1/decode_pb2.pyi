@@ -315,7 +315,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("boot_id", "fingerprint", "requests", "free_blocks", "total_blocks", "max_request_tokens", "transports", "draining", "stalled", "max_choices", "logits_processors", "paused", "adapters", "rank_transports", "load", "skips_expired_blocks")
+    __slots__ = ("boot_id", "fingerprint", "requests", "free_blocks", "total_blocks", "max_request_tokens", "transports", "draining", "stalled", "max_choices", "logits_processors", "paused", "adapters", "rank_transports", "load", "skips_expired_blocks", "returns_cache")
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -332,6 +332,7 @@ class GetStatusResponse(_message.Message):
     RANK_TRANSPORTS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
     SKIPS_EXPIRED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    RETURNS_CACHE_FIELD_NUMBER: _ClassVar[int]
     boot_id: str
     fingerprint: Fingerprint
     requests: int
@@ -348,7 +349,8 @@ class GetStatusResponse(_message.Message):
     rank_transports: _containers.RepeatedCompositeFieldContainer[TransportOffer]
     load: EngineLoad
     skips_expired_blocks: bool
-    def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., draining: bool = ..., stalled: bool = ..., max_choices: _Optional[int] = ..., logits_processors: _Optional[_Iterable[str]] = ..., paused: bool = ..., adapters: _Optional[_Iterable[str]] = ..., rank_transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ..., skips_expired_blocks: bool = ...) -> None: ...
+    returns_cache: bool
+    def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., draining: bool = ..., stalled: bool = ..., max_choices: _Optional[int] = ..., logits_processors: _Optional[_Iterable[str]] = ..., paused: bool = ..., adapters: _Optional[_Iterable[str]] = ..., rank_transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ..., skips_expired_blocks: bool = ..., returns_cache: bool = ...) -> None: ...
 
 class EngineLoad(_message.Message):
     __slots__ = ("costs", "prompt_tokens", "prompt_pairs", "streams", "context_tokens", "free_tokens", "free_sequences", "token_budget")
@@ -407,3 +409,53 @@ class DropAdapterRequest(_message.Message):
 class DropAdapterResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class LookUpCacheRequest(_message.Message):
+    __slots__ = ("hashes",)
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    hashes: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, hashes: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class LookUpCacheResponse(_message.Message):
+    __slots__ = ("blocks", "blocks_with_tiers")
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_WITH_TIERS_FIELD_NUMBER: _ClassVar[int]
+    blocks: int
+    blocks_with_tiers: int
+    def __init__(self, blocks: _Optional[int] = ..., blocks_with_tiers: _Optional[int] = ...) -> None: ...
+
+class ReturnCacheRequest(_message.Message):
+    __slots__ = ("fingerprint", "transport", "ranks", "links", "pool_blocks", "keys", "blocks", "wants_checksum")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
+    POOL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    WANTS_CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: Fingerprint
+    transport: str
+    ranks: int
+    links: _containers.RepeatedCompositeFieldContainer[ReturnLink]
+    pool_blocks: int
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    blocks: _containers.RepeatedScalarFieldContainer[int]
+    wants_checksum: bool
+    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., transport: _Optional[str] = ..., ranks: _Optional[int] = ..., links: _Optional[_Iterable[_Union[ReturnLink, _Mapping]]] = ..., pool_blocks: _Optional[int] = ..., keys: _Optional[_Iterable[bytes]] = ..., blocks: _Optional[_Iterable[int]] = ..., wants_checksum: bool = ...) -> None: ...
+
+class ReturnLink(_message.Message):
+    __slots__ = ("epoch", "region")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    REGION_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    region: Region
+    def __init__(self, epoch: _Optional[int] = ..., region: _Optional[_Union[Region, _Mapping]] = ...) -> None: ...
+
+class ReturnCacheResponse(_message.Message):
+    __slots__ = ("filled", "checksum")
+    FILLED_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    filled: _containers.RepeatedScalarFieldContainer[bool]
+    checksum: int
+    def __init__(self, filled: _Optional[_Iterable[bool]] = ..., checksum: _Optional[int] = ...) -> None: ...

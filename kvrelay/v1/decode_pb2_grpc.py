@@ -60,6 +60,16 @@ class DecodeServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_decode__pb2.DropAdapterRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_decode__pb2.DropAdapterResponse.FromString,
                 _registered_method=True)
+        self.LookUpCache = channel.unary_unary(
+                '/kvrelay.v1.DecodeService/LookUpCache',
+                request_serializer=kvrelay_dot_v1_dot_decode__pb2.LookUpCacheRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_decode__pb2.LookUpCacheResponse.FromString,
+                _registered_method=True)
+        self.ReturnCache = channel.unary_unary(
+                '/kvrelay.v1.DecodeService/ReturnCache',
+                request_serializer=kvrelay_dot_v1_dot_decode__pb2.ReturnCacheRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_decode__pb2.ReturnCacheResponse.FromString,
+                _registered_method=True)
 
 
 class DecodeServiceServicer(object):
@@ -107,6 +117,22 @@ class DecodeServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LookUpCache(self, request, context):
+        """Says how much of a sequence's KV the node holds.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReturnCache(self, request, context):
+        """Puts cached blocks into the caller's pool, over data connections that the caller has opened.
+        The response says that no more puts will come. After any other outcome, the caller must close
+        those connections before it reuses the blocks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DecodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -134,6 +160,16 @@ def add_DecodeServiceServicer_to_server(servicer, server):
                     servicer.DropAdapter,
                     request_deserializer=kvrelay_dot_v1_dot_decode__pb2.DropAdapterRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_decode__pb2.DropAdapterResponse.SerializeToString,
+            ),
+            'LookUpCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.LookUpCache,
+                    request_deserializer=kvrelay_dot_v1_dot_decode__pb2.LookUpCacheRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_decode__pb2.LookUpCacheResponse.SerializeToString,
+            ),
+            'ReturnCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReturnCache,
+                    request_deserializer=kvrelay_dot_v1_dot_decode__pb2.ReturnCacheRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_decode__pb2.ReturnCacheResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -272,6 +308,60 @@ class DecodeService(object):
             '/kvrelay.v1.DecodeService/DropAdapter',
             kvrelay_dot_v1_dot_decode__pb2.DropAdapterRequest.SerializeToString,
             kvrelay_dot_v1_dot_decode__pb2.DropAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LookUpCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.DecodeService/LookUpCache',
+            kvrelay_dot_v1_dot_decode__pb2.LookUpCacheRequest.SerializeToString,
+            kvrelay_dot_v1_dot_decode__pb2.LookUpCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReturnCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.DecodeService/ReturnCache',
+            kvrelay_dot_v1_dot_decode__pb2.ReturnCacheRequest.SerializeToString,
+            kvrelay_dot_v1_dot_decode__pb2.ReturnCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrelay/v1/transfer.proto\x12\nkvrelay.v1\"O\n\nPutRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12$\n\x06ranges\x18\x02 \x03(\x0b\x32\x14.kvrelay.v1.PutRange\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"(\n\x08PutRange\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\"\r\n\x0bPutResponse2M\n\x0fTransferService\x12:\n\x03Put\x12\x16.kvrelay.v1.PutRequest\x1a\x17.kvrelay.v1.PutResponse(\x01\x30\x01\x42/\n\nkvrelay.v1Z\x14kvrelay/v1;kvrelayv1\xaa\x02\nKvrelay.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19kvrelay/v1/transfer.proto\x12\nkvrelay.v1\"`\n\nPutRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x12$\n\x06ranges\x18\x02 \x03(\x0b\x32\x14.kvrelay.v1.PutRange\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\x0f\n\x07\x61nswers\x18\x04 \x01(\x08\"(\n\x08PutRange\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0c\n\x04size\x18\x02 \x01(\x04\"A\n\x0bPutResponse\x12$\n\x06ranges\x18\x01 \x03(\x0b\x32\x14.kvrelay.v1.PutRange\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x32M\n\x0fTransferService\x12:\n\x03Put\x12\x16.kvrelay.v1.PutRequest\x1a\x17.kvrelay.v1.PutResponse(\x01\x30\x01\x42/\n\nkvrelay.v1Z\x14kvrelay/v1;kvrelayv1\xaa\x02\nKvrelay.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,11 +33,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['DESCRIPTOR']._loaded_options = None
   _globals['DESCRIPTOR']._serialized_options = b'\n\nkvrelay.v1Z\024kvrelay/v1;kvrelayv1\252\002\nKvrelay.V1'
   _globals['_PUTREQUEST']._serialized_start=41
-  _globals['_PUTREQUEST']._serialized_end=120
-  _globals['_PUTRANGE']._serialized_start=122
-  _globals['_PUTRANGE']._serialized_end=162
-  _globals['_PUTRESPONSE']._serialized_start=164
-  _globals['_PUTRESPONSE']._serialized_end=177
-  _globals['_TRANSFERSERVICE']._serialized_start=179
-  _globals['_TRANSFERSERVICE']._serialized_end=256
+  _globals['_PUTREQUEST']._serialized_end=137
+  _globals['_PUTRANGE']._serialized_start=139
+  _globals['_PUTRANGE']._serialized_end=179
+  _globals['_PUTRESPONSE']._serialized_start=181
+  _globals['_PUTRESPONSE']._serialized_end=246
+  _globals['_TRANSFERSERVICE']._serialized_start=248
+  _globals['_TRANSFERSERVICE']._serialized_end=325
 # @@protoc_insertion_point(module_scope)

@@ -6,14 +6,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PutRequest(_message.Message):
-    __slots__ = ("epoch", "ranges", "data")
+    __slots__ = ("epoch", "ranges", "data", "answers")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     RANGES_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     ranges: _containers.RepeatedCompositeFieldContainer[PutRange]
     data: bytes
-    def __init__(self, epoch: _Optional[int] = ..., ranges: _Optional[_Iterable[_Union[PutRange, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    answers: bool
+    def __init__(self, epoch: _Optional[int] = ..., ranges: _Optional[_Iterable[_Union[PutRange, _Mapping]]] = ..., data: _Optional[bytes] = ..., answers: bool = ...) -> None: ...
 
 class PutRange(_message.Message):
     __slots__ = ("offset", "size")
@@ -24,5 +26,9 @@ class PutRange(_message.Message):
     def __init__(self, offset: _Optional[int] = ..., size: _Optional[int] = ...) -> None: ...
 
 class PutResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("ranges", "data")
+    RANGES_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    ranges: _containers.RepeatedCompositeFieldContainer[PutRange]
+    data: bytes
+    def __init__(self, ranges: _Optional[_Iterable[_Union[PutRange, _Mapping]]] = ..., data: _Optional[bytes] = ...) -> None: ...

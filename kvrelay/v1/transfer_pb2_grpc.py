@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class TransferServiceStub(object):
-    """The gRPC transport, which carries KV to a decode node when UCX is not in use.
+    """The gRPC transport, which carries KV to and from a decode node when UCX is not in use.
     """
 
     def __init__(self, channel):
@@ -43,7 +43,7 @@ class TransferServiceStub(object):
 
 
 class TransferServiceServicer(object):
-    """The gRPC transport, which carries KV to a decode node when UCX is not in use.
+    """The gRPC transport, which carries KV to and from a decode node when UCX is not in use.
     """
 
     def Put(self, request_iterator, context):
@@ -72,7 +72,7 @@ def add_TransferServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class TransferService(object):
-    """The gRPC transport, which carries KV to a decode node when UCX is not in use.
+    """The gRPC transport, which carries KV to and from a decode node when UCX is not in use.
     """
 
     @staticmethod

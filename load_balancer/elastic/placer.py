@@ -41,8 +41,8 @@ class Placer:
     def place_prompt(
         self, demand: Demand, *, here: EngineLoad, accept: Accept, holder: tuple[Node, int] | None
     ) -> PromptChoice:
-        """`holder` is the node that was last sent a prefix of the prompt, and its blocks."""
-        first, blocks = holder if holder and accept(holder[0]) else (None, 0)
+        """`holder` is an accepted node that has a prefix of the prompt, and its blocks."""
+        first, blocks = holder or (None, 0)
         candidates = self._sample(accept, first=first, cached_tokens=blocks * self._block_size)
         choice = decision.node_for_prompt(
             demand,

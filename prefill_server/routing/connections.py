@@ -45,6 +45,9 @@ class Connections:
         """The connection to a node. Every usable node has one."""
         return self._connections[node]
 
+    def is_open(self, node: Node) -> bool:
+        return node in self._connections and self._connections[node].feed.open
+
     def forget(self, node: Node) -> None:
         if old := self._connections.pop(node, None):
             old.link_set.close("the node is no longer used")

@@ -8,6 +8,7 @@ from common.observability.telemetry import Telemetry
 from common.pauses import PauseDetector
 from common.tasks import Tasks
 from engine.client import EngineClient
+from prefill_server.reuse.rates import LoadRates
 from prefill_server.routing.placement_metrics import PlacementMetrics
 from prefill_server.routing.wait_queue import WaitQueue
 from prefill_server.slow_readers import UnreadLogprobs
@@ -19,6 +20,7 @@ class RoutingContext:
     engine: EngineClient
     ranks: TPLeader
     vocab_size: int
+    block_bytes: int  # of one rank
     fingerprint: Mapping[str, str]
     checksums: bool  # --transfer-checksum
     target_itl_s: float | None
@@ -26,6 +28,7 @@ class RoutingContext:
     metrics: PlacementMetrics
     wait_queue: WaitQueue = field(default_factory=WaitQueue)
     unread_logprobs: UnreadLogprobs = field(default_factory=UnreadLogprobs)
+    load_rates: LoadRates = field(default_factory=LoadRates)
     pauses: PauseDetector = field(default_factory=PauseDetector)
     cleanup: Tasks = field(default_factory=Tasks)  # must finish even if its request is cancelled
 

@@ -34,7 +34,8 @@ class ElasticRouting:
         self, request: Request, accept: Accept, *, holder: tuple[Node, int] | None
     ) -> tuple[Node, Work] | None:
         """The node that should run the request whole, and the prefill that it would take on."""
-        demand = self._demand(request)
+        # KV that would be fetched from a node does not count, or no node could be the better place.
+        demand = self._demand(request, loadable_tokens=request.offer.tokens_without_nodes)
         found = self._placer.place_prompt(
             demand, here=self._engine.load, accept=accept, holder=holder
         )
@@ -44,7 +45,7 @@ class ElasticRouting:
         return node, demand.prompt(cached_tokens)
 
     def prefill_here(self, request: Request) -> Work:
-        demand = self._demand(request)
+        demand = self._demand(request, loadable_tokens=request.offer.tokens)
         return demand.prompt(demand.cached_here)
 
     def note_prompt(self, request: Request) -> None:
@@ -73,13 +74,13 @@ class ElasticRouting:
         demand = self._demand(request)
         return self._placer.should_leave(demand, here=self._engine.load, accept=accept)
 
-    def _demand(self, request: Request) -> Demand:
+    def _demand(self, request: Request, *, loadable_tokens: int = 0) -> Demand:
         keys = request.block_keys(self._engine.config.block_size)
         return Demand(
             tokens=request.length,
             cached_here=request.length
             if request.leaves_this_server
-            else self._engine.cached_tokens(keys),
+            else max(loadable_tokens, self._engine.cached_tokens(keys)),
             sequences=request.num_sequences,
             waited_s=request.timeline.elapsed_s,
         )

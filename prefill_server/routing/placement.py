@@ -5,6 +5,7 @@
 
 import asyncio
 import contextlib
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar, cast
@@ -18,16 +19,21 @@ from kv_transfer.interface import TransferError
 from kvrelay.v1 import errors_pb2 as errors
 from load_balancer.node import Node
 from prefill_server.request import Request, SendUpdate
+from prefill_server.reuse.loading import load_reserved
+from prefill_server.reuse.offer import KVOffer
 from prefill_server.routing.connections import Connection
 from prefill_server.routing.context import RoutingContext
 from prefill_server.routing.faults import Interrupted, NodeFault, Queued
 from prefill_server.routing.stage_stream import CacheLoaded, Leased, Reply, StageStream, Stalled
 from prefill_server.routing.tickets import Tickets
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
 PROGRESS = cast(type[messages.Progress], messages.Progress)
 LEASE_OVERDUE_AFTER_S = 0.25  # A node grants leases between two of its steps.
+LOAD_PATIENCE_S = 2.0  # how much longer than computing the KV would take a request waits for it
 PAUSE_LAG_S = 5.0  # the longest that it takes to replace the connections that a pause has broken
 
 
@@ -41,13 +47,20 @@ class Flushed:
 
 
 @dataclass(frozen=True)
+class Fetched:
+    """Loading has ended."""
+
+    is_complete: bool
+
+
+@dataclass(frozen=True)
 class HoldEnded:
     """The first token has waited as long as it may for the second."""
 
     emit: SendUpdate
 
 
-InboxItem = Event | Reply | Flushed | HoldEnded | Interrupted
+InboxItem = Event | Reply | Fetched | Flushed | HoldEnded | Interrupted
 
 
 class Placement:
@@ -74,19 +87,22 @@ class Placement:
         self._counted_bytes = 0
         self._checksum: int | None = None
         self._closed = False
+        self._loading: asyncio.Future[None] | None = None
         self._stream: StageStream | None = None
         self._push: KVPush | None = None
         self._destination: Destination | None = None
 
-    async def reserve(self, *, front_of_queue: bool = False, prefill: Work | None = None) -> None:
-        """Waits until this server's scheduler has given the request its blocks.
+    async def reserve(self, *, front_of_queue: bool = False, prefill: Work | None = None) -> bool:
+        """Waits until this server's scheduler has given the request blocks, and loads its offer.
 
+        False if the load fell short. The offer is then smaller, and this placement is of no use.
         The engine's load includes `prefill` from now on.
         """
         request, output = self._request, self._request.output
         job_input = messages.JobInput(
             prompt=request.prompt,
             cache_extras=request.cache_extras,
+            block_keys=request.block_keys(self._context.block_size),
             outputs=output.unfinished_outputs(),
             arrived_at=request.effective_arrival,
             beam_width=request.sampling.beam_width,
@@ -101,9 +117,12 @@ class Placement:
             priority=request.priority,
             readout=output.readout,
             pin_id=request.pin_id,
+            loadable=set(request.offer.sources),
         )
         self._engine.send(reserve, prefill)
-        self._note_cached((await self._expect(Reserved)).cached_blocks)
+        reserved = await self._expect(Reserved)
+        self._note_cached(reserved.cached_blocks)
+        return not reserved.to_load or await self._fetch(reserved)
 
     async def allocate(
         self,
@@ -259,11 +278,37 @@ class Placement:
         if self._push:
             self._context.ranks.pushes.close(self._push.id)
             self._count_bytes(self._push)
+        elif self._loading and not self._loading.done():
+            self._loading.add_done_callback(lambda _: self._engine.release(self._job_id))
         else:
             self._engine.release(self._job_id)
         if self._stream and self.node:
             self.node.own_requests -= 1
             self._context.cleanup.spawn(self._wind_down(self._stream))
+
+    async def _fetch(self, reserved: Reserved) -> bool:
+        request, context = self._request, self._context
+
+        async def load(offer: KVOffer) -> None:
+            self._post(
+                Fetched(await load_reserved(context, offer, job_id=self._job_id, reserved=reserved))
+            )
+
+        request.timeline.enter("fetch")
+        self._loading = context.cleanup.spawn(load(request.offer))
+        end = reserved.cached_blocks * context.block_size
+        work = Work.of_prompt(end - reserved.loaded_blocks * context.block_size, end)
+        for wait_s in (
+            LEASE_OVERDUE_AFTER_S,
+            self._engine.load.costs.step_s(work) + LOAD_PATIENCE_S,
+        ):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(wait_s):
+                    return (await self._expect(Fetched)).is_complete
+            self._engine.send(messages.Park(self._job_id))  # Other prompts must not wait for it.
+        log.info("request %s: its KV is slow to load, so it is computed", request.id)
+        request.offer = KVOffer(held=request.offer.held)
+        return False
 
     def _note_cached(self, blocks: int) -> None:
         cached = blocks * self._context.block_size

@@ -18,6 +18,7 @@ from load_balancer.node import Node
 from load_balancer.policy import Balancer, Hints
 from prefill_server.adapter_sync import AdapterSync
 from prefill_server.request import Request
+from prefill_server.reuse.finder import KVFinder
 from prefill_server.routing.candidates import Candidates
 from prefill_server.routing.connections import Connections
 from prefill_server.routing.context import RoutingContext
@@ -61,9 +62,10 @@ class Router:
         connections: Connections,
         probes: Probes,
         adapter_sync: AdapterSync,
+        finder: KVFinder,
         elastic: ElasticRouting | None,
     ) -> None:
-        self._elastic = elastic
+        self._finder, self._elastic = finder, elastic
         self._settings, self._context, self._fleet = settings, context, fleet
         self._connections, self._probes, self._adapter_sync = connections, probes, adapter_sync
         self._balancer = Balancer(fleet.nodes, weighted=settings.balancer == "weighted")
@@ -126,6 +128,7 @@ class Router:
         self._moving += 1
         try:
             async with asyncio.timeout(MOVE_TIMEOUT_S):
+                await self._look_up(request, self._nodes_to_ask(request))
                 try:
                     placement = await self._try_nodes(request)
                 except NoNode as failure:
@@ -154,6 +157,7 @@ class Router:
 
     async def _place(self, request: Request) -> Placement:
         is_local = request.local_only or self._settings.local_only
+        await self._look_up(request, [] if is_local else self._nodes_to_ask(request))
         if not is_local and (placement := await self._try_whole_on_node(request)):
             return placement
         if self._elastic:
@@ -186,8 +190,8 @@ class Router:
         if not (self._elastic and prompt_may_leave(request)):
             return None
         accept, hints = partial(self._candidates.is_sound, request), self._hints(request)
-        found = self._elastic.node_for_prompt(request, accept, holder=self._balancer.holder(hints))
-        if not found:
+        holder = self._balancer.holder(accept, hints)
+        if not (found := self._elastic.node_for_prompt(request, accept, holder=holder)):
             return None
         (node, prefill), placement = found, Placement(self._context, request)
         try:
@@ -336,11 +340,24 @@ class Router:
         return None
 
     async def _reserve(self, request: Request, *, first: bool = False) -> Placement:
-        placement = Placement(self._context, request)
-        with _closed_on_error(placement):
-            prefill = self._elastic.prefill_here(request) if self._elastic else None
-            await placement.reserve(front_of_queue=first, prefill=prefill)
-        return placement
+        while True:
+            placement = Placement(self._context, request)
+            with _closed_on_error(placement):
+                prefill = self._elastic.prefill_here(request) if self._elastic else None
+                if await placement.reserve(front_of_queue=first, prefill=prefill):
+                    return placement
+            placement.close()
+            request.timeline.enter("queue")
+
+    async def _look_up(self, request: Request, nodes: list[Node]) -> None:
+        to_route = self._balancer.takes_hints or bool(self._elastic)
+        request.offer = await self._finder.look_up(request, nodes, to_route=to_route)
+
+    def _nodes_to_ask(self, request: Request) -> list[Node]:
+        """The likely holders, and the node that the request is leaving."""
+        nodes = self._balancer.likely_holders(self._hints(request))
+        last = request.placement and request.placement.node
+        return [*nodes, last] if last and last not in nodes and last in self._fleet.nodes else nodes
 
     def _may_stay_local(self, request: Request) -> bool:
         must_split = request.output.has_output or request.awaits_decode_call
@@ -360,9 +377,10 @@ class Router:
         return self._context.engine.open_jobs - self._probes.running <= 1
 
     def _hints(self, request: Request) -> Hints:
-        if not (self._balancer.takes_hints or self._elastic):
+        if len(self._fleet.nodes) < 2 and not self._elastic:
             return Hints()
-        return Hints(request.routing_key, request.block_keys(self._context.block_size))
+        keys = request.block_keys(self._context.block_size)
+        return Hints(request.routing_key, keys, held=request.offer.held)
 
 
 @contextlib.contextmanager

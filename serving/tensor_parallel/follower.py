@@ -8,12 +8,14 @@ from socket import socket
 from typing import Any
 
 from common.addresses import Address
-from engine.distributed.sharding import HeadRoute, Shard, head_routes
+from engine.distributed.sharding import Shard
+from engine.kv_cache.layout import BlockRuns
 from engine.kv_cache.links import LinkSet, open_links
 from engine.kv_cache.push import PushTable
+from engine.kv_cache.returns import ReturnLink, put_back, routes_back
 from engine.kv_cache.storage import KVStorage
-from kv_transfer.interface import Link, Receiver, Sender, TransferError, TransportUnavailable
-from serving.tensor_parallel.rpc import RpcChannel
+from kv_transfer.interface import Receiver, Sender, TransferError, TransportUnavailable
+from serving.tensor_parallel.rpc import Handlers, RpcChannel
 
 
 class TPFollower:
@@ -27,15 +29,24 @@ class TPFollower:
         kv_heads: int,
         senders: Mapping[str, Sender],
         receivers: Mapping[str, Receiver],
+        more_handlers: Handlers,
     ) -> None:
         self.dismissed = False
         self._storage, self._pushes, self._shard, self._kv_heads = storage, pushes, shard, kv_heads
         self._senders, self._receivers = senders, receivers
         self._loop = asyncio.get_running_loop()
-        self._connecting: dict[int, asyncio.Task[dict[HeadRoute, Link]]] = {}  # by link set
+        self._connecting: dict[int, asyncio.Task[LinkSet]] = {}  # by id, until it has closed
         self._chunks_pushed, self._stepped = Counter[int](), asyncio.Event()
-        names = ("connect", "close_links", "finish_push", "fence", "checksum", "dismiss")
-        self.channel = RpcChannel(calls, {name: getattr(self, f"_{name}") for name in names})
+        handlers: Handlers = {
+            "connect": self._connect,
+            "close_links": self._close_links,
+            "finish_push": self._finish_push,
+            "return_blocks": self._return_blocks,
+            "fence": self._fence,
+            "checksum": self._checksum,
+            "dismiss": self._dismiss,
+        }
+        self.channel = RpcChannel(calls, {**handlers, **more_handlers})
 
     def note_pushed(self, push_ids: list[int]) -> None:
         """Called on the thread that runs the steps, with the push id of each chunk of a step."""
@@ -58,20 +69,42 @@ class TPFollower:
             raise TransportUnavailable(f"rank {self._shard.rank} has not loaded it")
         opening = open_links(
             self._senders[transport],
-            head_routes(self._shard.ranks, len(targets), self._kv_heads),
-            rank=self._shard.rank,
+            shard=self._shard,
+            kv_heads=self._kv_heads,
             targets=list(map(Address.parse, targets)),
         )
         self._connecting[link_set_id] = asyncio.create_task(opening)
-        links = await self._connecting[link_set_id]
-        self._pushes.link_sets[link_set_id] = LinkSet(links)
-        return [(link.epoch, link.lanes) for link in links.values()]
+        link_set = self._pushes.link_sets[link_set_id] = await self._connecting[link_set_id]
+        return link_set.describe()
 
     async def _close_links(self, link_set_id: int, cause: str) -> None:
-        if opening := self._connecting.pop(link_set_id, None):
+        """Returns once they are fenced."""
+        if opening := self._connecting.get(link_set_id):
             with contextlib.suppress(TransferError):
-                await opening
-                self._pushes.link_sets.pop(link_set_id).close(cause)
+                (link_set := await opening).close(cause)
+                self._pushes.link_sets.pop(link_set_id, None)
+                await link_set.wait_closed()
+            self._connecting.pop(link_set_id, None)
+
+    async def _return_blocks(
+        self,
+        transport: str,
+        prefill_ranks: int,
+        links: list[Any],
+        runs: BlockRuns,
+        pool_blocks: int,
+    ) -> int:
+        routes = routes_back(
+            prefill_ranks=prefill_ranks, decode_ranks=self._shard.ranks, kv_heads=self._kv_heads
+        )
+        pairs = zip(routes, links, strict=True)
+        return await put_back(
+            self._storage.layout,
+            self._receivers[transport],
+            links=[(it, ReturnLink(*link)) for it, link in pairs if it.source == self._shard.rank],
+            runs=runs,
+            pool_blocks=pool_blocks,
+        )
 
     async def _finish_push(self, push_id: int, chunks: int) -> int:
         while self._chunks_pushed[push_id] < chunks:

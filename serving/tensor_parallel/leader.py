@@ -3,14 +3,16 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from common.addresses import Address
-from engine.distributed.sharding import HeadRoute, head_routes
-from engine.kv_cache.links import LinkSet, open_links
+from engine.distributed.sharding import HeadRoute, Shard, head_routes, return_routes
+from engine.kv_cache.layout import BlockRuns
+from engine.kv_cache.links import LinkSet, link_routes, open_links
 from engine.kv_cache.push import PushTable
+from engine.kv_cache.returns import ReturnLink, put_back, routes_back
 from engine.kv_cache.storage import KVStorage
-from kv_transfer.interface import Sender, TransferError
+from kv_transfer.interface import Receiver, Sender, TransferError
 from serving.tensor_parallel.handshake import FollowerHandle
 from serving.tensor_parallel.rpc import RpcChannel
 
@@ -48,13 +50,14 @@ class TPLeader:
         for task in self._watching:
             task.cancel()
         if self.followers:
-            await asyncio.wait([asyncio.create_task(self._gather("dismiss"))], timeout=1)
+            await asyncio.wait([asyncio.create_task(self.gather("dismiss"))], timeout=1)
 
     async def connect(self, sender: Sender, *, transport: str, targets: list[Address]) -> LinkSet:
         """Opens every rank's links to a decode node. `targets` are its ranks' data ports."""
-        routes = self.head_routes(self.count, len(targets))
-        own_links = await open_links(sender, routes, rank=0, targets=targets)
-        link_set = LinkSet(own_links, head_routes=routes, followers=self)
+        sizes = (self.count, len(targets), self._kv_heads)
+        shard = Shard(0, self.count)
+        own = await open_links(sender, shard=shard, kv_heads=self._kv_heads, targets=targets)
+        link_set = replace(own, head_routes=head_routes(*sizes), followers=self)
         try:
             by_follower = await self._call_all(
                 "connect",
@@ -65,10 +68,59 @@ class TPLeader:
         except BaseException:
             link_set.close("another rank could not connect")
             raise
-        links = [(link.epoch, link.lanes) for link in own_links.values()]
-        links += [link for followers_links in by_follower for link in followers_links]
-        epochs, lanes = zip(*links, strict=True)
-        return replace(link_set, epochs=epochs, lanes=lanes)
+        by_rank = [iter(links) for links in (own.describe(), *by_follower)]
+        links = {route: next(by_rank[route.source]) for route in link_routes(*sizes)}
+        # In the order of the ranks, as a released node expects.
+        forward = sorted(link_set.head_routes, key=lambda route: route.source)
+        epochs, lanes, _ = zip(*(links[route] for route in forward), strict=True)
+        routes = return_routes(*sizes)
+        returns = {route: ReturnLink(*end) for route in routes if (end := links[route][2])}
+        returns = returns if len(returns) == len(routes) else {}
+        return replace(link_set, epochs=epochs, lanes=lanes, returns=returns)
+
+    async def fence_links(self, link_set: LinkSet, cause: str) -> None:
+        """Closes them, and returns when the node's puts can no longer land on any rank."""
+        link_set.close(cause)
+        await link_set.wait_closed()
+        await self.gather("close_links", link_set_id=link_set.id, cause=cause)
+
+    def routes_back(self, prefill_ranks: int) -> list[HeadRoute]:
+        return routes_back(
+            prefill_ranks=prefill_ranks, decode_ranks=self.count, kv_heads=self._kv_heads
+        )
+
+    async def return_blocks(
+        self,
+        receiver: Receiver,
+        *,
+        transport: str,
+        prefill_ranks: int,
+        links: list[ReturnLink],
+        runs: BlockRuns,
+        pool_blocks: int,
+    ) -> int:
+        """On a decode node: every rank puts its heads. Ends only once no put is in flight."""
+        pairs = zip(self.routes_back(prefill_ranks), links, strict=True)
+        own_links = [(route, link) for route, link in pairs if not route.source]
+        outcomes = await asyncio.gather(
+            put_back(
+                self._storage.layout, receiver, links=own_links, runs=runs, pool_blocks=pool_blocks
+            ),
+            self._call_all(
+                "return_blocks",
+                transport=transport,
+                prefill_ranks=prefill_ranks,
+                links=links,
+                runs=runs,
+                pool_blocks=pool_blocks,
+            ),
+            return_exceptions=True,
+        )
+        for outcome in outcomes:
+            if isinstance(outcome, BaseException):
+                raise outcome
+        own, others = cast(tuple[int, list[int]], outcomes)
+        return own + sum(others)
 
     def close_links(self, link_set_id: int, cause: str) -> None:
         for channel in self._channels:
@@ -79,7 +131,7 @@ class TPLeader:
 
     async def fence(self, transport: str, epochs: Sequence[int]) -> None:
         """Fences the epochs on the followers. One that has died takes no more puts either."""
-        await self._gather("fence", transport=transport, epochs=list(epochs))
+        await self.gather("fence", transport=transport, epochs=list(epochs))
 
     async def checksum(self, blocks: list[int], parts: list[tuple[int, range]]) -> int:
         """Sums the blocks' checksums over `parts`, each a rank and some of its heads."""
@@ -95,12 +147,12 @@ class TPLeader:
 
     async def _call_all(self, name: str, **arguments: Any) -> list[Any]:
         """Raises only once all have answered, since the caller may then reuse their blocks."""
-        for outcome in (outcomes := await self._gather(name, **arguments)):
+        for outcome in (outcomes := await self.gather(name, **arguments)):
             if isinstance(outcome, TransferError):
                 raise outcome
         return outcomes
 
-    async def _gather(self, name: str, **arguments: Any) -> list[Any]:
+    async def gather(self, name: str, **arguments: Any) -> list[Any]:
         """Calls every follower, and returns each one's result or error."""
         calls = (channel.call(name, **arguments) for channel in self._channels)
         return await asyncio.gather(*calls, return_exceptions=True)

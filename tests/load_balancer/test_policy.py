@@ -4,7 +4,7 @@ import pytest
 
 from common.addresses import Address
 from load_balancer.node import Load, Node
-from load_balancer.policy import Balancer, Hints, Rotation
+from load_balancer.policy import MAX_ASKED, Balancer, Hints, Rotation
 
 
 def nodes(*loads):
@@ -58,17 +58,45 @@ def test_the_only_acceptable_node_is_found_however_loaded():
         assert balancer.pick(lambda node: node is fleet[1], Hints()) == (fleet[1], "balanced")
 
 
-@pytest.mark.parametrize(
-    ("hints", "why"),
-    [(Hints("chat 1"), "routing_key"), (Hints("", [b"a", b"b", b"x", b"y"]), "prefix")],
-)
-def test_a_node_with_affinity_is_preferred_until_it_is_loaded(hints, why):
-    fleet = nodes(Load(), Load(), Load())
-    balancer = Balancer(fleet, weighted=True)
-    balancer.remember(fleet[2], Hints("chat 1", [b"a", b"b", b"c"]))
-    fleet[2].own_requests = 1
-    assert {balancer.pick(accept_all, hints) for _ in range(6)} == {(fleet[2], why)}
-    assert balancer.pick(lambda node: node is fleet[0], hints) == (fleet[0], "balanced")
-    assert balancer.pick(accept_all, Hints("chat 2", [b"a", b"x", b"y", b"z"]))[1] == "balanced"
-    fleet[2].own_requests = 2
+@pytest.mark.parametrize("known_by", ["memory", "asking", "routing key"])
+def test_a_node_with_affinity_is_preferred_until_it_is_loaded(known_by):
+    fleet, keys = nodes(Load(), Load(), Load()), [b"a", b"b", b"x", b"y"]
+    balancer, home, why = Balancer(fleet, weighted=True), fleet[2], "prefix"
+    hints = Hints("", keys, held={fleet[1]: 1, home: 2} if known_by == "asking" else {})
+    if known_by == "memory":
+        balancer.remember(home, Hints("", [b"a", b"b", b"c"]))
+    elif known_by == "routing key":
+        home, why = balancer.pick(accept_all, hints := Hints("chat 1"))
+        assert why == "routing_key"
+    home.own_requests = 1
+    assert {balancer.pick(accept_all, hints) for _ in range(6)} == {(home, why)}
+    assert balancer.pick(lambda node: node is not home, hints)[0] is not home
+    assert balancer.pick(accept_all, Hints("", [b"a", b"p", b"q", b"r"]))[1] == "balanced"
+    home.own_requests = 2
     assert balancer.pick(accept_all, hints)[1] == "balanced"
+
+
+def test_servers_agree_on_routing_keys_whatever_they_have_seen_and_few_move_with_the_fleet():
+    def homes(fleet):
+        balancer = Balancer(fleet, weighted=True)
+        return [balancer.pick(accept_all, Hints(f"chat {n}"))[0].address.port for n in range(1000)]
+
+    fleet = nodes(*[Load()] * 5)
+    before = homes(fleet)
+    assert before == homes(fleet[::-1]) and min(map(before.count, range(5))) > 160
+    assert all(old in (new, 4) for old, new in zip(before, homes(fleet[:4]), strict=True))
+
+
+def test_in_a_large_fleet_another_server_asks_few_nodes_and_finds_each_conversation():
+    fleet = nodes(*[Load()] * 200)
+    first, second, used = (
+        Balancer(fleet, weighted=True),
+        Balancer(fleet[::-1], weighted=True),
+        set(),
+    )
+    for number in range(400):
+        keys = [b"system", *(f"{number} {block}".encode() for block in range(150))]
+        used.add(node := first.pick(accept_all, Hints("", keys[: 5 + number % 30]))[0])
+        asked = second.likely_holders(Hints("", keys))
+        assert node in asked and len(asked) <= MAX_ASKED
+    assert len(used) > 150

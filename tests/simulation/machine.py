@@ -27,7 +27,9 @@ class Pool:
 
     def __init__(self, blocks):
         self.blocks = [[0] * BLOCK for _ in range(blocks)]
-        self.layout = SimpleNamespace(layers=1, head_bytes=1, ranges=lambda layer, runs, *_: runs)
+        self.layout = SimpleNamespace(
+            layers=1, head_bytes=1, block_bytes=1, ranges=lambda layer, runs, *_: runs
+        )
 
     def when_written(self):
         return lambda: True
@@ -65,7 +67,11 @@ class Machine(Engine):
         jobs = {it.job for it in owners}
         assert len(jobs) == 1, f"a put landed in a block with {len(jobs)} owners"
         start = owners[0].blocks.index(block) * BLOCK
-        in_use = owners[0].num_computed_tokens > start or owners[0].job.run
+        held = self._scheduler.kv_cache.holds.get(owners[0].job.id)
+        is_loading = (
+            held and block in held.empty.values() and block not in self._scheduler.pool._key_of
+        )
+        in_use = owners[0].job.run or (owners[0].num_computed_tokens > start and not is_loading)
         assert not in_use, "a put landed in a block in use"
         expected = true_kv(owners[0].tokens)[start : start + BLOCK]
         assert content[: len(expected)] == expected, "a put brought another request's KV"
@@ -89,7 +95,8 @@ class Machine(Engine):
             self._iterate_soon()
         scheduler = self._scheduler
         owners = Counter(b for b, _ in {(b, it.job) for it in self._sequences() for b in it.blocks})
-        assert len(owners) == scheduler.pool.used, "a block is held by nobody"
+        held = (it for hold in scheduler.kv_cache.holds.values() for it in hold.cached.values())
+        assert len({*owners, *held}) == scheduler.pool.used, "a block is held by nobody"
         for block, count in owners.items():
             assert count == 1 or block in scheduler.pool._key_of, "an open block has two owners"
 

@@ -42,7 +42,8 @@ def rpc_error(code, details="", trailers=()):
 class Call:
     """The client's end. `ServerEnd` is the handler's context."""
 
-    def __init__(self, channel, method, requests=None):
+    def __init__(self, channel, method, requests=None, request=None):
+        self._request = request  # of a unary call
         self._world, self._open = channel.world, channel.calls
         self._client, self._host = CURRENT.get(), self._world.hosts[channel.address]
         self._up, self.down = (Wire(self._world, self._client, self._host) for _ in range(2))
@@ -116,7 +117,7 @@ class Call:
                 yield message
 
         try:
-            if reply := await handler(requests(), context := ServerEnd(self)):
+            if reply := await handler(self._request or requests(), context := ServerEnd(self)):
                 await context.write(reply)
             self.finish(True)
         except grpc.aio.AbortError:
@@ -147,7 +148,7 @@ class Channel:
 
     def unary_unary(self, path, **_):
         async def call(request, timeout):  # noqa: ASYNC109
-            stream = self.stream_stream(path)()
+            stream = Call(self, path.rpartition("/")[2], request=request)
             try:
                 async with asyncio.timeout(timeout):
                     return await stream.read()

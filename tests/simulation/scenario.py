@@ -45,6 +45,7 @@ class Scenario(World):
         self.settings = PrefillSettings(**settings)
         self.log = []
         self._script, self._pools, self._slow_share = script, pools, 0
+        self._return_fault_share = 0
         self._numbers = itertools.count()
 
     def scheduler_config(self, address):

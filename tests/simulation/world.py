@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import logging
 import random
 from collections import Counter
@@ -16,6 +17,7 @@ from common.security import access
 from common.settings import DecodeSettings, PrefillSettings, ServerSettings
 from decode_server.leases import LeaseTable
 from decode_server.server import DecodeServer
+from decode_server.wait_queue import WaitQueue
 from engine.client import EngineClient
 from engine.config import ModelInfo, SchedulerConfig
 from kvrelay import error_reason
@@ -26,6 +28,8 @@ from prefill_server.server import Frontend, Peers, PrefillServer
 from serving.adapters import AdapterRegistry
 from serving.core import ServerCore
 from serving.tensor_parallel.leader import TPLeader
+from serving.tiers.rank import RankTiers
+from serving.tiers.tiers import TierEvents, Tiers
 from tests.simulation import transport
 from tests.simulation.clock import FakeClockLoop, Process
 from tests.simulation.machine import BLOCK, VOCABULARY, Machine, draw, true_kv
@@ -105,10 +109,20 @@ class Host(Process):
             scheduler=config,
             kv_layout=self.machine.pool.layout,
         )
+        ranks = TPLeader(self.machine.pool, self.machine.pushes, kv_heads=1)
+        tiers = Tiers(
+            RankTiers(),
+            engine=self.engine,
+            ranks=ranks,
+            block_bytes=1,
+            events=TierEvents(),
+            telemetry=TELEMETRY,
+        )
         core = ServerCore(
             model=model,
             engine=self.engine,
-            ranks=TPLeader(self.machine.pool, self.machine.pushes, kv_heads=1),
+            ranks=ranks,
+            tiers=tiers,
             adapters=AdapterRegistry(self.engine, model_name=model.name, max_loras=0),
             telemetry=TELEMETRY,
         )
@@ -117,7 +131,11 @@ class Host(Process):
             settings = DecodeSettings(lease_timeout=4)
             leases = LeaseTable(self.engine.release, settings.lease_timeout)
             self.server = DecodeServer(
-                settings, core, leases=leases, receivers={"ucx": self.receiver}
+                settings,
+                core,
+                leases=leases,
+                wait_queue=WaitQueue(asyncio.get_running_loop().time),
+                receivers={"ucx": self.receiver},
             )
         else:
             peers = Peers(
@@ -180,6 +198,7 @@ class World:
         self._fronts = [Address("prefill", port) for port in range(chance.randint(1, 2))]
         self._sheltered = [*self._fronts, self.nodes[0]] if chance.random() < 0.4 else []
         self._slow_share = chance.choice([0, 0.02, 0.1])
+        self._return_fault_share, self._late_faults = chance.choice([0, 0.3]), []
         self._stem = [chance.randrange(VOCABULARY) for _ in range(24)]
         self.settings = PrefillSettings(
             fallback=chance.random() < 0.3,
@@ -208,6 +227,13 @@ class World:
     def damages(self):
         return self.settings.transfer_checksum and self.chance.random() < 0.02
 
+    def fault_during_return(self, receiver):
+        """A return is over in milliseconds, so a fault at a random time would seldom meet one."""
+        host = next(it for it in self._everyone if getattr(it, "receiver", None) is receiver)
+        if host.address not in self._sheltered and self.chance.random() < self._return_fault_share:
+            fault = self._fault(host, within_s=0.02)
+            self._late_faults.append(asyncio.create_task(fault, context=contextvars.Context()))
+
     def hear(self, record):
         if record.exc_info:
             self.bugs.append(record.exc_info[1])
@@ -222,6 +248,7 @@ class World:
         assert not hung, f"a request or a server never ended: {hung}"
         for task in done:
             task.result()
+        await asyncio.gather(*self._late_faults)
         await self._settle()
 
     async def end(self):
@@ -245,13 +272,13 @@ class World:
                 return
         raise AssertionError(f"something leaked: {left}")
 
-    async def _fault(self):
+    async def _fault(self, host=None, within_s=2):
         chance = self.chance
-        await asyncio.sleep(chance.uniform(0, 2))
+        await asyncio.sleep(chance.uniform(0, within_s))
         exposed = [host for host in self.hosts.values() if host.address not in self._sheltered]
         if not exposed:
             return
-        host, lasting_s = chance.choice(exposed), chance.choice([0.5, 3, 7])
+        host, lasting_s = host or chance.choice(exposed), chance.choice([0.5, 3, 7])
         kind = chance.choice(["kill", "drain", "crash", "hang", "freeze", "cut", "link"])
         self.events[kind] += 1
         if kind in ("freeze", "cut"):
@@ -275,9 +302,11 @@ class World:
         if self.hosts[host.address] is host:
             self._start(host.address)
 
-    async def _client(self, name):
+    async def _client(self, name, history=()):
         chance, messages = self.chance, []
-        prompt = [*self._stem[: chance.randint(0, 23)], chance.randrange(VOCABULARY)]
+        await asyncio.sleep(chance.uniform(0, chance.choice([0.1, 2])))
+        history = (history or self._stem[: chance.randint(0, 23)])[:23]
+        prompt = [*history, chance.randrange(VOCABULARY)]
         n = chance.choice([1, 1, 2, 3])
         most = chance.randint(1, (MAX_TOKENS - 24) // n - BLOCK * (n > 1))
         stop = [f"{chance.randrange(VOCABULARY)} "] * (chance.random() < 0.3)
@@ -294,7 +323,6 @@ class World:
             local_only=chance.random() < 0.1,
             timeout_ms=chance.randint(1, 1000) if chance.random() < 0.1 else 0,
         )
-        await asyncio.sleep(chance.uniform(0, chance.choice([0.1, 2])))
         for _ in range(4):
             ending = await self._attempt(request, messages)
             self.events[ending] += 1
@@ -314,8 +342,13 @@ class World:
             assert text == TOKENIZER.decode(tokens), "wrong text"
         if ending == "finished" and self.settings.is_elastic:
             self.events[pb.RouteReason.Name(messages[-1].route.reason)] += 1
+        self.events["fetches"] += sum(
+            it.name == "fetch" for last in messages[-1:] for it in last.stages
+        )
         for count in ("failovers", "evictions", "moves") if messages else ():
             self.events[count] += getattr(messages[-1].route, count)
+        if len(prompt) < 20 and outputs[0] and chance.random() < 0.6:
+            await self._client(f"{name}00" if int(name) else "99", history=prompt + outputs[0])
 
     async def _attempt(self, request, messages):
         chance, host = self.chance, self.hosts[self.chance.choice(self._fronts)]

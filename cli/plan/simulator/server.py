@@ -111,7 +111,7 @@ class _Placement:
         server, request, demand = self._server, self._request, self._demand()
         self._moves = moves
         if server.placer and not request.token_times:
-            holder = server.balancer.holder(self._hints)
+            holder = server.balancer.holder(_any_node, self._hints)
             found = server.placer.place_prompt(
                 demand, here=self._here.load, accept=_any_node, holder=holder
             )

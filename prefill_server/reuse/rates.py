@@ -1,0 +1,24 @@
+"""How fast each source of KV has lately been."""
+
+import asyncio
+
+MIN_SAMPLE_BYTES = 4 << 20  # A smaller load's time is mostly latency.
+FORGET_AFTER_S = 30.0  # A source that is passed over for being slow is then tried again.
+NEW_SAMPLE_WEIGHT = 0.3
+
+
+class LoadRates:
+    def __init__(self) -> None:
+        self._clock = asyncio.get_running_loop().time
+        self._samples: dict[str, tuple[float, float]] = {}  # (seconds a byte, when), by name
+
+    def note(self, source: str, *, size_bytes: int, seconds: float) -> None:
+        if size_bytes >= MIN_SAMPLE_BYTES:
+            old = self.seconds(source, size_bytes)
+            mean_s = old + NEW_SAMPLE_WEIGHT * (seconds - old)
+            self._samples[source] = (mean_s / size_bytes, self._clock())
+
+    def seconds(self, source: str, size_bytes: int) -> float:
+        """0 for a source that has not been timed lately."""
+        per_byte_s, timed_at = self._samples.get(source, (0.0, 0.0))
+        return per_byte_s * size_bytes if self._clock() - timed_at < FORGET_AFTER_S else 0.0

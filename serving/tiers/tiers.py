@@ -1,0 +1,152 @@
+"""A server's cache tiers, over all its TP ranks. A block is held only if every rank has it."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from common.errors import RequestFailure
+from common.observability.telemetry import Telemetry
+from engine.client import EngineClient
+from engine.event_stream import EventStream
+from engine.messages import Saved
+from engine.output import CacheEvent, EngineOutput
+from kvrelay.v1.errors_pb2 import ERROR_REASON_INTERNAL
+from serving.tensor_parallel.leader import TPLeader
+from serving.tiers.rank import RankTiers
+
+log = logging.getLogger(__name__)
+
+# A block cannot be evicted from the pool until it is saved. One that has waited this long for its
+# turn is given back unsaved, so that a slow store cannot keep requests from the pool.
+MAX_SAVE_WAIT_S = 2.0
+SAVE_BYTES, SAVE_BLOCKS = 16 << 20, 64  # the most in one call of a connector
+MAX_LOOKUP_S = 1.0
+
+TierEvents = EventStream[tuple[str, CacheEvent]]  # each with its tier's name
+
+
+@dataclass(frozen=True, eq=False)
+class TierSource:
+    """One tier, as a place from which to load."""
+
+    name: str
+    index: int
+    tiers: "Tiers"
+
+    async def load(self, blocks: Mapping[bytes, int]) -> list[bytes]:
+        """Fills the blocks, by their keys, and returns the keys that it could. Never cancel it."""
+        by_rank = await self.tiers.on_all_ranks(
+            "load", tier=self.index, keys=_hex(blocks), blocks=[*blocks.values()]
+        )
+        return list(itertools.compress(blocks, map(all, zip(*by_rank, strict=True))))
+
+
+class Tiers:
+    """Saves each block that enters the prefix cache to every tier that lacks it."""
+
+    def __init__(
+        self,
+        own: RankTiers,
+        *,
+        engine: EngineClient,
+        ranks: TPLeader,
+        block_bytes: int,
+        events: TierEvents,
+        telemetry: Telemetry,
+        on_room: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`block_bytes` are one rank's. `on_room` is called when saved blocks are given back."""
+        self.sources = [TierSource(it.name, index, self) for index, it in enumerate(own.tiers)]
+        self.events, self._own, self._engine, self._ranks = events, own, engine, ranks
+        self._telemetry, self._on_room = telemetry, on_room
+        self._piece_blocks = min(SAVE_BLOCKS, max(1, SAVE_BYTES // block_bytes))
+        self._clock = asyncio.get_running_loop().time
+        self._has_fallen_behind = False
+        for source in self.sources:
+            telemetry.add_tier(source.name)
+        self._saving = asyncio.create_task(self._save_all()) if self.sources else None
+
+    async def lookup(self, keys: Sequence[bytes]) -> dict[TierSource, list[bytes]]:
+        """The keys that each tier holds, nearest tier first."""
+        if not (self.sources and keys):
+            return {}
+        try:
+            async with asyncio.timeout(MAX_LOOKUP_S):
+                by_rank = await self.on_all_ranks("lookup", keys=_hex(keys))
+        except TimeoutError:
+            log.debug("the cache tiers did not look up %d keys in time", len(keys))
+            return {}
+        return {
+            source: list(itertools.compress(keys, map(all, zip(*found, strict=True))))
+            for source, *found in zip(self.sources, *by_rank, strict=True)
+        }
+
+    async def clear(self) -> None:
+        """Call it after flushing the prefix cache, so that no older block is saved later."""
+        if not self.sources:
+            return
+        await self.finish_saving()
+        causes = [*zip(*await self.on_all_ranks("clear"), strict=True)]
+        for source, by_rank in zip(self.sources, causes, strict=True):
+            if not any(by_rank):
+                self.events.publish((source.name, CacheEvent("cleared", [])))
+        if cause := next(filter(None, itertools.chain(*causes)), ""):
+            raise RequestFailure(ERROR_REASON_INTERNAL, cause)
+
+    async def finish_saving(self) -> None:
+        """Waits for the blocks that the engine has offered so far."""
+        if self._saving:
+            self._engine.saves.put_nowait(done := asyncio.Event())
+            await done.wait()
+
+    async def on_all_ranks(self, method: str, **arguments: Any) -> list[Any]:
+        """Rank 0's result comes first. A rank that has died is left out: the server is exiting."""
+        own = getattr(self._own, method)(**arguments)
+        if not self._ranks.followers:
+            return [await own]
+        first, others = await asyncio.gather(
+            own, self._ranks.gather(f"tiers.{method}", **arguments)
+        )
+        return [first, *(it for it in others if not isinstance(it, Exception))]
+
+    async def _save_all(self) -> None:
+        while True:
+            offer = await self._engine.saves.get()
+            if isinstance(offer, asyncio.Event):
+                offer.set()
+            else:
+                await self._save(*offer)
+
+    async def _save(self, offered_at: float, output: EngineOutput) -> None:
+        pairs = iter(output.to_save.items())
+        while piece := dict(itertools.islice(pairs, self._piece_blocks)):
+            if self._clock() - offered_at < MAX_SAVE_WAIT_S:
+                await self._save_piece(piece)
+            else:
+                self._note_unsaved(len(piece))
+            self._engine.send(Saved([*piece.values()]))
+            self._on_room()
+        for it in output.retained if self._clock() - offered_at < 2 * MAX_SAVE_WAIT_S else ():
+            await self.on_all_ranks(
+                "retain", keys=_hex(it.keys), priority=it.priority, duration_s=it.duration_s
+            )
+
+    async def _save_piece(self, blocks: Mapping[bytes, int]) -> None:
+        by_rank = await self.on_all_ranks("save", keys=_hex(blocks), blocks=[*blocks.values()])
+        for source, *saved in zip(self.sources, *by_rank, strict=True):
+            if keys := list(itertools.compress(blocks, map(any, zip(*saved, strict=True)))):
+                self._telemetry.saved_blocks.labels(source.name).inc(len(keys))
+                self.events.publish((source.name, CacheEvent("stored", keys)))
+
+    def _note_unsaved(self, blocks: int) -> None:
+        self._telemetry.unsaved_blocks.inc(blocks)
+        if not self._has_fallen_behind:
+            self._has_fallen_behind = True
+            log.info("saving KV has fallen behind, so some is skipped: see kv_unsaved_blocks_total")
+
+
+def _hex(keys: Iterable[bytes]) -> list[str]:
+    return [key.hex() for key in keys]
