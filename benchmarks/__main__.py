@@ -11,6 +11,8 @@ from benchmarks.pauses.measure import pauses
 from benchmarks.quantization.accuracy import accuracy
 from benchmarks.quantization.memory import memory
 from benchmarks.relay import relay
+from benchmarks.reuse.loading import reuse
+from benchmarks.reuse.replay import replay
 from benchmarks.serving.measure import serving
 from benchmarks.transfer import transfer
 
@@ -27,6 +29,8 @@ if __name__ == "__main__":
         overload,
         pauses,
         relay,
+        replay,
+        reuse,
         serving,
         transfer,
     ]

@@ -39,7 +39,7 @@ class ConnectorConfig:
 
 
 class Connector(abc.ABC):
-    """Its methods may block, and are called from several threads at once."""
+    """Its methods may block, and are called from several threads, but `save` from only one."""
 
     name = "connector"  # in metrics, logs and cache events
     # Whether entries have a header and a checksum. Without them they must stay in this process.

@@ -38,6 +38,7 @@ class FolderConnector(Connector):
         self._root, self._max_bytes = path / SUBFOLDER, max_bytes
         self._folder = f"{self._root / config.namespace}/"
         self._make_folders()
+        self._save_buffer = memoryview(bytearray(config.entry_bytes))
         self._scanned_bytes = self._written_bytes = 0  # as of the last scan, and since
         self._scan = self._start_scan()
 
@@ -57,7 +58,7 @@ class FolderConnector(Connector):
             entry.restore(buffer[:size])
 
     def save(self, entries: Sequence[Entry]) -> None:
-        buffer = memoryview(bytearray(self.config.entry_bytes))
+        buffer = self._save_buffer
         for entry in entries:
             self._make_room()
             try:
