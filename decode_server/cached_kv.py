@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from array import array
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection, Sequence
 
 from common.errors import RequestFailure, invalid_field
 from common.protocol import mismatch
@@ -17,9 +17,9 @@ from engine.plan import block_runs
 from kv_transfer.interface import Region, TransferError
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1 import errors_pb2 as errors
-from serving.tiers.tiers import TierSource
 
 TIER_LOOKUP_S = 0.1  # The prefill server does not wait much longer for the whole answer.
+LOAD_TIMEOUT_S = 2.0  # A load from the tiers then goes on, but nothing waits for it.
 HOLD_TIMEOUT_S = 2.0  # for the engine to end its step
 MAX_KEY_BYTES = HASH_BYTES + 5
 
@@ -47,13 +47,9 @@ class CachedKV:
     async def restore(self, chain: Sequence[bytes]) -> None:
         """Brings a prompt's prefix from the tiers into the pool, before the node computes it."""
 
-        async def restore() -> None:
-            count = await self._count_with_tiers(chain)
-            if count * self._engine.config.block_size > self._engine.cached_tokens(chain):
-                async with self._holding(self._prefix.needed(chain, count)):
-                    pass
-
-        await self._copying.shielded(restore())
+        count = await self._count_with_tiers(chain)
+        if count * self._engine.config.block_size > self._engine.cached_tokens(chain):
+            await self._load_missing(self._prefix.needed(chain, count))
 
     async def _return_blocks(self, request: pb.ReturnCacheRequest) -> pb.ReturnCacheResponse:
         node, targets = self._node, dict(zip(request.keys, request.blocks, strict=True))
@@ -61,7 +57,9 @@ class CachedKV:
             ReturnLink.of(it.epoch, Region(it.region.address, it.region.key))
             for it in request.links
         ]
-        async with self._holding(list(targets)) as held:
+        await self._load_missing(list(targets))
+        async with self._holding(list(targets)) as (_, answer):
+            held = answer.cached
             sources = [held[key] for key in targets if key in held]
             runs = block_runs(array("i", sources), [targets[key] for key in targets if key in held])
             try:
@@ -85,42 +83,42 @@ class CachedKV:
         return response
 
     @contextlib.asynccontextmanager
-    async def _holding(self, keys: list[bytes]) -> AsyncIterator[dict[bytes, int]]:
-        """Yields the blocks of those keys that the pool has, or that the tiers could load."""
-        engine, answer = self._engine, asyncio.Queue[messages.Event]()
-        found = await self._node.tiers.lookup([key for key in keys if not engine.is_cached(key)])
-        source_of = {key: source for source in reversed(found) for key in found[source]}
-        job_id, blocks = engine.open_job(answer.put_nowait), dict[bytes, int]()
+    async def _holding(
+        self, keys: list[bytes], loadable: Collection[bytes] = ()
+    ) -> AsyncIterator[tuple[int, messages.Held]]:
+        """Yields the job's id and its blocks, which are none if the engine has no room or time."""
+        events, held = asyncio.Queue[messages.Event](), messages.Held({}, {})
+        job_id = self._engine.open_job(events.put_nowait)
         try:
-            engine.send(messages.Hold(job_id, keys, loadable=set(source_of)))
-            held = None
+            self._engine.send(messages.Hold(job_id, keys, loadable))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(HOLD_TIMEOUT_S):
-                    held = await answer.get()
-            if isinstance(held, messages.Held):
-                blocks |= held.cached
-                for source in found:
-                    wanted = {
-                        key: it for key, it in held.to_load.items() if source_of[key] is source
-                    }
-                    blocks |= await self._load(job_id, source, wanted) if wanted else {}
-            yield blocks
+                    event = await events.get()
+                held = event if isinstance(event, messages.Held) else held
+            yield job_id, held
         finally:
-            engine.release(job_id)
+            self._engine.release(job_id)
             self._node.wait_queue.note_room()
 
-    async def _load(
-        self, job_id: int, source: TierSource, blocks: dict[bytes, int]
-    ) -> dict[bytes, int]:
-        filled = {key: blocks[key] for key in await source.load(blocks)}
-        self._engine.send(messages.Commit(job_id, set(filled)))
-        tokens = sum(len(key) == HASH_BYTES for key in filled) * self._engine.config.block_size
-        self._node.telemetry.loaded_tokens.labels(source.name).inc(tokens)
-        return filled
+    async def _load_missing(self, keys: list[bytes]) -> None:
+        """Loads into the prefix cache those of the blocks that only the tiers have."""
+        if self._node.tiers.sources and not all(map(self._engine.is_cached, keys)):
+            await asyncio.wait([self._copying.spawn(self._load(keys))], timeout=LOAD_TIMEOUT_S)
+
+    async def _load(self, keys: list[bytes]) -> None:
+        engine = self._engine
+        found = await self._node.tiers.lookup([key for key in keys if not engine.is_cached(key)])
+        source_of = {key: source for source in reversed(found) for key in found[source]}
+        async with self._holding(keys, loadable=set(source_of)) as (job_id, held):
+            for source in found:
+                wanted = {key: it for key, it in held.to_load.items() if source_of[key] is source}
+                filled = await source.load(wanted) if wanted else []
+                engine.send(messages.Commit(job_id, set(filled)))
+                tokens = sum(len(key) == HASH_BYTES for key in filled) * engine.config.block_size
+                self._node.telemetry.loaded_tokens.labels(source.name).inc(tokens)
 
     async def _count_with_tiers(self, chain: Sequence[bytes]) -> int:
-        found = await self._node.tiers.lookup(self._prefix.candidates(chain))
-        stored = {key for keys in found.values() for key in self._prefix.with_pages(keys)}
+        stored = set[bytes]().union(*(await self._node.tiers.find_prefixes(chain)).values())
         return self._prefix.count_resumable(
             chain, lambda key: key in stored or self._engine.is_cached(key)
         )

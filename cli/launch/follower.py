@@ -54,7 +54,7 @@ async def _follow(
     from engine.startup import load_model
     from serving.tensor_parallel.follower import TPFollower
     from serving.tensor_parallel.handshake import join_leader
-    from serving.tiers.opening import open_tiers
+    from serving.tiers.opening import check_ranks_agree, open_tiers
 
     # The receivers must listen before this rank can join, and they ask rank 0 about each write.
     joined: asyncio.Future[TPFollower] = asyncio.Future()
@@ -64,6 +64,7 @@ async def _follow(
 
     ucx = transports.load_ucx(server, on_gpu=select_device(engine.device).type == "cuda")
     model = load_model(engine, rank_info)
+    check_ranks_agree(server, model.tp_group)
     storage = model.worker.storage
     tiers = open_tiers(server, model=model.info, storage=storage, rank_info=rank_info)
     senders = {} if decode else transports.open_senders(server, ucx, storage, Dialer(server))

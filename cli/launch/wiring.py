@@ -31,7 +31,7 @@ from serving.adapters import AdapterRegistry, read_adapter
 from serving.core import ServerCore
 from serving.tensor_parallel.handshake import FollowerHandle, accept_followers
 from serving.tensor_parallel.leader import TPLeader
-from serving.tiers.opening import open_tiers
+from serving.tiers.opening import check_ranks_agree, open_tiers
 from serving.tiers.rank import block_keys
 from serving.tiers.tiers import TierEvents, Tiers
 from serving.tokenizer import Tokenizer
@@ -68,6 +68,7 @@ def load_resources(
     on_gpu = select_device(settings.device).type == "cuda"
     ucx = None if prefill and prefill.local_only else transports.load_ucx(server, on_gpu=on_gpu)
     model = load_model(settings, rank_info, images=bool(prefill))
+    check_ranks_agree(server, model.tp_group)
     info, vision = model.info, model.vision
     template = (prefill and prefill.chat_template) or (vision and vision.chat_template)
     tokenizer = Tokenizer(info.folder, template or None, content_as_parts=bool(vision))

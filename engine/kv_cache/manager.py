@@ -76,8 +76,13 @@ class KVCacheManager:
         missing = [key for key in keys if key not in cached and key in loadable]
         if (taken := self._take([*cached.values()], len(missing), spare)) is None:
             return None
-        held = HeldBlocks(cached, dict(zip(missing, taken[len(cached) :], strict=True)))
-        self.holds[job_id] = held
+        empty = dict(zip(missing, taken[len(cached) :], strict=True))
+        # To make room, `_take` may have put a rolling snapshot in the cache under those keys.
+        for key, block in find_cached(self.pool, missing).items():
+            self.pool.release([empty.pop(key)])
+            self.pool.share([block])
+            cached[key] = block
+        held = self.holds[job_id] = HeldBlocks(cached, empty)
         return held
 
     def release_hold(self, job_id: int) -> None:
@@ -214,7 +219,9 @@ class KVCacheManager:
             # A block is useless without its prefix, so a raised priority starts at block 0.
             first = 0 if retention.priority > DEFAULT_PRIORITY else self.blocks_for(retention.start)
             named = self._prefix.candidates(chain[first : self.blocks_for(retention.end)])
-            found = find_cached(self.pool, self._prefix.with_pages(filter(self.pool.has, named)))
+            for key in self._prefix.snapshots_among(filter(self.pool.has, named)):
+                named += self._prefix.state_keys(key)
+            found = find_cached(self.pool, named)
             self.pool.retain([*found.values()], retention.priority, retention.duration_s)
             retained.append(Retained([*found], retention.priority, retention.duration_s))
         if job.pin_id is not None and job.pin_id in self._open_pins:

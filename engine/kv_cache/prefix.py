@@ -5,7 +5,7 @@ state, has a key that is the chain's hash and a suffix.
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from engine.kv_cache.groups import CacheGroups, first_block
 
@@ -68,11 +68,9 @@ class PrefixKeys:
         suffixes = [group_key(b"", group) for group in range(len(self._windows))] + self._pages[:1]
         return [key + suffix for key in chain for suffix in suffixes]
 
-    def with_pages(self, found: Iterable[bytes]) -> Iterator[bytes]:
-        """Some `candidates`, each snapshot among them with all its pages."""
-        for key in found:
-            is_snapshot = key[HASH_BYTES:] in self._pages[:1]
-            yield from self.state_keys(key[:HASH_BYTES]) if is_snapshot else [key]
+    def snapshots_among(self, candidates: Iterable[bytes]) -> list[bytes]:
+        """The hashes of the blocks at whose ends they were taken."""
+        return [key[:HASH_BYTES] for key in candidates if key[HASH_BYTES:] in self._pages[:1]]
 
     def first_needed(self, window: int, count: int) -> int:
         return first_block(window, count * self._block_size, self._block_size)

@@ -52,6 +52,7 @@ class Scheduler:
         self.admitted: dict[int, Job] = {}
         self.retained: list[messages.Retained] = []  # since the engine last took them
         self.has_blocks_to_fill = False  # whether an untaken event gives a server blocks to write
+        self._unsaved: set[int] = set()  # blocks that are held until the tiers have them
         self._num_sequences = 0
         self._config, self._find_grammar, self._step_costs = config, find_grammar, step_costs
         self._waiting_work = Work()
@@ -69,6 +70,7 @@ class Scheduler:
         if isinstance(command, messages.UnpinSession):
             return self.kv_cache.close_pin(command.pin_id)
         if isinstance(command, messages.Saved):
+            self._unsaved.difference_update(command.blocks)
             return self.pool.release(command.blocks)
         job_id = command.job_id
         match command:
@@ -121,9 +123,8 @@ class Scheduler:
         for job, gate in list(self._gates.items()):
             if error := gate.poll():
                 self._reject(job, error)
-        self._grow_or_preempt()
+        ready = self._grow_or_preempt()
         self._admit_waiting()
-        ready = (it for it in self._decoding if not self._awaits_masks(it.job))
         chunks = [sequence.decode_chunk(sequence.tokens[-1]) for sequence in ready]
         chunks.sort(key=BY_ADAPTER)
         if not self._prefilling:
@@ -192,11 +193,13 @@ class Scheduler:
     def hold_for_saving(self, keys: Iterable[bytes]) -> dict[bytes, int]:
         """Those of the blocks that are still cached, and that no next token needs the room of."""
         cached, spare = find_cached(self.pool, keys), self._spare_blocks()
-        return {
+        held = {
             key: block
             for key, block in cached.items()
             if self.pool.take([block], new=0, spare=0 if self.pool.is_used(block) else spare)
         }
+        self._unsaved.update(held.values())
+        return held
 
     def load(self) -> EngineLoad:
         work, streams, context_tokens = self._waiting_work, 0, 0
@@ -296,22 +299,33 @@ class Scheduler:
         self.has_blocks_to_fill |= bool(held and held.empty)
 
     def _admit_waiting(self) -> None:
+        passed = []
         while self._admission_order:
-            if job := self.waiting.get(self._admission_order[0][1]):
-                earlier = (
-                    it
-                    for it in self._prefilling.values()
-                    if it.virtual_finish <= job.virtual_finish
-                )
-                ahead = sum(
-                    it.tokens_left for it in earlier if not (it.parked or self._awaits_masks(it))
-                )
-                if ahead > LOOKAHEAD_STEPS * self.token_budget:
-                    return
-                if not self._admit(job, receiving=False):
-                    return
+            job = self.waiting.get(self._admission_order[0][1])
+            if job and job.loadable and self._is_being_loaded(job):
+                passed.append(self._admission_order[0])
+            elif job and self._is_due(job) and self._admit(job, receiving=False):
                 self._dequeue(job.id)
+            elif job:
+                break
             heapq.heappop(self._admission_order)
+        for entry in passed:
+            heapq.heappush(self._admission_order, entry)
+
+    def _is_due(self, job: Job) -> bool:
+        earlier = (
+            it for it in self._prefilling.values() if it.virtual_finish <= job.virtual_finish
+        )
+        ahead = sum(it.tokens_left for it in earlier if not (it.parked or self._awaits_masks(it)))
+        return ahead <= LOOKAHEAD_STEPS * self.token_budget
+
+    def _is_being_loaded(self, job: Job) -> bool:
+        """Whether another job is loading its prefix, which will then be a cache hit."""
+        for job_id, held in self.kv_cache.holds.items():
+            first, other = next(iter(held.empty), b""), self.admitted.get(job_id)
+            if first in job.loadable and other and not (other.parked or self.pool.has(first)):
+                return True
+        return False
 
     def _runnable_prompts(self) -> Iterator[Sequence]:
         for job in sorted(self._prefilling.values(), key=lambda job: job.virtual_finish):
@@ -337,17 +351,25 @@ class Scheduler:
         for sequence, cum_logprob in zip(job.sequences.values(), run.beam_totals, strict=False):
             sequence.cum_logprob = cum_logprob
 
-    def _grow_or_preempt(self) -> None:
-        """Gives each decoding sequence a slot for its next token, preempting the latest jobs."""
+    def _grow_or_preempt(self) -> list[Sequence]:
+        """Gives each decoding sequence a slot for its next token, preempting the latest jobs.
+
+        Returns those that have one. If blocks are about to be saved and freed, the others wait.
+        """
+        ready = []
         # Not for a job that sits this step out: its copy-on-write's source could be freed first.
         for sequence in [it for it in self._decoding if not self._awaits_masks(it.job)]:
             while sequence in self._decoding:
                 if self.kv_cache.make_writable(sequence, sequence.num_computed_tokens):
+                    ready.append(sequence)
+                    break
+                if not all(map(self.pool.is_shared, self._unsaved)):
                     break
                 jobs = (it.job for it in self._decoding)
                 latest = max(jobs, key=lambda job: (job.input.arrived_at, job.id)).id
                 self._drop(latest)
                 self._events.append((latest, messages.Preempted()))
+        return [sequence for sequence in ready if sequence in self._decoding]
 
     def _note_prompt(self, sequence: Sequence, chunk: Chunk) -> None:
         job = sequence.job

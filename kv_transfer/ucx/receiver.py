@@ -78,7 +78,7 @@ class UcxReceiver:
         self._context.pool.bind_thread()
         try:
             link.pump(worker, endpoint, takes_any_puts=True)
-        except TransferError as error:
+        except Exception as error:
             link.close(str(error))
         link.tear_down(worker, endpoint)
         self._links.pop(link.epoch, None)

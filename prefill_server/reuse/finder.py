@@ -40,8 +40,7 @@ class KVFinder:
         sources = [NodeSource(it, self._connections.of(it), self._context) for it in asked]
         asking = {source: self._asking.spawn(source.look_up(chain)) for source in sources}
         keys = dict.fromkeys(key for it in chains for key in it) if self._tiers.sources else {}
-        stored = await self._tiers.lookup(self._prefix.candidates(keys))
-        in_tiers: list[Found] = [(it, [*self._prefix.with_pages(stored[it])]) for it in stored]
+        in_tiers: list[Found] = [*(await self._tiers.find_prefixes(list(keys))).items()]
         return self._offer(chain, in_tiers, answers=await self._answers(asking))
 
     def _chains(self, request: Request) -> list[Sequence[bytes]]:

@@ -21,13 +21,10 @@ async def load_reserved(
     by_source = defaultdict[KVSource, dict[bytes, int]](dict)
     for key, block in reserved.to_load.items():
         by_source[offer.sources[key]][key] = block
-    clock = asyncio.get_running_loop().time
 
     async def load(source: KVSource, blocks: dict[bytes, int]) -> list[bytes]:
-        began_at, filled = clock(), await source.load(blocks)
-        size_bytes = len(filled) * context.block_bytes
-        context.load_rates.note(source.name, size_bytes=size_bytes, seconds=clock() - began_at)
-        return filled
+        with context.load_rates.timing(source.name, len(blocks) * context.block_bytes):
+            return await source.load(blocks)
 
     loads = await asyncio.gather(*(load(*pair) for pair in by_source.items()))
     filled = {key for keys in loads for key in keys}

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import grpc
 
+from kv_transfer.interface import STALL_TIMEOUT_S
 from kvrelay.v1 import decode_pb2 as pb
 from load_balancer.node import Node
 from prefill_server.routing.connections import Connection
@@ -17,8 +18,9 @@ log = logging.getLogger(__name__)
 
 LOOKUP_TIMEOUT_S = 3.0
 MAX_KEYS = 65_536  # in one call, which keeps it under gRPC's 4 MiB
-# A node gives up on its own engine and on a stalled connection, so this catches only its silence.
-RETURN_TIMEOUT_S, SLOWEST_BYTES_PER_S = 5.0, 20e6
+# A node gives up sooner on its own engine, its tiers and a stalled connection. Giving up here costs
+# the connection, and the other requests' puts on it, so this is only for a node that is silent.
+RETURN_TIMEOUT_S, SLOWEST_BYTES_PER_S = STALL_TIMEOUT_S + 6, 20e6
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +61,8 @@ class NodeSource:
             blocks=blocks.values(),
             wants_checksum=context.checksums,
         )
-        timeout_s = RETURN_TIMEOUT_S + len(blocks) * context.block_bytes / SLOWEST_BYTES_PER_S
+        # Other requests' blocks may be ahead of these on the connection.
+        timeout_s = RETURN_TIMEOUT_S + context.load_rates.pending_bytes / SLOWEST_BYTES_PER_S
         # A task of its own, because grpcio cancels whoever awaits a call on a channel that closes.
         returning = asyncio.ensure_future(self._call(request, timeout_s))
         await asyncio.wait([returning])

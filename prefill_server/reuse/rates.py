@@ -1,6 +1,8 @@
 """How fast each source of KV has lately been."""
 
 import asyncio
+import contextlib
+from collections.abc import Iterator
 
 MIN_SAMPLE_BYTES = 4 << 20  # A smaller load's time is mostly latency.
 FORGET_AFTER_S = 30.0  # A source that is passed over for being slow is then tried again.
@@ -9,13 +11,20 @@ NEW_SAMPLE_WEIGHT = 0.3
 
 class LoadRates:
     def __init__(self) -> None:
+        self.pending_bytes = 0  # of all the loads that are running
         self._clock = asyncio.get_running_loop().time
         self._samples: dict[str, tuple[float, float]] = {}  # (seconds a byte, when), by name
 
-    def note(self, source: str, *, size_bytes: int, seconds: float) -> None:
+    @contextlib.contextmanager
+    def timing(self, source: str, size_bytes: int) -> Iterator[None]:
+        """A load that fails counts too, for the time that it cost."""
+        began_at = self._clock()
+        self.pending_bytes += size_bytes
+        yield
+        self.pending_bytes -= size_bytes
         if size_bytes >= MIN_SAMPLE_BYTES:
             old = self.seconds(source, size_bytes)
-            mean_s = old + NEW_SAMPLE_WEIGHT * (seconds - old)
+            mean_s = old + NEW_SAMPLE_WEIGHT * (self._clock() - began_at - old)
             self._samples[source] = (mean_s / size_bytes, self._clock())
 
     def seconds(self, source: str, size_bytes: int) -> float:

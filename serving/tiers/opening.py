@@ -14,6 +14,7 @@ from common.stores import parse_size, without_secrets
 from common.user_code import load_object
 from engine.config import ModelInfo
 from engine.distributed.sharding import RankInfo
+from engine.distributed.tp_group import TPGroup
 from engine.kv_cache.storage import KVStorage
 from kvrelay.connector import Connector, ConnectorConfig
 from serving.tiers.entries import EntryCodec, namespace
@@ -33,6 +34,14 @@ class _Wanted:
     label: str
     kind: type[Connector]
     make: Callable[[ConnectorConfig], Connector]
+
+
+def check_ranks_agree(settings: ServerSettings, tp_group: TPGroup) -> None:
+    """Every rank calls it. Their paths and addresses may differ."""
+    stores = [url.startswith("file:") for url in settings.kv_store]
+    own = [bool(settings.kv_host_cache), stores, len(settings.kv_connector)]
+    if any(theirs != own for theirs in tp_group.all_gather_json(own)):
+        raise StartupError("the ranks differ in --kv-host-cache, --kv-store or --kv-connector")
 
 
 def open_tiers(

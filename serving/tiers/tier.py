@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal, TypeVar
 
@@ -17,13 +18,20 @@ T = TypeVar("T")
 Action = Literal["look up", "load", "save"]
 
 THREADS: dict[Action, int] = {"look up": 2, "load": 4, "save": 1}
-# A call fails after so many beats in which none of its kind made progress. Time is counted in
-# beats, so that a pause of this process is not blamed on the store.
+# A call fails after so many beats without progress, which a save has to do without. Time is counted
+# in beats, so that a pause of this process is not blamed on the store.
 BEAT_S = 0.1
 SILENT_BEATS: dict[Action, int] = {"look up": 5, "load": 20, "save": 20}
+MIN_LOOKUP_KEYS = 1024  # that count as a look-up's progress
 LOOKUP_KEYS = 128  # in one call of the connector
 RETRY_AFTER_S = 3.0
 CLEAR_TIMEOUT_S = 60.0
+
+
+@dataclass(eq=False)
+class _Call:
+    progress: Callable[[], int] = lambda: 0
+    has_started: bool = False
 
 
 class Tier:
@@ -36,14 +44,15 @@ class Tier:
         self.name, self._connector, self._codec = connector.name, connector, codec
         self._label, self._on_error = label, on_error
         self._threads = {it: ThreadPoolExecutor(n, "kv-tier") for it, n in THREADS.items()}
-        self._progress = dict.fromkeys(THREADS, 0)
+        self._running: dict[Action, set[_Call]] = {action: set() for action in THREADS}
         self._failing: set[Action] = set()  # since each one's last success
         self._resting: set[Action] = set()  # not tried for now
-        self._loading: set[EntryBatch] = set()
         self._tasks = Tasks()
 
     async def lookup(self, keys: Sequence[str]) -> list[bool]:
-        found = None if self._resting - {"save"} else await self._look_up(keys)
+        """If the caller stops waiting, the look-up goes on to show whether the store is down."""
+        is_down = self._resting - {"save"}
+        found = None if is_down else await self._tasks.shielded(self._look_up(keys))
         return found or [False] * len(keys)
 
     async def load(self, keys: Sequence[str], blocks: Sequence[int]) -> list[bool]:
@@ -56,13 +65,10 @@ class Tier:
                 self._connector.delete(batch.damaged)
             return True
 
-        self._loading.add(batch)
         try:
-            has_run = await self._call("load", load)
+            has_run = await self._call("load", load, progress=lambda: len(batch.copied))
         finally:
             batch.expire()
-            self._loading.remove(batch)
-            self._progress["load"] += len(batch.copied)
         if has_run and (lost := len(keys) - len(batch.copied)):
             self._on_error()
             log.warning(
@@ -100,45 +106,67 @@ class Tier:
             raise OSError(f"KV store {self._label} was not cleared: {_cause(error)}") from None
 
     async def _look_up(self, keys: Sequence[str]) -> list[bool] | None:
+        found: list[bool] = []
+
         def look_up() -> list[bool]:
-            found: list[bool] = []
-            for first in range(0, len(keys), LOOKUP_KEYS):
-                found += map(bool, self._connector.lookup(keys[first : first + LOOKUP_KEYS]))
-                self._progress["look up"] += 1
+            # From the end, so that a prompt's tail counts as older, and is evicted before its head.
+            for first in reversed(range(0, len(keys), LOOKUP_KEYS)):
+                found[:0] = map(bool, self._connector.lookup(keys[first : first + LOOKUP_KEYS]))
             if len(found) != len(keys):
                 raise ValueError(f"it gave {len(found)} answers for {len(keys)} keys")
             return found
 
-        return await self._run("look up", look_up)
+        return await self._run("look up", look_up, lambda: len(found) // MIN_LOOKUP_KEYS)
 
-    async def _call(self, action: Action, work: Callable[[], T]) -> T | None:
-        return None if self._resting & {action, "look up"} else await self._run(action, work)
+    async def _call(
+        self, action: Action, work: Callable[[], T], progress: Callable[[], int] = lambda: 0
+    ) -> T | None:
+        is_down = self._resting & {action, "look up"}
+        return None if is_down else await self._run(action, work, progress)
 
-    async def _run(self, action: Action, work: Callable[[], T]) -> T | None:
+    async def _run(
+        self, action: Action, work: Callable[[], T], progress: Callable[[], int]
+    ) -> T | None:
         """None if it failed. A false result does not show that the store has recovered."""
-        running = asyncio.wrap_future(self._threads[action].submit(work))
+
+        def run() -> T:
+            call.has_started = True
+            self._running[action].add(call)
+            try:
+                return work()
+            finally:
+                self._running[action].remove(call)
+
+        call = _Call(progress)
         try:
-            silent_beats, progress = 0, self._progress_of(action)
-            while not (await asyncio.wait([running], timeout=BEAT_S))[0]:
-                before, progress = progress, self._progress_of(action)
-                silent_beats = 0 if progress != before else silent_beats + 1
-                if silent_beats >= SILENT_BEATS[action]:
-                    raise TimeoutError(f"no answer came in {silent_beats * BEAT_S:g} s")
+            running = asyncio.wrap_future(self._threads[action].submit(run))
+            await self._wait(running, call, action=action)
             result = running.result()
         except Exception as error:
             self._note_failure(action, error)
             return None
-        finally:
-            running.cancel()
         if result and action in self._failing:
             self._failing.remove(action)
             if not self._failing:
                 log.info("KV store %s works again", self._label)
         return result
 
-    def _progress_of(self, action: Action) -> int:
-        copied = sum(len(it.copied) for it in self._loading) if action == "load" else 0
-        return self._progress[action] + copied
+    async def _wait(self, running: "asyncio.Future[T]", call: _Call, *, action: Action) -> None:
+        """While a call waits for a thread, the progress of the running calls counts as its own."""
+
+        def progress() -> dict[_Call, int]:
+            calls = [call] if call.has_started else self._running[action].copy()
+            return {it: it.progress() for it in calls}
+
+        silent_beats, seen = 0, {call: 0}
+        try:
+            while not (await asyncio.wait([running], timeout=BEAT_S))[0]:
+                before, seen = seen, progress()
+                silent_beats = silent_beats + 1 if seen == before else 0
+                if silent_beats >= SILENT_BEATS[action]:
+                    raise TimeoutError(f"no answer came in {silent_beats * BEAT_S:g} s")
+        finally:
+            running.cancel()
 
     def _note_failure(self, action: Action, error: Exception) -> None:
         self._on_error()

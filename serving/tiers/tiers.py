@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 MAX_SAVE_WAIT_S = 2.0
 SAVE_BYTES, SAVE_BLOCKS = 16 << 20, 64  # the most in one call of a connector
 MAX_LOOKUP_S = 1.0
+MAX_SNAPSHOTS = 3
 
 TierEvents = EventStream[tuple[str, CacheEvent]]  # each with its tier's name
 
@@ -84,12 +85,22 @@ class Tiers:
             for source, *found in zip(self.sources, *by_rank, strict=True)
         }
 
+    async def find_prefixes(self, chain: Sequence[bytes]) -> dict[TierSource, list[bytes]]:
+        """What each tier holds for these block hashes: blocks, and its last few whole snapshots."""
+        prefix = self._engine.prefix
+        found = await self.lookup(prefix.candidates(chain)) if self.sources else {}
+        last = (prefix.snapshots_among(keys)[-MAX_SNAPSHOTS:] for keys in found.values())
+        pages = [page for key in set[bytes]().union(*last) for page in prefix.state_keys(key)]
+        with_pages = await self.lookup(pages)  # This also keeps a snapshot's pages equally old.
+        return {source: found[source] + with_pages.get(source, []) for source in found}
+
     async def clear(self) -> None:
         """Call it after flushing the prefix cache, so that no older block is saved later."""
         if not self.sources:
             return
         await self.finish_saving()
-        causes = [*zip(*await self.on_all_ranks("clear"), strict=True)]
+        outcomes = await self.on_all_ranks("clear") or [["a rank is gone"] * len(self.sources)]
+        causes = [*zip(*outcomes, strict=True)]
         for source, by_rank in zip(self.sources, causes, strict=True):
             if not any(by_rank):
                 self.events.publish((source.name, CacheEvent("cleared", [])))
@@ -103,14 +114,17 @@ class Tiers:
             await done.wait()
 
     async def on_all_ranks(self, method: str, **arguments: Any) -> list[Any]:
-        """Rank 0's result comes first. A rank that has died is left out: the server is exiting."""
+        """Each rank's result, or none at all if a rank has failed."""
         own = getattr(self._own, method)(**arguments)
         if not self._ranks.followers:
             return [await own]
         first, others = await asyncio.gather(
             own, self._ranks.gather(f"tiers.{method}", **arguments)
         )
-        return [first, *(it for it in others if not isinstance(it, Exception))]
+        if error := next((it for it in others if isinstance(it, Exception)), None):
+            log.warning("a rank's cache tiers did not answer: %s", error)
+            return []
+        return [first, *others]
 
     async def _save_all(self) -> None:
         while True:
@@ -129,10 +143,10 @@ class Tiers:
                 self._note_unsaved(len(piece))
             self._engine.send(Saved([*piece.values()]))
             self._on_room()
-        for it in output.retained if self._clock() - offered_at < 2 * MAX_SAVE_WAIT_S else ():
-            await self.on_all_ranks(
-                "retain", keys=_hex(it.keys), priority=it.priority, duration_s=it.duration_s
-            )
+        for it in output.retained:
+            if self._clock() - offered_at < 2 * MAX_SAVE_WAIT_S:
+                retention = {"priority": it.priority, "duration_s": it.duration_s}
+                await self.on_all_ranks("retain", keys=_hex(it.keys), **retention)
 
     async def _save_piece(self, blocks: Mapping[bytes, int]) -> None:
         by_rank = await self.on_all_ranks("save", keys=_hex(blocks), blocks=[*blocks.values()])

@@ -62,7 +62,7 @@ async def test_a_prefix_cached_on_one_side_only_or_in_part(servers, tokenizer):
 
     await ask(servers["ucx"], prompt, 1, cache_salt="prefill side")
     await check("ucx", "prefill side", cached_tokens=32, blocks_moved=3)
-    await check("grpc", "prefill side", cached_tokens=0, blocks_moved=1)
+    await check("grpc", "prefill side", cached_tokens=32, blocks_moved=1)  # 32 from the node
     await ask(servers["ucx"], prompt[:20], 2, cache_salt="part")
     await check("ucx", "part", cached_tokens=16, blocks_moved=2)
 

@@ -119,3 +119,30 @@ def test_where_ucx_does_not_load_auto_uses_grpc_and_says_so(transport, monkeypat
     else:
         assert transports.load_ucx(ServerSettings()) is None
         assert "KV moves over gRPC" in caplog.text
+
+
+async def test_puts_cross_on_one_connection_and_none_comes_back_once_it_has_closed(transport):
+    (near, near_bytes), (far, far_bytes) = pool(64), pool(64)
+    near_bytes[: 32 * MB], far_bytes[32 * MB :] = 1, 2
+    async with connected(transport, near, far) as (link, receiver):
+        out, back = (
+            LinkPush(link, receiver.region),
+            LinkPush(receiver.link(link.epoch), link.region),
+        )
+        out.put([(0, 0, 32 * MB)], ready)
+        back.put([(32 * MB, 32 * MB, 32 * MB)], ready)
+        await asyncio.gather(out.finish(), back.finish())
+        assert (near_bytes == far_bytes).all() and near_bytes.min() == 1
+
+        back = LinkPush(receiver.link(link.epoch), link.region)
+        near_bytes[:] = 0
+        for _ in range(50):
+            back.put([(0, 0, 64 * MB)], ready)
+        while not near_bytes[0]:  # noqa: ASYNC110
+            await asyncio.sleep(0)
+        link.close("a fence")
+        await link.wait_closed()
+        near_bytes[:] = 0
+        with pytest.raises(TransferError):
+            await back.finish()
+        assert not near_bytes.any()

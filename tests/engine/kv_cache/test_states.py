@@ -2,7 +2,18 @@
 
 import pytest
 
-from engine.messages import JobInput, PinSession, Preempted, Reserve, Retention, Run, Token
+from engine.kv_cache.prefix import PrefixKeys
+from engine.messages import (
+    Hold,
+    JobInput,
+    PinSession,
+    Preempted,
+    Release,
+    Reserve,
+    Retention,
+    Run,
+    Token,
+)
 from engine.sampling.params import SamplingParams
 from tests.engine.kv_cache.test_groups import SIZE, Node, next_token
 
@@ -86,3 +97,18 @@ def test_the_longest_request_that_a_pool_takes_fits_it_after_any_cache_hit():
         node = hybrid(30)
         node.run_alone([0] * first_turn)
         assert node.run_alone([0] * (longest - 1)) == (first_turn - 1) // SIZE
+
+
+def test_a_snapshot_that_is_given_up_to_make_room_for_its_own_load_is_not_loaded():
+    node = hybrid(2 * STATE + 8)
+    node.ask(Reserve(0, JobInput([0])))
+    node.scheduler.handle(Run(0, SamplingParams(12)))
+    for _ in range(6):
+        node.step()
+    sequence, scheduler = node.scheduler.admitted[0].lead, node.scheduler
+    pages = PrefixKeys(node.groups, SIZE).state_keys(sequence.keys.of(sequence.tokens)[0])
+    held = node.ask(Hold(1, keys := [*pages, b"other"], loadable=keys))
+    assert held.cached and not held.to_load.keys() & scheduler.pool.keys()
+    for job_id in range(2):
+        scheduler.handle(Release(job_id))
+    assert scheduler.pool.used == 0

@@ -264,6 +264,16 @@ async def test_a_connector_that_answers_too_late_cannot_write_to_the_pool(monkey
     assert Late.ended.wait(10) and (store.pool.tensor == 7).all()
 
 
+@needs_redis
+async def test_a_frozen_store_is_noticed_even_if_no_caller_waits_that_long(server, caplog):
+    store = open_one(kv_store=[server.url])
+    server.process.send_signal(signal.SIGSTOP)
+    async with asyncio.timeout(30):
+        while not warnings(caplog):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(store.held(), 0.01)
+
+
 async def test_a_partial_file_is_removed_once_its_writer_must_be_dead(tmp_path):
     await open_one(kv_store=[f"file:{tmp_path}"]).save([0])
     (folder,) = tmp_path.glob("kvrelay-kv/*")
