@@ -14,6 +14,7 @@ from benchmarks.relay import relay
 from benchmarks.reuse.loading import reuse
 from benchmarks.reuse.replay import replay
 from benchmarks.serving.measure import serving
+from benchmarks.speculation.measure import speculation
 from benchmarks.transfer import transfer
 
 if __name__ == "__main__":
@@ -32,6 +33,7 @@ if __name__ == "__main__":
         replay,
         reuse,
         serving,
+        speculation,
         transfer,
     ]
     click.Group(commands=commands, help="Run these on an idle machine.")()

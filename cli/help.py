@@ -18,6 +18,8 @@ TOPICS = {
     "Routing": "decode local_only fallback balancer split split_min_tokens target_ttft target_itl",
     "Compute": "device kernels enforce_eager threads tensor_parallel expert_parallel "
     "max_num_seqs max_num_batched_tokens max_stall_tokens",
+    "Speculative decoding": "speculative draft_model draft_quantization num_speculative_tokens "
+    "fixed_speculation",
     "Memory": "kv_blocks block_size gpu_memory_utilization cpu_memory_utilization",
     "Cache tiers": "kv_store kv_store_size kv_host_cache kv_connector",
     "KV transfer": "transport ucx_library require_lane transfer_checksum",

@@ -85,8 +85,24 @@ def _shared_settings(role: str, values: dict[str, Any]) -> tuple[EngineSettings,
     engine, server = parse(EngineSettings, values), parse(ServerSettings, values)
     if bad := [spec for spec in engine.lora if not all(spec.partition("="))]:
         raise click.UsageError(f"{source_of('lora')}: {bad[0]!r} is not NAME=PATH.")
+    _check_speculation(engine)
     logs.configure(role, server.log_level, server.log_format)
     return engine, server
+
+
+def _check_speculation(engine: EngineSettings) -> None:
+    """`--speculative off` overrides the other flags. Otherwise none may go unused."""
+    if engine.speculative == "off":
+        return
+    needs = {
+        "draft_model": (engine.proposer == "draft", "--speculative draft, not ngram"),
+        "draft_quantization": (engine.draft_model, "--draft-model"),
+        "num_speculative_tokens": (engine.proposer, "--speculative or --draft-model"),
+        "fixed_speculation": (engine.proposer, "--speculative or --draft-model"),
+    }
+    for name, (is_met, what) in needs.items():
+        if getattr(engine, name) and not is_met:
+            raise click.UsageError(f"{source_of(name)} needs {what}.")
 
 
 def _exit_with(run: Callable[[], int]) -> None:

@@ -10,6 +10,7 @@ from common.stores import check_store_url, parse_size
 T = TypeVar("T")
 
 MAX_RANKS = 32
+DEFAULT_SPECULATIVE_TOKENS = 12
 
 
 def setting(
@@ -70,6 +71,27 @@ class EngineSettings:
         "A logits processor that requests may name: NAME=FILE.py:function or "
         "NAME=module:function. Repeatable.",
     )
+    speculative: Literal["off", "ngram", "draft"] | None = setting(
+        None,
+        "Speculative decoding, which changes no token. ngram looks drafts up in a request's own "
+        "text. draft uses --draft-model, or else the checkpoint's multi-token prediction layer. "
+        "Default: off, or draft with --draft-model.",
+    )
+    draft_model: str | None = setting(
+        None, "A smaller model with the same vocabulary: a hub name, or a local folder."
+    )
+    draft_quantization: Literal["int8", "int4", "fp8"] | None = setting(
+        None, "Quantise a 16-bit --draft-model while loading."
+    )
+    num_speculative_tokens: int | None = setting(
+        None,
+        f"The most draft tokens of a sequence in one step. Default: {DEFAULT_SPECULATIVE_TOKENS}.",
+        min=1,
+        max=64,
+    )
+    fixed_speculation: bool = setting(
+        False, "Always propose --num-speculative-tokens, even where that is predicted to be slower."
+    )
     kv_blocks: int | None = setting(
         None, "Blocks in the KV cache. Default: sized from free memory.", min=1
     )
@@ -98,6 +120,12 @@ class EngineSettings:
     cpu_memory_utilization: float = setting(
         0.3, "Fraction of free memory for the KV cache on a CPU.", min=0, min_open=True, max=1
     )
+
+    @property
+    def proposer(self) -> Literal["ngram", "draft"] | None:
+        if self.speculative is None:
+            return "draft" if self.draft_model else None
+        return None if self.speculative == "off" else self.speculative
 
 
 PREFILL_ONLY = ("api_key_file", "tls_ca", "tls_server_name", "max_connection_age")

@@ -84,6 +84,7 @@ class StageHandler:
         self._expected: str | None = None  # the next stage
         self._sampling = proto_convert.parse_sampling(request.sampling)
         self._grammar_id: int | None = None
+        self._has_draft_kv = False
         self._background: asyncio.Task[None] | None = None  # slow work, so heartbeats go on
         self._feed, self._tags = TokenFeedWriter(), dict[int, int]()  # GENERATE sets both.
         token_bytes = (self._sampling.logprobs_params or LogprobsParams()).size_bytes(
@@ -222,6 +223,7 @@ class StageHandler:
             await self._grant(lease, self._admission.claim())
         elif kind == "load_cache":
             lease.writable, self._expected = False, None
+            self._has_draft_kv = message.load_cache.has_draft_kv
             if message.load_cache.HasField("checksum"):
                 self._background = asyncio.create_task(
                     self._check(lease, message.load_cache.checksum)
@@ -244,7 +246,7 @@ class StageHandler:
         if not intact:
             raise RequestFailure(errors.ERROR_REASON_TRANSFER_FAILED, "the KV failed its checksum")
         self._expected = "generate"
-        node.engine.send(messages.Load(lease.job_id))
+        node.engine.send(messages.Load(lease.job_id, self._has_draft_kv))
         if not request.probe:
             node.transferred_bytes[request.transport] += len(lease.blocks) * node.block_bytes
         await self._send(pb.RelayResponse(loaded=pb.Loaded()))
@@ -289,6 +291,11 @@ class StageHandler:
             pool_blocks=config.num_blocks,
             load=load_message(self._node.engine.load),
         )
+        # Neither beams nor a grammar's tokens are drafted by a model.
+        is_drafted = not (self._sampling.beam_width or self._sampling.grammar)
+        if config.draft_digest and is_drafted and self._node.engine.wants_draft_kv:
+            granted.draft_pool.digest = config.draft_digest
+            granted.draft_pool.offset = self._node.model.kv_layout.draft_offset
         await self._send(pb.RelayResponse(lease=granted))
 
     def _generate(self, lease: Lease, message: pb.Generate) -> None:

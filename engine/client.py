@@ -47,7 +47,7 @@ class EngineClient:
         self.config, self.stats = config, EngineStats()
         self.step_events, self.cache_events = EventStream[StepStats](), EventStream[CacheEvent]()
         self.last_step_at = self._loop.time()
-        self.paused, self._may_pause = False, True
+        self.paused, self._may_pause, self.wants_draft_kv = False, True, False
         self.died: asyncio.Future[str] = self._loop.create_future()
         self._step_timeout_s, self._report_crash = step_timeout_s, report_crash
         self._ids = itertools.count()
@@ -184,6 +184,8 @@ class EngineClient:
             requests_waiting=waiting,
             prompt_tokens_computed=self.stats.prompt_tokens_computed,
             tokens_generated=self.stats.tokens_generated,
+            draft_tokens_proposed=self.stats.draft_tokens_proposed,
+            draft_tokens_accepted=self.stats.draft_tokens_accepted,
             transferred_bytes=transferred_bytes.copy(),
             block_size=self.config.block_size,
         )
@@ -229,7 +231,8 @@ class EngineClient:
             self._loop.call_soon_threadsafe(self._deliver, output)
 
     def _deliver(self, output: EngineOutput) -> None:
-        self.stats = output.stats or self.stats
+        if output.stats:
+            self.stats, self.wants_draft_kv = output.stats, output.wants_draft_kv
         self._reported_load = output.load or self._reported_load
         while self._unreported and self._unreported[0][0] <= self.stats.job_commands:
             self._unreported_work = self._unreported_work.minus(self._unreported.popleft()[1])

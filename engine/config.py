@@ -10,6 +10,14 @@ from engine.kv_cache.layout import KVLayout
 
 
 @dataclass(frozen=True, kw_only=True)
+class SpeculationConfig:
+    max_tokens: int  # draft tokens of one sequence in one step
+    max_rows: int  # of a step that has drafts, all of which need logits
+    is_adaptive: bool = True
+    draft_digest: str = ""  # of the weights whose KV the draft pool holds, if there is one
+
+
+@dataclass(frozen=True, kw_only=True)
 class SchedulerConfig:
     num_blocks: int
     block_size: int
@@ -19,6 +27,11 @@ class SchedulerConfig:
     default_stall_tokens: int | None = None  # the same, without that limit or an ITL target
     groups: CacheGroups = ONE_GROUP
     saves_blocks: bool = False  # whether the server has cache tiers, and takes each new block
+    speculation: SpeculationConfig | None = None
+
+    @property
+    def draft_digest(self) -> str:
+        return self.speculation.draft_digest if self.speculation else ""
 
     def max_tokens_per_choice(
         self, *, prompt_tokens: int = 1, choices: int = 1, pool_blocks: int | None = None

@@ -15,12 +15,16 @@ from engine.config import SchedulerConfig
 from engine.control import ControlCommand, Done, Reply
 from engine.executor import Executor
 from engine.kv_cache.block_pool import CacheChange
+from engine.kv_cache.draft_index import DraftIndex
 from engine.messages import JobCommand, Rejected
 from engine.output import CacheEvent, Emit, EngineOutput, EngineStats, StepStats
 from engine.plan import Chunk, step_work
 from engine.resources import ResourceTable
 from engine.sampling.params import Grammar
 from engine.scheduler.scheduler import Scheduler
+from engine.speculation.ngram import NgramProposer
+from engine.speculation.proposer import Proposer
+from engine.speculation.speculator import Speculator
 from engine.step_timing.learner import CostLearner, Sample
 from engine.watchdog import StepWatchdog
 
@@ -48,6 +52,7 @@ class Engine:
         emit: Emit,
         watchdog: StepWatchdog,
         calibration: Sequence[Sample] = (),
+        new_proposer: Callable[[DraftIndex], Proposer] = lambda index: NgramProposer(),
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._executor, self._emit, self._watchdog, self._clock = executor, emit, watchdog, clock
@@ -62,6 +67,13 @@ class Engine:
             on_cache_change=lambda change, key: self._cache_changes.append((change, key)),
             step_costs=lambda: self._learner.costs,
         )
+        self._speculator = config.speculation and Speculator(
+            config.speculation,
+            new_proposer(self._scheduler.draft_index),
+            scheduler=self._scheduler,
+            step_costs=lambda: self._learner.costs,
+        )
+        self._proposer_s = 0.0  # of the current step, which the model's own costs leave out
         self._commands: queue.SimpleQueue[QueuedCommand] = queue.SimpleQueue()
         self._calls: deque[control.BetweenSteps] = deque()
         self._paused = False
@@ -126,7 +138,7 @@ class Engine:
                 self._replies.append((call.call_id, self._answer(call)))
         chunks: list[Chunk] = []
         if not (self._paused or self._calls):
-            chunks = self._scheduler.plan_overlapped(previous[0]) if previous else self._plan()
+            chunks = self._plan_overlapped(previous[0]) if previous else self._plan()
         # The running step may still write to blocks that were freed after its launch. Later steps
         # are ordered behind it, but puts and loads are not. So blocks that were just given out for
         # those are reported only once that step has completed.
@@ -146,7 +158,17 @@ class Engine:
         if updates := self._scheduler.request_masks():
             for late in wait(updates, MASK_WAIT_S).not_done:
                 late.add_done_callback(lambda _: self._commands.put(MasksReady()))
-        return self._scheduler.plan()
+        chunks = self._scheduler.plan()
+        if self._speculator:
+            began_at = self._clock()
+            self._speculator.propose(chunks)
+            self._proposer_s = self._clock() - began_at
+        return chunks
+
+    def _plan_overlapped(self, running: list[Chunk]) -> list[Chunk]:
+        if self._speculator and not self._speculator.may_overlap():
+            return []
+        return self._scheduler.plan_overlapped(running)
 
     def _answer(self, call: control.BetweenSteps) -> Reply:
         match call:
@@ -168,6 +190,10 @@ class Engine:
                 return Done(idle)
 
     def _complete(self, chunks: list[Chunk], sampled: list[int]) -> None:
+        if self._speculator:
+            began_at = self._clock()
+            self._speculator.observe(chunks, sampled)
+            self._proposer_s += self._clock() - began_at
         self._scheduler.complete(chunks, sampled)
         now, before, after = self._clock(), self._stats_before_step, self._stats()
         step = StepStats(
@@ -178,8 +204,8 @@ class Engine:
             waiting=len(self._scheduler.waiting),
             blocks_used=after.blocks_used,
         )
-        self._learner.observe(step_work(chunks), step.duration_s)
-        self._step_began_at, self._stats_before_step = now, after
+        self._learner.observe(step_work(chunks), step.duration_s - self._proposer_s)
+        self._step_began_at, self._stats_before_step, self._proposer_s = now, after, 0.0
         self._publish(step)
 
     def _publish(self, step: StepStats | None = None) -> None:
@@ -190,6 +216,7 @@ class Engine:
         changes = self._cache_events if self._saves_blocks else ()
         stored = (key for it in changes if it.change == "stored" for key in it.keys)
         retained, self._scheduler.retained = self._scheduler.retained, []
+        load, speculator = self._scheduler.load(), self._speculator
         output = EngineOutput(
             events=events,
             replies=self._replies,
@@ -197,7 +224,8 @@ class Engine:
             to_save=self._scheduler.hold_for_saving(stored) if changes else {},
             retained=retained,
             stats=self._stats(),
-            load=self._scheduler.load(),
+            load=load,
+            wants_draft_kv=bool(speculator and speculator.wants_draft_kv(load.work.decode_only)),
             step=step,
         )
         self._replies, self._cache_events = [], []
@@ -209,6 +237,8 @@ class Engine:
             blocks_used=self._scheduler.pool.used,
             prompt_tokens_computed=self._scheduler.prompt_tokens_computed,
             tokens_generated=self._scheduler.tokens_generated,
+            draft_tokens_proposed=self._scheduler.draft_tokens_proposed,
+            draft_tokens_accepted=self._scheduler.draft_tokens_accepted,
             job_commands=self._job_commands,
         )
 

@@ -92,6 +92,7 @@ class Destination:
 
     push_id: int  # in the worker's `PushTable`
     tables: Sequence[BlockTable]
+    takes_draft_kv: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +166,7 @@ class Load:
     """Declares a receiving job's blocks filled."""
 
     job_id: int
+    has_draft_kv: bool = False  # whether those of the draft pool are too
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,8 @@ class EngineStats:
     blocks_used: int = 0
     prompt_tokens_computed: int = 0  # since the start
     tokens_generated: int = 0  # since the start
+    draft_tokens_proposed: int = 0  # since the start
+    draft_tokens_accepted: int = 0  # since the start
     job_commands: int = 0  # handled since the start
 
 
@@ -44,6 +46,7 @@ class EngineOutput:
     retained: Sequence[Retained] = ()
     stats: EngineStats | None = None
     load: EngineLoad | None = None  # comes with `stats`
+    wants_draft_kv: bool = False  # for the next request that it receives; comes with `stats`
     step: StepStats | None = None  # of the step that has just completed
     died: str = ""  # the cause, if the engine has stopped for good
 

@@ -33,22 +33,27 @@ class SampleRequest:
     sampling: SamplingParams
     choice: int
     position: int  # in the choice's output
-    history: Sequence[int] = ()  # the prompt and the output
+    history: Sequence[int] = ()  # the prompt and the output, up to `draft`
     matcher: GrammarMatcher | None = None
     history_cache: "array[int]" = field(default_factory=lambda: array("i"))  # its sequence's
+    draft: Sequence[int] = ()  # the draft tokens that must be accepted for this sample to count
 
     logprobs: Logprobs | None = None
     candidates: BeamCandidates | None = None
     error: str = ""
 
     @property
+    def prompt(self) -> list[int]:
+        return list(self.history[: len(self.history) + len(self.draft) - self.position])
+
+    @property
     def output(self) -> list[int]:
-        return list(self.history[len(self.history) - self.position :])
+        return [*self.history[len(self.history) + len(self.draft) - self.position :], *self.draft]
 
     def history_array(self) -> NDArray[np.int32]:
-        """`history` as an array. Only the tokens that are new since the last step are converted."""
+        """`history` and `draft`. Only the tokens that are new since the last step are converted."""
         self.history_cache.extend(self.history[len(self.history_cache) :])
-        return np.array(self.history_cache, np.int32)
+        return np.frombuffer(self.history_cache + array("i", self.draft), np.int32)
 
 
 @dataclass(slots=True)
@@ -68,6 +73,7 @@ class PushChunk:
 
     push_id: int
     runs: BlockRuns
+    draft_runs: BlockRuns = field(default_factory=list)  # of the draft pool, after the step
 
 
 class StateWrite(NamedTuple):
@@ -85,13 +91,13 @@ class ChunkState:
 
 @dataclass(slots=True)
 class Chunk:
-    """Consecutive tokens of one sequence. A decode step is a chunk of one token."""
+    """Consecutive tokens of one sequence. A decode is one token, and then any draft tokens."""
 
     job_id: int
     tokens: list[int]  # -1 - n stands for the nth token that the running step will sample
     start: int
     blocks: "array[int]"  # its cache groups' block tables, interleaved
-    sample_requests: Sequence[SampleRequest] = ()  # all from the last token's logits
+    sample_requests: Sequence[SampleRequest] = ()  # of the last row, or with a draft of each row
     choice: int = 0  # identifies its sequence within the job
     copies: Sequence[tuple[int, int]] = ()  # copy-on-write before the step: (source, target)
     readout: ChunkReadout | None = None
@@ -99,10 +105,18 @@ class Chunk:
     adapter: str = ""
     input_embeddings: Sequence[InputEmbeddings] = ()  # counted from the chunk's start
     state: ChunkState | None = None  # if the model has recurrent layers
+    draft_tokens: int = 0
+
+    def accepted(self, sampled: list[int]) -> int:
+        """How many draft tokens, from the first on, equal the samples before them."""
+        count = self.draft_tokens
+        return next((n for n in range(count) if self.tokens[n + 1] != sampled[n]), count)
 
     @property
     def sampled_rows(self) -> list[int]:
         """The rows whose logits or hidden states are used."""
+        if self.draft_tokens:
+            return list(range(len(self.tokens)))
         last = [len(self.tokens) - 1] if self.sample_requests else []
         return [*self.readout.rows, *last] if self.readout else last
 
@@ -112,9 +126,17 @@ def step_work(chunks: list[Chunk]) -> Work:
     lengths = [chunk.start for chunk in chunks if len(chunk.tokens) == 1]
     work = Work(streams=len(lengths), context_tokens=sum(lengths))
     for chunk in chunks if len(lengths) < len(chunks) else ():
-        if len(chunk.tokens) > 1:
+        if chunk.draft_tokens:
+            work = work.plus(Work.of_streams(1, chunk.start))
+            work = work.plus(draft_work(chunk.start, chunk.draft_tokens))
+        elif len(chunk.tokens) > 1:
             work = work.plus(Work.of_prompt(chunk.start, chunk.start + len(chunk.tokens)))
     return work
+
+
+def draft_work(position: int, tokens: int = 1) -> Work:
+    """A draft token is sampled as a decode is, but shares its sequence's read of the KV."""
+    return Work(prompt_pairs=tokens * position, streams=tokens)
 
 
 def block_runs(sources: "array[int]", targets: list[int]) -> BlockRuns:

@@ -3,13 +3,14 @@
 import errno
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 
 from common.errors import StartupError
-from common.machine import free_memory_bytes, usable_cores
+from common.machine import usable_cores
 from common.protocol import IMPLIED_PARTS
 from common.settings import EngineSettings
 from engine.config import ModelInfo, SchedulerConfig
@@ -17,20 +18,21 @@ from engine.distributed.sharding import SINGLE_RANK, RankInfo
 from engine.distributed.tp_group import TPGroup
 from engine.kernels.host_memory import release_freed
 from engine.kernels.selector import select_device, select_kernels
+from engine.kv_cache.draft_index import DraftIndex
 from engine.kv_cache.layout import LAYOUT
 from engine.kv_cache.sizing import num_blocks_that_fit
 from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models import hub
 from engine.models.checkpoint import Checkpoint, digest
 from engine.models.families.table import WITH_IMAGES
-from engine.models.matrices import loaded_bytes
+from engine.models.matrices import check_weights_fit, loaded_bytes
 from engine.models.projections import LoRATargets
 from engine.models.registry import BuiltModel, build_model
 from engine.models.weights_digest import TensorDigests
-from engine.plan import SampleRequest
 from engine.sampling.logits_processors import load_processors
-from engine.sampling.params import SamplingParams
-from engine.step_timing.calibration import calibrate, dummy_step
+from engine.speculation.proposer import Proposer
+from engine.speculation.setup import SpeculationSetup
+from engine.step_timing.calibration import calibrate, profile_run
 from engine.step_timing.learner import Sample
 from engine.worker import Worker
 
@@ -55,6 +57,7 @@ class LoadedModel:
     takes_virtual_tokens: bool
     vision: "Vision | None"
     calibration: list[Sample]
+    new_proposer: Callable[[DraftIndex], Proposer]
 
 
 def load_model(
@@ -76,17 +79,25 @@ def load_model(
     dtype = checkpoint.main_dtype() if settings.dtype == "auto" else getattr(torch, settings.dtype)
     if device.type == "cpu":
         size_bytes = loaded_bytes(checkpoint, dtype, settings.quantization)
-        _check_weights_fit(size_bytes * rank_info.local.ranks // rank_info.shard.ranks)
+        check_weights_fit(size_bytes * rank_info.local.ranks // rank_info.shard.ranks)
     tp_group = TPGroup(rank_info.shard, rank_info.rendezvous, cuda=device.type == "cuda")
     kernels = select_kernels(settings, device, dtype, threads)
     token_budget = settings.max_num_batched_tokens or DEFAULT_TOKEN_BUDGET[device.type]
     sequences = min(settings.max_num_seqs, token_budget)
 
+    speculation = SpeculationSetup(
+        settings,
+        checkpoint,
+        kernels=kernels,
+        token_budget=token_budget,
+        sequences=sequences,
+        is_leader=not rank_info.shard.rank,
+    )
+
     def new_worker(blocks: int) -> Worker:
-        storage = KVStorage(shape, blocks, device)
-        return Worker(
-            kernels.runner(model.model, storage, token_budget, sequences), storage, processors
-        )
+        storage = KVStorage(shape, blocks, device, draft=speculation.draft_shape)
+        runner = kernels.runner(model.model, storage, token_budget, speculation.max_sampled)
+        return Worker(runner, storage, processors)
 
     try:
         model = build_model(
@@ -101,6 +112,7 @@ def load_model(
             expert_parallel=settings.expert_parallel,
         )
         vision = _load_vision(checkpoint, device, dtype) if images else None
+        speculation.load(model, device=device, dtype=dtype)
         release_freed()
         shape = model.kv.shape(
             rank_info.shard,
@@ -118,14 +130,16 @@ def load_model(
         )
         sizes = f"{context_length} {token_budget} {sequences} {kernels.name == 'triton'}"
         flags = {"limits or devices": sizes, "--expert-parallel": str(settings.expert_parallel)}
-        _check_ranks_agree(tp_group, fingerprint | flags)
+        _check_ranks_agree(tp_group, fingerprint | flags | speculation.shared_by_ranks)
         if device.type == "cuda":
             length = min(context_length, token_budget // sequences)
-            _profile_run(new_worker(1), sequences=sequences, length=length)
+            profile_run(worker := new_worker(1), sequences=sequences, length=length)
+            speculation.profile_run(worker, length=length)
+        draft_bytes = speculation.draft_shape.block_bytes if speculation.draft_shape else 0
         blocks = num_blocks_that_fit(
             settings,
-            block_bytes=shape.block_bytes * len(groups),
-            extra_bytes=shape.block_bytes * groups.min_state_blocks,
+            block_bytes=(shape.block_bytes + draft_bytes) * len(groups),
+            extra_bytes=(shape.block_bytes + draft_bytes) * groups.min_state_blocks,
             device=device,
             local_ranks=rank_info.local.ranks,
         )
@@ -135,7 +149,7 @@ def load_model(
         blocks = min(tp_group.all_gather_json(blocks)) * len(groups) + groups.min_state_blocks
         worker = new_worker(blocks)
         worker.warm_up()
-        _profile_run(worker, sequences=1, length=1)
+        profile_run(worker, sequences=1, length=1)
         calibration = calibrate(
             worker,
             max_tokens=token_budget,
@@ -143,6 +157,7 @@ def load_model(
             context_length=context_length,
             on_all_ranks=tp_group.all_gather_json,
         )
+        new_proposer = speculation.start(worker)
     except torch.OutOfMemoryError as error:
         raise StartupError(f"the model does not fit {device}: {error}") from None
     except Exception as error:
@@ -174,6 +189,7 @@ def load_model(
             max_stall_tokens=settings.max_stall_tokens,
             default_stall_tokens=DEFAULT_MAX_STALL_TOKENS[device.type],
             groups=groups,
+            speculation=speculation.config,
         ),
         kv_layout=worker.storage.layout,
         has_lm_head=model.has_lm_head,
@@ -207,6 +223,7 @@ def load_model(
         takes_virtual_tokens=model.takes_virtual_tokens,
         vision=vision,
         calibration=calibration,
+        new_proposer=new_proposer,
     )
 
 
@@ -225,24 +242,6 @@ def _check_ranks_agree(tp_group: TPGroup, values: dict[str, str]) -> None:
     for rank, theirs in enumerate(others, 1):
         if parts := [name for name in first | theirs if first.get(name) != theirs.get(name)]:
             raise StartupError(f"ranks 0 and {rank} differ in {', '.join(parts)}")
-
-
-def _check_weights_fit(size_bytes: int) -> None:
-    """Without this check, the OOM killer would end the server while it loads, with no message."""
-    if size_bytes > (free := free_memory_bytes()):
-        raise StartupError(
-            f"the weights need {size_bytes / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB is free: "
-            "give the server more memory, or a smaller --model, --dtype or --quantization"
-        )
-
-
-def _profile_run(worker: Worker, *, sequences: int, length: int) -> None:
-    """Runs a dummy step, which compiles the kernels and reserves activation memory."""
-    chunks = dummy_step(worker, sequences=sequences, tokens=length, start=0)
-    sampling = SamplingParams(max_tokens=1, temperature=1, top_p=0.9)
-    for chunk in chunks:
-        chunk.sample_requests = [SampleRequest(sampling, choice=0, position=0)]
-    worker.execute(chunks)
 
 
 def _fingerprint(

@@ -49,13 +49,14 @@ class Worker:
     @torch.inference_mode()
     def launch(self, chunks: list[Chunk], broadcast: BroadcastStep | None = None) -> SampledTokens:
         """Runs the model and samples. On a GPU it may return before the step has finished."""
-        logits, rows, row = self.logits(chunks, broadcast), [], 0
+        logits, rows, row = self.logits(chunks, broadcast), list[int](), 0
         for chunk in chunks:
             if chunk.readout:
                 taken = slice(row, row := row + len(chunk.readout.rows))
                 source = logits if chunk.readout.logprobs_params else self._runner.states
                 logprobs.fill_readout(chunk.readout, source[taken])
-            rows += [row] * len(chunk.sample_requests)
+            rows += range(row, row := row + chunk.draft_tokens)
+            rows += [row] * (len(chunk.sample_requests) - chunk.draft_tokens)
             row += bool(chunk.sample_requests)
         if rows != list(range(len(logits))):
             logits = logits[rows]

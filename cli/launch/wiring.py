@@ -151,6 +151,7 @@ def _start_engine(resources: Resources, host: Host) -> EngineClient:
             emit=emit,
             watchdog=watchdog,
             calibration=resources.model.calibration,
+            new_proposer=resources.model.new_proposer,
         ).start(),
         step_timeout_s=resources.server.step_timeout,
         report_crash=host.report,

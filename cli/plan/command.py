@@ -19,7 +19,7 @@ from cli.bench.flags import (
 )
 from cli.bench.workload import BenchRequest, Limits, Workload, at_unit_rate
 from cli.flags import flag, parse, settings_flags
-from cli.help import Subcommand
+from cli.help import TOPICS, Subcommand
 from common.machine import usable_cores
 from common.observability import logs
 from common.settings import EngineSettings
@@ -68,7 +68,10 @@ class Machine(NamedTuple):
 @flag("json", is_flag=True, help="Print JSON.")
 @settings_flags(
     EngineSettings,
-    without=("threads", "served_model_name", "lora", "tensor_parallel", "expert_parallel"),
+    without=(
+        *("threads", "served_model_name", "lora", "tensor_parallel", "expert_parallel"),
+        *TOPICS["Speculative decoding"].split(),
+    ),
 )
 def plan(rate: float | None, nodes: int | None, hardware: Path | None, **values: Any) -> None:
     """Say whether a workload is best served local, split or elastic, and on how many nodes.

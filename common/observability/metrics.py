@@ -22,6 +22,8 @@ class MetricsSnapshot:
     requests_waiting: int = 0
     prompt_tokens_computed: int = 0
     tokens_generated: int = 0
+    draft_tokens_proposed: int = 0
+    draft_tokens_accepted: int = 0
     transferred_bytes: Counter[str] = field(default_factory=Counter)
     usable_nodes: int | None = None  # set only on a prefill server that uses decode nodes
     nodes_cache_use: float = 0.0  # the fraction of the usable nodes' KV blocks in use
@@ -35,12 +37,14 @@ def summary(before: MetricsSnapshot, now: MetricsSnapshot, seconds: float) -> st
     moved = now.transferred_bytes.total() - before.transferred_bytes.total()
     if not (prefilled or generated or now.requests_running or now.requests_waiting):
         return ""
+    proposed = now.draft_tokens_proposed - before.draft_tokens_proposed
+    accepted = now.draft_tokens_accepted - before.draft_tokens_accepted
     return (
         f"{now.requests_running} running, {now.requests_waiting} waiting, "
         f"KV {now.blocks_used / now.blocks_capacity:.0%} used; a second: "
         f"{prefilled / seconds:.1f} prompt tokens, {generated / seconds:.1f} generated, "
         f"{moved / seconds / 1e6:.1f} MB of KV"
-    )
+    ) + (f"; {accepted / proposed:.0%} of {proposed} draft tokens accepted" if proposed else "")
 
 
 def families(now: MetricsSnapshot, info: dict[str, str]) -> Iterator[Metric]:
@@ -55,6 +59,8 @@ def families(now: MetricsSnapshot, info: dict[str, str]) -> Iterator[Metric]:
     for name, text, value in (
         ("prompt_tokens_computed", "Prompt tokens prefilled here.", now.prompt_tokens_computed),
         ("generated_tokens", "Tokens sampled here.", now.tokens_generated),
+        ("speculative_proposed_tokens", "Draft tokens verified here.", now.draft_tokens_proposed),
+        ("speculative_accepted_tokens", "Draft tokens accepted here.", now.draft_tokens_accepted),
     ):
         yield CounterMetricFamily(f"kvrelay_{name}", text, value)
     if now.usable_nodes is not None:

@@ -21,6 +21,8 @@ Stack = Any  # matrices of one shape and their biases, one for each expert or he
 Scale = Any  # a float32 vector, such as a norm's weight
 RotaryTable = Any
 
+MAX_PADDING_ROWS = 64  # A runner may pad a step beyond its `max_rows` by so many.
+
 # Called with a layer of the KV pool, once the last write to it has been launched.
 OnKVWritten = Callable[[int], None]
 

@@ -60,6 +60,7 @@ class BlockPool:
     def __init__(self, capacity: int, on_change: OnCacheChange = lambda change, key: None) -> None:
         self.capacity = capacity
         self.used = 0
+        self.draft_tokens: dict[int, int] = {}  # by block: see draft_index.py
         self._on_change = on_change
         self._ref_counts = [0] * capacity
         self._empty = EmptyRuns(capacity)
@@ -84,6 +85,9 @@ class BlockPool:
 
     def is_shared(self, block: int) -> bool:
         return self._ref_counts[block] > 1
+
+    def is_cached(self, block: int) -> bool:
+        return block in self._key_of
 
     def find(self, key: bytes) -> int | None:
         return self._block_of.get(key)
@@ -205,7 +209,10 @@ class BlockPool:
             if not self._evictable or min(self._evictable) > DEFAULT_PRIORITY:
                 break  # A retained block is evicted only when its room is needed.
             self._evict(min(limit - empty.blocks, GOOD_RUN_BLOCKS))
-        return empty.take(count, after)
+        blocks = empty.take(count, after)
+        for block in blocks if self.draft_tokens else ():
+            self.draft_tokens.pop(block, None)
+        return blocks
 
     def _evict(self, count: int) -> None:
         """Empties up to `count` of the least recently used blocks of the lowest priority."""

@@ -21,6 +21,8 @@ class KVLayout:
     blocks: int
     kv_heads: int
     head_bytes: int  # of one head's keys and values, in one layer of one block
+    draft: "KVLayout | None" = None  # a second pool, from `draft_offset` bytes on
+    draft_offset: int = 0
 
     @property
     def block_bytes(self) -> int:
@@ -35,11 +37,29 @@ class KVLayout:
         first_layer = _first_layer(self, tuple(map(tuple, runs)), route)
         return first_layer + np.array([here, there, 0], np.int64)
 
+    def draft_ranges(
+        self, runs: BlockRuns, target_pool_blocks: int, target_offset: int
+    ) -> RangeArray:
+        """Those that move all layers of `runs` to a draft pool that begins at `target_offset`."""
+        assert self.draft
+        heads = range(self.draft.kv_heads)
+        route = HeadRoute(
+            0, 0, source_heads=heads, target_heads=heads, target_pool_heads=len(heads)
+        )
+        layers = range(self.draft.layers)
+        ranges = [self.draft.ranges(layer, runs, target_pool_blocks, route) for layer in layers]
+        return np.concatenate(ranges) + np.array([self.draft_offset, target_offset, 0], np.int64)
+
     def blocks_at(self, ranges: list[tuple[int, int]]) -> list[int]:
-        """The blocks that these (offset, size) ranges touch, in any layer."""
-        unit = self.kv_heads * self.head_bytes
+        """The blocks that these (offset, size) ranges touch, in any layer of either pool."""
+        unit, in_draft = self.kv_heads * self.head_bytes, []
+        if self.draft:
+            edge = self.draft_offset
+            ends = [(max(0, offset - edge), offset + size - edge) for offset, size in ranges]
+            in_draft = self.draft.blocks_at([(at, end - at) for at, end in ends if end > 0])
+            ranges = [(at, min(size, edge - at)) for at, size in ranges if at < edge]
         spans = (range(offset // unit, -(-(offset + size) // unit)) for offset, size in ranges)
-        return list({index % self.blocks for span in spans for index in span})
+        return list({index % self.blocks for span in spans for index in span}.union(in_draft))
 
 
 @functools.lru_cache(maxsize=256)  # A step asks for the same runs once in each layer.

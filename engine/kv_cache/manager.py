@@ -22,6 +22,7 @@ from engine.kv_cache.holds import HeldBlocks, find_cached
 from engine.kv_cache.prefix import PrefixKeys, group_key
 from engine.kv_cache.states import StateManager
 from engine.messages import BlockTable, Reserved, Retained
+from engine.plan import Chunk
 from engine.scheduler.sequence import Job, Sequence
 
 
@@ -165,8 +166,31 @@ class KVCacheManager:
             return False
         self.pool.release(old := blocks[index : index + groups])
         sequence.copies = list(zip(old, taken, strict=False))
+        if old and old[0] in self.pool.draft_tokens:
+            self.pool.draft_tokens[taken[0]] = self.pool.draft_tokens[old[0]]
         blocks[index : index + groups] = array("i", taken)
         return True
+
+    def extend_draft(self, sequence: Sequence, chunk: Chunk, *, spare: int) -> bool:
+        """Makes room for one more token of a decode, from free blocks only, until `roll_back`."""
+        blocks, groups = sequence.blocks, self.num_groups
+        is_full = (chunk.start + len(chunk.tokens)) // self.block_size * groups == len(blocks)
+        taken = self.pool.take((), groups, spare, after=blocks[-groups]) if is_full else []
+        if taken is None:
+            return False
+        if self.states and not self.states.extend_draft(sequence, chunk, spare=spare):
+            self.pool.release(taken)
+            return False
+        blocks.extend(taken)
+        return True
+
+    def roll_back(self, sequence: Sequence, end: int) -> None:
+        """Drops the draft tokens from `end` on. Their slots in the last block are overwritten."""
+        if self.states:
+            self.states.roll_back(sequence, end)
+        kept = self.blocks_for(end) * self.num_groups
+        self.pool.release(sequence.blocks[kept:])
+        del sequence.blocks[kept:]
 
     def fork(self, parent: Sequence, choice: int, token: int) -> Sequence:
         """A child with one more token. It shares its parent's blocks until it writes to one."""

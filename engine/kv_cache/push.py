@@ -20,13 +20,21 @@ class KVPush:
     """One placement's puts. The engine's thread makes them, and the request may stop them."""
 
     def __init__(
-        self, push_id: int, link_set: LinkSet, *, regions: Sequence[Region], pool_blocks: int
+        self,
+        push_id: int,
+        link_set: LinkSet,
+        *,
+        regions: Sequence[Region],
+        pool_blocks: int,
+        draft_offset: int | None = None,
     ) -> None:
         self.id, self.link_set = push_id, link_set
         self.regions, self.pool_blocks = regions, pool_blocks  # of the decode node
         self._by_route = {
             route: LinkPush(link, regions[route.target]) for route, link in link_set.links.items()
         }
+        # Where the node's draft pool begins, until this side finds that it cannot fill it.
+        self.draft_offset = draft_offset
         self._runs: BlockRuns = []
         self._lock, self._stopped = threading.Lock(), False
         self._announced_chunks = self._followers_bytes = 0
@@ -59,6 +67,12 @@ class KVPush:
             self._runs += runs
         for route, push in self._by_route.items():
             push.put(layout.ranges(layer, runs, self.pool_blocks, route), written)
+
+    def put_draft(self, layout: KVLayout, *, runs: BlockRuns, written: Callable[[], bool]) -> None:
+        """Both draft pools are on rank 0, which the first route connects."""
+        if self.draft_offset is not None:
+            push = self._by_route[self.link_set.head_routes[0]]
+            push.put(layout.draft_ranges(runs, self.pool_blocks, self.draft_offset), written)
 
     def stop(self) -> None:
         with self._lock:
@@ -100,8 +114,21 @@ class PushTable:
     def __len__(self) -> int:
         return len(self._pushes)
 
-    def open(self, link_set: LinkSet, *, regions: Sequence[Region], pool_blocks: int) -> KVPush:
-        push = KVPush(next(self._ids), link_set, regions=regions, pool_blocks=pool_blocks)
+    def open(
+        self,
+        link_set: LinkSet,
+        *,
+        regions: Sequence[Region],
+        pool_blocks: int,
+        draft_offset: int | None = None,
+    ) -> KVPush:
+        push = KVPush(
+            next(self._ids),
+            link_set,
+            regions=regions,
+            pool_blocks=pool_blocks,
+            draft_offset=draft_offset,
+        )
         self._pushes[push.id] = push
         return push
 
@@ -117,6 +144,14 @@ class PushTable:
         for chunk in chunks:
             if push := self._pushes.get(chunk.push_id):
                 push.put(storage.layout, layer=layer, runs=chunk.runs, written=written)
+
+    def put_draft(self, storage: "KVStorage", chunk: PushChunk) -> None:
+        if push := self._pushes.get(chunk.push_id):
+            push.put_draft(storage.layout, runs=chunk.draft_runs, written=storage.when_written())
+
+    def withdraw_draft(self, push_id: int) -> None:
+        if push := self._pushes.get(push_id):
+            push.draft_offset = None
 
     def announce(self, chunks: list[PushChunk]) -> list[dict[str, Any]]:
         """On rank 0: describes a step's chunks as JSON, for the followers to `adopt`."""

@@ -21,6 +21,7 @@ from engine.scheduler.sequence import Sequence
 TEMPLATE_TAIL_TOKENS = 8
 MIN_INTERVAL_BLOCKS = 64  # between the snapshots along a long prompt
 # Its own state, and snapshots: at an interval, a branch, the template's tail, the end, a hand-over.
+# It also limits a step to four or five draft tokens.
 MAX_WRITES_PER_CHUNK = 6
 
 
@@ -33,6 +34,9 @@ class _Record:
     handover: StateWrite | None = None  # the snapshot from which the job's other sequences resume
     reading: "array[int] | None" = None  # `source`, until that chunk has run
     writing: list[StateWrite] = field(default_factory=list)  # snapshots, until their chunk has run
+    # While a draft is verified: the state before each of its tokens, and snapshots among them.
+    before_drafts: list[StateWrite] = field(default_factory=list)
+    draft_snapshots: list[StateWrite] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -142,6 +146,40 @@ class StateManager:
             snapshots = self._roll(sequence, end, spare)
         return ChunkState(source, [*snapshots, StateWrite(end, own)])
 
+    def extend_draft(self, sequence: Sequence, chunk: Chunk, *, spare: int) -> bool:
+        """A state cannot be rewound, so the step keeps the one before each draft token."""
+        assert chunk.state
+        record, (*writes, (end, own)) = self._records[sequence], chunk.state.writes
+        count = 1 if (end + 1) % self._block_size else 2
+        if len(writes) + count >= MAX_WRITES_PER_CHUNK:
+            return False
+        if not (taken := self._pool.take((), count * self._size, spare)):
+            return False
+        record.before_drafts.append(StateWrite(end, array("i", taken[: self._size])))
+        writes.append(record.before_drafts[-1])
+        if count == 2:
+            record.draft_snapshots.append(StateWrite(end + 1, array("i", taken[self._size :])))
+            writes.append(record.draft_snapshots[-1])
+        chunk.state.writes = [*writes, StateWrite(end + 1, own)]
+        return True
+
+    def roll_back(self, sequence: Sequence, end: int) -> None:
+        """Keeps the state at `end`, and the last snapshot up to there."""
+        record = self._records[sequence]
+        assert sequence.state
+        for position, blocks in record.before_drafts:
+            if position == end:
+                sequence.state, blocks = blocks, sequence.state
+            self._pool.release(blocks)
+        for position, blocks in record.draft_snapshots:
+            if position > end:
+                self._pool.release(blocks)
+                continue
+            if older := self._rolling.get(sequence):
+                self._pool.release(older.blocks)
+            self._rolling[sequence] = _Rolling(blocks, position)
+        record.before_drafts, record.draft_snapshots = [], []
+
     def advance(self, sequence: Sequence) -> None:
         """Call it when a chunk has run."""
         record = self._records[sequence]
@@ -167,7 +205,8 @@ class StateManager:
         self.release_rolling(sequence)
         self._unwritten_forks.discard(sequence)
         record = self._records.pop(sequence)
-        writes = (it.blocks for it in (*record.writing, record.handover) if it)
+        drafts = (*record.before_drafts, *record.draft_snapshots)
+        writes = (it.blocks for it in (*record.writing, *drafts, record.handover) if it)
         for blocks in (sequence.state, record.source, record.reading, *writes):
             self._pool.release(blocks or ())
 

@@ -16,6 +16,7 @@ from engine.kv_cache.state_shape import StateShape
 
 QUANTIZED_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}  # by --kv-cache-dtype
 SCALE_DTYPE = torch.bfloat16
+DRAFT_ALIGNMENT = 4096
 
 
 @dataclass(frozen=True)
@@ -63,27 +64,44 @@ class KVStorage:
     head's keys, or values, are followed by a scale for each token, so a block travels as one piece.
     """
 
-    def __init__(self, shape: KVShape, blocks: int, device: torch.device) -> None:
-        self.shape, self.blocks = shape, blocks
-        self.layout = KVLayout(
+    def __init__(
+        self,
+        shape: KVShape,
+        blocks: int,
+        device: torch.device,
+        *,
+        draft: KVShape | None = None,
+        memory: torch.Tensor | None = None,
+    ) -> None:
+        """A `draft` pool of as many blocks follows this one in the allocation, as its `memory`."""
+        self.shape, self.blocks, self.on_gpu = shape, blocks, device.type == "cuda"
+        self.size_bytes = own_bytes = blocks * shape.block_bytes
+        draft_offset = own_bytes + -own_bytes % DRAFT_ALIGNMENT
+        if draft:
+            self.size_bytes = draft_offset + blocks * draft.block_bytes
+        if memory is not None:
+            self._bytes = memory
+        elif device.type == "cpu":
+            self._bytes = host_memory.allocate(self.size_bytes)
+        else:
+            self._bytes = torch.zeros(self.size_bytes, dtype=torch.uint8, device=device)
+        self.draft = draft and KVStorage(draft, blocks, device, memory=self._bytes[draft_offset:])
+        self.layout: KVLayout = KVLayout(
             layers=shape.layers,
             blocks=blocks,
             kv_heads=shape.kv_heads,
             head_bytes=shape.head_bytes,
+            draft=self.draft.layout if self.draft else None,
+            draft_offset=draft_offset,
         )
-        self.size_bytes = blocks * shape.block_bytes
-        self.on_gpu = device.type == "cuda"
-        if device.type == "cpu":
-            self._bytes = host_memory.allocate(self.size_bytes)
-        else:
-            self._bytes = torch.zeros(self.size_bytes, dtype=torch.uint8, device=device)
+        self._own_bytes = self._bytes[:own_bytes]
         # Host copies get their own stream, so that they do not queue behind the engine's kernels.
         self._copies = torch.cuda.Stream(device) if self.on_gpu else None
-        by_block = self._bytes.view(shape.layers, blocks, -1)
+        by_block = self._own_bytes.view(shape.layers, blocks, -1)
         # On another thread, torch would start a second thread pool.
         self._by_block = by_block.numpy() if device.type == "cpu" else by_block
         heads = (shape.layers, blocks, shape.kv_heads)
-        self.tensor = self._bytes.view(torch.uint8 if shape.quantized else shape.dtype)
+        self.tensor = self._own_bytes.view(torch.uint8 if shape.quantized else shape.dtype)
         self.tensor = self.tensor.view(*heads, shape.vectors, -1)
         items = shape.block_size * shape.head_dim
         vectors = self.tensor[..., :items].view(shape.quantized or shape.dtype)
@@ -103,6 +121,8 @@ class KVStorage:
         """Each pair is a source block and a target block."""
         sources, targets = map(list, zip(*pairs, strict=True))
         self.tensor[:, targets] = self.tensor[:, sources]
+        if self.draft:
+            self.draft.copy_blocks(pairs)
 
     def host_memory(self, size_bytes: int) -> memoryview:
         """Memory for copies of blocks. For a GPU's pool it is pinned, so that DMA can reach it."""
@@ -147,7 +167,7 @@ class KVStorage:
         def compute() -> int:
             self.bind_thread()
             crc = 0
-            by_head = self._bytes.view(self.shape.layers, self.blocks, self.shape.kv_heads, -1)
+            by_head = self._own_bytes.view(self.shape.layers, self.blocks, self.shape.kv_heads, -1)
             for layer in by_head[:, :, heads.start : heads.stop]:
                 if self._copies:
                     with torch.cuda.stream(self._copies):

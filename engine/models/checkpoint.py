@@ -134,8 +134,11 @@ class Checkpoint:
         """Covers every byte of the tensors that were read, however they are sharded."""
         return digest(self.digests.by_name)
 
-    def tokenizer_digest(self) -> str:
-        """Covers what each token id means, whichever library version saved the file."""
+    def tokenizer_digest(self, *, added: bool = True) -> str:
+        """Covers what each token id means, whichever library version saved the file.
+
+        Without `added`, it leaves out the added tokens, such as a chat template's.
+        """
         name = next((name for name in TOKENIZER_FILES if (self.folder / name).exists()), None)
         if name is None:
             raise self.error(f"it has no tokenizer: none of {', '.join(TOKENIZER_FILES)}")
@@ -143,8 +146,8 @@ class Checkpoint:
             return digest((self.folder / name).read_bytes().hex())
         spec = read_json(self.folder, name)
         try:
-            added = {token["content"]: token["id"] for token in spec.get("added_tokens", [])}
-            return digest([spec.get("model", {}).get("vocab"), added])
+            ids = {token["content"]: token["id"] for token in spec.get("added_tokens", [])}
+            return digest([spec.get("model", {}).get("vocab"), ids if added else {}])
         except (AttributeError, KeyError, TypeError):
             raise self.error(f"{name} has no valid model or added_tokens") from None
 

@@ -5,6 +5,7 @@ import re
 import torch
 
 from common.errors import StartupError
+from common.machine import free_memory_bytes
 from engine.kernels.interface import AnyWeight
 from engine.models.checkpoint import VISION_PREFIXES, Checkpoint
 from engine.models.formats.detect import check_unread, choose_reader
@@ -82,6 +83,15 @@ def loaded_bytes(checkpoint: Checkpoint, dtype: torch.dtype, quantization: str |
             item_bytes = 1 / format.codes_per_byte + scale_bytes
         total += stored.size * item_bytes
     return int(total)
+
+
+def check_weights_fit(size_bytes: int) -> None:
+    """Without this check, the OOM killer would end the server while it loads, with no message."""
+    if size_bytes > (free := free_memory_bytes()):
+        raise StartupError(
+            f"the weights need {size_bytes / 1e6:,.0f} MB, but {free / 1e6:,.0f} MB is free: "
+            "give the server more memory, or a smaller --model, --dtype or --quantization"
+        )
 
 
 def _format_of(name: str, format: Format) -> Format:

@@ -62,6 +62,5 @@ def apply_processors(
 
 
 def _row(request: SampleRequest, index: int) -> LogitsRow:
-    prompt = list(request.history[: len(request.history) - request.position])
     _, argument = request.sampling.processors[index]
-    return LogitsRow(prompt=prompt, output=request.output, argument=argument)
+    return LogitsRow(prompt=request.prompt, output=request.output, argument=argument)

@@ -100,6 +100,8 @@ class GrammarMatcher:
     state: int = GRAMMAR_START  # names a state in the grammar's process, until the next update
     length: int = 0  # how many tokens the sequence had then, its prompt included
     mask: bytes = b""  # a bit for each token that may follow them
+    # For speculation: the next tokens, for as long as only one is allowed, and the mask after each.
+    forced: Sequence[tuple[int, bytes]] = ()
 
     def fork(self) -> "GrammarMatcher":
         return replace(self)
@@ -117,6 +119,7 @@ class MaskRequest:
     tokens: list[int]
     prompt_length: int
     length: int
+    max_forced: int = 0
 
 
 class GrammarMasks(Protocol):

@@ -20,13 +20,17 @@ Entries = dict[int, tuple[ArrayLike, ArrayLike]]
 
 
 def adjust_logits(
-    logits: Tensor, requests: list[SampleRequest], processors: Mapping[str, LogitsProcessor]
+    logits: Tensor, requests: list[SampleRequest], processors: Mapping[str, LogitsProcessor] | None
 ) -> None:
-    """Works in place. A request whose logits processor fails gets its `error` set."""
+    """Works in place. A request whose logits processor fails gets its `error` set.
+
+    Without `processors`, as for a draft model's logits, none is run.
+    """
     apply_logit_bias(logits, requests)
     apply_repetition_penalty(logits, requests)
     apply_presence_and_frequency_penalties(logits, requests)
-    apply_processors(logits, requests, processors)
+    if processors is not None:
+        apply_processors(logits, requests, processors)
     apply_min_tokens(logits, requests)
     for row, request in zip(logits, requests, strict=True):
         if request.matcher:

@@ -9,8 +9,8 @@ from engine.sampling.params import GrammarMasks, GrammarMatcher, MaskRequest
 class GrammarGate:
     """A job passes with all its sequences or with none, because beams must step together."""
 
-    def __init__(self, masks: GrammarMasks, prompt_length: int) -> None:
-        self._masks, self._prompt_length = masks, prompt_length
+    def __init__(self, masks: GrammarMasks, prompt_length: int, max_forced: int = 0) -> None:
+        self._masks, self._prompt_length, self._max_forced = masks, prompt_length, max_forced
         self._update: Future[None] | None = None
         self.is_open = False
 
@@ -26,6 +26,7 @@ class GrammarGate:
                 tokens=tokens,
                 prompt_length=self._prompt_length,
                 length=len(tokens),
+                max_forced=self._max_forced,
             )
             for matcher, tokens in sequences
         ]

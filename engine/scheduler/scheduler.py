@@ -5,6 +5,7 @@ prompts.
 """
 
 import heapq
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -15,6 +16,7 @@ from engine import messages
 from engine.config import SchedulerConfig
 from engine.kv_cache.block_pool import BlockPool, OnCacheChange
 from engine.kv_cache.capacity import shared_blocks
+from engine.kv_cache.draft_index import DraftIndex
 from engine.kv_cache.holds import find_cached
 from engine.kv_cache.manager import KVCacheManager
 from engine.messages import Event, JobCommand, Reserve, Run, Token
@@ -44,10 +46,13 @@ class Scheduler:
     ) -> None:
         self.pool = BlockPool(config.num_blocks, on_cache_change)
         self.kv_cache = KVCacheManager(self.pool, config)
+        self.draft_index = DraftIndex(
+            self.pool, block_size=config.block_size, groups=len(config.groups)
+        )
         self.block_size, self.max_num_seqs = config.block_size, config.max_num_seqs
         self.token_budget = config.token_budget
         self.prompt_tokens_computed = 0
-        self.tokens_generated = 0
+        self.tokens_generated = self.draft_tokens_proposed = self.draft_tokens_accepted = 0
         self.waiting: dict[int, Job] = {}
         self.admitted: dict[int, Job] = {}
         self.retained: list[messages.Retained] = []  # since the engine last took them
@@ -96,6 +101,8 @@ class Scheduler:
                 self._events.append((job_id, messages.Rejected(cause)))
             case messages.Load():
                 for sequence in self.admitted[job_id].sequences.values():
+                    if command.has_draft_kv:
+                        self.draft_index.mark_received(sequence)
                     self.kv_cache.advance(sequence, len(sequence.tokens))
             case Run():
                 self._start(self.admitted[job_id], command)
@@ -133,7 +140,7 @@ class Scheduler:
             self._config,
             decodes=chunks,
             costs=self._step_costs(),
-            target_itl_s=self._target_itl_s(),
+            target_itl_s=self.target_itl_s(),
             expects_streams=any(job.expects_streams for job in self._prefilling.values()),
         )
         for sequence in self._runnable_prompts():
@@ -170,11 +177,29 @@ class Scheduler:
                 chunks.append(sequence.decode_chunk(token, ahead))
         return self._with_states(chunks)
 
+    def decoding_sequences(self, chunks: list[Chunk]) -> list[Sequence]:
+        """The sequence of each chunk of a new plan, or none if it has a prompt."""
+        sequences = [it for chunk in chunks if (it := self.sequence_of(chunk)) in self._decoding]
+        return sequences if len(sequences) == len(chunks) else []
+
+    def add_draft_token(self, sequence: Sequence, chunk: Chunk, token: int) -> bool:
+        """Extends a planned decode, if free blocks allow it. No row need follow a stop token."""
+        if token in sequence.job.run_command.sampling.stop_token_ids:
+            return False
+        if has_room := self.kv_cache.extend_draft(sequence, chunk, spare=self._spare_blocks()):
+            sequence.add_draft_token(chunk, token)
+        return has_room
+
     def complete(self, chunks: list[Chunk], sampled: list[int]) -> None:
         """Applies the result of the oldest plan: one token for each of its sample requests."""
         tokens = iter(sampled)
         for chunk in chunks:
-            sequence = self._sequence(chunk.job_id, chunk.choice)
+            sequence = self.sequence_of(chunk)
+            if chunk.draft_tokens:
+                own = list(itertools.islice(tokens, len(chunk.tokens)))
+                if sequence:
+                    self._verify(sequence, chunk, own)
+                continue
             if sequence and sequence in self._decoding and chunk.sample_requests[0].sampling.plain:
                 self._decode(sequence, chunk.sample_requests[0], next(tokens))
                 continue
@@ -224,6 +249,14 @@ class Scheduler:
         jobs = (*self.waiting.values(), *self.admitted.values())
         return any(job.input.cache_extras.adapter == adapter for job in jobs)
 
+    def target_itl_s(self) -> float | None:
+        targets = (job.input.target_itl_s for job in self.admitted.values())
+        return min(filter(None, targets), default=None)
+
+    def sequence_of(self, chunk: Chunk) -> Sequence | None:
+        """None if it has ended since the chunk was planned."""
+        return self._sequence(chunk.job_id, chunk.choice)
+
     def _sequence(self, job_id: int, choice: int) -> Sequence | None:
         job = self.admitted.get(job_id)
         return job.sequences.get(choice) if job and not job.rejected else None
@@ -244,10 +277,6 @@ class Scheduler:
 
     def _awaits_masks(self, job: Job) -> bool:
         return job in self._gates and not self._gates[job].is_open
-
-    def _target_itl_s(self) -> float | None:
-        targets = (job.input.target_itl_s for job in self.admitted.values())
-        return min(filter(None, targets), default=None)
 
     def _enqueue(self, command: Reserve) -> None:
         job = Job(command.job_id, command.input, readout=command.readout, pin_id=command.pin_id)
@@ -340,7 +369,12 @@ class Scheduler:
         if run.grammar_id is not None:
             if not (grammar := self._find_grammar(run.grammar_id)):
                 return self._reject(job, "its grammar has been discarded")
-            self._gates[job] = GrammarGate(grammar(), len(job.input.prompt))
+            speculation = (
+                None if run.destination or job.input.beam_width else self._config.speculation
+            )
+            self._gates[job] = GrammarGate(
+                grammar(), len(job.input.prompt), speculation.max_tokens if speculation else 0
+            )
             for sequence in loaded:
                 sequence.matcher = GrammarMatcher()
         job.run, job.parked = run, False
@@ -397,6 +431,18 @@ class Scheduler:
             self._end(sequence)
         else:
             sequence.tokens.append(token)
+
+    def _verify(self, sequence: Sequence, chunk: Chunk, sampled: list[int]) -> None:
+        """Takes the samples up to the first that differs from the draft, each as a decode would."""
+        accepted = chunk.accepted(sampled)
+        if not sequence.job.run_command.probe:
+            self.draft_tokens_proposed += chunk.draft_tokens
+            self.draft_tokens_accepted += accepted
+        self.kv_cache.roll_back(sequence, chunk.start + accepted + 1)
+        for sample in zip(chunk.sample_requests[: accepted + 1], sampled, strict=False):
+            if sequence in self._decoding:
+                self.kv_cache.advance(sequence, sequence.num_computed_tokens + 1)
+                self._take_tokens(sequence, [sample])
 
     def _take_tokens(self, sequence: Sequence, samples: list[tuple[SampleRequest, int]]) -> None:
         job, run = sequence.job, sequence.job.run_command

@@ -11,7 +11,7 @@ from engine.plan import Chunk, ChunkReadout, PushChunk, SampleRequest, block_run
 from engine.sampling.params import GrammarMatcher
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Sequence:
     """One list of tokens and its KV. Choices that have not diverged yet share a sequence."""
 
@@ -24,6 +24,7 @@ class Sequence:
     state: "array[int] | None" = None  # its recurrent layers' blocks: see kv_cache/states.py
     num_computed_tokens: int = 0  # whose KV is in `blocks`, or will be before its next chunk
     pushed_blocks: int = 0  # leading blocks that the destination has, or has been sent
+    draft_blocks: int = 0  # leading blocks that are known to be full in the draft pool
     copies: abc.Sequence[tuple[int, int]] = ()  # the copy-on-write that its next chunk must do
     matcher: GrammarMatcher | None = None
     history_cache: "array[int]" = field(default_factory=lambda: array("i"))  # for penalties
@@ -49,6 +50,15 @@ class Sequence:
             copies=copies,
             adapter=adapter,
         )
+
+    def add_draft_token(self, chunk: Chunk, token: int) -> None:
+        """Extends its decode's chunk by a row, which samples as if the draft had been output."""
+        request = self._sample_request(chunk.choice, position=self.generated + len(chunk.tokens))
+        if self.matcher:
+            request.matcher = GrammarMatcher(mask=self.matcher.forced[chunk.draft_tokens][1])
+        chunk.tokens.append(token)
+        chunk.draft_tokens, request.draft = chunk.draft_tokens + 1, chunk.tokens[1:]
+        chunk.sample_requests = [*chunk.sample_requests, request]
 
     def prompt_chunk(self, *, max_tokens: int, max_sampled: int, block_size: int) -> Chunk:
         """The next piece of a chunked prefill. At most `max_sampled` of its rows need logits."""
@@ -100,6 +110,7 @@ class Sequence:
         if not destination:
             return None
         tables, runs = [it for it in destination.tables if it.choice == self.choices[0]], []
+        draft_runs = []
         if self.state:
             targets = tables.pop().blocks
             runs += block_runs(self.state, targets) if with_state else []
@@ -108,12 +119,13 @@ class Sequence:
             if first < last:
                 groups = len(tables)
                 sources = self.blocks[first * groups + table.group : last * groups : groups]
-                runs += block_runs(sources, table.blocks[first - skipped : last - skipped])
+                runs += (own := block_runs(sources, table.blocks[first - skipped : last - skipped]))
+                draft_runs += own if destination.takes_draft_kv and not table.group else []
         self.pushed_blocks = last
-        return PushChunk(destination.push_id, runs) if runs else None
+        return PushChunk(destination.push_id, runs, draft_runs) if runs else None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Job:
     id: int
     input: JobInput

@@ -32,6 +32,15 @@ def dummy_step(worker: Worker, *, sequences: int, tokens: int, start: int) -> li
     return chunks
 
 
+def profile_run(worker: Worker, *, sequences: int, length: int) -> None:
+    """Runs a dummy step, which compiles the kernels and reserves activation memory."""
+    chunks = dummy_step(worker, sequences=sequences, tokens=length, start=0)
+    sampling = SamplingParams(max_tokens=1, temperature=1, top_p=0.9)
+    for chunk in chunks:
+        chunk.sample_requests = [SampleRequest(sampling, choice=0, position=0)]
+    worker.execute(chunks)
+
+
 def time_step(worker: Worker, chunks: list[Chunk]) -> Sample:
     began_at = time.perf_counter()
     worker.execute(chunks)

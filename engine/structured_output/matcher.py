@@ -1,5 +1,6 @@
 """Compiles grammars with llguidance, and computes the token mask of each step."""
 
+import contextlib
 import json
 from collections.abc import Collection, Iterator, Sequence
 
@@ -45,6 +46,15 @@ class LLGuidanceMatcher:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+
+    def forced(self, allowed: NDArray[np.bool_]) -> Iterator[tuple[int, NDArray[np.bool_]]]:
+        """From its own mask on, each token that is the only one allowed, and the mask after it."""
+        ahead, tokens = None, list[int]()
+        with contextlib.suppress(SamplingError):  # The output meets it when it gets there.
+            while np.count_nonzero(allowed) == 1 and not (ahead or self)._matcher.is_stopped():
+                ahead = ahead or LLGuidanceMatcher(self._matcher.deep_copy(), self._vocab_size)
+                tokens.append(int(allowed.argmax()))
+                yield tokens[-1], (allowed := ahead.allowed(tokens))
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -120,7 +120,11 @@ class GrammarProcess:
             job.slow = header["slow"]
             for request, state in zip(update.requests, update.states or (), strict=True):
                 matcher = request.matcher
-                matcher.state, matcher.length, matcher.mask = state, request.length, masks[state]
+                tokens = header["forced"][state]
+                size = len(masks[state]) // (1 + len(tokens))
+                own = [masks[state][at : at + size] for at in range(0, len(masks[state]), size)]
+                matcher.state, matcher.length, matcher.mask = state, request.length, own[0]
+                matcher.forced = list(zip(tokens, own[1:], strict=True))
             update.future.set_result(None)
 
     def _call(self, update: _Update) -> Message:
@@ -130,7 +134,8 @@ class GrammarProcess:
                 return child.call({"continue": job.id})
             update.states, changes = _changes(update.requests, from_start=job.child is not child)
             job.child, sources = child, [source for source, _ in changes]
-            return child.call({"update": job.id, "sources": sources}, [new for _, new in changes])
+            header = {"update": job.id, "sources": sources, "forced": update.requests[0].max_forced}
+            return child.call(header, [new for _, new in changes])
         except ChildDied as death:
             self._child = None
             # Other jobs may have filled its memory, or it may have been killed from outside.

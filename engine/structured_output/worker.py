@@ -24,6 +24,7 @@ from engine.structured_output.rewriting.rewriter import rewrite_json_rules, rewr
 Kind = Literal["json_schema", "regex", "grammar", "one_of"]
 
 SLICE_S = 0.002  # After this much CPU time, a job gives way to the others that use its grammar.
+FORCED_S = 0.002  # of an update's CPU time, after which it looks for no more forced tokens
 MAX_ERROR_LINES = 12
 LONG_LINE = re.compile(r"^(.{120}).{6,}(.{80})$", re.MULTILINE)
 
@@ -33,7 +34,8 @@ class _Job:
     states: list[tuple[LLGuidanceMatcher, "array[int]"]] = field(default_factory=list)
     # The rest describes the current update.
     work: Iterable[None] = ()
-    masks: list[bytes] = field(default_factory=list)
+    masks: list[bytes] = field(default_factory=list)  # a state's own, then one a forced token
+    forced: list[list[int]] = field(default_factory=list)
     spent_s: float = 0.0
     allowed_s: float = 0.0
 
@@ -52,10 +54,10 @@ class GrammarWorker:
                     return {}, [self._translate(kind, parts[0].decode()).encode()]
                 case {"compile": True}:
                     self._compile(parts[0].decode())
-                case {"update": job_id, "sources": sources}:
+                case {"update": job_id, "sources": sources, "forced": max_forced}:
                     job = self._jobs.setdefault(job_id, _Job())
-                    job.masks, job.spent_s, job.allowed_s = [], 0.0, limits.TOKEN_S
-                    job.work = self._update(job, sources=sources, new_tokens=parts)
+                    job.masks, job.forced, job.spent_s, job.allowed_s = [], [], 0.0, limits.TOKEN_S
+                    job.work = self._update(job, sources, new_tokens=parts, max_forced=max_forced)
                     return self._run_slice(job)
                 case {"continue": job_id}:
                     return self._run_slice(self._jobs[job_id])
@@ -98,10 +100,11 @@ class GrammarWorker:
         limits.limit_memory(limits.MATCHER_BYTES)
 
     def _update(
-        self, job: _Job, *, sources: list[int], new_tokens: Sequence[bytes]
+        self, job: _Job, sources: list[int], *, new_tokens: Sequence[bytes], max_forced: int
     ) -> Iterator[None]:
         """Replaces the job's states. Each new one is a source state, extended by some tokens."""
         previous, job.states, uses_left = job.states, [], Counter(sources)
+        forced_until = time.thread_time() + FORCED_S
         for source, tokens in zip(sources, new_tokens, strict=True):
             if job.states:
                 yield
@@ -114,7 +117,15 @@ class GrammarWorker:
             for _ in matcher.replay(output):
                 job.allowed_s += limits.EXTRA_S_PER_TOKEN
                 yield
-            job.masks.append(np.packbits(matcher.allowed(output), bitorder="little").tobytes())
+            masks, forced = [matcher.allowed(output)], list[int]()
+            ahead = matcher.forced(masks[0])
+            while len(forced) < max_forced and time.thread_time() < forced_until:
+                if not (step := next(ahead, None)):
+                    break
+                forced.append(step[0])
+                masks.append(step[1])
+            job.masks.append(np.packbits(masks, axis=1, bitorder="little").tobytes())
+            job.forced.append(forced)
             job.states.append((matcher, output))
 
     def _run_slice(self, job: _Job) -> Message:
@@ -128,7 +139,8 @@ class GrammarWorker:
                 f"a step of all its choices takes over {limits.TOKEN_S} s "
                 f"plus {limits.EXTRA_S_PER_TOKEN * 1000:g} ms a token"
             )
-        return {"slow": job.spent_s > SLICE_S}, job.masks if finished else ()
+        header = {"slow": job.spent_s > SLICE_S, "forced": job.forced}
+        return header, job.masks if finished else ()
 
 
 def _shortened(error: str) -> str:

@@ -177,16 +177,26 @@ class ChoiceTokens(_message.Message):
     def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., beam_total: _Optional[float] = ...) -> None: ...
 
 class Lease(_message.Message):
-    __slots__ = ("tables", "regions", "pool_blocks", "load")
+    __slots__ = ("tables", "regions", "pool_blocks", "load", "draft_pool")
     TABLES_FIELD_NUMBER: _ClassVar[int]
     REGIONS_FIELD_NUMBER: _ClassVar[int]
     POOL_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_POOL_FIELD_NUMBER: _ClassVar[int]
     tables: _containers.RepeatedCompositeFieldContainer[BlockTable]
     regions: _containers.RepeatedCompositeFieldContainer[Region]
     pool_blocks: int
     load: EngineLoad
-    def __init__(self, tables: _Optional[_Iterable[_Union[BlockTable, _Mapping]]] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., pool_blocks: _Optional[int] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ...) -> None: ...
+    draft_pool: DraftPool
+    def __init__(self, tables: _Optional[_Iterable[_Union[BlockTable, _Mapping]]] = ..., regions: _Optional[_Iterable[_Union[Region, _Mapping]]] = ..., pool_blocks: _Optional[int] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ..., draft_pool: _Optional[_Union[DraftPool, _Mapping]] = ...) -> None: ...
+
+class DraftPool(_message.Message):
+    __slots__ = ("digest", "offset")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    offset: int
+    def __init__(self, digest: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class BlockTable(_message.Message):
     __slots__ = ("index", "cached_blocks", "blocks", "group")
@@ -209,10 +219,12 @@ class Region(_message.Message):
     def __init__(self, address: _Optional[int] = ..., key: _Optional[bytes] = ...) -> None: ...
 
 class LoadCache(_message.Message):
-    __slots__ = ("checksum",)
+    __slots__ = ("checksum", "has_draft_kv")
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    HAS_DRAFT_KV_FIELD_NUMBER: _ClassVar[int]
     checksum: int
-    def __init__(self, checksum: _Optional[int] = ...) -> None: ...
+    has_draft_kv: bool
+    def __init__(self, checksum: _Optional[int] = ..., has_draft_kv: bool = ...) -> None: ...
 
 class Loaded(_message.Message):
     __slots__ = ()

@@ -181,10 +181,14 @@ class Placement:
         node.note_load(lease.load)
         if self.prefills_on_node:
             return self._note_cached(lease.tables[0].cached_blocks)
+        takes_draft_kv = lease.draft_digest == self._engine.config.draft_digest != ""
         self._push = context.ranks.pushes.open(
-            connection.link_set, regions=lease.regions, pool_blocks=lease.pool_blocks
+            connection.link_set,
+            regions=lease.regions,
+            pool_blocks=lease.pool_blocks,
+            draft_offset=lease.draft_offset if takes_draft_kv else None,
         )
-        self._destination = Destination(self._push.id, lease.tables)
+        self._destination = Destination(self._push.id, lease.tables, takes_draft_kv)
 
     async def prefill(self) -> None:
         """Computes each choice's next token, pushing each layer to the node if there is one."""
@@ -234,8 +238,8 @@ class Placement:
         self._engine.release(self._job_id)  # The blocks stay in the prefix cache.
 
     async def load_cache(self) -> None:
-        assert self._stream
-        self._stream.load_cache(self._checksum)
+        assert self._stream and self._push
+        self._stream.load_cache(self._checksum, has_draft_kv=self._push.draft_offset is not None)
         await self._expect(CacheLoaded)
 
     def generate(self) -> None:

@@ -32,6 +32,8 @@ class Leased:
     pool_blocks: int
     tables: list[BlockTable]
     load: EngineLoad | None
+    draft_digest: str  # empty if the node wants no draft KV
+    draft_offset: int
 
 
 @dataclass(frozen=True)
@@ -122,8 +124,9 @@ class StageStream:
         self._lease_at_risk = True
         self._outbox.put_nowait(pb.RelayRequest(claim=pb.Claim()))
 
-    def load_cache(self, checksum: int | None) -> None:
-        self._outbox.put_nowait(pb.RelayRequest(load_cache=pb.LoadCache(checksum=checksum)))
+    def load_cache(self, checksum: int | None, *, has_draft_kv: bool) -> None:
+        load_cache = pb.LoadCache(checksum=checksum, has_draft_kv=has_draft_kv)
+        self._outbox.put_nowait(pb.RelayRequest(load_cache=load_cache))
 
     def generate(self, request: Request) -> None:
         choices = _choices(request)
@@ -227,7 +230,15 @@ class StageStream:
                     BlockTable(it.index, it.cached_blocks, [*it.blocks], it.group)
                     for it in lease.tables
                 ]
-                self._post(Leased(regions, lease.pool_blocks, tables, parse_load(lease.load)))
+                leased = Leased(
+                    regions=regions,
+                    pool_blocks=lease.pool_blocks,
+                    tables=tables,
+                    load=parse_load(lease.load),
+                    draft_digest=lease.draft_pool.digest,
+                    draft_offset=lease.draft_pool.offset,
+                )
+                self._post(leased)
             case "queued":
                 self._lease_at_risk = False
                 self._post(Queued())

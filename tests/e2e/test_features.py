@@ -1,4 +1,4 @@
-"""Every generation feature gives one result locally, split, and across a failover."""
+"""Every generation feature gives one result locally, split, across a failover, and speculated."""
 
 import json
 import random
@@ -6,6 +6,7 @@ import random
 import pytest
 
 from kvrelay import Client
+from tests.drafts import save_noisy_copy, save_with_mtp
 from tests.e2e.servers import all_ready, assert_pools_empty, free_port, seen_usable, wait_for
 from tests.engine.steps import random_prompts
 from tests.models import save_family
@@ -94,27 +95,73 @@ def results(request, start_shared, tiny, tmp_path_factory):
     model, blocks = tiny, 1024
     if (kind := request.param) != "llama":
         model, blocks = save_family(tmp_path_factory.mktemp(kind), kind, vocab_size=258), 8192
-    flags, spare_port = (f"--kv-blocks={blocks}", PROCESSOR), free_port()
-    first = start_shared("decode", model, *flags, fault="switched")
+    flags = (f"--kv-blocks={blocks}", PROCESSOR)
+    ways, (prefill, _) = three_ways(start_shared, model, CASES, flags, spare_flags=flags)
+    with Client(prefill.address) as client:
+        plain = (make_request([], seed) for seed in range(len(CASES)))
+        ways.append(client.complete_batch(plain))
+    return dict(zip(CASES, zip(*ways, strict=True), strict=True))
+
+
+@pytest.fixture(scope="module", params=["ngram", "draft", slow("mtp")])
+def speculated(request, start_shared, tiny, tmp_path_factory):
+    """Each stream fails over to a node that speculates in another way, or not at all."""
+    model, folder, flags = tiny, tmp_path_factory.mktemp("draft"), ["--kv-blocks=8192", PROCESSOR]
+    flags += ["--max-num-seqs=1024", "--max-num-batched-tokens=1024"]  # rows for all the drafts
+    own, other = ["--speculative=ngram"], [f"--draft-model={save_noisy_copy(folder, tiny)}"]
+    if request.param == "draft":
+        own, other = other, []
+    elif request.param == "mtp":
+        model, _ = save_with_mtp(folder, "qwen3_next", vocab_size=258)
+        own, other = ["--speculative=draft"], own
+    own, other = ([*flags, *it, "--fixed-speculation"] if it else flags for it in (own, other))
+    cases = {name: repetitive(case, is_greedy=False) for name, case in CASES.items()}
+    cases |= {f"{name}, greedy": repetitive(CASES[name], is_greedy=True) for name in SAMPLING}
+    all_ready(server := start_shared("prefill", model, *flags, "--local-only"))
+    with Client(server.address) as client:
+        expected = client.complete_batch(cases.values())
+    ways, (prefill, accepted_on_node) = three_ways(
+        start_shared, model, cases, own, spare_flags=other
+    )
+    assert min(prefill.metric("speculative_accepted_tokens_total"), accepted_on_node) > len(cases)
+    return dict(zip(cases, zip(expected, *ways, strict=True), strict=True))
+
+
+def repetitive(case, *, is_greedy):
+    """Favours two tokens, so that even a random model's drafts are often accepted."""
+    sampling = case["sampling"]
+    bias = {"logit_bias": {2: 8, 3: 8} | sampling.get("logit_bias", {})}
+    return case | {"sampling": sampling | bias | ({"temperature": 0} if is_greedy else {})}
+
+
+def three_ways(start, model, cases, flags, *, spare_flags):
+    """The answers each way, the prefill server, and the draft tokens that its node accepted."""
+    spare_port, first = free_port(), start("decode", model, *flags, fault="switched")
     nodes = f"--decode={first.address},127.0.0.1:{spare_port}"
-    prefill = start_shared("prefill", model, *flags, nodes, "--transfer-checksum", fault="switched")
+    prefill = start("prefill", model, *flags, nodes, "--transfer-checksum", fault="switched")
     all_ready(prefill, first)
     with Client(prefill.address) as client:
-        local = client.complete_batch(CASES.values(), local_only=True, cache_salt="local")
-        plain = client.complete_batch(make_request([], seed) for seed in range(len(CASES)))
-        split = client.complete_batch(CASES.values(), cache_salt="split")
+        local = client.complete_batch(cases.values(), local_only=True, cache_salt="local")
+        split = client.complete_batch(cases.values(), cache_salt="split")
         assert_pools_empty(prefill, first)
+        accepted = first.metric("speculative_accepted_tokens_total")
 
         first.admin("Pause")  # so that every request is at the same token when the node dies
         first.switch("die at the sixth token")
-        futures = [client.submit(**case, cache_salt="failover") for case in CASES.values()]
-        wait_for(lambda: first.metric("requests_running") == len(CASES))
-        spare = start_shared("decode", model, *flags, f"--port={spare_port}", fault="switched")
+        futures = [client.submit(**case, cache_salt="failover") for case in cases.values()]
+        wait_for(lambda: first.metric("requests_running") == len(cases))
+        spare = start("decode", model, *spare_flags, f"--port={spare_port}", fault="switched")
         wait_for(seen_usable(prefill, spare))
         first.admin("Resume")
         failed_over = [future.result() for future in futures]
     assert_pools_empty(prefill, spare)
-    return dict(zip(CASES, zip(local, split, failed_over, plain, strict=True), strict=True))
+    return [local, split, failed_over], (prefill, accepted)
+
+
+def assert_same(answer, expected):
+    assert answer.choices == expected.choices
+    assert answer.prompt_logprobs == expected.prompt_logprobs
+    assert answer.usage.completion_tokens == expected.usage.completion_tokens
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -123,9 +170,16 @@ def test_a_feature_gives_one_result_three_ways(results, name):
     assert [it.route.disaggregated for it in ways] == [False, True, True]
     assert [it.route.failovers for it in ways] == [0, 0, 1]
     for other in (split, failed_over):
-        assert other.choices == local.choices
-        assert other.prompt_logprobs == local.prompt_logprobs
-        assert other.usage.completion_tokens == local.usage.completion_tokens
+        assert_same(other, local)
+
+
+@pytest.mark.parametrize("name", [*SAMPLING, *CONTROL, "combinations"])
+def test_speculation_changes_no_result_in_any_of_the_ways(speculated, name):
+    names = [name, f"{name}, greedy"] if name in CASES else [it for it in CASES if " + " in it]
+    for expected, *ways in filter(None, map(speculated.get, names)):
+        assert [it.route.failovers for it in ways] == [0, 0, 1]
+        for answer in ways:
+            assert_same(answer, expected)
 
 
 @pytest.mark.parametrize("name", list(SAMPLING)[1:])

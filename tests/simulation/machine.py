@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 from engine.engine import Engine
 from engine.kv_cache.push import PushTable
+from engine.speculation.proposer import DraftCost, Guess
 
 BLOCK = 4
 VOCABULARY = 40
@@ -22,13 +23,37 @@ def draw(kv, seed, choice, position):
     return hash((*kv, seed, choice, position)) % VOCABULARY
 
 
+class Oracle:
+    """A proposer that is right three times in four."""
+
+    is_per_step = False
+
+    def cost(self, draft):
+        return DraftCost()
+
+    def guess(self, drafts, *, max_catch_up_s):
+        requests = [draft.chunk.sample_requests[-1] for draft in drafts]
+        tokens = [
+            draw(true_kv([*it.history, *it.draft]), it.sampling.seed, it.choice, it.position)
+            for it in requests
+        ]
+        return [Guess(token + (token % 4 == 0), confidence=0.75) for token in tokens]
+
+    def observe(self, outcomes):
+        pass
+
+
 class Pool:
     """Its offsets and sizes count blocks."""
 
     def __init__(self, blocks):
         self.blocks = [[0] * BLOCK for _ in range(blocks)]
         self.layout = SimpleNamespace(
-            layers=1, head_bytes=1, block_bytes=1, ranges=lambda layer, runs, *_: runs
+            layers=1,
+            draft_offset=0,
+            head_bytes=1,
+            block_bytes=1,
+            ranges=lambda layer, runs, *_: runs,
         )
 
     def when_written(self):
@@ -50,6 +75,7 @@ class Machine(Engine):
             compile_grammar=None,
             emit=emit,
             watchdog=watchdog,
+            new_proposer=lambda index: Oracle(),
             clock=self._loop.time,
         )
         self.pool, self.pushes, self.hung = Pool(config.num_blocks), PushTable(), False
@@ -94,6 +120,7 @@ class Machine(Engine):
         if self._iterate():
             self._iterate_soon()
         scheduler = self._scheduler
+        self._world.events["speculating steps"] += bool(scheduler.draft_tokens_accepted)
         owners = Counter(b for b, _ in {(b, it.job) for it in self._sequences() for b in it.blocks})
         held = (it for hold in scheduler.kv_cache.holds.values() for it in hold.cached.values())
         assert len({*owners, *held}) == scheduler.pool.used, "a block is held by nobody"
@@ -115,7 +142,8 @@ class Machine(Engine):
                 kv.append(hash((kv[-1] if kv else 0, earlier[-1 - token] if token < 0 else token)))
                 blocks[table[at // BLOCK]][at % BLOCK] = kv[-1]
             for it in chunk.sample_requests:
-                self._sampled.append(draw(kv, it.sampling.seed, it.choice, it.position))
+                seen = kv[: len(kv) - chunk.draft_tokens + len(it.draft)]
+                self._sampled.append(draw(seen, it.sampling.seed, it.choice, it.position))
         push_chunks = [chunk.push_chunk for chunk in chunks if chunk.push_chunk]
         self.pushes.put_layer(self.pool, push_chunks, layer=0)
         return self._sampled

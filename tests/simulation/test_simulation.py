@@ -20,7 +20,7 @@ def test_random_schedules_of_faults_break_no_promise(first):
     seen = sum((simulate(seed) for seed in range(first, first + IN_A_TEST)), Counter())
     for event in ("finished", "cancelled", "ABORTED", "QUEUE_FULL", "failovers", "evictions"):
         assert seen[event], event
-    assert seen["fetches"] > IN_A_TEST / 4
+    assert seen["speculating steps"] and seen["fetches"] > IN_A_TEST / 4
     assert seen["ROUTE_REASON_PREFILL_BUSY"] and seen["ROUTE_REASON_DECODE_BUSY"]
 
 

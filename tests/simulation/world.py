@@ -19,7 +19,7 @@ from decode_server.leases import LeaseTable
 from decode_server.server import DecodeServer
 from decode_server.wait_queue import WaitQueue
 from engine.client import EngineClient
-from engine.config import ModelInfo, SchedulerConfig
+from engine.config import ModelInfo, SchedulerConfig, SpeculationConfig
 from kvrelay import error_reason
 from kvrelay.v1 import errors_pb2
 from kvrelay.v1 import inference_pb2 as pb
@@ -46,6 +46,7 @@ FRONTEND = Frontend(tokenizer=TOKENIZER, vision=None, grammar_sandbox=None)
 TELEMETRY = Telemetry(ServerSettings(), "prefill")
 # All that may end a request while its prefill server and one decode node come to no harm.
 OWN_ENDINGS = {"finished", "cancelled", "ABORTED", "TIMED_OUT", "QUEUE_FULL", "READER_TOO_SLOW"}
+SPECULATION = SpeculationConfig(max_tokens=5, max_rows=8, is_adaptive=False)
 
 
 def simulate(seed, new_world=None):
@@ -218,6 +219,7 @@ class World:
             block_size=BLOCK,
             max_num_seqs=self.chance.randint(3, 8),
             token_budget=self.chance.randint(8, 24),
+            speculation=self.chance.choice([None, None, SPECULATION]),
         )
 
     def delay(self):

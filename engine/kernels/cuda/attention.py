@@ -63,7 +63,7 @@ class LayerAttention:
                 **split_k,
             )
         if self.counts.tiles:
-            more = partials | split_k if shape.latent else {"row_starts": self.arrays["row_starts"]}
+            more = partials | split_k if shape.latent else {}
             self._launch(qkv, self.counts.tiles * width, self.arrays["tiles"], out=out, **more)
         return out
 
@@ -71,12 +71,18 @@ class LayerAttention:
         shape, spec, tiling = self.storage.shape, self.spec, self.tiling
         more |= {it: self.arrays[it] for it in ("positions", "table_starts", "tables", "counts")}
         more["SCALE"] = math.log2(math.e) * (spec.scale or shape.head_dim**-0.5)
+        if shape.latent or tiles is None:
+            more["row_sequences"] = self.arrays["row_sequences"]
         if shape.latent:
             more |= {"storage": self.storage.tensor[self.layer], "tiles": tiles}
             triton_latent.latent_attention[(programs,)](qkv, **more, **tiling.latent)
             return
         more |= cache_arguments(self.storage, self.layer, tiling)
-        more |= {"sinks": spec.sinks, "WINDOW": spec.window}
+        more |= {
+            "sinks": spec.sinks,
+            "WINDOW": spec.window,
+            "row_starts": self.arrays["row_starts"],
+        }
         if tiles is None:
             triton_attention.decode_attention[(programs,)](qkv, **more, **tiling.decode)
         else:

@@ -3,9 +3,10 @@
 import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import accumulate, chain
+from itertools import accumulate, chain, pairwise
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -34,6 +35,7 @@ from engine.quantization.weight import Weight
 DECODE_ROWS = (1, 2, 4, 8, *range(16, 257, 16))
 MIXED_ROWS = (*range(32, 256, 32), *range(256, 1025, 64))
 MAX_GRAPH_PROMPTS = 16
+MAX_DECODE_TOKENS = 16  # of a sequence that takes the split-K attention kernel
 # A padding row attends to nothing, writes no KV and has no adapter.
 PADDING = {"tokens": 0, "positions": 0, "sampled_rows": 0, "slots": -1, "adapters": -1}
 BY_GROUP = ("slots", "table_starts")  # These arrays have a part for each cache group.
@@ -92,6 +94,7 @@ class Staging:
     ) -> None:
         section = (max_rows + 4) // 4 * 4  # keeps every array aligned to 16 bytes
         sizes = {name: section for name in (*ARRAYS, "adapters") if name != "tables"}
+        sizes["row_sequences"] = section
         groups = len(storage.shape.groups)
         sizes |= dict.fromkeys(BY_GROUP, groups * section)
         state_blocks = storage.shape.groups.state_blocks
@@ -108,12 +111,17 @@ class Staging:
         self.arrays["sampled_tokens"] = self._device.new_zeros(max_rows)  # the sampler fills it
 
     def fill(self, batch: Batch, decoding: int, tiles: list[int], padded_rows: int) -> None:
+        """`decoding` counts the leading sequences that are not in `tiles`."""
         # Wait for the last host-to-device copy before reusing the pinned buffer: with overlap
         # scheduling, the last step may not have started yet.
         while not self._copied():
             time.sleep(1e-4)
         host = self._host.numpy()
-        more = {"counts": [decoding, len(tiles) // 2, batch.sequences], "tiles": tiles}
+        more: dict[str, Any] = {
+            "counts": [batch.row_starts[decoding], len(tiles) // 2, batch.sequences],
+            "tiles": tiles,
+            "row_sequences": np.arange(decoding).repeat(np.diff(batch.row_starts[: decoding + 1])),
+        }
         for name, start in self._starts.items():
             values = more[name] if name in more else getattr(batch, name)
             parts = len(self._storage.shape.groups) if name in BY_GROUP else 1
@@ -163,7 +171,7 @@ class GpuRunner:
 
     def __call__(self, batch: Batch, on_kv_written: OnKVWritten | None = None) -> Tensor:
         rows, starts = len(batch.tokens), batch.row_starts
-        decoding = next((i for i in range(batch.sequences) if starts[i + 1] != i + 1), rows)
+        decoding = self._count_decoding(batch)
         tiles = [
             part
             for sequence in range(decoding, batch.sequences)
@@ -171,7 +179,7 @@ class GpuRunner:
             for part in (sequence, row)
         ]
         counts = Counts(
-            rows, sampled=len(batch.sampled_rows), decoding=decoding, tiles=len(tiles) // 2
+            rows, sampled=len(batch.sampled_rows), decoding=starts[decoding], tiles=len(tiles) // 2
         )
         shapes = self._mixed_shapes if tiles else self._decode_shapes
         shape = next((shape for shape in shapes if shape.covers(counts)), None)
@@ -212,6 +220,16 @@ class GpuRunner:
         """Drops the graphs that read the old LoRA stacks. Each is captured again when needed."""
         self._adapters.set(slot, deltas)
         self._graphs = {key: graph for key, graph in self._graphs.items() if not key[1]}
+
+    def _count_decoding(self, batch: Batch) -> int:
+        """The leading sequences that have few rows, as far as the decode graphs hold them."""
+        if len(batch.tokens) == batch.sequences:
+            return batch.sequences
+        max_rows = self._decode_shapes[-1].rows
+        for sequence, (start, end) in enumerate(pairwise(batch.row_starts)):
+            if end - start > MAX_DECODE_TOKENS or end > max_rows:
+                return sequence
+        return batch.sequences
 
     def _ops(self, counts: Counts, adapted: bool, **more: Any) -> GpuOps:
         return GpuOps(

@@ -20,7 +20,7 @@ class Counts:
 
     rows: int
     sampled: int
-    decoding: int  # leading sequences of one row
+    decoding: int  # rows of the leading sequences that have few: a token, and any draft tokens
     tiles: int  # query tiles of the other sequences
 
     def covers(self, other: "Counts") -> bool:

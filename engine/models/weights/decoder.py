@@ -46,25 +46,34 @@ def load_layers(loader: WeightLoader, context_length: int, *, expert_parallel: b
     for index in progress(range(config.layers), "loading layers"):
         window = windows[index]
         rotary = tables[config.rope_sliding if window else config.rope_full]
-        layers.append(
-            _load_layer(
-                loader, index, window=window, rotary=rotary, expert_parallel=expert_parallel
-            )
+        layer = load_layer(
+            loader,
+            f"{config.prefix}.layers.{index}",
+            window=window,
+            rotary=rotary,
+            is_sparse=bool(config.mixture and index in config.mixture.layers),
+            expert_parallel=expert_parallel,
         )
+        layers.append(layer)
     return layers
 
 
-def _load_layer(
-    loader: WeightLoader, index: int, *, window: int, rotary: RotaryTable, expert_parallel: bool
+def load_layer(
+    loader: WeightLoader,
+    prefix: str,
+    *,
+    window: int,
+    rotary: RotaryTable,
+    is_sparse: bool,
+    expert_parallel: bool,
 ) -> Layer:
-    config, prefix = loader.config, f"{loader.config.prefix}.layers.{index}"
+    config = loader.config
     attention: Attention | LatentAttention | DeltaNet
     if window == RECURRENT:
         attention = load_delta_net(loader, f"{prefix}.linear_attn")
     else:
         load = load_latent_attention if config.mla else load_attention
         attention = load(loader, f"{prefix}.self_attn", window=window, rotary=rotary)
-    is_sparse = config.mixture and index in config.mixture.layers
     second_norm, is_sandwich = loader.norm(f"{prefix}.post_attention_layernorm"), config.post_norms
     return Layer(
         attention_norm=loader.norm(f"{prefix}.input_layernorm"),

@@ -185,7 +185,7 @@ def test_every_tensor_of_a_step_is_on_the_device(tiny, monkeypatch):
         storage = KVStorage(KVShape(config.layers, config.kv_heads, 64, 16, dtype), 4, device)
         assert kernels.runner(model, storage, max_rows=16, max_sampled=4)(batch).device == device
 
-        names = [*ARRAYS, "counts", "tiles", "sampled_tokens"]
+        names = [*ARRAYS, "counts", "tiles", "row_sequences", "sampled_tokens"]
         arrays = {name: torch.zeros(8, dtype=torch.int32, device=device) for name in names}
         counts = Counts(rows=4, sampled=2, decoding=1, tiles=1)
         ops = GpuOps(config.heads, storage, Tiling(config.heads, storage), arrays, counts)

@@ -56,13 +56,13 @@ POINTERS[torch.float8_e4m3fn] = "*fp8e4nv"
 
 
 def compare_with_reference(folder, dtype, block_size, device, capture, adapters=()):
-    """Checks the logits' relative error through prefill, mixed steps and padded decode steps."""
+    """Checks the logits' relative error through prefill, mixed steps, decodes and drafts."""
     prompts, results = random_prompts(0, [90, 20, 5]), []
     on = torch.device(device)
     for kernels in (ReferenceKernels(on, dtype), GpuKernels(on, dtype, capture)):
         worker = make_worker(folder, kernels, dtype, block_size, device, adapters=adapters)
         logits = run_shuffled(
-            worker, prompts, seed=4, sizes=(1, 17, 80), singles=3, adapters=adapters
+            worker, prompts, seed=4, sizes=(1, 11, 17, 80), singles=3, adapters=adapters
         )
         rows, groups = list(logits.values()), len(worker.storage.shape.groups)
         tables = [array("i", range(i * groups, (i + 1) * groups)) for i in range(3)]
@@ -73,6 +73,15 @@ def compare_with_reference(folder, dtype, block_size, device, capture, adapters=
                 if state := other.state:
                     chunk.state = ChunkState(state.source, [(position + 1, state.source)])
             rows += worker.logits(step).cpu().clone()
+        step = [
+            Chunk(i, [*range(size)], start, tables[i], [GREEDY] * size, draft_tokens=size - 1)
+            for i, (start, size) in enumerate([(0, 1), (2, 3), (1, 4)])
+        ]
+        for chunk, other in zip(step, with_states, strict=True):
+            if state := other.state:
+                end = chunk.start + len(chunk.tokens)
+                chunk.state = ChunkState(state.source, [(end, state.source)])
+        rows += worker.logits(step).cpu().clone()
         results.append(torch.stack(rows))
     error = relative_error(*results, folder, dtype)
     print(f"{dtype}, blocks of {block_size}: error {error}")
@@ -237,7 +246,7 @@ def launches(dtype, head_dim=128, kv_heads=8, kv_dtype=None):
     seen = record_launches()
     shape = KVShape(1, kv_heads, head_dim, block_size=16, dtype=dtype, quantized=kv_dtype)
     storage = KVStorage(shape, 1, torch.device("cpu"))
-    names = [*ARRAYS, "counts", "tiles", "sampled_tokens"]
+    names = [*ARRAYS, "counts", "tiles", "row_sequences", "sampled_tokens"]
     arrays = dict.fromkeys(names, torch.zeros(4, dtype=torch.int32))
     counts = Counts(rows=2, sampled=2, decoding=1, tiles=1)
     ops = cuda_ops.GpuOps(32, storage, Tiling(32, storage), arrays, counts)
@@ -272,7 +281,9 @@ def launches(dtype, head_dim=128, kv_heads=8, kv_dtype=None):
 def family_launches(dtype):
     """What the other families add, at their real sizes."""
     seen, cpu = record_launches(), torch.device("cpu")
-    arrays = dict.fromkeys([*ARRAYS, "counts", "tiles"], torch.zeros(4, dtype=torch.int32))
+    arrays = dict.fromkeys(
+        [*ARRAYS, "counts", "tiles", "row_sequences"], torch.zeros(4, dtype=torch.int32)
+    )
 
     def ops_for(heads, **sizes):
         storage = KVStorage(KVShape(1, block_size=16, dtype=dtype, **sizes), 1, cpu)

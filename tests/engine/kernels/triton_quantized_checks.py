@@ -181,7 +181,7 @@ def compare_kv_caches(dtype, device, kv_cache_dtype, head_dim, block_size):
     ours, theirs = KVStorage(shape, 2 * blocks, on), KVStorage(shape, 2 * blocks, CPU)
     for storage in (ours, theirs):
         storage.tensor.fill_(255)
-    tiling, staging = Tiling(6, ours), Staging(ours, 1024, max_table_entries=2 * blocks)
+    tiling, staging = Tiling(6, ours), Staging(ours, max_rows=1024, max_sequences=2, max_tokens=703)
     for counts, done, window in ((lengths, [0, 0], 0), ([1, 1], lengths, 0), ([1, 3], lengths, 4)):
         chunks = [Chunk(i, [0] * counts[i], done[i], tables[i], []) for i in range(2)]
         batch, decoding, rows = Batch(chunks, block_size), counts.count(1), sum(counts)

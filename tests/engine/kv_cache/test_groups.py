@@ -34,7 +34,8 @@ def next_token(tokens, choice):
 
 
 class Node:
-    def __init__(self, windows, blocks, token_budget=16, state_blocks=0):
+    def __init__(self, windows, blocks, token_budget=16, state_blocks=0, drafts=None):
+        self.drafts = drafts  # a source of random draft tokens
         self.groups = CacheGroups(windows, state_blocks=state_blocks)
         self.config = SchedulerConfig(
             num_blocks=blocks,
@@ -48,6 +49,14 @@ class Node:
     def step(self):
         """Computes one step as the kernels would, and returns its events."""
         chunks, sampled = self.scheduler.plan(), []
+        sequences = self.scheduler.decoding_sequences(chunks) if self.drafts else ()
+        for sequence, chunk in zip(sequences, chunks, strict=False):
+            left = sequence.job.run.sampling.max_tokens - sequence.generated - 1
+            for _ in range(min(left, self.drafts.randint(0, 9))):
+                token = next_token(sequence.tokens + chunk.tokens[1:], chunk.choice)
+                self.scheduler.add_draft_token(
+                    sequence, chunk, token + (self.drafts.random() < 0.2)
+                )
         self.peak = max(self.peak, self.scheduler.pool.used)
         batch = Batch(chunks, SIZE, groups=self.groups)
         assert min(batch.slots, default=0) >= 0
@@ -58,21 +67,22 @@ class Node:
         assert len(set(written)) == len(written)
         for number, chunk in enumerate(chunks):
             sequence = self.scheduler.admitted[chunk.job_id].sequences[chunk.choice]
-            end = chunk.start + len(chunk.tokens)
+            end = len(tokens := sequence.tokens[: chunk.start] + chunk.tokens)
             if chunk.state:
-                self.update_state(chunk, sequence.tokens, written)
+                self.update_state(chunk, tokens, written)
             for group, window in enumerate(self.groups.windows):
                 for position in range(chunk.start, end):
                     row = group * len(batch.tokens) + batch.row_starts[number] + position
-                    kv = (group, *sequence.tokens[: position + 1])
+                    kv = (group, *tokens[: position + 1])
                     self.slots[batch.slots[row - chunk.start]] = kv
                 table = batch.tables[batch.table_starts[group * (len(chunks) + 1) + number] :]
                 for position in range(end):
                     kv = self.slots[table[position // SIZE] * SIZE + position % SIZE]
                     if not window or position > chunk.start - window:
-                        assert kv == (group, *sequence.tokens[: position + 1])
+                        assert kv == (group, *tokens[: position + 1])
             sampled += [
-                next_token(sequence.tokens[:end], it.choice) for it in chunk.sample_requests
+                next_token(tokens[: end - chunk.draft_tokens + len(it.draft)], it.choice)
+                for it in chunk.sample_requests
             ]
             if chunk.push_chunk:
                 self.runs.setdefault(chunk.job_id, []).extend(chunk.push_chunk.runs)
@@ -140,15 +150,18 @@ def test_recurrent_layers_are_dealt_to_groups_as_deep_as_the_attention_layers():
     assert groups.places[4:8] == ((0, 1, False), (1, 1, False), (2, 1, False), (0, 1, True))
 
 
+@pytest.mark.parametrize("speculates", [False, True])
 @pytest.mark.parametrize("seed", range(60))
-def test_random_requests_split_resumed_and_preempted_read_the_right_kv_and_leak_nothing(seed):
-    chance = random.Random(seed)
+def test_random_requests_split_resumed_and_preempted_read_the_right_kv_and_leak_nothing(
+    seed, speculates
+):
+    chance, drafts = random.Random(seed), random.Random(seed) if speculates else None
     windows = chance.choice([(1,), (6,), (0, 5), (0, 8, 8), (3, 13)])
     state = chance.choice([1, 7]) if seed >= 30 else 0
     windows = (0,) if seed >= 40 else windows
     blocks = len(windows) * 40 + 6 * state
-    prefill = Node(windows, blocks + chance.randint(0, 40), chance.randint(8, 20), state)
-    decode = Node(windows, blocks + chance.randint(0, 20), state_blocks=state)
+    prefill = Node(windows, blocks + chance.randint(0, 40), chance.randint(8, 20), state, drafts)
+    decode = Node(windows, blocks + chance.randint(0, 20), state_blocks=state, drafts=drafts)
     stem, limit = [chance.randrange(3) for _ in range(70)], SamplingParams(24)
     arrivals = [
         ([*stem[: chance.randint(0, 70)], chance.randrange(3)], chance.choice([1, 1, 2, 3]))
@@ -219,6 +232,7 @@ def test_random_requests_split_resumed_and_preempted_read_the_right_kv_and_leak_
             break
     assert not (live or arrivals)
     assert prefill.scheduler.pool.used == decode.scheduler.pool.used == 0
+    assert bool(decode.scheduler.draft_tokens_accepted) == speculates
 
 
 def test_for_a_prompt_of_eight_windows_a_sliding_group_holds_and_sends_one():

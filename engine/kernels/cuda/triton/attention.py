@@ -129,10 +129,10 @@ def prefill_attention(
     WINDOW: tl.constexpr,
     SCALE: tl.constexpr,
 ):
-    """Attention for the sequences that have several rows. Grid: query tiles times KV heads.
+    """Attention for the sequences that have many rows. Grid: query tiles times KV heads.
 
     `tiles` holds each query tile's sequence and first row. The last tiles have the most keys, so
-    they start first. `counts` holds the numbers of decoding sequences and of tiles; a padded grid
+    they start first. `counts` holds the numbers of decoding rows and of tiles; a padded grid
     has more programs than that.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
@@ -173,7 +173,7 @@ def prefill_attention(
 
 @triton.jit
 def count_splits(counts, KV_HEADS: tl.constexpr, PROGRAMS: tl.constexpr, MAX_SPLITS: tl.constexpr):
-    """The number of decoding sequences, and the number of splits of each one's keys."""
+    """The number of decoding rows, and the number of splits of each one's keys."""
     rows = tl.load(counts)
     return rows, tl.maximum(1, tl.minimum(MAX_SPLITS, PROGRAMS // tl.maximum(1, rows * KV_HEADS)))
 
@@ -188,6 +188,8 @@ def decode_attention(
     partial_outputs,
     partial_lse,
     positions,
+    row_sequences,
+    row_starts,
     table_starts,
     tables,
     counts,
@@ -204,10 +206,13 @@ def decode_attention(
     PROGRAMS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ):
-    """Split-K attention for the sequences that have one row, so that a few still fill the GPU.
+    """Split-K attention for the sequences that have few rows, so that a few still fill the GPU.
 
     A program takes one split of a sequence's keys, and writes its partial output and log-sum-exp,
     or the final result if there is one split. Grid: at least rows times KV heads times splits.
+
+    A decode's draft tokens fill the rest of its query tile, so they share its read of the keys.
+    The program of a tile's first row takes the whole tile, and the others return.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     SLOT: tl.constexpr = HEAD_DIM if scales is None else HEAD_DIM + 2
@@ -216,17 +221,21 @@ def decode_attention(
     row, split = piece // splits, piece % splits
     if row >= rows:
         return
-    length = tl.load(positions + row) + 1
-    first = _first_key(length - 1, KEY_TILE, WINDOW) if WINDOW > 0 else 0
+    sequence = tl.load(row_sequences + row)
+    if (row - tl.load(row_starts + sequence)) % (QUERY_TILE // GROUP) != 0:
+        return
+    tokens = tl.minimum(QUERY_TILE // GROUP, tl.load(row_starts + sequence + 1) - row)
+    position = tl.load(positions + row)
+    length = position + tokens
+    first = _first_key(position, KEY_TILE, WINDOW) if WINDOW > 0 else 0
     span = tl.cdiv(length - first, splits * KEY_TILE) * KEY_TILE
-    member, d = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
-    head = kv_head * GROUP + member
-    mask = (member < GROUP)[:, None] & (d < HEAD_DIM)
-    table = tables + tl.load(table_starts + row)
-    queries = tl.load(qkv + (row * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_DIM + d, mask, 0)
+    query, d = tl.arange(0, QUERY_TILE), tl.arange(0, DIM_TILE)[None, :]
+    token, head = query // GROUP, kv_head * GROUP + query % GROUP
+    used, table = token < tokens, tables + tl.load(table_starts + sequence)
+    at = ((row + token) * (HEADS + 2 * KV_HEADS) + head)[:, None] * HEAD_DIM + d
     outputs, peaks, totals = _attend_keys(
-        queries.to(DOT_TYPE),
-        positions=length - 1 + 0 * member,
+        tl.load(qkv + at, used[:, None] & (d < HEAD_DIM), 0).to(DOT_TYPE),
+        positions=position + token,
         storage=storage + kv_head * (2 * BLOCK_SIZE * SLOT),
         scales=None if scales is None else scales + kv_head * (BLOCK_SIZE * SLOT),
         table=table,
@@ -241,7 +250,7 @@ def decode_attention(
         SCALE=SCALE,
     )
     if sinks is not None:
-        scores = tl.where(split == 0, tl.load(sinks + head, member < GROUP, 0), -1e30)
+        scores = tl.where(split == 0, tl.load(sinks + head), -1e30)
         outputs, peaks, totals = _add_sinks(outputs, peaks, totals, scores)
     store_split(
         out,
@@ -250,8 +259,8 @@ def decode_attention(
         outputs,
         peaks,
         totals,
-        heads=row * HEADS + head,
-        used=member < GROUP,
+        heads=(row + token) * HEADS + head,
+        used=used,
         split=split,
         splits=splits,
         HEAD_DIM=HEAD_DIM,

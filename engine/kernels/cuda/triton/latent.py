@@ -29,6 +29,7 @@ def latent_attention(
     partial_outputs,
     partial_lse,
     positions,
+    row_sequences,
     table_starts,
     tables,
     tiles,
@@ -61,8 +62,9 @@ def latent_attention(
     row, split = piece // splits, piece % splits
     if row >= rows:
         return
-    sequence = row
-    if tiles is not None:
+    if tiles is None:
+        sequence = tl.load(row_sequences + row)
+    else:
         sequence, row = tl.load(tiles + 2 * row), tl.load(tiles + 2 * row + 1)
     table, length = tables + tl.load(table_starts + sequence), tl.load(positions + row) + 1
     span = tl.cdiv(length, splits * KEY_TILE) * KEY_TILE

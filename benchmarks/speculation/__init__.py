@@ -1,0 +1,1 @@
+"""The speculation benchmark: each proposer against none, on real text."""

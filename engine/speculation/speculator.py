@@ -1,0 +1,187 @@
+"""Adds draft tokens to a planned step, one round at a time, for as long as they pay."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import islice
+from weakref import WeakKeyDictionary
+
+from common.latency.costs import StepCosts, Work
+from engine.config import SpeculationConfig
+from engine.plan import Chunk, step_work
+from engine.scheduler.scheduler import Scheduler
+from engine.scheduler.sequence import Sequence
+from engine.speculation.acceptance import Acceptance
+from engine.speculation.budget import DraftBudget
+from engine.speculation.proposer import Draft, Guess, Outcome, Proposer
+
+SPEEDUP_MEMORY = 16  # steps
+PAYBACK_TOKENS = 128  # A proposer's catching up must pay for itself within so many.
+# A sequence that has had no guess for so many steps gets one anyway, or its rate could never
+# recover. That is only in a batch so small that a guess with this chance is worth verifying.
+PROBE_STEPS, PROBE_CHANCE = 32, 0.5
+MAX_OVERLAPPED_STEPS = 8  # Overlap scheduling cannot speculate, so it pauses this often to try.
+
+
+@dataclass(slots=True)
+class _History:
+    acceptance: Acceptance
+    guessed_at: float = -math.inf  # the sequence's length at its last guess
+
+
+class Speculator:
+    def __init__(
+        self,
+        config: SpeculationConfig,
+        proposer: Proposer,
+        *,
+        scheduler: Scheduler,
+        step_costs: Callable[[], StepCosts],
+    ) -> None:
+        self._config, self._proposer = config, proposer
+        self._scheduler, self._step_costs = scheduler, step_costs
+        self._acceptance, self._histories = Acceptance(), WeakKeyDictionary[Sequence, _History]()
+        self._drafts: dict[int, Draft] = {}  # of the running step, by their chunk's id
+        self._overlaps_left = 0
+        # Running means for one stream in a step: its tokens, and its time over a plain step's.
+        self._mean_tokens = self._mean_time = 1.0
+
+    def may_overlap(self) -> bool:
+        """Whether the next step may be planned before the running one's tokens are known."""
+        self._overlaps_left -= 1
+        return self._overlaps_left >= 0 and not self._proposer.is_per_step
+
+    def wants_draft_kv(self, decodes: Work) -> bool:
+        """Whether a new stream would speculate, so that its prefill should run the draft too."""
+        if self._proposer.is_per_step or not self._config.is_adaptive:
+            return True
+        budget = self._budget(decodes.plus(Work(streams=1)), speedup=1)
+        return budget.gain_s(self._acceptance.rate(), 0) > 0
+
+    def propose(self, chunks: list[Chunk]) -> None:
+        """A step with a prompt in it gets no drafts: it has no idle arithmetic to verify them."""
+        self._overlaps_left = MAX_OVERLAPPED_STEPS
+        if not (sequences := self._scheduler.decoding_sequences(chunks)):
+            return
+        speedup = max(1.0, self._mean_tokens / self._mean_time)
+        budget = self._budget(step_work(chunks), speedup=speedup)
+        may_pay = self._pays(budget, chance=1, position=0)
+        drafts = []
+        for sequence, chunk in zip(sequences, chunks, strict=True):
+            if sequence.matcher:
+                self._add_forced(self._open(sequence, chunk), budget)
+            elif may_pay and (draft := self._open(sequence, chunk)).max_tokens:
+                drafts.append(draft)
+        self._drafts = {id(draft.chunk): draft for draft in drafts}
+        while drafts := self._worth_a_guess(drafts, budget):
+            catch_up_s = min(budget.plain_s, budget.spare_s)
+            guesses = self._proposer.guess(drafts, max_catch_up_s=catch_up_s)
+            drafts = self._add_guesses(drafts, guesses, budget)
+        if any(chunk.draft_tokens for chunk in chunks):
+            self._overlaps_left = 0
+        tokens = budget.expected_tokens / len(chunks)
+        self._mean_tokens += (tokens - self._mean_tokens) / SPEEDUP_MEMORY
+        self._mean_time += (budget.step_s / budget.plain_s - self._mean_time) / SPEEDUP_MEMORY
+
+    def observe(self, chunks: list[Chunk], sampled: list[int]) -> None:
+        """Call it when a step has run, before the scheduler completes it."""
+        tokens, outcomes, row = iter(sampled), [], 0
+        for chunk in chunks:
+            own = list(islice(tokens, len(chunk.sample_requests)))
+            if sequence := self._scheduler.sequence_of(chunk):
+                outcomes.append(Outcome(sequence, chunk, first_row=row, sampled=own))
+            row += len(chunk.tokens)
+            if draft := self._drafts.pop(id(chunk), None):
+                # A last guess that was not worth verifying is checked too, which costs nothing.
+                for guess, token in zip(
+                    draft.guesses[: chunk.accepted(own) + 1], own, strict=False
+                ):
+                    acceptance = self._history(draft).acceptance
+                    acceptance.record(guess.confidence, is_right=guess.token == token)
+        self._proposer.observe(outcomes)
+
+    def _budget(self, decodes: Work, *, speedup: float) -> DraftBudget:
+        costs = self._step_costs()
+        return DraftBudget(
+            costs if costs.step_s(decodes) else StepCosts(stream_s=1),
+            decodes,
+            speedup=speedup,
+            max_rows=self._config.max_rows,
+            max_step_s=self._scheduler.target_itl_s(),
+        )
+
+    def _open(self, sequence: Sequence, chunk: Chunk) -> Draft:
+        sampling = sequence.job.run_command.sampling
+        max_tokens = min(self._config.max_tokens, sampling.max_tokens - sequence.generated - 1)
+        # A copy-on-write in the step would overwrite what a draft model wrote before it.
+        return Draft(sequence, chunk, 0 if sampling.beam_width or chunk.copies else max_tokens)
+
+    def _history(self, draft: Draft) -> _History:
+        if not (history := self._histories.get(draft.sequence)):
+            history = self._histories[draft.sequence] = _History(Acceptance(self._acceptance))
+        return history
+
+    def _pays(self, budget: DraftBudget, *, chance: float, position: int) -> bool:
+        gain_s = budget.gain_s(chance, position)
+        return gain_s > 0 if self._config.is_adaptive else math.isfinite(gain_s)
+
+    def _add_forced(self, draft: Draft, budget: DraftBudget) -> None:
+        """Only the tokens that its grammar forces have masks, so it gets no other guesses."""
+        assert draft.sequence.matcher
+        for token, _ in draft.sequence.matcher.forced[: draft.max_tokens]:
+            if math.isinf(budget.row_s(draft.chunk.start)) or not self._add(draft, token, budget):
+                break
+
+    def _worth_a_guess(self, drafts: list[Draft], budget: DraftBudget) -> list[Draft]:
+        chosen, total_gain_s, round_s, tokens_s = [], 0.0, 0.0, 0.0
+        for draft in drafts:
+            cost, history, start = (
+                self._proposer.cost(draft),
+                self._history(draft),
+                draft.chunk.start,
+            )
+            if not self._pays(budget, chance=draft.chance, position=start):
+                continue
+            tokens_left = (
+                draft.sequence.job.run_command.sampling.max_tokens - draft.sequence.generated
+            )
+            gain_s = budget.gain_s(draft.chance * history.acceptance.rate(), start) - cost.token_s
+            gain_s -= cost.catch_up_s * self._mean_tokens / min(tokens_left, PAYBACK_TOKENS)
+            is_probe = (
+                start - history.guessed_at >= PROBE_STEPS
+                and cost.catch_up_s <= budget.plain_s
+                and budget.gain_s(PROBE_CHANCE, start) > 0
+            )
+            if is_probe or not (any(cost) and self._config.is_adaptive):
+                gain_s = math.inf
+            if gain_s > 0:
+                chosen.append(draft)
+                total_gain_s, round_s = total_gain_s + gain_s, cost.round_s
+                tokens_s += cost.token_s
+        if total_gain_s <= round_s or round_s + tokens_s > budget.spare_s:
+            return []
+        budget.spend_proposing(round_s + tokens_s)
+        return chosen
+
+    def _add_guesses(
+        self, drafts: list[Draft], guesses: list[Guess | None], budget: DraftBudget
+    ) -> list[Draft]:
+        """Adds those that are worth verifying, likeliest first. Returns the drafts to extend."""
+        guessed, growing = [], []
+        for draft, guess in zip(drafts, guesses, strict=True):
+            if guess:
+                history = self._history(draft)
+                history.guessed_at = draft.chunk.start
+                draft.chance *= history.acceptance.rate(guess.confidence)
+                draft.guesses.append(guess)
+                guessed.append(draft)
+        for draft in sorted(guessed, key=lambda draft: -draft.chance):
+            pays = self._pays(budget, chance=draft.chance, position=draft.chunk.start)
+            if pays and self._add(draft, draft.guesses[-1].token, budget):
+                growing += [draft] if len(draft.guesses) < draft.max_tokens else []
+        return growing
+
+    def _add(self, draft: Draft, token: int, budget: DraftBudget) -> bool:
+        if is_added := self._scheduler.add_draft_token(draft.sequence, draft.chunk, token):
+            budget.spend_row(draft.chunk.start, chance=draft.chance)
+        return is_added
