@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 # turn is given back unsaved, so that a slow store cannot keep requests from the pool.
 MAX_SAVE_WAIT_S = 2.0
 SAVE_BYTES, SAVE_BLOCKS = 16 << 20, 64  # the most in one call of a connector
+GATHER_S = 0.4  # Several steps' blocks go in one call, since each call interrupts a CPU's step.
 MAX_LOOKUP_S = 1.0
 MAX_SNAPSHOTS = 3
 
@@ -127,23 +128,32 @@ class Tiers:
         return [first, *others]
 
     async def _save_all(self) -> None:
+        saves = self._engine.saves
         while True:
-            offer = await self._engine.saves.get()
-            if isinstance(offer, asyncio.Event):
-                offer.set()
-            else:
-                await self._save(*offer)
+            offers = [first := await saves.get()]
+            if isinstance(first, tuple) and saves.empty() and self._may_gather(first[1]):
+                await asyncio.sleep(GATHER_S)
+            offers += [saves.get_nowait() for _ in range(saves.qsize())]
+            if steps := [it for it in offers if isinstance(it, tuple)]:
+                await self._save(steps[0][0], [output for _, output in steps])
+            for offer in offers:
+                if isinstance(offer, asyncio.Event):
+                    offer.set()
 
-    async def _save(self, offered_at: float, output: EngineOutput) -> None:
-        pairs = iter(output.to_save.items())
-        while piece := dict(itertools.islice(pairs, self._piece_blocks)):
+    def _may_gather(self, output: EngineOutput) -> bool:
+        has_room = self._engine.stats.blocks_used < self._engine.config.num_blocks / 2
+        return has_room and len(output.to_save) < self._piece_blocks
+
+    async def _save(self, offered_at: float, outputs: list[EngineOutput]) -> None:
+        pairs = (pair for output in outputs for pair in output.to_save.items())
+        while piece := list(itertools.islice(pairs, self._piece_blocks)):
             if self._clock() - offered_at < MAX_SAVE_WAIT_S:
-                await self._save_piece(piece)
+                await self._save_piece(dict(piece))
             else:
                 self._note_unsaved(len(piece))
-            self._engine.send(Saved([*piece.values()]))
+            self._engine.send(Saved([block for _, block in piece]))
             self._on_room()
-        for it in output.retained:
+        for it in (retained for output in outputs for retained in output.retained):
             if self._clock() - offered_at < 2 * MAX_SAVE_WAIT_S:
                 retention = {"priority": it.priority, "duration_s": it.duration_s}
                 await self.on_all_ranks("retain", keys=_hex(it.keys), **retention)
