@@ -73,7 +73,7 @@ class EngineSettings:
     )
     speculative: Literal["off", "ngram", "draft"] | None = setting(
         None,
-        "Speculative decoding, which changes no token. ngram looks drafts up in a request's own "
+        "Speculative decoding, which changes only speed. ngram looks drafts up in a request's own "
         "text. draft uses --draft-model, or else the checkpoint's multi-token prediction layer. "
         "Default: off, or draft with --draft-model.",
     )

@@ -35,7 +35,7 @@ def save_with_mtp(folder, kind, **changes):
     """
     model = save_family(folder / "model", kind, **changes)
     donor = save_family(
-        folder / "donor", kind, seed=1, num_hidden_layers=1, **ONE_LAYER[kind] | changes
+        folder / "donor", kind, seed=1, **changes | ONE_LAYER[kind] | {"num_hidden_layers": 1}
     )
     tensors = load_file(file := Path(model) / "model.safetensors")
     given, config = load_file(Path(donor) / file.name), truth(model).config

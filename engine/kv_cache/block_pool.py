@@ -60,7 +60,7 @@ class BlockPool:
     def __init__(self, capacity: int, on_change: OnCacheChange = lambda change, key: None) -> None:
         self.capacity = capacity
         self.used = 0
-        self.draft_tokens: dict[int, int] = {}  # by block: see draft_index.py
+        self.draft_kv_tokens: dict[int, int] = {}  # by block: see draft_index.py
         self._on_change = on_change
         self._ref_counts = [0] * capacity
         self._empty = EmptyRuns(capacity)
@@ -210,8 +210,8 @@ class BlockPool:
                 break  # A retained block is evicted only when its room is needed.
             self._evict(min(limit - empty.blocks, GOOD_RUN_BLOCKS))
         blocks = empty.take(count, after)
-        for block in blocks if self.draft_tokens else ():
-            self.draft_tokens.pop(block, None)
+        for block in blocks if self.draft_kv_tokens else ():
+            self.draft_kv_tokens.pop(block, None)
         return blocks
 
     def _evict(self, count: int) -> None:

@@ -11,7 +11,7 @@ from engine.scheduler.sequence import Sequence
 
 class DraftIndex:
     def __init__(self, pool: BlockPool, *, block_size: int, groups: int) -> None:
-        self._pool, self._tokens = pool, pool.draft_tokens
+        self._pool, self._tokens = pool, pool.draft_kv_tokens
         self._block_size, self._groups = block_size, groups
 
     def count(self, sequence: Sequence) -> int:

@@ -166,8 +166,8 @@ class KVCacheManager:
             return False
         self.pool.release(old := blocks[index : index + groups])
         sequence.copies = list(zip(old, taken, strict=False))
-        if old and old[0] in self.pool.draft_tokens:
-            self.pool.draft_tokens[taken[0]] = self.pool.draft_tokens[old[0]]
+        if old and old[0] in self.pool.draft_kv_tokens:
+            self.pool.draft_kv_tokens[taken[0]] = self.pool.draft_kv_tokens[old[0]]
         blocks[index : index + groups] = array("i", taken)
         return True
 

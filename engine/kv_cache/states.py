@@ -21,7 +21,7 @@ from engine.scheduler.sequence import Sequence
 TEMPLATE_TAIL_TOKENS = 8
 MIN_INTERVAL_BLOCKS = 64  # between the snapshots along a long prompt
 # Its own state, and snapshots: at an interval, a branch, the template's tail, the end, a hand-over.
-# It also limits a step to four or five draft tokens.
+# Each draft token takes a write too, so a sequence has at most five in a step.
 MAX_WRITES_PER_CHUNK = 6
 
 

@@ -85,7 +85,8 @@ class KVStorage:
             self._bytes = host_memory.allocate(self.size_bytes)
         else:
             self._bytes = torch.zeros(self.size_bytes, dtype=torch.uint8, device=device)
-        self.draft = draft and KVStorage(draft, blocks, device, memory=self._bytes[draft_offset:])
+        tail = self._bytes[draft_offset:]
+        self.draft = KVStorage(draft, blocks, device, memory=tail) if draft else None
         self.layout: KVLayout = KVLayout(
             layers=shape.layers,
             blocks=blocks,

@@ -34,6 +34,10 @@ class Sequence:
     def generated(self) -> int:
         return len(self.tokens) - len(self.job.input.prompt)
 
+    @property
+    def tokens_left(self) -> int:
+        return self.job.run_command.sampling.max_tokens - self.generated
+
     def decode_chunk(self, token: int, ahead: int = 0) -> Chunk:
         """`ahead` is 1 if `token` is a placeholder for one that the running step will sample."""
         job, choice, copies = self.job, self.choices[0], self.copies

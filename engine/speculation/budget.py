@@ -6,6 +6,7 @@ from common.latency.costs import StepCosts, Work
 from engine.plan import draft_work
 
 MARGIN = 1.1  # A gain must exceed its predicted cost by this ratio, since both are estimates.
+MIN_CHANCE = 0.05  # No row is free, though a fit to noisy step times may say so.
 
 
 class DraftBudget:
@@ -48,7 +49,8 @@ class DraftBudget:
         return added_s if has_room else math.inf
 
     def gain_s(self, chance: float, position: int) -> float:
-        return chance * self.token_worth_s - self.row_s(position)
+        worth_s = self.token_worth_s
+        return chance * worth_s - max(self.row_s(position), MIN_CHANCE * worth_s)
 
     def spend_row(self, position: int, *, chance: float) -> None:
         self.expected_tokens += chance
@@ -57,3 +59,7 @@ class DraftBudget:
 
     def spend_proposing(self, seconds: float) -> None:
         self._proposer_s += seconds
+
+    def spend_catching_up(self, seconds: float) -> None:
+        """It counts against the ITL target, but not in `step_s`, since it does not recur."""
+        self._max_step_s -= seconds

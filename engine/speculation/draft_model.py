@@ -6,11 +6,11 @@ from engine.plan import Chunk
 from engine.speculation.draft_runner import DraftRunner
 from engine.speculation.proposer import Draft, DraftCost, Guess, Outcome
 
-MIN_CATCH_UP_TOKENS = 32  # a step, so that it gains on a sequence however short its steps are
+MIN_CATCH_UP_TOKENS = 4  # in a step, so that it always gains on the sequence
 
 
 class DraftModelProposer:
-    is_per_step = False
+    needs_every_step = False
 
     def __init__(
         self, runner: DraftRunner, index: DraftIndex, *, context_length: int, max_rows: int
@@ -40,7 +40,7 @@ class DraftModelProposer:
             allowed -= (unseen := min(end - 1 - start, allowed))
             stop = start + unseen + 1
             tokens = own.tokens[-1:] if draft.guesses else sequence.tokens[start:stop]
-            chunks.append(self._runner.chunk(own, tokens, start, draft if stop == end else None))
+            chunks.append(self._runner.chunk(own, tokens=tokens, start=start, guesses=stop == end))
             guessing += [draft] if stop == end else []
             if draft.guesses:
                 self._written[id(own)] = end
@@ -67,6 +67,6 @@ class DraftModelProposer:
             return False
         for start in range(seen, end, self._max_rows):
             tokens = sequence.tokens[start : min(end, start + self._max_rows)]
-            self._runner.run([self._runner.chunk(chunk, tokens, start)])
+            self._runner.run([self._runner.chunk(chunk, tokens=tokens, start=start)])
         self._index.mark(sequence, seen, end)
         return True

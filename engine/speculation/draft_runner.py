@@ -3,10 +3,12 @@
 import time
 from collections.abc import Sequence
 
+import torch
+
 from common.latency.costs import StepCosts, Work
 from engine.plan import Chunk, SampleRequest, step_work
 from engine.speculation.draft_sampler import guess_tokens
-from engine.speculation.proposer import Draft, DraftCost, Guess
+from engine.speculation.proposer import DraftCost, Guess
 from engine.step_timing.learner import CostLearner, Sample
 from engine.worker import Worker
 
@@ -38,8 +40,8 @@ class DraftRunner:
             catch_up_s=step_s(Work.of_prompt(position - unseen, position)) - base_s,
         )
 
-    def chunk(self, of: Chunk, tokens: list[int], start: int, draft: Draft | None = None) -> Chunk:
-        """Its blocks are those of the first cache group. With a draft, it samples a guess."""
+    def chunk(self, of: Chunk, *, tokens: list[int], start: int, guesses: bool = False) -> Chunk:
+        """A chunk of the sequence that `of` belongs to. It has the first cache group's blocks."""
         shape = self._target.storage.shape
         count, groups = -(-(start + len(tokens)) // shape.block_size), len(shape.groups)
         return Chunk(
@@ -47,17 +49,19 @@ class DraftRunner:
             tokens=[token if token < self._vocab_size else 0 for token in tokens],
             start=start,
             blocks=of.blocks[: count * groups : groups],
-            sample_requests=[draft.chunk.sample_requests[-1]] if draft else (),
+            sample_requests=of.sample_requests[-1:] if guesses else (),
         )
 
+    @torch.inference_mode()
     def run(self, chunks: list[Chunk]) -> list[Guess]:
         """Returns a guess for each chunk that samples."""
         began_at = time.perf_counter()
         requests: list[SampleRequest] = [it for chunk in chunks for it in chunk.sample_requests]
         logits = self._worker.logits(chunks)
         guesses = guess_tokens(logits, requests, self._target_vocab_size) if requests else []
-        if requests or not self.storage.on_gpu:  # Otherwise it is still running.
-            self._learner.observe(step_work(chunks), time.perf_counter() - began_at)
+        if self.storage.on_gpu:  # Otherwise the rest of its time would count as the target's.
+            torch.cuda.current_stream().synchronize()
+        self._learner.observe(step_work(chunks), time.perf_counter() - began_at)
         return guesses
 
     def push(self, chunk: Chunk, *, is_complete: bool) -> None:

@@ -14,7 +14,7 @@ from engine.sampling.reference import uniform
 from engine.speculation.proposer import Guess
 
 CANDIDATES = 64
-CDF_ERROR = 0.07  # the typical distance between the two models' CDFs at a token
+CDF_ERROR = 0.1  # the typical distance between the two models' CDFs at a token
 
 Floats = NDArray[np.float64]
 

@@ -1,7 +1,7 @@
 """Guesses with a checkpoint's own multi-token prediction (MTP) layer.
 
 Its KV at a position comes from the target's hidden state there and the token after. That state
-exists only right after its step, so the layer takes in every step, and cannot catch up later.
+exists only right after its step, so the layer cannot catch up later on a step that it has missed.
 """
 
 import torch
@@ -14,7 +14,7 @@ from engine.speculation.proposer import Draft, DraftCost, Guess, Outcome
 
 
 class MTPProposer:
-    is_per_step = True
+    needs_every_step = True
 
     def __init__(self, runner: DraftRunner, index: DraftIndex, *, layer: PredictionLayer) -> None:
         self._runner, self._index, self._layer = runner, index, layer
@@ -32,9 +32,10 @@ class MTPProposer:
             return [None] * len(drafts)
         self._layer.inputs[: len(known)] = self._states[[self._rows[it.sequence] for it in known]]
         chunks = [
-            self._runner.chunk(it.chunk, it.chunk.tokens[-1:], start, it)
-            for it in known
-            for start in [it.chunk.start + it.chunk.draft_tokens - 1]
+            self._runner.chunk(
+                own, tokens=own.tokens[-1:], start=own.start + own.draft_tokens - 1, guesses=True
+            )
+            for own in (draft.chunk for draft in known)
         ]
         guesses = dict(zip(known, self._runner.run(chunks), strict=True))
         self._rows = {draft.sequence: row for row, draft in enumerate(known)}
@@ -56,7 +57,7 @@ class MTPProposer:
                 following = [*sequence.tokens[chunk.start + 1 : end + 1], *sampled[:1]]
             self._clear_unseen(sequence, chunk.start)
             self._index.mark(sequence, chunk.start, chunk.start + len(following))
-            chunks.append(self._runner.chunk(chunk, following, chunk.start))
+            chunks.append(self._runner.chunk(chunk, tokens=following, start=chunk.start))
             rows += range(first_row, first_row + len(following))
             self._rows[sequence] = rows[-1]
         if chunks:

@@ -40,7 +40,7 @@ class _Match:
 class NgramProposer:
     """Each token costs constant time, to index and to look up. Choices share the prompt's index."""
 
-    is_per_step = False
+    needs_every_step = False
 
     def __init__(self) -> None:
         self._prompts = WeakKeyDictionary[Job, _Index]()

@@ -41,7 +41,7 @@ class Outcome(NamedTuple):
 
 
 class Proposer(Protocol):
-    is_per_step: bool  # whether it must see each step's tokens before the next step runs
+    needs_every_step: bool  # whether it must observe a step before the next one runs
 
     def cost(self, draft: Draft) -> DraftCost: ...
 
@@ -49,4 +49,4 @@ class Proposer(Protocol):
         """The token that follows each draft, if it has a guess."""
 
     def observe(self, outcomes: list[Outcome]) -> None:
-        """Comes after every step."""
+        """Comes after every step. It is empty for one that was too busy to speculate in."""

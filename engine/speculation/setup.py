@@ -24,7 +24,7 @@ from engine.speculation.proposer import Proposer
 from engine.step_timing.calibration import calibrate, profile_run
 from engine.worker import Worker
 
-MAX_EXTRA_ROWS = 256  # With a low --max-num-seqs, a step may have so many rows of logits in all.
+MAX_VERIFIED_ROWS = 256  # With a low --max-num-seqs, a step may have so many rows of logits in all.
 
 
 class SpeculationSetup:
@@ -49,7 +49,7 @@ class SpeculationSetup:
         self._drafter: Drafter | None = None
         self._vocab_size, self.max_sampled = 0, sequences
         if settings.proposer:
-            wanted = min(sequences * (1 + self._max_tokens), MAX_EXTRA_ROWS, token_budget)
+            wanted = min(sequences * (1 + self._max_tokens), MAX_VERIFIED_ROWS, token_budget)
             self.max_sampled = max(sequences, wanted)
 
     @property

@@ -13,14 +13,18 @@ from engine.scheduler.scheduler import Scheduler
 from engine.scheduler.sequence import Sequence
 from engine.speculation.acceptance import Acceptance
 from engine.speculation.budget import DraftBudget
-from engine.speculation.proposer import Draft, Guess, Outcome, Proposer
+from engine.speculation.proposer import Draft, DraftCost, Guess, Outcome, Proposer
 
 SPEEDUP_MEMORY = 16  # steps
 PAYBACK_TOKENS = 128  # A proposer's catching up must pay for itself within so many.
-# A sequence that has had no guess for so many steps gets one anyway, or its rate could never
-# recover. That is only in a batch so small that a guess with this chance is worth verifying.
-PROBE_STEPS, PROBE_CHANCE = 32, 0.5
-MAX_OVERLAPPED_STEPS = 8  # Overlap scheduling cannot speculate, so it pauses this often to try.
+# A probe is a guess that is predicted not to pay. Without probes, a low rate could never recover.
+# A sequence gets one after so many tokens without a guess, if verifying at this chance would pay.
+PROBE_TOKENS, PROBE_CHANCE = 32, 0.5
+PROBE_STEPS = 8  # from one round of probes to the next, at least
+FADE_AFTER_STEPS = 64  # without even a probe. The engine's rates then return to their priors.
+# Overlap scheduling and speculation exclude each other. Below this speed-up, overlap runs for some
+# steps before speculation is tried again.
+OVERLAP_SPEEDUP, OVERLAPPED_STEPS = 1.15, 16
 
 
 @dataclass(slots=True)
@@ -42,63 +46,84 @@ class Speculator:
         self._scheduler, self._step_costs = scheduler, step_costs
         self._acceptance, self._histories = Acceptance(), WeakKeyDictionary[Sequence, _History]()
         self._drafts: dict[int, Draft] = {}  # of the running step, by their chunk's id
-        self._overlaps_left = 0
+        self._last_cost = DraftCost()
+        self._is_busy = self._has_drafts = False  # of the last step that was not overlapped
+        self._is_overlapping = False  # whether plain steps would overlap, as on a GPU
+        self._overlaps_left, self._steps_since_guess, self._steps_since_probe = 0, 0, PROBE_STEPS
         # Running means for one stream in a step: its tokens, and its time over a plain step's.
         self._mean_tokens = self._mean_time = 1.0
 
     def may_overlap(self) -> bool:
         """Whether the next step may be planned before the running one's tokens are known."""
-        self._overlaps_left -= 1
-        return self._overlaps_left >= 0 and not self._proposer.is_per_step
+        if self._proposer.needs_every_step:
+            return self._is_busy and not self._has_drafts and self._take_overlap()
+        self._is_overlapping = True
+        return not self._has_drafts and self._take_overlap()
 
     def wants_draft_kv(self, decodes: Work) -> bool:
         """Whether a new stream would speculate, so that its prefill should run the draft too."""
-        if self._proposer.is_per_step or not self._config.is_adaptive:
+        if self._proposer.needs_every_step or not self._config.is_adaptive:
             return True
         budget = self._budget(decodes.plus(Work(streams=1)), speedup=1)
-        return budget.gain_s(self._acceptance.rate(), 0) > 0
+        guess_s = self._last_cost.token_s + self._last_cost.round_s / (decodes.streams + 1)
+        return budget.gain_s(self._acceptance.rate(), 0) > guess_s
 
     def propose(self, chunks: list[Chunk]) -> None:
         """A step with a prompt in it gets no drafts: it has no idle arithmetic to verify them."""
-        self._overlaps_left = MAX_OVERLAPPED_STEPS
+        self._is_busy = self._has_drafts = False
         if not (sequences := self._scheduler.decoding_sequences(chunks)):
+            return
+        if self._is_overlapping and self._overlaps_left > 0:
+            self._overlaps_left -= 1
             return
         speedup = max(1.0, self._mean_tokens / self._mean_time)
         budget = self._budget(step_work(chunks), speedup=speedup)
-        may_pay = self._pays(budget, chance=1, position=0)
-        drafts = []
+        self._is_busy, drafts = not self._pays(budget, chance=1, position=0), []
         for sequence, chunk in zip(sequences, chunks, strict=True):
             if sequence.matcher:
                 self._add_forced(self._open(sequence, chunk), budget)
-            elif may_pay and (draft := self._open(sequence, chunk)).max_tokens:
+            elif not self._is_busy and (draft := self._open(sequence, chunk)).max_tokens:
                 drafts.append(draft)
         self._drafts = {id(draft.chunk): draft for draft in drafts}
+        self._count_step()
         while drafts := self._worth_a_guess(drafts, budget):
-            catch_up_s = min(budget.plain_s, budget.spare_s)
+            catch_up_s = min(budget.plain_s, budget.spare_s / 2)
+            owed_s = sum(self._proposer.cost(draft).catch_up_s for draft in drafts)
+            budget.spend_catching_up(min(owed_s, catch_up_s))
             guesses = self._proposer.guess(drafts, max_catch_up_s=catch_up_s)
             drafts = self._add_guesses(drafts, guesses, budget)
-        if any(chunk.draft_tokens for chunk in chunks):
-            self._overlaps_left = 0
-        tokens = budget.expected_tokens / len(chunks)
+        self._has_drafts = any(chunk.draft_tokens for chunk in chunks)
+        tokens, time = budget.expected_tokens / len(chunks), budget.step_s / budget.plain_s
         self._mean_tokens += (tokens - self._mean_tokens) / SPEEDUP_MEMORY
-        self._mean_time += (budget.step_s / budget.plain_s - self._mean_time) / SPEEDUP_MEMORY
+        self._mean_time += (time - self._mean_time) / SPEEDUP_MEMORY
+        gains_little = max(tokens / time, speedup) < OVERLAP_SPEEDUP and self._config.is_adaptive
+        self._overlaps_left = OVERLAPPED_STEPS if gains_little else 0
 
     def observe(self, chunks: list[Chunk], sampled: list[int]) -> None:
         """Call it when a step has run, before the scheduler completes it."""
         tokens, outcomes, row = iter(sampled), [], 0
-        for chunk in chunks:
+        for chunk in () if self._is_busy else chunks:
             own = list(islice(tokens, len(chunk.sample_requests)))
             if sequence := self._scheduler.sequence_of(chunk):
                 outcomes.append(Outcome(sequence, chunk, first_row=row, sampled=own))
             row += len(chunk.tokens)
             if draft := self._drafts.pop(id(chunk), None):
                 # A last guess that was not worth verifying is checked too, which costs nothing.
-                for guess, token in zip(
-                    draft.guesses[: chunk.accepted(own) + 1], own, strict=False
-                ):
+                checked = draft.guesses[: chunk.accepted(own) + 1]
+                for guess, token in zip(checked, own, strict=False):
                     acceptance = self._history(draft).acceptance
                     acceptance.record(guess.confidence, is_right=guess.token == token)
         self._proposer.observe(outcomes)
+
+    def _take_overlap(self) -> bool:
+        self._overlaps_left -= 1
+        return self._overlaps_left >= 0
+
+    def _count_step(self) -> None:
+        self._steps_since_probe += 1
+        self._steps_since_guess += 1
+        if self._steps_since_guess > FADE_AFTER_STEPS:
+            self._acceptance.fade()
 
     def _budget(self, decodes: Work, *, speedup: float) -> DraftBudget:
         costs = self._step_costs()
@@ -111,10 +136,10 @@ class Speculator:
         )
 
     def _open(self, sequence: Sequence, chunk: Chunk) -> Draft:
-        sampling = sequence.job.run_command.sampling
-        max_tokens = min(self._config.max_tokens, sampling.max_tokens - sequence.generated - 1)
+        max_tokens = min(self._config.max_tokens, sequence.tokens_left - 1)
         # A copy-on-write in the step would overwrite what a draft model wrote before it.
-        return Draft(sequence, chunk, 0 if sampling.beam_width or chunk.copies else max_tokens)
+        is_barred = sequence.job.input.beam_width or chunk.copies
+        return Draft(sequence, chunk, max_tokens=0 if is_barred else max_tokens)
 
     def _history(self, draft: Draft) -> _History:
         if not (history := self._histories.get(draft.sequence)):
@@ -133,35 +158,38 @@ class Speculator:
                 break
 
     def _worth_a_guess(self, drafts: list[Draft], budget: DraftBudget) -> list[Draft]:
-        chosen, total_gain_s, round_s, tokens_s = [], 0.0, 0.0, 0.0
+        chosen, total_gain_s, tokens_s = [], 0.0, 0.0
+        may_probe = self._steps_since_probe >= PROBE_STEPS
         for draft in drafts:
-            cost, history, start = (
-                self._proposer.cost(draft),
-                self._history(draft),
-                draft.chunk.start,
-            )
-            if not self._pays(budget, chance=draft.chance, position=start):
+            if not self._pays(budget, chance=draft.chance, position=draft.chunk.start):
                 continue
-            tokens_left = (
-                draft.sequence.job.run_command.sampling.max_tokens - draft.sequence.generated
-            )
-            gain_s = budget.gain_s(draft.chance * history.acceptance.rate(), start) - cost.token_s
-            gain_s -= cost.catch_up_s * self._mean_tokens / min(tokens_left, PAYBACK_TOKENS)
-            is_probe = (
-                start - history.guessed_at >= PROBE_STEPS
-                and cost.catch_up_s <= budget.plain_s
-                and budget.gain_s(PROBE_CHANCE, start) > 0
-            )
-            if is_probe or not (any(cost) and self._config.is_adaptive):
+            cost = self._last_cost = self._proposer.cost(draft)
+            if not (any(cost) and self._config.is_adaptive):
                 gain_s = math.inf
+            elif may_probe and self._needs_probe(draft, cost, budget):
+                gain_s, self._steps_since_probe = math.inf, 0
+            else:
+                gain_s = self._gain_s(draft, cost, budget)
             if gain_s > 0:
                 chosen.append(draft)
-                total_gain_s, round_s = total_gain_s + gain_s, cost.round_s
-                tokens_s += cost.token_s
+                total_gain_s, tokens_s = total_gain_s + gain_s, tokens_s + cost.token_s
+        round_s = self._last_cost.round_s
         if total_gain_s <= round_s or round_s + tokens_s > budget.spare_s:
             return []
         budget.spend_proposing(round_s + tokens_s)
         return chosen
+
+    def _gain_s(self, draft: Draft, cost: DraftCost, budget: DraftBudget) -> float:
+        chance = draft.chance * self._history(draft).acceptance.rate()
+        steps_left = min(draft.sequence.tokens_left, PAYBACK_TOKENS) / self._mean_tokens
+        return (
+            budget.gain_s(chance, draft.chunk.start) - cost.token_s - cost.catch_up_s / steps_left
+        )
+
+    def _needs_probe(self, draft: Draft, cost: DraftCost, budget: DraftBudget) -> bool:
+        is_due = draft.chunk.start - self._history(draft).guessed_at >= PROBE_TOKENS
+        is_cheap = cost.catch_up_s <= budget.plain_s
+        return is_due and is_cheap and budget.gain_s(PROBE_CHANCE, draft.chunk.start) > 0
 
     def _add_guesses(
         self, drafts: list[Draft], guesses: list[Guess | None], budget: DraftBudget
@@ -171,7 +199,7 @@ class Speculator:
         for draft, guess in zip(drafts, guesses, strict=True):
             if guess:
                 history = self._history(draft)
-                history.guessed_at = draft.chunk.start
+                history.guessed_at, self._steps_since_guess = draft.chunk.start, 0
                 draft.chance *= history.acceptance.rate(guess.confidence)
                 draft.guesses.append(guess)
                 guessed.append(draft)

@@ -34,7 +34,7 @@ class _Job:
     states: list[tuple[LLGuidanceMatcher, "array[int]"]] = field(default_factory=list)
     # The rest describes the current update.
     work: Iterable[None] = ()
-    masks: list[bytes] = field(default_factory=list)  # a state's own, then one a forced token
+    masks: list[bytes] = field(default_factory=list)  # by state, joined with its forced tokens'
     forced: list[list[int]] = field(default_factory=list)
     spent_s: float = 0.0
     allowed_s: float = 0.0

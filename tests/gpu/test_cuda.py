@@ -99,7 +99,7 @@ def test_a_quantised_mixture_of_experts_runs_under_cuda_graphs(tmp_path, quantiz
 
     folder = save_family(tmp_path, "qwen3_moe")
     # A last bit can change an 8-bit activation's code, or a route.
-    assert model_errors(folder, "cuda", CudaGraphs, quantization, "int8").median() < 0.02
+    assert model_errors(folder, "cuda", CudaGraphs, quantization, "int8")[0].median() < 0.02
 
 
 def test_kv_cache_bytes_can_be_read_and_written(tiny):

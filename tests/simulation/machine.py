@@ -26,7 +26,7 @@ def draw(kv, seed, choice, position):
 class Oracle:
     """A proposer that is right three times in four."""
 
-    is_per_step = False
+    needs_every_step = False
 
     def cost(self, draft):
         return DraftCost()

@@ -227,7 +227,7 @@ class GpuRunner:
             return batch.sequences
         max_rows = self._decode_shapes[-1].rows
         for sequence, (start, end) in enumerate(pairwise(batch.row_starts)):
-            if end - start > MAX_DECODE_TOKENS or end > max_rows:
+            if end - start > MAX_DECODE_TOKENS or (end - start > 1 and end > max_rows):
                 return sequence
         return batch.sequences
 

@@ -19,6 +19,7 @@ from engine.models.checkpoint import Checkpoint
 from engine.models.hf_config import read_config, reduce_config
 from engine.models.llama import Llama
 from engine.plan import Chunk
+from tests.drafts import save_with_mtp
 from tests.engine.steps import GREEDY
 from tests.models import save_adapted
 
@@ -61,6 +62,15 @@ def test_interpreted_kernels_run_cache_groups_sinks_latents_states_and_other_rou
 @pytest.mark.parametrize("capability", [80, 90])
 def test_the_other_families_kernels_compile_without_spills(capability):
     check("compile_for", capability, "bfloat16", "families", interpret=False)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("proposer", ["model", "mtp"])
+def test_interpreted_kernels_speculate_and_give_the_cpus_tokens(tiny, tmp_path, proposer):
+    models = tiny, tiny
+    if proposer == "mtp":
+        models = save_with_mtp(tmp_path, "qwen3_5_text", num_hidden_layers=2)[0], ""
+    check("interpret_speculation", *models, interpret=True)
 
 
 @pytest.mark.triton

@@ -16,6 +16,7 @@ from triton.compiler import ASTSource
 from triton.runtime import interpreter
 
 from benchmarks import gpu as benchmark
+from engine import startup
 from engine.batch import ARRAYS, Batch
 from engine.kernels.cuda import attention as cuda_attention
 from engine.kernels.cuda import ops as cuda_ops
@@ -36,7 +37,9 @@ from engine.plan import Chunk, ChunkReadout, ChunkState, SampleRequest
 from engine.quantization.rounding import quantize
 from engine.quantization.weight import Format
 from engine.sampling.params import LogprobsParams, SamplingParams
+from engine.speculation import setup
 from engine.step_timing.calibration import dummy_step
+from tests.engine.speculation.engines import SteppedEngine
 from tests.engine.steps import (
     GREEDY,
     compare_with_reference_sampler,
@@ -75,7 +78,7 @@ def compare_with_reference(folder, dtype, block_size, device, capture, adapters=
             rows += worker.logits(step).cpu().clone()
         step = [
             Chunk(i, [*range(size)], start, tables[i], [GREEDY] * size, draft_tokens=size - 1)
-            for i, (start, size) in enumerate([(0, 1), (2, 3), (1, 4)])
+            for i, (start, size) in enumerate([(4, 1), (3, 2), (2, 3)])
         ]
         for chunk, other in zip(step, with_states, strict=True):
             if state := other.state:
@@ -222,6 +225,24 @@ def interpret(folder, dtype, block_size, *adapters):
     assert "gpt2" in folder or len(sizes) >= 4, (
         "decode steps of 1, 2 and 3 (padded to 4) rows, and a mixed one"
     )
+
+
+def interpret_speculation(folder, draft):
+    """The whole engine, with padded steps and overlap scheduling. No `draft` means MTP."""
+    cuda_attention.TARGET_PROGRAMS, cuda_runner.MIXED_ROWS = 4, (24,)
+    settings = {"max_num_seqs": 2, "max_num_batched_tokens": 24, "max_model_len": 32}
+    sampling = SamplingParams(9) if draft else SamplingParams(9, 1, logit_bias=((70, 9), (71, 9)))
+    expected = SteppedEngine(folder, **settings).generate([[5, 6, 7]], sampling, choices=2)
+    startup.select_kernels = lambda _, device, dtype, threads: GpuKernels(
+        device, dtype, graphs=lambda: lambda launch: launch
+    )
+    startup.calibrate = setup.calibrate = lambda *_, **__: []
+    engine = SteppedEngine(
+        folder, speculative="draft", draft_model=draft, num_speculative_tokens=2, **settings
+    )
+    assert engine.generate([[5, 6, 7]], sampling, choices=2) == expected
+    proposed, accepted = engine.take_counts()
+    assert proposed > 6 and accepted >= (proposed if draft else 1)
 
 
 def dry_run_benchmark():

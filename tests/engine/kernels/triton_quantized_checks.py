@@ -225,9 +225,12 @@ class RoundingKernels(ReferenceKernels):
         return runner
 
 
-def model_errors(folder, device, capture, quantization, kv_cache_dtype, adapters=()):
-    """Each row's relative error in float32, through prefill, mixed and padded decode steps."""
-    prompts, results, on = random_prompts(0, [19, 3]), [], torch.device(device)
+def model_errors(folder, device, capture, quantization, kv_cache_dtype, adapters=(), seed=0):
+    """Each row's relative error in float32, through prefill, mixed and padded decode steps.
+
+    Also returns the two KV caches.
+    """
+    prompts, results, caches, on = random_prompts(seed, [19, 3]), [], [], torch.device(device)
     for kernels in (RoundingKernels(on, torch.float32), GpuKernels(on, torch.float32, capture)):
         worker = make_worker(
             folder,
@@ -241,8 +244,9 @@ def model_errors(folder, device, capture, quantization, kv_cache_dtype, adapters
         logits = run_shuffled(worker, prompts, seed=0, sizes=(18,), singles=1, adapters=adapters)
         step = [Chunk(i, [9 + i], 0, array("i", [i]), [GREEDY]) for i in range(3)]
         results.append(torch.stack([*logits.values(), *worker.logits(step).cpu()]))
+        caches.append(worker.storage.tensor)
     expected, got = results
-    return (got - expected).norm(dim=1) / expected.norm(dim=1)
+    return (got - expected).norm(dim=1) / expected.norm(dim=1), caches
 
 
 def start_interpreter(capability):
@@ -287,7 +291,13 @@ def interpret_model(folder, quantization, kv_cache_dtype, *adapters):
         graphs.append(launch)
         return launch
 
-    errors = model_errors(folder, "cpu", lambda: capture, quantization, kv_cache_dtype, adapters)
+    # A last bit may tip one 8-bit code over a tie, depending on the CPU. Then try other prompts.
+    for seed in (1, 2, 3):
+        errors, (expected, got) = model_errors(
+            folder, "cpu", lambda: capture, quantization, kv_cache_dtype, adapters, seed
+        )
+        if kv_cache_dtype == "auto" or (got.int() - expected).abs().sum() != 1:
+            break
     print("errors", errors)
     assert errors.max() < triton_checks.TOLERANCE[torch.float32]
     assert len(graphs) >= 2, "a padded decode step and a mixed one"

@@ -62,12 +62,12 @@ def test_a_quantised_draft_of_another_family_changes_no_bit(tmp_path, kind):
     assert_same_bits(engine, SteppedEngine(model))
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma3_text"])
+@pytest.mark.parametrize(("kind", "kernels"), [("llama", "reference"), ("gemma3_text", "auto")])
 def test_a_model_that_drafts_for_itself_is_always_right_cold_cached_and_forked(
-    tiny, tmp_path, kind
+    tiny, tmp_path, kind, kernels
 ):
     model = tiny if kind == "llama" else save_family(tmp_path, kind)
-    engine = SteppedEngine(model, draft_model=model, num_speculative_tokens=3)
+    engine = SteppedEngine(model, draft_model=model, num_speculative_tokens=3, kernels=kernels)
     for lengths, choices in (([7], 1), ([7, 150], 1), ([7, 170, 33], 3)):
         engine.generate(random_prompts(0, lengths), replace(GREEDY, presence_penalty=1), choices)
         proposed, accepted = engine.take_counts()

@@ -26,7 +26,7 @@ def true_token(position):
 class Oracle:
     """A draft model that is right with a chance that depends on the job and the position."""
 
-    is_per_step = False
+    needs_every_step = False
 
     def __init__(self, chance, catch_up_s=0.0):
         self.chance, self.rng, self.spent_s = chance, random.Random(0), 0.0
@@ -51,24 +51,30 @@ class Oracle:
 
 
 class Speculation:
-    def __init__(self, proposer, prompts, length=300, model=true_token, blocks=4096, **job):
+    def __init__(self, proposer, prompts, blocks=4096, **options):
         speculation = SpeculationConfig(max_tokens=12, max_rows=64)
         config = SchedulerConfig(
             num_blocks=blocks, block_size=16, max_num_seqs=32, token_budget=1 << 16
         )
-        self.scheduler = scheduler = Scheduler(config)
-        self.speculator = speculator = Speculator(
-            speculation, proposer, scheduler=scheduler, step_costs=lambda: COSTS
+        self.proposer, self.scheduler = proposer, Scheduler(config)
+        self.speculator = Speculator(
+            speculation, proposer, scheduler=self.scheduler, step_costs=lambda: COSTS
         )
+        self.generate(prompts, **options)
+
+    def generate(self, prompts, length=300, model=true_token, on_gpu=False, **job):
+        proposer, scheduler, speculator = self.proposer, self.scheduler, self.speculator
         for job_id, prompt in enumerate(prompts):
             scheduler.handle(Reserve(job_id, JobInput(prompt, **job)))
         scheduler.plan()
         for job_id in range(len(prompts)):
             scheduler.handle(Run(job_id, SamplingParams(length)))
-        self.steps, self.steps_s = [], []
+        self.steps, self.steps_s, self.overlapped, overlaps = [], [], 0, False
         while chunks := scheduler.plan():
             spent_s = getattr(proposer, "spent_s", 0)
-            speculator.propose(chunks)
+            if not overlaps:
+                speculator.propose(chunks)
+            self.overlapped += (overlaps := on_gpu and speculator.may_overlap())
             sampled = [model(it.position) for chunk in chunks for it in chunk.sample_requests]
             speculator.observe(chunks, sampled)
             scheduler.complete(chunks, sampled)
@@ -105,6 +111,20 @@ def test_it_starts_again_when_a_text_becomes_predictable():
     assert sum(step[0] for step in run.steps[100:250]) < 10 and run.steps[-2][0] >= 7
 
 
+def test_an_engine_that_gave_up_tries_again_after_a_while_without_a_guess():
+    run = Speculation(oracle := Oracle(lambda *_: 0), [[1]])
+    assert not run.speculator.wants_draft_kv(Work())
+    oracle.guess = lambda drafts, **_: [None] * len(drafts)
+    run.generate([[1]], length=400)
+    assert run.speculator.wants_draft_kv(Work())
+
+
+@pytest.mark.parametrize(("chance", "overlaps"), [(0.0, 1), (0.9, 0)])
+def test_overlap_scheduling_gives_way_only_to_speculation_that_gains_more(chance, overlaps):
+    run = Speculation(Oracle(lambda *_: chance), [[1]], on_gpu=True)
+    assert run.overlapped / len(run.steps) == pytest.approx(overlaps, abs=0.2)
+
+
 def test_a_long_catch_up_is_not_begun_for_a_short_answer():
     short, long = (Speculation(Oracle(lambda *_: 0.9, 1), [[1]], length=n) for n in (8, 300))
     assert not short.scheduler.draft_tokens_proposed and long.scheduler.draft_tokens_proposed
@@ -124,6 +144,8 @@ def test_drafts_preempt_nobody_in_a_pool_that_just_fits():
 def test_a_node_asks_for_draft_kv_only_while_a_new_stream_would_use_it():
     speculator = Speculation(Oracle(lambda *_: 0.7), [[1]]).speculator
     assert [speculator.wants_draft_kv(Work(streams=n)) for n in (0, 16)] == [True, False]
+    (slow := Oracle(lambda *_: 1))._cost = DraftCost(round_s=COSTS.base_s)
+    assert not Speculation(slow, [[1]]).speculator.wants_draft_kv(Work())
 
 
 def test_lookup_follows_a_quote_past_its_edits_and_its_repeated_phrases():
