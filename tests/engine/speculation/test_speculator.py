@@ -112,7 +112,7 @@ def test_it_starts_again_when_a_text_becomes_predictable():
 
 
 def test_an_engine_that_gave_up_tries_again_after_a_while_without_a_guess():
-    run = Speculation(oracle := Oracle(lambda *_: 0), [[1]])
+    run = Speculation(oracle := Oracle(lambda *_: 0), [[1]], length=3000)
     assert not run.speculator.wants_draft_kv(Work())
     oracle.guess = lambda drafts, **_: [None] * len(drafts)
     run.generate([[1]], length=400)
