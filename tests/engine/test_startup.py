@@ -6,8 +6,8 @@ import pytest
 
 from common.errors import StartupError
 from common.settings import EngineSettings
-from engine import startup
 from engine.kv_cache import sizing
+from engine.models import matrices
 from engine.startup import load_model
 from tests.engine.steps import random_prompts, run_shuffled, worst_error
 from tests.models import save_model, true_logits
@@ -117,7 +117,7 @@ def test_an_impossible_setting_is_refused_by_its_flag(tiny, settings):
 
 
 def test_weights_that_do_not_fit_are_refused_before_they_are_read(tiny, monkeypatch):
-    monkeypatch.setattr(startup, "free_memory_bytes", lambda: 100_000)
+    monkeypatch.setattr(matrices, "free_memory_bytes", lambda: 100_000)
     with pytest.raises(StartupError, match="the weights need 1 MB, but 0 MB is free"):
         load(tiny)
 

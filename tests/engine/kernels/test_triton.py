@@ -95,7 +95,7 @@ def test_rope_is_fused_only_with_a_kv_write_of_the_same_rows_right_after_it(monk
     monkeypatch.setattr(triton.JITFunction, "run", launch)
     shape = KVShape(layers=1, kv_heads=1, head_dim=16, block_size=16, dtype=torch.float32)
     storage = KVStorage(shape, 1, torch.device("cpu"))
-    arrays = dict.fromkeys([*ARRAYS, "counts"], torch.zeros(1, dtype=torch.int32))
+    arrays = dict.fromkeys([*ARRAYS, "counts", "row_sequences"], torch.zeros(1, dtype=torch.int32))
     counts = Counts(rows=1, sampled=1, decoding=1, tiles=0)
     qkv, table = torch.zeros(1, 48), torch.zeros(1, 16)
     matrix = PlainMatrix(torch.zeros(48, 48), None)
