@@ -106,7 +106,7 @@ def results(request, start_shared, tiny, tmp_path_factory):
 @pytest.fixture(scope="module", params=["ngram", "draft", slow("mtp")])
 def speculated(request, start_shared, tiny, tmp_path_factory):
     """Each stream fails over to a node that speculates in another way, or not at all."""
-    model, folder, flags = tiny, tmp_path_factory.mktemp("draft"), ["--kv-blocks=8192", PROCESSOR]
+    model, folder, flags = tiny, tmp_path_factory.mktemp("draft"), ["--kv-blocks=40000", PROCESSOR]
     flags += ["--max-num-seqs=1024", "--max-num-batched-tokens=1024"]  # rows for all the drafts
     own, other = ["--speculative=ngram"], [f"--draft-model={save_noisy_copy(folder, tiny)}"]
     if request.param == "draft":

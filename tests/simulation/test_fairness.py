@@ -67,9 +67,10 @@ def test_waiters_from_several_servers_are_served_by_priority_and_then_by_age():
 @pytest.mark.slow
 def test_two_busy_servers_share_a_node_evenly():
     async def script(world):
+        world.server(0).machine.step_s = world.server(1).machine.step_s = 0.02
         async with world.short_requests(0) as first, world.short_requests(1) as second:
             before = len(first), len(second)
-            await asyncio.sleep(8)
+            await asyncio.sleep(30)  # long enough for the requests' lengths to even out
             served = len(first) - before[0], len(second) - before[1]
         assert min(served) > 0.8 * max(served)
 
