@@ -35,7 +35,7 @@ class Sequence:
         return len(self.tokens) - len(self.job.input.prompt)
 
     @property
-    def tokens_left(self) -> int:
+    def output_tokens_left(self) -> int:
         return self.job.run_command.sampling.max_tokens - self.generated
 
     def decode_chunk(self, token: int, ahead: int = 0) -> Chunk:

@@ -36,16 +36,18 @@ class DraftModelProposer:
             sequence, own = draft.sequence, draft.chunk
             if (end := own.start + len(own.tokens)) > self._context_length:
                 continue
-            start = end - 1 if draft.guesses else min(self._index.count(sequence), end - 1)
-            allowed -= (unseen := min(end - 1 - start, allowed))
-            stop = start + unseen + 1
-            tokens = own.tokens[-1:] if draft.guesses else sequence.tokens[start:stop]
-            chunks.append(self._runner.chunk(own, tokens=tokens, start=start, guesses=stop == end))
-            guessing += [draft] if stop == end else []
             if draft.guesses:
+                start, tokens = end - 1, own.tokens[-1:]
                 self._written[id(own)] = end
-            else:  # Marked at once, so that the sequences that share these blocks skip them.
-                self._index.mark(sequence, start, stop)
+            else:
+                start = min(self._index.count(sequence), end - 1)
+                tokens = sequence.tokens[start : min(end, start + allowed + 1)]
+                allowed -= len(tokens) - 1
+                # Marked at once, so that the sequences that share these blocks skip them.
+                self._index.mark(sequence, start, start + len(tokens))
+            if is_caught_up := start + len(tokens) == end:
+                guessing.append(draft)
+            chunks.append(self._runner.chunk(own, tokens=tokens, start=start, guesses=is_caught_up))
         guesses = dict(zip(guessing, self._runner.run(chunks) if chunks else (), strict=True))
         return [guesses.get(draft) for draft in drafts]
 

@@ -61,7 +61,7 @@ def load_drafter(
     dtype: torch.dtype,
 ) -> Drafter:
     """Rank 0 holds all of it: a draft is too small to gain from being sharded."""
-    if min(window for window in target.kv.windows if window >= 0):
+    if 0 not in target.kv.windows:
         raise StartupError(
             "--speculative draft needs a model with a layer of full attention, to keep the "
             "draft's KV beside: use --speculative ngram"

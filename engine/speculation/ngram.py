@@ -69,11 +69,13 @@ class NgramProposer:
     def _find_match(self, sequence: Sequence) -> _Match:
         """Keeps to the last match while none is longer, so a quote survives a repeated phrase."""
         job, tokens = sequence.job, sequence.tokens
-        prompt = self._prompts.setdefault(job, _Index(0))
+        if not (prompt := self._prompts.get(job)):
+            prompt = self._prompts[job] = _Index(0)
         if count := min(self._may_index, len(job.input.prompt) - prompt.end):
             prompt.extend(tokens, prompt.end + count)
             self._may_index -= count
-        match = self._matches.setdefault(sequence, _Match(_Index(len(job.input.prompt))))
+        if not (match := self._matches.get(sequence)):
+            match = self._matches[sequence] = _Match(_Index(len(job.input.prompt)))
         match.output.extend(tokens, len(tokens))
         match.length = _match_length(tokens, match.distance) if match.distance else 0
         for size in reversed(NGRAM_SIZES if match.length < MAX_MATCH else ()):

@@ -86,10 +86,9 @@ class Speculator:
                 drafts.append(draft)
         self._drafts = {id(draft.chunk): draft for draft in drafts}
         self._count_step()
-        while drafts := self._worth_a_guess(drafts, budget):
-            catch_up_s = min(budget.plain_s, budget.spare_s / 2)
-            owed_s = sum(self._proposer.cost(draft).catch_up_s for draft in drafts)
-            budget.spend_catching_up(min(owed_s, catch_up_s))
+        while costs := self._worth_a_guess(drafts, budget):
+            drafts, catch_up_s = list(costs), min(budget.plain_s, budget.spare_s / 2)
+            budget.spend_catching_up(min(sum(it.catch_up_s for it in costs.values()), catch_up_s))
             guesses = self._proposer.guess(drafts, max_catch_up_s=catch_up_s)
             drafts = self._add_guesses(drafts, guesses, budget)
         self._has_drafts = any(chunk.draft_tokens for chunk in chunks)
@@ -136,7 +135,7 @@ class Speculator:
         )
 
     def _open(self, sequence: Sequence, chunk: Chunk) -> Draft:
-        max_tokens = min(self._config.max_tokens, sequence.tokens_left - 1)
+        max_tokens = min(self._config.max_tokens, sequence.output_tokens_left - 1)
         # A copy-on-write in the step would overwrite what a draft model wrote before it.
         is_barred = sequence.job.input.beam_width or chunk.copies
         return Draft(sequence, chunk, max_tokens=0 if is_barred else max_tokens)
@@ -157,8 +156,8 @@ class Speculator:
             if math.isinf(budget.row_s(draft.chunk.start)) or not self._add(draft, token, budget):
                 break
 
-    def _worth_a_guess(self, drafts: list[Draft], budget: DraftBudget) -> list[Draft]:
-        chosen, total_gain_s, tokens_s = [], 0.0, 0.0
+    def _worth_a_guess(self, drafts: list[Draft], budget: DraftBudget) -> dict[Draft, DraftCost]:
+        chosen, total_gain_s = {}, 0.0
         may_probe = self._steps_since_probe >= PROBE_STEPS
         for draft in drafts:
             if not self._pays(budget, chance=draft.chance, position=draft.chunk.start):
@@ -171,17 +170,17 @@ class Speculator:
             else:
                 gain_s = self._gain_s(draft, cost, budget)
             if gain_s > 0:
-                chosen.append(draft)
-                total_gain_s, tokens_s = total_gain_s + gain_s, tokens_s + cost.token_s
-        round_s = self._last_cost.round_s
+                chosen[draft] = cost
+                total_gain_s += gain_s
+        round_s, tokens_s = self._last_cost.round_s, sum(it.token_s for it in chosen.values())
         if total_gain_s <= round_s or round_s + tokens_s > budget.spare_s:
-            return []
+            return {}
         budget.spend_proposing(round_s + tokens_s)
         return chosen
 
     def _gain_s(self, draft: Draft, cost: DraftCost, budget: DraftBudget) -> float:
         chance = draft.chance * self._history(draft).acceptance.rate()
-        steps_left = min(draft.sequence.tokens_left, PAYBACK_TOKENS) / self._mean_tokens
+        steps_left = min(draft.sequence.output_tokens_left, PAYBACK_TOKENS) / self._mean_tokens
         return (
             budget.gain_s(chance, draft.chunk.start) - cost.token_s - cost.catch_up_s / steps_left
         )
