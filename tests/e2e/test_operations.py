@@ -227,6 +227,8 @@ def test_a_request_has_one_trace_and_its_id_in_both_logs_without_its_text(cluste
 
 def test_status_shows_the_fleet_and_a_profile_its_threads(cluster):
     port = f"--port={cluster.prefill.address.rpartition(':')[2]}"
+    with cluster.client() as client:  # Its last poll may have seen an earlier test's request.
+        wait_for(lambda: client.server_info().decode_nodes[0].free_blocks == 512)
     table, as_json = cluster.run("status", port), cluster.run("status", port, "--json")
     assert re.search(
         rf"decode +{cluster.decode.address} +0 +0/512 +ucx tcp/lo +ready", table.stdout
