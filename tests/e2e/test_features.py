@@ -108,6 +108,7 @@ def speculated(request, start_shared, tiny, tmp_path_factory):
     """Each stream fails over to a node that speculates in another way, or not at all."""
     model, folder, flags = tiny, tmp_path_factory.mktemp("draft"), ["--kv-blocks=40000", PROCESSOR]
     flags += ["--max-num-seqs=1024", "--max-num-batched-tokens=1024"]  # rows for all the drafts
+    flags += ["--max-stall-tokens=1024"]  # A step with a prompt has no drafts, so keep those few.
     own, other = ["--speculative=ngram"], [f"--draft-model={save_noisy_copy(folder, tiny)}"]
     if request.param == "draft":
         own, other = other, []
@@ -141,7 +142,12 @@ def three_ways(start, model, cases, flags, *, spare_flags):
     prefill = start("prefill", model, *flags, nodes, "--transfer-checksum", fault="switched")
     all_ready(prefill, first)
     with Client(prefill.address) as client:
-        local = client.complete_batch(cases.values(), local_only=True, cache_salt="local")
+        prefill.admin("Pause")  # so that the batch does not depend on how fast requests arrive
+        local = [client.submit(**it, local_only=True, cache_salt="local") for it in cases.values()]
+        requests = ("requests_running", "requests_waiting")
+        wait_for(lambda: sum(map(prefill.metric, requests)) == len(cases))
+        prefill.admin("Resume")
+        local = [future.result() for future in local]
         split = client.complete_batch(cases.values(), cache_salt="split")
         assert_pools_empty(prefill, first)
         accepted = first.metric("speculative_accepted_tokens_total")
