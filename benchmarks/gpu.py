@@ -16,16 +16,16 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from engine.batch import Batch
 from engine.kernels.cuda.ops import GpuOps
-from engine.kernels.cuda.runner import CudaGraphs, GpuKernels, Staging
+from engine.kernels.cuda.runner import CudaGraphs, GpuKernels
+from engine.kernels.cuda.staging import Staging
 from engine.kernels.cuda.tiling import Counts, Tiling
 from engine.kernels.interface import AttentionSpec
 from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models.hf_config import reduce_config
 from engine.models.llama import Llama
-from engine.plan import Chunk, SampleRequest
+from engine.plan import GREEDY, Chunk
 from engine.quantization.rounding import quantize
 from engine.quantization.weight import Format
-from engine.sampling.params import SamplingParams
 from engine.worker import Worker
 
 LLAMA_8B: dict[str, Any] = {
@@ -37,7 +37,6 @@ LLAMA_8B: dict[str, Any] = {
     "num_key_value_heads": 8,
 }
 DTYPE = torch.bfloat16
-GREEDY = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
 
 
 class Weights:
@@ -79,7 +78,13 @@ def decode_attention(config: Any, device: torch.device, sequences: int, context:
     shape = KVShape(layers=1, kv_heads=kv_heads, head_dim=head_dim, block_size=16, dtype=DTYPE)
     storage = KVStorage(shape, blocks=sequences * context // 16, device=device)
     storage.tensor.normal_()
-    staging = Staging(storage, max_rows=sequences, max_sequences=sequences, max_tokens=context)
+    staging = Staging(
+        storage,
+        max_rows=sequences,
+        max_sequences=sequences,
+        max_tokens=context,
+        split_width=kv_heads,
+    )
     batch = Batch(chunks(sequences, length=1, start=context - 1), block_size=16)
     staging.fill(batch, decoding=sequences, tiles=[], padded_rows=sequences)
     counts = Counts(rows=sequences, sampled=sequences, decoding=sequences, tiles=0)
@@ -99,10 +104,10 @@ def decode_attention(config: Any, device: torch.device, sequences: int, context:
 
 def decode_step(worker: Worker, step: list[Chunk]) -> float:
     """A step's time with overlap scheduling: launch one, then await the previous one's tokens."""
-    waits = [worker.launch(step)]
+    waits = [worker.launch(step)()]
 
     def advance() -> None:
-        waits.append(worker.launch(step))
+        waits.append(worker.launch(step)())
         if callable(wait := waits.pop(0)):
             wait()
 

@@ -129,7 +129,11 @@ class Engine:
             self._handled_command, self._job_commands = True, self._job_commands + 1
 
     def _step(self) -> bool:
-        """Launches a step. With overlap scheduling, it then completes the step before."""
+        """Launches a step's forward pass, and then its sampling.
+
+        With overlap scheduling, the step before completes between the two. So the device never
+        waits for the host, and yet sampling knows every earlier token.
+        """
         previous, self._running = self._running, None
         if not previous:
             self._step_began_at = self._clock()
@@ -145,9 +149,13 @@ class Engine:
         if not (previous and self._scheduler.has_blocks_to_fill):
             self._publish()
         self._watchdog.rows = sum(len(chunk.tokens) for chunk in chunks)
-        sampled = self._executor.launch(chunks) if chunks else []
+        launch_sampling = self._executor.launch(chunks) if chunks else None
         if previous:
             self._complete(previous[0], previous[1]())
+        if previous and chunks:  # The masks are computed while the device runs the forward pass.
+            self._await_masks()
+            self._scheduler.settle(chunks)
+        sampled = launch_sampling() if launch_sampling else []
         if callable(sampled):
             self._running = chunks, sampled
         elif chunks:
@@ -155,9 +163,7 @@ class Engine:
         return bool(chunks or previous)
 
     def _plan(self) -> list[Chunk]:
-        if updates := self._scheduler.request_masks():
-            for late in wait(updates, MASK_WAIT_S).not_done:
-                late.add_done_callback(lambda _: self._commands.put(MasksReady()))
+        self._await_masks()
         chunks = self._scheduler.plan()
         if self._speculator:
             began_at = self._clock()
@@ -169,6 +175,11 @@ class Engine:
         if self._speculator and not self._speculator.may_overlap():
             return []
         return self._scheduler.plan_overlapped(running)
+
+    def _await_masks(self) -> None:
+        if updates := self._scheduler.request_masks():
+            for late in wait(updates, MASK_WAIT_S).not_done:
+                late.add_done_callback(lambda _: self._commands.put(MasksReady()))
 
     def _answer(self, call: control.BetweenSteps) -> Reply:
         match call:
@@ -183,6 +194,7 @@ class Engine:
             case control.InstallAdapter():
                 if not (parsed := self._resources.adapter(call.resource_id)):
                     return Rejected("the adapter has not been parsed")
+                self._watchdog.excuse()  # It may capture CUDA graphs.
                 return Done(self._executor.install_adapter(*parsed))
             case control.RemoveAdapter():
                 if idle := not self._scheduler.uses(call.digest):

@@ -1,6 +1,5 @@
 """Runs the engine's steps on every TP rank: rank 0 broadcasts each one, and the others follow."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -9,7 +8,7 @@ import torch
 from engine.batch import Batch
 from engine.distributed.step_channel import StepChannel
 from engine.models.lora import Adapter, AdapterFiles, parse_adapter
-from engine.plan import Chunk, PushChunk, SampledTokens
+from engine.plan import Chunk, LaunchSampling, PushChunk
 from engine.startup import LoadedModel
 
 
@@ -19,11 +18,8 @@ class Executor:
     def __init__(self, model: LoadedModel, followers: Sequence[StepChannel] = ()) -> None:
         self._model, self._worker, self._followers = model, model.worker, followers
 
-    def launch(self, chunks: list[Chunk]) -> SampledTokens:
-        if not self._followers:
-            return self._worker.launch(chunks)
-        # No overlap scheduling: the next step needs these tokens, and only rank 0 has them.
-        return self._worker.execute(chunks, broadcast=self._broadcast)
+    def launch(self, chunks: list[Chunk]) -> LaunchSampling:
+        return self._worker.launch(chunks, self._broadcast if self._followers else None)
 
     def parse_adapter(self, files: AdapterFiles) -> Adapter:
         """May be called on any thread. Raises `ValueError`."""
@@ -39,17 +35,17 @@ class Executor:
         except torch.OutOfMemoryError:
             return False
         self._send({"adapter": adapter.digest}, [files.config, files.weights])
+        self._worker.warm_up()
         return True
 
     def remove_adapter(self, digest: str) -> None:
-        # Removal reallocates the GPU's stacked LoRA weights. On OOM, the adapter keeps its slot.
-        with contextlib.suppress(torch.OutOfMemoryError):
-            self._worker.set_adapter(digest, {})
-            self._send({"adapter": digest})
+        self._worker.set_adapter(digest, {})
+        self._send({"adapter": digest})
 
     def _broadcast(self, batch: Batch, push_chunks: list[PushChunk]) -> None:
         header, parts = batch.pack()
         self._send(header | {"push_chunks": self._worker.pushes.announce(push_chunks)}, parts)
+        _share_sampled_tokens(self._model, batch)
 
     def _send(self, header: dict[str, Any], parts: Sequence[bytes] = ()) -> None:
         for follower in self._followers:
@@ -66,8 +62,18 @@ def follow_steps(
         if "adapter" in header:
             deltas = executor.parse_adapter(AdapterFiles(*parts)).deltas if parts else {}
             worker.set_adapter(header["adapter"], deltas)
+            if parts:
+                worker.warm_up()
             continue
         push_chunks = worker.pushes.adopt(header["push_chunks"])
-        worker.run(Batch.unpack(header, parts), push_chunks)
+        _share_sampled_tokens(model, batch := Batch.unpack(header, parts))
+        worker.run(batch, push_chunks)
         if push_chunks:
             on_pushed([chunk.push_id for chunk in push_chunks])
+
+
+@torch.inference_mode()
+def _share_sampled_tokens(model: LoadedModel, batch: Batch) -> None:
+    """Only rank 0 samples, so it sends an overlapped step's tokens from its device to the rest."""
+    if (tokens := model.worker.sampled_tokens) is not None and min(batch.tokens) < 0:
+        model.tp_group.broadcast(tokens)

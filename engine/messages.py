@@ -230,7 +230,7 @@ class NoRoom:
     """Refuses a `Receive`, an `Adopt` or a `Hold`."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # A frozen one takes three times as long to make.
 class Token:
     token_id: int
     choice: int = 0

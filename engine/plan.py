@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,14 @@ from engine.kv_cache.layout import BlockRuns
 from engine.messages import InputEmbeddings, PooledStates, PromptLogprobs
 from engine.sampling.params import GrammarMatcher, Logprobs, LogprobsParams, SamplingParams
 
+if TYPE_CHECKING:
+    from engine.scheduler import sequence as scheduler
+
 # One token for each sample request. While a GPU runs the step, a function that waits for them.
 SampledTokens = list[int] | Callable[[], list[int]]
+# Launches the sampling of a step whose forward pass has been launched. It reads the step's sample
+# requests only now, so their histories and grammar masks can include the step before.
+LaunchSampling = Callable[[], SampledTokens]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -35,7 +41,6 @@ class SampleRequest:
     position: int  # in the choice's output
     history: Sequence[int] = ()  # the prompt and the output, up to `draft`
     matcher: GrammarMatcher | None = None
-    history_cache: "array[int]" = field(default_factory=lambda: array("i"))  # its sequence's
     draft: Sequence[int] = ()  # the draft tokens that must be accepted for this sample to count
 
     logprobs: Logprobs | None = None
@@ -50,10 +55,8 @@ class SampleRequest:
     def output(self) -> list[int]:
         return [*self.history[len(self.history) + len(self.draft) - self.position :], *self.draft]
 
-    def history_array(self) -> NDArray[np.int32]:
-        """`history` and `draft`. Only the tokens that are new since the last step are converted."""
-        self.history_cache.extend(self.history[len(self.history_cache) :])
-        return np.frombuffer(self.history_cache + array("i", self.draft), np.int32)
+
+GREEDY = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
 
 
 @dataclass(slots=True)
@@ -98,7 +101,7 @@ class Chunk:
     start: int
     blocks: "array[int]"  # its cache groups' block tables, interleaved
     sample_requests: Sequence[SampleRequest] = ()  # of the last row, or with a draft of each row
-    choice: int = 0  # identifies its sequence within the job
+    sequence: "scheduler.Sequence | None" = None  # for the scheduler alone
     copies: Sequence[tuple[int, int]] = ()  # copy-on-write before the step: (source, target)
     readout: ChunkReadout | None = None
     push_chunk: PushChunk | None = None
@@ -106,6 +109,7 @@ class Chunk:
     input_embeddings: Sequence[InputEmbeddings] = ()  # counted from the chunk's start
     state: ChunkState | None = None  # if the model has recurrent layers
     draft_tokens: int = 0
+    is_void: bool = False  # a decode that was launched ahead, and whose token will be dropped
 
     def accepted(self, sampled: list[int]) -> int:
         """How many draft tokens, from the first on, equal the samples before them."""

@@ -15,15 +15,19 @@ class StepWatchdog:
     def __init__(self) -> None:
         self.rows = 0  # of the running step
         self._marks, self._began_at = 0, 0.0  # The count is odd while an iteration runs.
-        self._last_rows, self._last_s = 1, 0.0
+        self._last_rows, self._last_s, self._is_excused = 1, 0.0, False
         self._marks_seen, self._waited_s = 0, 0.0
 
     def begin(self, now: float) -> None:
-        self._marks, self._began_at = self._marks + 1, now
+        self._marks, self._began_at, self._is_excused = self._marks + 1, now, False
+
+    def excuse(self) -> None:
+        """This iteration is no stall however long it takes, as when it compiles a kernel."""
+        self._is_excused = True
 
     def end(self, now: float) -> None:
         self._marks += 1
-        if self.rows:
+        if self.rows and not self._is_excused:
             # The clock gives more than this only if the process was paused during the step.
             counted_s = self._waited_s + 2 * CHECK_INTERVAL_S
             self._last_rows, self._last_s = self.rows, min(now - self._began_at, counted_s)
@@ -40,4 +44,5 @@ class StepWatchdog:
         """How long the current iteration has run, if that counts as a stall. Otherwise 0."""
         expected_s = self._last_s * max(1, self.rows / max(self._last_rows, MEMORY_BOUND_ROWS))
         stalled = self._waited_s >= max(MIN_STALL_S, STALL_FACTOR * expected_s)
-        return self._waited_s if stalled and self._marks == self._marks_seen else 0.0
+        is_current = self._marks == self._marks_seen and not self._is_excused
+        return self._waited_s if stalled and is_current else 0.0

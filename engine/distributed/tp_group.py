@@ -55,6 +55,11 @@ class TPGroup:
             width,
         )
 
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrites `x` with rank 0's."""
+        with _raising_rank_lost():
+            distributed.broadcast(x, src=0)
+
     def sum_in_place(self, x: Tensor) -> None:
         if x.is_cuda and len(x):
             with _raising_rank_lost():

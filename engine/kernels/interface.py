@@ -9,7 +9,7 @@ import torch
 
 from engine.batch import Batch
 from engine.kv_cache.storage import KVStorage
-from engine.plan import SampledTokens, SampleRequest
+from engine.plan import SampleRequest
 from engine.quantization.weight import Weight
 
 AnyWeight = torch.Tensor | Weight
@@ -21,7 +21,7 @@ Stack = Any  # matrices of one shape and their biases, one for each expert or he
 Scale = Any  # a float32 vector, such as a norm's weight
 RotaryTable = Any
 
-MAX_PADDING_ROWS = 64  # A runner may pad a step beyond its `max_rows` by so many.
+MAX_PADDING_ROWS = 128  # A runner may pad a step beyond its `max_rows` by so many.
 
 # Called with a layer of the KV pool, once the last write to it has been launched.
 OnKVWritten = Callable[[int], None]
@@ -186,17 +186,24 @@ class TensorOps(Ops, Protocol):
 
 class Runner(Protocol):
     states: torch.Tensor  # the last step's final hidden states, if its batch set `needs_states`
+    # Where `sample` leaves its tokens for the next step's placeholders. None if it resolves no
+    # placeholders, which turns overlap scheduling off.
+    sampled_tokens: torch.Tensor | None
 
     def __call__(self, batch: Batch, on_kv_written: OnKVWritten | None = None) -> torch.Tensor:
         """Runs one step. Returns float32 logits, which are valid until the next step."""
 
-    def sample(self, logits: torch.Tensor, requests: Sequence[SampleRequest]) -> SampledTokens: ...
+    def sample(self, logits: torch.Tensor, requests: Sequence[SampleRequest]) -> torch.Tensor:
+        """Temperature, top-k and top-p. Returns the tokens, on the device of `logits`."""
 
     def set_adapter(self, slot: int, deltas: Mapping[Matrix, LoRAWeights]) -> None:
         """Loads a LoRA adapter into a slot, which rows then name. Empty `deltas` free the slot."""
 
     def warm_up(self) -> None:
-        """Does ahead of time whatever would make the first step of some size slow."""
+        """Does ahead of time whatever would make the first step of some size slow.
+
+        It may run between any two steps, and all TP ranks run it together.
+        """
 
 
 class Kernels(Protocol):

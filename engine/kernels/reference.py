@@ -253,6 +253,7 @@ def _in_top_groups(scores: Tensor, spec: RouterSpec) -> Tensor:
 class ReferenceRunner:
     def __init__(self, model: Model, storage: KVStorage) -> None:
         self.states = torch.empty(0)
+        self.sampled_tokens: Tensor | None = None
         self._model, self.storage = model, storage
         self.adapters: dict[int, Mapping[Any, LoRAWeights]] = {}
 
@@ -264,8 +265,8 @@ class ReferenceRunner:
     def ops(self, batch: Batch, on_kv_written: OnKVWritten | None) -> ReferenceOps:
         return ReferenceOps(self._model.heads, self.storage, batch, on_kv_written, self.adapters)
 
-    def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> list[int]:
-        return sample(logits, requests)
+    def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
+        return logits.new_tensor(sample(logits, requests), dtype=torch.int32)
 
     def set_adapter(self, slot: int, deltas: Mapping[Any, LoRAWeights]) -> None:
         like = self.storage.tensor.new_empty(0, dtype=self.storage.shape.dtype)

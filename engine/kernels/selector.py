@@ -2,6 +2,8 @@
 
 import logging
 import re
+import sys
+from collections.abc import Callable
 
 import torch
 
@@ -50,3 +52,9 @@ def select_kernels(
             raise StartupError(f"cannot use --kernels {name}: {cause}") from None
         log.warning("running the slow reference kernels, not the tuned ones: %s", cause)
         return ReferenceKernels(device, dtype)
+
+
+def call_before_compiles(callback: Callable[[], None]) -> None:
+    """Triton compiles a kernel at its first launch with new constants, which can take seconds."""
+    if triton := sys.modules.get("triton"):
+        triton.knobs.runtime.jit_cache_hook = lambda **_: callback()

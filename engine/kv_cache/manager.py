@@ -152,20 +152,20 @@ class KVCacheManager:
         plan = every_plan[0]
         return Reserved(tables, cached_blocks=len(plan.cached) if receiving else plan.ready)
 
-    def make_writable(self, sequence: Sequence, position: int) -> bool:
-        """Gives `position` unshared blocks, by copy-on-write. False if too few are free."""
+    def make_writable(self, sequence: Sequence, chunk: Chunk) -> bool:
+        """Gives a decode unshared blocks, by copy-on-write. False if too few are free."""
         states = self.states
         if states and not states.make_writable(sequence, partial(self._take, [], spare=0)):
             return False
         blocks, groups = sequence.blocks, self.num_groups
-        index = position // self.block_size * groups
+        index = chunk.start // self.block_size * groups
         if index < len(blocks) and not self.pool.is_shared(blocks[index]):
             return True
         after = blocks[index - groups] if index else None
         if not (taken := self._take([], groups, spare=0, after=after)):
             return False
         self.pool.release(old := blocks[index : index + groups])
-        sequence.copies = list(zip(old, taken, strict=False))
+        chunk.copies = list(zip(old, taken, strict=False))
         if old and old[0] in self.pool.draft_kv_tokens:
             self.pool.draft_kv_tokens[taken[0]] = self.pool.draft_kv_tokens[old[0]]
         blocks[index : index + groups] = array("i", taken)

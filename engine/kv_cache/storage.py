@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from engine.device import upload
 from engine.kernels import host_memory
 from engine.kv_cache.groups import ONE_GROUP, CacheGroups
 from engine.kv_cache.layout import KVLayout
@@ -120,7 +121,7 @@ class KVStorage:
 
     def copy_blocks(self, pairs: list[tuple[int, int]]) -> None:
         """Each pair is a source block and a target block."""
-        sources, targets = map(list, zip(*pairs, strict=True))
+        sources, targets = upload(np.array(pairs, np.int64), self.tensor.device).T
         self.tensor[:, targets] = self.tensor[:, sources]
         if self.draft:
             self.draft.copy_blocks(pairs)

@@ -30,7 +30,7 @@ def load_processors(flags: Sequence[str]) -> dict[str, LogitsProcessor]:
 
 
 def apply_processors(
-    logits: Tensor, requests: list[SampleRequest], processors: Mapping[str, LogitsProcessor]
+    logits: Tensor, requests: Sequence[SampleRequest], processors: Mapping[str, LogitsProcessor]
 ) -> None:
     """Batches the rows that name the same processor at the same index of their lists.
 

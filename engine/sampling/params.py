@@ -1,5 +1,6 @@
 """Sampling parameters and logprobs, as plain data."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -13,6 +14,17 @@ from numpy.typing import NDArray
 GREEDY_BELOW = 1e-5
 FLAT_ABOVE = 1e30
 GRAMMAR_START = -1  # a grammar's state before any output
+# What the sampler reads of a request at every step. `min_p_gap` is from the highest logit to the
+# lowest that min_p keeps.
+PACKED = np.dtype(
+    [
+        *((name, "f8") for name in ("temperature", "top_k", "top_p", "min_p_gap", "min_tokens")),
+        *((f"{kind}_penalty", "f8") for kind in ("repetition", "presence", "frequency")),
+        *((f"has_{name}", "?") for name in ("penalties", "bias", "min_p", "processors")),
+        ("needs_logprobs", "?"),
+    ],
+    align=True,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,11 +86,25 @@ class SamplingParams:
         return np.fromiter(self.stop_token_ids, np.int64)
 
     @cached_property
-    def plain(self) -> bool:
-        """Whether the sampling kernel is enough: no penalties, grammar, logprobs or beams.
+    def packed(self) -> bytes:
+        """One item of `PACKED`."""
+        temperature = self.safe_temperature
+        penalties = (self.repetition_penalty, self.presence_penalty, self.frequency_penalty)
+        fields = {
+            "temperature": temperature,
+            "min_p_gap": temperature * math.log(self.min_p or 1),
+            "has_penalties": penalties != (1, 0, 0),
+            "has_bias": bool(self.logit_bias),
+            "has_min_p": bool(self.min_p and temperature),
+            "has_processors": bool(self.processors),
+            "needs_logprobs": bool(self.logprobs_params or self.beam_width),
+        }
+        values = vars(self) | fields
+        return np.array(tuple(values[name] for name in PACKED.names or ()), PACKED).tobytes()
 
-        Such a request does not need its earlier tokens, so overlap scheduling can run it.
-        """
+    @cached_property
+    def plain(self) -> bool:
+        """Whether the sampling kernel is enough: no penalties, grammar, logprobs or beams."""
         return self == SamplingParams(
             max_tokens=self.max_tokens,
             temperature=self.temperature,
@@ -105,10 +131,6 @@ class GrammarMatcher:
 
     def fork(self) -> "GrammarMatcher":
         return replace(self)
-
-    def allowed(self, vocab_size: int) -> NDArray[np.bool_]:
-        bits = np.frombuffer(self.mask, np.uint8)
-        return np.unpackbits(bits, count=vocab_size, bitorder="little").view(np.bool_)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

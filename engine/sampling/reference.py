@@ -16,6 +16,9 @@ from engine.plan import SampleRequest
 
 Row = NDArray[np.float32]
 
+_HASH = hashlib.blake2b(digest_size=8)  # A copy of it is quicker to make than a new one.
+_COUNTER = struct.Struct("<qII")
+
 
 def sample(logits: Tensor, requests: Sequence[SampleRequest]) -> list[int]:
     return [
@@ -25,9 +28,17 @@ def sample(logits: Tensor, requests: Sequence[SampleRequest]) -> list[int]:
 
 
 def uniform(request: SampleRequest) -> float:
-    """A random number in [0, 1). It is a stateless hash, so any server can resume at any token."""
-    counter = struct.pack("<qII", request.sampling.seed, request.choice, request.position)
-    return (int.from_bytes(hashlib.blake2b(counter, digest_size=8).digest()) >> 11) / 2**53
+    return float(uniforms([request])[0])
+
+
+def uniforms(requests: Sequence[SampleRequest]) -> NDArray[np.float64]:
+    """Random numbers in [0, 1). Each is a stateless hash, so any server can resume at any token."""
+    digests = []
+    for request in requests:
+        state = _HASH.copy()
+        state.update(_COUNTER.pack(request.sampling.seed, request.choice, request.position))
+        digests.append(state.digest())
+    return (np.frombuffer(b"".join(digests), ">u8") >> 11) / 2**53
 
 
 def _sample_row(logits: Row, request: SampleRequest) -> int:

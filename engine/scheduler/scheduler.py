@@ -20,11 +20,12 @@ from engine.kv_cache.draft_index import DraftIndex
 from engine.kv_cache.holds import find_cached
 from engine.kv_cache.manager import KVCacheManager
 from engine.messages import Event, JobCommand, Reserve, Run, Token
-from engine.plan import Chunk, SampleRequest
+from engine.plan import GREEDY, Chunk, SampleRequest
 from engine.sampling.params import Grammar, GrammarMatcher
 from engine.scheduler import beam_step
 from engine.scheduler.chunk_budget import ChunkBudget
 from engine.scheduler.grammar_gate import GrammarGate
+from engine.scheduler.overlap import RunningStep
 from engine.scheduler.sequence import Job, Sequence
 
 # A prompt is admitted, and so gets its blocks and its lease, when at most this many steps of work
@@ -33,6 +34,7 @@ LOOKAHEAD_STEPS = 2
 STEPS_PER_PRIORITY = 2  # One priority level counts as this many steps' token budget of prompt.
 BY_ADAPTER = operator.attrgetter("adapter")  # Adjacent rows share one read of LoRA weights.
 FRONT_OF_QUEUE = -(2**62)
+NOTHING_RUNNING = RunningStep([], decoding=())
 
 
 class Scheduler:
@@ -109,14 +111,15 @@ class Scheduler:
             case messages.Park():
                 self.admitted[job_id].parked = True
             case messages.Stop():
-                stopped = self._sequence(job_id, command.choice)
+                found = self.admitted.get(job_id)
+                stopped = found.sequences.get(command.choice) if found else None
                 if stopped and stopped in self._decoding and not stopped.job.input.beam_width:
                     self._end(stopped)
             case messages.Release():
                 self._drop(job_id)
 
     def request_masks(self) -> list[Future[None]]:
-        """Starts on the grammar masks that the next step needs. Call it before each `plan`."""
+        """Starts on the next step's grammar masks. Call it before `plan` and `settle`."""
         updates = (
             gate.request_masks(
                 [(it.matcher, it.tokens) for it in job.sequences.values() if it.matcher]
@@ -127,55 +130,46 @@ class Scheduler:
 
     def plan(self) -> list[Chunk]:
         """The next step: a token for each decoding sequence, then prompts up to the budget."""
-        for job, gate in list(self._gates.items()):
-            if error := gate.poll():
-                self._reject(job, error)
-        ready = self._grow_or_preempt()
-        self._admit_waiting()
-        chunks = [sequence.decode_chunk(sequence.tokens[-1]) for sequence in ready]
-        chunks.sort(key=BY_ADAPTER)
-        if not self._prefilling:
-            return self._with_states(chunks)
-        budget = ChunkBudget(
-            self._config,
-            decodes=chunks,
-            costs=self._step_costs(),
-            target_itl_s=self.target_itl_s(),
-            expects_streams=any(job.expects_streams for job in self._prefilling.values()),
-        )
-        for sequence in self._runnable_prompts():
-            if not (max_tokens := budget.tokens_at(sequence.num_computed_tokens)):
-                break
-            chunk = sequence.prompt_chunk(
-                max_tokens=max_tokens, max_sampled=budget.logit_rows, block_size=self.block_size
-            )
-            chunks.append(chunk)
-            budget.spend(chunk)
-        return self._with_states(chunks)
+        self._poll_gates()
+        decodes = self._grow_or_preempt()
+        self._admit_waiting(NOTHING_RUNNING)
+        return self._with_prompts(decodes, NOTHING_RUNNING)
 
-    def plan_overlapped(self, running: list[Chunk]) -> list[Chunk]:
-        """Overlap scheduling: the decode step after `running`, whose tokens are not known yet.
+    def plan_overlapped(self, chunks: list[Chunk]) -> list[Chunk]:
+        """Overlap scheduling: the step after `chunks`, whose tokens are not known yet.
 
-        The plan is empty if it would delay a prompt, could need a preemption, or has a request that
-        needs more than the sampler. A sequence that stops in `running` wastes its row.
+        The plan is empty if it could need a preemption. `settle` it when `chunks` have completed.
         """
-        self._admit_waiting()
-        if self._prefilling or self.pool.free < self._spare_blocks():
+        self._admit_waiting(running := RunningStep(chunks, decoding=self._decoding))
+        starting, placeholders, decodes = running.starting(), running.placeholders, []
+        if self.pool.free < self._spare_blocks() + len(starting) * self.kv_cache.num_groups:
             return []
-        if not all(sequence.job.run_command.sampling.plain for sequence in self._decoding):
-            return []
-        in_flight = (
-            (chunk.job_id, request.choice) for chunk in running for request in chunk.sample_requests
-        )
-        placeholders = {name: -1 - row for row, name in enumerate(in_flight)}
-        chunks = []
-        for sequence in self._decoding:
-            token = placeholders.get((sequence.job.id, sequence.choices[0]), sequence.tokens[-1])
-            ahead = int(token < 0)
-            if sequence.generated + ahead < sequence.job.run_command.sampling.max_tokens:
-                self.kv_cache.make_writable(sequence, sequence.num_computed_tokens + ahead)
-                chunks.append(sequence.decode_chunk(token, ahead))
-        return self._with_states(chunks)
+        for sequence in self._without_late_masks([*self._decoding, *starting]):
+            placeholder = placeholders.get(sequence, 0)
+            # A state cannot be rewound, should the grammar's mask be late and void the row.
+            if placeholder and (
+                sequence.job.input.beam_width or (sequence.matcher and sequence.state)
+            ):
+                continue
+            if (chunk := sequence.decode_chunk(placeholder)) and self.kv_cache.make_writable(
+                sequence, chunk
+            ):
+                decodes.append(chunk)
+        return self._with_prompts(decodes, running)
+
+    def settle(self, chunks: list[Chunk]) -> None:
+        """Before an overlapped plan samples: voids the rows of ended sequences and late masks."""
+        self._poll_gates()
+        late = {job for job, gate in self._gates.items() if not gate.is_open}
+        for chunk in chunks:
+            sequence = chunk.sequence
+            assert sequence
+            if sequence.has_ended or (late and sequence.job in late and sequence in self._decoding):
+                chunk.is_void, chunk.sample_requests = True, [GREEDY] * len(chunk.sample_requests)
+
+    @property
+    def runs_prompts(self) -> bool:
+        return any(job.run for job in self._prefilling.values())
 
     def decoding_sequences(self, chunks: list[Chunk]) -> list[Sequence]:
         """The sequence of each chunk of a new plan, or none if it has a prompt."""
@@ -192,24 +186,22 @@ class Scheduler:
 
     def complete(self, chunks: list[Chunk], sampled: list[int]) -> None:
         """Applies the result of the oldest plan: one token for each of its sample requests."""
-        tokens = iter(sampled)
+        tokens, decoding = iter(sampled), self._decoding
         for chunk in chunks:
-            sequence = self.sequence_of(chunk)
+            requests, sequence = chunk.sample_requests, chunk.sequence
+            if sequence in decoding and not (chunk.draft_tokens or chunk.is_void):
+                self._decode(sequence, chunk, next(tokens))
+                continue
+            own = list(itertools.islice(tokens, len(requests)))
+            if not (sequence := self.sequence_of(chunk)):
+                continue
             if chunk.draft_tokens:
-                own = list(itertools.islice(tokens, len(chunk.tokens)))
-                if sequence:
-                    self._verify(sequence, chunk, own)
+                self._verify(sequence, chunk, own)
                 continue
-            if sequence and sequence in self._decoding and chunk.sample_requests[0].sampling.plain:
-                self._decode(sequence, chunk.sample_requests[0], next(tokens))
-                continue
-            samples = list(zip(chunk.sample_requests, tokens, strict=False))
-            if sequence:
-                self.kv_cache.advance(sequence, chunk.start + len(chunk.tokens))
-                if sequence in sequence.job.prefilling:
-                    self._note_prompt(sequence, chunk)
-                if samples:
-                    self._take_tokens(sequence, samples)
+            self.kv_cache.advance(sequence, chunk.start + len(chunk.tokens))
+            self._note_prompt(sequence, chunk)
+            if own:
+                self._take_tokens(sequence, list(zip(requests, own, strict=True)))
 
     def take_events(self) -> list[tuple[int, Event]]:
         events, self._events, self.has_blocks_to_fill = self._events, [], False
@@ -234,8 +226,8 @@ class Scheduler:
         for job in self.admitted.values():
             if job.is_remote or (job.run and not job.run.destination):
                 for it in job.sequences.values():
-                    streams += len(it.choices)
-                    context_tokens += len(it.choices) * len(it.tokens)
+                    streams += (choices := len(it.choices))
+                    context_tokens += choices * len(it.tokens)
         free_blocks = self.pool.free + self.kv_cache.reclaimable - self._spare_blocks()
         return EngineLoad(
             costs=self._step_costs(),
@@ -254,29 +246,63 @@ class Scheduler:
         return min(filter(None, targets), default=None)
 
     def sequence_of(self, chunk: Chunk) -> Sequence | None:
-        """None if it has ended since the chunk was planned."""
-        return self._sequence(chunk.job_id, chunk.choice)
-
-    def _sequence(self, job_id: int, choice: int) -> Sequence | None:
-        job = self.admitted.get(job_id)
-        return job.sequences.get(choice) if job and not job.rejected else None
+        """None if it has ended since the chunk was planned, or the chunk is void."""
+        sequence = chunk.sequence
+        return sequence if sequence and not (sequence.has_ended or chunk.is_void) else None
 
     def _spare_blocks(self) -> int:
         """Kept free for the decoding sequences' next tokens, or a new job would be preempted."""
         states = self.kv_cache.states
         return len(self._decoding) * self.kv_cache.num_groups + (states.owed if states else 0)
 
-    def _with_states(self, chunks: list[Chunk]) -> list[Chunk]:
-        """Comes last in a plan, so that no snapshot's blocks are reclaimed before its step."""
+    def _with_prompts(self, chunks: list[Chunk], running: RunningStep) -> list[Chunk]:
+        """Completes a plan that has its decodes."""
+        chunks.sort(key=BY_ADAPTER)
+        if self._prefilling:
+            chunks += self._plan_prompts(chunks, running)
+        # States come last, so that no snapshot's blocks are reclaimed before its step.
         if states := self.kv_cache.states:
             spare = self._spare_blocks()
             for chunk in chunks:
-                sequence = self.admitted[chunk.job_id].sequences[chunk.choice]
-                chunk.state = states.plan_chunk(sequence, chunk, spare=spare)
+                assert chunk.sequence
+                chunk.state = states.plan_chunk(chunk.sequence, chunk, spare=spare)
         return chunks
+
+    def _plan_prompts(self, decodes: list[Chunk], running: RunningStep) -> list[Chunk]:
+        budget = ChunkBudget(
+            self._config,
+            decodes=decodes,
+            costs=self._step_costs(),
+            target_itl_s=self.target_itl_s(),
+            expects_streams=any(job.expects_streams for job in self._prefilling.values()),
+        )
+        chunks = []
+        for sequence in filter(running.may_continue, self._runnable_prompts()):
+            start = sequence.num_computed_tokens + running.prompt_tokens(sequence)
+            if not (max_tokens := budget.tokens_at(start)):
+                break
+            chunk = sequence.prompt_chunk(
+                start=start,
+                max_tokens=max_tokens,
+                max_sampled=budget.logit_rows,
+                block_size=self.block_size,
+            )
+            chunks.append(chunk)
+            budget.spend(chunk)
+        return chunks
+
+    def _poll_gates(self) -> None:
+        for job, gate in list(self._gates.items()):
+            if error := gate.poll():
+                self._reject(job, error)
 
     def _awaits_masks(self, job: Job) -> bool:
         return job in self._gates and not self._gates[job].is_open
+
+    def _without_late_masks(self, sequences: list[Sequence]) -> list[Sequence]:
+        return (
+            [it for it in sequences if not self._awaits_masks(it.job)] if self._gates else sequences
+        )
 
     def _enqueue(self, command: Reserve) -> None:
         job = Job(command.job_id, command.input, readout=command.readout, pin_id=command.pin_id)
@@ -327,13 +353,13 @@ class Scheduler:
         self._events.append((job_id, answer))
         self.has_blocks_to_fill |= bool(held and held.empty)
 
-    def _admit_waiting(self) -> None:
+    def _admit_waiting(self, running: RunningStep) -> None:
         passed = []
         while self._admission_order:
             job = self.waiting.get(self._admission_order[0][1])
             if job and job.loadable and self._is_being_loaded(job):
                 passed.append(self._admission_order[0])
-            elif job and self._is_due(job) and self._admit(job, receiving=False):
+            elif job and self._is_due(job, running) and self._admit(job, receiving=False):
                 self._dequeue(job.id)
             elif job:
                 break
@@ -341,11 +367,13 @@ class Scheduler:
         for entry in passed:
             heapq.heappush(self._admission_order, entry)
 
-    def _is_due(self, job: Job) -> bool:
-        earlier = (
-            it for it in self._prefilling.values() if it.virtual_finish <= job.virtual_finish
+    def _is_due(self, job: Job, running: RunningStep) -> bool:
+        ahead = sum(
+            len(sequence.tokens) - sequence.num_computed_tokens - running.prompt_tokens(sequence)
+            for it in self._prefilling.values()
+            if it.virtual_finish <= job.virtual_finish and not (it.parked or self._awaits_masks(it))
+            for sequence in it.prefilling
         )
-        ahead = sum(it.tokens_left for it in earlier if not (it.parked or self._awaits_masks(it)))
         return ahead <= LOOKAHEAD_STEPS * self.token_budget
 
     def _is_being_loaded(self, job: Job) -> bool:
@@ -385,17 +413,17 @@ class Scheduler:
         for sequence, cum_logprob in zip(job.sequences.values(), run.beam_totals, strict=False):
             sequence.cum_logprob = cum_logprob
 
-    def _grow_or_preempt(self) -> list[Sequence]:
+    def _grow_or_preempt(self) -> list[Chunk]:
         """Gives each decoding sequence a slot for its next token, preempting the latest jobs.
 
-        Returns those that have one. If blocks are about to be saved and freed, the others wait.
+        Returns the decodes that have one. If blocks are about to be saved and freed, others wait.
         """
-        ready = []
+        decodes = []
         # Not for a job that sits this step out: its copy-on-write's source could be freed first.
-        for sequence in [it for it in self._decoding if not self._awaits_masks(it.job)]:
-            while sequence in self._decoding:
-                if self.kv_cache.make_writable(sequence, sequence.num_computed_tokens):
-                    ready.append(sequence)
+        for sequence in self._without_late_masks(list(self._decoding)):
+            while sequence in self._decoding and (chunk := sequence.decode_chunk()):
+                if self.kv_cache.make_writable(sequence, chunk):
+                    decodes.append(chunk)
                     break
                 if not all(map(self.pool.is_shared, self._unsaved)):
                     break
@@ -403,7 +431,7 @@ class Scheduler:
                 latest = max(jobs, key=lambda job: (job.input.arrived_at, job.id)).id
                 self._drop(latest)
                 self._events.append((latest, messages.Preempted()))
-        return [sequence for sequence in ready if sequence in self._decoding]
+        return [chunk for chunk in decodes if chunk.sequence in self._decoding]
 
     def _note_prompt(self, sequence: Sequence, chunk: Chunk) -> None:
         job = sequence.job
@@ -419,18 +447,20 @@ class Scheduler:
                 self._events.append((job.id, messages.Computed()))
                 self._drop(job.id)
 
-    def _decode(self, sequence: Sequence, request: SampleRequest, token: int) -> None:
-        """A fast path of `_take_tokens` for a plain decode, which is most of the host's work."""
-        self.kv_cache.advance(sequence, sequence.num_computed_tokens + 1)
-        self._events.append((sequence.job.id, Token(token, request.choice)))
-        self.tokens_generated += not sequence.job.run_command.probe
-        if (
-            token in request.sampling.stop_token_ids
-            or request.position + 1 >= request.sampling.max_tokens
-        ):
+    def _decode(self, sequence: Sequence, chunk: Chunk, token: int) -> None:
+        """A fast path of `_take_tokens`, since decodes are most of the host's work."""
+        self.kv_cache.advance(sequence, chunk.start + 1)
+        job, request = sequence.job, chunk.sample_requests[0]
+        sampling = request.sampling
+        if request.error or sampling.beam_width:
+            return self._take_tokens(sequence, [(request, token)])
+        self._events.append((job.id, Token(token, request.choice, request.logprobs)))
+        self.tokens_generated += not (job.run and job.run.probe)
+        if token in sampling.stop_token_ids or request.position + 1 >= sampling.max_tokens:
             self._end(sequence)
         else:
             sequence.tokens.append(token)
+            sequence.used_chunk = None if chunk.copies else chunk
 
     def _verify(self, sequence: Sequence, chunk: Chunk, sampled: list[int]) -> None:
         """Takes the samples up to the first that differs from the draft, each as a decode would."""
@@ -501,9 +531,9 @@ class Scheduler:
         """Stops a job. It keeps its blocks until `Release`, because puts may be reading them."""
         self._events.append((job.id, messages.Rejected(cause)))
         self._prefilling.pop(job.id, None)
-        job.rejected = True
         self._close_gate(job)
         for sequence in job.sequences.values():
+            sequence.has_ended = True
             self._decoding.pop(sequence, None)
 
     def _close_gate(self, job: Job) -> None:
@@ -518,6 +548,7 @@ class Scheduler:
 
     def _remove(self, sequence: Sequence) -> None:
         del sequence.job.sequences[sequence.choices[0]]
+        sequence.has_ended, sequence.used_chunk = True, None  # breaks the reference cycle
         self._decoding.pop(sequence, None)
         self.kv_cache.free(sequence)
 

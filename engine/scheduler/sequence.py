@@ -25,10 +25,11 @@ class Sequence:
     num_computed_tokens: int = 0  # whose KV is in `blocks`, or will be before its next chunk
     pushed_blocks: int = 0  # leading blocks that the destination has, or has been sent
     draft_blocks: int = 0  # leading blocks that are known to be full in the draft pool
-    copies: abc.Sequence[tuple[int, int]] = ()  # the copy-on-write that its next chunk must do
     matcher: GrammarMatcher | None = None
-    history_cache: "array[int]" = field(default_factory=lambda: array("i"))  # for penalties
     cum_logprob: float = 0.0  # a beam's cumulative logprob
+    # A decode that has completed. Reusing it takes a quarter of the time of making a new one.
+    used_chunk: Chunk | None = None
+    has_ended: bool = False  # or its job has been rejected
 
     @property
     def generated(self) -> int:
@@ -38,39 +39,48 @@ class Sequence:
     def output_tokens_left(self) -> int:
         return self.job.run_command.sampling.max_tokens - self.generated
 
-    def decode_chunk(self, token: int, ahead: int = 0) -> Chunk:
-        """`ahead` is 1 if `token` is a placeholder for one that the running step will sample."""
-        job, choice, copies = self.job, self.choices[0], self.copies
-        self.copies = ()
-        request = self._sample_request(choice, position=self.generated + ahead)
-        start, adapter = self.num_computed_tokens + ahead, job.input.cache_extras.adapter
+    def decode_chunk(self, placeholder: int = 0) -> Chunk | None:
+        """Of its last token, or of the one that the running step samples, which a negative
+        `placeholder` stands for. None if that one is its last."""
+        job, tokens, run = self.job, self.tokens, self.job.run
+        assert run
+        start = len(tokens) - (not placeholder)
+        position = start + 1 - len(job.input.prompt)
+        if placeholder and position >= run.sampling.max_tokens:
+            return None
+        if chunk := self.used_chunk:
+            self.used_chunk = None
+            chunk.tokens[0], chunk.start = placeholder or tokens[-1], start
+            chunk.sample_requests[0].position = position
+            return chunk
         return Chunk(
             job_id=job.id,
-            tokens=[token],
+            tokens=[placeholder or tokens[-1]],
             start=start,
             blocks=self.blocks,
-            sample_requests=[request],
-            choice=choice,
-            copies=copies,
-            adapter=adapter,
+            sample_requests=[self._sample_request(self.choices[0], position=position)],
+            sequence=self,
+            adapter=job.input.cache_extras.adapter,
         )
 
     def add_draft_token(self, chunk: Chunk, token: int) -> None:
         """Extends its decode's chunk by a row, which samples as if the draft had been output."""
-        request = self._sample_request(chunk.choice, position=self.generated + len(chunk.tokens))
+        request = self._sample_request(self.choices[0], position=self.generated + len(chunk.tokens))
         if self.matcher:
             request.matcher = GrammarMatcher(mask=self.matcher.forced[chunk.draft_tokens][1])
         chunk.tokens.append(token)
         chunk.draft_tokens, request.draft = chunk.draft_tokens + 1, chunk.tokens[1:]
         chunk.sample_requests = [*chunk.sample_requests, request]
 
-    def prompt_chunk(self, *, max_tokens: int, max_sampled: int, block_size: int) -> Chunk:
+    def prompt_chunk(
+        self, *, start: int, max_tokens: int, max_sampled: int, block_size: int
+    ) -> Chunk:
         """The next piece of a chunked prefill. At most `max_sampled` of its rows need logits."""
-        job, start, sampling = self.job, self.num_computed_tokens, self.job.run_command.sampling
+        job, sampling = self.job, self.job.run_command.sampling
         if readout := job.readout:
             max_tokens = min(max_tokens, max(0, readout.first - start) + max_sampled)
         tokens = self.tokens[start : start + max_tokens]
-        chunk = Chunk(job.id, tokens, start, self.blocks, choice=self.choices[0])
+        chunk = Chunk(job.id, tokens, start, self.blocks, sequence=self)
         chunk.adapter = job.input.cache_extras.adapter
         chunk.input_embeddings = [
             InputEmbeddings(max(0, at), it.rows[max(0, -at) : len(tokens) - at])
@@ -97,7 +107,6 @@ class Sequence:
             position=position,
             history=self.tokens,
             matcher=self.matcher,
-            history_cache=self.history_cache,
         )
 
     def _readout_rows(self, readout: PromptReadout, start: int, end: int) -> ChunkReadout | None:
@@ -140,7 +149,6 @@ class Job:
     queued_work: Work = field(default_factory=Work)  # its prompt, while it waits for blocks
     is_remote: bool = False  # another server's request, which decodes here
     parked: bool = False
-    rejected: bool = False
     run: Run | None = None
     sequences: dict[int, Sequence] = field(default_factory=dict)  # by their first choice
     prefilling: list[Sequence] = field(default_factory=list)  # those still in prefill
@@ -163,12 +171,6 @@ class Job:
     def run_command(self) -> Run:
         assert self.run is not None
         return self.run
-
-    @property
-    def tokens_left(self) -> int:
-        return sum(
-            len(sequence.tokens) - sequence.num_computed_tokens for sequence in self.prefilling
-        )
 
     def create_sequences(self, block_size: int) -> None:
         """Creates one sequence for each distinct output."""

@@ -58,7 +58,8 @@ class DraftRunner:
         began_at = time.perf_counter()
         requests: list[SampleRequest] = [it for chunk in chunks for it in chunk.sample_requests]
         logits = self._worker.logits(chunks)
-        guesses = guess_tokens(logits, requests, self._target_vocab_size) if requests else []
+        vocab_size, penalties = self._target_vocab_size, self._worker.penalties
+        guesses = guess_tokens(logits, requests, vocab_size=vocab_size, penalties=penalties)
         if self.storage.on_gpu:  # Otherwise the rest of its time would count as the target's.
             torch.cuda.current_stream().synchronize()
         self._learner.observe(step_work(chunks), time.perf_counter() - began_at)

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.plan import SampleRequest
-from engine.sampling.penalties import adjust_logits
+from engine.sampling.adjustments import adjust_logits
+from engine.sampling.penalties import Penalties
 from engine.sampling.reference import uniform
+from engine.sampling.table import ParamsTable
 from engine.speculation.proposer import Guess
 
 CANDIDATES = 64
@@ -19,12 +21,13 @@ CDF_ERROR = 0.1  # the typical distance between the two models' CDFs at a token
 Floats = NDArray[np.float64]
 
 
-def guess_tokens(logits: Tensor, requests: list[SampleRequest], vocab_size: int) -> list[Guess]:
+def guess_tokens(
+    logits: Tensor, requests: list[SampleRequest], *, vocab_size: int, penalties: Penalties
+) -> list[Guess]:
     """`vocab_size` is the target's, whose vocabulary may be padded differently."""
     if padding := vocab_size - logits.shape[1]:
         logits = functional.pad(logits, (0, padding), value=-math.inf).contiguous()
-    if not all(request.sampling.plain for request in requests):
-        adjust_logits(logits, requests, processors=None)
+    adjust_logits(logits, ParamsTable(requests), penalties=penalties, processors=None)
     top, ids = logits.nan_to_num(0.0).topk(min(CANDIDATES, vocab_size))
     rows = zip(top.cpu().double().numpy(), ids.tolist(), requests, strict=True)
     return [_guess(*row) for row in rows]

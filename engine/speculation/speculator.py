@@ -55,6 +55,8 @@ class Speculator:
 
     def may_overlap(self) -> bool:
         """Whether the next step may be planned before the running one's tokens are known."""
+        if self._scheduler.runs_prompts:  # It would get no drafts, but a draft pool follows it.
+            return not (self._has_drafts or self._config.draft_digest)
         if self._proposer.needs_every_step:
             return self._is_busy and not self._has_drafts and self._take_overlap()
         self._is_overlapping = True

@@ -4,14 +4,13 @@ import time
 from array import array
 from collections.abc import Callable
 
-from engine.plan import Chunk, ChunkState, SampleRequest, StateWrite, step_work
+from engine.plan import GREEDY, Chunk, ChunkState, SampleRequest, StateWrite, step_work
 from engine.sampling.params import SamplingParams
 from engine.step_timing.learner import Sample
 from engine.worker import Worker
 
 LONG_ENOUGH_S = 0.05  # Prompts grow until a step takes this long, which keeps the start quick.
 STREAMS, CONTEXT_TOKENS = 4, 1024
-GREEDY = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
 
 
 def dummy_step(worker: Worker, *, sequences: int, tokens: int, start: int) -> list[Chunk]:

@@ -13,12 +13,10 @@ from engine.kv_cache.storage import KVStorage
 from engine.models.checkpoint import Checkpoint
 from engine.models.lora import AdapterFiles, parse_adapter
 from engine.models.registry import build_model
-from engine.plan import Chunk, ChunkState, SampleRequest, StateWrite
+from engine.plan import GREEDY, Chunk, ChunkState, SampleRequest, StateWrite
 from engine.sampling.params import SamplingParams
 from engine.sampling.reference import sample
 from engine.worker import Worker
-
-GREEDY = SampleRequest(SamplingParams(max_tokens=1), choice=0, position=0)
 
 
 def make_worker(

@@ -22,3 +22,15 @@ def test_a_step_is_a_stall_only_beyond_what_the_last_one_explains(last_s, rows, 
     assert waited_s == patience_s
     watchdog.end(60)
     assert not watchdog.stalled_s
+
+
+def test_a_step_that_compiles_is_no_stall_but_the_next_may_be():
+    watchdog = StepWatchdog()
+    for is_compiling in (True, False):
+        watchdog.begin(0)
+        watchdog.rows = 1
+        if is_compiling:
+            watchdog.excuse()
+        assert max(watchdog.check() for _ in range(41)) == 10  # --step-timeout still counts it.
+        assert watchdog.stalled_s == (0 if is_compiling else 10)
+        watchdog.end(10)

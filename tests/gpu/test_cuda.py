@@ -68,6 +68,25 @@ def test_an_overlapped_step_gets_the_previous_step_s_tokens(tiny, graphs):
     compare_overlapped_steps(tiny, "cuda", CudaGraphs if graphs else None)
 
 
+def test_a_copied_block_has_its_source_s_kv(tiny):
+    from tests.engine.kernels.triton_checks import compare_block_copies
+
+    compare_block_copies(tiny, "cuda")
+
+
+def test_no_feature_makes_the_host_wait_before_it_asks_for_the_tokens(tiny):
+    from tests.engine.test_overlap import FEATURES, grammar_pool, new_engine, run
+
+    engine = new_engine(tiny, grammar_pool(tiny).compile, device="cuda")
+    names = [name for name in FEATURES if name != "processor"]
+    run(engine, names)  # Compiling a kernel may synchronise.
+    torch.cuda.set_sync_debug_mode("error")  # It lets a wait for an event pass.
+    try:
+        assert len(run(engine, names)) > len(names)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def test_logprobs_states_and_penalties_match_the_reference(tiny):
     from engine.kernels.cuda.runner import CudaGraphs
     from tests.engine.kernels.triton_checks import compare_logprobs_and_states

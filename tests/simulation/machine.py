@@ -130,7 +130,7 @@ class Machine(Engine):
     def _launch(self, chunks):
         tables = [list(chunk.blocks) for chunk in chunks]
         compute = lambda: self._compute(chunks, tables)  # noqa: E731
-        return compute if self._lazy else compute()
+        return (lambda: compute) if self._lazy else compute
 
     def _compute(self, chunks, tables):
         earlier, self._sampled, blocks = self._sampled, [], self.pool.blocks

@@ -13,7 +13,7 @@ import torch  # First, so that the library finds torch's OpenMP loaded and share
 from engine.batch import ARRAYS
 from engine.plan import SampleRequest
 from engine.quantization.weight import Format
-from engine.sampling.reference import uniform
+from engine.sampling.reference import uniforms
 
 INSTRUCTION_SETS = ("vnni", "avx512", "avx2")  # fastest first
 DTYPE_CODES = {
@@ -111,12 +111,12 @@ class Library:
     ) -> list[int]:
         values = logits.contiguous().numpy()
         tokens, rows, params = values.argmax(-1), [], []  # Greedy rows keep their argmax.
-        for row, request in enumerate(requests):
+        for row, (request, number) in enumerate(zip(requests, uniforms(requests), strict=True)):
             sampling, peak = request.sampling, values[row, tokens[row]]
             if (temperature := sampling.safe_temperature) and np.isfinite(peak):
                 rows.append(row)
                 params.append(  # a sample_request_t
-                    (row, peak, temperature, sampling.top_k, sampling.top_p, uniform(request))
+                    (row, peak, temperature, sampling.top_k, sampling.top_p, number)
                 )
         if rows:
             table, sampled = np.array(params, np.float64), np.empty(len(rows), np.int32)

@@ -54,8 +54,8 @@ class CpuKernels:
             return TapeRunner(self, model, storage, Buffers(max_rows, max_sampled))
         return EagerRunner(self, model, storage)
 
-    def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> list[int]:
-        return self.library.sample(logits, requests, self.threads)
+    def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
+        return torch.tensor(self.library.sample(logits, requests, self.threads), dtype=torch.int32)
 
 
 class TapeRunner:
@@ -71,6 +71,7 @@ class TapeRunner:
         # The tapes hold bare addresses, so the model and the KV cache must be kept alive here.
         self._kernels, self._model, self._storage, self._buffers = kernels, model, storage, buffers
         self.sample = kernels.sample
+        self.sampled_tokens: Tensor | None = None
         self._adapters: PackedAdapters = {}
         self._base_tape = self._lora_tape = Tape(model, storage, buffers, adapters={})
         self.states = self._base_tape.states
@@ -114,7 +115,7 @@ class EagerRunner(ReferenceRunner):
         super().__init__(model, storage)
         self._kernels = kernels
 
-    def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> list[int]:
+    def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
         return self._kernels.sample(logits, requests)
 
     def ops(self, batch: Batch, on_kv_written: OnKVWritten | None) -> ReferenceOps:

@@ -68,17 +68,39 @@ class LoRAStacks:
         self._like = torch.empty(0, dtype=dtype, device=device)
         self._deltas: dict[int, Mapping[Any, LoRAWeights]] = {}
 
-    def set(self, slot: int, deltas: Mapping[Any, LoRAWeights]) -> None:
-        """Changes nothing if memory runs out."""
-        by_slot = self._deltas | {slot: deltas}
-        slots, stacks = max(by_slot) + 1, {}
+    def set(self, slot: int, deltas: Mapping[Any, LoRAWeights]) -> bool:
+        """Returns whether the stacks have moved. Changes nothing if memory runs out."""
+        by_slot = {at: it for at, it in (self._deltas | {slot: deltas}).items() if it}
+        moves = not (by_slot and self._fits(slot, deltas))
+        if moves:
+            self.slots, self.by_matrix = self._allocate(by_slot)
+        for at in by_slot if moves else [slot]:
+            self._write(at, by_slot.get(at, {}))
+        self._deltas = by_slot
+        return moves
+
+    def _fits(self, slot: int, deltas: Mapping[Any, LoRAWeights]) -> bool:
+        return slot < self.slots and all(
+            matrix in self.by_matrix and len(it.down) <= self.by_matrix[matrix].down.shape[1]
+            for matrix, it in deltas.items()
+        )
+
+    def _allocate(
+        self, by_slot: Mapping[int, Mapping[Any, LoRAWeights]]
+    ) -> tuple[int, dict[Any, LoRAWeights]]:
+        """The slots double, so that most loads find room."""
+        slots, stacks = triton.next_power_of_2(max(by_slot, default=0) + 1), {}
         for matrix in {matrix for adapter in by_slot.values() for matrix in adapter}:
-            loras = {slot: it[matrix] for slot, it in by_slot.items() if matrix in it}
-            rank = -(-max(len(it.down) for it in loras.values()) // RANK_STEP) * RANK_STEP
-            first = next(iter(loras.values()))
-            down = self._like.new_zeros(slots, rank, first.down.shape[1])
-            up = self._like.new_zeros(slots, len(first.up), rank)
-            for index, lora in loras.items():
-                down[index, : len(lora.down)], up[index, :, : len(lora.down)] = lora.down, lora.up
-            stacks[matrix] = LoRAWeights(down, up)
-        self._deltas, self.slots, self.by_matrix = by_slot, slots, stacks
+            loras = [it[matrix] for it in by_slot.values() if matrix in it]
+            rank = -(-max(len(it.down) for it in loras) // RANK_STEP) * RANK_STEP
+            stacks[matrix] = LoRAWeights(
+                down=self._like.new_zeros(slots, rank, loras[0].down.shape[1]),
+                up=self._like.new_zeros(slots, len(loras[0].up), rank),
+            )
+        return slots, stacks
+
+    def _write(self, slot: int, deltas: Mapping[Any, LoRAWeights]) -> None:
+        for matrix, stack in self.by_matrix.items():
+            down, up = stack.down[slot].zero_(), stack.up[slot].zero_()
+            if lora := deltas.get(matrix):
+                down[: len(lora.down)], up[:, : len(lora.down)] = lora.down, lora.up

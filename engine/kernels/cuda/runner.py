@@ -1,20 +1,19 @@
 """Runs steps on a GPU: stages the batch in one copy, and replays short steps as CUDA graphs."""
 
-import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import accumulate, chain, pairwise
+from itertools import chain, pairwise
 from typing import Any, cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from engine.batch import ARRAYS, Batch
+from engine.batch import Batch
 from engine.kernels.cuda import sampler as cuda_sampler
 from engine.kernels.cuda.grouped_gemm import LoRAStacks
 from engine.kernels.cuda.matrices import PlainMatrix, QuantizedMatrix
 from engine.kernels.cuda.ops import GpuOps
+from engine.kernels.cuda.staging import Staging
 from engine.kernels.cuda.tiling import Counts, Tiling
 from engine.kernels.interface import (
     AnyWeight,
@@ -25,20 +24,19 @@ from engine.kernels.interface import (
     Runner,
 )
 from engine.kernels.reference import ReferenceKernels
-from engine.kv_cache.states import MAX_WRITES_PER_CHUNK
 from engine.kv_cache.storage import KVStorage
-from engine.plan import SampledTokens, SampleRequest
+from engine.plan import SampleRequest
 from engine.quantization.weight import Weight
 
 # Launching a step from Python takes as long as computing several hundred tokens, so a shorter step
-# is padded to one of these sizes, and replayed as a graph.
+# is padded to one of these sizes, and replayed as a graph. The largest holds the default
+# --max-stall-tokens beside the default --max-num-seqs.
 DECODE_ROWS = (1, 2, 4, 8, *range(16, 257, 16))
-MIXED_ROWS = (*range(32, 256, 32), *range(256, 1025, 64))
+MIXED_ROWS = (*range(32, 256, 32), *range(256, 1024, 64), *range(1024, 2305, 128))
+# A graph cannot report its layers one by one. A longer step gains more from pushing them early.
+MAX_PUSHING_GRAPH_ROWS = 1024
 MAX_GRAPH_PROMPTS = 16
 MAX_DECODE_TOKENS = 16  # of a sequence that takes the split-K attention kernel
-# A padding row attends to nothing, writes no KV and has no adapter.
-PADDING = {"tokens": 0, "positions": 0, "sampled_rows": 0, "slots": -1, "adapters": -1}
-BY_GROUP = ("slots", "table_starts")  # These arrays have a part for each cache group.
 
 # Records what a function launches, and returns a function that launches it again.
 Capture = Callable[[Callable[[], None]], Callable[[], None]]
@@ -86,56 +84,6 @@ class CudaGraphs:
         return graph.replay
 
 
-class Staging:
-    """The batch's arrays at fixed addresses on the device, filled through one pinned buffer."""
-
-    def __init__(
-        self, storage: KVStorage, *, max_rows: int, max_sequences: int, max_tokens: int
-    ) -> None:
-        section = (max_rows + 4) // 4 * 4  # keeps every array aligned to 16 bytes
-        sizes = {name: section for name in (*ARRAYS, "adapters") if name != "tables"}
-        sizes["row_sequences"] = section
-        groups = len(storage.shape.groups)
-        sizes |= dict.fromkeys(BY_GROUP, groups * section)
-        state_blocks = storage.shape.groups.state_blocks
-        states = max_sequences * (1 + MAX_WRITES_PER_CHUNK) if state_blocks else 0
-        tables = groups * max_sequences * -(-max_tokens // storage.shape.block_size)
-        sizes |= {"state_starts": section if states else 4, "states": 4 * -(-states // 2)}
-        sizes |= {"counts": 4, "tiles": 2 * section, "tables": tables + states * state_blocks}
-        self._storage, self._section = storage, section
-        self._host = torch.zeros(sum(sizes.values()), dtype=torch.int32, pin_memory=storage.on_gpu)
-        self._device = torch.zeros_like(self._host, device=storage.tensor.device)
-        self._starts = dict(zip(sizes, accumulate(sizes.values(), initial=0), strict=False))
-        self._copied = storage.when_written()
-        self.arrays = dict(zip(sizes, self._device.split(list(sizes.values())), strict=True))
-        self.arrays["sampled_tokens"] = self._device.new_zeros(max_rows)  # the sampler fills it
-
-    def fill(self, batch: Batch, decoding: int, tiles: list[int], padded_rows: int) -> None:
-        """`decoding` counts the leading sequences that are not in `tiles`."""
-        # Wait for the last host-to-device copy before reusing the pinned buffer: with overlap
-        # scheduling, the last step may not have started yet.
-        while not self._copied():
-            time.sleep(1e-4)
-        host = self._host.numpy()
-        more: dict[str, Any] = {
-            "counts": [batch.row_starts[decoding], len(tiles) // 2, batch.sequences],
-            "tiles": tiles,
-            "row_sequences": np.arange(decoding).repeat(np.diff(batch.row_starts[: decoding + 1])),
-        }
-        for name, start in self._starts.items():
-            values = more[name] if name in more else getattr(batch, name)
-            parts = len(self._storage.shape.groups) if name in BY_GROUP else 1
-            length = len(values) // parts
-            for part in range(parts):
-                at = start + part * self._section
-                host[at : at + length] = values[part * length : (part + 1) * length]
-                if name in PADDING:
-                    host[at + length : at + padded_rows] = PADDING[name]
-        used = self._starts["tables"] + len(batch.tables)
-        self._device[:used].copy_(self._host[:used], non_blocking=True)
-        self._copied = self._storage.when_written()
-
-
 class GpuRunner:
     def __init__(
         self,
@@ -163,8 +111,13 @@ class GpuRunner:
         ]
         max_rows = max(max_rows, max_decoding, self._mixed_shapes[-1].rows)
         self._staging = Staging(
-            storage, max_rows=max_rows, max_sequences=max_sampled, max_tokens=model.context_length
+            storage,
+            max_rows=max_rows,
+            max_sequences=max_sampled,
+            max_tokens=model.context_length,
+            split_width=self._tiling.split_width,
         )
+        self.sampled_tokens: Tensor | None = self._staging.arrays["sampled_tokens"]
         self._adapters = LoRAStacks(storage.tensor.device, storage.shape.dtype)
         self._graphs: dict[tuple[Counts, bool], Callable[[], None]] = {}  # by shape and use of LoRA
         self.states = self._graph_logits = torch.empty(0)
@@ -184,7 +137,9 @@ class GpuRunner:
         shapes = self._mixed_shapes if tiles else self._decode_shapes
         shape = next((shape for shape in shapes if shape.covers(counts)), None)
         adapted = bool(batch.adapters)
-        if batch.needs_states or batch.input_embeddings or not (shape and self._capture):
+        is_long_push = on_kv_written and rows > MAX_PUSHING_GRAPH_ROWS
+        is_eager = batch.needs_states or batch.input_embeddings or is_long_push
+        if is_eager or not (shape and self._capture):
             self._staging.fill(batch, decoding, tiles, padded_rows=rows)
             self.states, logits = self._model.forward(
                 self._ops(
@@ -204,22 +159,24 @@ class GpuRunner:
         return self._graph_logits[: counts.sampled]
 
     def warm_up(self) -> None:
+        """Captures the graphs that are missing. Their rows are all padding, so no KV changes."""
         if not self._capture:
             return
         # Capture the largest graph first, so that the others fit in its memory.
         for shape in reversed(self._decode_shapes + self._mixed_shapes):
-            self._staging.fill(
-                Batch([], block_size=1), decoding=0, tiles=[], padded_rows=shape.rows
-            )
-            self._run_padded(shape, adapted=False, capture=self._capture)
+            for adapted in (False, True) if self._adapters.by_matrix else (False,):
+                if (shape, adapted) not in self._graphs:
+                    empty = Batch([], block_size=1)
+                    self._staging.fill(empty, decoding=0, tiles=[], padded_rows=shape.rows)
+                    self._run_padded(shape, adapted=adapted, capture=self._capture)
 
-    def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> SampledTokens:
+    def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
         return cuda_sampler.sample(logits, requests, self._staging.arrays["sampled_tokens"])
 
     def set_adapter(self, slot: int, deltas: Mapping[Any, LoRAWeights]) -> None:
-        """Drops the graphs that read the old LoRA stacks. Each is captured again when needed."""
-        self._adapters.set(slot, deltas)
-        self._graphs = {key: graph for key, graph in self._graphs.items() if not key[1]}
+        """If the LoRA stacks have to move, it drops the graphs that read them, until `warm_up`."""
+        if self._adapters.set(slot, deltas):
+            self._graphs = {key: graph for key, graph in self._graphs.items() if not key[1]}
 
     def _count_decoding(self, batch: Batch) -> int:
         """The leading sequences that have few rows, as far as the decode graphs hold them."""

@@ -49,6 +49,8 @@ class Tiling:
         self.kv_dtype = card.code_dtype(shape.quantized or shape.dtype)
         self.skinny = {"ROW_TILE": SKINNY_ROWS, "DOT_TYPE": dot_type}
         self.skinny |= {"num_stages": 5 if card.is_hopper else 3}
+        # The programs that one row, or one tile, takes for each split of its keys.
+        self.split_width = triton.cdiv(heads, MIN_TILE) if shape.latent else shape.kv_heads
         if shape.latent:  # These tiles fit every card at DeepSeek's sizes, and have not been timed.
             self.tile_tokens = 1
             self.latent = {name: self.model[name] for name in ("HEADS", "HEAD_DIM", "BLOCK_SIZE")}

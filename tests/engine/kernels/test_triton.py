@@ -4,7 +4,10 @@ import os
 import subprocess
 import sys
 from array import array
+from collections import defaultdict
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,8 +15,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from common.errors import StartupError
 from engine.batch import ARRAYS, Batch
-from engine.kernels.interface import AttentionSpec
+from engine.kernels.interface import AttentionSpec, LoRAWeights
 from engine.kernels.reference import ReferenceKernels
+from engine.kernels.selector import call_before_compiles
 from engine.kv_cache.storage import KVShape, KVStorage
 from engine.models.checkpoint import Checkpoint
 from engine.models.hf_config import read_config, reduce_config
@@ -95,7 +99,9 @@ def test_rope_is_fused_only_with_a_kv_write_of_the_same_rows_right_after_it(monk
     monkeypatch.setattr(triton.JITFunction, "run", launch)
     shape = KVShape(layers=1, kv_heads=1, head_dim=16, block_size=16, dtype=torch.float32)
     storage = KVStorage(shape, 1, torch.device("cpu"))
-    arrays = dict.fromkeys([*ARRAYS, "counts", "row_sequences"], torch.zeros(1, dtype=torch.int32))
+    arrays = dict.fromkeys(
+        [*ARRAYS, "counts", "row_sequences", "pieces", "merges"], torch.zeros(1, dtype=torch.int32)
+    )
     counts = Counts(rows=1, sampled=1, decoding=1, tiles=0)
     qkv, table = torch.zeros(1, 48), torch.zeros(1, 16)
     matrix = PlainMatrix(torch.zeros(48, 48), None)
@@ -195,9 +201,54 @@ def test_every_tensor_of_a_step_is_on_the_device(tiny, monkeypatch):
         storage = KVStorage(KVShape(config.layers, config.kv_heads, 64, 16, dtype), 4, device)
         assert kernels.runner(model, storage, max_rows=16, max_sampled=4)(batch).device == device
 
-        names = [*ARRAYS, "counts", "tiles", "row_sequences", "sampled_tokens"]
+        names = [*ARRAYS, "counts", "tiles", "row_sequences", "pieces", "merges", "sampled_tokens"]
         arrays = {name: torch.zeros(8, dtype=torch.int32, device=device) for name in names}
         counts = Counts(rows=4, sampled=2, decoding=1, tiles=1)
         ops = GpuOps(config.heads, storage, Tiling(config.heads, storage), arrays, counts)
         assert model.forward(ops)[1].device == device
     assert set(devices) == {device}
+
+
+def test_lora_graphs_are_warmed_and_outlast_a_load_that_fits():
+    from engine.kernels.cuda.runner import GpuRunner
+
+    captured = []
+    storage = KVStorage(KVShape(1, 1, 16, 16, torch.float32), 1, torch.device("cpu"))
+    model = SimpleNamespace(
+        heads=1, context_length=64, forward=lambda ops: (None, torch.zeros(ops.counts.sampled, 4))
+    )
+    runner = GpuRunner(model, storage, 64, 4, lambda launch: captured.append(launch) or launch)
+
+    def captures_after_loading(slot, rank):
+        captured.clear()
+        deltas = {"q": LoRAWeights(torch.full((rank, 8), slot + 1.0), torch.ones(8, rank))}
+        runner.set_adapter(slot, deltas if rank else {})
+        runner.warm_up()
+        return len(captured)
+
+    runner.warm_up()
+    shapes = len(captured)
+    loads = [(0, 8), (1, 8), (2, 16), (3, 4), (1, 0), (1, 2), (0, 32)]
+    counts = [captures_after_loading(*load) for load in loads]
+    assert counts == [shapes, shapes, shapes, 0, 0, 0, shapes]
+    assert runner._adapters.by_matrix["q"].down.sum((1, 2)).tolist() == [256, 32, 384, 128]
+
+
+def test_a_triton_compile_is_announced_first(monkeypatch):
+    from triton.backends.compiler import GPUTarget
+
+    from engine.kernels.cuda.triton.attention import merge_splits
+
+    class Announced(Exception):
+        pass
+
+    def announce():
+        raise Announced
+
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", None)
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver := Mock())
+    driver.get_current_target.return_value = GPUTarget("cuda", 90, 32)
+    monkeypatch.setattr(merge_splits, "device_caches", defaultdict(merge_splits.create_binder))
+    call_before_compiles(announce)
+    with pytest.raises(Announced):
+        merge_splits[(1,)](*[torch.zeros(4)] * 5, 1, 16, 16, 32)

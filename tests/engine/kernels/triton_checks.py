@@ -18,10 +18,10 @@ from triton.runtime import interpreter
 from benchmarks import gpu as benchmark
 from engine import startup
 from engine.batch import ARRAYS, Batch
-from engine.kernels.cuda import attention as cuda_attention
 from engine.kernels.cuda import ops as cuda_ops
 from engine.kernels.cuda import runner as cuda_runner
 from engine.kernels.cuda import sampler as cuda_sampler
+from engine.kernels.cuda import split_k
 from engine.kernels.cuda.grouped_gemm import Grouping
 from engine.kernels.cuda.matrices import PlainMatrix
 from engine.kernels.cuda.routing import Routes
@@ -39,7 +39,7 @@ from engine.quantization.weight import Format
 from engine.sampling.params import LogprobsParams, SamplingParams
 from engine.speculation import setup
 from engine.step_timing.calibration import dummy_step
-from tests.engine.speculation.engines import SteppedEngine
+from tests.engine.stepped import SteppedEngine
 from tests.engine.steps import (
     GREEDY,
     compare_with_reference_sampler,
@@ -58,12 +58,34 @@ POINTERS |= {torch.int64: "*i64", torch.int8: "*i8", torch.uint8: "*u8"}
 POINTERS[torch.float8_e4m3fn] = "*fp8e4nv"
 
 
+class CountedGraphs:
+    """A shape's first step runs eagerly, so only counting shows that a test has replayed any."""
+
+    def __init__(self, graphs):
+        self._graphs, self.replays, self.captures = graphs, 0, 0
+
+    def __call__(self):
+        capture = self._graphs()
+
+        def counted_capture(launch):
+            self.captures += 1
+            return partial(self._replay, capture(launch))
+
+        return counted_capture
+
+    def _replay(self, replay):
+        self.replays += 1
+        replay()
+
+
 def compare_with_reference(folder, dtype, block_size, device, capture, adapters=()):
     """Checks the logits' relative error through prefill, mixed steps, decodes and drafts."""
     prompts, results = random_prompts(0, [90, 20, 5]), []
-    on = torch.device(device)
-    for kernels in (ReferenceKernels(on, dtype), GpuKernels(on, dtype, capture)):
+    on, graphs = torch.device(device), capture and CountedGraphs(capture)
+    for kernels in (ReferenceKernels(on, dtype), GpuKernels(on, dtype, graphs)):
         worker = make_worker(folder, kernels, dtype, block_size, device, adapters=adapters)
+        if on.type == "cuda":  # Every step is then a replay. The interpreter is too slow for it.
+            worker.warm_up()
         logits = run_shuffled(
             worker, prompts, seed=4, sizes=(1, 11, 17, 80), singles=3, adapters=adapters
         )
@@ -89,6 +111,19 @@ def compare_with_reference(folder, dtype, block_size, device, capture, adapters=
     error = relative_error(*results, folder, dtype)
     print(f"{dtype}, blocks of {block_size}: error {error}")
     assert error < TOLERANCE[dtype]
+    if graphs and graphs.captures:
+        assert graphs.replays >= (10 if on.type == "cuda" else 1)
+
+
+def compare_block_copies(folder, device):
+    """A decode over a copy of a partial block equals one over the original."""
+    kernels = GpuKernels(torch.device(device), torch.float32, graphs=None)
+    worker = make_worker(folder, kernels, torch.float32, device=device)
+    worker.logits([Chunk(0, [1, 2, 3], 0, array("i", [3]))])
+    over_copy = Chunk(1, [4], 3, array("i", [4]), [GREEDY], copies=[(3, 4)])
+    logits = worker.logits([Chunk(0, [4], 3, array("i", [3]), [GREEDY]), over_copy])
+    assert logits.isfinite().all()
+    torch.testing.assert_close(*logits, atol=1e-5, rtol=0)
 
 
 def compare_overlapped_steps(folder, device, capture):
@@ -106,12 +141,12 @@ def compare_overlapped_steps(folder, device, capture):
 
     first = worker.execute(step(0, {0: 5, 1: 6, 2: 7}))
     second = worker.execute(step(1, {2: first[2], 0: first[0]}))
-    waits = [worker.launch(step(0, {0: 5, 1: 6, 2: 7})), worker.launch(step(1, {2: -3, 0: -1}))]
+    waits = [worker.launch(it)() for it in (step(0, {0: 5, 1: 6, 2: 7}), step(1, {2: -3, 0: -1}))]
     assert [wait() for wait in waits] == [first, second]
 
 
 def compare_logprobs_and_states(folder, device, capture):
-    """One step with a block copy, prompt logprobs, pooling, and two penalised samples of a row."""
+    """One step with prompt logprobs, pooling, and two penalised samples of a row."""
     on, found = torch.device(device), []
     sampling = SamplingParams(
         9, repetition_penalty=1.5, logit_bias=((4, 2.0),), logprobs_params=LogprobsParams(top=2)
@@ -123,11 +158,7 @@ def compare_logprobs_and_states(folder, device, capture):
             ChunkReadout(range(2), sampling.logprobs_params, [2, 3]),
             ChunkReadout(range(2), None, []),
         )
-        chunks = [
-            Chunk(
-                0, [1, 2, 3], 0, array("i", [0]), sample_requests, copies=[(3, 4)], readout=scored
-            )
-        ]
+        chunks = [Chunk(0, [1, 2, 3], 0, array("i", [0]), sample_requests, readout=scored)]
         spans = [InputEmbeddings(1, torch.linspace(-1, 1, 64)[None].numpy())]
         chunks.append(Chunk(1, [5, 6], 0, array("i", [1]), readout=pooled, input_embeddings=spans))
         tokens = worker.execute(chunks)
@@ -181,20 +212,21 @@ def compare_shares_of_experts(device):
 def compare_samplers(device, vocabulary, repeats):
     def on_device(logits, sample_requests):
         out = torch.zeros(len(sample_requests), dtype=torch.int32, device=device)
-        return cuda_sampler.sample(logits.to(device), sample_requests, out)()
+        return cuda_sampler.sample(logits.to(device), sample_requests, out).tolist()
 
     compare_with_reference_sampler(on_device, int(vocabulary), repeats)
 
 
 def interpret_sampling(folder):
-    cuda_attention.TARGET_PROGRAMS, cuda_sampler.TILE = 1, 128
+    split_k.TARGET_PROGRAMS, cuda_sampler.TILE = 1, 128
     compare_samplers("cpu", vocabulary=301, repeats=2)
     compare_overlapped_steps(folder, "cpu", None)
+    compare_block_copies(folder, "cpu")
     compare_logprobs_and_states(folder, "cpu", None)
 
 
 def interpret_unfused(folder):
-    cuda_attention.TARGET_PROGRAMS = 1
+    split_k.TARGET_PROGRAMS = 1
     compare_unfused_with_fused(folder, torch.float16, "cpu", tolerance=0)
 
 
@@ -212,7 +244,7 @@ def round_like_a_gpu():
 
 def interpret(folder, dtype, block_size, *adapters):
     round_like_a_gpu()
-    cuda_attention.TARGET_PROGRAMS = 8  # The interpreter runs programs one by one.
+    split_k.TARGET_PROGRAMS = 8  # The interpreter runs programs one by one.
     cuda_runner.MIXED_ROWS, cuda_runner.MAX_GRAPH_PROMPTS, sizes = (24,), 3, set()
 
     def capture(launch):
@@ -229,7 +261,7 @@ def interpret(folder, dtype, block_size, *adapters):
 
 def interpret_speculation(folder, draft):
     """The whole engine, with padded steps and overlap scheduling. No `draft` means MTP."""
-    cuda_attention.TARGET_PROGRAMS, cuda_runner.MIXED_ROWS = 4, (24,)
+    split_k.TARGET_PROGRAMS, cuda_runner.MIXED_ROWS = 4, (24,)
     settings = {"max_num_seqs": 2, "max_num_batched_tokens": 24, "max_model_len": 32}
     sampling = SamplingParams(9) if draft else SamplingParams(9, 1, logit_bias=((70, 9), (71, 9)))
     expected = SteppedEngine(folder, **settings).generate([[5, 6, 7]], sampling, choices=2)
@@ -247,7 +279,7 @@ def interpret_speculation(folder, draft):
 
 def dry_run_benchmark():
     """Runs the GPU benchmark's code at toy sizes, so that it keeps working where no GPU runs it."""
-    cuda_attention.TARGET_PROGRAMS = 1
+    split_k.TARGET_PROGRAMS = 1
     benchmark.seconds = lambda work, _: (work(), 1.0)[1]
     shapes = dict.fromkeys(benchmark.LLAMA_8B, 1) | {"vocab_size": 8, "hidden_size": 16}
     benchmark.main(torch.device("cpu"), shapes, context=16, graphs=None)
@@ -267,7 +299,7 @@ def launches(dtype, head_dim=128, kv_heads=8, kv_dtype=None):
     seen = record_launches()
     shape = KVShape(1, kv_heads, head_dim, block_size=16, dtype=dtype, quantized=kv_dtype)
     storage = KVStorage(shape, 1, torch.device("cpu"))
-    names = [*ARRAYS, "counts", "tiles", "row_sequences", "sampled_tokens"]
+    names = [*ARRAYS, "counts", "tiles", "row_sequences", "pieces", "merges", "sampled_tokens"]
     arrays = dict.fromkeys(names, torch.zeros(4, dtype=torch.int32))
     counts = Counts(rows=2, sampled=2, decoding=1, tiles=1)
     ops = cuda_ops.GpuOps(32, storage, Tiling(32, storage), arrays, counts)
@@ -303,7 +335,8 @@ def family_launches(dtype):
     """What the other families add, at their real sizes."""
     seen, cpu = record_launches(), torch.device("cpu")
     arrays = dict.fromkeys(
-        [*ARRAYS, "counts", "tiles", "row_sequences"], torch.zeros(4, dtype=torch.int32)
+        [*ARRAYS, "counts", "tiles", "row_sequences", "pieces", "merges"],
+        torch.zeros(4, dtype=torch.int32),
     )
 
     def ops_for(heads, **sizes):

@@ -13,14 +13,14 @@ import torch
 from torch.nn import functional
 
 from engine.batch import Batch
-from engine.kernels.cuda import attention as cuda_attention
-from engine.kernels.cuda import quantized_gemm
+from engine.kernels.cuda import quantized_gemm, split_k
 from engine.kernels.cuda import runner as cuda_runner
 from engine.kernels.cuda.grouped_gemm import Grouping
 from engine.kernels.cuda.matrices import QuantizedMatrix
 from engine.kernels.cuda.ops import GpuOps
-from engine.kernels.cuda.runner import GpuKernels, Staging
+from engine.kernels.cuda.runner import GpuKernels
 from engine.kernels.cuda.shared_memory import Card, attention_bytes
+from engine.kernels.cuda.staging import Staging
 from engine.kernels.cuda.tiling import Counts, Tiling
 from engine.kernels.interface import AttentionSpec
 from engine.kernels.reference import ReferenceKernels, ReferenceOps
@@ -181,7 +181,12 @@ def compare_kv_caches(dtype, device, kv_cache_dtype, head_dim, block_size):
     ours, theirs = KVStorage(shape, 2 * blocks, on), KVStorage(shape, 2 * blocks, CPU)
     for storage in (ours, theirs):
         storage.tensor.fill_(255)
-    tiling, staging = Tiling(6, ours), Staging(ours, max_rows=1024, max_sequences=2, max_tokens=703)
+    tiling, staging = (
+        Tiling(6, ours),
+        Staging(
+            ours, max_rows=1024, max_sequences=2, max_tokens=703, split_width=ours.shape.kv_heads
+        ),
+    )
     for counts, done, window in ((lengths, [0, 0], 0), ([1, 1], lengths, 0), ([1, 3], lengths, 4)):
         chunks = [Chunk(i, [0] * counts[i], done[i], tables[i], []) for i in range(2)]
         batch, decoding, rows = Batch(chunks, block_size), counts.count(1), sum(counts)
@@ -252,7 +257,7 @@ def model_errors(folder, device, capture, quantization, kv_cache_dtype, adapters
 def start_interpreter(capability):
     triton_checks.use_card(capability)
     triton_checks.round_like_a_gpu()
-    cuda_attention.TARGET_PROGRAMS = 8
+    split_k.TARGET_PROGRAMS = 8
 
 
 def interpret_briefly():
@@ -280,7 +285,7 @@ def interpret_kv_caches():
 
 def interpret_model(folder, quantization, kv_cache_dtype, *adapters):
     start_interpreter(89)
-    cuda_attention.TARGET_PROGRAMS, cuda_runner.MIXED_ROWS, cuda_runner.MAX_GRAPH_PROMPTS = (
+    split_k.TARGET_PROGRAMS, cuda_runner.MIXED_ROWS, cuda_runner.MAX_GRAPH_PROMPTS = (
         1,
         (24,),
         2,

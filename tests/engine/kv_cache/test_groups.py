@@ -53,7 +53,7 @@ class Node:
         for sequence, chunk in zip(sequences, chunks, strict=False):
             left = sequence.job.run.sampling.max_tokens - sequence.generated - 1
             for _ in range(min(left, self.drafts.randint(0, 9))):
-                token = next_token(sequence.tokens + chunk.tokens[1:], chunk.choice)
+                token = next_token(sequence.tokens + chunk.tokens[1:], sequence.choices[0])
                 self.scheduler.add_draft_token(
                     sequence, chunk, token + (self.drafts.random() < 0.2)
                 )
@@ -66,7 +66,7 @@ class Node:
         ]
         assert len(set(written)) == len(written)
         for number, chunk in enumerate(chunks):
-            sequence = self.scheduler.admitted[chunk.job_id].sequences[chunk.choice]
+            sequence = chunk.sequence
             end = len(tokens := sequence.tokens[: chunk.start] + chunk.tokens)
             if chunk.state:
                 self.update_state(chunk, tokens, written)

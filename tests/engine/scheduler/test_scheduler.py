@@ -64,6 +64,7 @@ class Rig:
         self.running = scheduler.plan_overlapped(earlier) if earlier else scheduler.plan()
         self.sampled = self.compute(self.running)
         scheduler.complete(earlier, sampled)
+        scheduler.settle(self.running)
         return self.running
 
     def compute(self, chunks):

@@ -14,7 +14,7 @@ from engine.messages import Destination, JobInput, Load, Receive, Release, Reser
 from engine.sampling.params import LogprobsParams, SamplingParams
 from engine.speculation import draft_runner
 from tests.drafts import ONE_LAYER, save_noisy_copy, save_with_mtp
-from tests.engine.speculation.engines import SteppedEngine
+from tests.engine.stepped import SteppedEngine
 from tests.engine.steps import random_prompts
 from tests.kv_transfer.pairs import connected
 from tests.models import save_family, save_model, true_logits
@@ -86,10 +86,10 @@ def guesses(monkeypatch):
     """The tokens so far, the draft and the logits, for each guess of a model or an MTP layer."""
     seen, guess_tokens = [], draft_runner.guess_tokens
 
-    def spy(logits, requests, vocab_size):
+    def spy(logits, requests, **more):
         pairs = zip(requests, logits.clone(), strict=True)
         seen.extend(([*it.history], [*it.draft], row) for it, row in pairs)
-        return guess_tokens(logits, requests, vocab_size)
+        return guess_tokens(logits, requests, **more)
 
     monkeypatch.setattr(draft_runner, "guess_tokens", spy)
     return seen

@@ -45,7 +45,9 @@ def update(masks, *sequences):
 
 
 def allowed(matcher):
-    ids = np.flatnonzero(matcher.allowed(SIZE)).tolist()
+    ids = np.flatnonzero(
+        np.unpackbits(np.frombuffer(matcher.mask, np.uint8), bitorder="little")
+    ).tolist()
     return TOKENIZER.decode(ids, skip_special_tokens=False)
 
 

@@ -132,8 +132,7 @@ def prefill_attention(
     """Attention for the sequences that have many rows. Grid: query tiles times KV heads.
 
     `tiles` holds each query tile's sequence and first row. The last tiles have the most keys, so
-    they start first. `counts` holds the numbers of decoding rows and of tiles; a padded grid
-    has more programs than that.
+    they start first. `counts[1]` is the number of tiles; a padded grid has more programs.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     SLOT: tl.constexpr = HEAD_DIM if scales is None else HEAD_DIM + 2
@@ -172,10 +171,13 @@ def prefill_attention(
 
 
 @triton.jit
-def count_splits(counts, KV_HEADS: tl.constexpr, PROGRAMS: tl.constexpr, MAX_SPLITS: tl.constexpr):
-    """The number of decoding rows, and the number of splits of each one's keys."""
-    rows = tl.load(counts)
-    return rows, tl.maximum(1, tl.minimum(MAX_SPLITS, PROGRAMS // tl.maximum(1, rows * KV_HEADS)))
+def load_three(table, index):
+    """An item of `pieces` or of `merges`, which split_k.py describes."""
+    return (
+        tl.load(table + 3 * index),
+        tl.load(table + 3 * index + 1),
+        tl.load(table + 3 * index + 2),
+    )
 
 
 @triton.jit
@@ -188,6 +190,7 @@ def decode_attention(
     partial_outputs,
     partial_lse,
     positions,
+    pieces,
     row_sequences,
     row_starts,
     table_starts,
@@ -203,24 +206,21 @@ def decode_attention(
     DOT_TYPE: tl.constexpr,
     WINDOW: tl.constexpr,
     SCALE: tl.constexpr,
-    PROGRAMS: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
 ):
     """Split-K attention for the sequences that have few rows, so that a few still fill the GPU.
 
     A program takes one split of a sequence's keys, and writes its partial output and log-sum-exp,
-    or the final result if there is one split. Grid: at least rows times KV heads times splits.
+    or the final result if there is one split. Grid: at least pieces times KV heads.
 
     A decode's draft tokens fill the rest of its query tile, so they share its read of the keys.
     The program of a tile's first row takes the whole tile, and the others return.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     SLOT: tl.constexpr = HEAD_DIM if scales is None else HEAD_DIM + 2
-    rows, splits = count_splits(counts, KV_HEADS, PROGRAMS, MAX_SPLITS)
     kv_head, piece = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS
-    row, split = piece // splits, piece % splits
-    if row >= rows:
+    if piece >= tl.load(counts):
         return
+    row, split, splits = load_three(pieces, piece)
     sequence = tl.load(row_sequences + row)
     if (row - tl.load(row_starts + sequence)) % (QUERY_TILE // GROUP) != 0:
         return
@@ -260,8 +260,8 @@ def decode_attention(
         peaks,
         totals,
         heads=(row + token) * HEADS + head,
+        partials=(piece + token * splits) * HEADS + head,
         used=used,
-        split=split,
         splits=splits,
         HEAD_DIM=HEAD_DIM,
     )
@@ -276,22 +276,21 @@ def store_split(
     peaks,
     totals,
     heads,
+    partials,
     used,
-    split,
     splits,
     HEAD_DIM: tl.constexpr,
 ):
-    """`heads` are counted over all rows."""
+    """`heads` are counted over all rows, and `partials` over all pieces."""
     d = tl.arange(0, outputs.shape[1])[None, :]
     mask = used[:, None] & (d < HEAD_DIM)
     totals = tl.maximum(totals, 1e-30)  # A split with no keys gets an output and a weight of 0.
     outputs /= totals[:, None]
     if splits == 1:
         tl.store(out + heads[:, None] * HEAD_DIM + d, outputs, mask)
-    else:
-        at = heads * splits + split
-        tl.store(partial_outputs + at[:, None] * HEAD_DIM + d, outputs, mask)
-        tl.store(partial_lse + at, peaks + tl.log2(totals), used)
+    elif partial_outputs is not None:
+        tl.store(partial_outputs + partials[:, None] * HEAD_DIM + d, outputs, mask)
+        tl.store(partial_lse + partials, peaks + tl.log2(totals), used)
 
 
 @triton.jit
@@ -299,22 +298,22 @@ def merge_splits(
     partial_outputs,
     partial_lse,
     out,
+    merges,
     counts,
     HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     DIM_TILE: tl.constexpr,
-    PROGRAMS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
 ):
-    """Combines the partial outputs. Grid: at least rows times heads, unless there is one split."""
-    rows, splits = count_splits(counts, KV_HEADS, PROGRAMS, MAX_SPLITS)
-    head, split, d = tl.program_id(0), tl.arange(0, MAX_SPLITS), tl.arange(0, DIM_TILE)
-    at = head * splits + split
-    if (splits > 1) & (head < rows * HEADS):
+    """Combines the partial outputs. Grid: at least the rows to merge times heads."""
+    merge, head = tl.program_id(0) // HEADS, tl.program_id(0) % HEADS
+    split, d = tl.arange(0, MAX_SPLITS), tl.arange(0, DIM_TILE)
+    if merge < tl.load(counts + 3):
+        row, first_piece, splits = load_three(merges, merge)
+        at = (first_piece + split) * HEADS + head
         weights = tl.load(partial_lse + at, split < splits, float("-inf"))
         mask = (split < splits)[:, None] & (d < HEAD_DIM)[None, :]
         outputs = tl.load(partial_outputs + at[:, None] * HEAD_DIM + d[None, :], mask, 0)
         weights = tl.exp2(weights - tl.max(weights))
         merged = tl.sum(outputs * weights[:, None], 0) / tl.sum(weights)
-        tl.store(out + head * HEAD_DIM + d, merged, d < HEAD_DIM)
+        tl.store(out + (row * HEADS + head) * HEAD_DIM + d, merged, d < HEAD_DIM)

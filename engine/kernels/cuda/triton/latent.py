@@ -6,7 +6,7 @@ All heads share a token's one key: its rotary part, then its latent. The latent 
 import triton
 import triton.language as tl
 
-from engine.kernels.cuda.triton.attention import count_splits, store_split
+from engine.kernels.cuda.triton.attention import load_three, store_split
 
 
 @triton.jit
@@ -29,6 +29,7 @@ def latent_attention(
     partial_outputs,
     partial_lse,
     positions,
+    pieces,
     row_sequences,
     table_starts,
     tables,
@@ -44,8 +45,6 @@ def latent_attention(
     KEY_TILE: tl.constexpr,
     DOT_TYPE: tl.constexpr,
     SCALE: tl.constexpr,
-    PROGRAMS: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
 ):
     """A program takes QUERY_TILE heads of one row.
 
@@ -55,17 +54,14 @@ def latent_attention(
     ROPE: tl.constexpr = HEAD_DIM - LATENT
     HEAD_TILES: tl.constexpr = (HEADS + QUERY_TILE - 1) // QUERY_TILE
     piece = tl.program_id(0) // HEAD_TILES
-    if tiles is None:
-        rows, splits = count_splits(counts, HEAD_TILES, PROGRAMS, MAX_SPLITS)
-    else:
-        rows, splits = tl.load(counts + 1), 1
-    row, split = piece // splits, piece % splits
-    if row >= rows:
+    if piece >= tl.load(counts + (0 if tiles is None else 1)):
         return
     if tiles is None:
+        row, split, splits = load_three(pieces, piece)
         sequence = tl.load(row_sequences + row)
     else:
-        sequence, row = tl.load(tiles + 2 * row), tl.load(tiles + 2 * row + 1)
+        sequence, row = tl.load(tiles + 2 * piece), tl.load(tiles + 2 * piece + 1)
+        split, splits = 0, 1
     table, length = tables + tl.load(table_starts + sequence), tl.load(positions + row) + 1
     span = tl.cdiv(length, splits * KEY_TILE) * KEY_TILE
     first, end = split * span, tl.minimum(length, (split + 1) * span)
@@ -109,8 +105,8 @@ def latent_attention(
         peaks,
         totals,
         heads=heads,
+        partials=piece * HEADS + head,
         used=used,
-        split=split,
         splits=splits,
         HEAD_DIM=LATENT,
     )

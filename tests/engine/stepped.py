@@ -9,7 +9,7 @@ from engine.watchdog import StepWatchdog
 
 
 class SteppedEngine(Engine):
-    def __init__(self, model, **settings):
+    def __init__(self, model, compile_grammar=None, **settings):
         defaults = {"device": "cpu", "threads": 1, "kv_blocks": 256, "max_model_len": 512}
         defaults |= {"max_num_batched_tokens": 64, "fixed_speculation": True}
         self.model, self.events = load_model(EngineSettings(model, **defaults | settings)), []
@@ -18,7 +18,7 @@ class SteppedEngine(Engine):
         super().__init__(
             self.model.info.scheduler,
             Executor(self.model),
-            compile_grammar=None,
+            compile_grammar=compile_grammar,
             emit=lambda output: self.events.extend(output.events),
             watchdog=StepWatchdog(),
             calibration=self.model.calibration,
