@@ -14,10 +14,11 @@ GENERAL = "General"
 TOPICS = {
     "Model": "model revision served_model_name dtype max_model_len lora max_loras logits_processor "
     "generation_config chat_template tool_call_parser",
-    "Listening": "host port http_port data_port advertise_host max_connection_age phases",
+    "Listening": "host port http_port data_port advertise_host max_connection_age phases "
+    "api_workers",
     "Routing": "decode local_only fallback balancer split split_min_tokens target_ttft target_itl",
     "Compute": "device kernels enforce_eager threads tensor_parallel expert_parallel "
-    "max_num_seqs max_num_batched_tokens max_stall_tokens",
+    "engine_process max_num_seqs max_num_batched_tokens max_stall_tokens",
     "Speculative decoding": "speculative draft_model draft_quantization num_speculative_tokens "
     "fixed_speculation",
     "Memory": "kv_blocks block_size gpu_memory_utilization cpu_memory_utilization",

@@ -3,12 +3,13 @@
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from cli.flags import decode_source, flags_under, parse, settings_flags, source_of
 from cli.help import Subcommand
+from cli.launch.settings import LaunchSettings
 from common.observability import logs
 from common.settings import (
     PREFILL_ONLY,
@@ -17,6 +18,9 @@ from common.settings import (
     PrefillSettings,
     ServerSettings,
 )
+
+if TYPE_CHECKING:
+    from load_balancer.discovery import Source
 
 NODES = click.IntRange(1, 64)
 
@@ -35,9 +39,7 @@ def prefill(supervised: bool, **values: Any) -> None:
     from load_balancer.discovery import NoNodes
 
     source = NoNodes() if settings.local_only else decode_source(settings.decode)
-    from cli.launch.server import run_prefill
-
-    _exit_with(lambda: run_prefill(engine, server, settings, source, supervised))
+    _run_server(LaunchSettings(engine=engine, server=server, role=settings), source, supervised)
 
 
 @click.command(cls=Subcommand)
@@ -48,9 +50,10 @@ def prefill(supervised: bool, **values: Any) -> None:
 def decode(supervised: bool, **values: Any) -> None:
     """Run a decode node."""
     engine, server = _shared_settings("decode", values)
-    from cli.launch.server import run_decode
+    from load_balancer.discovery import NoNodes
 
-    _exit_with(lambda: run_decode(engine, server, parse(DecodeSettings, values), supervised))
+    settings = LaunchSettings(engine=engine, server=server, role=parse(DecodeSettings, values))
+    _run_server(settings, NoNodes(), supervised)
 
 
 @click.command(cls=Subcommand)
@@ -67,6 +70,8 @@ def decode(supervised: bool, **values: Any) -> None:
 def up(prefill_nodes: int, decode_nodes: int, supervised: bool, **values: Any) -> None:
     """Run both roles on this machine, as child processes that share its cores and memory.
 
+    Each server gets GPUs of its own, if there are enough and --device names none.
+
     The ports given go to the first server of their role. The other servers take free ones.
     """
     engine, server = _shared_settings("up", values)
@@ -81,11 +86,19 @@ def up(prefill_nodes: int, decode_nodes: int, supervised: bool, **values: Any) -
     _exit_with(lambda: cluster.run(prefill_nodes, decode_nodes))
 
 
+def _run_server(settings: LaunchSettings, source: "Source", supervised: bool) -> None:
+    from cli.launch.server import run_server
+
+    _exit_with(lambda: run_server(settings, source=source, supervised=supervised))
+
+
 def _shared_settings(role: str, values: dict[str, Any]) -> tuple[EngineSettings, ServerSettings]:
     engine, server = parse(EngineSettings, values), parse(ServerSettings, values)
     if bad := [spec for spec in engine.lora if not all(spec.partition("="))]:
         raise click.UsageError(f"{source_of('lora')}: {bad[0]!r} is not NAME=PATH.")
     _check_speculation(engine)
+    if values.get("api_workers", 1) > 1 and server.engine_process == "off":
+        raise click.UsageError(f"{source_of('api_workers')} cannot go with --engine-process off.")
     logs.configure(role, server.log_level, server.log_format)
     return engine, server
 

@@ -187,6 +187,9 @@ class ServerSettings:
     step_timeout: float = setting(
         120.0, "The server exits if one engine step takes more seconds than this.", min=1
     )
+    engine_process: Literal["auto", "on", "off"] = setting(
+        "auto", "Run the engine in a process of its own. auto: on a GPU, or with --api-workers."
+    )
     admin: Literal["auto", "on", "off"] = setting(
         "auto", "Offer AdminService. auto: only with an admin key, or on a loopback --host."
     )
@@ -236,6 +239,12 @@ class PrefillSettings:
     )
     split_min_tokens: int = setting(
         256, "With --split auto, split a prompt with at least this many uncached tokens.", min=1
+    )
+    api_workers: int = setting(
+        1,
+        "Processes that tokenize, detokenize and hold the clients' connections, on the same ports.",
+        min=1,
+        max=64,
     )
     max_requests: int = setting(4096, "Maximum requests at once, running or waiting.", min=1)
     max_wait: float = setting(

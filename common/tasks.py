@@ -1,7 +1,9 @@
-"""Fire-and-forget asyncio tasks."""
+"""Fire-and-forget asyncio tasks, and threads that never delay an exit."""
 
 import asyncio
-from collections.abc import Awaitable
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -22,3 +24,18 @@ class Tasks(set[asyncio.Future[Any]]):
             lambda _: task.cancelled() or task.exception()
         )  # so it is not logged
         return await asyncio.shield(task)
+
+
+def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
+    """Unlike `asyncio.to_thread`, this never keeps the process from exiting."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(result)

@@ -64,7 +64,6 @@ class CachedKV:
             runs = block_runs(array("i", sources), [targets[key] for key in targets if key in held])
             try:
                 size_bytes = await node.ranks.return_blocks(
-                    node.receivers[request.transport].own,
                     transport=request.transport,
                     prefill_ranks=request.ranks,
                     links=links,
@@ -76,9 +75,7 @@ class CachedKV:
             node.transferred_bytes[request.transport] += size_bytes
             response = pb.ReturnCacheResponse(filled=[key in held for key in request.keys])
             if request.wants_checksum:
-                parts = [
-                    (it.source, it.source_heads) for it in node.ranks.routes_back(request.ranks)
-                ]
+                parts = [(it.source, it.source_heads) for it in node.routes_back(request.ranks)]
                 response.checksum = await node.ranks.checksum(sources, parts)
         return response
 
@@ -131,7 +128,7 @@ class CachedKV:
             raise invalid_field(f"transport must be one of {', '.join(node.receivers)}")
         if not 0 < request.ranks <= MAX_RANKS:
             raise invalid_field(f"ranks must be from 1 to {MAX_RANKS}")
-        if len(request.links) != (count := len(node.ranks.routes_back(request.ranks))):
+        if len(request.links) != (count := len(node.routes_back(request.ranks))):
             raise invalid_field(f"links must have {count} entries")
         if not len(request.keys) == len(set(request.keys)) == len(request.blocks):
             raise invalid_field("keys must differ, and blocks must have an entry for each")

@@ -4,10 +4,11 @@ import asyncio
 import contextlib
 import math
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
+from prometheus_client import CollectorRegistry, generate_latest
 
 from common.errors import RequestFailure, invalid_field
 from common.latency.wire import load_message
@@ -22,11 +23,10 @@ from decode_server.stage_stream import HungUp, InboxItem, StageHandler
 from decode_server.state import NodeState
 from decode_server.token_feed import TokenFeedWriter
 from decode_server.wait_queue import WaitQueue
+from engine.distributed.sharding import head_routes
 from engine.models.lora import MAX_BYTES, AdapterFiles
-from kv_transfer.interface import Receiver
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1.decode_pb2_grpc import add_DecodeServiceServicer_to_server
-from kvrelay.v1.transfer_pb2_grpc import add_TransferServiceServicer_to_server
 from serving.core import ServerCore
 
 
@@ -40,22 +40,17 @@ class DecodeServer:
         *,
         leases: LeaseTable,
         wait_queue: WaitQueue,
-        receivers: Mapping[str, Receiver],
     ) -> None:
-        """`receivers` are rank 0's, by transport. A transport is offered if every rank has it."""
         ranks, layout = core.ranks, core.model.kv_layout
         self._settings, self._boot_id = settings, uuid.uuid4().hex
-        heads = sum(len(route.target_heads) for route in ranks.head_routes(1, ranks.count))
+        routes = head_routes(1, ranks.info.count, core.model.kv_heads)
+        heads = sum(len(route.target_heads) for route in routes)
         self._node = NodeState(
             model=core.model,
             engine=core.engine,
             leases=leases,
             wait_queue=wait_queue,
-            receivers={
-                name: Receivers(name, receiver, ranks=ranks, host=settings.advertise_host)
-                for name, receiver in receivers.items()
-                if all(name in follower.endpoints for follower in ranks.followers)
-            },
+            receivers={name: Receivers(name, ranks) for name in ranks.info.endpoints},
             fingerprint=with_protocol(core.model.fingerprint),
             block_bytes=layout.layers * layout.head_bytes * heads,
             ranks=ranks,
@@ -122,7 +117,7 @@ class DecodeServer:
             free_blocks=config.num_blocks - node.engine.stats.blocks_used,
             total_blocks=config.num_blocks,
             max_request_tokens=node.model.max_request_tokens,
-            transports=offers if node.ranks.count == 1 else [],
+            transports=offers if node.ranks.info.count == 1 else [],
             rank_transports=offers,
             adapters=node.adapters.digests,
             draining=node.draining,
@@ -193,13 +188,12 @@ class DecodeServer:
             transferred_bytes=self._node.transferred_bytes,
         )
 
+    async def scrape(self, registry: CollectorRegistry) -> bytes:
+        return generate_latest(registry)
+
     def register(self, server: grpc.aio.Server) -> list[str]:
         add_DecodeServiceServicer_to_server(self, server)
-        names = ["kvrelay.v1.DecodeService"]
-        if receivers := self._node.receivers.get("grpc"):
-            add_TransferServiceServicer_to_server(receivers.own, server)
-            names.append("kvrelay.v1.TransferService")
-        return names
+        return ["kvrelay.v1.DecodeService"]
 
     async def drain(self, grace_s: float) -> None:
         self._node.draining, leases = True, self._node.leases.leases

@@ -261,7 +261,7 @@ class StageHandler:
 
     async def _grant(self, lease: Lease, reserved: messages.Reserved) -> None:
         request, config = self._request, self._node.engine.config
-        if not lease.receivers.is_open(lease.epochs):
+        if not await lease.receivers.is_open(lease.epochs):
             raise RequestFailure(errors.ERROR_REASON_LEASE_LOST, "the data connection is closed")
         is_split = not request.prefill_on_node
         tables = [

@@ -11,10 +11,11 @@ from decode_server.token_feed import TokenFeedWriter
 from decode_server.wait_queue import WaitQueue
 from engine.client import EngineClient
 from engine.config import ModelInfo
-from engine.distributed.sharding import HeadRoute
+from engine.distributed.sharding import HeadRoute, head_routes
+from engine.kv_cache.returns import routes_back
 from kvrelay.v1 import decode_pb2 as pb
 from serving.adapters import AdapterRegistry
-from serving.tensor_parallel.leader import TPLeader
+from serving.ranks import Ranks
 from serving.tiers.tiers import Tiers
 
 
@@ -27,7 +28,7 @@ class NodeState:
     receivers: Mapping[str, Receivers]  # by transport
     fingerprint: Mapping[str, str]
     block_bytes: int  # over all ranks
-    ranks: TPLeader
+    ranks: Ranks
     tiers: Tiers
     adapters: AdapterRegistry
     telemetry: Telemetry
@@ -37,7 +38,11 @@ class NodeState:
 
     def head_routes(self, request: pb.Allocate) -> list[HeadRoute]:
         """From the ranks of the request's prefill server to this node's."""
-        return self.ranks.head_routes(request.ranks or 1, self.ranks.count)
+        return head_routes(request.ranks or 1, self.ranks.info.count, self.model.kv_heads)
+
+    def routes_back(self, prefill_ranks: int) -> list[HeadRoute]:
+        count, kv_heads = self.ranks.info.count, self.model.kv_heads
+        return routes_back(prefill_ranks=prefill_ranks, decode_ranks=count, kv_heads=kv_heads)
 
     async def checksum(self, request: pb.Allocate, blocks: list[int]) -> int:
         parts = [(route.target, route.target_heads) for route in self.head_routes(request)]

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import itertools
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 from common.errors import RequestFailure
 from common.latency.costs import StepCosts, Work
@@ -18,12 +18,21 @@ from engine.event_stream import EventStream
 from engine.kv_cache.prefix import PrefixKeys
 from engine.messages import Event, Failed, JobCommand, PinSession, Rejected, Release, UnpinSession
 from engine.output import CacheEvent, Emit, EngineOutput, EngineStats, StepStats
-from engine.watchdog import CHECK_INTERVAL_S, StepWatchdog
+from engine.watchdog import CHECK_INTERVAL_S
 from kvrelay.v1.errors_pb2 import ERROR_REASON_INTERNAL
 
 Listener = Callable[[Event], None]
 # Starts an engine that sends its outputs to `Emit`, and returns the way to send it commands.
-StartEngine = Callable[[Emit, StepWatchdog], Callable[[JobCommand | ControlCommand], None]]
+StartEngine = Callable[[Emit], Callable[[JobCommand | ControlCommand], None]]
+
+
+class Watchdog(Protocol):
+    """As `StepWatchdog`."""
+
+    @property
+    def stalled_s(self) -> float: ...
+
+    def check(self) -> float: ...
 
 
 class CallRejected(Exception):
@@ -38,11 +47,13 @@ class EngineClient:
         config: SchedulerConfig,
         start_engine: StartEngine,
         *,
+        watchdog: Watchdog,
         step_timeout_s: float,
         report_crash: Callable[[str], None],
         costs: StepCosts | None = None,
+        ids: Iterator[int] | None = None,
     ) -> None:
-        """`costs` stand until the engine's first output."""
+        """`costs` stand until the engine's first output. No other client may use its `ids`."""
         self._loop = asyncio.get_running_loop()
         self.config, self.stats = config, EngineStats()
         self.step_events, self.cache_events = EventStream[StepStats](), EventStream[CacheEvent]()
@@ -50,7 +61,7 @@ class EngineClient:
         self.paused, self._may_pause, self.wants_draft_kv = False, True, False
         self.died: asyncio.Future[str] = self._loop.create_future()
         self._step_timeout_s, self._report_crash = step_timeout_s, report_crash
-        self._ids = itertools.count()
+        self._ids, self._other_jobs = ids or itertools.count(), 0
         self._listeners: dict[int, Listener] = {}  # by job id
         self._replies: dict[int, asyncio.Future[Reply]] = {}  # by call id
         self._reported_load = EngineLoad(
@@ -67,8 +78,7 @@ class EngineClient:
         self.prefix = PrefixKeys(config.groups, config.block_size)
         # Outputs with blocks to save, and when each came. The blocks that they hold bound it.
         self.saves = asyncio.Queue[tuple[float, EngineOutput] | asyncio.Event]()
-        self._watchdog = StepWatchdog()
-        self._submit = start_engine(self._post, self._watchdog)
+        self._watchdog, self._submit = watchdog, start_engine(self._post)
         self._check_watchdog()
 
     @property
@@ -85,7 +95,8 @@ class EngineClient:
 
     @property
     def open_jobs(self) -> int:
-        return len(self._listeners)
+        """Those of every client of the engine."""
+        return len(self._listeners) + self._other_jobs
 
     @property
     def load(self) -> EngineLoad:
@@ -190,6 +201,10 @@ class EngineClient:
             block_size=self.config.block_size,
         )
 
+    def close(self) -> None:
+        """From now on, the engine's death is no crash."""
+        self._report_crash = lambda cause: None
+
     def fail(self, cause: str) -> None:
         """Declares the engine dead, which fails every open job and call."""
         if self.died.done():
@@ -226,13 +241,14 @@ class EngineClient:
         return reply.result
 
     def _post(self, output: EngineOutput) -> None:
-        """Called on the engine's threads."""
+        """Called on any thread."""
         with contextlib.suppress(RuntimeError):  # The loop has closed: the server is exiting.
             self._loop.call_soon_threadsafe(self._deliver, output)
 
     def _deliver(self, output: EngineOutput) -> None:
         if output.stats:
             self.stats, self.wants_draft_kv = output.stats, output.wants_draft_kv
+            self._other_jobs = output.other_jobs
         self._reported_load = output.load or self._reported_load
         while self._unreported and self._unreported[0][0] <= self.stats.job_commands:
             self._unreported_work = self._unreported_work.minus(self._unreported.popleft()[1])

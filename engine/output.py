@@ -47,8 +47,9 @@ class EngineOutput:
     stats: EngineStats | None = None
     load: EngineLoad | None = None  # comes with `stats`
     wants_draft_kv: bool = False  # for the next request that it receives; comes with `stats`
+    other_jobs: int = 0  # that the engine's other clients have open; comes with `stats`
     step: StepStats | None = None  # of the step that has just completed
     died: str = ""  # the cause, if the engine has stopped for good
 
 
-Emit = Callable[[EngineOutput], None]
+Emit = Callable[[EngineOutput], object]

@@ -23,7 +23,7 @@ from kv_transfer.interface import (
     TransferError,
 )
 from kvrelay.v1 import transfer_pb2 as pb
-from kvrelay.v1.transfer_pb2_grpc import TransferServiceStub
+from kvrelay.v1.transfer_pb2_grpc import TransferServiceStub, add_TransferServiceServicer_to_server
 
 MESSAGE_BYTES = 1 << 20
 
@@ -204,6 +204,10 @@ class GrpcReceiver:
         self.port = port
         self._pool, self._may_write = pool, may_write
         self._links: dict[int, GrpcLink] = {}
+
+    def register(self, server: grpc.aio.Server) -> list[str]:
+        add_TransferServiceServicer_to_server(self, server)
+        return ["kvrelay.v1.TransferService"]
 
     def is_open(self, epoch: int) -> bool:
         return self.link(epoch) is not None

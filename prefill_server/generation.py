@@ -17,7 +17,8 @@ from prefill_server.request import Request, SendUpdate
 from prefill_server.request_table import RequestTable
 from prefill_server.routing.router import Router
 from prefill_server.sessions import Sessions
-from serving.adapters import AdapterRegistry, LoadedAdapter
+from prefill_server.shared_state import Adapters
+from serving.adapters import LoadedAdapter
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class GenerateHandler:
     sessions: Sessions
     request_builder: RequestBuilder
     router: Router
-    adapters: AdapterRegistry
+    adapters: Adapters
     log_prompts: bool
 
     async def run(
@@ -56,16 +57,19 @@ class GenerateHandler:
         session_id = message.session_id
         async with (
             self.request_table.hold(request_id, timeout_s, traceparent) as entry,
-            self.sessions.turn(session_id) if session_id else contextlib.nullcontext() as session,
+            self.sessions.turn(session_id, request_id)
+            if session_id
+            else contextlib.nullcontext() as turn,
             contextlib.AsyncExitStack() as held,
         ):
-            adapter = adapter or held.enter_context(self.adapters.using(message.adapter))
-            history = session.history_for(request_id) if session else None
+            adapter = adapter or await held.enter_async_context(
+                self.adapters.using(message.adapter)
+            )
             request = await self.request_builder.build(
                 message,
                 timeline=entry.timeline,
                 request_id=request_id,
-                history=history,
+                history=turn.history if turn else None,
                 adapter=adapter,
                 held=held,
             )
@@ -81,14 +85,16 @@ class GenerateHandler:
 
             async def emit_turn() -> None:
                 # Record the turn before its last message, after which the client may hang up.
-                if session and request.output.finished:
-                    session.record(message, request)
+                if turn and request.output.finished:
+                    self.sessions.record(
+                        session_id, request_id, turn.history_after(message, request)
+                    )
                 await writer.emit()
 
-            if session:
-                session.join(request, session_id)
+            if turn:
+                turn.join(request)
             try:
-                await run_request(request, self.router, emit_turn if session else writer.emit)
+                await run_request(request, self.router, emit_turn if turn else writer.emit)
             finally:
                 if self.log_prompts:
                     self._log_texts(request)

@@ -1,4 +1,4 @@
-"""The table of a server's requests: it limits their number, times them out and aborts them."""
+"""The table of a process's requests: it times them out, aborts them and records how they end."""
 
 import asyncio
 import contextlib
@@ -14,9 +14,9 @@ from common.observability.tracing import Span
 from common.rpc import CALLER_GONE
 from kvrelay.v1 import errors_pb2 as errors
 from prefill_server.request import Request
+from prefill_server.request_ids import MAX_ID_CHARACTERS, RequestIds
 from prefill_server.timeline import Timeline
 
-MAX_ID_CHARACTERS = 256
 WAITING_STAGES = ("tokenize", "encode", "queue", "fetch", "allocate", "held")
 LOADING_STAGES = ("transfer", "load")
 RETRY_HINT_RANGE_S = (0.1, 10.0)
@@ -46,9 +46,9 @@ class Entry:
 
 
 class RequestTable:
-    def __init__(self, max_requests: int, telemetry: Telemetry) -> None:
+    def __init__(self, ids: RequestIds, telemetry: Telemetry) -> None:
         self.draining, self._telemetry = False, telemetry
-        self._max_requests = max_requests
+        self.ids = ids
         self._entries: dict[str, Entry] = {}
         self._ended: deque[dict[str, str]] = deque(maxlen=MAX_REQUESTS)
         self._typical_s = 10.0  # a moving average of how long finished requests took
@@ -60,12 +60,22 @@ class RequestTable:
     ) -> AsyncIterator[Entry]:
         """Interrupts its body with a `RequestFailure` at the timeout, or when `end` is called."""
         span = self._telemetry.tracer.begin("kvrelay.request", traceparent)
-        try:
-            self._check_room(request_id)
-        except RequestFailure as refusal:
-            facts = {"request_id": request_id[:MAX_ID_CHARACTERS], "ending": "refused"}
-            self._telemetry.note_end(facts, refusal.reason, span)
-            raise
+        async with contextlib.AsyncExitStack() as held:
+            try:
+                self.refuse_if_draining()
+                await held.enter_async_context(
+                    self.ids.hold(request_id, self._end, self._retry_hint_s())
+                )
+                self.refuse_if_draining()
+            except RequestFailure as refusal:
+                facts = {"request_id": request_id[:MAX_ID_CHARACTERS], "ending": "refused"}
+                self._telemetry.note_end(facts, refusal.reason, span)
+                raise
+            async with self._enter(request_id, timeout_s, span) as entry:
+                yield entry
+
+    @contextlib.asynccontextmanager
+    async def _enter(self, request_id: str, timeout_s: float, span: Span) -> AsyncIterator[Entry]:
         timeline = Timeline(request_id, asyncio.get_running_loop().time)
         scope = asyncio.timeout(None if math.isinf(timeout_s) else timeout_s)
         entry = self._entries[request_id] = Entry(request_id, timeline, scope, span)
@@ -106,10 +116,6 @@ class RequestTable:
             entry.scope.reschedule(0)
         return entry is not None
 
-    @property
-    def room(self) -> int:
-        return self._max_requests - len(self._entries)
-
     def requests(self) -> list[Request]:
         return [entry.request for entry in self._entries.values() if entry.request]
 
@@ -142,15 +148,8 @@ class RequestTable:
             message = "the server is draining; try another"
             raise RequestFailure(errors.ERROR_REASON_DRAINING, message)
 
-    def _check_room(self, request_id: str) -> None:
-        self.refuse_if_draining()
-        if request_id in self._entries:
-            message = f"request_id {request_id[:MAX_ID_CHARACTERS]!r} is still in use"
-            raise RequestFailure(errors.ERROR_REASON_REQUEST_ID_IN_USE, message)
-        if len(self._entries) >= self._max_requests:
-            hint_s, limit = self._retry_hint_s(), self._max_requests
-            message = f"the server holds its limit of {limit} requests; try again in {hint_s:.1f} s"
-            raise RequestFailure(errors.ERROR_REASON_QUEUE_FULL, message, retry_after_s=hint_s)
+    async def _end(self, request_id: str, failure: RequestFailure) -> bool:
+        return self.end(request_id, failure)
 
     def _retry_hint_s(self) -> float:
         """Roughly the time until a tenth of the current requests have finished."""

@@ -3,11 +3,10 @@
 import logging
 import secrets
 import socket
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import grpc
+from prometheus_client import CollectorRegistry, generate_latest
 
 from common.errors import StartupError
 from common.latency.costs import StepCosts
@@ -16,10 +15,8 @@ from common.observability.metrics import MetricsSnapshot
 from common.protocol import with_protocol
 from common.security.access import Dialer
 from common.settings import PrefillSettings
+from engine.config import ModelInfo
 from engine.structured_output.sandbox import GrammarSandbox
-from kv_transfer.interface import Sender
-from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
-from kvrelay.v1.phases_pb2_grpc import add_PhaseServiceServicer_to_server
 from load_balancer.discovery import Source
 from load_balancer.fleet import Fleet
 from prefill_server.adapter_sync import AdapterSync
@@ -29,12 +26,13 @@ from prefill_server.grpc_api.inference import InferenceService
 from prefill_server.grpc_api.info import InfoReporter
 from prefill_server.grpc_api.phases import PhaseService
 from prefill_server.input.grammars import GrammarLoader
-from prefill_server.input.images import ImageProcessor
+from prefill_server.input.images import ImageProcessor, Vision
 from prefill_server.input.limits import RequestLimits
 from prefill_server.input.prompt import PromptProcessor, TokenLimit
 from prefill_server.input.request_builder import RequestBuilder
 from prefill_server.input.sampling_defaults import sampling_defaults
 from prefill_server.openai_api.routes import OpenAiRoutes
+from prefill_server.request_ids import RequestIdTable
 from prefill_server.request_table import RequestTable
 from prefill_server.reuse.finder import KVFinder
 from prefill_server.routing.connections import Connections
@@ -43,13 +41,11 @@ from prefill_server.routing.elastic import ElasticRouting
 from prefill_server.routing.placement_metrics import PlacementMetrics
 from prefill_server.routing.probes import Probes
 from prefill_server.routing.router import Router
-from prefill_server.sessions import Sessions
+from prefill_server.sessions import SessionTable
+from prefill_server.shared_state import SharedState
 from prefill_server.slow_readers import watch_slow_readers
 from serving.core import ServerCore
 from serving.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from engine.models.vision import Vision
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +59,6 @@ class Peers:
 
     source: Source
     dialer: Dialer
-    senders: Mapping[str, Sender]
     required_lane: str | None = None
 
 
@@ -72,19 +67,31 @@ class Frontend:
     """What turns a client's input into tokens, embeddings and grammars. No part of the engine."""
 
     tokenizer: Tokenizer
-    vision: "Vision | None"
+    vision: Vision | None
     grammar_sandbox: GrammarSandbox
+
+
+def load_tokenizer(
+    model: ModelInfo, vision: Vision | None, settings: PrefillSettings | None
+) -> Tokenizer:
+    template = (settings and settings.chat_template) or (vision and vision.chat_template)
+    return Tokenizer(model.folder, template or None, content_as_parts=bool(vision))
 
 
 class PrefillServer:
     def __init__(
-        self, settings: PrefillSettings, core: ServerCore, *, frontend: Frontend, peers: Peers
+        self,
+        settings: PrefillSettings,
+        core: ServerCore,
+        *,
+        frontend: Frontend,
+        peers: Peers,
+        shared: SharedState | None = None,
     ) -> None:
+        """`shared` is for an API worker. Without it, this process keeps that state."""
         self._splits = not settings.local_only
         # An elastic server can run alone, but counts as ready without a node only by --fallback.
         self._needs_node = not (settings.local_only or settings.fallback)
-        self._request_table = RequestTable(settings.max_requests, core.telemetry)
-        watch_slow_readers(self._request_table, settings.slow_reader_timeout)
         targets = _elastic_targets(settings, core.engine.load.costs)
         self._context = RoutingContext(
             engine=core.engine,
@@ -98,7 +105,6 @@ class PrefillServer:
             metrics=PlacementMetrics(core.telemetry),
         )
         connections = Connections(
-            peers.senders,
             core.ranks,
             fingerprint=self._context.fingerprint,
             required_lane=peers.required_lane,
@@ -106,10 +112,20 @@ class PrefillServer:
         )
         self._fleet = Fleet(peers.source, connections, peers.dialer)
         self.adapter_sync = AdapterSync(self._fleet, connections)
+        self.nodes, sessions = self._fleet.nodes, SessionTable(core.engine, settings.max_sessions)
+        self.shared = shared = shared or SharedState(
+            server_name=f"{socket.gethostname()}/{secrets.token_hex(4)}",
+            request_ids=RequestIdTable(settings.max_requests),
+            sessions=sessions,
+            adapters=core.adapters,
+            is_adapter_pending=self.adapter_sync.is_pending,
+        )
+        self.request_table = RequestTable(shared.request_ids, core.telemetry)
+        watch_slow_readers(self.request_table, settings.slow_reader_timeout)
         self._probes = Probes(self._context, connections)
         generation = GenerateHandler(
-            request_table=self._request_table,
-            sessions=Sessions(core.engine, settings.max_sessions),
+            request_table=self.request_table,
+            sessions=shared.sessions,
             request_builder=self._new_request_builder(settings, core, frontend),
             router=Router(
                 settings,
@@ -117,20 +133,21 @@ class PrefillServer:
                 fleet=self._fleet,
                 connections=connections,
                 probes=self._probes,
-                adapter_sync=self.adapter_sync,
+                is_adapter_pending=shared.is_adapter_pending,
                 finder=KVFinder(self._context, connections, core.tiers),
                 elastic=ElasticRouting(core.engine, self._fleet.nodes, targets)
                 if targets
                 else None,
             ),
-            adapters=core.adapters,
+            adapters=shared.adapters,
             log_prompts=settings.log_prompts,
         )
-        name = f"{socket.gethostname()}/{secrets.token_hex(4)}"
+        name = shared.server_name
         info = InfoReporter(
             name=name,
             core=core,
             generation=generation,
+            sessions=sessions,
             takes_images=bool(frontend.vision),
             nodes=self._fleet.nodes,
             target_ttft_s=targets.ttft_s if targets else None,
@@ -153,7 +170,7 @@ class PrefillServer:
 
     @property
     def why_not_ready(self) -> str:
-        if self._request_table.draining or not self.live:
+        if self.request_table.draining or not self.live:
             return "draining" if self.live else "the engine has failed"
         if self._context.engine.stalled_s >= UNREADY_AFTER_S:
             return "the engine makes no progress"
@@ -164,7 +181,7 @@ class PrefillServer:
         return ""
 
     def metrics_snapshot(self) -> MetricsSnapshot:
-        running, waiting = self._request_table.counts()
+        running, waiting = self.request_table.counts()
         snapshot = self._context.engine.metrics_snapshot(
             running=running, waiting=waiting, transferred_bytes=self._context.metrics.sent_bytes
         )
@@ -176,18 +193,19 @@ class PrefillServer:
         return replace(snapshot, usable_nodes=len(usable), nodes_cache_use=use)
 
     def recent_requests(self) -> list[dict[str, str]]:
-        return self._request_table.recent()
+        return self.request_table.recent()
 
     async def deep_health_check(self) -> tuple[bool, str]:
         return await self._probes.check(self._fleet.nodes, local_too=not self._needs_node)
 
+    async def scrape(self, registry: CollectorRegistry) -> bytes:
+        return generate_latest(registry)
+
     def register(self, server: grpc.aio.Server) -> list[str]:
-        add_InferenceServiceServicer_to_server(self.inference, server)
-        add_PhaseServiceServicer_to_server(self.phases, server)
-        return ["kvrelay.v1.InferenceService", "kvrelay.v1.PhaseService"]
+        return [*self.inference.register(server), *self.phases.register(server)]
 
     async def drain(self, grace_s: float) -> None:
-        await self._request_table.drain(grace_s)
+        await self.request_table.drain(grace_s)
         await self._context.wait_for_cleanup(timeout_s=1.0)
         await self._fleet.close()
 
@@ -224,7 +242,7 @@ class PrefillServer:
                 scheduler=model.scheduler,
                 nodes=self._fleet.nodes,
                 fallback=settings.falls_back,
-                is_adapter_pending=self.adapter_sync.is_pending,
+                is_adapter_pending=self.shared.is_adapter_pending,
             ),
         )
 

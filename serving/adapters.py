@@ -10,7 +10,7 @@ import contextlib
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -53,6 +53,15 @@ class AdapterRegistry:
         self._engine, self._model_name, self._max_loras = engine, model_name, max_loras
         self._users = Counter[str]()  # by digest
         self._lock = asyncio.Lock()
+        self._watchers: list[Callable[[], None]] = []
+
+    @property
+    def names(self) -> Collection[str]:
+        return self.by_name.keys()
+
+    def watch(self, on_change: Callable[[], None]) -> None:
+        """Calls back whenever `names` has changed."""
+        self._watchers.append(on_change)
 
     @property
     def digests(self) -> set[str]:
@@ -71,8 +80,8 @@ class AdapterRegistry:
             raise _unknown(name, loaded=self.by_name)
         return self.by_name[name]
 
-    @contextlib.contextmanager
-    def using(self, name: str) -> Iterator[LoadedAdapter | None]:
+    @contextlib.asynccontextmanager
+    async def using(self, name: str) -> AsyncIterator[LoadedAdapter | None]:
         """An empty name is the base model."""
         loaded = self.find(name) if name else None
         with self.holding(loaded.digest if loaded else ""):
@@ -93,6 +102,7 @@ class AdapterRegistry:
     def select(self, adapter: LoadedAdapter) -> None:
         """From now on, a request that names the adapter gets this version."""
         self.by_name[adapter.name] = adapter
+        self._note_change()
 
     async def install(
         self, name: str, files: AdapterFiles, *, beside_other_versions: bool
@@ -143,6 +153,10 @@ class AdapterRegistry:
         log.info("loaded the adapter %s (%s)", name, info.digest[:12])
         return LoadedAdapter(name, info.digest, info.virtual_tokens)
 
+    def _note_change(self) -> None:
+        for on_change in self._watchers:
+            on_change()
+
     def _abandoned_version(self, name: str) -> str:
         """The longest idle one. A prefill server that restarts leaves its versions on the nodes."""
         selected = self.by_name[name].digest if name in self.by_name else None
@@ -182,6 +196,7 @@ class AdapterRegistry:
         """Hides the versions before its first wait, so that no new request can take one."""
         if name in self.by_name and self.by_name[name].digest in digests:
             del self.by_name[name]
+            self._note_change()
         self._versions[name] = [it for it in self._versions[name] if it not in digests]
         if not self._versions[name]:
             del self._versions[name]

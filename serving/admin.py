@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 import grpc
 
 from common.errors import invalid_field
+from common.ipc.channel import Channel
 from common.rpc import failures_as_status
 from engine.output import CacheEvent
 from kvrelay.v1 import admin_pb2 as pb
@@ -27,11 +28,18 @@ DEFAULT_PROFILE_MS, MAX_PROFILE_MS = 5000, 60_000
 
 class AdminService:
     def __init__(
-        self, core: ServerCore, *, fleet: FleetAdapters | None, drain: Callable[[], None]
+        self,
+        core: ServerCore,
+        *,
+        fleet: FleetAdapters | None,
+        drain: Callable[[], None],
+        helpers: Sequence[Channel] = (),
     ) -> None:
+        """`helpers` are the server's other processes, which a profile covers too."""
+        self._helpers = helpers
         self._engine, self._tiers, self._drain = core.engine, core.tiers, drain
         self._adapters = AdapterAdmin(core.adapters, fleet)
-        self._profiler = ThreadPoolExecutor(1, thread_name_prefix="profile")
+        self._profiling = asyncio.Lock()
 
     def register(self, server: grpc.aio.Server) -> list[str]:
         add_AdminServiceServicer_to_server(self, server)
@@ -85,9 +93,18 @@ class AdminService:
             if request.duration_ms > MAX_PROFILE_MS:
                 raise invalid_field(f"duration_ms must be at most {MAX_PROFILE_MS}")
         duration_s = (request.duration_ms or DEFAULT_PROFILE_MS) / 1000
-        seen = await asyncio.wrap_future(self._profiler.submit(profile.record, duration_s))
+        by_process = await self._profile(duration_s)
+        seen = sum((Counter(it) for it in by_process if isinstance(it, dict)), Counter[str]())
         lines = (f"{stack} {count}\n" for stack, count in seen.most_common())
         return pb.ProfileResponse(folded_stacks="".join(lines))
+
+    async def _profile(self, duration_s: float) -> Sequence[object]:
+        """A profile that has begun keeps the next one waiting, even if its caller has gone."""
+        await self._profiling.acquire()
+        others = (helper.call("profile", duration_s) for helper in self._helpers)
+        recording = asyncio.gather(profile.in_thread(duration_s), *others, return_exceptions=True)
+        recording.add_done_callback(lambda _: self._profiling.release())
+        return await asyncio.shield(recording)
 
     async def WatchSteps(self, request: pb.WatchStepsRequest, context: Any) -> None:
         steps = self._engine.step_events

@@ -6,7 +6,7 @@ from common.observability.telemetry import Telemetry
 from engine.client import EngineClient
 from engine.config import ModelInfo
 from serving.adapters import AdapterRegistry
-from serving.tensor_parallel.leader import TPLeader
+from serving.ranks import Ranks
 from serving.tiers.tiers import Tiers
 
 
@@ -14,7 +14,7 @@ from serving.tiers.tiers import Tiers
 class ServerCore:
     model: ModelInfo
     engine: EngineClient
-    ranks: TPLeader
+    ranks: Ranks
     tiers: Tiers
     adapters: AdapterRegistry
     telemetry: Telemetry

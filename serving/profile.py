@@ -5,6 +5,9 @@ import threading
 import time
 import traceback
 from collections import Counter
+from functools import partial
+
+from common import tasks
 
 INTERVAL_S = 0.01
 
@@ -23,3 +26,8 @@ def record(duration_s: float) -> Counter[str]:
                 samples[";".join([names.get(thread, "native"), *reversed(calls)])] += 1
         time.sleep(INTERVAL_S)
     return samples
+
+
+async def in_thread(duration_s: float) -> Counter[str]:
+    """The thread is its own, so that no exit waits for it."""
+    return await tasks.in_thread(partial(record, duration_s))

@@ -6,7 +6,7 @@ import time
 from array import array
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import grpc
 
@@ -16,6 +16,7 @@ from common.errors import StartupError
 from common.protocol import mismatch, with_protocol
 from common.security.access import Dialer
 from common.settings import EngineSettings, ServerSettings
+from engine.kv_cache.links import LinkSet
 from engine.kv_cache.push import KVPush
 from engine.kv_cache.storage import KVStorage
 from engine.plan import block_runs
@@ -52,10 +53,8 @@ async def examine(
             Finding("FAIL", "decode nodes", str(error), "correct that, and run this again")
         )
     fingerprint = with_protocol(model.info.fingerprint)
-    ranks = TPLeader(pool, model.worker.pushes, kv_heads=model.info.kv_heads)
-    connections = Connections(
-        senders, ranks, fingerprint=fingerprint, required_lane=server.require_lane
-    )
+    ranks = TPLeader(pool, model.worker.pushes, kv_heads=model.info.kv_heads, senders=senders)
+    connections = Connections(ranks, fingerprint=fingerprint, required_lane=server.require_lane)
     for address in addresses:
         channel, stub = dialer.open(address, DecodeServiceStub)
         async with channel:
@@ -130,7 +129,9 @@ async def _transfer(
     targets = [block for table in reply.lease.tables for block in table.blocks]
     regions = [Region(region.address, region.key) for region in reply.lease.regions]
     runs = block_runs(array("i", range(len(targets))), targets)
-    push = KVPush(0, connection.link_set, regions=regions, pool_blocks=reply.lease.pool_blocks)
+    push = KVPush(
+        0, cast(LinkSet, connection.link_set), regions=regions, pool_blocks=reply.lease.pool_blocks
+    )
     began_at = time.perf_counter()
     for layer in range(pool.shape.layers):
         push.put(pool.layout, layer=layer, runs=runs, written=lambda: True)

@@ -4,20 +4,20 @@ import asyncio
 import contextlib
 import logging
 import os
-import signal
 from typing import Any
 
 from cli.launch.ranks import RENDEZVOUS
-from cli.launch.signals import first_of, in_thread
+from cli.launch.signals import first_of, ignore_stop_signals
 from common.errors import RankLost, StartupError
 from common.observability.telemetry import Telemetry
 from common.security.access import Dialer
 from common.server.grpc_port import GrpcPort
 from common.settings import DecodeSettings, EngineSettings, ServerSettings
+from common.tasks import in_thread
 from engine.distributed.sharding import RankInfo
 from kv_transfer import transports
+from kv_transfer.grpc_transport import GrpcReceiver
 from kv_transfer.interface import Receiver
-from kvrelay.v1.transfer_pb2_grpc import add_TransferServiceServicer_to_server
 
 
 async def run_follower(
@@ -28,8 +28,7 @@ async def run_follower(
     decode: DecodeSettings | None,
 ) -> int:
     """Runs until rank 0 exits. It ignores signals, because rank 0 drains for all ranks."""
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
-        signal.signal(number, signal.SIG_IGN)
+    ignore_stop_signals()
     if server.log_level != "debug":
         logging.disable(logging.INFO)
     try:
@@ -76,10 +75,10 @@ async def _follow(
             server, ucx, storage, data_port=data_port, may_write=may_write
         )
         ports = {name: receiver.port for name, receiver in receivers.items()}
-        if receiver := receivers.get("grpc"):
+        if isinstance(by_grpc := receivers.get("grpc"), GrpcReceiver):
             grpc_port = GrpcPort(server, "decode", Telemetry(server, "decode"))
-            ports["grpc"] = grpc_port.add(receiver.port, "--data-port")
-            add_TransferServiceServicer_to_server(receiver, grpc_port.server)
+            ports["grpc"] = grpc_port.add(by_grpc.port, "--data-port")
+            by_grpc.register(grpc_port.server)
             await grpc_port.server.start()
         for name, receiver in receivers.items():
             endpoints[name] = {

@@ -14,7 +14,8 @@ from typing import Any
 import aiohttp
 
 from cli.flags import to_arguments
-from cli.launch.signals import StopSignals, first_of, in_thread
+from cli.launch.gpus import GpuShare, count_gpus, share_gpus
+from cli.launch.signals import StopSignals, first_of
 from common.addresses import Address
 from common.errors import StartupError
 from common.machine import usable_cores
@@ -26,6 +27,7 @@ from common.settings import (
     PrefillSettings,
     ServerSettings,
 )
+from common.tasks import in_thread
 from engine.models import hub
 from kvrelay._entry import kvrelay_command
 
@@ -96,15 +98,20 @@ class LocalCluster:
     async def _serve(self, prefill_nodes: int, decode_nodes: int) -> None:
         """Starts the servers and watches them. Never returns; raises once they cannot serve."""
         await in_thread(lambda: hub.locate(self._engine.model, self._engine.revision))
-        num_servers = prefill_nodes + decode_nodes
+        shares = share_gpus(
+            self._engine.device,
+            gpus=await in_thread(lambda: count_gpus(self._engine.device)),
+            servers=prefill_nodes + decode_nodes,
+            ranks=self._engine.tensor_parallel,
+        )
         for index in range(decode_nodes):
             settings = replace(self._decode, data_port=0) if index else self._decode
-            await self._start("decode", self._node_settings(), settings, num_servers=num_servers)
+            await self._start("decode", self._node_settings(), settings, shares=shares)
         await asyncio.gather(*map(self._read_ports, self._children))
         prefill = replace(self._prefill, decode=",".join(str(c.grpc) for c in self._children))
         for index in range(prefill_nodes):
             server = replace(self._server, port=0, http_port=0) if index else self._server
-            child = await self._start("prefill", server, prefill, num_servers=num_servers)
+            child = await self._start("prefill", server, prefill, shares=shares)
             await self._read_ports(child)
         await self._wait_until_ready()
         for child in self._children:
@@ -124,15 +131,17 @@ class LocalCluster:
         return replace(self._server, port=0, http_port=0, **changes)
 
     async def _start(
-        self, role: str, server: ServerSettings, settings: object, *, num_servers: int
+        self, role: str, server: ServerSettings, settings: object, *, shares: list[GpuShare]
     ) -> Child:
+        num_servers, share = len(shares), shares[len(self._children)]
         # Cores that do not divide evenly go to the servers that start last.
         cores = (usable_cores() + len(self._children)) // num_servers
         engine = replace(
             self._engine,
             threads=self._engine.threads or max(1, cores // self._engine.tensor_parallel),
             cpu_memory_utilization=self._engine.cpu_memory_utilization / num_servers,
-            gpu_memory_utilization=self._engine.gpu_memory_utilization / num_servers,
+            gpu_memory_utilization=self._engine.gpu_memory_utilization / share.servers,
+            device=share.device,
         )
         process = await asyncio.create_subprocess_exec(
             *kvrelay_command(role, "--supervised", *to_arguments(engine, server, settings)),

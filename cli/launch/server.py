@@ -1,113 +1,119 @@
-"""Runs one server process, from opening its ports to its exit status.
+"""Runs a server's own process, from opening its ports to its exit status.
 
-The ports open first. Whatever imports torch is imported later, on the thread that loads the model,
-so that health checks are answered meanwhile.
+The ports open first. Whatever imports torch is imported later, on a thread, so that health checks
+are answered meanwhile.
 """
 
 import asyncio
 import contextlib
 import faulthandler
-import gc
+import importlib
 import logging
-from collections.abc import Awaitable, Callable
-from importlib.metadata import version
 from typing import TYPE_CHECKING
 
-from cli.flags import to_arguments
 from cli.launch import ranks
 from cli.launch.follower import run_follower
-from cli.launch.signals import StopSignals, exit_with_parent, first_of, in_thread, on_sigquit
-from common.server.host import Host, Role
-from common.settings import DecodeSettings, EngineSettings, PrefillSettings, ServerSettings
+from cli.launch.gpus import count_gpus
+from cli.launch.helpers import HelperRole, Helpers
+from cli.launch.settings import LaunchSettings
+from cli.launch.signals import (
+    StopSignals,
+    collect_rarely,
+    exit_with_parent,
+    first_of,
+    ignore_stop_signals,
+    on_sigquit,
+)
+from common.server.host import Host
+from common.tasks import in_thread
+from engine.distributed.sharding import RankInfo
 from load_balancer.discovery import Source
 
 if TYPE_CHECKING:
-    from cli.launch.wiring import Resources
-    from serving.adapter_admin import FleetAdapters
-    from serving.core import ServerCore
+    from cli.launch.assembly import Assembly
 
 log = logging.getLogger(__name__)
 
-Built = tuple["ServerCore", Role, "FleetAdapters | None"]
 
-
-def run_prefill(
-    engine: EngineSettings,
-    server: ServerSettings,
-    settings: PrefillSettings,
-    source: Source,
-    supervised: bool,
-) -> int:
-    async def build(resources: "Resources", host: Host) -> Built:
-        from cli.launch.wiring import build_prefill
-
-        core, role = await build_prefill(resources, host, settings=settings, source=source)
-        return core, role, role.adapter_sync
-
-    return asyncio.run(_run(engine, server, settings, build=build, supervised=supervised))
-
-
-def run_decode(
-    engine: EngineSettings, server: ServerSettings, settings: DecodeSettings, supervised: bool
-) -> int:
-    async def build(resources: "Resources", host: Host) -> Built:
-        from cli.launch.wiring import build_decode
-
-        core, role = await build_decode(resources, host, settings=settings)
-        return core, role, None
-
-    return asyncio.run(_run(engine, server, settings, build=build, supervised=supervised))
-
-
-async def _run(
-    engine: EngineSettings,
-    server: ServerSettings,
-    settings: PrefillSettings | DecodeSettings,
-    *,
-    build: Callable[["Resources", Host], Awaitable[Built]],
-    supervised: bool,
-) -> int:
-    if supervised:
-        exit_with_parent()
+def run_server(settings: LaunchSettings, *, source: Source, supervised: bool) -> int:
+    """Every process of a server starts here. A decode node has no use for `source`."""
+    helper = HelperRole.of_this_process()
+    if supervised:  # A helper first reports that its server is gone.
+        exit_with_parent(after_s=2 if helper else 0)
     faulthandler.enable()  # so that a crash in C still prints the Python stacks
-    prefill = settings if isinstance(settings, PrefillSettings) else None
-    if (launched := ranks.launched_rank(engine.tensor_parallel)) and launched.shard.rank:
-        decode = settings if isinstance(settings, DecodeSettings) else None
-        return await run_follower(launched, engine=engine, server=server, decode=decode)
-    name, model_name = "prefill" if prefill else "decode", engine.served_model_name or engine.model
-    stop = StopSignals()
-    host = Host(server, {"role": name, "model": model_name, "version": version("kvrelay")})
+    if helper:
+        return _run_helper(settings, source, helper)
+    launched = ranks.launched_rank(settings.engine.tensor_parallel)
+    if launched and launched.shard.rank:
+        engine, server, decode = settings.engine, settings.server, settings.decode
+        return asyncio.run(run_follower(launched, engine=engine, server=server, decode=decode))
+    return asyncio.run(_run(settings, source=source, launched=launched))
+
+
+def _run_helper(settings: LaunchSettings, source: Source, helper: HelperRole) -> int:
+    ignore_stop_signals()
+    with collect_rarely():
+        if helper.worker_index:
+            from cli.launch.api_worker import run_api_worker
+
+            work = run_api_worker(settings, source, helper)
+        else:
+            from cli.launch.engine_process import run_engine_process
+
+            work = run_engine_process(settings, helper.sockets)
+    # `asyncio.run` would wait for the threads of calls that are still running.
+    return asyncio.new_event_loop().run_until_complete(work)
+
+
+async def _run(settings: LaunchSettings, *, source: Source, launched: RankInfo | None) -> int:
+    stop, helpers = StopSignals(), Helpers()
+    host = Host(
+        settings.server,
+        settings.info,
+        port_sharing="lead" if settings.api_workers > 1 else None,
+        on_report=helpers.ask_for_reports,
+    )
     on_sigquit(lambda: host.report("SIGQUIT asked for it; the server goes on"))
     grpc_address, http_address = await host.listen()
-    print(f"{name} listening: grpc={grpc_address} http={http_address}", flush=True)
+    print(f"{settings.name} listening: grpc={grpc_address} http={http_address}", flush=True)
 
-    def load() -> "Resources":
-        from cli.launch.wiring import load_resources
+    async def assemble(rank_info: RankInfo) -> "Assembly":
+        if await in_thread(lambda: _wants_engine_process(settings)):
+            await helpers.start(settings)
+        await in_thread(lambda: importlib.import_module("cli.launch.assembly"))
+        from cli.launch.assembly import Assembly
 
-        return load_resources(engine, server, prefill=prefill, rank_info=rank_info)
+        assembly = Assembly(settings, host=host, helpers=helpers)
+        await assembly.build(rank_info, source=source, drain=stop.ask_to_drain)
+        return assembly
 
-    log.info("loading %s", engine.model)
-    thresholds = gc.get_threshold()
-    gc.set_threshold(500_000)  # Garbage collection during torch's import would cost seconds.
-    children = ranks.Children(1 if launched else engine.tensor_parallel)
-    with contextlib.nullcontext(launched) if launched else children.rendezvous() as rank_info:
-        await children.start(rank_info, [name, *to_arguments(engine, server, settings)])
-        await children.watch(loading := in_thread(load), until=stop.drain)
-    if stop.drain.done():
-        return 0
-    built = await build(loading.result(), host)
-    gc.freeze()  # Otherwise each full collection walks all of torch, and every stream stutters.
-    gc.set_threshold(*thresholds)
-    return await _serve(host, built, stop=stop, grace_s=server.grace_period)
+    log.info("loading %s", settings.engine.model)
+    children = ranks.Children(1 if launched else settings.engine.tensor_parallel)
+    rendezvous = contextlib.nullcontext(launched) if launched else children.rendezvous()
+    try:
+        with collect_rarely(), rendezvous as rank_info:
+            await children.start(rank_info, settings.arguments())
+            assembling = asyncio.create_task(assemble(rank_info))
+            await children.watch(assembling, until=stop.drain)
+        if stop.drain.done():
+            return 0
+        return await _serve(
+            host, assembling.result(), stop=stop, grace_s=settings.server.grace_period
+        )
+    finally:
+        helpers.kill()
 
 
-async def _serve(host: Host, built: Built, *, stop: StopSignals, grace_s: float) -> int:
-    from serving.admin import AdminService
+def _wants_engine_process(settings: LaunchSettings) -> bool:
+    if settings.server.engine_process != "auto":
+        return settings.server.engine_process == "on"
+    return settings.api_workers > 1 or count_gpus(settings.engine.device) > 0
 
-    core, role, fleet_adapters = built
+
+async def _serve(host: Host, assembly: "Assembly", *, stop: StopSignals, grace_s: float) -> int:
+    core, role = assembly.core, assembly.role
     engine = core.engine
-    admin = AdminService(core, fleet=fleet_adapters, drain=stop.ask_to_drain)
-    serving = asyncio.create_task(host.serve(role, *([admin] if host.offers_admin else [])))
+    serving = asyncio.create_task(host.serve(role, *assembly.services))
     await first_of(serving, stop.drain, engine.died)
     if serving.done():
         serving.result()
@@ -117,7 +123,8 @@ async def _serve(host: Host, built: Built, *, stop: StopSignals, grace_s: float)
         await first_of(asyncio.create_task(core.tiers.finish_saving()), stop.now, engine.died)
     await role.drain(0)
     await host.stop()
-    if engine.live:
+    if is_clean := engine.live:
         await core.ranks.dismiss()
+    await assembly.dismiss_helpers()
     await asyncio.wait([in_thread(host.telemetry.tracer.flush)], timeout=2)
-    return 0 if engine.live else 1
+    return 0 if is_clean else 1

@@ -1,14 +1,16 @@
-"""Stop signals for a server process, and background threads that never delay its exit."""
+"""A server process's signals and garbage collection."""
 
 import asyncio
+import contextlib
+import gc
 import os
 import signal
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
 
-T = TypeVar("T")
+from common.tasks import in_thread
 
 
 class StopSignals:
@@ -31,6 +33,12 @@ class StopSignals:
                 future.set_result(None)
 
 
+def ignore_stop_signals() -> None:
+    """For a server's other processes, which stop when its own has drained."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_IGN)
+
+
 def on_sigquit(handler: Callable[[], object]) -> None:
     """Runs `handler` on a thread, so it works even if the event loop is stuck in Python code."""
     signal.signal(signal.SIGQUIT, lambda *_: in_thread(handler))
@@ -40,27 +48,23 @@ async def first_of(*futures: asyncio.Future[Any]) -> None:
     await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
 
 
-def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:
-    """Unlike `asyncio.to_thread`, this never keeps the process from exiting."""
-    result: Future[T] = Future()
-    result.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except Exception as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(result)
-
-
-def exit_with_parent() -> None:
+def exit_with_parent(after_s: float = 0) -> None:
     """Exits at EOF on stdin. The parent holds that pipe open, so EOF means the parent is gone."""
 
     def watch() -> None:
         while os.read(0, 1):
             pass
+        time.sleep(after_s)
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+@contextlib.contextmanager
+def collect_rarely() -> Iterator[None]:
+    """For imports and loading, during which garbage collection would cost seconds."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(500_000)
+    yield
+    gc.freeze()  # Otherwise each full collection walks all of torch, and every stream stutters.
+    gc.set_threshold(*thresholds)

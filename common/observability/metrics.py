@@ -1,9 +1,12 @@
 """The metrics that are read from a server at scrape time, and its periodic summary line."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
 
+from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import (
     CounterMetricFamily,
     GaugeMetricFamily,
@@ -12,6 +15,8 @@ from prometheus_client.core import (
 )
 
 TRANSPORTS = ("ucx", "grpc")
+
+Sample = tuple[str, str, dict[str, str], float]  # its family, name, labels and value
 
 
 @dataclass(frozen=True)
@@ -89,3 +94,27 @@ def vllm_families(now: MetricsSnapshot, model: str) -> Iterator[Metric]:
         gauge = GaugeMetricFamily(f"vllm:{name}", text, labels=["model_name", *labels])
         gauge.add_metric([model, *labels.values()], value)
         yield gauge
+
+
+def samples_of(registry: CollectorRegistry) -> list[Sample]:
+    return [
+        (family.name, sample.name, sample.labels, sample.value)
+        for family in registry.collect()
+        for sample in family.samples
+    ]
+
+
+def render_sum(registry: CollectorRegistry, others: Iterable[list[Sample]]) -> bytes:
+    """The registry's metrics, plus the counters and histograms of other processes."""
+    by_name = {family.name: family for family in registry.collect()}
+    totals: dict[tuple[Any, ...], float] = {}
+    for family in by_name.values():
+        totals |= {(family.name, it.name, *it.labels.items()): it.value for it in family.samples}
+        family.samples = []
+    for family_name, name, labels, value in (sample for it in others for sample in it):
+        key = (family_name, name, *labels.items())
+        totals[key] = totals.get(key, 0) + value
+    for (family_name, name, *pairs), value in totals.items():
+        by_name[family_name].add_sample(name, dict(pairs), value)
+    merged: Any = SimpleNamespace(collect=by_name.values)
+    return generate_latest(merged)

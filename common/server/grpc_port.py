@@ -3,6 +3,7 @@
 import errno
 import os
 import socket
+from typing import Literal
 
 import grpc
 
@@ -16,11 +17,18 @@ from common.security.access import Guard
 from common.server.grpc_messages import MessageDecoder
 from common.settings import ServerSettings
 
+# Whether the kernel spreads a port's connections over several API workers. The one that leads
+# first checks that the port is free, so that two servers cannot share it by mistake.
+PortSharing = Literal["lead", "join"] | None
+
 
 class GrpcPort:
     """A gRPC server that uses the keys and the certificate in the settings."""
 
-    def __init__(self, settings: ServerSettings, role: str, telemetry: Telemetry) -> None:
+    def __init__(
+        self, settings: ServerSettings, role: str, telemetry: Telemetry, sharing: PortSharing = None
+    ) -> None:
+        self._sharing = sharing
         self._host, self.guard = settings.host, Guard(settings, role, telemetry)
         self.tls: tls.ServerTls | None = None
         if settings.tls_cert or settings.tls_key or settings.tls_client_ca:
@@ -31,6 +39,8 @@ class GrpcPort:
             )
         self._credentials = self.tls and self.tls.grpc_credentials()
         options = [*SERVER_OPTIONS, ("grpc.max_allowed_incoming_connections", connection_limit())]
+        if sharing:
+            options = [*(dict(options) | {"grpc.so_reuseport": 1}).items()]
         if age_s := settings.max_connection_age:  # Calls in progress are not cut off.
             options.append(("grpc.max_connection_age_ms", min(round(1000 * age_s), 2**31 - 1)))
         guards = [self.guard] if self.guard.keys or self.guard.admin_keys else []
@@ -38,7 +48,9 @@ class GrpcPort:
 
     def add(self, port: int, flag: str) -> int:
         address = Address(self._host, port)
-        bind(address, flag).close()  # A trial bind, since gRPC's own error gives no cause.
+        if self._sharing != "join":  # A trial bind, since gRPC's own error gives no cause.
+            with bind(address, flag) as trial:
+                address = Address(self._host, trial.getsockname()[1] if self._sharing else port)
         try:
             if self._credentials:
                 return int(self.server.add_secure_port(str(address), self._credentials))
@@ -52,11 +64,17 @@ def connection_limit() -> int:
     return raise_descriptor_limit() // 2
 
 
-def bind(address: Address, flag: str) -> socket.socket:
+def bind(address: Address, flag: str, sharing: PortSharing = None) -> socket.socket:
+    if sharing == "lead":
+        with bind(address, flag) as trial:
+            address = Address(address.host, trial.getsockname()[1])
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
         return socket.create_server(
-            (address.host, address.port), family=family, dualstack_ipv6=address.host == "::"
+            (address.host, address.port),
+            family=family,
+            dualstack_ipv6=address.host == "::",
+            reuse_port=bool(sharing),
         )
     except OSError as error:
         known = error.errno in errno.errorcode

@@ -20,7 +20,7 @@ from common.observability import metrics
 from common.observability.crash_report import log_report
 from common.observability.telemetry import Telemetry
 from common.security.keys import VARIABLES
-from common.server.grpc_port import GrpcPort, bind, connection_limit
+from common.server.grpc_port import GrpcPort, PortSharing, bind, connection_limit
 from common.server.http_errors import HttpError
 from common.server.http_port import HttpPort
 from common.server.http_probes import ROUTES, HealthSource, HttpProbes
@@ -56,12 +56,21 @@ class Role(Services, HealthSource, Protocol):
 class Host:
     """Listens before the model loads: a port in use fails at once, and probes are answered."""
 
-    def __init__(self, settings: ServerSettings, info: dict[str, str]) -> None:
+    def __init__(
+        self,
+        settings: ServerSettings,
+        info: dict[str, str],
+        *,
+        port_sharing: PortSharing = None,
+        on_report: Callable[[], None] = lambda: None,
+    ) -> None:
         self._settings, self._info = settings, info
+        self._sharing, self._on_report = port_sharing, on_report
+        self.addresses: list[Address] = []  # for gRPC and HTTP, once it listens
         self._role: Role | None = None
         prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
         self.telemetry = Telemetry(settings, info["role"])
-        self.grpc = port = GrpcPort(settings, info["role"], self.telemetry)
+        self.grpc = port = GrpcPort(settings, info["role"], self.telemetry, port_sharing)
         self._grpc, self._guard = port.server, port.guard
         self._http = HttpPort(
             self._application(),
@@ -70,25 +79,27 @@ class Host:
         )
         self._health = health.aio.HealthServicer()
         self._services: list[str] = []
-        self.telemetry.registry.register(self)
-        prometheus_client.ProcessCollector(registry=self.telemetry.registry)
+        if port_sharing != "join":  # The main worker reports these for the whole server.
+            self.telemetry.registry.register(self)
+            prometheus_client.ProcessCollector(registry=self.telemetry.registry)
 
     @property
     def offers_admin(self) -> bool:
         safe = self._settings.on_loopback or bool(self._guard.admin_keys)
         return self._settings.admin == "on" or (self._settings.admin == "auto" and safe)
 
-    async def listen(self) -> tuple[Address, Address]:
-        """Returns the gRPC and HTTP addresses."""
+    async def listen(self) -> list[Address]:
         host = self._settings.host
         self._warn_if_open()
         grpc_port = self.grpc.add(self._settings.port, "--port")
-        http = bind(Address(host, self._settings.http_port), "--http-port")
+        http = bind(Address(host, self._settings.http_port), "--http-port", self._sharing)
         await self._http.start(http)
-        return Address(host, grpc_port), Address(host, http.getsockname()[1])
+        self.addresses = [Address(host, grpc_port), Address(host, http.getsockname()[1])]
+        return self.addresses
 
     async def serve(self, role: Role, *others: Services) -> None:
         """Serves until cancelled, and keeps gRPC health in sync with the role's readiness."""
+        self._role, reported = role, None
         self._services = [name for each in (role, *others) for name in each.register(self._grpc)]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         reflection.enable_server_reflection(
@@ -96,7 +107,6 @@ class Host:
         )
         await self._set_health(serving=False)
         await self._grpc.start()
-        self._role, reported = role, None
         self._log_summary(role, role.metrics_snapshot())
         while True:
             if (why_not := role.why_not_ready) != reported:
@@ -115,6 +125,7 @@ class Host:
 
     def report(self, cause: str) -> None:
         log_report(cause, self._role.recent_requests() if self._role else [])
+        self._on_report()
 
     def collect(self) -> Iterator[prometheus_client.Metric]:
         """Called by the Prometheus registry at each scrape."""

@@ -17,6 +17,9 @@ class HealthSource(Protocol):
     async def deep_health_check(self) -> tuple[bool, str]:
         """Tries to generate a token. Returns whether that worked, and a report of the attempt."""
 
+    async def scrape(self, registry: prometheus_client.CollectorRegistry) -> bytes:
+        """The body of /metrics. `registry` has this process's metrics."""
+
 
 class HttpProbes:
     """The routes' handlers. `get_role` returns None while the model is loading."""
@@ -48,8 +51,11 @@ class HttpProbes:
         return web.Response(status=200 if healthy else 503, text=f"{report}\n")
 
     async def metrics(self, _: web.Request) -> web.Response:
+        role, registry = self._get_role(), self._registry
         return web.Response(
-            body=prometheus_client.generate_latest(self._registry),
+            body=await role.scrape(registry)
+            if role
+            else prometheus_client.generate_latest(registry),
             headers={"Content-Type": "text/plain; version=0.0.4; charset=utf-8"},
         )
 

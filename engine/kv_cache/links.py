@@ -55,7 +55,7 @@ class LinkSet:
             await link.wait_closed()
 
     def describe(self) -> list[tuple[int, str, ReturnLink | None]]:
-        """This rank's links as JSON, for rank 0, in the order of `link_routes`."""
+        """This rank's links, for rank 0, in the order of `link_routes`."""
         return [
             (it.epoch, it.lanes, ReturnLink.of(it.epoch, it.region) if it.region else None)
             for it in self._own

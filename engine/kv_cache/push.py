@@ -1,7 +1,6 @@
 """Pushes a request's KV to a decode node, layer by layer, while its prefill runs."""
 
 import asyncio
-import itertools
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -35,7 +34,7 @@ class KVPush:
         }
         # Where the node's draft pool begins, until this side finds that it cannot fill it.
         self.draft_offset = draft_offset
-        self._runs: BlockRuns = []
+        self.runs: BlockRuns = []
         self._lock, self._stopped = threading.Lock(), False
         self._announced_chunks = self._followers_bytes = 0
         self._followers_finished: asyncio.Future[int] | None = None
@@ -48,12 +47,6 @@ class KVPush:
     def in_flight_s(self) -> float:
         return max(push.in_flight_s for push in self._by_route.values())
 
-    def sources(self, targets: Iterable[int]) -> list[int]:
-        """The blocks here that were put into these blocks of the node."""
-        pairs = ((target + n, source + n) for source, target, run in self._runs for n in range(run))
-        source_of = dict(pairs)
-        return [source_of[target] for target in targets]
-
     def announce(self) -> bool:
         """Counts a chunk that the followers will push, for `finish` to await. False if stopped."""
         with self._lock:
@@ -64,7 +57,7 @@ class KVPush:
         self, layout: KVLayout, *, layer: int, runs: BlockRuns, written: Callable[[], bool]
     ) -> None:
         if not layer:
-            self._runs += runs
+            self.runs += runs
         for route, push in self._by_route.items():
             push.put(layout.ranges(layer, runs, self.pool_blocks, route), written)
 
@@ -100,6 +93,12 @@ class KVPush:
         self._followers_bytes = await asyncio.shield(self._followers_finished)
 
 
+def source_blocks(runs: BlockRuns, targets: Iterable[int]) -> list[int]:
+    """The blocks here that were put into these blocks of the node."""
+    source_of = {target + n: source + n for source, target, count in runs for n in range(count)}
+    return [source_of[target] for target in targets]
+
+
 class PushTable:
     """One rank's open pushes. Commands and plans name a push by its id, on every rank alike.
 
@@ -109,28 +108,12 @@ class PushTable:
     def __init__(self) -> None:
         self.link_sets: dict[int, LinkSet] = {}  # on a follower, by rank 0's id for each
         self._pushes: dict[int, KVPush] = {}
-        self._ids = itertools.count()
 
     def __len__(self) -> int:
         return len(self._pushes)
 
-    def open(
-        self,
-        link_set: LinkSet,
-        *,
-        regions: Sequence[Region],
-        pool_blocks: int,
-        draft_offset: int | None = None,
-    ) -> KVPush:
-        push = KVPush(
-            next(self._ids),
-            link_set,
-            regions=regions,
-            pool_blocks=pool_blocks,
-            draft_offset=draft_offset,
-        )
+    def open(self, push: KVPush) -> None:
         self._pushes[push.id] = push
-        return push
 
     def close(self, push_id: int) -> KVPush | None:
         """Stops a push, and returns it. Puts that are in flight go on until its `finish`."""

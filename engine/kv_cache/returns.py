@@ -11,7 +11,7 @@ from kv_transfer.push import LinkPush
 
 
 class ReturnLink(NamedTuple):
-    """The prefill server's end of the connection that serves one of `return_routes`. It is JSON."""
+    """The prefill server's end of the connection that serves one of `return_routes`."""
 
     epoch: int
     address: int

@@ -1,6 +1,5 @@
 """Turns images into tokens and embeddings, with transformers' processor and vision tower."""
 
-import hashlib
 import threading
 from pathlib import Path
 from typing import Any
@@ -41,14 +40,10 @@ class Vision:
             module.eval().to(device, self._dtype)
         settings = self._processor.image_processor.to_json_string()
         identity = f"{checkpoint.weights_digest()} {self._dtype} {DECODER_VERSION} {settings}"
-        self._identity = identity.encode()
+        self.identity = identity.encode()  # covers the tower, which the fingerprint does not
         edge = self._processor.image_processor.size.get("longest_edge") or 0
         self._longest_edge = max(edge, MIN_SHRUNK_EDGE)
         self._decoders = threading.Semaphore(max(1, usable_cores() // 2))
-
-    def digest(self, data: bytes) -> bytes:
-        """The image's cache key. It covers the vision tower, which the fingerprint does not."""
-        return hashlib.sha256(self._identity + data).digest()
 
     def tokens(self, data: bytes) -> list[int]:
         """The image's placeholder tokens, with `image_token` wherever an embedding goes."""

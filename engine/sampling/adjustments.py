@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
 from engine.device import take_rows, upload
@@ -98,5 +98,5 @@ def _ban(logits: Tensor, rows: list[int], banned: Tensor) -> None:
 
 def _flat_indices(logits: Tensor, rows: list[int], ids: tuple[NDArray[np.int64], ...]) -> Tensor:
     """Each row's token ids, as indices into the flattened logits."""
-    starts: ArrayLike = np.repeat(rows, [len(it) for it in ids]) * logits.shape[1]
+    starts = np.repeat(rows, [len(it) for it in ids]) * logits.shape[1]
     return upload(np.concatenate(ids) + starts, logits.device)

@@ -19,7 +19,7 @@ from prefill_server.input.prompt import Prompt, PromptProcessor, preprocessing_c
 from prefill_server.output.responses import write_usage
 from prefill_server.output.state import ChoiceState, OutputState
 from prefill_server.request import Request
-from prefill_server.request_table import MAX_ID_CHARACTERS
+from prefill_server.request_ids import MAX_ID_CHARACTERS
 from prefill_server.timeline import Timeline
 from serving.adapters import LoadedAdapter
 
@@ -45,7 +45,7 @@ async def embed(
         generation.request_table.hold(request_id, math.inf, traceparent) as entry,
         contextlib.AsyncExitStack() as held,
     ):
-        adapter = held.enter_context(generation.adapters.using(message.adapter))
+        adapter = await held.enter_async_context(generation.adapters.using(message.adapter))
         prompts = await inputs.offload_if_large(
             preprocessing_cost(*message.inputs),
             lambda: _prompts(inputs, adapter, message),

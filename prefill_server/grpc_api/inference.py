@@ -1,14 +1,17 @@
 """The calls of `InferenceService`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import grpc
 
 from common.errors import RequestFailure, invalid_field
 from common.rpc import MESSAGE_LIMIT_BYTES, failures_as_status, traceparent_of
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import info_pb2 as info
+from kvrelay.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from prefill_server.generation import GenerateHandler
 from prefill_server.grpc_api.embed import embed
 from prefill_server.input import validation
@@ -23,6 +26,8 @@ DEFAULT_SESSION_TTL_MS = 300_000
 MAX_TOKENIZED = TokenLimit(1 << 19, "the tokenizer's buffer")  # unless the context is longer
 DETOKENIZE_SLICE = 1 << 14
 
+ServerInfo = Callable[[], Awaitable[info.GetServerInfoResponse]]
+
 
 @dataclass(frozen=True, kw_only=True)
 class InferenceService:
@@ -30,7 +35,11 @@ class InferenceService:
     inputs: PromptProcessor
     server_name: str
     model_info: Callable[[], info.GetModelInfoResponse]
-    server_info: Callable[[], info.GetServerInfoResponse]
+    server_info: ServerInfo
+
+    def register(self, server: grpc.aio.Server) -> list[str]:
+        add_InferenceServiceServicer_to_server(self, server)
+        return ["kvrelay.v1.InferenceService"]
 
     async def Generate(self, message: pb.GenerateRequest, context: Any) -> None:
         async with failures_as_status(context):
@@ -43,9 +52,9 @@ class InferenceService:
 
     async def Abort(self, message: pb.AbortRequest, context: Any) -> pb.AbortResponse:
         failure = RequestFailure(errors.ERROR_REASON_ABORTED, "the request was aborted")
-        return pb.AbortResponse(
-            found=self.generation.request_table.end(message.request_id, failure)
-        )
+        async with failures_as_status(context):
+            found = await self.generation.request_table.ids.end(message.request_id, failure)
+        return pb.AbortResponse(found=found)
 
     async def OpenSession(
         self, message: pb.OpenSessionRequest, context: Any
@@ -59,13 +68,15 @@ class InferenceService:
             )
             self.generation.request_table.refuse_if_draining()
             ttl_s = (message.ttl_ms or DEFAULT_SESSION_TTL_MS) / 1000
-            session_id = self.generation.sessions.open(message.cache_salt, ttl_s)
+            session_id = await self.generation.sessions.open(message.cache_salt, ttl_s)
         return pb.OpenSessionResponse(session_id=session_id, server=self.server_name)
 
     async def CloseSession(
         self, message: pb.CloseSessionRequest, context: Any
     ) -> pb.CloseSessionResponse:
-        return pb.CloseSessionResponse(found=self.generation.sessions.close(message.session_id))
+        async with failures_as_status(context):
+            found = await self.generation.sessions.close(message.session_id)
+        return pb.CloseSessionResponse(found=found)
 
     async def Embed(self, message: pb.EmbedRequest, context: Any) -> pb.EmbedResponse:
         async with failures_as_status(context):
@@ -90,7 +101,8 @@ class InferenceService:
     async def GetServerInfo(
         self, message: info.GetServerInfoRequest, context: Any
     ) -> info.GetServerInfoResponse:
-        return self.server_info()
+        async with failures_as_status(context):
+            return await self.server_info()
 
     # The OpenAI routes call these two as well.
 

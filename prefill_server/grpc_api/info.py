@@ -11,6 +11,7 @@ from load_balancer.node import Node
 from prefill_server.generation import GenerateHandler
 from prefill_server.input.validation import MAX_LOGPROBS
 from prefill_server.request_table import LOADING_STAGES
+from prefill_server.sessions import SessionTable
 from serving.adapters import AdapterRegistry
 from serving.core import ServerCore
 
@@ -22,6 +23,7 @@ class InfoReporter:
     name: str
     core: ServerCore
     generation: GenerateHandler
+    sessions: SessionTable
     takes_images: bool
     nodes: Sequence[Node]
     target_ttft_s: float | None
@@ -44,12 +46,12 @@ class InfoReporter:
             block_size=model.scheduler.block_size,
             sampling_defaults=info.SamplingDefaults(**request_builder.defaults),
             logits_processors=request_builder.processors,
-            adapters=self.core.adapters.by_name,
-            tensor_parallel=self.core.ranks.count,
+            adapters=self.generation.adapters.names,
+            tensor_parallel=self.core.ranks.info.count,
             takes_images=self.takes_images,
         )
 
-    def server_info(self) -> info.GetServerInfoResponse:
+    async def server_info(self) -> info.GetServerInfoResponse:
         engine, (running, waiting) = self.core.engine, self.generation.request_table.counts()
         loading = self.generation.request_table.count_in(LOADING_STAGES)
         return info.GetServerInfoResponse(
@@ -58,7 +60,7 @@ class InfoReporter:
             requests_running=running - loading,
             requests_waiting=waiting,
             requests_loading=loading,
-            sessions=len(self.generation.sessions),
+            sessions=self.sessions.count,
             paused=engine.paused,
             why_not_ready=self.why_not_ready(),
             since_last_step_ms=1e3 * (asyncio.get_running_loop().time() - engine.last_step_at),

@@ -4,11 +4,14 @@ import asyncio
 import secrets
 from typing import Any
 
+import grpc
+
 from common.errors import RequestFailure
 from common.rpc import failures_as_status, traceparent_of
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import phases_pb2 as pb
 from kvrelay.v1.inference_pb2 import GenerateResponse
+from kvrelay.v1.phases_pb2_grpc import add_PhaseServiceServicer_to_server
 from prefill_server import lifecycle
 from prefill_server.generation import GenerateHandler
 from prefill_server.input import validation
@@ -75,6 +78,10 @@ class PhaseService:
     def __init__(self, generation: GenerateHandler, *, server_name: str, enabled: bool) -> None:
         self._generation, self._server_name, self._enabled = generation, server_name, enabled
         self._handles: dict[str, tuple[Handle, asyncio.TimerHandle]] = {}
+
+    def register(self, server: grpc.aio.Server) -> list[str]:
+        add_PhaseServiceServicer_to_server(self, server)
+        return ["kvrelay.v1.PhaseService"]
 
     async def Prefill(self, message: pb.PrefillRequest, context: Any) -> pb.PrefillResponse:
         async with failures_as_status(context):

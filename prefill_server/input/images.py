@@ -1,12 +1,13 @@
 """Expands a chat's image placeholders, and runs the vision encoder behind an LRU cache."""
 
 import asyncio
+import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,12 +16,21 @@ from common.errors import RequestFailure, invalid_field
 from engine.messages import InputEmbeddings
 from kvrelay.v1 import errors_pb2 as errors
 
-if TYPE_CHECKING:
-    from engine.models.vision import Vision
-
 MAX_IMAGES = 16
 MAX_CACHED_EMBEDDING_BYTES = 256 << 20  # Each turn of a chat sends its images again.
 MAX_CACHED_TOKEN_LISTS = 256
+
+
+class Vision(Protocol):
+    """As `engine.models.vision.Vision`."""
+
+    image_token: int
+    chat_template: str | None
+    identity: bytes
+
+    def tokens(self, data: bytes) -> list[int]: ...
+
+    def embed(self, data: bytes) -> NDArray[np.float32]: ...
 
 
 @dataclass(frozen=True)
@@ -31,7 +41,7 @@ class PromptImage:
 
 
 class ImageProcessor:
-    def __init__(self, vision: "Vision | None", max_wait_s: float) -> None:
+    def __init__(self, vision: Vision | None, max_wait_s: float) -> None:
         self._vision, self._max_wait_s = vision, max_wait_s
         self._encoder_lock, self._thread = asyncio.Lock(), ThreadPoolExecutor(1, "vision")
         self._embedding_cache: OrderedDict[bytes, NDArray[np.float32]] = OrderedDict()
@@ -63,7 +73,7 @@ class ImageProcessor:
             if token != vision.image_token:
                 expanded.append(token)
                 continue
-            digest = vision.digest(data := images[len(prompt_images)])
+            digest = hashlib.sha256(vision.identity + (data := images[len(prompt_images)])).digest()
             try:
                 image_tokens = self._token_cache.get(digest) or self._cache_tokens(
                     digest, vision.tokens(data)

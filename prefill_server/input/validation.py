@@ -7,7 +7,7 @@ from typing import Final
 from common.errors import invalid_field
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.input.json_size import JsonSize
-from prefill_server.request_table import MAX_ID_CHARACTERS
+from prefill_server.request_ids import MAX_ID_CHARACTERS
 
 MAX_SALT_CHARACTERS = 1024
 MAX_STOP_STRINGS = 64

@@ -12,7 +12,7 @@ from prefill_server.input.prompt import PromptProcessor
 from prefill_server.input.request_builder import RequestBuilder
 from prefill_server.openai_api import schemas, to_proto
 from prefill_server.output.state import MAX_HELD_LOGPROB_BYTES
-from prefill_server.request_table import MAX_ID_CHARACTERS
+from prefill_server.request_ids import MAX_ID_CHARACTERS
 
 MAX_RUNNING_CHOICES = 512  # over the prompts of one batch
 BYTES_PER_HELD_LOGPROB = 64

@@ -126,11 +126,11 @@ class CompletionHandler:
                 adapter=adapters[self.batch.adapters[prompt_index]],
             )
 
-        at_once = min(self.generation.request_table.room // 2, self.batch.max_concurrency)
-        with contextlib.ExitStack() as held:
+        at_once = min(self.generation.request_table.ids.room // 2, self.batch.max_concurrency)
+        async with contextlib.AsyncExitStack() as held:
             # Held once for all prompts, so that a replacement cannot come between two of them.
             adapters = {
-                name: held.enter_context(self.generation.adapters.using(name))
+                name: await held.enter_async_context(self.generation.adapters.using(name))
                 for name in set(self.batch.adapters)
             }
             await fan_out(run, count=self.batch.size, max_concurrency=max(1, at_once))

@@ -6,7 +6,7 @@ from typing import Any
 from common.errors import invalid_field
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.openai_api import data_url, schemas
-from prefill_server.request_table import MAX_ID_CHARACTERS
+from prefill_server.request_ids import MAX_ID_CHARACTERS
 
 # Fields that have the same name in a request body and in `pb.Sampling`.
 COPIED_FIELDS = (

@@ -51,7 +51,7 @@ class NodeSource:
         request = pb.ReturnCacheRequest(
             fingerprint=pb.Fingerprint(parts=context.fingerprint),
             transport=link_set.transport,
-            ranks=context.ranks.count,
+            ranks=context.ranks.info.count,
             links=[
                 pb.ReturnLink(epoch=epoch, region=pb.Region(address=at, key=bytes.fromhex(key)))
                 for epoch, at, key in link_set.returns.values()

@@ -7,13 +7,12 @@ from typing import Any
 
 from common.addresses import Address
 from common.protocol import mismatch
-from engine.kv_cache.links import LinkSet
-from kv_transfer.interface import Sender, TransferError, TransportUnavailable
+from kv_transfer.interface import TransferError, TransportUnavailable
 from kv_transfer.lanes import has_lane, is_rdma
 from kvrelay.v1 import decode_pb2 as pb
 from load_balancer.node import Node
 from prefill_server.routing.token_feed import TokenFeedReader
-from serving.tensor_parallel.leader import TPLeader
+from serving.ranks import Links, Ranks
 
 log = logging.getLogger(__name__)
 
@@ -22,22 +21,21 @@ log = logging.getLogger(__name__)
 class Connection:
     boot_id: str
     stub: Any
-    link_set: LinkSet
+    link_set: Links
     feed: TokenFeedReader
 
 
 class Connections:
     def __init__(
         self,
-        senders: Mapping[str, Sender],
-        ranks: TPLeader,
+        ranks: Ranks,
         *,
         fingerprint: Mapping[str, str],
         required_lane: str | None,
         follows_load: bool = False,
     ) -> None:
         """`follows_load` keeps each node's load as fresh as its last token, not its last poll."""
-        self._senders, self._fingerprint, self._required_lane = senders, fingerprint, required_lane
+        self._fingerprint, self._required_lane = fingerprint, required_lane
         self._ranks, self._follows_load = ranks, follows_load
         self._connections: dict[Node, Connection] = {}
 
@@ -82,13 +80,13 @@ class Connections:
         log.info("KV goes to %s over %s, on lanes %s", node.address, link_set.transport, lanes)
         return ""
 
-    async def _connect(self, node: Node, status: pb.GetStatusResponse) -> LinkSet:
-        if self._ranks.count > 1 and not status.rank_transports:
+    async def _connect(self, node: Node, status: pb.GetStatusResponse) -> Links:
+        if self._ranks.info.count > 1 and not status.rank_transports:
             raise TransferError("it runs an older release, which takes KV from only one rank")
         offers = status.rank_transports or status.transports
         offered = dict.fromkeys(offer.name for offer in offers)
-        if not (names := [name for name in offered if name in self._senders]):
-            theirs, ours = " or ".join(offered), " or ".join(self._senders)
+        if not (names := [name for name in offered if name in self._ranks.info.sends_by]):
+            theirs, ours = " or ".join(offered), " or ".join(self._ranks.info.sends_by)
             raise TransferError(f"it takes KV by {theirs}, but this server sends by {ours}")
         why = ""
         for name in names:
@@ -102,7 +100,7 @@ class Connections:
                 return link_set
         raise TransferError(why)
 
-    async def _open(self, node: Node, offers: list[pb.TransportOffer]) -> LinkSet:
+    async def _open(self, node: Node, offers: list[pb.TransportOffer]) -> Links:
         """`offers` are one transport's, in the order of the node's ranks."""
         if is_rdma(self._required_lane) and any(offer.emulated for offer in offers):
             raise TransferError(
@@ -113,7 +111,7 @@ class Connections:
             Address(offer.host or node.address.host, offer.port or node.address.port)
             for offer in offers
         ]
-        link_set = await self._ranks.connect(self._senders[name], transport=name, targets=targets)
+        link_set = await self._ranks.connect(name, targets)
         for lanes in link_set.lanes:
             if (lane := self._required_lane) and not has_lane(lanes.split(", "), lane):
                 link_set.close("it lacks the required lane")

@@ -12,13 +12,13 @@ from prefill_server.reuse.rates import LoadRates
 from prefill_server.routing.placement_metrics import PlacementMetrics
 from prefill_server.routing.wait_queue import WaitQueue
 from prefill_server.slow_readers import UnreadLogprobs
-from serving.tensor_parallel.leader import TPLeader
+from serving.ranks import Ranks
 
 
 @dataclass(frozen=True, kw_only=True)
 class RoutingContext:
     engine: EngineClient
-    ranks: TPLeader
+    ranks: Ranks
     vocab_size: int
     block_bytes: int  # of one rank
     fingerprint: Mapping[str, str]

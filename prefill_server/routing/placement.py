@@ -13,7 +13,7 @@ from typing import TypeVar, cast
 from common.errors import RequestFailure
 from common.latency.costs import Work
 from engine import messages
-from engine.kv_cache.push import KVPush
+from engine.kv_cache.push import source_blocks
 from engine.messages import BeamStep, Destination, Event, Preempted, Reserved, Token
 from kv_transfer.interface import TransferError
 from kvrelay.v1 import errors_pb2 as errors
@@ -26,6 +26,7 @@ from prefill_server.routing.context import RoutingContext
 from prefill_server.routing.faults import Interrupted, NodeFault, Queued
 from prefill_server.routing.stage_stream import CacheLoaded, Leased, Reply, StageStream, Stalled
 from prefill_server.routing.tickets import Tickets
+from serving.ranks import Push
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ class Placement:
         self._closed = False
         self._loading: asyncio.Future[None] | None = None
         self._stream: StageStream | None = None
-        self._push: KVPush | None = None
+        self._push: Push | None = None
         self._destination: Destination | None = None
 
     async def reserve(self, *, front_of_queue: bool = False, prefill: Work | None = None) -> bool:
@@ -159,7 +160,7 @@ class Placement:
             stream.allocate(
                 self._request,
                 context.fingerprint,
-                ranks=context.ranks.count,
+                ranks=context.ranks.info.count,
                 max_wait_s=tickets.max_wait_s if tickets else 0,
                 target_itl_s=context.target_itl_s,
                 prefill_on_node=self.prefills_on_node,
@@ -182,7 +183,8 @@ class Placement:
         if self.prefills_on_node:
             return self._note_cached(lease.tables[0].cached_blocks)
         takes_draft_kv = lease.draft_digest == self._engine.config.draft_digest != ""
-        self._push = context.ranks.pushes.open(
+        self._push = context.ranks.open_push(
+            self._job_id,
             connection.link_set,
             regions=lease.regions,
             pool_blocks=lease.pool_blocks,
@@ -232,7 +234,7 @@ class Placement:
         self._context.metrics.note_transfer(self._request, self._push)
         if self._context.checksums:
             tables = self._destination.tables
-            sent = self._push.sources(block for it in tables for block in it.blocks)
+            sent = source_blocks(self._push.runs, (block for it in tables for block in it.blocks))
             parts = [(it.source, it.source_heads) for it in self._push.link_set.head_routes]
             self._checksum = await self._context.ranks.checksum(sent, parts)
         self._engine.release(self._job_id)  # The blocks stay in the prefix cache.
@@ -280,7 +282,7 @@ class Placement:
             return
         self._closed = True
         if self._push:
-            self._context.ranks.pushes.close(self._push.id)
+            self._context.ranks.close_push(self._push)
             self._count_bytes(self._push)
         elif self._loading and not self._loading.done():
             self._loading.add_done_callback(lambda _: self._engine.release(self._job_id))
@@ -364,11 +366,11 @@ class Placement:
         finally:
             node.overdue -= 1
 
-    def _count_bytes(self, push: KVPush) -> None:
+    def _count_bytes(self, push: Push) -> None:
         counted, self._counted_bytes = self._counted_bytes, push.size_bytes
         self._context.metrics.note_sent(self._request, push, self._counted_bytes - counted)
 
-    async def _report_flush(self, push: KVPush) -> bool:
+    async def _report_flush(self, push: Push) -> bool:
         try:
             await push.finish()
         except TransferError as error:
@@ -383,6 +385,8 @@ class Placement:
         """Waits for the puts in flight, and only then frees the local blocks and the lease."""
         landed = not self._push or await self._report_flush(self._push)
         self._engine.release(self._job_id)
+        if self._push:
+            self._count_bytes(self._push)
         if landed:
             await stream.release()
         else:

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from common.observability.telemetry import Telemetry
-from engine.kv_cache.push import KVPush
 from prefill_server.request import Request
+from serving.ranks import Push
 
 
 class PlacementMetrics:
@@ -36,12 +36,12 @@ class PlacementMetrics:
             else:
                 self._telemetry.itl_s.observe(request.last_token_s - last_s)
 
-    def note_sent(self, request: Request, push: KVPush, new_bytes: int) -> None:
+    def note_sent(self, request: Request, push: Push, new_bytes: int) -> None:
         request.route.transferred_bytes += new_bytes
         if not request.probe:
             self.sent_bytes[push.link_set.transport] += new_bytes
 
-    def note_transfer(self, request: Request, push: KVPush) -> None:
+    def note_transfer(self, request: Request, push: Push) -> None:
         if push.in_flight_s and not request.probe:
             self._telemetry.transfer_bytes.observe(push.size_bytes)
             self._telemetry.transfer_rate.observe(push.size_bytes / push.in_flight_s)

@@ -16,7 +16,6 @@ from load_balancer.elastic.placer import MAX_REFUSALS
 from load_balancer.fleet import REFRESH_INTERVAL_S, Fleet
 from load_balancer.node import Node
 from load_balancer.policy import Balancer, Hints
-from prefill_server.adapter_sync import AdapterSync
 from prefill_server.request import Request
 from prefill_server.reuse.finder import KVFinder
 from prefill_server.routing.candidates import Candidates
@@ -61,13 +60,14 @@ class Router:
         fleet: Fleet,
         connections: Connections,
         probes: Probes,
-        adapter_sync: AdapterSync,
+        is_adapter_pending: Callable[[Node, str], bool],
         finder: KVFinder,
         elastic: ElasticRouting | None,
     ) -> None:
         self._finder, self._elastic = finder, elastic
         self._settings, self._context, self._fleet = settings, context, fleet
-        self._connections, self._probes, self._adapter_sync = connections, probes, adapter_sync
+        self._connections, self._probes = connections, probes
+        self._is_adapter_pending = is_adapter_pending
         self._balancer = Balancer(fleet.nodes, weighted=settings.balancer == "weighted")
         self._candidates = Candidates(settings, fleet.nodes, context.engine.config)
         self._clock = asyncio.get_running_loop().time
@@ -277,7 +277,7 @@ class Router:
         if not self._settings.falls_back:
             if full or any(node.stalled and not node.draining for node in nodes):
                 raise AllFull
-            if any(self._adapter_sync.is_pending(node, adapter) for node in nodes):
+            if any(self._is_adapter_pending(node, adapter) for node in nodes):
                 raise AdapterPending
         raise NoNode(self._candidates.explain(request, full), some_are_full=bool(full))
 

@@ -8,6 +8,7 @@ from socket import socket
 from typing import Any
 
 from common.addresses import Address
+from common.ipc.channel import Handlers
 from engine.distributed.sharding import Shard
 from engine.kv_cache.layout import BlockRuns
 from engine.kv_cache.links import LinkSet, open_links
@@ -15,7 +16,7 @@ from engine.kv_cache.push import PushTable
 from engine.kv_cache.returns import ReturnLink, put_back, routes_back
 from engine.kv_cache.storage import KVStorage
 from kv_transfer.interface import Receiver, Sender, TransferError, TransportUnavailable
-from serving.tensor_parallel.rpc import Handlers, RpcChannel
+from serving.tensor_parallel.handshake import open_calls
 
 
 class TPFollower:
@@ -46,7 +47,8 @@ class TPFollower:
             "checksum": self._checksum,
             "dismiss": self._dismiss,
         }
-        self.channel = RpcChannel(calls, {**handlers, **more_handlers})
+        self.channel = open_calls(calls)
+        self.channel.serve({**handlers, **more_handlers})
 
     def note_pushed(self, push_ids: list[int]) -> None:
         """Called on the thread that runs the steps, with the push id of each chunk of a step."""
@@ -90,7 +92,7 @@ class TPFollower:
         self,
         transport: str,
         prefill_ranks: int,
-        links: list[Any],
+        links: list[ReturnLink],
         runs: BlockRuns,
         pool_blocks: int,
     ) -> int:
@@ -101,7 +103,7 @@ class TPFollower:
         return await put_back(
             self._storage.layout,
             self._receivers[transport],
-            links=[(it, ReturnLink(*link)) for it, link in pairs if it.source == self._shard.rank],
+            links=[(it, link) for it, link in pairs if it.source == self._shard.rank],
             runs=runs,
             pool_blocks=pool_blocks,
         )
@@ -119,8 +121,8 @@ class TPFollower:
     async def _fence(self, transport: str, epochs: list[int]) -> None:
         await asyncio.gather(*map(self._receivers[transport].fence, epochs))
 
-    async def _checksum(self, blocks: list[int], heads: list[int]) -> int:
-        return await self._storage.checksum(blocks, range(*heads))
+    async def _checksum(self, blocks: list[int], heads: range) -> int:
+        return await self._storage.checksum(blocks, heads)
 
     async def _dismiss(self) -> None:
         self.dismissed = True

@@ -7,13 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from common.errors import RankLost
+from common.ipc.channel import Channel
+from common.ipc.codec import Codec
 from engine.distributed.sharding import RankInfo
 from engine.distributed.step_channel import StepChannel
 from engine.distributed.tp_group import TPGroup
+from engine.kv_cache.returns import ReturnLink
+from kv_transfer.interface import TransferError, TransportUnavailable
 
 JOIN_TIMEOUT_S = 60
 # A rank's machine can vanish without closing its sockets. Keepalive notices within five seconds.
 TCP_OPTIONS = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3, "TCP_NODELAY": 1}
+CODEC = Codec([ReturnLink, TransferError, TransportUnavailable])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +29,11 @@ class FollowerHandle:
     calls: socket.socket
     host: str  # empty if it is on this machine
     endpoints: dict[str, Any]  # where it receives KV, by transport
+
+
+def open_calls(connection: socket.socket) -> Channel:
+    """Its calls raise only `TransferError`."""
+    return Channel(connection, peer="a rank", codec=CODEC, failure=TransferError)
 
 
 def accept_followers(tp_group: TPGroup, rank_info: RankInfo) -> list[FollowerHandle]:

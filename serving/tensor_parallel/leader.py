@@ -1,28 +1,28 @@
 """Rank 0's side of KV transfer: what it does for its own heads, it has the followers do too."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 from common.addresses import Address
-from engine.distributed.sharding import HeadRoute, Shard, head_routes, return_routes
+from engine.distributed.sharding import Shard, head_routes, return_routes
 from engine.kv_cache.layout import BlockRuns
 from engine.kv_cache.links import LinkSet, link_routes, open_links
-from engine.kv_cache.push import PushTable
+from engine.kv_cache.push import KVPush, PushTable
 from engine.kv_cache.returns import ReturnLink, put_back, routes_back
 from engine.kv_cache.storage import KVStorage
-from kv_transfer.interface import Receiver, Sender, TransferError
-from serving.tensor_parallel.handshake import FollowerHandle
-from serving.tensor_parallel.rpc import RpcChannel
+from kv_transfer.interface import Receiver, Region, Sender, TransferError
+from serving.ranks import Endpoint, RankCallbacks, RanksInfo
+from serving.tensor_parallel.handshake import FollowerHandle, open_calls
+from serving.tiers.rank import RankTiers
+
+log = logging.getLogger(__name__)
 
 
 class TPLeader:
-    """Every server has one, also with a single rank.
-
-    `may_write` tells a follower whether a data connection's epoch may write some blocks. Only a
-    decode node, which has the leases, passes it.
-    """
+    """Implements `Ranks`. Every server has one, also with a single rank."""
 
     def __init__(
         self,
@@ -30,32 +30,46 @@ class TPLeader:
         pushes: PushTable,
         *,
         kv_heads: int,
+        senders: Mapping[str, Sender] | None = None,
+        receivers: Mapping[str, Receiver] | None = None,
+        advertise_host: str = "",
+        tiers: RankTiers | None = None,
         followers: Sequence[FollowerHandle] = (),
-        on_loss: Callable[[str], None] = lambda cause: None,
-        may_write: Callable[[int, list[int]], bool] = lambda epoch, blocks: False,
+        callbacks: RankCallbacks | None = None,
     ) -> None:
-        async def answer_may_write(epoch: int, blocks: list[int]) -> bool:
-            return may_write(epoch, blocks)
-
-        self.count, self.followers, self.pushes = 1 + len(followers), followers, pushes
-        self._storage, self._kv_heads, self._on_loss = storage, kv_heads, on_loss
-        self._channels = [RpcChannel(it.calls, {"may_write": answer_may_write}) for it in followers]
-        self._watching = [asyncio.create_task(self._watch(rank)) for rank in range(1, self.count)]
-
-    def head_routes(self, sources: int, targets: int) -> list[HeadRoute]:
-        return head_routes(sources, targets, self._kv_heads)
+        """`senders`, `receivers` and `tiers` are rank 0's own."""
+        self._storage, self._pushes, self._kv_heads = storage, pushes, kv_heads
+        self._senders, self._receivers = senders or {}, receivers or {}
+        self._tiers, self._callbacks = tiers or RankTiers(), callbacks or RankCallbacks()
+        self._count = 1 + len(followers)
+        self.info = RanksInfo(
+            count=self._count,
+            sends_by=list(self._senders),
+            endpoints={
+                name: [
+                    Endpoint(host=advertise_host, port=own.port, region=own.region),
+                    *(_endpoint(it, name) for it in followers),
+                ]
+                for name, own in self._receivers.items()
+                if all(name in it.endpoints for it in followers)
+            },
+            tiers=[tier.name for tier in self._tiers.tiers],
+        )
+        self._channels = [open_calls(it.calls) for it in followers]
+        for channel in self._channels:
+            channel.serve({"may_write": self._callbacks.may_write})
+        self._watching = [asyncio.create_task(self._watch(rank)) for rank in range(1, self._count)]
 
     async def dismiss(self) -> None:
-        """Tells the followers that this process's exit is no failure, so that they exit with 0."""
         for task in self._watching:
             task.cancel()
-        if self.followers:
-            await asyncio.wait([asyncio.create_task(self.gather("dismiss"))], timeout=1)
+        if self._channels:
+            await asyncio.wait([asyncio.create_task(self._gather("dismiss"))], timeout=1)
 
-    async def connect(self, sender: Sender, *, transport: str, targets: list[Address]) -> LinkSet:
-        """Opens every rank's links to a decode node. `targets` are its ranks' data ports."""
-        sizes = (self.count, len(targets), self._kv_heads)
-        shard = Shard(0, self.count)
+    async def connect(self, transport: str, targets: list[Address]) -> LinkSet:
+        sender = self._senders[transport]
+        sizes = (self._count, len(targets), self._kv_heads)
+        shard = Shard(0, self._count)
         own = await open_links(sender, shard=shard, kv_heads=self._kv_heads, targets=targets)
         link_set = replace(own, head_routes=head_routes(*sizes), followers=self)
         try:
@@ -74,24 +88,27 @@ class TPLeader:
         forward = sorted(link_set.head_routes, key=lambda route: route.source)
         epochs, lanes, _ = zip(*(links[route] for route in forward), strict=True)
         routes = return_routes(*sizes)
-        returns = {route: ReturnLink(*end) for route in routes if (end := links[route][2])}
+        returns = {route: end for route in routes if (end := links[route][2])}
         returns = returns if len(returns) == len(routes) else {}
         return replace(link_set, epochs=epochs, lanes=lanes, returns=returns)
 
     async def fence_links(self, link_set: LinkSet, cause: str) -> None:
-        """Closes them, and returns when the node's puts can no longer land on any rank."""
         link_set.close(cause)
         await link_set.wait_closed()
-        await self.gather("close_links", link_set_id=link_set.id, cause=cause)
+        await self._gather("close_links", link_set_id=link_set.id, cause=cause)
 
-    def routes_back(self, prefill_ranks: int) -> list[HeadRoute]:
-        return routes_back(
-            prefill_ranks=prefill_ranks, decode_ranks=self.count, kv_heads=self._kv_heads
-        )
+    def open_push(self, push_id: int, link_set: LinkSet, **details: Any) -> KVPush:
+        self._pushes.open(push := KVPush(push_id, link_set, **details))
+        return push
+
+    def close_push(self, push: KVPush) -> None:
+        self._pushes.close(push.id)
+
+    async def is_receiving(self, transport: str, epoch: int) -> bool:
+        return self._receivers[transport].is_open(epoch)
 
     async def return_blocks(
         self,
-        receiver: Receiver,
         *,
         transport: str,
         prefill_ranks: int,
@@ -99,8 +116,10 @@ class TPLeader:
         runs: BlockRuns,
         pool_blocks: int,
     ) -> int:
-        """On a decode node: every rank puts its heads. Ends only once no put is in flight."""
-        pairs = zip(self.routes_back(prefill_ranks), links, strict=True)
+        routes = routes_back(
+            prefill_ranks=prefill_ranks, decode_ranks=self._count, kv_heads=self._kv_heads
+        )
+        pairs, receiver = zip(routes, links, strict=True), self._receivers[transport]
         own_links = [(route, link) for route, link in pairs if not route.source]
         outcomes = await asyncio.gather(
             put_back(
@@ -130,13 +149,25 @@ class TPLeader:
         return sum(await self._call_all("finish_push", push_id=push_id, chunks=chunks))
 
     async def fence(self, transport: str, epochs: Sequence[int]) -> None:
-        """Fences the epochs on the followers. One that has died takes no more puts either."""
-        await self.gather("fence", transport=transport, epochs=list(epochs))
+        """A follower that has died takes no more puts either."""
+        await asyncio.gather(
+            *map(self._receivers[transport].fence, epochs),
+            self._gather("fence", transport=transport, epochs=list(epochs)),
+        )
+
+    async def call_tiers(self, method: str, **arguments: Any) -> list[Any]:
+        own = getattr(self._tiers, method)(**arguments)
+        if not self._channels:
+            return [await own]
+        first, others = await asyncio.gather(own, self._gather(f"tiers.{method}", **arguments))
+        if error := next((it for it in others if isinstance(it, Exception)), None):
+            log.warning("a rank's cache tiers did not answer: %s", error)
+            return []
+        return [first, *others]
 
     async def checksum(self, blocks: list[int], parts: list[tuple[int, range]]) -> int:
-        """Sums the blocks' checksums over `parts`, each a rank and some of its heads."""
         checksums = [
-            self._channels[rank - 1].call("checksum", blocks=blocks, heads=[it.start, it.stop])
+            self._channels[rank - 1].call("checksum", blocks=blocks, heads=it)
             if rank
             else self._storage.checksum(blocks, it)
             for rank, it in parts
@@ -147,16 +178,25 @@ class TPLeader:
 
     async def _call_all(self, name: str, **arguments: Any) -> list[Any]:
         """Raises only once all have answered, since the caller may then reuse their blocks."""
-        for outcome in (outcomes := await self.gather(name, **arguments)):
+        for outcome in (outcomes := await self._gather(name, **arguments)):
             if isinstance(outcome, TransferError):
                 raise outcome
         return outcomes
 
-    async def gather(self, name: str, **arguments: Any) -> list[Any]:
+    async def _gather(self, name: str, **arguments: Any) -> list[Any]:
         """Calls every follower, and returns each one's result or error."""
         calls = (channel.call(name, **arguments) for channel in self._channels)
         return await asyncio.gather(*calls, return_exceptions=True)
 
     async def _watch(self, rank: int) -> None:
         await asyncio.shield(self._channels[rank - 1].closed)
-        self._on_loss(f"rank {rank} is gone")
+        self._callbacks.on_loss(f"rank {rank} is gone")
+
+
+def _endpoint(follower: FollowerHandle, transport: str) -> Endpoint:
+    found = follower.endpoints[transport]
+    return Endpoint(
+        host=found["host"] or follower.host,
+        port=found["port"],
+        region=Region(found["address"], bytes.fromhex(found["key"]), found["emulated"]),
+    )

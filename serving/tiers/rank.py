@@ -1,4 +1,4 @@
-"""One TP rank's tiers, nearest first. Arguments and results are JSON, so rank 0 can call them."""
+"""One TP rank's tiers, nearest first. Arguments and results are plain, so rank 0 can call them."""
 
 import asyncio
 import re

@@ -5,7 +5,6 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from common.errors import RequestFailure
 from common.observability.telemetry import Telemetry
@@ -14,8 +13,7 @@ from engine.event_stream import EventStream
 from engine.messages import Saved
 from engine.output import CacheEvent, EngineOutput
 from kvrelay.v1.errors_pb2 import ERROR_REASON_INTERNAL
-from serving.tensor_parallel.leader import TPLeader
-from serving.tiers.rank import RankTiers
+from serving.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +34,11 @@ class TierSource:
 
     name: str
     index: int
-    tiers: "Tiers"
+    ranks: Ranks
 
     async def load(self, blocks: Mapping[bytes, int]) -> list[bytes]:
         """Fills the blocks, by their keys, and returns the keys that it could. Never cancel it."""
-        by_rank = await self.tiers.on_all_ranks(
+        by_rank = await self.ranks.call_tiers(
             "load", tier=self.index, keys=_hex(blocks), blocks=[*blocks.values()]
         )
         return list(itertools.compress(blocks, map(all, zip(*by_rank, strict=True))))
@@ -51,18 +49,17 @@ class Tiers:
 
     def __init__(
         self,
-        own: RankTiers,
         *,
         engine: EngineClient,
-        ranks: TPLeader,
+        ranks: Ranks,
         block_bytes: int,
         events: TierEvents,
         telemetry: Telemetry,
         on_room: Callable[[], None] = lambda: None,
     ) -> None:
         """`block_bytes` are one rank's. `on_room` is called when saved blocks are given back."""
-        self.sources = [TierSource(it.name, index, self) for index, it in enumerate(own.tiers)]
-        self.events, self._own, self._engine, self._ranks = events, own, engine, ranks
+        self.sources = [TierSource(it, index, ranks) for index, it in enumerate(ranks.info.tiers)]
+        self.events, self._engine, self._ranks = events, engine, ranks
         self._telemetry, self._on_room = telemetry, on_room
         self._piece_blocks = min(SAVE_BLOCKS, max(1, SAVE_BYTES // block_bytes))
         self._clock = asyncio.get_running_loop().time
@@ -77,9 +74,11 @@ class Tiers:
             return {}
         try:
             async with asyncio.timeout(MAX_LOOKUP_S):
-                by_rank = await self.on_all_ranks("lookup", keys=_hex(keys))
+                by_rank = await self._ranks.call_tiers("lookup", keys=_hex(keys))
         except TimeoutError:
             log.debug("the cache tiers did not look up %d keys in time", len(keys))
+            return {}
+        if not by_rank:
             return {}
         return {
             source: list(itertools.compress(keys, map(all, zip(*found, strict=True))))
@@ -100,7 +99,7 @@ class Tiers:
         if not self.sources:
             return
         await self.finish_saving()
-        outcomes = await self.on_all_ranks("clear") or [["a rank is gone"] * len(self.sources)]
+        outcomes = await self._ranks.call_tiers("clear") or [["a rank is gone"] * len(self.sources)]
         causes = [*zip(*outcomes, strict=True)]
         for source, by_rank in zip(self.sources, causes, strict=True):
             if not any(by_rank):
@@ -113,19 +112,6 @@ class Tiers:
         if self._saving:
             self._engine.saves.put_nowait(done := asyncio.Event())
             await done.wait()
-
-    async def on_all_ranks(self, method: str, **arguments: Any) -> list[Any]:
-        """Each rank's result, or none at all if a rank has failed."""
-        own = getattr(self._own, method)(**arguments)
-        if not self._ranks.followers:
-            return [await own]
-        first, others = await asyncio.gather(
-            own, self._ranks.gather(f"tiers.{method}", **arguments)
-        )
-        if error := next((it for it in others if isinstance(it, Exception)), None):
-            log.warning("a rank's cache tiers did not answer: %s", error)
-            return []
-        return [first, *others]
 
     async def _save_all(self) -> None:
         saves = self._engine.saves
@@ -156,10 +142,10 @@ class Tiers:
         for it in (retained for output in outputs for retained in output.retained):
             if self._clock() - offered_at < 2 * MAX_SAVE_WAIT_S:
                 retention = {"priority": it.priority, "duration_s": it.duration_s}
-                await self.on_all_ranks("retain", keys=_hex(it.keys), **retention)
+                await self._ranks.call_tiers("retain", keys=_hex(it.keys), **retention)
 
     async def _save_piece(self, blocks: Mapping[bytes, int]) -> None:
-        by_rank = await self.on_all_ranks("save", keys=_hex(blocks), blocks=[*blocks.values()])
+        by_rank = await self._ranks.call_tiers("save", keys=_hex(blocks), blocks=[*blocks.values()])
         for source, *saved in zip(self.sources, *by_rank, strict=True):
             if keys := list(itertools.compress(blocks, map(any, zip(*saved, strict=True)))):
                 self._telemetry.saved_blocks.labels(source.name).inc(len(keys))

@@ -6,10 +6,12 @@ import sys
 import time
 from pathlib import Path
 
+from cli.launch import helpers, ranks
 from cli.main import main
 from engine.executor import Executor
 from engine.kv_cache.layout import KVLayout
 from engine.kv_cache.storage import KVStorage
+from engine.worker import Worker
 from kv_transfer.push import LinkPush
 
 POISON = [13, 13, 13]
@@ -84,6 +86,32 @@ def crash():
     Executor.launch = step
 
 
+def late_device():
+    """On every rank, steps complete late, so they overlap."""
+    import pytest
+
+    from tests.engine.late_device import LateDevice
+
+    start, device = Worker.__init__, LateDevice()
+
+    def start_late(worker, *arguments):
+        start(worker, *arguments)
+        device.install(worker, pytest.MonkeyPatch())
+
+    def counted(executor, chunks):
+        placeholders = sum(chunk.tokens[0] < 0 for chunk in chunks)
+        print(f"{placeholders} tokens from the device", file=sys.stderr, flush=True)
+        return launch(executor, chunks)
+
+    Worker.__init__, Executor.launch, ranks.kvrelay_command = start_late, counted, own_command
+
+
+def own_command(*arguments):
+    """The server's other processes have the fault too."""
+    return [sys.executable, "-m", "tests.e2e.faulty", sys.argv[1], *arguments]
+
+
 if __name__ == "__main__":
+    helpers.kvrelay_command = own_command
     globals()[sys.argv[1]]()
     main(sys.argv[2:])

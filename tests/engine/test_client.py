@@ -1,9 +1,9 @@
 """`EngineClient`, over a real engine thread whose steps are planted."""
 
 import asyncio
-import pickle
 import threading
 from concurrent.futures import Future
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -25,6 +25,8 @@ from engine.messages import (
     Token,
 )
 from engine.sampling.params import SamplingError, SamplingParams
+from engine.watchdog import StepWatchdog
+from serving.engine_process.wire import CODEC
 
 
 def compile_grammar(grammar):
@@ -44,16 +46,18 @@ def compile_grammar(grammar):
 
 def copied(message):
     """As if it had crossed to another process, which a lock, a socket or a closure cannot."""
-    return pickle.loads(pickle.dumps(message))
+    return CODEC.unpack(CODEC.pack(message))
 
 
 def started(launch, num_blocks=4, step_timeout_s=60):
     config = SchedulerConfig(num_blocks=num_blocks, block_size=4, max_num_seqs=2, token_budget=4)
 
-    def start_engine(emit, watchdog):
+    watchdog = StepWatchdog()
+
+    def start_engine(emit):
         submit = Engine(
             config,
-            SimpleNamespace(launch=launch, parse_adapter=None),
+            SimpleNamespace(launch=lambda chunks: partial(launch, chunks), parse_adapter=None),
             compile_grammar=compile_grammar,
             emit=lambda output: emit(copied(output)),
             watchdog=watchdog,
@@ -61,7 +65,11 @@ def started(launch, num_blocks=4, step_timeout_s=60):
         return lambda command: submit(copied(command))
 
     return EngineClient(
-        config, start_engine, step_timeout_s=step_timeout_s, report_crash=lambda _: None
+        config,
+        start_engine,
+        watchdog=watchdog,
+        step_timeout_s=step_timeout_s,
+        report_crash=lambda _: None,
     )
 
 

@@ -20,6 +20,7 @@ from decode_server.server import DecodeServer
 from decode_server.wait_queue import WaitQueue
 from engine.client import EngineClient
 from engine.config import ModelInfo, SchedulerConfig, SpeculationConfig
+from engine.watchdog import StepWatchdog
 from kvrelay import error_reason
 from kvrelay.v1 import errors_pb2
 from kvrelay.v1 import inference_pb2 as pb
@@ -28,7 +29,6 @@ from prefill_server.server import Frontend, Peers, PrefillServer
 from serving.adapters import AdapterRegistry
 from serving.core import ServerCore
 from serving.tensor_parallel.leader import TPLeader
-from serving.tiers.rank import RankTiers
 from serving.tiers.tiers import TierEvents, Tiers
 from tests.simulation import transport
 from tests.simulation.clock import FakeClockLoop, Process
@@ -88,14 +88,18 @@ class Host(Process):
     def _start(self, world):
         chance, config = world.chance, world.scheduler_config(self.address)
 
-        def start_machine(emit, watchdog):
+        watchdog = StepWatchdog()
+
+        def start_machine(emit):
             self.machine = Machine(world, config, emit=emit, watchdog=watchdog)
             return self.machine.submit
 
         def halt(cause):
             self.machine.hung = True
 
-        self.engine = EngineClient(config, start_machine, step_timeout_s=15, report_crash=halt)
+        self.engine = EngineClient(
+            config, start_machine, watchdog=watchdog, step_timeout_s=15, report_crash=halt
+        )
         model = ModelInfo(
             name="simulated",
             folder=None,
@@ -110,9 +114,13 @@ class Host(Process):
             scheduler=config,
             kv_layout=self.machine.pool.layout,
         )
-        ranks = TPLeader(self.machine.pool, self.machine.pushes, kv_heads=1)
+        if self.address in world.nodes:
+            self.receiver = transport.Receiver(world, can_fence=chance.random() < 0.7)
+            transports = {"receivers": {"ucx": self.receiver}}
+        else:
+            transports = {"senders": {"ucx": transport.Sender(world, self)}}
+        ranks = TPLeader(self.machine.pool, self.machine.pushes, kv_heads=1, **transports)
         tiers = Tiers(
-            RankTiers(),
             engine=self.engine,
             ranks=ranks,
             block_bytes=1,
@@ -128,7 +136,6 @@ class Host(Process):
             telemetry=TELEMETRY,
         )
         if self.address in world.nodes:
-            self.receiver = transport.Receiver(world, can_fence=chance.random() < 0.7)
             settings = DecodeSettings(lease_timeout=4)
             leases = LeaseTable(self.engine.release, settings.lease_timeout)
             self.server = DecodeServer(
@@ -136,13 +143,11 @@ class Host(Process):
                 core,
                 leases=leases,
                 wait_queue=WaitQueue(asyncio.get_running_loop().time),
-                receivers={"ucx": self.receiver},
             )
         else:
             peers = Peers(
                 source=Static(world.nodes),
                 dialer=access.Dialer(ServerSettings()),
-                senders={"ucx": transport.Sender(world, self)},
             )
             self.server = PrefillServer(world.settings, core, frontend=FRONTEND, peers=peers)
         self.engine.died.add_done_callback(lambda _: self.stop.set())
@@ -162,7 +167,7 @@ class Host(Process):
         nodes = self.server._fleet.nodes
         left += [it.own_requests or it.overdue or it.why_suspect or it.why_unusable for it in nodes]
         left += [any(it.unreported) for it in nodes]
-        return [*left, *self.server._request_table.counts(), len(self.server._context.wait_queue)]
+        return [*left, *self.server.request_table.counts(), len(self.server._context.wait_queue)]
 
 
 class Reader:

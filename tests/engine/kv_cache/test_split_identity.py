@@ -11,6 +11,7 @@ from common.settings import EngineSettings
 from engine.distributed.sharding import head_routes
 from engine.kernels.cpu import native
 from engine.kv_cache.links import LinkSet
+from engine.kv_cache.push import KVPush
 from engine.messages import (
     CacheKeyExtras,
     Destination,
@@ -60,9 +61,8 @@ async def split_logits(prefill, decode, link, receiver, prompt):
     here = command(prefill, Reserve(0, JobInput(prompt)))
     there = command(decode, Receive(0, JobInput(prompt)))
     link_set = LinkSet({head_routes(1, 1, prefill.info.kv_heads)[0]: link})
-    push = prefill.worker.pushes.open(
-        link_set, regions=[receiver.region], pool_blocks=decode.worker.storage.blocks
-    )
+    push = KVPush(0, link_set, regions=[receiver.region], pool_blocks=decode.worker.storage.blocks)
+    prefill.worker.pushes.open(push)
     destination = Destination(push.id, there.tables)
     (first,) = run(prefill, Run(0, SAMPLING, destination=destination))
     await prefill.worker.pushes.close(push.id).finish()

@@ -10,6 +10,7 @@ import torch
 from common.errors import StartupError
 from engine.distributed.sharding import head_routes
 from engine.kv_cache.links import LinkSet
+from engine.kv_cache.push import KVPush
 from engine.messages import Destination, JobInput, Load, Receive, Release, Reserve, Run
 from engine.sampling.params import LogprobsParams, SamplingParams
 from engine.speculation import draft_runner
@@ -125,12 +126,14 @@ async def test_a_node_guesses_from_the_draft_kv_that_was_pushed(tmp_path, guesse
     prefill.send(Reserve(0, JobInput(prompt)))
     ((_, lease),) = node.send(Receive(0, JobInput(prompt)))
     async with connected("grpc", source.storage, target) as (link, receiver):
-        push = source.pushes.open(
+        push = KVPush(
+            0,
             LinkSet({routes[0]: link}, head_routes=routes),
             regions=[receiver.region],
             pool_blocks=target.blocks,
             draft_offset=target.layout.draft_offset,
         )
+        source.pushes.open(push)
         destination = Destination(push.id, lease.tables, takes_draft_kv=True)
         ((_, first),) = prefill.send(Run(0, EXACT, destination=destination))
         await push.finish()

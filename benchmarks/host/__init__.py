@@ -1,0 +1,1 @@
+"""What the host's Python costs beside a fast device, measured on steps that only wait."""
