@@ -12,7 +12,7 @@ from functools import partial
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server import lifecycle
 from prefill_server.input.request_builder import RequestBuilder
-from prefill_server.output.responses import ResponseWriter, Write
+from prefill_server.output.responses import ResponseWriter, Sink
 from prefill_server.request import Request, SendUpdate
 from prefill_server.request_table import RequestTable
 from prefill_server.routing.router import Router
@@ -40,11 +40,10 @@ class GenerateHandler:
         *,
         time_remaining_s: float | None,
         traceparent: str,
-        write: Write,
+        sink: Sink,
         run_request: Callable[
             [Request, Router, SendUpdate], Awaitable[None]
         ] = lifecycle.run_request,
-        one_token_per_message: bool = False,
         adapter: LoadedAdapter | None = None,
     ) -> None:
         """`adapter` is the version of the message's adapter that the caller holds, if any."""
@@ -77,7 +76,7 @@ class GenerateHandler:
             request.upstream_s, request.traceparent = upstream_s, entry.span.traceparent
             inputs = self.request_builder.inputs
             new_writer = partial(
-                ResponseWriter, request, message, write, inputs.vocab_size, one_token_per_message
+                ResponseWriter, request, message, sink=sink, vocab_size=inputs.vocab_size
             )
             # The writer of a resumed request first parses the text that was already sent.
             replays = message.resume and request.parser_config

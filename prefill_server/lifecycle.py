@@ -64,12 +64,14 @@ async def _stream(
     request: Request, placement: Placement, *, router: Router, emit: SendUpdate
 ) -> Placement | None:
     """Relays tokens until the request finishes or leaves. Returns its new placement, if made."""
-    while not request.output.finished:
+    output, node = request.output, placement.node
+    while output.unfinished:
         await emit()
-        if router.should_move(request, placement) and (successor := await router.move(request)):
-            return successor
-        if router.should_leave(request, placement):
-            request.leaves_this_server = True
-            break
+        if not node or node.draining:  # A stream stays on a node until that drains.
+            if router.should_move(request, placement) and (successor := await router.move(request)):
+                return successor
+            if router.should_leave(request, placement):
+                request.leaves_this_server = True
+                break
         await placement.receive_tokens()
     return None

@@ -34,7 +34,7 @@ class Route:
     placement: str = "unspecified"  # a `RoutePlacement`, likewise
 
 
-@dataclass(eq=False, kw_only=True)
+@dataclass(eq=False, kw_only=True, slots=True, weakref_slot=True)
 class Request:
     id: str
     prompt: list[int]

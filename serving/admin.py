@@ -104,7 +104,7 @@ class AdminService:
         others = (helper.call("profile", duration_s) for helper in self._helpers)
         recording = asyncio.gather(profile.in_thread(duration_s), *others, return_exceptions=True)
         recording.add_done_callback(lambda _: self._profiling.release())
-        return await asyncio.shield(recording)
+        return list(await asyncio.shield(recording))
 
     async def WatchSteps(self, request: pb.WatchStepsRequest, context: Any) -> None:
         steps = self._engine.step_events

@@ -1,6 +1,7 @@
 """The model's tokenizer and chat template, with the same results as transformers."""
 
 import functools
+import json
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from engine.models.tokenizer_files import load_tokenizer
 
 # Byte-level BPE spells each byte as one printable character.
 BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+CONTEXT_FREE_STEPS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 
 
 class Tokenizer:
@@ -31,6 +33,7 @@ class Tokenizer:
         added = self._backend.get_added_tokens_decoder()
         self.added: dict[str, int] = {token.content: token_id for token_id, token in added.items()}
         self.special = {token_id: it.content for token_id, it in added.items() if it.special}
+        self.is_context_free = _is_context_free(self._backend.decoder)
         self.bytes_of = functools.cache(self._bytes_of)
         self.special_tokens_map: Mapping[str, Any] = self._hf_tokenizer.special_tokens_map
         # One template, or several by name.
@@ -81,6 +84,17 @@ class Tokenizer:
 
     def to_json(self) -> str:
         return str(self._backend.to_str())
+
+
+def _is_context_free(decoder: Any) -> bool:
+    """Whether a token that follows a whole character has the same text, whatever came before."""
+    state = json.loads(decoder.__getstate__()) if decoder else {"type": ""}
+    steps = state.get("decoders", [state])
+    kinds = [step["type"] for step in steps]
+    replaces_across_tokens = "Fuse" in kinds and "Replace" in kinds[kinds.index("Fuse") :]
+    return set(kinds) <= CONTEXT_FREE_STEPS and not (
+        replaces_across_tokens or any(it.get("stop") for it in steps)
+    )
 
 
 def _read_template(source: str) -> str:

@@ -19,7 +19,13 @@ from kvrelay.v1.admin_pb2 import WatchStepsRequest
 from kvrelay.v1.admin_pb2_grpc import AdminServiceStub
 
 WINDOW_S, WINDOWS = 2, 5
-FLAGS = ("--max-num-seqs=1024", "--max-num-batched-tokens=2048", "--kv-blocks=32768", "--threads=1")
+STEP_RATE_S = 4  # In much longer, streams of 200 tokens a second would fill the pool.
+FLAGS = (
+    "--max-num-seqs=1024",
+    "--max-num-batched-tokens=2048",
+    "--kv-blocks=32768",
+    "--threads=1",
+)
 
 
 class Usage(NamedTuple):
@@ -77,14 +83,15 @@ def relay(step_s: float, streams: int, workers: int) -> None:
                     shares = ", ".join(f"{it / first_s:.0%}" for it in usage.cpu_s)
                     click.echo(
                         f"  {api}, --api-workers {count}: {1e6 * sum(usage.cpu_s):.0f} µs of CPU a "
-                        f"message ({usage.tokens_per_s:.0f} tokens/s, {usage.tokens_per_message:.2f} "
-                        f"a message). Each worker: {shares} of one alone"
+                        f"message ({usage.tokens_per_s:.0f} tokens/s, "
+                        f"{usage.tokens_per_message:.2f} a message). "
+                        f"Each worker: {shares} of one alone"
                     )
 
 
 async def _steps_per_s(server: servers.Server) -> float:
     """From the engine's own count, which a front end that is behind reports late but whole."""
-    durations_ms, deadline = [], time.monotonic() + WINDOWS * WINDOW_S
+    durations_ms, deadline = [], time.monotonic() + STEP_RATE_S
     async with open_channel(Address.parse(server.target)) as channel:
         async for step in AdminServiceStub(channel).WatchSteps(WatchStepsRequest()):
             durations_ms.append(step.duration_ms)
@@ -109,8 +116,6 @@ def step_rate(streams: int) -> None:
         flags = (
             "--local-only",
             f"--engine-process={mode}",
-            "--block-size=128",
-            "--kv-blocks=16384",
         )
         with _server("prefill", *flags, step_s=0.005) as server:
             alone, _ = asyncio.run(_step_rate(server, "gRPC", streams=1))

@@ -18,6 +18,7 @@ from engine.messages import JobInput, Load, Receive, Run
 from engine.sampling.params import SamplingParams
 from engine.watchdog import StepWatchdog
 from engine.worker import Worker
+from serving.engine_process.wire import CODEC
 
 # So small that a torch operation on the logits takes about as long as its launch on a GPU would.
 # The host's work in a step does not depend on it.
@@ -58,7 +59,7 @@ def _engine(streams: int, tokens: int) -> Engine:
         config,
         executor,
         compile_grammar=no_grammars,
-        emit=lambda output: None,
+        emit=CODEC.pack,
         watchdog=StepWatchdog(),
     )
 

@@ -39,6 +39,12 @@ OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     default="1",
     help="Replay speed of the trace. One run for each value.",
 )
+@flag(
+    "processes",
+    topic="Load",
+    type=click.IntRange(1, 256),
+    help="Processes that send the requests. Default: as many as the load needs, on half the cores.",
+)
 @workload_flags(requests=32)
 @flag(
     "token_ids",
@@ -114,40 +120,47 @@ async def _measure(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from cli.bench import load, report, targets
+    from cli.bench import load, processes, report, targets
 
     console, runs = Console(markup=False, highlight=False, soft_wrap=True), []
-    async with targets.connect(
+    connect = partial(
+        targets.connect,
         target,
         timeout_s=values["timeout"],
         model=values["served_model_name"],
         api_key=values["api_key"],
-    ) as ask:
+    )
+    async with connect() as ask:
         short = BenchRequest(at_s=0, prompt_tokens=8, output_tokens=2)
         (warm_up,) = await load.send(ask, [short], Prompts(values["token_ids"]))
-        if warm_up.error:
-            raise click.ClickException(f"{target} failed a first request: {warm_up.error}")
-        for kind, level, jobs in loads:
-            columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-            with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
-                step = partial(
-                    progress.advance, progress.add_task(f"{kind} {level:g}", total=len(jobs))
+    if warm_up.error:
+        raise click.ClickException(f"{target} failed a first request: {warm_up.error}")
+    for kind, level, jobs in loads:
+        run = processes.Run(
+            connect=connect,
+            jobs=jobs,
+            prompts=Prompts(values["token_ids"]),
+            concurrency=level if kind == "concurrency" else None,
+        )
+        count = processes.processes_for(run, values["processes"])
+        columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+        with Progress(*columns, console=Console(stderr=True), refresh_per_second=2) as progress:
+            task = progress.add_task(f"{kind} {level:g}", total=len(jobs))
+            try:
+                replies, cpu_share = await processes.send_from(
+                    count, run, partial(progress.advance, task)
                 )
-                replies = await load.send(
-                    ask,
-                    jobs,
-                    Prompts(values["token_ids"]),
-                    concurrency=level if kind == "concurrency" else None,
-                    on_finished=step,
-                )
-            runs.append({"load": kind, "level": level, **load.summarise(replies, limits)})
-            report.print_run(console, runs[-1])
-            # Written after each run, so that Ctrl-C keeps the finished ones.
-            if values["json"]:
-                head = {"version": FORMAT_VERSION, "target": target, "limits": limits.to_json()}
-                values["json"].write_text(json.dumps(head | {"runs": runs}, indent=2) + "\n")
-            if values["plot"]:
-                report.plot({target: runs}, limits, values["plot"])
+            except ChildProcessError as error:
+                raise click.ClickException(str(error)) from None
+        client = {"client_processes": count, "client_cpu_share": cpu_share}
+        runs.append({"load": kind, "level": level, **load.summarise(replies, limits), **client})
+        report.print_run(console, runs[-1])
+        # Written after each run, so that Ctrl-C keeps the finished ones.
+        if values["json"]:
+            head = {"version": FORMAT_VERSION, "target": target, "limits": limits.to_json()}
+            values["json"].write_text(json.dumps(head | {"runs": runs}, indent=2) + "\n")
+        if values["plot"]:
+            report.plot({target: runs}, limits, values["plot"])
     if len(runs) > 1:
         sustained = [run["level"] for run in runs if run["share_in_time"] >= load.SLO_ATTAINMENT]
         best = f"{max(sustained):g}" if sustained else "none of these"

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from cli.bench.load import SLO_ATTAINMENT
+from cli.bench.processes import SATURATED
 from cli.bench.workload import Limits
 from common.text import escape_line
 
@@ -35,6 +36,12 @@ def print_run(console: Console, run: Run) -> None:
     }.items():
         table.add_row(name, *(f"{value:,.1f}" for value in figures.values()))
     console.print(table)
+    if run.get("client_cpu_share", 0) > SATURATED:
+        console.print(
+            f"The load generator was the limit: one of its {run['client_processes']} processes "
+            f"used {run['client_cpu_share']:.0%} of a core. Raise --processes, or run it on a "
+            "machine with more cores."
+        )
     for error, count in list(run["errors"].items())[:5]:
         console.print(escape_line(f"{count} failed: {error}"))
 

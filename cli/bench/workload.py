@@ -1,5 +1,6 @@
 """The requests of a run, their arrival times and their latency limits."""
 
+import copy
 import math
 import random
 from collections.abc import Sequence
@@ -65,6 +66,12 @@ class Prompts:
         self._token_ids, self._ending = token_ids, list(ending)
         self._rng = random.Random()
         self._salt = self._rng.random()
+
+    def fork(self) -> "Prompts":
+        """For another process: it has the same shared prefixes, and other prompts besides."""
+        forked = copy.copy(self)
+        forked._rng = random.Random()
+        return forked
 
     def of(self, job: BenchRequest) -> list[int]:
         tokens: list[int] = []

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
+from common.observability.histogram import LoopHistogram
 from common.observability.tracing import Span, Tracer
 from common.settings import ServerSettings
 from kvrelay.v1.errors_pb2 import ErrorReason
@@ -50,7 +51,10 @@ class Telemetry:
             "Time to first token (TTFT), from the request's arrival.",
             DURATION_BUCKETS,
         )
-        self.itl_s = histogram("token_gap_seconds", "Inter-token latency (ITL).", ITL_BUCKETS)
+        self.itl_s = LoopHistogram(
+            "kvrelay_token_gap_seconds", "Inter-token latency (ITL).", ITL_BUCKETS
+        )
+        registry.register(self.itl_s)
         self.transfer_bytes = histogram(
             "transfer_size_bytes", "KV bytes sent for one placement.", SIZE_BUCKETS
         )

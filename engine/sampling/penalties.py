@@ -66,13 +66,14 @@ class Penalties:
         """A row for each request, which counts its draft too."""
         slots, changes = self._find_slots(requests), list[int]()
         for slot in slots:
-            for token in slot.history[slot.length :]:
-                slot.length += 1
-                if (column := slot.columns.get(token)) is None:
-                    column = slot.columns[token] = len(slot.columns)
-                    changes += slot.index, column, IN_OUTPUT + token
+            history, columns = slot.history, slot.columns
+            while (length := slot.length) < len(history):
+                token, slot.length = history[length], length + 1
+                if token in columns:
+                    changes += slot.index, columns[token], IN_OUTPUT
                 else:
-                    changes += slot.index, column, IN_OUTPUT
+                    columns[token] = len(columns)
+                    changes += slot.index, columns[token], IN_OUTPUT + token
         drafts: list[int] = []
         for row in [row for row, request in enumerate(requests) if request.draft]:
             columns = slots[row].columns

@@ -38,7 +38,8 @@ def uniforms(requests: Sequence[SampleRequest]) -> NDArray[np.float64]:
         state = _HASH.copy()
         state.update(_COUNTER.pack(request.sampling.seed, request.choice, request.position))
         digests.append(state.digest())
-    return (np.frombuffer(b"".join(digests), ">u8") >> 11).astype(np.float64) / 2**53
+    numbers: NDArray[np.float64] = (np.frombuffer(b"".join(digests), ">u8") >> 11) / 2**53
+    return numbers
 
 
 def _sample_row(logits: Row, request: SampleRequest) -> int:

@@ -145,15 +145,19 @@ class Scheduler:
         if self.pool.free < self._spare_blocks() + len(starting) * self.kv_cache.num_groups:
             return []
         for sequence in self._without_late_masks([*self._decoding, *starting]):
-            placeholder = placeholders.get(sequence, 0)
+            placeholder, has_decoded = (
+                placeholders.get(sequence, 0),
+                sequence.used_chunk is not None,
+            )
             # A state cannot be rewound, should the grammar's mask be late and void the row.
             if placeholder and (
                 sequence.job.input.beam_width or (sequence.matcher and sequence.state)
             ):
                 continue
-            if (chunk := sequence.decode_chunk(placeholder)) and self.kv_cache.make_writable(
-                sequence, chunk
-            ):
+            if not (chunk := sequence.decode_chunk(placeholder)):
+                continue
+            is_writable = has_decoded and chunk.start % self.block_size  # It has begun that block.
+            if is_writable or self.kv_cache.make_writable(sequence, chunk):
                 decodes.append(chunk)
         return self._with_prompts(decodes, running)
 

@@ -39,7 +39,7 @@ class OutputParser:
         self._config, self._text, self._parser = parser_config, Scanner(), self._parse()
         self._reasoning: list[str] = []
         self._content: list[str] = []
-        self._has_content = self._in_inline_reasoning = False
+        self._has_content = self._in_inline_reasoning = self._is_all_content = False
         self._calls = parser_config.tool_format and CallReader(
             self._text,
             tool_format=parser_config.tool_format,
@@ -54,14 +54,21 @@ class OutputParser:
 
     def split(self, response: pb.GenerateResponse, last: bool) -> None:
         """Splits `response.text`, in place, into `reasoning`, `text` and `tool_calls`."""
-        self._text.feed(response.text, last)
-        next(self._parser, None)
-        response.reasoning, response.text = "".join(self._reasoning), "".join(self._content)
-        self._reasoning.clear()
-        self._content.clear()
+        response.reasoning, response.text = self.split_text(response.text, last)
         for call in self._calls.pop_deltas() if self._calls else ():
             if not (self._config.single_call and call.index):
                 response.tool_calls.append(call)
+
+    def split_text(self, text: str, last: bool = False) -> tuple[str, str]:
+        """Returns the reasoning and the content. Only `split` gives out tool calls."""
+        if self._is_all_content:
+            return "", text
+        self._text.feed(text, last)
+        next(self._parser, None)
+        parts = "".join(self._reasoning), "".join(self._content)
+        self._reasoning.clear()
+        self._content.clear()
+        return parts
 
     def _parse(self) -> Scan[None]:
         thinking, text, calls = self._config.thinking, self._text, self._calls
@@ -78,6 +85,7 @@ class OutputParser:
             yield from text.skip(END_THINK)
             yield from text.skip()
         if not calls:
+            self._is_all_content = True  # from the next piece on
             yield from text.until([], self._add_content, keep_space=True)
             return
         if calls.tool_format.bare and (yield from text.peek("{")):

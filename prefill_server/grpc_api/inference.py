@@ -8,6 +8,7 @@ import grpc
 
 from common.errors import RequestFailure, invalid_field
 from common.rpc import MESSAGE_LIMIT_BYTES, failures_as_status, traceparent_of
+from common.server.grpc_writer import WriteBehind
 from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1 import info_pb2 as info
@@ -21,6 +22,7 @@ from prefill_server.input.prompt import (
     TokenLimit,
     preprocessing_cost,
 )
+from prefill_server.output.responses import Sink
 
 DEFAULT_SESSION_TTL_MS = 300_000
 MAX_TOKENIZED = TokenLimit(1 << 19, "the tokenizer's buffer")  # unless the context is longer
@@ -42,12 +44,12 @@ class InferenceService:
         return ["kvrelay.v1.InferenceService"]
 
     async def Generate(self, message: pb.GenerateRequest, context: Any) -> None:
-        async with failures_as_status(context):
+        async with failures_as_status(context), WriteBehind(context.write) as writer:
             await self.generation.run(
                 message,
                 time_remaining_s=context.time_remaining(),
                 traceparent=traceparent_of(context),
-                write=context.write,
+                sink=Sink(writer.write),
             )
 
     async def Abort(self, message: pb.AbortRequest, context: Any) -> pb.AbortResponse:

@@ -15,7 +15,7 @@ from kvrelay.v1.phases_pb2_grpc import add_PhaseServiceServicer_to_server
 from prefill_server import lifecycle
 from prefill_server.generation import GenerateHandler
 from prefill_server.input import validation
-from prefill_server.output.responses import write_usage
+from prefill_server.output.responses import Sink, write_usage
 from prefill_server.request import Request, SendUpdate
 from prefill_server.routing.router import Router
 
@@ -37,7 +37,7 @@ class Handle:
                 message.request,
                 time_remaining_s=None,
                 traceparent=traceparent,
-                write=self._write,
+                sink=Sink(self._write),
                 run_request=self._run_request,
             )
         )

@@ -4,7 +4,7 @@ import contextlib
 import math
 import secrets
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from prefill_server.input.limits import RequestLimits
 from prefill_server.input.prompt import Prompt, PromptProcessor, SessionHistory, preprocessing_cost
 from prefill_server.input.validation import check_request
 from prefill_server.output.beam_search import BeamSearch
-from prefill_server.output.detokenizer import Detokenizer
+from prefill_server.output.detokenizer import Detokenizer, KnownTexts
 from prefill_server.output.state import (
     MAX_HELD_LOGPROB_BYTES,
     ChoiceState,
@@ -46,6 +46,8 @@ class RequestBuilder:
     processors: Collection[str]
     limits: RequestLimits
     has_lm_head: bool = True
+    # By the special tokens that are kept: True for all.
+    _known_texts: dict[object, KnownTexts] = field(default_factory=dict)
 
     @property
     def max_choices(self) -> int:
@@ -196,11 +198,15 @@ class RequestBuilder:
         decode: Any = partial(tokenizer.decode, keep_special=asked.keep_special_tokens)
         if parser_config and not asked.keep_special_tokens:
             decode = tokenizer.decoder_keeping(parser_config.markers)
+        known = None
+        if tokenizer.is_context_free:
+            markers = frozenset(parser_config.markers if parser_config else ())
+            known = self._known_texts.setdefault(asked.keep_special_tokens or markers, {})
         stops = () if parser_config and parser_config.required else tuple(asked.stop)
         thinking = parser_config.thinking if parser_config else "no"
         channels = bool(parser_config and parser_config.channels)
         return lambda: TextDecoder(
-            detokenizer=Detokenizer(decode, prompt),
+            detokenizer=Detokenizer(decode, prompt, known),
             stops=AnswerStops(
                 stops, keep_match=asked.keep_stop, thinking=thinking, channels=channels
             ),

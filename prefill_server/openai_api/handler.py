@@ -19,6 +19,7 @@ from prefill_server.generation import GenerateHandler
 from prefill_server.openai_api import schemas, sse
 from prefill_server.openai_api.batch import Batch
 from prefill_server.openai_api.responses import Json, ResponseFormatter
+from prefill_server.output.responses import Sink, WriteTexts
 
 T = TypeVar("T")
 
@@ -101,15 +102,24 @@ class CompletionHandler:
                 await self._offload_if_large(cost, partial(encode, prompt_index, message))
             )
 
+        def texts_writer(prompt_index: int) -> WriteTexts | None:
+            if self.body.return_token_ids:
+                return None
+            return sse.TextEvents(events, partial(encode, prompt_index)).write
+
         self.batch.shared.running_usage = running_usage
         async with events.until_done():
-            await self._run(send)
+            await self._run(send, texts_writer)
             if options.include_usage:
                 usage = _usage(*self.usages.values())
                 await events.write(sse.encode([self._envelope(kind, []) | {"usage": usage}]))
         return events.response
 
-    async def _run(self, on_message: Callable[[int, pb.GenerateResponse], Awaitable[None]]) -> None:
+    async def _run(
+        self,
+        on_message: Callable[[int, pb.GenerateResponse], Awaitable[None]],
+        texts_writer: Callable[[int], WriteTexts | None] = lambda prompt_index: None,
+    ) -> None:
         async def write(prompt_index: int, message: pb.GenerateResponse) -> None:
             if message.HasField("route"):
                 self.usages[prompt_index] = usage = pb.Usage()
@@ -121,8 +131,11 @@ class CompletionHandler:
                 self.batch.request(prompt_index),
                 time_remaining_s=None,
                 traceparent=self.traceparent,
-                write=partial(write, prompt_index),
-                one_token_per_message=self.body.stream,
+                sink=Sink(
+                    partial(write, prompt_index),
+                    one_token_per_message=self.body.stream,
+                    write_texts=texts_writer(prompt_index),
+                ),
                 adapter=adapters[self.batch.adapters[prompt_index]],
             )
 

@@ -2,12 +2,15 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterable
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Any
 
 from aiohttp import web
 from pydantic_core import to_json
 
 from common.server.http_errors import HttpError
+from kvrelay.v1.inference_pb2 import GenerateResponse
 
 HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
@@ -26,7 +29,7 @@ class SseStream:
 
     def __init__(self, request: web.Request) -> None:
         self.response = web.StreamResponse(headers=HEADERS)
-        self._request, self._write_lock = request, asyncio.Lock()
+        self._request, self._opening, self._is_open = request, asyncio.Lock(), False
 
     @contextlib.asynccontextmanager
     async def until_done(self) -> AsyncIterator[None]:
@@ -48,8 +51,40 @@ class SseStream:
         if not data:
             return
         try:
-            async with self._write_lock:
-                await self.response.prepare(self._request)
-                await self.response.write(data)
+            if not self._is_open:
+                async with self._opening:
+                    await self.response.prepare(self._request)
+                self._is_open = True
+            await self.response.write(data)
         except ConnectionError:
             raise asyncio.CancelledError from None
+
+
+class TextEvents:
+    """Writes the events of tokens that bring only text, which differ in nothing but that text.
+
+    So it serializes one such event, and then fills in each token's text.
+    """
+
+    def __init__(self, stream: SseStream, encode: Callable[[GenerateResponse], bytes]) -> None:
+        self._stream, self._encode = stream, encode
+        self._frames: dict[tuple[int, str], list[bytes]] = {}  # by choice and field
+
+    def write(self, index: int, texts: list[tuple[str, str]]) -> Awaitable[None]:
+        events = []
+        for reasoning, text in texts:
+            if reasoning and text:
+                events.append(self._event(index, reasoning=reasoning, text=text))
+                continue
+            key = index, "reasoning" if reasoning else "text"
+            frame = self._frames.get(key) or self._new_frame(*key)
+            events.append(to_json(reasoning or text).join(frame))
+        return self._stream.write(b"".join(events))
+
+    def _new_frame(self, index: int, field: str) -> list[bytes]:
+        gap = secrets.token_hex(16)
+        frame = self._frames[index, field] = self._event(index, **{field: gap}).split(to_json(gap))
+        return frame
+
+    def _event(self, index: int, **fields: Any) -> bytes:
+        return self._encode(GenerateResponse(index=index, token_ids=[0], **fields))

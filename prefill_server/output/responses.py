@@ -1,8 +1,10 @@
 """Writes a request's new output to its client, as `GenerateResponse` messages."""
 
 import asyncio
+import functools
 import sys
 from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from engine.sampling.params import LogprobsParams
@@ -17,18 +19,25 @@ FINISH_REASONS = {"stop": pb.FINISH_REASON_STOP, "length": pb.FINISH_REASON_LENG
 MAX_LOGPROB_BYTES_PER_MESSAGE = 1_750_000
 
 Write = Callable[[pb.GenerateResponse], Awaitable[None]]
+# Takes a choice's index, and the reasoning and the content of each of some tokens.
+WriteTexts = Callable[[int, list[tuple[str, str]]], Awaitable[None]]
+
+
+@dataclass(frozen=True, slots=True)
+class Sink:
+    """Where a request's messages go."""
+
+    write: Write
+    one_token_per_message: bool = False
+    # If set, it takes the place of messages that would have nothing but text in them.
+    write_texts: WriteTexts | None = None
 
 
 class ResponseWriter:
     def __init__(
-        self,
-        request: Request,
-        asked: pb.GenerateRequest,
-        write: Write,
-        vocab_size: int,
-        one_token_per_message: bool = False,  # send one token per message
+        self, request: Request, asked: pb.GenerateRequest, *, sink: Sink, vocab_size: int
     ) -> None:
-        self._request, self._write = request, write
+        self._request, self._write, self._write_texts = request, sink.write, sink.write_texts
         self._whole, self._omit_text = asked.whole, asked.omit_text
         self._running_usage = asked.running_usage
         self._started = False
@@ -39,9 +48,13 @@ class ResponseWriter:
         )
         self._max_tokens = (
             1
-            if one_token_per_message
+            if sink.one_token_per_message
             else _logprobs_per_message(request.sampling.logprobs_params, vocab_size)
         )
+        has_calls = request.parser_config and request.parser_config.tool_format
+        has_more = asked.whole or asked.omit_text or asked.running_usage or has_calls
+        self._has_only_text = not (has_more or request.sampling.logprobs_params)
+        self._streams_text = False  # Every open choice has begun, and the next messages are text.
         self._parsers: dict[int, OutputParser] = {}
         if request.parser_config and not asked.omit_text:
             for choice in self._open:  # For a resumed choice, replay the text already sent.
@@ -51,12 +64,34 @@ class ResponseWriter:
 
     async def emit(self) -> None:
         request = self._request
-        if self._whole and not request.output.finished:
-            return
-        for response in self._responses():
-            request.unread_s = 0
-            await (self._write(response) if self._started else self._write_first(response))
+        if self._streams_text and request.output.unfinished == len(self._open):
+            for choice in self._open:
+                if choice.sent < len(choice.output):
+                    request.unread_s = 0
+                    await self._write_text(choice)
+        elif request.output.finished or not self._whole:
+            for response in self._responses():
+                request.unread_s = 0
+                await (self._write(response) if self._started else self._write_first(response))
+            is_under_way = self._has_only_text and self._started
+            self._streams_text = is_under_way and all(choice.sent for choice in self._open)
         request.unread_s = None
+
+    def _write_text(self, choice: ChoiceState) -> Awaitable[None]:
+        """A fast path of `_responses`, for most of a stream's messages."""
+        start, choice.sent, index = choice.sent, len(choice.output), choice.index
+        pieces, parser = choice.pieces[start:], self._parsers.get(index)
+        if self._write_texts:
+            texts = list(map(parser.split_text, pieces)) if parser else [("", it) for it in pieces]
+            return self._write_texts(index, texts)
+        text = "".join(pieces)
+        reasoning, text = parser.split_text(text) if parser else ("", text)
+        build = (
+            _usual_text_message
+            if len(pieces) == 1 and len(reasoning + text) < 32
+            else _text_message
+        )
+        return self._write(build(index, reasoning, text, *choice.output[start:]))
 
     async def _write_first(self, response: pb.GenerateResponse) -> None:
         """Shields the first write: it carries the headers, without which no status can follow."""
@@ -132,6 +167,14 @@ class ResponseWriter:
                 start_ms, duration_ms = upstream_ms + 1e3 * stage.start_s, 1e3 * stage.duration_s
                 response.stages.add(name=stage.name, start_ms=start_ms, duration_ms=duration_ms)
         return response
+
+
+def _text_message(index: int, reasoning: str, text: str, *token_ids: int) -> pb.GenerateResponse:
+    return pb.GenerateResponse(index=index, token_ids=token_ids, text=text, reasoning=reasoning)
+
+
+# A few thousand tokens make up most text. Streams share their messages, which no sink may change.
+_usual_text_message = functools.lru_cache(maxsize=8192)(_text_message)
 
 
 def write_usage(request: Request, usage: pb.Usage) -> None:

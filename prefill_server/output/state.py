@@ -15,7 +15,7 @@ MAX_HELD_LOGPROB_BYTES = 64 << 20
 TOKENS_PER_YIELD = 256
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class TextDecoder:
     """How one choice's tokens become text."""
 
@@ -44,7 +44,9 @@ class ChoiceState:
             self.unsent_logprobs.append(logprobs)
         piece, stopped = "", token in self._sampling.stop_token_ids
         last = stopped or len(self.output) >= self._sampling.max_tokens
-        if text := self._text:
+        if (text := self._text) and not (last or text.stops.has_any):  # the usual case
+            return self.pieces.append(text.detokenizer.add(token))
+        if text:
             if text.keep_stop_token or not stopped:
                 piece = text.detokenizer.add(token)
             if len(self.output) > self._sampling.min_tokens:
@@ -111,8 +113,10 @@ class OutputState:
             if choice.finish_reason:
                 return None  # The engine ran on past a stop string.
             choice.add(progress.token_id, progress.logprobs)
-            self.unfinished -= bool(choice.finish_reason)
-            return choice.index if choice.finish_reason else None
+            if not choice.finish_reason:
+                return None
+            self.unfinished -= 1
+            return choice.index
         if isinstance(progress, BeamStep):
             self._advance_beams(progress)
         elif isinstance(progress, PromptLogprobs):

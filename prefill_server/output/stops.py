@@ -121,6 +121,7 @@ class AnswerStops:
             self._openers, self._closers = harmony.OPENERS, [harmony.FINAL, harmony.MESSAGE]
             thinking = "may"
         self._stops = tuple(stops)
+        self.has_any = bool(self._stops)
         self._answer = StopStrings(self._stops, keep_match)
         self._reasoning = StopStrings((it for it in self._stops if END_THINK in it), keep_match)
         # "may": `<think>` may still come. "ended": in the whitespace after `</think>`.

@@ -8,7 +8,7 @@ import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from common.errors import RequestFailure
 from common.latency.costs import Work
@@ -24,6 +24,7 @@ from prefill_server.reuse.offer import KVOffer
 from prefill_server.routing.connections import Connection
 from prefill_server.routing.context import RoutingContext
 from prefill_server.routing.faults import Interrupted, NodeFault, Queued
+from prefill_server.routing.inbox import Inbox
 from prefill_server.routing.stage_stream import CacheLoaded, Leased, Reply, StageStream, Stalled
 from prefill_server.routing.tickets import Tickets
 from serving.ranks import Push
@@ -73,8 +74,8 @@ class Placement:
         self.cached_tokens = 0
         self.awaits_first_token = False  # GENERATE has been sent, and no token has come back
         self._context, self._engine, self._request = context, context.engine, request
-        self._inbox: asyncio.Queue[InboxItem] = asyncio.Queue()
-        self._post: Callable[[InboxItem], None] = self._inbox.put_nowait
+        self._inbox = Inbox[InboxItem]()
+        self._post: Callable[[InboxItem], None] = self._inbox.put
         self._clock = asyncio.get_running_loop().time
         self._opened_at = self._clock()
         self._logprob_bytes = 0  # of one token
@@ -143,7 +144,9 @@ class Placement:
         """
 
         def on_reply(reply: Reply) -> None:
-            if isinstance(reply, NodeFault):
+            if type(reply) is Token:
+                self._post(reply)
+            elif isinstance(reply, NodeFault):
                 self._post_fault(reply, since=self._clock())
             elif not isinstance(reply, Stalled):
                 self._post(reply)
@@ -218,7 +221,7 @@ class Placement:
         """With `hold_s`, the token goes with the next one, or after that long."""
         if hold_s:
             loop = asyncio.get_running_loop()
-            self._hold_timer = loop.call_later(hold_s, self._inbox.put_nowait, HoldEnded(emit))
+            self._hold_timer = loop.call_later(hold_s, self._inbox.put, HoldEnded(emit))
             return
         if self._holds_tokens:
             self._holds_tokens = False
@@ -248,32 +251,35 @@ class Placement:
         assert self._stream
         self._stream.generate(self._request)
         # If a fault is already queued, the node died before GENERATE: do not blame this request.
-        self.awaits_first_token = self._inbox.empty()
+        self.awaits_first_token = not self._inbox.items
 
     async def receive_tokens(self, *, holds: bool = False) -> None:
         """Waits for a token, and takes all that are ready with it."""
         request, output = self._request, self._request.output
         if self._logprob_bytes:  # The tokens that were taken before have been written.
             self._context.unread_logprobs.clear(request)
-            self._context.unread_logprobs.add(request, self._inbox.qsize() * self._logprob_bytes)
+            self._context.unread_logprobs.add(request, len(self._inbox.items) * self._logprob_bytes)
+        if not (items := self._inbox.items):
+            await self._inbox.filled()
         while True:
-            progress = await self._expect(PROGRESS)
-            self._samples += isinstance(progress, (Token, BeamStep))
+            is_token = type(items[0]) is Token
+            progress: Any = items.popleft() if is_token else await self._expect(PROGRESS)
+            self._samples += is_token or isinstance(progress, (Token, BeamStep))
             if (ended := output.apply(progress)) is not None and not output.finished:
                 self._stop_choice(ended)
             if self.awaits_first_token:
                 self.awaits_first_token, request.faults.fatal_starts = False, 0
-            if self._inbox.empty() or output.finished:
+            if not (items and output.unfinished):
                 break
         if self._hold_timer:
             self._hold_timer.cancel()
-        self._holds_tokens = holds and not output.finished
+        self._holds_tokens = holds and output.unfinished > 0
         has_tokens = self._samples > 0 and not self._holds_tokens
         self._context.metrics.note_delivery(request, has_tokens=has_tokens)
 
     def preempt(self) -> None:
         """Frees everything, from outside the request. Its next wait raises `Preemption`."""
-        self._inbox.put_nowait(Preempted())
+        self._inbox.put(Preempted())
         self.close()
 
     def close(self) -> None:
@@ -334,7 +340,7 @@ class Placement:
         """Logprobs are large, so a client that lets too many pile up is preempted."""
         if self._closed:
             return
-        self._inbox.put_nowait(item)
+        self._inbox.put(item)
         if isinstance(item, (Token, BeamStep)):
             unread = self._context.unread_logprobs
             unread.add(self._request, self._logprob_bytes)
@@ -395,7 +401,11 @@ class Placement:
             self._context.wait_queue.note_room()
 
     async def _expect(self, kind: type[T]) -> T:
-        while isinstance(item := await self._inbox.get(), HoldEnded):
+        while True:
+            if not self._inbox.items:
+                await self._inbox.filled()
+            if not isinstance(item := self._inbox.items.popleft(), HoldEnded):
+                break
             await self.send_first_token(item.emit)
         if isinstance(item, kind):
             return item

@@ -13,7 +13,7 @@ class PlacementMetrics:
     def __init__(self, telemetry: Telemetry) -> None:
         self.deliveries = 0  # of tokens to requests; while it grows, the server is serving
         self.sent_bytes = Counter[str]()  # by transport
-        self._telemetry = telemetry
+        self._telemetry, self._observe_itl = telemetry, telemetry.itl_s.observe
 
     def note_prompt(self, request: Request, cached_tokens: int) -> None:
         if not request.probe:
@@ -30,11 +30,12 @@ class PlacementMetrics:
             return
         self.deliveries += 1
         if has_tokens:
-            last_s, request.last_token_s = request.last_token_s, request.timeline.elapsed_s
+            last_s, now_s = request.last_token_s, request.timeline.elapsed_s
+            request.last_token_s = now_s
             if last_s is None:
-                self._telemetry.ttft_s.observe(request.last_token_s + (request.upstream_s or 0))
+                self._telemetry.ttft_s.observe(now_s + (request.upstream_s or 0))
             else:
-                self._telemetry.itl_s.observe(request.last_token_s - last_s)
+                self._observe_itl(now_s - last_s)
 
     def note_sent(self, request: Request, push: Push, new_bytes: int) -> None:
         request.route.transferred_bytes += new_bytes

@@ -19,7 +19,7 @@ from serving import proto_convert
 
 OPEN_TIMEOUT_S = 4.0
 # gRPC accepts only one new call in each iteration of the event loop, so yield to it often.
-STREAMS_PER_YIELD = 8
+STREAMS_PER_YIELD = 32
 
 Reader = Callable[[int | Logprobs | BeamStep | None], None]  # None: the feed has ended
 

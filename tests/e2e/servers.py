@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
+import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -130,6 +131,13 @@ def launcher(folder):
             server.kill()
     for log in (server.log.read_text() for server in started):
         assert log.count("Traceback") <= log.count("RuntimeError: a planted fault\n"), log
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def all_ready(*servers):

@@ -89,13 +89,15 @@ def slow(kind):
     return pytest.param(kind, marks=[pytest.mark.slow, pytest.mark.xdist_group(kind)])
 
 
-@pytest.fixture(scope="module", params=["llama", *map(slow, ("qwen3_next", "deepseek_v3"))])
+@pytest.fixture(
+    scope="module", params=["llama", *map(slow, ("qwen3_next", "deepseek_v3", "processes"))]
+)
 def results(request, start_shared, tiny, tmp_path_factory):
     """Runs on each kind of cache but sliding windows, which have a test file of their own."""
     model, blocks = tiny, 1024
-    if (kind := request.param) != "llama":
+    if (kind := request.param) not in ("llama", "processes"):
         model, blocks = save_family(tmp_path_factory.mktemp(kind), kind, vocab_size=258), 8192
-    flags = (f"--kv-blocks={blocks}", PROCESSOR)
+    flags = (f"--kv-blocks={blocks}", PROCESSOR, *["--engine-process=on"] * (kind == "processes"))
     ways, (prefill, _) = three_ways(start_shared, model, CASES, flags, spare_flags=flags)
     with Client(prefill.address) as client:
         plain = (make_request([], seed) for seed in range(len(CASES)))

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -209,3 +210,18 @@ def test_ranks_that_cannot_start_give_one_message(tiny):
     )
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert result.stderr.count("--kv-blocks") == 1
+
+
+async def test_ranks_overlap_their_steps_on_a_device_that_completes_late(start, tiny):
+    flags = ("--local-only", "--tensor-parallel=2", "--max-num-batched-tokens=64")
+    plain = start("prefill", tiny, *flags)
+    late = start("prefill", tiny, *flags, "--engine-process=on", fault="late_device")
+    all_ready(plain, late)
+    sampling = {"temperature": 1, "seed": 3, "repetition_penalty": 1.3, "min_p": 0.1, "logprobs": 2}
+    expected, got = [
+        await asyncio.gather(*(ask(server, it, 40, sampling=sampling) for it in PROMPTS))
+        for server in (plain, late)
+    ]
+    assert [it.tokens for it in got] == [it.tokens for it in expected]
+    handed_over = re.findall(r"(\d+) tokens from the device", late.log.read_text())
+    assert sum(map(int, handed_over)) == len(PROMPTS) * 39

@@ -55,7 +55,7 @@ class LateDevice(TorchFunctionMode):
 
             return checked
 
-        forward.set_adapter = runner.set_adapter
+        forward.set_adapter, forward.warm_up = runner.set_adapter, runner.warm_up
         worker._runner, worker._sampler._kernel, worker.launch = forward, sample, checked_launch
         monkeypatch.setattr(worker_module, "record_event", self._record_event)
         apply_processors = self._unchecked()(adjustments.apply_processors)

@@ -4,12 +4,14 @@ import json
 import pytest
 from aiohttp import web
 from click.testing import CliRunner
+from rich.console import Console
 
-from cli.bench import load, targets
+from cli.bench import load, processes, report, targets
 from cli.bench.targets import Reply
 from cli.bench.trace import read_trace
 from cli.bench.workload import BenchRequest, Limits, Prompts, Workload, sped_up
 from cli.main import main
+from kvrelay._entry import kvrelay_command
 from tests.cli.saving import SAVED
 
 TRACE = [
@@ -177,3 +179,56 @@ def test_a_bad_flag_is_refused_before_any_request(flags):
     result = CliRunner().invoke(main, ["bench", "not a target", *flags.split()])
     assert result.exit_code == 2
     assert flags.split("=")[0] in result.output
+
+
+async def test_several_processes_share_a_run_its_concurrency_and_its_prefix(tmp_path):
+    prompts, running, peaks = [], set(), []
+
+    async def complete(request):
+        prompts.append((await request.json())["prompt"])
+        running.add(token := object())
+        peaks.append(len(running))
+        await asyncio.sleep(0.1)
+        running.remove(token)
+        return web.Response(text='data: {"choices": [{"finish_reason": "length"}]}\n\n')
+
+    app = web.Application()
+    app.add_routes([web.post("/v1/completions", complete)])
+    await (runner := web.AppRunner(app)).setup()
+    await web.TCPSite(runner, "127.0.0.1", 0).start()
+    flags = ["--processes=2", "--concurrency=5", "--requests=21", "--prompt-tokens=32"]
+    flags += ["--shared-prefix=16", f"--json={tmp_path / 'runs'}"]
+    bench = await asyncio.create_subprocess_exec(
+        *kvrelay_command("bench", f"http://127.0.0.1:{runner.addresses[0][1]}", *flags)
+    )
+    assert await bench.wait() == 0
+    await runner.cleanup()
+    (run,) = json.loads((tmp_path / "runs").read_text())["runs"]
+    assert (run["requests"], run["client_processes"], max(peaks)) == (21, 2, 5)
+    assert len({tuple(it[:16]) for it in prompts[1:]}) == 1
+    assert len({tuple(it) for it in prompts[1:]}) == 21
+
+
+@pytest.mark.parametrize(
+    ("cores", "concurrency", "rate", "expected"),
+    [
+        (16, 8, None, 1),
+        (16, 128, None, 4),
+        (4, 128, None, 2),
+        (1, 128, None, 1),
+        (16, None, 200, 4),
+    ],
+)
+def test_a_heavier_load_gets_more_processes(monkeypatch, cores, concurrency, rate, expected):
+    monkeypatch.setattr(processes, "usable_cores", lambda: cores)
+    jobs = [BenchRequest(n / (rate or 1), 8, output_tokens=120) for n in range(1000)]
+    run = processes.Run(connect=None, jobs=jobs, prompts=None, concurrency=concurrency)
+    assert processes.processes_for(run, asked=None) == expected
+
+
+@pytest.mark.parametrize("share", [0.5, 0.97])
+def test_a_run_says_when_the_load_generator_was_the_limit(capsys, share):
+    run = load.summarise([Reply(5, sent_at=0, arrivals=[1], output_tokens=1)], Limits(1, 1))
+    run |= {"load": "rate", "level": 1, "client_processes": 2, "client_cpu_share": share}
+    report.print_run(Console(), run)
+    assert ("The load generator was the limit" in capsys.readouterr().out) == (share > 0.9)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import decoders, normalizers
 
 from prefill_server.output.detokenizer import MAX_WINDOW_TOKENS, Detokenizer
+from serving.tokenizer import _is_context_free
 from tests.models import BOS, byte_tokenizer
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -64,3 +65,25 @@ def test_an_invalid_byte_is_replaced_and_what_follows_is_kept():
     lead, _ = backend.encode("é", add_special_tokens=False).ids
     detokenizer = Detokenizer(backend.decode, [BOS])
     assert [detokenizer.add(token) for token in (lead, backend.token_to_id("a"))] == ["", "\ufffda"]
+
+
+@pytest.mark.parametrize("backend", [byte_tokenizer().backend_tokenizer, sentencepiece()])
+def test_looking_texts_up_gives_the_pieces_that_decoding_does(backend):
+    assert _is_context_free(backend.decoder)
+    source, known, size = random.Random(0), {}, backend.get_vocab_size()
+    common = [*range(5), size - 1, *backend.encode("a é世\n", add_special_tokens=False).ids]
+    for _ in range(300):
+        tokens = [source.choice([source.randrange(size), *common]) for _ in range(40)]
+        prompt, output = tokens[: (cut := source.randrange(4))], tokens[cut:]
+        plain, cached = (
+            Detokenizer(backend.decode, prompt),
+            Detokenizer(backend.decode, prompt, known),
+        )
+        assert list(map(cached.add, output)) == list(map(plain.add, output))
+    assert len(known) > 30
+
+
+def test_a_decoder_that_looks_across_tokens_gets_no_look_ups():
+    across = decoders.Sequence([decoders.Fuse(), decoders.Replace("a b", "c")])
+    others = [None, across, decoders.CTC(), decoders.BPEDecoder(), decoders.Strip(" ", 0, 1)]
+    assert not any(map(_is_context_free, others))
