@@ -115,17 +115,17 @@ baseline: install
 # make bench LLAMA_SERVER=path/to/llama-server GGUF='f16.gguf 8=q8_0.gguf 4=q4_0.gguf' \
 #     OPENVINO='8=http://127.0.0.1:8001' VLLM=path/to/vllm FLAGS='--scale 0.5'
 bench: install
-	for name in decisions kernels accuracy memory transfer relay overload pauses features \
-		http-overhead adapters reuse speculation; do \
+	for name in decisions kernels accuracy memory transfer relay step-rate step-cpu overload \
+		pauses features http-overhead adapters reuse speculation; do \
 		$(BIN)/python -m benchmarks $$name || exit; \
 	done
 	$(BIN)/python -m benchmarks serving $(addprefix --llama-server=,$(LLAMA_SERVER)) \
 		$(addprefix --gguf=,$(GGUF)) $(addprefix --openvino=,$(OPENVINO)) \
 		$(addprefix --vllm=,$(VLLM)) $(FLAGS)
 
-# Installs nothing, so that it also runs on an offline machine that has torch, triton and pytest.
+# Installs nothing, so that it also runs on an offline machine that has the dev dependencies.
 GPU_PYTHON = $(if $(wildcard .venv/installed),$(BIN)/python,$(PYTHON))
 gpu-check:
 	@nvidia-smi -L >/dev/null 2>&1 || { echo 'gpu-check needs an NVIDIA GPU, and found none.'; exit 1; }
-	$(GPU_PYTHON) -m pytest -m gpu tests/gpu
+	$(GPU_PYTHON) -m pytest -n 6 --timeout 600 -m gpu tests/gpu
 	$(GPU_PYTHON) -m benchmarks.gpu

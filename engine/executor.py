@@ -35,7 +35,13 @@ class Executor:
         except torch.OutOfMemoryError:
             return False
         self._send({"adapter": adapter.digest}, [files.config, files.weights])
-        self._worker.warm_up()
+        try:
+            self._worker.warm_up()
+        except torch.OutOfMemoryError:
+            if self._followers:  # They wait in a collective that this rank has left.
+                raise
+            self.remove_adapter(adapter.digest)
+            return False
         return True
 
     def remove_adapter(self, digest: str) -> None:

@@ -3,6 +3,7 @@
 import logging
 import secrets
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import grpc
@@ -195,8 +196,18 @@ class PrefillServer:
     def recent_requests(self) -> list[dict[str, str]]:
         return self.request_table.recent()
 
-    async def deep_health_check(self) -> tuple[bool, str]:
-        return await self._probes.check(self._fleet.nodes, local_too=not self._needs_node)
+    @property
+    def deliveries(self) -> int:
+        return self._context.metrics.deliveries
+
+    async def deep_health_check(
+        self, other_workers_deliveries: Callable[[], int] = lambda: 0
+    ) -> tuple[bool, str]:
+        return await self._probes.check(
+            self._fleet.nodes,
+            local_too=not self._needs_node,
+            deliveries=lambda: self.deliveries + other_workers_deliveries(),
+        )
 
     async def scrape(self, registry: CollectorRegistry) -> bytes:
         return generate_latest(registry)

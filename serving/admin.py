@@ -12,6 +12,7 @@ import grpc
 from common.errors import invalid_field
 from common.ipc.channel import Channel
 from common.rpc import failures_as_status
+from common.server.grpc_forwarding import caller_of
 from engine.output import CacheEvent
 from kvrelay.v1 import admin_pb2 as pb
 from kvrelay.v1.admin_pb2_grpc import add_AdminServiceServicer_to_server
@@ -46,13 +47,13 @@ class AdminService:
         return ["kvrelay.v1.AdminService"]
 
     async def Pause(self, request: pb.PauseRequest, context: Any) -> pb.PauseResponse:
-        log.info("pausing the engine, at the request of %s", context.peer())
+        log.info("pausing the engine, at the request of %s", caller_of(context))
         async with failures_as_status(context):
             await self._engine.set_paused(True)
         return pb.PauseResponse()
 
     async def Resume(self, request: pb.ResumeRequest, context: Any) -> pb.ResumeResponse:
-        log.info("resuming the engine, at the request of %s", context.peer())
+        log.info("resuming the engine, at the request of %s", caller_of(context))
         async with failures_as_status(context):
             await self._engine.set_paused(False)
         return pb.ResumeResponse()
@@ -60,14 +61,14 @@ class AdminService:
     async def FlushCache(
         self, request: pb.FlushCacheRequest, context: Any
     ) -> pb.FlushCacheResponse:
-        log.info("flushing the prefix cache, at the request of %s", context.peer())
+        log.info("flushing the prefix cache, at the request of %s", caller_of(context))
         async with failures_as_status(context):
             blocks = await self._engine.flush_cache()
             await self._tiers.clear()
         return pb.FlushCacheResponse(blocks=blocks)
 
     async def Drain(self, request: pb.DrainRequest, context: Any) -> pb.DrainResponse:
-        log.info("draining, at the request of %s", context.peer())
+        log.info("draining, at the request of %s", caller_of(context))
         self._drain()
         return pb.DrainResponse()
 

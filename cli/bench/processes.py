@@ -7,7 +7,7 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from cli.bench import load
@@ -52,12 +52,13 @@ async def send_from(processes: int, run: Run, on_progress: Callable[[int], None]
     """`on_progress` gets the number of requests that have finished since its last call."""
     if processes == 1:
         return await _send(run, on_finished=lambda: on_progress(1))
+    slots = run.concurrency or processes  # Each slot gets as many jobs, and belongs to one process.
     parts = [
-        Run(
-            connect=run.connect,
-            jobs=run.jobs[index::processes],
+        replace(
+            run,
+            jobs=[job for at, job in enumerate(run.jobs) if at % slots % processes == index],
             prompts=run.prompts.fork(),
-            concurrency=run.concurrency and len(range(index, run.concurrency, processes)),
+            concurrency=run.concurrency and len(range(index, slots, processes)),
         )
         for index in range(processes)
     ]

@@ -1,11 +1,12 @@
 """Clients for kvrelay's gRPC API and for OpenAI-style servers, behind one `Ask` signature."""
 
+import asyncio
 import contextlib
 import itertools
 import json
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -19,6 +20,8 @@ from common.security.tls import client_context
 from kvrelay._stubs import with_key
 from kvrelay.v1.inference_pb2 import GenerateRequest
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
+
+CONNECTING = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
 
 
 @dataclass
@@ -47,14 +50,29 @@ Ask = Callable[[list[int], int], Awaitable[Reply]]
 
 @contextlib.asynccontextmanager
 async def connect(
-    target: str, timeout_s: float, model: str | None = None, api_key: str | None = None
+    target: str,
+    timeout_s: float,
+    model: str | None = None,
+    api_key: str | None = None,
+    fields: Mapping[str, Any] | None = None,
 ) -> AsyncIterator[Ask]:
-    """A URL is an OpenAI-style server, and `host:port` is a prefill server's gRPC port."""
+    """A URL is an OpenAI-style server, and `host:port` is a prefill server's gRPC port.
+
+    `fields` are merged into each gRPC request.
+    """
     if "://" not in target:
         async with open_channel(Address.parse(target)) as channel:
+            channel.get_state(try_to_connect=True)  # so that no request waits for the handshake
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    while (state := channel.get_state()) in CONNECTING:
+                        await channel.wait_for_state_change(state)
             stub = InferenceServiceStub(channel)
             yield partial(
-                _ask_grpc, with_key(stub, lambda: api_key) if api_key else stub, timeout_s
+                _ask_grpc,
+                with_key(stub, lambda: api_key) if api_key else stub,
+                timeout_s,
+                GenerateRequest(**fields or {}),
             )
         return
     base = target.rstrip("/").removesuffix("/completions").removesuffix("/v1") + "/v1"
@@ -66,9 +84,12 @@ async def connect(
         yield partial(_ask_http, session, base, model or await _first_model(session, base))
 
 
-async def _ask_grpc(stub: Any, timeout_s: float, prompt: list[int], max_tokens: int) -> Reply:
+async def _ask_grpc(
+    stub: Any, timeout_s: float, shared: GenerateRequest, prompt: list[int], max_tokens: int
+) -> Reply:
     sampling = {"max_tokens": max_tokens, "temperature": 0, "ignore_eos": True}
     request = GenerateRequest(token_ids={"ids": prompt}, sampling=sampling)
+    request.MergeFrom(shared)
     reply = Reply(len(prompt))
     try:
         async for message in stub.Generate(request, timeout=timeout_s):

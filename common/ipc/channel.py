@@ -15,7 +15,8 @@ from common.tasks import Tasks
 log = logging.getLogger(__name__)
 
 READ_BYTES = 64 << 10
-MAX_UNSENT_BYTES = 1 << 30  # A peer that is this far behind counts as gone.
+# A peer counts as gone if it is this far behind, and has read nothing for this long.
+MAX_UNSENT_BYTES, MAX_UNREAD_S = 1 << 30, 60.0
 NOTIFY, CALL, HOLD, RELEASE, RESULT, ERROR = range(6)
 
 Handlers = Mapping[str, Callable[..., Any]]
@@ -41,6 +42,7 @@ class Channel:
         self._socket, self._codec, self._failure = connection, codec, failure
         self.peer, self._handlers = peer, dict[str, Callable[..., Any]]()
         self._incoming, self._unsent = codec.stream(), bytearray()
+        self._written_at = self._loop.time()
         self._ids, self._tasks = itertools.count(), Tasks()
         self._replies: dict[int, asyncio.Future[Any]] = {}
         self._holds: dict[int, asyncio.Task[None]] = {}  # the peer's, by their id
@@ -82,7 +84,9 @@ class Channel:
             del self._replies[call_id]
 
     def _send(self, message: list[Any]) -> None:
-        if len(self._unsent) > MAX_UNSENT_BYTES:
+        if len(self._unsent) > MAX_UNSENT_BYTES and (
+            self._loop.time() - self._written_at > MAX_UNREAD_S
+        ):
             self._close()
         if self.closed.done():
             return
@@ -99,6 +103,8 @@ class Channel:
             pass
         except OSError:  # Reading finds that the peer is gone, after its last messages.
             self._unsent.clear()
+        if self._unsent:
+            self._written_at = self._loop.time()
         return not self._unsent
 
     def _resume_writing(self) -> None:

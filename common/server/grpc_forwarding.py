@@ -15,7 +15,7 @@ from common.addresses import Address
 from common.rpc import CALLER_GONE, SERVER_OPTIONS, open_channel, send_status
 from common.server.grpc_messages import MessageDecoder
 
-TOKEN_KEY = "kvrelay-forwarding-token"
+TOKEN_KEY, CALLER_KEY = "kvrelay-forwarding-token", "kvrelay-forwarded-for"
 FORWARDED_METADATA = ("traceparent",)
 
 
@@ -87,8 +87,14 @@ class Forwarder:
         metadata = [it for it in context.invocation_metadata() if it[0] in FORWARDED_METADATA]
         return {
             "timeout": context.time_remaining(),
-            "metadata": [*metadata, (TOKEN_KEY, self._target.token)],
+            "metadata": [*metadata, (TOKEN_KEY, self._target.token), (CALLER_KEY, context.peer())],
         }
+
+
+def caller_of(context: Any) -> str:
+    """For the log. It always has the peer, because any client can claim to be forwarding."""
+    origin = dict(tuple(it) for it in context.invocation_metadata()).get(CALLER_KEY)
+    return f"{context.peer()}, for {origin:.100}" if origin else str(context.peer())
 
 
 async def _relay(call: Any, context: Any) -> None:

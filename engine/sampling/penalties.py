@@ -19,6 +19,7 @@ from engine.sampling.table import ParamsTable
 # output has it.
 OUTPUT_SHIFT = 25
 IN_PROMPT, IN_OUTPUT = 1 << OUTPUT_SHIFT - 1, 1 << OUTPUT_SHIFT
+ENTRIES_PER_PASS = 1 << 21  # bounds the temporary tensors, however wide one row is
 IDLE_STEPS = 3  # after which a sequence's slot may go to a new one
 
 
@@ -46,6 +47,15 @@ class Penalties:
         if not (rows := table.rows_with("has_penalties")):
             return
         entries = self._entries_of([table.requests[row] for row in rows])
+        if not (width := entries.shape[1]):
+            return
+        for start in range(0, len(rows), count := max(1, ENTRIES_PER_PASS // width)):
+            part = slice(start, start + count)
+            self._penalize(logits, table, rows[part], entries[part])
+
+    def _penalize(
+        self, logits: Tensor, table: ParamsTable, rows: list[int], entries: Tensor
+    ) -> None:
         # An empty entry repeats the first, so that it writes the same value to the same logit.
         entries = torch.where(entries >= IN_PROMPT, entries, entries[:, :1])
         index = entries & (IN_PROMPT - 1)
@@ -100,8 +110,11 @@ class Penalties:
 
     def _open(self, request: SampleRequest) -> _Slot:
         history = request.history
-        tokens, columns = np.unique(np.array(history, np.int64), return_inverse=True)
+        counted = np.array(history, np.int64)
         prompt_length = len(history) + len(request.draft) - request.position
+        if request.sampling.repetition_penalty == 1:
+            counted, prompt_length = counted[prompt_length:], 0
+        tokens, columns = np.unique(counted, return_inverse=True)
         entries = tokens + IN_OUTPUT * np.bincount(columns[prompt_length:], minlength=len(tokens))
         entries[columns[:prompt_length]] |= IN_PROMPT
         by_token = dict(zip(tokens.tolist(), range(len(tokens)), strict=True))

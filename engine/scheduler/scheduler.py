@@ -140,20 +140,16 @@ class Scheduler:
 
         The plan is empty if it could need a preemption. `settle` it when `chunks` have completed.
         """
-        self._admit_waiting(running := RunningStep(chunks, decoding=self._decoding))
+        running = RunningStep(chunks, decoding=self._decoding, with_grammar=self._gates)
+        self._admit_waiting(running)
         starting, placeholders, decodes = running.starting(), running.placeholders, []
         if self.pool.free < self._spare_blocks() + len(starting) * self.kv_cache.num_groups:
             return []
         for sequence in self._without_late_masks([*self._decoding, *starting]):
-            placeholder, has_decoded = (
-                placeholders.get(sequence, 0),
-                sequence.used_chunk is not None,
-            )
-            # A state cannot be rewound, should the grammar's mask be late and void the row.
-            if placeholder and (
-                sequence.job.input.beam_width or (sequence.matcher and sequence.state)
-            ):
+            job, placeholder = sequence.job, placeholders.get(sequence, 0)
+            if job in running.jobs_sitting_out or (placeholder and job.input.beam_width):
                 continue
+            has_decoded = sequence.used_chunk is not None
             if not (chunk := sequence.decode_chunk(placeholder)):
                 continue
             is_writable = has_decoded and chunk.start % self.block_size  # It has begun that block.

@@ -49,7 +49,7 @@ class InferenceService:
                 message,
                 time_remaining_s=context.time_remaining(),
                 traceparent=traceparent_of(context),
-                sink=Sink(writer.write),
+                sink=Sink(writer.write, flush=writer.flush),
             )
 
     async def Abort(self, message: pb.AbortRequest, context: Any) -> pb.AbortResponse:

@@ -31,6 +31,7 @@ class Sink:
     one_token_per_message: bool = False
     # If set, it takes the place of messages that would have nothing but text in them.
     write_texts: WriteTexts | None = None
+    flush: Callable[[], Awaitable[None]] | None = None  # if `write` may return before it is done
 
 
 class ResponseWriter:
@@ -38,6 +39,7 @@ class ResponseWriter:
         self, request: Request, asked: pb.GenerateRequest, *, sink: Sink, vocab_size: int
     ) -> None:
         self._request, self._write, self._write_texts = request, sink.write, sink.write_texts
+        self._flush = sink.flush
         self._whole, self._omit_text = asked.whole, asked.omit_text
         self._running_usage = asked.running_usage
         self._started = False
@@ -53,7 +55,8 @@ class ResponseWriter:
         )
         has_calls = request.parser_config and request.parser_config.tool_format
         has_more = asked.whole or asked.omit_text or asked.running_usage or has_calls
-        self._has_only_text = not (has_more or request.sampling.logprobs_params)
+        can_join = bool(sink.write_texts) or not sink.one_token_per_message
+        self._has_only_text = can_join and not (has_more or request.sampling.logprobs_params)
         self._streams_text = False  # Every open choice has begun, and the next messages are text.
         self._parsers: dict[int, OutputParser] = {}
         if request.parser_config and not asked.omit_text:
@@ -75,6 +78,8 @@ class ResponseWriter:
                 await (self._write(response) if self._started else self._write_first(response))
             is_under_way = self._has_only_text and self._started
             self._streams_text = is_under_way and all(choice.sent for choice in self._open)
+            if self._flush and not self._open:
+                await self._flush()
         request.unread_s = None
 
     def _write_text(self, choice: ChoiceState) -> Awaitable[None]:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from common.errors import RequestFailure
 from engine.messages import CacheKeyExtras
@@ -38,13 +38,17 @@ class Probes:
         if node not in self._clearing:
             self._clearing[node] = asyncio.create_task(self._probe_until_cleared(node))
 
-    async def check(self, nodes: Sequence[Node], local_too: bool) -> tuple[bool, str]:
+    async def check(
+        self, nodes: Sequence[Node], *, local_too: bool, deliveries: Callable[[], int]
+    ) -> tuple[bool, str]:
         """Whether a token can be generated, and why. Concurrent checks share one probe."""
         if not self._check or self._check.done():
-            self._check = asyncio.create_task(self._check_any(nodes, local_too))
+            self._check = asyncio.create_task(self._check_any(nodes, local_too, deliveries))
         return await asyncio.shield(self._check)
 
-    async def _check_any(self, nodes: Sequence[Node], local_too: bool) -> tuple[bool, str]:
+    async def _check_any(
+        self, nodes: Sequence[Node], local_too: bool, deliveries: Callable[[], int]
+    ) -> tuple[bool, str]:
         usable = [node for node in nodes if not node.why_unusable]
         best = min(
             usable, key=lambda it: (it.paused, bool(it.why_suspect), it.requests), default=None
@@ -54,11 +58,11 @@ class Probes:
         if self._context.engine.paused or (best and best.paused):
             return True, "paused, so no token was asked for"
         where = best.address if best else "this server alone"
-        served = self._context.metrics.deliveries
+        served = deliveries()
         if not (why_not := await self._probe(best)):
             return True, f"generated a token through {where}"
         healthy = not (self._context.engine.stalled_s or (best and best.why_suspect))
-        if healthy and self._context.metrics.deliveries > served:
+        if healthy and deliveries() > served:
             return True, "too busy for a probe, but requests are getting tokens"
         return False, f"no token came through {where}: {why_not}"
 

@@ -37,7 +37,6 @@ class MainWorker:
         self._samples: list[list[Any]] = [[] for _ in workers]  # of their metrics, as last scraped
         self._status = SharedStatus()
         self.answer_http, self.recent_requests = own.answer_http, own.recent_requests
-        self.deep_health_check = own.deep_health_check
         shared = own.shared
         for index, worker in enumerate(workers):
             worker.serve(
@@ -51,6 +50,7 @@ class MainWorker:
                     "record_turn": shared.sessions.record,
                     "use_adapter": self._use_adapter,
                     "scrape": partial(self.scrape, registry),
+                    "deep_health_check": self.deep_health_check,
                     "server_info": self._serialized_server_info,
                 }
             )
@@ -76,6 +76,9 @@ class MainWorker:
                 (Counter(it.transferred_bytes) for it in reports), own.transferred_bytes
             ),
         )
+
+    async def deep_health_check(self) -> tuple[bool, str]:
+        return await self._own.deep_health_check(lambda: sum(it.deliveries for it in self._reports))
 
     async def scrape(self, registry: CollectorRegistry) -> bytes:
         """A worker that does not answer counts as it last did, so no counter ever falls."""

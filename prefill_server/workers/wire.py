@@ -44,6 +44,7 @@ class WorkerReport:
     running: int = 0
     waiting: int = 0
     loading: int = 0  # of those running
+    deliveries: int = 0  # of tokens to requests, so far
     transferred_bytes: Mapping[str, int] = field(default_factory=dict)
 
 

@@ -32,8 +32,7 @@ class ApiWorker:
         )
         self._reported = WorkerReport()
         self.answer_http, self.recent_requests = own.answer_http, own.recent_requests
-        self.deep_health_check, self.drain = own.deep_health_check, own.drain
-        self.metrics_snapshot = own.metrics_snapshot
+        self.metrics_snapshot, self.drain = own.metrics_snapshot, own.drain
         main.channel.serve({"drain": own.drain, "report": self._report, "metrics": self._metrics})
 
     @property
@@ -43,6 +42,10 @@ class ApiWorker:
     @property
     def why_not_ready(self) -> str:
         return self._own.why_not_ready or self._main.status.why_not_ready
+
+    async def deep_health_check(self) -> tuple[bool, str]:
+        healthy, report = await self._main.channel.call("deep_health_check")
+        return healthy, report
 
     async def scrape(self, registry: CollectorRegistry) -> bytes:
         return bytes(await self._main.channel.call("scrape"))
@@ -66,6 +69,7 @@ class ApiWorker:
     def _report(self) -> None:
         snapshot = self._own.metrics_snapshot()
         report = WorkerReport(
+            deliveries=self._own.deliveries,
             why_not_ready=self._own.why_not_ready,
             running=snapshot.requests_running,
             waiting=snapshot.requests_waiting,

@@ -182,6 +182,15 @@ def test_an_adapter_is_usable_on_both_workers_once_it_has_loaded(cluster, tiny, 
     assert over_http(cluster.http[1], "/v1/models/a")[0] == 404
 
 
+def test_every_worker_knows_of_a_pause_and_the_log_names_its_caller(cluster):
+    (admin := AdminServiceStub(cluster.channels[1])).Pause(admin_pb2.PauseRequest())
+    reports = [over_http(connection, "/health/deep") for connection in cluster.http]
+    admin.Resume(admin_pb2.ResumeRequest())
+    assert reports == [(200, "paused, so no token was asked for\n")] * 2
+    assert "generated a token" in over_http(cluster.http[1], "/health/deep")[1]
+    assert ", for ipv" in cluster.server.log.read_text()
+
+
 def test_the_port_for_forwarded_calls_takes_no_others(cluster):
     main = front_ends(cluster.server)[0]
     public = {int(it.rpartition(":")[2]) for it in (cluster.server.address, cluster.server.http)}

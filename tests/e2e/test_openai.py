@@ -421,3 +421,9 @@ def test_without_a_decode_node_the_status_is_503(cluster):
     with pytest.raises(openai.InternalServerError) as caught:
         cluster.api.chat.completions.create(model="org/tiny", messages=ASK, stream=True)
     assert caught.value.status_code == 503 and cluster.decode.address in caught.value.message
+
+
+def test_a_stream_with_token_ids_has_one_token_in_each_chunk(cluster):
+    body = LONG | {"max_tokens": 300, "n": 2, "stream": True, "return_token_ids": True}
+    chunks = cluster.post(TEXT, body)[1]
+    assert [len(chunk["choices"][0]["token_ids"]) for chunk in chunks] == [1] * 600

@@ -30,6 +30,7 @@ def make_worker(
     unfused=False,
     quantization=None,
     kv_cache_dtype="auto",
+    blocks=None,
 ):
     """The worker's KV cache starts full of NaN, so that a read of an unused slot shows."""
     device, checkpoint = torch.device(device), Checkpoint(Path(folder))
@@ -45,8 +46,8 @@ def make_worker(
     shape = model.kv.shape(
         Shard(), block_size=block_size, dtype=dtype, kv_cache_dtype=kv_cache_dtype
     )
-    blocks = (tokens // block_size + 16) * len(shape.groups) + 16 * shape.groups.state_blocks
-    storage = KVStorage(shape, blocks, device)
+    enough = (tokens // block_size + 16) * len(shape.groups) + 16 * shape.groups.state_blocks
+    storage = KVStorage(shape, blocks or enough, device)
     storage.tensor.fill_(255 if shape.quantized else torch.nan)
     runner = kernels.runner(
         Unfused(model.model) if unfused else model.model, storage, max_rows=tokens, max_sampled=16

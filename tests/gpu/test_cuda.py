@@ -1,11 +1,11 @@
-"""`make gpu-check`. Offline, on random weights, with only torch, triton, transformers and gRPC."""
+"""`make gpu-check`. Offline, on random weights."""
 
 import pytest
 import torch
 
 from common.settings import EngineSettings
 from engine.startup import load_model
-from tests.engine.steps import random_prompts, run_shuffled, worst_error
+from tests.engine.steps import make_worker, random_prompts, run_shuffled, worst_error
 from tests.models import FAMILIES, save_adapted, save_family, true_logits
 
 pytestmark = pytest.mark.gpu
@@ -50,6 +50,15 @@ def test_a_model_loaded_with_device_cuda_matches_transformers(tiny):
     model = load_model(EngineSettings(tiny, device="cuda", gpu_memory_utilization=0.1))
     prompts = random_prompts(0, [700, 33, 1])
     logits = run_shuffled(model.worker, prompts, seed=0, singles=5)
+    assert worst_error(logits, [true_logits(tiny, prompt) for prompt in prompts]) < 1e-3
+
+
+def test_blocks_all_over_a_pool_of_9_gb_a_layer_hold_their_kv(tiny):
+    from engine.kernels.cuda.runner import GpuKernels
+
+    kernels = GpuKernels(torch.device("cuda"), torch.float32, graphs=None)
+    worker = make_worker(tiny, kernels, torch.float32, device="cuda", blocks=560_000)
+    logits = run_shuffled(worker, prompts := random_prompts(0, [700, 33]), seed=0, singles=5)
     assert worst_error(logits, [true_logits(tiny, prompt) for prompt in prompts]) < 1e-3
 
 

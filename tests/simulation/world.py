@@ -39,6 +39,7 @@ EOS = 0
 MAX_TOKENS = 48
 TOKENIZER = SimpleNamespace(
     chat_template="",
+    is_context_free=False,
     special={},
     decode=lambda tokens, **_: "".join(f"{token} " for token in tokens),
 )

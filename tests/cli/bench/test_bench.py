@@ -197,7 +197,7 @@ async def test_several_processes_share_a_run_its_concurrency_and_its_prefix(tmp_
     await (runner := web.AppRunner(app)).setup()
     await web.TCPSite(runner, "127.0.0.1", 0).start()
     flags = ["--processes=2", "--concurrency=5", "--requests=21", "--prompt-tokens=32"]
-    flags += ["--shared-prefix=16", f"--json={tmp_path / 'runs'}"]
+    flags += ["--shared-prefix-tokens=16", f"--json={tmp_path / 'runs'}"]
     bench = await asyncio.create_subprocess_exec(
         *kvrelay_command("bench", f"http://127.0.0.1:{runner.addresses[0][1]}", *flags)
     )

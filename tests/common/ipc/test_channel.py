@@ -108,3 +108,16 @@ async def test_a_hold_ends_with_its_block_its_cancellation_or_its_process(ends):
         with pytest.raises(ConnectionError, match="the peer is gone"):
             await pending
         await asyncio.wait_for(lock.acquire(), 5)
+
+
+async def test_a_long_backlog_ends_the_channel_only_if_the_peer_has_stopped_reading(
+    ends, monkeypatch
+):
+    monkeypatch.setattr("common.ipc.channel.MAX_UNSENT_BYTES", 1 << 10)
+    ends[1].serve({"size": len})
+    ends[0].notify("size", large := bytes(4 << 20))
+    assert await ends[0].call("size", large) == len(large)
+    monkeypatch.setattr("common.ipc.channel.MAX_UNREAD_S", -1)
+    ends[0].notify("size", large)
+    with pytest.raises(ConnectionError, match="the peer is gone"):
+        await ends[0].call("size", b"")

@@ -15,7 +15,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime import interpreter
 
-from benchmarks import gpu as benchmark
+from benchmarks.gpu import kernels as benchmark
+from benchmarks.gpu.checkpoint import LLAMA_8B
 from engine import startup
 from engine.batch import ARRAYS, Batch
 from engine.kernels.cuda import ops as cuda_ops
@@ -281,7 +282,7 @@ def dry_run_benchmark():
     """Runs the GPU benchmark's code at toy sizes, so that it keeps working where no GPU runs it."""
     split_k.TARGET_PROGRAMS = 1
     benchmark.seconds = lambda work, _: (work(), 1.0)[1]
-    shapes = dict.fromkeys(benchmark.LLAMA_8B, 1) | {"vocab_size": 8, "hidden_size": 16}
+    shapes = dict.fromkeys(LLAMA_8B, 1) | {"vocab_size": 8, "hidden_size": 16}
     benchmark.main(torch.device("cpu"), shapes, context=16, graphs=None)
 
 

@@ -20,7 +20,8 @@ def by_definition(logits, request):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_counts_follow_sequences_that_come_go_sit_out_and_draft(seed):
+def test_counts_follow_sequences_that_come_go_sit_out_and_draft(seed, monkeypatch):
+    monkeypatch.setattr("engine.sampling.penalties.ENTRIES_PER_PASS", 100)
     source, penalties, live = random.Random(seed), Penalties(torch.device("cpu")), []
     torch.manual_seed(seed)
 

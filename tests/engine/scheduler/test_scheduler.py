@@ -151,7 +151,7 @@ def test_decode_steps_overlap_up_to_the_last_token():
     rig.start(0, [1, 2, 3], max_tokens=4)
     rig.step()
     steps = [
-        [(c.start, c.tokens, c.sample_requests[0].position) for c in rig.step_overlapped()]
+        [(c.start, [*c.tokens], c.sample_requests[0].position) for c in rig.step_overlapped()]
         for _ in range(4)
     ]
     assert steps == [[(3, [next_token([1, 2, 3])], 1)], [(4, [-1], 2)], [(5, [-1], 3)], []]

@@ -1,7 +1,4 @@
-"""The GPU path on random weights at Llama-8B's shapes, beside torch's SDPA and transformers.
-
-Run by `make gpu-check`, offline, with only torch, triton and transformers.
-"""
+"""Kernels and bare steps, beside torch's SDPA and transformers."""
 
 import statistics
 import time
@@ -16,7 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaConfig
 
 from engine.batch import Batch
 from engine.kernels.cuda.ops import GpuOps
-from engine.kernels.cuda.runner import CudaGraphs, GpuKernels
+from engine.kernels.cuda.runner import GpuKernels
 from engine.kernels.cuda.staging import Staging
 from engine.kernels.cuda.tiling import Counts, Tiling
 from engine.kernels.interface import AttentionSpec
@@ -28,14 +25,6 @@ from engine.quantization.rounding import quantize
 from engine.quantization.weight import Format
 from engine.worker import Worker
 
-LLAMA_8B: dict[str, Any] = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
 DTYPE = torch.bfloat16
 
 
@@ -72,34 +61,60 @@ def chunks(sequences: int, length: int, start: int) -> list[Chunk]:
     return [Chunk(0, [1] * length, start, table, [GREEDY]) for table in tables]
 
 
-def decode_attention(config: Any, device: torch.device, sequences: int, context: int) -> Any:
-    """The paged kernel's time, SDPA's time on contiguous KV, and the bytes that both read."""
+def attention_s(config: Any, device: torch.device, step: list[Chunk]) -> tuple[float, KVStorage]:
+    """The paged kernels' time for decodes, or for one prompt, and the KV that they read."""
     heads, kv_heads, head_dim = config.heads, config.kv_heads, config.head_dim
     shape = KVShape(layers=1, kv_heads=kv_heads, head_dim=head_dim, block_size=16, dtype=DTYPE)
-    storage = KVStorage(shape, blocks=sequences * context // 16, device=device)
+    storage = KVStorage(shape, blocks=max(max(it.blocks) for it in step) + 1, device=device)
     storage.tensor.normal_()
+    batch, tiling = Batch(step, block_size=16), Tiling(heads, storage)
+    rows = len(batch.tokens)
+    decoding = rows if rows == len(step) else 0
+    tiles = [it for row in range(decoding, rows, tiling.tile_tokens) for it in (0, row)]
+    longest = 16 * max(len(it.blocks) for it in step)
     staging = Staging(
-        storage,
-        max_rows=sequences,
-        max_sequences=sequences,
-        max_tokens=context,
-        split_width=kv_heads,
+        storage, max_rows=rows, max_sequences=len(step), max_tokens=longest, split_width=kv_heads
     )
-    batch = Batch(chunks(sequences, length=1, start=context - 1), block_size=16)
-    staging.fill(batch, decoding=sequences, tiles=[], padded_rows=sequences)
-    counts = Counts(rows=sequences, sampled=sequences, decoding=sequences, tiles=0)
-    ops = GpuOps(heads, storage, Tiling(heads, storage), staging.arrays, counts)
-    qkv = torch.randn(sequences, (heads + 2 * kv_heads) * head_dim, dtype=DTYPE, device=device)
-    query = qkv.view(sequences, -1, 1, head_dim)[:, :heads]
-    keys, values = storage.tensor.view(2, sequences, kv_heads, context, head_dim)
-    return (
-        seconds(lambda: ops.attention(qkv, layer=0, spec=AttentionSpec()), 20),
-        seconds(
-            lambda: functional.scaled_dot_product_attention(query, keys, values, enable_gqa=True),
-            20,
-        ),
-        storage.size_bytes,
+    staging.fill(batch, decoding=decoding, tiles=tiles, padded_rows=rows)
+    counts = Counts(rows=rows, sampled=len(step), decoding=decoding, tiles=len(tiles) // 2)
+    ops = GpuOps(heads, storage, tiling, staging.arrays, counts)
+    qkv = torch.randn(rows, (heads + 2 * kv_heads) * head_dim, dtype=DTYPE, device=device)
+    return seconds(lambda: ops.attention(qkv, layer=0, spec=AttentionSpec()), 20), storage
+
+
+def sdpa_s(config: Any, storage: KVStorage, *, sequences: int, queries: int) -> float:
+    """On the same KV, laid out contiguously."""
+    keys, values = storage.tensor.view(2, sequences, config.kv_heads, -1, config.head_dim)
+    query = keys.new_empty(sequences, config.heads, queries, config.head_dim).normal_()
+    attend = partial(
+        functional.scaled_dot_product_attention, is_causal=queries > 1, enable_gqa=True
     )
+    return seconds(lambda: attend(query, keys, values), 20)
+
+
+def report_attention(config: Any, device: torch.device, *, context: int, bandwidth: float) -> None:
+    for sequences, length in ((64, context), (8, 8 * context)):
+        ours_s, storage = attention_s(config, device, chunks(sequences, 1, start=length - 1))
+        print(
+            f"decode attention, {sequences} x {length}: {1e6 * ours_s:.0f} µs, "
+            f"{storage.size_bytes / ours_s / bandwidth:.0%} of bandwidth (goal 70%); "
+            f"SDPA {1e6 * sdpa_s(config, storage, sequences=sequences, queries=1):.0f} µs"
+        )
+    (long,), short = (
+        chunks(1, 1, start=32 * context - 1),
+        chunks(context // 16, 1, start=context // 2 - 1),
+    )
+    for chunk in short:
+        chunk.blocks = array("i", (len(long.blocks) + block for block in chunk.blocks))
+    ours_s, storage = attention_s(config, device, [long, *short])
+    share = storage.size_bytes / ours_s / bandwidth
+    print(
+        f"decode attention, {len(short)} x {context // 2} and 1 x {32 * context}: "
+        f"{share:.0%} of bandwidth"
+    )
+    ours_s, storage = attention_s(config, device, chunks(1, context, start=0))
+    ratio = ours_s / sdpa_s(config, storage, sequences=1, queries=context)
+    print(f"prefill attention, {context} tokens: {ratio:.2f} x SDPA's time (goal 1.1)")
 
 
 def decode_step(worker: Worker, step: list[Chunk]) -> float:
@@ -131,21 +146,17 @@ def quantized_matmuls(config: Any, device: torch.device, rows: int) -> dict[str,
 
 
 @torch.inference_mode()
-def main(device: torch.device, shapes: dict[str, Any], context: int, graphs: Any) -> None:
+def main(
+    device: torch.device, shapes: dict[str, Any], context: int, graphs: Any
+) -> dict[int, float]:
+    """Returns a bare decode step's seconds, by its streams."""
     source = torch.empty(context << 18, dtype=torch.uint8, device=device).random_()
     target = torch.empty_like(source)
     bandwidth = 2 * source.nbytes / seconds(lambda: target.copy_(source), 10)
     print(f"memory bandwidth, by a copy: {bandwidth / 1e9:.0f} GB/s")
     theirs = LlamaConfig(**shapes, max_position_embeddings=2 * context)
     config = reduce_config(theirs)
-    for sequences, length in ((64, context), (8, 8 * context)):
-        ours_s, sdpa_s, size_bytes = decode_attention(config, device, sequences, length)
-        print(
-            f"decode attention, {sequences} x {length}: {1e6 * ours_s:.0f} µs, "
-            f"{size_bytes / ours_s / bandwidth:.0%} of bandwidth (goal 70%); "
-            f"SDPA {1e6 * sdpa_s:.0f} µs"
-        )
-
+    report_attention(config, device, context=context, bandwidth=bandwidth)
     for rows in (1, max(1, context // 64), context):
         times = quantized_matmuls(config, device, rows).items()
         print(f"gate and up, {rows} rows:", ", ".join(f"{it} {1e6 * s:.0f} µs" for it, s in times))
@@ -160,7 +171,7 @@ def main(device: torch.device, shapes: dict[str, Any], context: int, graphs: Any
     storage.tensor.normal_()
     worker = Worker(kernels.runner(model, storage, max_rows=context, max_sampled=streams), storage)
     ids = torch.ones(1, context, dtype=torch.long, device=device)
-    for length in (max(2, context // 32), short, context):
+    for length in (max(2, context // 32), short, context // 2, context):
         ours_s = seconds(partial(worker.execute, chunks(1, length, start=0)), 2)
         peer_s = seconds(partial(peer, ids[:, :length], logits_to_keep=1), 2)
         print(f"a prompt of {length}: {1e3 * ours_s:.1f} ms; transformers {1e3 * peer_s:.1f} ms")
@@ -172,11 +183,8 @@ def main(device: torch.device, shapes: dict[str, Any], context: int, graphs: Any
         f"a batch-1 step: {1e3 * ours_s:.2f} ms, {ours_s / floor_s:.2f} x the time to read the "
         f"weights (goal 1.3); transformers {1e3 * peer_s:.2f} ms"
     )
-    for count in (max(1, streams // 16), streams):
-        step_s = decode_step(worker, chunks(count, length=1, start=short))
-        print(f"a step of {count} streams at {short} tokens: {1e3 * step_s:.2f} ms")
-
-
-if __name__ == "__main__":
-    print(torch.cuda.get_device_name())
-    main(torch.device("cuda:0"), LLAMA_8B, context=4096, graphs=CudaGraphs)
+    steps_s = {}
+    for count in sorted({max(1, streams // 16), max(1, streams // 2), streams}):
+        steps_s[count] = decode_step(worker, chunks(count, length=1, start=short))
+        print(f"a step of {count} streams at {short} tokens: {1e3 * steps_s[count]:.2f} ms")
+    return steps_s
