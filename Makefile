@@ -5,6 +5,7 @@ CPU_TORCH := torch==2.13.0+cpu
 # so it has a virtual environment of its own.
 STUB_GENERATOR := grpcio-tools==1.66.2
 TOOLS := guidellm==0.8.1 'lm-eval[api,hf]==0.4.13'
+AGENTS := openai-agents==0.30.0 langchain==1.7.1 langchain-openai==1.8.11 langchain-anthropic==1.9.3
 WRITERS := auto-round==0.16.1 compressed-tensors==0.21.0 nvidia-modelopt==0.49.0
 SITE_PACKAGES := import sysconfig; print(sysconfig.get_path("purelib"))
 BASELINE := protos/released.binpb
@@ -47,8 +48,9 @@ install: .venv/installed
 
 # Outside tools borrow torch and transformers from the main environment, without changing it.
 .venv/tools/installed: PACKAGES := $(TOOLS)
+.venv/agents/installed: PACKAGES := $(AGENTS)
 .venv/writers/installed: PACKAGES := $(WRITERS)
-.venv/tools/installed .venv/writers/installed: | .venv/installed
+.venv/tools/installed .venv/agents/installed .venv/writers/installed: | .venv/installed
 	$(PYTHON) -m venv $(@D)
 	$(BIN)/python -c '$(SITE_PACKAGES)' >"$$($(@D)/bin/python -c '$(SITE_PACKAGES)')/main.pth"
 	$(@D)/bin/pip install -q $(PACKAGES) "$$($(BIN)/pip list --format=freeze | grep '^torch==')"
@@ -75,8 +77,8 @@ test-models: install
 test-languages: install
 	$(BIN)/pytest tests/e2e/test_languages.py
 
-test-tools: install .venv/tools/installed
-	$(BIN)/pytest -s tests/e2e/test_tools.py
+test-tools: install .venv/tools/installed .venv/agents/installed
+	$(BIN)/pytest -s -m tools
 
 test-formats: install .venv/writers/installed
 	$(BIN)/pytest -m formats

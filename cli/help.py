@@ -24,10 +24,11 @@ TOPICS = {
     "Memory": "kv_blocks block_size gpu_memory_utilization cpu_memory_utilization",
     "Cache tiers": "kv_store kv_store_size kv_host_cache kv_connector",
     "KV transfer": "transport ucx_library require_lane transfer_checksum",
-    "Limits and timeouts": "max_requests max_sessions max_wait max_attempts retry_budget "
+    "Limits and timeouts": "max_requests max_sessions response_store_size max_wait node_wait "
+    "max_attempts retry_budget "
     "slow_reader_timeout lease_timeout step_timeout grace_period",
     "Security": "api_key_file admin admin_key_file node_secret_file tls_cert tls_key "
-    "tls_client_ca tls_ca tls_server_name",
+    "tls_client_ca tls_ca tls_server_name allowed_origins",
     "Logs, metrics and traces": "log_level log_format log_requests log_prompts summary_interval "
     "vllm_metrics otlp_endpoint",
 }
@@ -71,7 +72,7 @@ class _ImportedOnUse(UserDict[str, Any]):
     """Maps a command's name to the command, and imports its module only on lookup."""
 
     def __getitem__(self, name: str) -> Any:
-        return getattr(importlib.import_module(self.data[name]), name)
+        return getattr(importlib.import_module(self.data[name]), name.replace("-", "_"))
 
 
 class Program(click.Group):

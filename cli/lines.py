@@ -1,9 +1,18 @@
-"""Reads text and JSONL files a line at a time, in any Unicode encoding and line ending."""
+"""Text and JSONL files, a line at a time. They may have any Unicode encoding and line ending."""
 
 import io
 import json
 from collections.abc import Iterator
 from typing import IO, Any
+
+# JSON allows these characters in a string, but terminals obey them or readers split lines at them.
+ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
+
+
+def encode_line(fields: dict[str, Any]) -> bytes:
+    text = json.dumps(fields, ensure_ascii=False)
+    # A lone surrogate in an echoed id is written back as the JSON escape that the input had.
+    return f"{text.translate(ESCAPES)}\n".encode(errors="backslashreplace")
 
 
 def numbered_lines(stream: IO[bytes]) -> Iterator[tuple[int, str]]:

@@ -9,12 +9,14 @@ from cli.help import Program
 COMMANDS = {
     "Serve a model": [
         ("up", "cli.roles", "Run both roles on this machine."),
+        ("serve", "cli.vllm.command", "The same, with vLLM's command line."),
         ("prefill", "cli.roles", "Run a prefill server, which clients connect to."),
         ("decode", "cli.roles", "Run a decode node."),
     ],
     "Ask it": [
         ("generate", "cli.generate.commands", "Answer a prompt, or a file of requests."),
         ("chat", "cli.generate.commands", "Hold a conversation."),
+        ("run-batch", "cli.run_batch.command", "Answer a file in OpenAI's batch format."),
     ],
     "Check and measure": [
         ("status", "cli.status", "Show a prefill server and its decode nodes."),

@@ -27,6 +27,11 @@ def port_setting(default: int, help: str) -> int:
     return setting(default, f"{help} 0 picks a free port.", min=0, max=65535)
 
 
+def check_origin(text: str) -> None:
+    if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s,*]+", text):
+        raise ValueError(f"{text!r} is neither * nor an origin, which is SCHEME://HOST[:PORT]")
+
+
 @dataclass(frozen=True)
 class EngineSettings:
     model: str = setting(
@@ -128,7 +133,13 @@ class EngineSettings:
         return None if self.speculative == "off" else self.speculative
 
 
-PREFILL_ONLY = ("api_key_file", "tls_ca", "tls_server_name", "max_connection_age")
+PREFILL_ONLY = (
+    "api_key_file",
+    "tls_ca",
+    "tls_server_name",
+    "max_connection_age",
+    "allowed_origins",
+)
 
 
 @dataclass(frozen=True)
@@ -174,12 +185,20 @@ class ServerSettings:
     node_secret_file: str | None = setting(
         None, "The secret that prefill servers and decode nodes share. Or set KVRELAY_NODE_SECRET."
     )
+    allowed_origins: tuple[str, ...] = setting(
+        (),
+        "Let web pages of this origin call the HTTP routes (CORS), such as https://app.example, "
+        "or * for all. Repeatable.",
+        check=check_origin,
+    )
     otlp_endpoint: str | None = setting(
         None, "Send traces to this OTLP gRPC collector, such as http://collector:4317."
     )
-    vllm_metrics: bool = setting(False, "Also export the vllm: gauges that gateways read.")
+    vllm_metrics: bool = setting(
+        False, "Also export the vllm: metrics that gateways and dashboards read."
+    )
     log_format: Literal["text", "json"] = setting("text", "json writes one object per line.")
-    log_requests: bool = setting(False, "Log a line for each request as it ends.")
+    log_requests: bool = setting(False, "Log each request's TTFT, stages and route as it ends.")
     summary_interval: float = setting(
         10.0, "Seconds between the summary lines of a busy server. 0 for none.", min=0
     )
@@ -253,6 +272,11 @@ class PrefillSettings:
         min=0,
         min_open=True,
     )
+    node_wait: float = setting(
+        0.0,
+        "Seconds that a running request waits for a decode node, after it has lost the last one.",
+        min=0,
+    )
     max_attempts: int = setting(8, "A request fails after this many decode node faults.", min=1)
     retry_budget: float = setting(
         30.0, "Seconds for which a failing placement on decode nodes is retried.", min=0
@@ -262,6 +286,9 @@ class PrefillSettings:
         60.0, "Drop a client that reads nothing for this many seconds.", min=1
     )
     max_sessions: int = setting(1024, "Maximum sessions open at once.", min=0)
+    response_store_size: str = setting(
+        "256MB", "Memory for the responses that /v1/responses stores.", check=parse_size
+    )
     phases: bool = setting(
         False, "Offer PhaseService. Only for trusted routers: its handles hold KV blocks."
     )

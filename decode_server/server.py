@@ -126,6 +126,7 @@ class DecodeServer:
             logits_processors=node.model.logits_processors,
             paused=node.engine.paused,
             skips_expired_blocks=True,
+            restricts_tokens=True,
             returns_cache=True,
             load=load_message(node.engine.load),
         )

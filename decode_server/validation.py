@@ -65,7 +65,13 @@ def _check_sampling(model: ModelInfo, request: pb.Allocate) -> None:
     for call in sampling.processors:
         if call.name not in model.logits_processors:
             raise invalid_field(f"it has no logits processor {call.name!r}")
-    named = (sampling.logit_bias, sampling.scoring.token_ids, sampling.stop_token_ids)
+    named = (
+        sampling.logit_bias,
+        sampling.scoring.token_ids,
+        sampling.stop_token_ids,
+        sampling.allowed_token_ids,
+        *(word.ids for word in sampling.bad_words),
+    )
     ids = list(itertools.chain(request.prompt, *named, *(c.token_ids for c in request.choices)))
     if min(ids) < 0 or max(ids) >= model.vocab_size:
         raise invalid_field("allocate has a token outside the vocabulary")

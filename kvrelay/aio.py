@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
-from typing import Any, Self, Unpack, cast
+from typing import Any, Literal, Self, Unpack, cast, overload
 
 import grpc
 
 from kvrelay._attempts import MAX_CONCURRENCY, READY_POLL_S, Resumable, Servers
 from kvrelay.completion import Completion
-from kvrelay.errors import typed
+from kvrelay.errors import Error, typed
 from kvrelay.fields import (
     Input,
     Pooling,
@@ -76,18 +76,44 @@ class AsyncClient:
     ) -> asyncio.Task[Completion]:
         return asyncio.create_task(self._complete(generate_request(fields), timeout))
 
+    @overload
     async def complete_batch(
         self,
         requests: Iterable[RequestFields],
         *,
         timeout: float | None = None,
+        return_errors: Literal[False] = False,
         **shared: Unpack[RequestFields],
-    ) -> list[Completion]:
+    ) -> list[Completion]: ...
+
+    @overload
+    async def complete_batch(
+        self,
+        requests: Iterable[RequestFields],
+        *,
+        timeout: float | None = None,
+        return_errors: bool,
+        **shared: Unpack[RequestFields],
+    ) -> list[Completion | Error]: ...
+
+    async def complete_batch(
+        self,
+        requests: Iterable[RequestFields],
+        *,
+        timeout: float | None = None,
+        return_errors: bool = False,
+        **shared: Unpack[RequestFields],
+    ) -> list[Completion] | list[Completion | Error]:
         slots = asyncio.Semaphore(MAX_CONCURRENCY)
 
-        async def complete(message: pb.GenerateRequest) -> Completion:
-            async with slots:
-                return await self._complete(message, timeout)
+        async def complete(message: pb.GenerateRequest) -> Completion | Error:
+            try:
+                async with slots:
+                    return await self._complete(message, timeout)
+            except Error as error:
+                if not return_errors:
+                    raise
+                return error
 
         messages = [generate_request(shared, fields) for fields in requests]
         tasks = [asyncio.create_task(complete(message)) for message in messages]

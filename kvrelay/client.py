@@ -4,13 +4,13 @@ import contextlib
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, as_completed
-from typing import Any, Self, Unpack, cast
+from typing import Any, Literal, Self, Unpack, cast, overload
 
 import grpc
 
 from kvrelay._attempts import MAX_CONCURRENCY, READY_POLL_S, Resumable, Servers
 from kvrelay.completion import Completion
-from kvrelay.errors import error_details, error_reason, retry_delay, typed
+from kvrelay.errors import Error, error_details, error_reason, retry_delay, typed
 from kvrelay.fields import (
     Input,
     Pooling,
@@ -90,26 +90,49 @@ class Client:
         """Starts a request in the background. Cancelling the future cancels the request."""
         return self._submit(generate_request(fields), timeout)
 
+    @overload
     def complete_batch(
         self,
         requests: Iterable[RequestFields],
         *,
         timeout: float | None = None,
+        return_errors: Literal[False] = False,
         **shared: Unpack[RequestFields],
-    ) -> list[Completion]:
+    ) -> list[Completion]: ...
+
+    @overload
+    def complete_batch(
+        self,
+        requests: Iterable[RequestFields],
+        *,
+        timeout: float | None = None,
+        return_errors: bool,
+        **shared: Unpack[RequestFields],
+    ) -> list[Completion | Error]: ...
+
+    def complete_batch(
+        self,
+        requests: Iterable[RequestFields],
+        *,
+        timeout: float | None = None,
+        return_errors: bool = False,
+        **shared: Unpack[RequestFields],
+    ) -> list[Completion] | list[Completion | Error]:
         """Runs requests concurrently, each with its own fields overriding the shared ones.
 
         The answers are in the requests' order. The first failure cancels the rest and is raised.
+        With `return_errors`, a failed request's `Error` stands in place of its answer instead.
         """
         messages = [generate_request(shared, fields) for fields in requests]
         futures = [self._submit(message, timeout) for message in messages]
         try:
             for future in as_completed(futures):
-                future.result()
+                if not (return_errors and isinstance(future.exception(), Error)):
+                    future.result()
         finally:
             for future in futures:
                 future.cancel()
-        return [future.result() for future in futures]
+        return [cast(Error | None, it.exception()) or it.result() for it in futures]
 
     @contextlib.contextmanager
     def session(self, *, ttl: float = 300.0, cache_salt: str = "") -> Iterator[str]:

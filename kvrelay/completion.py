@@ -17,6 +17,7 @@ class Choice:
     beam_score: float | None = None
     reasoning: str = ""
     tool_calls: list[pb.ToolCall] = field(default_factory=list)
+    stop_string: str = ""  # that ended it, if one did
 
 
 @dataclass
@@ -58,6 +59,7 @@ class Completion:
             if message.finish_reason:
                 name = pb.FinishReason.Name(message.finish_reason)
                 choice.finish_reason = name.removeprefix("FINISH_REASON_").lower()
+                choice.stop_string = message.stop_string
             if message.HasField("beam_score"):
                 choice.beam_score = message.beam_score
         last = messages[-1]

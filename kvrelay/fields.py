@@ -27,6 +27,8 @@ class SamplingFields(TypedDict, total=False):
     presence_penalty: float
     frequency_penalty: float
     logit_bias: Mapping[int, float]
+    allowed_token_ids: Sequence[int]
+    bad_words: Sequence[str]
     processors: Sequence[pb.ProcessorCall | Fields]
     ignore_eos: bool | None
     stop: Sequence[str]
@@ -62,6 +64,7 @@ class RequestFields(TypedDict, total=False):
     whole: bool
     omit_text: bool
     running_usage: bool
+    truncate_prompt_tokens: int
 
 
 def generate_request(*layers: Fields) -> pb.GenerateRequest:

@@ -45,11 +45,19 @@ def serve(
     `None` or `False` leaves a flag out. The servers' log is copied to `log`. The servers stop when
     the block ends, or when this process is killed.
     """
+    flags = {"model": model, "port": 0, "http_port": 0} | flags
+    with _run_command(["up", *_arguments(flags)], start_timeout=start_timeout, log=log) as running:
+        yield running
+
+
+@contextlib.contextmanager
+def _run_command(
+    arguments: list[str], *, start_timeout: float | None, log: IO[str] | None
+) -> Iterator[Deployment]:
     if not server_folder():
         raise StartError(NO_SERVER)
-    flags = {"model": model, "port": 0, "http_port": 0} | flags
     with subprocess.Popen(
-        kvrelay_command("up", "--supervised", *_arguments(flags)),
+        kvrelay_command(arguments[0], "--supervised", *arguments[1:]),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -77,7 +85,7 @@ class _Output:
         self.reader = threading.Thread(target=self._read, args=(process.stdout, log), daemon=True)
         self.reader.start()
 
-    def deployment(self, timeout_s: float) -> Deployment:
+    def deployment(self, timeout_s: float | None) -> Deployment:
         in_time = self._settled.wait(timeout_s)
         if not self._ready:
             how = "exited" if in_time else f"was not ready within {timeout_s:g} s"

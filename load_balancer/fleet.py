@@ -127,6 +127,7 @@ class Monitor:
         self.node.max_request_tokens = status.max_request_tokens
         self.node.max_choices, self.node.paused = status.max_choices, status.paused
         self.node.skips_expired_blocks = status.skips_expired_blocks
+        self.node.restricts_tokens = status.restricts_tokens
         self.node.returns_cache = status.returns_cache
         self.node.adapters = frozenset(status.adapters)
         self.node.processors = frozenset(status.logits_processors)

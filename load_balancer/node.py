@@ -25,6 +25,7 @@ class Node:
     max_request_tokens: int = 0  # 0 until the node has been usable once
     max_choices: int = 0  # 0 from a node that takes only plain requests of one choice
     skips_expired_blocks: bool = False  # those behind a sliding window
+    restricts_tokens: bool = False  # by `allowed_token_ids` and `bad_words`
     returns_cache: bool = False
     processors: frozenset[str] = frozenset()  # the names of its logits processors
     adapters: frozenset[str] = frozenset()  # the digests of its LoRA adapters

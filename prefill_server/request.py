@@ -52,6 +52,7 @@ class Request:
     pin_id: int | None = None  # the pin that keeps its session's blocks
     traceparent: str = ""
     upstream_s: float | None = None  # time spent before this server, by `arrival_unix_ms`
+    ttft_s: float | None = None
     last_token_s: float | None = None  # when its latest token came, counted from its arrival
     wanted_node: str = ""
     awaits_decode_call: bool = False  # of `PhaseService`

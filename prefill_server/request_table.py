@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from common.errors import RequestFailure
@@ -44,10 +44,29 @@ class Entry:
                 facts["node"] = request.route.decode_node
         return facts
 
+    def timings(self) -> dict[str, str]:
+        """What the log adds to `facts`, to show why a request was slow."""
+        timings = {f"{name}_ms": f"{1e3 * s:.1f}" for name, s in self.timeline.totals_s().items()}
+        if request := self.request:
+            if request.ttft_s is not None:
+                timings = {"ttft_ms": f"{1e3 * request.ttft_s:.1f}"} | timings
+            timings["cached_tokens"] = str(request.cached_tokens or 0)
+            if (route := request.route).placement != "unspecified":
+                timings |= {"placement": route.placement, "route_reason": route.reason}
+                timings |= {"preemptions": str(route.evictions), "moves": str(route.moves)}
+            if route.transport:
+                timings |= {"transport": route.transport, "kv_bytes": str(route.transferred_bytes)}
+        return timings
+
 
 class RequestTable:
-    def __init__(self, ids: RequestIds, telemetry: Telemetry) -> None:
-        self.draining, self._telemetry = False, telemetry
+    def __init__(
+        self,
+        ids: RequestIds,
+        telemetry: Telemetry,
+        on_end: Callable[[Request], None] = lambda request: None,
+    ) -> None:
+        self.draining, self._telemetry, self._on_end = False, telemetry, on_end
         self.ids = ids
         self._entries: dict[str, Entry] = {}
         self._ended: deque[dict[str, str]] = deque(maxlen=MAX_REQUESTS)
@@ -103,8 +122,10 @@ class RequestTable:
         finally:
             self._ended.append(facts := entry.facts() | {"ending": ending})
             timeline.enter("done")
-            self._telemetry.note_end(facts, reason, span, timeline.stages)
+            self._telemetry.note_end(facts | entry.timings(), reason, span, timeline.stages)
             del self._entries[request_id]
+            if entry.request:
+                self._on_end(entry.request)
             if self.draining and not self._entries:
                 self._empty.set()
 

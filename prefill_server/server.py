@@ -16,6 +16,7 @@ from common.observability.metrics import MetricsSnapshot
 from common.protocol import with_protocol
 from common.security.access import Dialer
 from common.settings import PrefillSettings
+from common.stores import parse_size
 from engine.config import ModelInfo
 from engine.structured_output.sandbox import GrammarSandbox
 from load_balancer.discovery import Source
@@ -26,15 +27,16 @@ from prefill_server.generation import GenerateHandler
 from prefill_server.grpc_api.inference import InferenceService
 from prefill_server.grpc_api.info import InfoReporter
 from prefill_server.grpc_api.phases import PhaseService
+from prefill_server.http_api.routes import HttpRoutes
 from prefill_server.input.grammars import GrammarLoader
 from prefill_server.input.images import ImageProcessor, Vision
 from prefill_server.input.limits import RequestLimits
 from prefill_server.input.prompt import PromptProcessor, TokenLimit
 from prefill_server.input.request_builder import RequestBuilder
 from prefill_server.input.sampling_defaults import sampling_defaults
-from prefill_server.openai_api.routes import OpenAiRoutes
 from prefill_server.request_ids import RequestIdTable
 from prefill_server.request_table import RequestTable
+from prefill_server.responses_api.store import ResponseTable
 from prefill_server.reuse.finder import KVFinder
 from prefill_server.routing.connections import Connections
 from prefill_server.routing.context import RoutingContext
@@ -45,6 +47,7 @@ from prefill_server.routing.router import Router
 from prefill_server.sessions import SessionTable
 from prefill_server.shared_state import SharedState
 from prefill_server.slow_readers import watch_slow_readers
+from prefill_server.vllm_metrics import VllmMetrics
 from serving.core import ServerCore
 from serving.tokenizer import Tokenizer
 
@@ -118,10 +121,11 @@ class PrefillServer:
             server_name=f"{socket.gethostname()}/{secrets.token_hex(4)}",
             request_ids=RequestIdTable(settings.max_requests),
             sessions=sessions,
+            responses=ResponseTable(parse_size(settings.response_store_size)),
             adapters=core.adapters,
             is_adapter_pending=self.adapter_sync.is_pending,
         )
-        self.request_table = RequestTable(shared.request_ids, core.telemetry)
+        self.request_table = self._new_request_table(core)
         watch_slow_readers(self.request_table, settings.slow_reader_timeout)
         self._probes = Probes(self._context, connections)
         generation = GenerateHandler(
@@ -163,7 +167,7 @@ class PrefillServer:
             server_info=info.server_info,
         )
         self.phases = PhaseService(generation, server_name=name, enabled=settings.phases)
-        self.answer_http = OpenAiRoutes(self.inference).answer
+        self.answer_http = HttpRoutes(self.inference, shared.responses).answer
 
     @property
     def live(self) -> bool:
@@ -219,6 +223,15 @@ class PrefillServer:
         await self.request_table.drain(grace_s)
         await self._context.wait_for_cleanup(timeout_s=1.0)
         await self._fleet.close()
+
+    def _new_request_table(self, core: ServerCore) -> RequestTable:
+        ids, telemetry = self.shared.request_ids, core.telemetry
+        if not telemetry.has_vllm_metrics:
+            return RequestTable(ids, telemetry)
+        metrics = VllmMetrics(telemetry, model=core.model.name, running=lambda: table.requests())
+        table: RequestTable = RequestTable(ids, telemetry, on_end=metrics.note_end)
+        telemetry.registry.register(metrics)
+        return table
 
     def _new_request_builder(
         self, settings: PrefillSettings, core: ServerCore, frontend: Frontend

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from load_balancer.node import Node
 from prefill_server.request_ids import RequestIds
+from prefill_server.responses_api.store import ResponseStore
 from prefill_server.sessions import Sessions
 from serving.adapters import LoadedAdapter
 
@@ -25,5 +26,6 @@ class SharedState:
     server_name: str
     request_ids: RequestIds
     sessions: Sessions
+    responses: ResponseStore
     adapters: Adapters
     is_adapter_pending: Callable[[Node, str], bool]  # as `AdapterSync.is_pending`

@@ -30,6 +30,13 @@ class Timeline:
     def in_stage_s(self) -> float:
         return self._clock() - self._entered_at
 
+    def totals_s(self) -> dict[str, float]:
+        """The time in each stage that has ended, summed over its repeats."""
+        totals: dict[str, float] = {}
+        for stage in self.stages:
+            totals[stage.name] = totals.get(stage.name, 0) + stage.duration_s
+        return totals
+
     def enter(self, name: str) -> None:
         if name == self.current:
             return

@@ -29,6 +29,8 @@ def sampling_message(sampling: SamplingParams) -> decode.ResolvedSampling:
         stop_token_ids=sampling.stop_token_ids,
         repetition_penalty=sampling.repetition_penalty,
         logit_bias=dict(sampling.logit_bias),
+        allowed_token_ids=sampling.allowed_token_ids,
+        bad_words=[pb.TokenIds(ids=word) for word in sampling.bad_words],
         processors=[pb.ProcessorCall(name=n, argument=text) for n, text in sampling.processors],
     )
     if logprobs_params := sampling.logprobs_params:
@@ -48,6 +50,8 @@ def parse_sampling(message: decode.ResolvedSampling) -> SamplingParams:
         stop_token_ids=frozenset(message.stop_token_ids),
         repetition_penalty=message.repetition_penalty if has("repetition_penalty") else 1.0,
         logit_bias=tuple(message.logit_bias.items()),
+        allowed_token_ids=tuple(message.allowed_token_ids),
+        bad_words=tuple(tuple(word.ids) for word in message.bad_words if word.ids),
         processors=tuple((call.name, call.argument) for call in message.processors),
         logprobs_params=parse_logprobs_params(message.scoring) if has("scoring") else None,
     )

@@ -15,7 +15,7 @@ from cli.connecting import explain
 from cli.generate import records
 from cli.generate.progress import Progress
 from cli.generate.records import Record
-from cli.generate.requests import Defaults, echoed, model_of, parse_request
+from cli.generate.requests import Defaults, body_of, echoed, model_of, parse_request
 from cli.generate.sending import Sender
 from cli.lines import json_object, numbered_lines
 from common.addresses import Address
@@ -40,10 +40,10 @@ def answer_file(
     """Answers every line of the input file, and returns the exit status."""
     try:
         with click.open_file(input_name, "rb") as source:
-            _refuse_to_overwrite(source, output_name)
+            refuse_to_overwrite(source, output_name)
             served = client.model_info()  # With no server, fail before truncating the output.
             adapters = {name: name for name in served.adapters} | {served.model: ""}
-            defaults = replace(defaults, adapters=adapters)
+            defaults = replace(defaults, model=served.model, adapters=adapters)
             total = _count_lines(source)
             with (
                 click.open_file(output_name, "wb") as sink,
@@ -111,7 +111,16 @@ class Batch:
             record |= echoed(fields := json_object(line))
             request = parse_request(fields, self._defaults)
             self._check_model(model_of(fields))
-            record |= records.answer(self._sender.send(request), self._with_stages)
+            body = body_of(fields)
+            completion = self._sender.send(
+                request,
+                echo=bool(body.get("echo")),
+                add_special_tokens=body.get("add_special_tokens") is not False,
+            )
+            record["model"] = request.adapter or self._defaults.model
+            record |= records.answer(
+                completion, self._with_stages or bool(body.get("return_timings"))
+            )
         except (ValueError, RecursionError) as error:
             record |= records.failure(str(error))
         except Error as error:
@@ -149,7 +158,7 @@ class Batch:
         self._sender.stop()
 
 
-def _refuse_to_overwrite(source: IO[bytes], output_name: str) -> None:
+def refuse_to_overwrite(source: IO[bytes], output_name: str) -> None:
     with contextlib.suppress(OSError):  # The output does not exist yet, or a stream has no fd.
         read = os.fstat(source.fileno())
         written = os.fstat(1) if output_name == "-" else os.stat(output_name)

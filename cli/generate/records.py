@@ -1,18 +1,16 @@
 """The lines that `kvrelay generate --input` writes."""
 
-import json
 import math
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
+from cli.lines import encode_line
 from kvrelay.completion import Completion
 from kvrelay.v1.errors_pb2 import ERROR_REASON_INVALID_FIELD, ErrorReason
 
 FORMAT_VERSION = 1
-# JSON allows these characters in a string, but terminals obey them or readers split lines at them.
-ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), 0x2028, 0x2029)}
 
 Record = dict[str, Any]
 
@@ -41,9 +39,7 @@ def failure(
 
 
 def encode(line: int, record: Record) -> bytes:
-    text = json.dumps({"version": FORMAT_VERSION, "line": line} | record, ensure_ascii=False)
-    # A lone surrogate in an echoed id is written back as the JSON escape that the input had.
-    return f"{text.translate(ESCAPES)}\n".encode(errors="backslashreplace")
+    return encode_line({"version": FORMAT_VERSION, "line": line} | record)
 
 
 def _choice(fields: dict[str, Any]) -> Record:

@@ -11,6 +11,7 @@ from typing import Any
 from google.protobuf import json_format
 from google.protobuf.descriptor import FieldDescriptor
 
+from cli.generate import http_fields
 from cli.spelling import suggestion
 from kvrelay.fields import generate_request
 from kvrelay.v1 import inference_pb2 as pb
@@ -25,6 +26,7 @@ ALIASES = {
     "chat_template_kwargs": "template_kwargs",
     "reasoning_content": "reasoning",
 }
+TRANSLATED = {*IGNORED, "top_logprobs", "parallel_tool_calls", "response_format"}
 JSON_TEXT_FIELDS = ("json_schema", "parameters", "arguments", "template_kwargs")
 INPUTS = "prompt, messages, chat or token_ids"
 TYPE_DESCRIPTIONS = {
@@ -43,13 +45,18 @@ TYPE_DESCRIPTIONS = {
 class Defaults:
     fields: dict[str, Any]
     system: str | None = None  # for a conversation that has no system message
+    model: str = ""  # the server's
     # Maps a line's `model` to the adapter to use; "" is the base model.
     adapters: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
 
+def body_of(line: dict[str, Any]) -> dict[str, Any]:
+    """A line of an OpenAI batch has its request under `body`."""
+    return body if isinstance(body := line.get("body"), dict) else line
+
+
 def model_of(line: dict[str, Any]) -> str:
-    body = line.get("body")
-    return str((body if isinstance(body, dict) else line).get("model") or "")
+    return str(body_of(line).get("model") or "")
 
 
 def echoed(line: dict[str, Any]) -> dict[str, Any]:
@@ -68,7 +75,7 @@ def parse_request(line: dict[str, Any], defaults: Defaults) -> pb.GenerateReques
     if (model := model_of(line)) in defaults.adapters:
         request.adapter = defaults.adapters[model]
     seen: dict[str, str] = {}
-    for key, value in _entries(line):
+    for key, value in _entries(_without_http_fields(line, request)):
         owner, field = _locate(request, key)
         if field.name == "prompt" and isinstance(value, list) and _are_ids(value):
             field = _field(request, "token_ids")
@@ -86,6 +93,19 @@ def parse_request(line: dict[str, Any], defaults: Defaults) -> pb.GenerateReques
     if defaults.system and messages and all(it.role != "system" for it in messages):
         messages.insert(0, pb.ChatMessage(role="system", content=defaults.system))
     return request
+
+
+def _without_http_fields(line: dict[str, Any], request: pb.GenerateRequest) -> dict[str, Any]:
+    """If the line needs the HTTP routes' translation, applies that and returns the other fields."""
+    body = {key: value for key, value in body_of(line).items() if value is not None}
+    names = http_fields.names_for(body) & body.keys()
+    owners = (request, request.sampling, request.chat)
+    only_http = (it for it in names - TRANSLATED if not any(_field(owner, it) for owner in owners))
+    has_input = "messages" in body or "prompt" in body
+    if not (has_input and (any(only_http) or http_fields.has_http_values(body))):
+        return line
+    http_fields.merge({name: body.pop(name) for name in names - {"stream"}}, request)
+    return body if body_of(line) is line else line | {"body": body}
 
 
 def _entries(line: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -4,6 +4,7 @@ import math
 import random
 import threading
 import time
+from typing import Any
 
 from kvrelay.client import Client
 from kvrelay.completion import Completion
@@ -28,13 +29,16 @@ class Sender:
         self._stopped = threading.Event()
         self.gave_up = False
 
-    def send(self, request: pb.GenerateRequest) -> Completion:
+    def send(
+        self, request: pb.GenerateRequest, *, echo: bool = False, add_special_tokens: bool = True
+    ) -> Completion:
         """Raises `kvrelay.Error` if the error is not retryable, or the retries run out."""
-        fields = {field.name: value for field, value in request.ListFields()} | {"whole": True}
         faults = 0
         while True:
             try:
-                completion = self._client.complete(**fields)  # type: ignore[arg-type]
+                completion = self._complete(
+                    request, echo=echo, add_special_tokens=add_special_tokens
+                )
             except Error as error:
                 kind = self._classify(error)
                 faults += kind == "fault"
@@ -48,6 +52,22 @@ class Sender:
         """Cancels every running request and every pending retry."""
         self._stopped.set()
         self._client.close()
+
+    def _complete(
+        self, request: pb.GenerateRequest, *, echo: bool, add_special_tokens: bool
+    ) -> Completion:
+        client, prompt = self._client, request.prompt
+        fields: Any = {field.name: value for field, value in request.ListFields()} | {"whole": True}
+        if prompt and not add_special_tokens:
+            fields["token_ids"] = {
+                "ids": client.tokenize(fields.pop("prompt"), add_special_tokens=False)
+            }
+        completion = client.complete(**fields)
+        if echo:
+            prompt = prompt or client.detokenize(request.token_ids.ids, keep_special_tokens=True)
+            for choice in completion.choices:
+                choice.text = prompt + choice.text
+        return completion
 
     def _classify(self, error: Error) -> str:
         """Returns "busy", "absent", "nodeless" or "fault", or "" if the error is not retryable."""

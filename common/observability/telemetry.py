@@ -38,6 +38,7 @@ class Telemetry:
     def __init__(self, settings: ServerSettings, role: str) -> None:
         self.registry = registry = CollectorRegistry()
         self.tracer = Tracer(settings.otlp_endpoint, role)
+        self.has_vllm_metrics = settings.vllm_metrics
         self._level = logging.INFO if settings.log_requests else logging.DEBUG
 
         def histogram(name: str, text: str, buckets: list[float], *labels: str) -> Histogram:

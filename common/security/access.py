@@ -52,7 +52,12 @@ class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     def check_http(self, request: web.Request) -> None:
         if self._needs_tls and not request.secure:
             raise HttpError(403, "tls_required", "this server has a certificate: use https")
-        if self.keys and not self.keys.accepts(request.headers.get("Authorization", "")):
+        # Anthropic's clients send their key as X-Api-Key.
+        given = (
+            request.headers.get("Authorization", ""),
+            f"Bearer {request.headers.get('X-Api-Key', '')}",
+        )
+        if self.keys and not any(map(self.keys.accepts, given)):
             self._telemetry.count_error(errors.ERROR_REASON_UNAUTHENTICATED)
             message = "this route needs an API key, as the header 'Authorization: Bearer KEY'"
             raise HttpError(401, "invalid_api_key", message)

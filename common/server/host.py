@@ -21,7 +21,8 @@ from common.observability.crash_report import log_report
 from common.observability.telemetry import Telemetry
 from common.security.keys import VARIABLES
 from common.server.grpc_port import GrpcPort, PortSharing, bind, connection_limit
-from common.server.http_errors import HttpError
+from common.server.http_cors import Cors
+from common.server.http_errors import ANTHROPIC_PATH, HttpError
 from common.server.http_port import HttpPort
 from common.server.http_probes import ROUTES, HealthSource, HttpProbes
 from common.settings import ServerSettings
@@ -72,6 +73,7 @@ class Host:
         self.telemetry = Telemetry(settings, info["role"])
         self.grpc = port = GrpcPort(settings, info["role"], self.telemetry, port_sharing)
         self._grpc, self._guard = port.server, port.guard
+        self._cors = Cors(settings.allowed_origins)
         self._http = HttpPort(
             self._application(),
             tls=port.tls.http_context if port.tls else None,
@@ -145,19 +147,21 @@ class Host:
             application.router.add_get(path, partial(handler, probes))
         if self._info["role"] == "prefill":
             application.router.add_route("*", "/{path:.*}", self._handle_guarded)
-            application.on_response_prepare.append(_add_request_id_header)
+            application.on_response_prepare.extend([_add_request_id_header, self._cors.add_headers])
         return application
 
     async def _handle_guarded(self, request: web.Request) -> web.StreamResponse:
         from_client = request.headers.get("X-Request-Id", "").encode(errors="replace").decode()
         request[REQUEST_ID] = from_client or uuid.uuid4().hex
+        if (preflight := self._cors.preflight(request)) is not None:
+            return preflight
         try:
             self._guard.check_http(request)
             if not (self._role and self._role.answer_http):
                 raise HttpError(503, "loading", "the model is loading", retry_s=1)
             return await self._role.answer_http(request)
         except Exception as error:
-            return HttpError.of(error).response()
+            return HttpError.of(error).response(request.path)
 
     def _warn_if_open(self) -> None:
         settings, guard = self._settings, self._guard
@@ -184,3 +188,5 @@ class Host:
 async def _add_request_id_header(request: web.Request, response: web.StreamResponse) -> None:
     if (request_id := request.get(REQUEST_ID, "")[:1024]) and request_id.isprintable():
         response.headers["X-Request-Id"] = request_id
+        if request.path.startswith(ANTHROPIC_PATH):
+            response.headers["Request-Id"] = request_id

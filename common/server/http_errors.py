@@ -1,4 +1,4 @@
-"""Errors on the HTTP port, in the shape that OpenAI's clients read."""
+"""Errors on the HTTP port, in the shapes that OpenAI's and Anthropic's clients read."""
 
 import logging
 import math
@@ -26,6 +26,13 @@ STATUSES = {
     grpc.StatusCode.DEADLINE_EXCEEDED: 504,
 }
 TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+ANTHROPIC_PATH = "/v1/messages"
+ANTHROPIC_TYPES = TYPES | {
+    403: "permission_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
 # HTTP bodies are flat, so messages drop "sampling." and "chat." from field names. Quoted text is
 # the caller's own, and is left alone.
 NESTING = re.compile(r"""(?<![\w'"`./-])(sampling|chat)\.(?=[a-z])""")
@@ -61,8 +68,14 @@ class HttpError(Exception):
             "error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         }
 
-    def response(self) -> web.Response:
+    def anthropic_body(self) -> dict[str, Any]:
+        usual = "api_error" if self.status >= 500 else "invalid_request_error"
+        kind = ANTHROPIC_TYPES.get(self.status, usual)
+        return {"type": "error", "error": {"type": kind, "message": str(self), "code": self.code}}
+
+    def response(self, path: str = "") -> web.Response:
+        body = self.anthropic_body() if path.startswith(ANTHROPIC_PATH) else self.body()
         headers = {"WWW-Authenticate": "Bearer"} if self.status == 401 else {}
         if self.retry_s:
             headers["Retry-After"] = str(math.ceil(self.retry_s))
-        return web.json_response(self.body(), status=self.status, headers=headers)
+        return web.json_response(body, status=self.status, headers=headers)

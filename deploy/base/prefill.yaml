@@ -19,6 +19,7 @@ spec:
             - --host=0.0.0.0
             - --grace-period=60
             - --max-connection-age=10
+            - --node-wait=300  # A stream outlives the restart of its only decode node.
           lifecycle:
             preStop:  # Longer than --max-connection-age, so clients have left before the drain.
               sleep: {seconds: 15}

@@ -1,4 +1,4 @@
-"""Adjusts logits before sampling: bias, penalties, processors, min_tokens, grammars and min_p.
+"""Adjusts logits before sampling: bias, penalties, processors, banned tokens, grammars and min_p.
 
 Except for a user's logits processor, none of it waits for the device.
 """
@@ -32,13 +32,23 @@ def adjust_logits(
 
     Without `processors`, as for a draft model's logits, none is run.
     """
+    apply_allowed_tokens(logits, table)
     apply_logit_bias(logits, table)
     penalties.apply(logits, table)
     if processors is not None and table.rows_with("has_processors"):
         apply_processors(logits, table.requests, processors)
     apply_min_tokens(logits, table)
     apply_grammar_masks(logits, table)
+    apply_bad_words(logits, table)
     apply_min_p(logits, table)
+
+
+def apply_allowed_tokens(logits: Tensor, table: ParamsTable) -> None:
+    if rows := table.rows_with("has_allowed"):
+        ids = tuple(table.requests[row].sampling.allowed_array for row in rows)
+        allowed = logits.take(indices := _flat_indices(logits, rows, ids))
+        logits.index_fill_(0, upload(rows, logits.device), -math.inf)
+        logits.view(-1).scatter_(0, indices, allowed)
 
 
 def apply_logit_bias(logits: Tensor, table: ParamsTable) -> None:
@@ -69,11 +79,32 @@ def apply_grammar_masks(logits: Tensor, table: ParamsTable) -> None:
         _ban(logits, rows, bits.flatten(1)[:, : logits.shape[1]] == 0)
 
 
+def apply_bad_words(logits: Tensor, table: ParamsTable) -> None:
+    """Bans each token that would complete a bad word, unless that leaves a row no token."""
+    banned = {row: _bad_tokens(table.requests[row]) for row in table.rows_with("has_bad_words")}
+    if rows := [row for row, ids in banned.items() if len(ids)]:
+        before = logits[index := upload(rows, logits.device)]
+        indices = _flat_indices(
+            logits, list(range(len(rows))), tuple(map(banned.__getitem__, rows))
+        )
+        after = before.view(-1).index_fill(0, indices, -math.inf).view_as(before)
+        logits[index] = torch.where(after.amax(1, keepdim=True) > -math.inf, after, before)
+
+
 def apply_min_p(logits: Tensor, table: ParamsTable) -> None:
     if rows := table.rows_with("has_min_p"):
         values = take_rows(logits, rows)
         gaps = upload(table["min_p_gap"][rows].astype(np.float32), logits.device)
         _ban(logits, rows, values < (values.amax(1) + gaps)[:, None])
+
+
+def _bad_tokens(request: SampleRequest) -> NDArray[np.int64]:
+    banned: list[int] = []
+    for length, by_start in request.sampling.banned_after.items():
+        if length <= request.position:
+            recent = (*request.history[max(0, len(request.history) - length) :], *request.draft)
+            banned += by_start.get(recent[len(recent) - length :], ())
+    return np.array(banned, np.int64)
 
 
 def _mask(request: SampleRequest, vocab_size: int) -> NDArray[np.uint8]:

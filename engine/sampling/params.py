@@ -21,7 +21,7 @@ PACKED = np.dtype(
         *((name, "f8") for name in ("temperature", "top_k", "top_p", "min_p_gap", "min_tokens")),
         *((f"{kind}_penalty", "f8") for kind in ("repetition", "presence", "frequency")),
         *((f"has_{name}", "?") for name in ("penalties", "bias", "min_p", "processors")),
-        ("needs_logprobs", "?"),
+        *((name, "?") for name in ("has_allowed", "has_bad_words", "needs_logprobs")),
     ],
     align=True,
 )
@@ -69,6 +69,8 @@ class SamplingParams:
     grammar: str = ""  # in llguidance's own format
     logprobs_params: LogprobsParams | None = None
     beam_width: int = 0
+    allowed_token_ids: tuple[int, ...] = ()  # Empty allows all.
+    bad_words: tuple[tuple[int, ...], ...] = ()  # token sequences
 
     @property
     def safe_temperature(self) -> float:
@@ -86,6 +88,18 @@ class SamplingParams:
         return np.fromiter(self.stop_token_ids, np.int64)
 
     @cached_property
+    def allowed_array(self) -> NDArray[np.int64]:
+        return np.array(self.allowed_token_ids, np.int64)
+
+    @cached_property
+    def banned_after(self) -> dict[int, dict[tuple[int, ...], list[int]]]:
+        """The last tokens of `bad_words`, by how many tokens come before them, and by those."""
+        banned: dict[int, dict[tuple[int, ...], list[int]]] = {}
+        for *start, last in self.bad_words:
+            banned.setdefault(len(start), {}).setdefault(tuple(start), []).append(last)
+        return banned
+
+    @cached_property
     def packed(self) -> bytes:
         """One item of `PACKED`."""
         temperature = self.safe_temperature
@@ -95,6 +109,8 @@ class SamplingParams:
             "min_p_gap": temperature * math.log(self.min_p or 1),
             "has_penalties": penalties != (1, 0, 0),
             "has_bias": bool(self.logit_bias),
+            "has_allowed": bool(self.allowed_token_ids),
+            "has_bad_words": bool(self.bad_words),
             "has_min_p": bool(self.min_p and temperature),
             "has_processors": bool(self.processors),
             "needs_logprobs": bool(self.logprobs_params or self.beam_width),

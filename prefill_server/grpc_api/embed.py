@@ -72,17 +72,27 @@ def _prompts(
     inputs: PromptProcessor, adapter: LoadedAdapter | None, message: pb.EmbedRequest
 ) -> list[Prompt]:
     prompts, tokens = [], 0
+    truncation = inputs.truncation(
+        message.truncate_prompt_tokens, room=0, adapter=adapter, keep_start=True
+    )
     for index, value in enumerate(message.inputs):
-        prompts.append(prompt := _prompt(inputs, adapter, index=index, value=value))
+        prompts.append(
+            prompt := _prompt(inputs, adapter, index=index, value=value, truncation=truncation)
+        )
         validation.check_batch_tokens(tokens := tokens + len(prompt.token_ids))
     return prompts
 
 
 def _prompt(
-    inputs: PromptProcessor, adapter: LoadedAdapter | None, index: int, value: pb.EmbedInput
+    inputs: PromptProcessor,
+    adapter: LoadedAdapter | None,
+    *,
+    index: int,
+    value: pb.EmbedInput,
+    truncation: slice | None,
 ) -> Prompt:
     try:
-        prompt = inputs.prompt(value, adapter=adapter)
+        prompt = inputs.prompt(value, adapter=adapter, truncation=truncation)
         if (length := len(prompt.engine_token_ids())) > inputs.limit.tokens:
             raise inputs.limit.too_long(f"it has {length} tokens")
     except RequestFailure as failure:

@@ -17,15 +17,14 @@ from prefill_server.generation import GenerateHandler
 from prefill_server.grpc_api.embed import embed
 from prefill_server.input import validation
 from prefill_server.input.prompt import (
+    MAX_TOKENIZED,
     PromptProcessor,
     SessionHistory,
-    TokenLimit,
     preprocessing_cost,
 )
 from prefill_server.output.responses import Sink
 
 DEFAULT_SESSION_TTL_MS = 300_000
-MAX_TOKENIZED = TokenLimit(1 << 19, "the tokenizer's buffer")  # unless the context is longer
 DETOKENIZE_SLICE = 1 << 14
 
 ServerInfo = Callable[[], Awaitable[info.GetServerInfoResponse]]

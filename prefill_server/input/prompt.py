@@ -44,6 +44,9 @@ class TokenLimit:
         return RequestFailure(errors.ERROR_REASON_TOO_LONG, message)
 
 
+MAX_TOKENIZED = TokenLimit(1 << 19, "the tokenizer's buffer")  # unless the context is longer
+
+
 @dataclass(frozen=True)
 class SessionHistory:
     """A session's earlier turns: token ids or chat messages, never both."""
@@ -101,6 +104,7 @@ class PromptProcessor:
         history: SessionHistory | None = None,
         adapter: LoadedAdapter | None = None,
         special: bool = True,
+        truncation: slice | None = None,
     ) -> Prompt:
         """Builds the prompt of any protobuf message that has an `input` oneof."""
         name, history = message.WhichOneof("input"), history or SessionHistory()
@@ -108,17 +112,22 @@ class PromptProcessor:
             raise invalid_field("one of prompt, token_ids and chat is required")
         if history.tokens if name == "chat" else history.turns:
             raise invalid_field("all of a session's turns must be chat, or none")
+        limit = max(self.limit, MAX_TOKENIZED) if truncation else self.limit
         if name == "token_ids":
-            if (count := len(message.token_ids.ids)) > self.limit.tokens:
-                raise self.limit.too_long(f"the prompt has {count} tokens")
+            if (count := len(message.token_ids.ids)) > limit.tokens:
+                raise limit.too_long(f"the prompt has {count} tokens")
             new = Prompt(list(message.token_ids.ids))
         else:
             new = self.encode(
                 message,
                 history=history,
                 add_special_tokens=special and not history.tokens,
-                limit=self.limit,
+                limit=limit,
             )
+        if truncation and len(kept := new.token_ids[truncation]) < len(new.token_ids):
+            if new.prompt_images:
+                raise invalid_field("truncate_prompt_tokens cannot cut a prompt that has images")
+            new = Prompt(kept)
         if not (tokens := [*history.tokens, *new.token_ids]) or (
             name == "prompt" and not message.prompt
         ):
@@ -131,6 +140,20 @@ class PromptProcessor:
                 f"token {highest}, but the model has no embedding for it"
             )
         return Prompt(tokens, prompt_images=new.prompt_images, adapter=adapter)
+
+    def truncation(
+        self,
+        asked: int,
+        *,
+        room: int,
+        adapter: LoadedAdapter | None = None,
+        keep_start: bool = False,
+    ) -> slice | None:
+        """What `truncate_prompt_tokens` keeps of a prompt. -1 leaves `room` tokens free."""
+        validation.enforce([validation.truncation_rule(asked)])
+        if asked == -1:
+            asked = max(1, self.limit.tokens - room - Prompt([], adapter=adapter).virtual_tokens)
+        return (slice(asked) if keep_start else slice(-asked, None)) if asked else None
 
     def encode(
         self,

@@ -73,7 +73,12 @@ class RequestBuilder:
         def read() -> tuple[Prompt, Request, str]:
             check_request(message, self.max_choices)
             self._check_names(message.sampling)
-            prompt = self.inputs.prompt(message, history, adapter)
+            truncation = self.inputs.truncation(
+                message.truncate_prompt_tokens,
+                room=max(1, message.sampling.max_tokens),
+                adapter=adapter,
+            )
+            prompt = self.inputs.prompt(message, history, adapter, truncation=truncation)
             tokenizer, tool_format = self.inputs.tokenizer, self.inputs.chat_template.tool_format
             if header := answer_header(message, tool_format):
                 prompt = replace(
@@ -148,7 +153,7 @@ class RequestBuilder:
         )
 
     def _check_names(self, asked: pb.Sampling) -> None:
-        for name in ("stop_token_ids", "logprob_token_ids", "logit_bias"):
+        for name in ("stop_token_ids", "logprob_token_ids", "logit_bias", "allowed_token_ids"):
             self.inputs.check_ids(f"sampling.{name}", getattr(asked, name))
         self.inputs.check_ids("sampling.prompt_logprobs.token_ids", asked.prompt_logprobs.token_ids)
         for call in asked.processors:
@@ -174,11 +179,23 @@ class RequestBuilder:
         if asked.beam_width:
             values |= {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0}
         ends = frozenset() if asked.ignore_eos and not constrained else self.eos_token_ids
+        stop_token_ids, allowed = (
+            ends | frozenset(asked.stop_token_ids),
+            set(asked.allowed_token_ids),
+        )
+        if allowed and constrained:
+            raise invalid_field(
+                "sampling.allowed_token_ids cannot go with structured output or a required call"
+            )
+        if allowed and asked.min_tokens and allowed <= stop_token_ids:
+            raise invalid_field(
+                "sampling.allowed_token_ids has only stop tokens, which min_tokens bans"
+            )
         return SamplingParams(
             **values,
             max_tokens=max_tokens,
             seed=asked.seed if has("seed") else secrets.randbits(63),
-            stop_token_ids=ends | frozenset(asked.stop_token_ids),
+            stop_token_ids=stop_token_ids,
             min_tokens=asked.min_tokens,
             presence_penalty=asked.presence_penalty,
             frequency_penalty=asked.frequency_penalty,
@@ -186,7 +203,14 @@ class RequestBuilder:
             processors=tuple((call.name, call.argument) for call in asked.processors),
             logprobs_params=logprobs_params,
             beam_width=asked.beam_width,
+            allowed_token_ids=tuple(sorted(allowed)),
+            bad_words=self._bad_words(asked.bad_words),
         )
+
+    def _bad_words(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        spellings = (space + word.lstrip() for word in words for space in ("", " "))
+        encoded = {tuple(self.inputs.tokenizer.encode(text, False)) for text in spellings}
+        return tuple(sorted(it for it in encoded if it and max(it) < self.inputs.vocab_size))
 
     def _text_factory(
         self, message: pb.GenerateRequest, prompt: list[int], parser_config: ParserConfig | None

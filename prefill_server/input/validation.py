@@ -14,6 +14,8 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 MAX_TOKEN_IDS = 1024
 MAX_BIASES = 4096
+MAX_ALLOWED_TOKENS = 1 << 16
+MAX_BAD_WORDS, MAX_BAD_WORD_CHARACTERS = 128, 256
 MAX_LOGPROBS = 128
 MAX_GRAMMAR_BYTES = 256 << 10
 MAX_PROCESSORS = 8
@@ -52,6 +54,10 @@ def max_count(field: str, count: int, limit: int) -> Rule:
     return field, count > limit, f"at most {limit:,}, not {count:,}"
 
 
+def truncation_rule(value: int) -> Rule:
+    return "truncate_prompt_tokens", value < -1, "1 or more, or -1 for as many as fit"
+
+
 def check_chat(chat: pb.Chat, earlier_messages: int) -> None:
     """Counts a chat's lists and the JSON in it, before anything is built from them."""
     enforce([max_count("chat.messages", earlier_messages + len(chat.messages), MAX_MESSAGES)])
@@ -83,6 +89,12 @@ def _request_rules(message: pb.GenerateRequest, max_choices: int) -> Iterator[Ru
     yield max_length("routing_key", message.routing_key, MAX_ID_CHARACTERS)
     yield max_length("cache_salt", message.cache_salt, MAX_SALT_CHARACTERS)
     yield in_range("priority", message.priority, -10, 10)
+    yield truncation_rule(message.truncate_prompt_tokens)
+    yield (
+        "truncate_prompt_tokens",
+        message.session_id and message.truncate_prompt_tokens,
+        "unset in a session",
+    )
     yield "arrival_unix_ms", not math.isfinite(message.arrival_unix_ms), "finite"
     yield max_count("resume", len(message.resume), max_choices)
     indices, n = {choice.index for choice in message.resume}, max(1, message.sampling.n)
@@ -139,6 +151,12 @@ def sampling_rules(sampling: pb.Sampling, max_choices: int) -> Iterator[Rule]:
                 yield field, len(value) > MAX_STOP_STRINGS, f"at most {MAX_STOP_STRINGS} strings"
                 invalid = not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in value)
                 yield field, invalid, f"strings of 1 to {MAX_STOP_CHARACTERS} characters"
+            case "allowed_token_ids":
+                yield max_count(field, len(value), MAX_ALLOWED_TOKENS)
+            case "bad_words":
+                yield max_count(field, len(value), MAX_BAD_WORDS)
+                invalid = not all(it.strip() and len(it) <= MAX_BAD_WORD_CHARACTERS for it in value)
+                yield field, invalid, f"words of 1 to {MAX_BAD_WORD_CHARACTERS} characters"
             case "logit_bias":
                 yield field, len(value) > MAX_BIASES, f"for at most {MAX_BIASES} tokens"
                 yield from (in_range(field, bias, -100, 100) for bias in value.values())

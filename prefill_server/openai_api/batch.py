@@ -70,11 +70,17 @@ def completion_batch(
 def _tokenize(
     prompt: str | list[int], body: schemas.CompletionBody, inputs: PromptProcessor
 ) -> list[int]:
-    if isinstance(prompt, list) and len(prompt) > inputs.limit.tokens:
-        raise inputs.limit.too_long(f"the prompt has {len(prompt)} tokens")
+    max_tokens = max(0, body.max_tokens or 0)
+    truncation = inputs.truncation(body.truncate_prompt_tokens, room=max(1, max_tokens))
+    if isinstance(prompt, list):
+        prompt = prompt[truncation] if truncation else prompt
+        if len(prompt) > inputs.limit.tokens:
+            raise inputs.limit.too_long(f"the prompt has {len(prompt)} tokens")
     message = pb.EmbedInput(**input_fields(prompt))
-    tokens = inputs.prompt(message, special=body.add_special_tokens).token_ids
-    if len(tokens) + (max_tokens := max(0, body.max_tokens or 0)) > inputs.limit.tokens:
+    tokens = inputs.prompt(
+        message, special=body.add_special_tokens, truncation=truncation
+    ).token_ids
+    if len(tokens) + max_tokens > inputs.limit.tokens:
         raise inputs.limit.too_long(f"it has {len(tokens)} tokens and max_tokens is {max_tokens}")
     return tokens
 

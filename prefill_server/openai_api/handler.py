@@ -16,13 +16,16 @@ from kvrelay.completion import Completion
 from kvrelay.v1 import inference_pb2 as pb
 from prefill_server.fan_out import fan_out
 from prefill_server.generation import GenerateHandler
-from prefill_server.openai_api import schemas, sse
+from prefill_server.http_api import sse
+from prefill_server.http_api.timings import timings_of
+from prefill_server.openai_api import schemas
 from prefill_server.openai_api.batch import Batch
 from prefill_server.openai_api.responses import Json, ResponseFormatter
 from prefill_server.output.responses import Sink, WriteTexts
 
 T = TypeVar("T")
 
+DONE = b"data: [DONE]\n\n"
 MAX_RESPONSE_BYTES = 256 << 20  # without streaming
 BYTES_PER_LOGPROB = 16  # on the wire; it only decides whether a thread does the work
 
@@ -37,6 +40,7 @@ class CompletionHandler:
     traceparent: str
     created: int = field(default_factory=lambda: int(time.time()))
     usages: dict[int, pb.Usage] = field(default_factory=dict)
+    timings: dict[int, Json] = field(default_factory=dict)
 
     async def respond(self, extras: Callable[[Completion], Json]) -> list[bytes]:
         """The response's JSON, in pieces. Each prompt's choices are serialized as it finishes."""
@@ -73,7 +77,7 @@ class CompletionHandler:
             await self._offload_if_large(cost, partial(serialize, prompt_index))
 
         await self._run(collect)
-        envelope = self._envelope(self.formatter.full_object, [])
+        envelope = self._timings() | self._envelope(self.formatter.full_object, [])
         return [
             to_json(envelope).removesuffix(b"]}"),
             *separated(choice for of_prompt in choices for choice in of_prompt),
@@ -108,11 +112,12 @@ class CompletionHandler:
             return sse.TextEvents(events, partial(encode, prompt_index)).write
 
         self.batch.shared.running_usage = running_usage
-        async with events.until_done():
+        async with events.ending_errors_with(lambda error: sse.encode([error.body()]) + DONE):
             await self._run(send, texts_writer)
-            if options.include_usage:
-                usage = _usage(*self.usages.values())
-                await events.write(sse.encode([self._envelope(kind, []) | {"usage": usage}]))
+            last = {"usage": _usage(*self.usages.values())} if options.include_usage else {}
+            if last := last | self._timings():
+                await events.write(sse.encode([self._envelope(kind, []) | last]))
+            await events.write(DONE)
         return events.response
 
     async def _run(
@@ -124,6 +129,8 @@ class CompletionHandler:
             if message.HasField("route"):
                 self.usages[prompt_index] = usage = pb.Usage()
                 usage.CopyFrom(message.usage)  # A reference would keep the whole message alive.
+                if self.body.return_timings:
+                    self.timings[prompt_index] = timings_of(message)
             await on_message(prompt_index, message)
 
         async def run(prompt_index: int) -> None:
@@ -147,6 +154,9 @@ class CompletionHandler:
                 for name in set(self.batch.adapters)
             }
             await fan_out(run, count=self.batch.size, max_concurrency=max(1, at_once))
+
+    def _timings(self) -> Json:
+        return {"timings": [it for _, it in sorted(self.timings.items())]} if self.timings else {}
 
     def _echo_cost(self, prompt_index: int) -> int:
         """The cost of what a choice repeats of its prompt: its text, ids or logprobs."""

@@ -71,6 +71,8 @@ class ChatFormatter:
         **fields: Json,
     ) -> Json:
         choice = {"index": index, **fields, "logprobs": None, "finish_reason": finish_reason}
+        if finish_reason:
+            choice["stop_reason"] = _stop_reason(output, self._body)
         if self._body.logprobs:
             entries = (
                 self._logprob_entry(it) | {"top_logprobs": list(map(self._logprob_entry, it.top))}
@@ -145,6 +147,8 @@ class CompletionFormatter:
             "finish_reason": finish_reason,
         }
         choice["logprobs"] = None
+        if finish_reason:
+            choice["stop_reason"] = _stop_reason(output, body)
         if body.logprobs is not None:
             entries = (
                 [None, *prompt_logprobs, *output.logprobs] if tokens else list(output.logprobs)
@@ -166,7 +170,8 @@ class CompletionFormatter:
         return choice
 
     def _text_of(self, prompt_index: int, tokens: list[int]) -> str:
-        if isinstance(prompt := self._body.prompt[prompt_index], str):
+        prompt = self._body.prompt[prompt_index]
+        if isinstance(prompt, str) and not self._body.truncate_prompt_tokens:
             return prompt
         return self._token_text.tokenizer.decode_without_gil(tokens, keep_special=True)
 
@@ -237,6 +242,14 @@ def _finish_reason(message: pb.GenerateResponse) -> str | None:
     if not message.finish_reason:
         return None
     return pb.FinishReason.Name(message.finish_reason).removeprefix("FINISH_REASON_").lower()
+
+
+def _stop_reason(
+    output: Choice | pb.GenerateResponse, body: schemas.GenerationBody
+) -> str | int | None:
+    """vLLM's field: the request's own stop string or stop token that ended the choice."""
+    tokens = (it for it in output.token_ids[-1:] if it in body.stop_token_ids)
+    return output.stop_string or next(tokens, None)
 
 
 def _reasoning(output: Choice | pb.GenerateResponse) -> Json:

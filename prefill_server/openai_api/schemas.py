@@ -1,10 +1,12 @@
 """Pydantic models of the request bodies. Value limits are in `input/validation.py`, as for gRPC."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     Field,
@@ -19,9 +21,10 @@ from prefill_server.input import validation as limits
 from prefill_server.openai_api.json_body import MAX_VALUES_AT_ONCE, parse_object
 
 MAX_QUOTED_CHARACTERS = 100  # of a caller's input that an error message repeats
+UNION_MEMBERS = ("str", "Tool", "AllowedToolsChoice", "ToolChoice")  # left out of an error's path
 
 
-def _at_most(limit: int) -> BeforeValidator:
+def at_most(limit: int) -> BeforeValidator:
     """Counts a list or a map before its items are validated. `max_length` would count after."""
 
     def check(value: Any) -> Any:
@@ -55,25 +58,43 @@ def _as_batch(value: Any) -> Any:
     return [value] if single else _as_list(value)
 
 
-def _as_parts(value: Any) -> Any:
+def as_parts(value: Any) -> Any:
     if not isinstance(value := _as_list(value), list):
         return value
     return [{"type": "text", "text": it} if isinstance(it, str) else it for it in value]
 
 
-def _with_few_parts(messages: Any) -> Any:
-    lists = (
-        message.get(name)
-        for message in (messages if isinstance(messages, list) else ())
-        if isinstance(message, dict)
-        for name in ("content", "tool_calls")
-    )
-    if (count := sum(len(it) for it in lists if isinstance(it, list))) > limits.MAX_PARTS:
-        raise ValueError(
-            f"they have {count:,} content parts and tool calls, and the limit is "
-            f"{limits.MAX_PARTS:,}"
-        )
-    return messages
+def few_parts(*names: str) -> BeforeValidator:
+    """Counts the lists of these names in a list of messages, and in those lists' items."""
+
+    def lists_in(items: Iterable[Any]) -> Iterator[list[Any]]:
+        values = (it.get(name) for it in items if isinstance(it, dict) for name in names)
+        return (value for value in values if isinstance(value, list))
+
+    def check(messages: Any) -> Any:
+        parts = list(lists_in(messages if isinstance(messages, list) else ()))
+        if (count := sum(map(len, parts))) <= limits.MAX_PARTS:
+            count += sum(map(len, lists_in(chain.from_iterable(parts))))
+        if count > limits.MAX_PARTS:
+            raise ValueError(
+                f"they have {count:,} content parts and tool calls, and the limit is "
+                f"{limits.MAX_PARTS:,}"
+            )
+        return messages
+
+    return BeforeValidator(check)
+
+
+def one_of(*known: str, hint: str = "") -> AfterValidator:
+    """As `Literal`, but its error names the value."""
+
+    def check(value: str) -> str:
+        if value not in known:
+            why = hint or f"there are {', '.join(known)}"
+            raise ValueError(f"{value[:MAX_QUOTED_CHARACTERS]!r} is not supported: {why}")
+        return value
+
+    return AfterValidator(check)
 
 
 # Validators run from last to first. An error takes a kilobyte, so a list stops at its first one.
@@ -84,12 +105,12 @@ Ids = Annotated[
     list[Annotated[StrictInt, Field(ge=-(2**31), lt=2**31)]], FAIL_FAST, WrapValidator(_in_slices)
 ]
 Strings = Annotated[list[str], FAIL_FAST]
-Choices = Annotated[Strings, _at_most(limits.MAX_GRAMMAR_CHOICES)]
+Choices = Annotated[Strings, at_most(limits.MAX_GRAMMAR_CHOICES)]
 Prompts = Annotated[
-    list[Annotated[str | Ids, _at_most(limits.MAX_BATCH_TOKENS)]],
+    list[Annotated[str | Ids, at_most(limits.MAX_BATCH_TOKENS)]],
     FAIL_FAST,
     Field(min_length=1),
-    _at_most(limits.MAX_BATCH_PROMPTS),
+    at_most(limits.MAX_BATCH_PROMPTS),
     BeforeValidator(_as_batch),
 ]
 Schema = dict[str, Any]
@@ -112,7 +133,10 @@ class RequestModel(BaseModel):
 
     @classmethod
     def parse(cls, body: bytes | bytearray) -> Self:
-        data = parse_object(body)
+        return cls.checked(parse_object(body))
+
+    @classmethod
+    def checked(cls, data: dict[str, Any]) -> Self:
         try:
             return cls.model_validate(data)
         except ValidationError as errors:
@@ -123,16 +147,22 @@ class RequestModel(BaseModel):
             field_errors = [it for it in all_errors if it["loc"][:1] == all_errors[0]["loc"][:1]]
             deepest = max(field_errors, key=lambda it: len(it["loc"]))
             steps = [str(step)[:MAX_QUOTED_CHARACTERS] for step in deepest["loc"]]
-            path = ".".join(it for it in steps if it not in ("str", "Tool") and "[" not in it)
+            path = ".".join(it for it in steps if it not in UNION_MEMBERS and "[" not in it)
             reason = re.sub(r"^Value error, | or instance of \w+$", "", deepest["msg"])
             raise HttpError(400, "invalid_field", f"{path}: {reason}", param=path) from None
+
+    def needing(self, *names: str, what: str) -> Self:
+        for name in names:
+            if name not in self.model_fields_set:
+                raise ValueError(f"{what} needs the field {name}")
+        return self
 
 
 class Body(RequestModel):
     model: str = ""
     # SGLang's way to name an adapter: one name, or one for each prompt of a completion.
     lora_path: Annotated[
-        list[str | None], FAIL_FAST, _at_most(limits.MAX_BATCH_PROMPTS), BeforeValidator(_as_list)
+        list[str | None], FAIL_FAST, at_most(limits.MAX_BATCH_PROMPTS), BeforeValidator(_as_list)
     ] = []
 
 
@@ -142,7 +172,7 @@ class StreamOptions(RequestModel):
 
 
 class JsonSchema(RequestModel):
-    definition: Schema = Field({"type": "object"}, alias="schema")
+    definition: Schema = Field(default={"type": "object"}, alias="schema")
 
 
 class ResponseFormat(JsonSchema):
@@ -150,6 +180,10 @@ class ResponseFormat(JsonSchema):
 
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
+
+    @classmethod
+    def of_schema(cls, schema: Schema) -> Self:
+        return cls.checked({"type": "json_object", "schema": schema})
 
 
 class StructuredOutputs(RequestModel):
@@ -163,15 +197,12 @@ class StructuredOutputs(RequestModel):
 
 class GenerationBody(Body):
     unsupported: ClassVar[tuple[str, ...]] = (
-        "allowed_token_ids",
-        "bad_words",
         "custom_logit_processor",
         "input_ids",
         "logits_processors",
         "prompt_embeds",
         "session_params",
         "stop_regex",
-        "truncate_prompt_tokens",
     )
     max_tokens: Int | None = None
     temperature: float | None = None
@@ -179,21 +210,27 @@ class GenerationBody(Body):
     n: Int = 1
     best_of: Int | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
-    stop: Annotated[Strings, _at_most(limits.MAX_STOP_STRINGS), BeforeValidator(_as_list)] = []
+    stop: Annotated[Strings, at_most(limits.MAX_STOP_STRINGS), BeforeValidator(_as_list)] = []
     presence_penalty: float = 0
     frequency_penalty: float = 0
-    logit_bias: Annotated[dict[Int, float], _at_most(limits.MAX_BIASES)] = {}
+    logit_bias: Annotated[dict[Int, float], at_most(limits.MAX_BIASES)] = {}
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     prompt_cache_key: str = ""
+    return_timings: bool = False  # kvrelay's own
     # vLLM's extensions.
+    allowed_token_ids: (
+        Annotated[Ids, Field(min_length=1), at_most(limits.MAX_ALLOWED_TOKENS)] | None
+    ) = None
+    bad_words: Annotated[Strings, at_most(limits.MAX_BAD_WORDS)] = []
+    truncate_prompt_tokens: Int = 0
     top_k: Int | None = None
     min_p: float | None = None
     min_tokens: Count = 0
     repetition_penalty: float | None = None
     ignore_eos: bool = False
-    stop_token_ids: Annotated[Ids, _at_most(limits.MAX_TOKEN_IDS)] = []
+    stop_token_ids: Annotated[Ids, at_most(limits.MAX_TOKEN_IDS)] = []
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     use_beam_search: bool = False
@@ -215,6 +252,18 @@ class GenerationBody(Body):
     ebnf: str | None = None
     grammar: str | None = None
     no_stop_trim: bool = False
+
+
+class SingleAnswerBody(GenerationBody):
+    """For the APIs that have no place for more choices, or for logprobs."""
+
+    unsupported = (
+        *GenerationBody.unsupported,
+        "prompt_logprobs",
+        "top_logprobs",
+        "use_beam_search",
+    )
+    n: Annotated[int, Field(ge=1, le=1)] = 1
 
 
 class CompletionBody(GenerationBody):
@@ -239,9 +288,7 @@ class Part(RequestModel):
 
     @model_validator(mode="after")
     def _check_typed_field(self) -> Self:
-        if self.type not in self.model_fields_set:
-            raise ValueError(f"a part of type {self.type} needs the field {self.type}")
-        return self
+        return self.needing(self.type, what=f"a part of type {self.type}")
 
 
 class FunctionCall(RequestModel):
@@ -257,7 +304,7 @@ class ToolCall(RequestModel):
 class Message(RequestModel):
     unsupported = ("function_call", "audio")
     role: str
-    content: Annotated[list[Part], FAIL_FAST, BeforeValidator(_as_parts)] = []
+    content: Annotated[list[Part], FAIL_FAST, BeforeValidator(as_parts)] = []
     name: str = ""
     tool_calls: Annotated[list[ToolCall], FAIL_FAST] = []
     tool_call_id: str = ""
@@ -283,15 +330,28 @@ class Tool(RequestModel):
     function: Function
 
 
+Tools = Annotated[list[Tool], FAIL_FAST, at_most(limits.MAX_TOOLS)]
+
+
+class AllowedTools(RequestModel):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Tools
+
+
+class AllowedToolsChoice(RequestModel):
+    type: Literal["allowed_tools"] = "allowed_tools"
+    allowed_tools: AllowedTools
+
+
 Messages = Annotated[
-    list[Message], FAIL_FAST, BeforeValidator(_with_few_parts), _at_most(limits.MAX_MESSAGES)
+    list[Message], FAIL_FAST, few_parts("content", "tool_calls"), at_most(limits.MAX_MESSAGES)
 ]
 
 
 class Conversation(RequestModel):
     messages: Messages
-    tools: Annotated[list[Tool], FAIL_FAST, _at_most(limits.MAX_TOOLS)] = []
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tools: Tools = []
+    tool_choice: Literal["auto", "none", "required"] | Tool | AllowedToolsChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str = ""
     chat_template_kwargs: Schema = {}
@@ -317,8 +377,8 @@ class ChatBody(GenerationBody, Conversation):
 
 
 class EmbeddingBody(Body):
-    unsupported = ("truncate_prompt_tokens",)
     input: Prompts
+    truncate_prompt_tokens: Int = 0
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Int | None = None
     pooling: Literal["mean", "last"] = "mean"
@@ -335,4 +395,4 @@ class TokenizeBody(Body, Conversation):
 
 
 class DetokenizeBody(Body):
-    tokens: Annotated[Ids, _at_most(limits.MAX_DETOKENIZED)]
+    tokens: Annotated[Ids, at_most(limits.MAX_DETOKENIZED)]

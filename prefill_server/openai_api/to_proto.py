@@ -24,14 +24,16 @@ COPIED_FIELDS = (
     "length_penalty",
     "logit_bias",
     "stop_token_ids",
+    "allowed_token_ids",
+    "bad_words",
 )
 NO_SEED = -1  # as in vLLM and llama.cpp
 TOOL_CHOICES = {"none": pb.TOOL_CHOICE_NONE, "required": pb.TOOL_CHOICE_REQUIRED}
 
 
 def chat_request(body: schemas.ChatBody, request_id: str) -> pb.GenerateRequest:
-    request = _request(body, request_id)
-    _write_chat(body, request.chat)
+    request = generate_request(body, request_id)
+    write_chat(body, request.chat)
     request.chat.separate_reasoning = body.separate_reasoning
     if body.max_completion_tokens is not None:
         request.sampling.max_tokens = body.max_completion_tokens
@@ -44,7 +46,7 @@ def chat_request(body: schemas.ChatBody, request_id: str) -> pb.GenerateRequest:
 
 def completion_request(body: schemas.CompletionBody, request_id: str) -> pb.GenerateRequest:
     """What all the prompts of a batch share: it has no prompt yet."""
-    request = _request(body, request_id)
+    request = generate_request(body, request_id)
     if body.logprobs is not None:
         request.sampling.logprobs = body.logprobs
         if body.echo:
@@ -55,28 +57,39 @@ def completion_request(body: schemas.CompletionBody, request_id: str) -> pb.Gene
 def tokenize_request(body: schemas.TokenizeBody) -> pb.TokenizeRequest:
     request = pb.TokenizeRequest(prompt=body.prompt, add_special_tokens=body.add_special_tokens)
     if body.messages:
-        _write_chat(body, request.chat)
+        write_chat(body, request.chat)
     return request
 
 
-def _write_chat(body: schemas.Conversation, result: pb.Chat) -> None:
+def write_chat(body: schemas.Conversation, result: pb.Chat) -> None:
     effort = {"reasoning_effort": body.reasoning_effort} if body.reasoning_effort else {}
     result.single_tool_call = not body.parallel_tool_calls
     result.template_kwargs = _json(effort | body.chat_template_kwargs)
     for message in body.messages:
         _write_message(message, result.messages.add())
-    for function in (tool.function for tool in body.tools):
+    tools, choice = body.tools, body.tool_choice
+    if isinstance(choice, schemas.AllowedToolsChoice):
+        tools, choice = _allowed(tools, choice.allowed_tools), choice.allowed_tools.mode
+    for function in (tool.function for tool in tools):
         schema = _json(function.parameters)
         result.tools.add(name=function.name, description=function.description, parameters=schema)
-    if isinstance(body.tool_choice, str):
-        result.tool_choice = TOOL_CHOICES.get(body.tool_choice, pb.TOOL_CHOICE_UNSPECIFIED)
+    if isinstance(choice, str):
+        result.tool_choice = TOOL_CHOICES.get(choice, pb.TOOL_CHOICE_UNSPECIFIED)
     else:
-        result.tool_choice = pb.TOOL_CHOICE_REQUIRED
-        result.required_tool = body.tool_choice.function.name
+        result.tool_choice, result.required_tool = pb.TOOL_CHOICE_REQUIRED, choice.function.name
     if body.continue_final_message:
         result.ending = pb.CHAT_ENDING_CONTINUE
     elif not body.add_generation_prompt:
         result.ending = pb.CHAT_ENDING_CLOSED
+
+
+def _allowed(tools: list[schemas.Tool], allowed: schemas.AllowedTools) -> list[schemas.Tool]:
+    """The others are left out of the prompt, since nothing else constrains an optional call."""
+    names = {tool.function.name for tool in allowed.tools}
+    if unknown := names - {tool.function.name for tool in tools}:
+        quoted = min(unknown)[: schemas.MAX_QUOTED_CHARACTERS]
+        raise invalid_field(f"the allowed tool {quoted!r} is not in tools")
+    return [tool for tool in tools if tool.function.name in names]
 
 
 def _write_message(message: schemas.Message, result: pb.ChatMessage) -> None:
@@ -96,7 +109,8 @@ def _write_message(message: schemas.Message, result: pb.ChatMessage) -> None:
         result.tool_calls.add(id=call.id, name=call.function.name, arguments=arguments)
 
 
-def _request(body: schemas.GenerationBody, request_id: str) -> pb.GenerateRequest:
+def generate_request(body: schemas.GenerationBody, request_id: str) -> pb.GenerateRequest:
+    """All but the input."""
     sampling = pb.Sampling(
         **{name: getattr(body, name) for name in COPIED_FIELDS},
         **_grammar(body),
@@ -121,6 +135,7 @@ def _request(body: schemas.GenerationBody, request_id: str) -> pb.GenerateReques
         sampling=sampling,
         whole=not body.stream,
         priority=body.priority,
+        truncate_prompt_tokens=body.truncate_prompt_tokens,
         cache_salt=body.cache_salt,
         routing_key=body.prompt_cache_key[:MAX_ID_CHARACTERS],
     )

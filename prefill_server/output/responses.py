@@ -153,7 +153,7 @@ class ResponseWriter:
         self, response: pb.GenerateResponse, choice: ChoiceState, reason: pb.FinishReason
     ) -> pb.GenerateResponse:
         request, route = self._request, self._request.route
-        response.finish_reason = reason
+        response.finish_reason, response.stop_string = reason, choice.stop_string
         if choice.beam_score is not None:
             response.beam_score = choice.beam_score
         self._open.remove(choice)
@@ -166,6 +166,8 @@ class ResponseWriter:
             }
             response.route.CopyFrom(pb.Route(disaggregated=bool(route.decode_node), **fields))
             upstream_ms = 1e3 * (request.upstream_s or 0)
+            if request.ttft_s is not None:
+                response.ttft_ms = 1e3 * request.ttft_s
             if request.upstream_s is not None:
                 response.stages.add(name="upstream", duration_ms=upstream_ms)
             for stage in request.timeline.stages:

@@ -35,6 +35,7 @@ class ChoiceState:
         self.unsent_logprobs: deque[Logprobs] = deque()
         self.sent = 0  # output tokens that the client has been sent
         self.finish_reason: Literal["stop", "length"] | None = None
+        self.stop_string = ""  # that ended it
         self.beam_score: float | None = None
         self._sampling, self._text = sampling, text
 
@@ -56,7 +57,8 @@ class ChoiceState:
                 text.stops.skip(piece)
             if last and not text.stops.matched:
                 piece += text.stops.flush()
-            stopped |= text.stops.matched
+            self.stop_string = text.stops.matched
+            stopped |= bool(self.stop_string)
         if stopped or last:
             self.finish_reason = "stop" if stopped else "length"
         self.pieces.append(piece)

@@ -72,7 +72,7 @@ class StopStrings:
     """
 
     def __init__(self, stops: Iterable[str], keep_match: bool = False) -> None:
-        self.matched = False
+        self.matched = ""  # the stop string
         self.held = ""
         self._stops, self._keep_match = tuple(stops), keep_match
         self._plain = _Scanner(self._stops)
@@ -89,7 +89,7 @@ class StopStrings:
             matches.append(self._spelled_out.add(new, hidden))
             held = max(held, self._spelled_out.text_held)
         if match := max(filter(None, matches), default=None):
-            self.matched, self.held = True, ""
+            self.matched, self.held = match.stop, ""
             return text[: len(text) - match.text_since] + (match.stop if self._keep_match else "")
         self.held = text[len(text) - held :]
         return text[: len(text) - held]
@@ -130,7 +130,7 @@ class AnswerStops:
         self._undecided = ""  # held until it is known whether the output opens with `<think>`
 
     @property
-    def matched(self) -> bool:
+    def matched(self) -> str:
         return self._answer.matched or self._reasoning.matched
 
     def add(self, new: str, hidden: str = "") -> str:

@@ -28,13 +28,17 @@ def why_lacking(node: Node, num_sequences: int, processors: list[str]) -> str:
 def capabilities(node: Node) -> Hashable:
     """Everything about a node that `why_ineligible` reads."""
     limits = node.max_choices, node.max_request_tokens, node.load.total_blocks
-    return limits, node.processors, node.adapters, node.skips_expired_blocks
+    return limits, node.processors, node.adapters, node.skips_expired_blocks, node.restricts_tokens
 
 
 def why_ineligible(node: Node, request: Request, config: SchedulerConfig) -> str:
     """Empty if the node could run the request, given free blocks."""
     if not node.max_choices and (request.num_sequences > 1 or not request.sampling.plain):
         return "it runs an older release, which lacks what this request uses"
+    if not node.restricts_tokens and (
+        request.sampling.allowed_token_ids or request.sampling.bad_words
+    ):
+        return "it runs an older release, which lacks allowed_token_ids and bad_words"
     if not node.skips_expired_blocks and 0 < config.groups.windows[-1] <= request.max_total_tokens:
         return "it runs an older release, which needs the KV behind the sliding window"
     processors = [name for name, _ in request.sampling.processors]

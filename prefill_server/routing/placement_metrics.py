@@ -33,7 +33,8 @@ class PlacementMetrics:
             last_s, now_s = request.last_token_s, request.timeline.elapsed_s
             request.last_token_s = now_s
             if last_s is None:
-                self._telemetry.ttft_s.observe(now_s + (request.upstream_s or 0))
+                request.ttft_s = now_s + (request.upstream_s or 0)
+                self._telemetry.ttft_s.observe(request.ttft_s)
             else:
                 self._observe_itl(now_s - last_s)
 

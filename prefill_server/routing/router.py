@@ -76,6 +76,23 @@ class Router:
         self.unread_logprobs = context.unread_logprobs
 
     async def place(self, request: Request) -> Placement:
+        """A running request that finds no decode node waits for one, for up to --node-wait."""
+        is_running = request.output.has_output or request.route.failovers
+        gives_up_at = self._clock() + (self._settings.node_wait if is_running else 0)
+        while True:
+            try:
+                return await self._place_in_time(request)
+            except NoNode as failure:
+                has_attempts = request.faults.count < self._settings.max_attempts
+                if not (has_attempts and self._clock() < gives_up_at):
+                    raise self._candidates.unplaced(request, str(failure)) from None
+            log.debug("request %s: waits for a decode node", request.id)
+            while self._clock() < gives_up_at:
+                await asyncio.sleep(REFRESH_INTERVAL_S)
+                if self._candidates.acceptable(request, set()):
+                    break
+
+    async def _place_in_time(self, request: Request) -> Placement:
         request.timeline.enter("queue")
         try:
             async with asyncio.timeout(self._settings.max_wait):
@@ -171,7 +188,7 @@ class Router:
                 return await self._place_split(request)
             except NoNode as failure:
                 if not self._settings.falls_back:
-                    raise self._candidates.unplaced(request, str(failure)) from None
+                    raise
                 log.debug("request %s: falls back: %s", request.id, failure)
                 return await self._fall_back(request, failure)
         return await self._reserve(request)

@@ -9,6 +9,7 @@ from common.ipc.channel import Channel
 from load_balancer.node import Node
 from prefill_server.input.prompt import SessionHistory
 from prefill_server.request_ids import EndRequest
+from prefill_server.responses_api.store import StoredResponse
 from prefill_server.sessions import Turn
 from prefill_server.shared_state import SharedState
 from prefill_server.workers.wire import SharedStatus
@@ -28,6 +29,7 @@ class MainConnection:
             server_name=server_name,
             request_ids=RemoteRequestIds(self),
             sessions=RemoteSessions(self.channel),
+            responses=RemoteResponses(self.channel),
             adapters=adapters,
             is_adapter_pending=adapters.is_pending,
         )
@@ -78,6 +80,21 @@ class RemoteSessions:
 
     def record(self, session_id: str, request_id: str, history: SessionHistory) -> None:
         self._channel.notify("record_turn", session_id, request_id, history)
+
+
+class RemoteResponses:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+
+    async def put(self, response_id: str, stored: StoredResponse) -> bool:
+        return bool(await self._channel.call("put_response", response_id, stored))
+
+    async def get(self, response_id: str) -> StoredResponse | None:
+        stored: StoredResponse | None = await self._channel.call("get_response", response_id)
+        return stored
+
+    async def delete(self, response_id: str) -> bool:
+        return bool(await self._channel.call("delete_response", response_id))
 
 
 class RemoteAdapters:

@@ -11,6 +11,7 @@ from common.ipc.codec import Codec
 from common.server.grpc_forwarding import ForwardingTarget
 from kvrelay.v1.errors_pb2 import ERROR_REASON_INTERNAL
 from prefill_server.input.prompt import SessionHistory
+from prefill_server.responses_api.store import StoredResponse
 from prefill_server.sessions import Turn
 from serving.adapters import LoadedAdapter
 
@@ -56,6 +57,7 @@ CODEC = Codec(
         WorkerReport,
         Turn,
         SessionHistory,
+        StoredResponse,
         LoadedAdapter,
         StartupError,
     ],

@@ -96,9 +96,9 @@ def test_the_file_gives_the_same_settings_however_it_was_saved(run, saved):
     [
         ("kv_blcks = 1", "unknown key kv_blcks; did you mean kv-blocks?"),
         ("[prefil]", "unknown table [prefil]; did you mean prefill?"),
-        ("[xyz]", "the commands are up, prefill"),
+        ("[xyz]", "the commands are up, serve, prefill"),
         ("[chat]\nsytem = ''", "unknown key sytem under [chat]; did you mean system?"),
-        ("[decode]\nfallback = true", "it is a flag of up, prefill"),
+        ("[decode]\nfallback = true", "it is a flag of up, serve, prefill"),
         ("supervised = true", "unknown key supervised"),
         ("config = 'other.toml'", "unknown key config"),
         ("api_key = 'secret'", "api-key-file"),

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from importlib.metadata import version
@@ -29,7 +30,7 @@ def test_help_shows_every_flag_under_headings(name):
     assert sum(line.endswith(":") and line[0] != " " for line in text.splitlines()) > 2
     shown = [it.opts[0] for it in main.commands[name].params if not getattr(it, "hidden", True)]
     assert "--config" in shown
-    assert all(f"\n  {flag} " in text for flag in shown)
+    assert all(re.search(rf"\n  (-\w, )?{flag} ", text) for flag in shown)
     assert f"\n  {name} " in CliRunner().invoke(main, ["--help"]).output
 
 

@@ -158,6 +158,17 @@ def test_a_session_s_turns_may_come_to_either_worker(cluster):
         generate(second, session_id=session)
 
 
+def test_a_stored_response_is_found_on_the_other_worker(cluster):
+    body = {"input": "Hi", "max_output_tokens": 2}
+    for own, other in (cluster.http, cluster.http[::-1]):
+        created = json.loads(text := over_http(own, "/v1/responses", body)[1])
+        assert over_http(other, f"/v1/responses/{created['id']}") == (200, text)
+        assert (
+            over_http(other, "/v1/responses", body | {"previous_response_id": created["id"]})[0]
+            == 200
+        )
+
+
 def test_a_handle_from_one_worker_decodes_on_the_other(cluster):
     phases = list(map(PhaseServiceStub, cluster.channels))
     for first, second in (phases, phases[::-1]):

@@ -115,6 +115,19 @@ async def test_prompts_that_differ_in_an_image_share_only_the_prefix_before_it(c
     assert again.route.transferred_bytes < other.route.transferred_bytes
 
 
+def test_responses_and_messages_take_images(cluster):
+    data = base64.b64encode(noise(1)).decode()
+    image = {"type": "input_image", "image_url": f"data:image/png;base64,{data}"}
+    block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}}
+    for path, name, part in (("responses", "input", image), ("messages", "messages", block)):
+        turns = [{"role": "user", "content": [part, {"type": "text", "text": "What?"}]}]
+        body = {name: turns, "temperature": 0, "max_tokens": 5, "return_token_ids": True}
+        _, answer = cluster.prefill.post(f"/v1/{path}", body)
+        assert answer["token_ids"] == true_answer(cluster.model, 5, noise(1), "What?")
+        _, refusal = cluster.prefill.post(f"/v1/{path}", body | {"truncate_prompt_tokens": 3})
+        assert "cannot cut a prompt that has images" in refusal["error"]["message"]
+
+
 async def test_a_data_url_is_an_image_and_no_other_url_is_fetched(cluster):
     def post(url):
         content = [

@@ -383,6 +383,77 @@ def test_a_loading_server_returns_503(cluster):
     assert (status, json.loads(text)["error"]["code"]) == (503, "loading")
 
 
+def test_a_stream_with_token_ids_has_one_token_in_each_chunk(cluster):
+    body = LONG | {"max_tokens": 300, "n": 2, "stream": True, "return_token_ids": True}
+    chunks = cluster.post(TEXT, body)[1]
+    assert [len(chunk["choices"][0]["token_ids"]) for chunk in chunks] == [1] * 600
+
+
+def test_allowed_tokens_and_bad_words_hold_on_both_servers(cluster):
+    def texts(**fields):
+        body = {"prompt": "ab", "max_tokens": 200, "n": 2, "seed": 1, "temperature": 9} | fields
+        return [it["text"] for it in cluster.post(TEXT, body)[1]["choices"]]
+
+    letters = {"allowed_token_ids": cluster.grpc.tokenize("abcd", add_special_tokens=False)}
+    for free, held in zip(texts(**letters), texts(**letters, bad_words=["abc", "d"]), strict=True):
+        assert set(free) == set("abcd") and "abc" in free
+        assert set(held) == set("abc") and "abc" not in held and "ab" in held and "bc" in held
+    assert set(texts(guided_choice=["yes", "no"], bad_words=["y"], n=4)) == {"no"}
+    assert texts(guided_choice=["yes"], bad_words=["yes"]) == ["yes"] * 2  # Nothing else is left.
+    for fields in (
+        {"allowed_token_ids": []},
+        {"allowed_token_ids": [999]},
+        letters | {"regex": "a"},
+    ):
+        assert (
+            "allowed_token_ids"
+            in cluster.post(TEXT, {"prompt": "a"} | fields)[1]["error"]["message"]
+        )
+
+
+def test_truncation_keeps_the_end_of_a_prompt_and_the_start_of_an_input(cluster):
+    text, fields = "The end of this counts. " * 300, {"max_tokens": 6, "return_token_ids": True}
+    tokens = cluster.grpc.tokenize(text)
+    for asked, kept in ((5, 5), (-1, 4090)):
+        body = fields | {"truncate_prompt_tokens": asked}
+        for prompt in (text, tokens):
+            (choice,) = cluster.post(TEXT, body | {"prompt": prompt})[1]["choices"]
+            assert choice["prompt_token_ids"] == tokens[-kept:]
+        chat = cluster.post(CHAT, body | {"messages": [{"role": "user", "content": text}]})[1]
+        assert len(chat["prompt_token_ids"]) == chat["usage"]["prompt_tokens"] == kept
+    cut = cluster.post("/v1/embeddings", {"input": text, "truncate_prompt_tokens": 9})[1]
+    assert cut["data"] == cluster.post("/v1/embeddings", {"input": tokens[:9]})[1]["data"]
+
+
+def test_allowed_tools_narrows_the_choice(cluster):
+    def ask(*tools):
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools}}
+        body = {
+            "messages": ASK,
+            "tools": TOOLS,
+            "tool_choice": choice,
+            "parallel_tool_calls": False,
+        }
+        return cluster.post(CHAT, body | {"n": 4})[1]
+
+    calls = [it["message"]["tool_calls"][0] for it in ask(TOOLS[1])["choices"]]
+    assert [call["function"]["name"] for call in calls] == ["b"] * 4
+    assert ask(UNENFORCEABLE)["error"]["message"] == "the allowed tool 'c' is not in tools"
+
+
+async def test_a_batch_can_return_each_request_s_error(cluster):
+    requests = [{"prompt": "a"}, {"prompt": ""}, {"prompt": "b"}]
+    fields = {"sampling": {"max_tokens": 2}, "return_errors": True}
+    async with kvrelay.AsyncClient(cluster.prefill.address) as client:
+        both = [await client.complete_batch(requests, **fields)]
+    for answers in (*both, cluster.grpc.complete_batch(requests, **fields)):
+        assert list(map(type, answers)) == [
+            kvrelay.Completion,
+            kvrelay.RequestError,
+            kvrelay.Completion,
+        ]
+
+
 def test_a_full_server_refuses_and_a_closed_connection_cancels(cluster):
     def gauge(name):
         line = f'vllm:{name}{{model_name="org/tiny"}} '
@@ -421,9 +492,3 @@ def test_without_a_decode_node_the_status_is_503(cluster):
     with pytest.raises(openai.InternalServerError) as caught:
         cluster.api.chat.completions.create(model="org/tiny", messages=ASK, stream=True)
     assert caught.value.status_code == 503 and cluster.decode.address in caught.value.message
-
-
-def test_a_stream_with_token_ids_has_one_token_in_each_chunk(cluster):
-    body = LONG | {"max_tokens": 300, "n": 2, "stream": True, "return_token_ids": True}
-    chunks = cluster.post(TEXT, body)[1]
-    assert [len(chunk["choices"][0]["token_ids"]) for chunk in chunks] == [1] * 600

@@ -6,6 +6,8 @@ from google.protobuf.descriptor import FieldDescriptor as Proto
 
 # The manual's limits, by field name. Other lists and strings have only the limits of a request.
 LIST_LIMITS = {
+    "allowed_token_ids": 1 << 16,
+    "bad_words": 128,
     "cache_retention": 16,
     "choice": 1 << 16,
     "content": 1 << 15,
@@ -30,6 +32,7 @@ LIST_LIMITS = {
 }
 STRING_LIMITS = {
     "argument": 65_536,
+    "bad_words": 256,
     "cache_salt": 1024,
     "routing_key": 256,
     "stop": 1024,
@@ -74,7 +77,30 @@ HTTP_EXAMPLES = {
     "tool_choice": {"function": {"name": "f"}},
     "tools": {"function": {"name": "f"}},
 }
-LISTS_OF_STRINGS = ("choice", "guided_choice", "input", "lora_path", "one_of", "prompt", "stop")
+RESPONSES_EXAMPLES = {
+    **{name: {"type": "input_text", "text": ""} for name in ("content", "summary", "output")},
+    "include": "a",
+    "input": {"role": "user", "content": "a"},
+    "tool_choice": {"type": "allowed_tools", "tools": []},
+    "tools": {"name": "f"},
+}
+MESSAGES_EXAMPLES = {
+    **{name: {"type": "text", "text": ""} for name in ("content", "system")},
+    "messages": {"role": "user", "content": "a"},
+    "source": {"type": "base64"},
+    "stop_sequences": "a",
+    "tools": {"name": "f"},
+}
+LISTS_OF_STRINGS = (
+    "bad_words",
+    "choice",
+    "guided_choice",
+    "input",
+    "lora_path",
+    "one_of",
+    "prompt",
+    "stop",
+)
 
 
 def proto_fields(descriptor, path=()):

@@ -7,14 +7,16 @@ import re
 import resource
 import sys
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import grpc
 import pytest
 
 from kvrelay.v1 import inference_pb2 as pb
+from prefill_server.anthropic_api.schemas import CountTokensBody, MessagesBody
 from prefill_server.openai_api import schemas
+from prefill_server.responses_api.schemas import ResponsesBody
 from tests.e2e.limits import shapes
 from tests.e2e.servers import all_ready, assert_pools_empty
 
@@ -34,10 +36,16 @@ class Route:
     path: str
     body_type: type
     body: dict
-    examples = shapes.HTTP_EXAMPLES
+    examples: dict = field(default_factory=lambda: shapes.HTTP_EXAMPLES)
+    limits: dict = field(default_factory=dict)  # that differ from other routes' fields of that name
 
     def fields(self):
-        return shapes.http_fields(self.body_type)
+        fields = shapes.http_fields(self.body_type)
+        if not issubclass(self.body_type, schemas.SingleAnswerBody):
+            return fields
+        return [
+            it for it in fields if it[0][0] not in schemas.GenerationBody.model_fields
+        ]  # as in chat
 
     def send(self, server, body):
         """Returns "" or the refusal."""
@@ -54,7 +62,7 @@ class Route:
 class Call:
     path: str
     body: dict
-    examples = shapes.PROTO_EXAMPLES
+    examples, limits = shapes.PROTO_EXAMPLES, {}
 
     def fields(self):
         return list(shapes.proto_fields(getattr(pb, f"{self.path}Request").DESCRIPTOR))
@@ -82,6 +90,26 @@ ENDPOINTS = [
     Route("/v1/chat/completions", schemas.ChatBody, {"messages": ASK, "max_tokens": 2}),
     Route("/v1/completions", schemas.CompletionBody, {"prompt": "a", "max_tokens": 2}),
     Route("/v1/embeddings", schemas.EmbeddingBody, {"input": "a"}),
+    Route(
+        "/v1/responses",
+        ResponsesBody,
+        {"input": ASK, "max_output_tokens": 2},
+        examples=shapes.RESPONSES_EXAMPLES,
+        limits={"input": 1 << 14, "summary": 1 << 15, "output": 1 << 15, "metadata": 16},
+    ),
+    *(
+        Route(
+            path,
+            body_type,
+            {"messages": ASK, "max_tokens": 2},
+            examples=shapes.MESSAGES_EXAMPLES,
+            limits={"input": 0, "system": 1 << 15, "stop_sequences": 64, "content": 1 << 14},
+        )
+        for path, body_type in (
+            ("/v1/messages", MessagesBody),
+            ("/v1/messages/count_tokens", CountTokensBody),
+        )
+    ),
     Route("/tokenize", schemas.TokenizeBody, {"messages": ASK}),
     Route("/detokenize", schemas.DetokenizeBody, {"tokens": [5]}),
     Call("Generate", {"prompt": "a", "sampling": {"max_tokens": 2}}),
@@ -118,6 +146,8 @@ def test_each_list_and_string_at_its_limit_and_ten_times_past_it(server, endpoin
         if kind not in shapes.DEFAULT_SIZES:
             continue
         limit = shapes.limit_of(path, kind)
+        if kind != "string":
+            limit = endpoint.limits.get(path[-1], limit)
         size, refusals = limit or shapes.DEFAULT_SIZES[kind], []
         for factor in (1, 10):
             print(path, kind, factor * size)

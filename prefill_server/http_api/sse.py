@@ -24,6 +24,11 @@ def encode(events: Iterable[object]) -> bytes:
     return b"".join(b"data: %b\n\n" % to_json(event) for event in events)
 
 
+def encode_named(name: str, /, **fields: Any) -> bytes:
+    """An event whose name is also its data's `type`."""
+    return b"event: %b\ndata: %b\n\n" % (name.encode(), to_json({"type": name} | fields))
+
+
 class SseStream:
     """Sends the headers with the first event, so that an earlier failure gets its HTTP status."""
 
@@ -32,7 +37,7 @@ class SseStream:
         self._request, self._opening, self._is_open = request, asyncio.Lock(), False
 
     @contextlib.asynccontextmanager
-    async def until_done(self) -> AsyncIterator[None]:
+    async def ending_errors_with(self, events: Callable[[HttpError], bytes]) -> AsyncIterator[None]:
         try:
             yield
         except Exception as error:
@@ -40,12 +45,10 @@ class SseStream:
                 raise
             try:
                 async with asyncio.timeout(ERROR_WRITE_TIMEOUT_S):
-                    await self.write(encode([HttpError.of(error).body()]))
+                    await self.write(events(HttpError.of(error)))
             except TimeoutError:  # The client has stopped reading.
                 if transport := self._request.transport:
                     transport.abort()
-                return
-        await self.write(b"data: [DONE]\n\n")
 
     async def write(self, data: bytes) -> None:
         if not data:

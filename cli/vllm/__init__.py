@@ -1,0 +1,1 @@
+"""`kvrelay serve`: `up`, under vLLM's spelling."""

@@ -1,0 +1,1 @@
+"""What the HTTP APIs share: the route table, the handling of one call, and event streams."""
