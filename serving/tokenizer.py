@@ -49,6 +49,11 @@ class Tokenizer:
         ids: list[int] = encoding.ids
         return ids
 
+    def count_added(self) -> tuple[int, int]:
+        """How many special tokens `encode` puts before a text, and how many after it."""
+        mask = self._backend.encode("a").special_tokens_mask
+        return (mask.index(0), mask[::-1].index(0)) if 0 in mask else (0, 0)
+
     def decode(self, tokens: list[int], keep_special: bool = False) -> str:
         text: str = self._backend.decode(tokens, not keep_special)
         return text

@@ -96,16 +96,12 @@ def parse_request(line: dict[str, Any], defaults: Defaults) -> pb.GenerateReques
 
 
 def _without_http_fields(line: dict[str, Any], request: pb.GenerateRequest) -> dict[str, Any]:
-    """If the line needs the HTTP routes' translation, applies that and returns the other fields."""
-    body = {key: value for key, value in body_of(line).items() if value is not None}
-    names = http_fields.names_for(body) & body.keys()
-    owners = (request, request.sampling, request.chat)
-    only_http = (it for it in names - TRANSLATED if not any(_field(owner, it) for owner in owners))
-    has_input = "messages" in body or "prompt" in body
-    if not (has_input and (any(only_http) or http_fields.has_http_values(body))):
-        return line
-    http_fields.merge({name: body.pop(name) for name in names - {"stream"}}, request)
-    return body if body_of(line) is line else line | {"body": body}
+    def is_known(name: str) -> bool:
+        owners = (request, request.sampling, request.chat)
+        return name in TRANSLATED or any(_field(owner, name) for owner in owners)
+
+    rest = http_fields.take(body := body_of(line), request, is_known=is_known)
+    return rest if body is line else line | {"body": rest}
 
 
 def _entries(line: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -60,7 +60,7 @@ FILE = click.Path(dir_okay=False, allow_dash=True)
 def run_batch(server_flags: tuple[str, ...], **values: Any) -> None:
     """Answer a file in OpenAI's batch format, by a running server's HTTP routes.
 
-    With --model, it starts servers of its own, and any flag of `kvrelay serve` applies to them.
+    With --model, it starts servers of its own, which take the flags of `kvrelay serve`.
 
     If the output exists, only the requests that it lacks, or that failed, are run.
     """
@@ -128,13 +128,21 @@ def _seekable(name: str) -> Iterator[IO[bytes]]:
 @contextlib.contextmanager
 def _server(flags: tuple[str, ...], values: dict[str, Any]) -> Iterator[str]:
     """Yields the URL of the running server, or of one that it starts with `flags`."""
+    from cli.vllm.command import serve
     from kvrelay.launch import StartError, _run_command
 
     if not flags:
         scheme = "https" if values["tls_ca"] else "http"
         yield f"{scheme}://{Address(values['host'], values['http_port'])}"
         return
-    arguments = ["serve", *flags, "--host=127.0.0.1", "--port=0", "--grpc-port=0"]
+    translation = serve.translate(click.get_current_context(), flags)
+    if values["tls_ca"] or any(it.startswith("--tls-") for it in translation.arguments):
+        raise click.UsageError(
+            "With --model the servers listen on loopback, and take no TLS flags."
+        )
+    arguments = ["up", *translation.arguments, "--host=127.0.0.1", "--port=0", "--http-port=0"]
+    for note in translation.notes:
+        click.echo(note, err=True)
     click.echo("starting the servers", err=True)
     try:
         with _run_command(arguments, start_timeout=None, log=None) as deployment:

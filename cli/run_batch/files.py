@@ -60,23 +60,31 @@ def keep_answered(output: Path, wanted: set[str]) -> set[str]:
     answered, dropped = set[str](), set[int]()
     with output.open("rb") as earlier:
         for number, data in enumerate(earlier, 1):
-            if result_id := _answered_id(data, where=f"{output}, line {number}", wanted=wanted):
+            is_torn = not data.endswith(b"\n") and (number > 1 or _begins_a_result(data))
+            where = f"{output}, line {number}"
+            if data.strip() and not is_torn and (result_id := _answered_id(data, where, wanted)):
                 answered.add(result_id)
             else:
                 dropped.add(number)
         if dropped:
             earlier.seek(0)
-            with (kept := output.with_name(f"{output.name}.{os.getpid()}.tmp")).open("wb") as sink:
-                os.fchmod(sink.fileno(), output.stat().st_mode)
+            target = output.resolve()
+            with (kept := target.with_name(f"{target.name}.{os.getpid()}.tmp")).open("wb") as sink:
+                os.fchmod(sink.fileno(), target.stat().st_mode)
                 sink.writelines(it for number, it in enumerate(earlier, 1) if number not in dropped)
-            kept.replace(output.resolve())
+                sink.flush()
+                os.fsync(sink.fileno())
+            kept.replace(target)
     return answered
 
 
-def _answered_id(data: bytes, *, where: str, wanted: set[str]) -> str:
-    start = encode_line({"version": FORMAT_VERSION})[: -len("}\n")]
-    if not data.strip() or (not data.endswith(b"\n") and start.startswith(data[: len(start)])):
-        return ""
+def _begins_a_result(data: bytes) -> bool:
+    start = encode_line({"version": FORMAT_VERSION, "id": "batch_req_"}).removesuffix(b'"}\n')
+    return start.startswith(data[: len(start)])
+
+
+def _answered_id(data: bytes, where: str, wanted: set[str]) -> str:
+    """Empty if the request failed."""
     try:
         result = json_object(data.decode())
     except ValueError:

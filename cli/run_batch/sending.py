@@ -107,17 +107,28 @@ class BatchRun:
             self._url + line.url, data=line.body, headers=headers
         ) as reply:
             text = await reply.text(errors="replace")
-        body = {"error": {"code": "invalid_response", "message": text[:300]}}  # as from a proxy
+        self._failing_since.pop("does not answer", None)
+        status, body = reply.status, None
         with contextlib.suppress(ValueError):
-            body = dict(json.loads(text))
-        request_id = reply.headers.get("X-Request-Id", "")
-        return {"status_code": reply.status, "request_id": request_id, "body": body}
+            body = json.loads(text)
+        # A proxy's reply may have any form.
+        if not (isinstance(body, dict) and (status == 200 or isinstance(body.get("error"), dict))):
+            body = {"error": {"code": "invalid_response", "message": text[:300]}}
+            status = 502 if status == 200 else status
+        return {
+            "status_code": status,
+            "request_id": reply.headers.get("X-Request-Id", ""),
+            "body": body,
+        }
 
     async def _trouble(self, response: Json) -> str:
         """A key of `LIMITS_S`, "fault" if a decode node failed it, or "" if it is final."""
         if response["status_code"] == 429:
             return "is full"
-        if response["status_code"] != 503 or response["body"]["error"]["code"] == "fatal_to_nodes":
+        if (
+            response["status_code"] != 503
+            or response["body"]["error"].get("code") == "fatal_to_nodes"
+        ):
             return ""
         async with self._session.get(f"{self._url}/ready") as ready:
             return "fault" if ready.ok else "is not ready"

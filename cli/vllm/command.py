@@ -2,13 +2,14 @@
 
 import copy
 import os
+from collections.abc import Sequence
 
 import click
 
 from cli.help import Subcommand
 from cli.roles import up
 from cli.vllm.flags import ENVIRONMENT, RULES, Arity
-from cli.vllm.translation import translate
+from cli.vllm.translation import Translation, translate
 from common.settings import ServerSettings
 
 HELP = """Run `kvrelay up` with vLLM's command line.
@@ -24,23 +25,12 @@ class Serve(Subcommand):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         if set(args) & set(ctx.help_option_names):
             return super().parse_args(ctx, ctx.help_option_names[:1])
-        own: dict[str, Arity] = {
-            spelling.removeprefix("--"): "switch" if param.is_flag else "one"
-            for param in self.params
-            if isinstance(param, click.Option)
-            for spelling in (*param.opts, *param.secondary_opts)
-        }
-        result = translate(args, own)
-        if result.problems:
-            raise click.UsageError(
-                "\n  ".join(["Some flags cannot be used:", *result.problems]), ctx
-            )
+        result = self.translate(ctx, args)
+        rest = super().parse_args(ctx, result.arguments)
+        if ctx.get_parameter_source("host") is click.core.ParameterSource.DEFAULT:
+            result.notes.append("only this machine can connect: --host 0.0.0.0 is vLLM's default")
         for note in result.notes:
             click.echo(note, err=True)
-        if key := os.environ.get("VLLM_API_KEY"):  # or a moved deployment would lose its key
-            os.environ.setdefault(ENVIRONMENT["api-key"], key)
-        os.environ.update(result.environment)
-        rest = super().parse_args(ctx, result.arguments)
         defaults: dict[str, object] = {"vllm_metrics": True}
         if ctx.params["http_port"] != ServerSettings.http_port:  # Several may share this machine.
             defaults |= {"port": 0}
@@ -48,6 +38,22 @@ class Serve(Subcommand):
             if ctx.get_parameter_source(name) is click.core.ParameterSource.DEFAULT:
                 ctx.params[name] = value
         return rest
+
+    def translate(self, ctx: click.Context, args: Sequence[str]) -> Translation:
+        """Also sets the variables that stand for some of vLLM's flags, such as its key."""
+        own: dict[str, Arity] = {
+            spelling.removeprefix("--"): "switch" if param.is_flag else "one"
+            for param in self.params
+            if isinstance(param, click.Option)
+            for spelling in (*param.opts, *param.secondary_opts)
+        }
+        if (result := translate(args, own)).problems:
+            lines = ["Some flags cannot be used:", *result.problems]
+            raise click.UsageError("\n  ".join(lines), ctx)
+        if key := os.environ.get("VLLM_API_KEY"):  # or a moved deployment would lose its key
+            os.environ.setdefault(ENVIRONMENT["api-key"], key)
+        os.environ.update(result.environment)
+        return result
 
     def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
         return ["MODEL", "[OPTIONS]"]

@@ -99,13 +99,15 @@ def _max_model_len(text: str) -> list[str]:
     return [f"--max-model-len={_tokens(text)}"]
 
 
-def _max_loras(text: str) -> object:
+def _max_loras(text: str) -> list[str]:
     """In vLLM it limits the adapters in one step, and here those that are loaded."""
-    return max(int(text), EngineSettings.max_loras) if text.isdecimal() else text
+    if text.isdecimal() and int(text) <= EngineSettings.max_loras:
+        raise NoEffect(f"{EngineSettings.max_loras} adapters may be loaded, and share a step")
+    return [f"--max-loras={text}"]
 
 
 def _quantization(name: str) -> list[str]:
-    if name in FROM_CHECKPOINT.split():
+    if name in ("None", *FROM_CHECKPOINT.split()):
         raise NoEffect("the checkpoint's own format is used")
     if name not in ("int8", "int4", "fp8"):
         raise ValueError("use int8, int4 or fp8 on a 16-bit checkpoint, or a quantised checkpoint")
@@ -170,6 +172,8 @@ RULES = {
     "tensor-parallel-size": _renamed("tensor-parallel"),
     "data-parallel-size": _renamed("decode-nodes"),
     "enable-expert-parallel": _switch("--expert-parallel"),
+    "no-enable-expert-parallel": _switch("--no-expert-parallel"),
+    "no-trust-remote-code": _switch(),
     "api-server-count": _renamed("api-workers"),
     "dtype": _renamed("dtype", DTYPES),
     "kv-cache-dtype": _renamed("kv-cache-dtype", {"fp8_e4m3": "fp8"}),
@@ -182,8 +186,8 @@ RULES = {
     "tool-call-parser": _renamed("tool-call-parser", TOOL_PARSERS),
     "speculative-config": Rule("one", _speculative_config),
     "lora-modules": Rule("many", _lora_modules),
-    "max-loras": _renamed("max-loras", _max_loras),
-    "max-cpu-loras": _renamed("max-loras", _max_loras),
+    "max-loras": Rule("one", _max_loras),
+    "max-cpu-loras": Rule("one", _max_loras),
     "allowed-origins": Rule("one", _allowed_origins),
     "ssl-certfile": _renamed("tls-cert"),
     "ssl-keyfile": _renamed("tls-key"),

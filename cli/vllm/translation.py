@@ -1,5 +1,6 @@
 """Rewrites a `vllm serve` command line as one of `kvrelay up`."""
 
+import contextlib
 import json
 import re
 from collections import deque
@@ -28,17 +29,18 @@ def translate(arguments: Sequence[str], own: Mapping[str, Arity]) -> Translation
     """`own` has the flags of `up`, which pass unchanged unless vLLM has one of that name."""
     arities: dict[str, Arity] = {**own, **{name: rule.arity for name, rule in RULES.items()}}
     arities |= {name: "many" if name == "api-key" else "one" for name in ENVIRONMENT}
-    result, given = Translation(), list[Given]()
+    result, given, from_file = Translation(), list[Given](), list[Given]()
     for name, values in _split(arguments, arities):
         if name == "config" and values and values[0].endswith((".yaml", ".yml")):
             try:
-                given[:0] = _read_yaml(Path(values[0]), arities)  # The command line wins.
+                from_file += _read_yaml(Path(values[0]), arities)
             except (OSError, ValueError, yaml.YAMLError) as error:
                 result.problems.append(f"--config: cannot read {values[0]}: {error}")
         else:
             given.append((name, values))
     if len(models := [values[0] for name, values in given if not name]) > 1:
         result.problems.append(f"MODEL: give one, not {' and '.join(models[:2])}")
+    given[:0] = [it for it in from_file if it[0] not in dict(given)]
     for name, values in _join_dotted(given):
         try:
             _apply(result, name or "model", values, arities)
@@ -92,7 +94,10 @@ def _join_dotted(given: list[Given]) -> list[Given]:
         flag, dot, key = name.partition(".")
         if dot:
             objects.setdefault(flag, {})[key.replace("-", "_")] = "".join(values)
-    plain = [it for it in given if "." not in it[0]]
+    for name, values in given:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            objects[name] = json.loads("".join(values)) | objects[name]
+    plain = [it for it in given if it[0].partition(".")[0] not in objects]
     return plain + [(flag, [json.dumps(keys)]) for flag, keys in objects.items()]
 
 

@@ -9,7 +9,6 @@ from prefill_server.openai_api.schemas import (
     FAIL_FAST,
     Body,
     Int,
-    JsonSchema,
     RequestModel,
     Schema,
     SingleAnswerBody,
@@ -87,7 +86,8 @@ class Thinking(RequestModel):
     type: Literal["enabled", "adaptive", "disabled"]
 
 
-class OutputFormat(JsonSchema):
+class OutputFormat(RequestModel):
+    definition: Schema = Field(alias="schema")
     type: Literal["json_schema"] = "json_schema"
 
 

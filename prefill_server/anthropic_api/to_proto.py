@@ -1,5 +1,6 @@
 """Converts the bodies of `/v1/messages` to protobuf messages, by way of OpenAI's chat."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,8 @@ Json = dict[str, Any]
 
 TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 ONLY_FROM = {"tool_result": "user", "tool_use": "assistant", "thinking": "assistant"}
+# Claude Code's billing header differs in every request, and would defeat the prefix cache.
+SKIPPED_SYSTEM = re.compile(r"x-anthropic-billing-header|\Z")
 ERROR_MARK = "The tool failed:"  # Chat templates have no place for `is_error`.
 
 
@@ -33,9 +36,12 @@ def tokenize_request(body: schemas.CountTokensBody) -> pb.TokenizeRequest:
 
 
 def _conversation(body: schemas.CountTokensBody) -> openai.Conversation:
-    choice, last = body.tool_choice, body.messages[-1]
-    messages = [{"role": "system", "content": list(map(_part, body.system))}] * bool(body.system)
-    messages += (it for message in body.messages for it in _chat_messages(message))
+    choice, (*turns, last) = body.tool_choice, body.messages
+    if last.role != "assistant" or any(it.text or it.type != "text" for it in last.content):
+        turns.append(last)
+    system = [it for it in body.system if it.source or not SKIPPED_SYSTEM.match(it.text)]
+    messages = [{"role": "system", "content": list(map(_part, system))}] * bool(system)
+    messages += (it for message in turns for it in _chat_messages(message))
     thinking = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else {}
     functions = (
         {"name": it.name, "description": it.description, "parameters": it.input_schema}

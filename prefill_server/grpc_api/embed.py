@@ -15,7 +15,7 @@ from prefill_server import lifecycle
 from prefill_server.fan_out import fan_out
 from prefill_server.generation import GenerateHandler
 from prefill_server.input import validation
-from prefill_server.input.prompt import Prompt, PromptProcessor, preprocessing_cost
+from prefill_server.input.prompt import Prompt, PromptProcessor, Truncation, preprocessing_cost
 from prefill_server.output.responses import write_usage
 from prefill_server.output.state import ChoiceState, OutputState
 from prefill_server.request import Request
@@ -89,7 +89,7 @@ def _prompt(
     *,
     index: int,
     value: pb.EmbedInput,
-    truncation: slice | None,
+    truncation: Truncation | None,
 ) -> Prompt:
     try:
         prompt = inputs.prompt(value, adapter=adapter, truncation=truncation)

@@ -32,6 +32,7 @@ MAX_EXTRA_TOKENS_PER_SLICE = 64  # that cutting a word in two can add
 
 MAX_INLINE_BYTES = 2048  # a longer request is tokenized off the event loop
 MIN_HEAVY_BYTES = 256 << 10
+CONTEXT_PER_ANSWER = 8  # Without `max_tokens`, truncation leaves an eighth of the context free.
 
 
 @dataclass(frozen=True, order=True)
@@ -45,6 +46,18 @@ class TokenLimit:
 
 
 MAX_TOKENIZED = TokenLimit(1 << 19, "the tokenizer's buffer")  # unless the context is longer
+
+
+@dataclass(frozen=True)
+class Truncation:
+    tokens: int
+    keep_start: bool = False
+
+    def apply(self, ids: list[int], added: tuple[int, int] = (0, 0)) -> list[int]:
+        """`added` counts the special tokens at each end, such as BOS, which stay if they fit."""
+        before, after = added if sum(added) < self.tokens else (0, 0)
+        head = self.tokens - after if self.keep_start else before
+        return ids[:head] + ids[max(head, len(ids) - (self.tokens - head)) :]
 
 
 @dataclass(frozen=True)
@@ -104,7 +117,7 @@ class PromptProcessor:
         history: SessionHistory | None = None,
         adapter: LoadedAdapter | None = None,
         special: bool = True,
-        truncation: slice | None = None,
+        truncation: Truncation | None = None,
     ) -> Prompt:
         """Builds the prompt of any protobuf message that has an `input` oneof."""
         name, history = message.WhichOneof("input"), history or SessionHistory()
@@ -124,10 +137,11 @@ class PromptProcessor:
                 add_special_tokens=special and not history.tokens,
                 limit=limit,
             )
-        if truncation and len(kept := new.token_ids[truncation]) < len(new.token_ids):
+        if truncation and len(new.token_ids) > truncation.tokens:
             if new.prompt_images:
                 raise invalid_field("truncate_prompt_tokens cannot cut a prompt that has images")
-            new = Prompt(kept)
+            added = self.tokenizer.count_added() if special and name == "prompt" else (0, 0)
+            new = Prompt(truncation.apply(new.token_ids, added))
         if not (tokens := [*history.tokens, *new.token_ids]) or (
             name == "prompt" and not message.prompt
         ):
@@ -141,6 +155,12 @@ class PromptProcessor:
             )
         return Prompt(tokens, prompt_images=new.prompt_images, adapter=adapter)
 
+    def room_for(self, sampling: pb.Sampling) -> int:
+        """The tokens that a truncated prompt leaves for its answer."""
+        if sampling.HasField("max_tokens"):
+            return max(0, sampling.max_tokens)
+        return max(1, sampling.min_tokens, self.limit.tokens // CONTEXT_PER_ANSWER)
+
     def truncation(
         self,
         asked: int,
@@ -148,12 +168,12 @@ class PromptProcessor:
         room: int,
         adapter: LoadedAdapter | None = None,
         keep_start: bool = False,
-    ) -> slice | None:
-        """What `truncate_prompt_tokens` keeps of a prompt. -1 leaves `room` tokens free."""
+    ) -> Truncation | None:
+        """Reads `truncate_prompt_tokens`. -1 leaves `room` tokens free."""
         validation.enforce([validation.truncation_rule(asked)])
         if asked == -1:
             asked = max(1, self.limit.tokens - room - Prompt([], adapter=adapter).virtual_tokens)
-        return (slice(asked) if keep_start else slice(-asked, None)) if asked else None
+        return Truncation(asked, keep_start) if asked else None
 
     def encode(
         self,

@@ -73,17 +73,17 @@ class RequestBuilder:
         def read() -> tuple[Prompt, Request, str]:
             check_request(message, self.max_choices)
             self._check_names(message.sampling)
+            tokenizer, tool_format = self.inputs.tokenizer, self.inputs.chat_template.tool_format
+            header = answer_header(message, tool_format)
+            header_ids = tokenizer.encode(header, False) if header else []
             truncation = self.inputs.truncation(
                 message.truncate_prompt_tokens,
-                room=max(1, message.sampling.max_tokens),
+                room=self.inputs.room_for(message.sampling) + len(header_ids),
                 adapter=adapter,
             )
             prompt = self.inputs.prompt(message, history, adapter, truncation=truncation)
-            tokenizer, tool_format = self.inputs.tokenizer, self.inputs.chat_template.tool_format
-            if header := answer_header(message, tool_format):
-                prompt = replace(
-                    prompt, token_ids=prompt.token_ids + tokenizer.encode(header, False)
-                )
+            if header_ids:
+                prompt = replace(prompt, token_ids=prompt.token_ids + header_ids)
             parser_config, chat_grammar = parser_config_and_grammar(
                 message, prompt.token_ids, tokenizer, tool_format
             )

@@ -71,9 +71,11 @@ def _tokenize(
     prompt: str | list[int], body: schemas.CompletionBody, inputs: PromptProcessor
 ) -> list[int]:
     max_tokens = max(0, body.max_tokens or 0)
-    truncation = inputs.truncation(body.truncate_prompt_tokens, room=max(1, max_tokens))
+    truncation = inputs.truncation(
+        body.truncate_prompt_tokens, room=inputs.room_for(pb.Sampling(max_tokens=body.max_tokens))
+    )
     if isinstance(prompt, list):
-        prompt = prompt[truncation] if truncation else prompt
+        prompt = truncation.apply(prompt) if truncation else prompt
         if len(prompt) > inputs.limit.tokens:
             raise inputs.limit.too_long(f"the prompt has {len(prompt)} tokens")
     message = pb.EmbedInput(**input_fields(prompt))

@@ -63,7 +63,7 @@ class OpenAiRoutes:
 
         prompt_fields: Json = {}
         if body.return_token_ids and not body.stream:
-            room = max(1, message.sampling.max_tokens)
+            room = self._inputs.room_for(message.sampling)
             truncation = self._inputs.truncation(body.truncate_prompt_tokens, room=room)
             tokenize = partial(self._inputs.prompt, message, truncation=truncation)
             prompt = await self._inputs.offload_if_large(preprocessing_cost(message), tokenize)

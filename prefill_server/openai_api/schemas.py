@@ -203,6 +203,7 @@ class GenerationBody(Body):
         "prompt_embeds",
         "session_params",
         "stop_regex",
+        "truncation_side",
     )
     max_tokens: Int | None = None
     temperature: float | None = None
@@ -259,11 +260,11 @@ class SingleAnswerBody(GenerationBody):
 
     unsupported = (
         *GenerationBody.unsupported,
-        "prompt_logprobs",
         "top_logprobs",
         "use_beam_search",
     )
     n: Annotated[int, Field(ge=1, le=1)] = 1
+    prompt_logprobs: None = None
 
 
 class CompletionBody(GenerationBody):
@@ -377,6 +378,7 @@ class ChatBody(GenerationBody, Conversation):
 
 
 class EmbeddingBody(Body):
+    unsupported = ("truncation_side",)
     input: Prompts
     truncate_prompt_tokens: Int = 0
     encoding_format: Literal["float", "base64"] = "float"

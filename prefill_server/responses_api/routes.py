@@ -14,10 +14,12 @@ from kvrelay.v1.errors_pb2 import ERROR_REASON_TOO_LONG
 from prefill_server.http_api.blocks import Answer
 from prefill_server.http_api.calls import HttpCalls, request_id_of
 from prefill_server.http_api.sse import SseStream
+from prefill_server.input.prompt import preprocessing_cost
 from prefill_server.openai_api.schemas import MAX_QUOTED_CHARACTERS
 from prefill_server.responses_api import schemas, to_proto
 from prefill_server.responses_api.events import ResponseEvents
 from prefill_server.responses_api.store import ResponseStore, StoredResponse
+from prefill_server.responses_api.truncation import drop_oldest_turns
 
 
 class ResponsesRoutes:
@@ -33,7 +35,10 @@ class ResponsesRoutes:
             offload = partial(self._inference.inputs.offload_if_large, MESSAGE_LIMIT_BYTES)
         events = await offload(partial(ResponseEvents, body, answer := Answer()))
         message, messages = await offload(partial(_translate, body, earlier, request_id))
-        message.adapter, earlier = adapter, b""
+        message.adapter, earlier, inputs = adapter, b"", self._inference.inputs
+        if body.truncation == "auto":
+            cost = preprocessing_cost(message)
+            await inputs.offload_if_large(cost, partial(drop_oldest_turns, message, inputs))
 
         async def generate(stream: SseStream | None) -> bytes:
             generation = self._inference.generation

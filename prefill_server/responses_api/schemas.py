@@ -47,6 +47,7 @@ Parts = Annotated[list[Part], FAIL_FAST, BeforeValidator(as_parts)]
 
 
 class Item(RequestModel):
+    unsupported = ("tool_calls",)  # In this API a call is an item.
     type: Annotated[str, one_of(*NEEDED)] = "message"
     role: Literal["user", "assistant", "system", "developer"] = "assistant"
     content: Parts = []
@@ -88,6 +89,12 @@ class TextFormat(JsonSchema):
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str = ""
     strict: bool = False
+
+    @model_validator(mode="after")
+    def _check_schema(self) -> Self:
+        if self.type == "json_schema" and "definition" not in self.model_fields_set:
+            raise ValueError("the type json_schema needs the field schema")
+        return self
 
 
 class Text(RequestModel):

@@ -24,8 +24,6 @@ def generate_request(
         body.response_format = openai.ResponseFormat.of_schema(form.definition)
     if body.max_output_tokens is not None:
         body.max_tokens = body.max_output_tokens
-    if body.truncation == "auto":
-        body.truncate_prompt_tokens = body.truncate_prompt_tokens or -1
     instructions = [{"role": "system", "content": body.instructions}] * bool(body.instructions)
     conversation = {
         "messages": instructions + messages,
@@ -50,7 +48,7 @@ def chat_messages(items: Iterable[schemas.Item]) -> list[Json]:
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
         elif item.type == "message" and item.role != "assistant":
             messages.append({"role": item.role, "content": list(map(_part, item.content))})
-        else:
+        elif item.type != "reasoning" or item.content or item.summary:
             if not (messages and _continues(messages[-1], item)):
                 messages.append({"role": "assistant", "content": [], "tool_calls": []})
             _add_to_turn(messages[-1], item)

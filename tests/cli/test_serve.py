@@ -37,7 +37,7 @@ def test_a_production_line_gives_the_settings_that_up_would_get(capsys):
         --split elastic"""
     assert parse(theirs) == parse(ours, "up")
     assert os.environ["KVRELAY_API_KEY"] == "one\ntwo"
-    assert capsys.readouterr().err.count("has no effect") == 6
+    assert capsys.readouterr().err.count("has no effect") == 7
 
 
 @pytest.mark.parametrize(
@@ -77,8 +77,9 @@ def test_vllm_s_yaml_and_its_key_variable_are_read_and_the_command_line_wins(tmp
         "vllm-metrics: false\nspeculative-config: {method: ngram}\nlora-modules: [a=/a]\n"
     )
     os.environ["VLLM_API_KEY"] = "key"
-    ours = "--tensor-parallel 4 --max-num-seqs 9 --enforce-eager --speculative ngram --lora a=/a"
-    assert parse(f"m -tp 4 --config {path}") == parse(f"--model m {ours}", "up")
+    ours = "--tensor-parallel 4 --max-num-seqs 9 --enforce-eager --speculative ngram --lora a=/b"
+    theirs = f"m -tp 4 --config {path} --lora-modules a=/b -sc.num_speculative_tokens 2"
+    assert parse(theirs) == parse(f"--model m {ours} --num-speculative-tokens 2", "up")
     assert os.environ["KVRELAY_API_KEY"] == "key"
 
 

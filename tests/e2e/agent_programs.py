@@ -8,14 +8,15 @@ import json
 import sys
 
 QUESTION = "What is the weather in Paris?"
-INSTRUCTIONS = "Use the tools to answer. After a tool's result, tell the user what it says."
+INSTRUCTIONS = "You are a helpful assistant."
 calls = []
 
 
 def get_weather(city: str) -> str:
     """Returns the current weather in a city."""
     calls.append(city)
-    return f"It is 37 degrees and hailing in {city}."
+    # SmolLM2 was not trained on tool results. Unless it is told to answer, it repeats its call.
+    return f"It is 37 degrees and hailing in {city}. Tell the user so in one plain sentence."
 
 
 def openai_agents(model, streamed=False):

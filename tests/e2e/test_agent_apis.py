@@ -231,6 +231,21 @@ def test_the_store_evicts_the_least_recently_used_and_says_what_it_cannot_hold(c
         cluster.api.responses.retrieve(unused.id)
 
 
+def test_truncation_drops_the_oldest_turns_and_keeps_the_instructions(cluster):
+    turns = [
+        {"role": role, "content": f"{at}" * 600}
+        for at in range(5)
+        for role in ("user", "assistant")
+    ]
+    create = partial(
+        cluster.api.responses.create, instructions="Stay.", max_output_tokens=4, extra_body=SEEDED
+    )
+    cut, short = create(input=turns + ASK, truncation="auto"), create(input=turns[4:] + ASK)
+    assert (cut.token_ids, cut.usage.input_tokens) == (short.token_ids, short.usage.input_tokens)
+    with pytest.raises(openai.BadRequestError, match="holds 4096 tokens"):
+        create(input=turns[2:] + ASK)
+
+
 def test_a_streamed_response_has_the_official_events_and_follows_its_schema(cluster):
     form = {"format": {"type": "json_schema", "name": "switch", "schema": STRICT}}
     with cluster.api.responses.stream(model=MODEL, input="On?", text=form) as stream:
@@ -279,6 +294,8 @@ def test_a_message_names_its_stop_sequence_and_continues_the_assistant_s_text(cl
     assert (stopped.stop_reason, stopped.stop_sequence) == ("stop_sequence", stop)
     assert stopped.content[0].text == text[: text.index(stop)]
     count = partial(cluster.claude.messages.count_tokens, model=MODEL)
+    header, empty = "x-anthropic-billing-header: cch=1", {"role": "assistant", "content": ""}
+    assert count(messages=[*ASK, empty], system=header) == count(messages=ASK)
     begun = [*ASK, {"role": "assistant", "content": "It is"}]
     assert count(messages=begun).input_tokens == count(messages=ASK).input_tokens + len("It is")
 

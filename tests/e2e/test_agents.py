@@ -53,6 +53,7 @@ def test_an_agent_calls_its_tool_and_reports_the_result(servers, program):
         env=os.environ | variables,
         capture_output=True,
         text=True,
+        timeout=120,
     )
     assert done.returncode == 0, done.stderr
     print(result := json.loads(done.stdout))

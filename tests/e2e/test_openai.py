@@ -418,7 +418,9 @@ def test_truncation_keeps_the_end_of_a_prompt_and_the_start_of_an_input(cluster)
         body = fields | {"truncate_prompt_tokens": asked}
         for prompt in (text, tokens):
             (choice,) = cluster.post(TEXT, body | {"prompt": prompt})[1]["choices"]
-            assert choice["prompt_token_ids"] == tokens[-kept:]
+            assert choice["prompt_token_ids"] == (
+                tokens[-kept:] if prompt is tokens else [BOS, *tokens[1 - kept :]]
+            )
         chat = cluster.post(CHAT, body | {"messages": [{"role": "user", "content": text}]})[1]
         assert len(chat["prompt_token_ids"]) == chat["usage"]["prompt_tokens"] == kept
     cut = cluster.post("/v1/embeddings", {"input": text, "truncate_prompt_tokens": 9})[1]

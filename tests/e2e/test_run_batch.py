@@ -103,7 +103,17 @@ def test_a_mended_line_is_run_again_but_no_other_file_is_overwritten(server, tmp
 
 def test_with_a_model_it_starts_servers_by_vllm_s_flags(server, tiny):
     body = GREEDY | {"prompt": "a", "model": "own"}
-    flags = ["--model", tiny, "--served-model-name", "own", "--max-model-len", "1k", "--device=cpu"]
+    flags = [
+        "--model",
+        tiny,
+        "--served-model-name",
+        "own",
+        "--max-model-len",
+        "1k",
+        "--device=cpu",
+        "--api-key",
+        "k",
+    ]
     done = run([KVRELAY, "run-batch", "-i", "-", "-o", "-", *flags], input=line("a", body))
     assert done.returncode == 0, done.stderr
     expected = server.post(TEXT, body | {"model": "tiny"})[1]["choices"]

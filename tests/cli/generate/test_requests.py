@@ -120,3 +120,12 @@ def test_a_mistake_names_its_field(line, message):
     with pytest.raises(ValueError) as caught:
         parse_request(line, NO_DEFAULTS)
     assert message in str(caught.value)
+
+
+def test_a_field_of_http_s_changes_how_no_other_is_read():
+    turns = [{"role": "system", "parts": [{"text": "Be brief."}]}]
+    line = {"messages": turns, "logprobs": 3, "tools": [{"name": "f"}], "max_new_tokens": 5}
+    expected = parse_request(line, defaults := Defaults({"sampling": {"stop": ["."]}}, None))
+    expected.sampling.keep_special_tokens = True
+    request = parse_request(line | {"skip_special_tokens": False}, defaults)
+    assert request == expected
