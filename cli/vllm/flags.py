@@ -191,6 +191,7 @@ RULES = {
     "allowed-origins": Rule("one", _allowed_origins),
     "ssl-certfile": _renamed("tls-cert"),
     "ssl-keyfile": _renamed("tls-key"),
+    "shutdown-timeout": _renamed("grace-period"),
     "otlp-traces-endpoint": _renamed("otlp-endpoint"),
     "enable-log-requests": _switch("--log-requests"),
     "no-enable-log-requests": _switch("--no-log-requests"),

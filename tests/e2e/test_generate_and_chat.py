@@ -41,10 +41,13 @@ def cluster(tiny, tmp_path_factory):
         [KVRELAY, "up"], env=environment, stdout=subprocess.PIPE, text=True
     ) as up:
         try:
-            found = (re.match(r"prefill ready: grpc=(\S+:(\d+))", line) for line in up.stdout)
-            address, port = next(filter(None, found)).groups()
+            found = (
+                re.match(r"prefill ready: grpc=(\S+:(\d+)) http=\S+:(\d+)", line)
+                for line in up.stdout
+            )
+            address, port, http_port = next(filter(None, found)).groups()
             with Client(address) as client:
-                yield client, environment | {"KVRELAY_PORT": port}
+                yield client, environment | {"KVRELAY_PORT": port, "KVRELAY_HTTP_PORT": http_port}
         finally:
             up.send_signal(signal.SIGINT)
 
@@ -156,7 +159,9 @@ def test_at_a_terminal_ctrl_c_stops_only_the_answer_and_ctrl_d_leaves(cluster):
 
 def test_the_manuals_examples_run(cluster, tmp_path):
     page = (Path(__file__).parents[2] / "docs/commands.md").read_text()
-    (tmp_path / "requests.jsonl").write_text(re.search(r"```jsonl\n(.*?)```", page, re.S)[1])
+    files = re.findall(r"```jsonl\n(.*?)```", page, re.S)
+    for name, text in zip(("requests", "batch"), files, strict=True):
+        (tmp_path / f"{name}.jsonl").write_text(text)
     script = "".join(re.findall(r"```sh\n(.*?)```", page, re.S))
     environment = cluster[1] | {"PATH": f"{Path(KVRELAY).parent}:{os.environ['PATH']}"}
     subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=environment, check=True, timeout=60)

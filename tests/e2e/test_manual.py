@@ -93,3 +93,11 @@ def test_servers_stop_when_the_script_that_started_them_is_killed(tiny):
 def test_servers_that_cannot_start_say_why():
     with pytest.raises(kvrelay.StartError, match="kv-blocks"), kvrelay.serve(kv_blocks=0):
         pass
+
+
+def test_the_examples_for_agents_run(servers, monkeypatch, capsys):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    page = (ROOT / "docs/agents.md").read_text().replace("127.0.0.1:8000", servers.http[0])
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, {})
+        assert capsys.readouterr().out.strip()
