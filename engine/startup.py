@@ -65,7 +65,7 @@ def load_model(
 ) -> LoadedModel:
     """Every rank of a server calls it. `images` loads the vision tower too, if there is one."""
     began_at = time.monotonic()
-    device = select_device(settings.device, rank_info.local.rank)
+    device = select_device(settings.device, rank_info)
     if device.type == "cuda":
         torch.cuda.set_device(device)
     threads = settings.threads or max(1, usable_cores() // rank_info.local.ranks)

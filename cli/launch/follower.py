@@ -6,7 +6,7 @@ import logging
 import os
 from typing import Any
 
-from cli.launch.ranks import RENDEZVOUS
+from cli.launch.launchers import RENDEZVOUS
 from cli.launch.signals import first_of, ignore_stop_signals
 from common.errors import RankLost, StartupError
 from common.observability.telemetry import Telemetry

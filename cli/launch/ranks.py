@@ -1,4 +1,4 @@
-"""Finds this process's TP rank, and starts the other ranks when no launcher has."""
+"""Starts a server's other TP ranks, when no launcher has."""
 
 import asyncio
 import contextlib
@@ -9,33 +9,11 @@ from asyncio.subprocess import PIPE, Process
 from collections.abc import Iterator
 from typing import Any
 
+from cli.launch.launchers import RENDEZVOUS
 from cli.launch.signals import first_of
 from common.errors import RankLost, StartupError
 from engine.distributed.sharding import SINGLE_RANK, RankInfo, Shard
 from kvrelay._entry import kvrelay_command
-
-RENDEZVOUS = "KVRELAY_RENDEZVOUS"  # set for the ranks that a server starts itself
-
-
-def launched_rank(tensor_parallel: int) -> RankInfo | None:
-    """The rank that torchrun or rank 0 gave this process, or None if neither started it."""
-    env = os.environ
-    has_launcher = "TORCHELASTIC_RUN_ID" in env or tensor_parallel > 1
-    if not (has_launcher and "RANK" in env and env.get("WORLD_SIZE", "1") != "1"):
-        return None
-    try:
-        shard = Shard(int(env["RANK"]), int(env["WORLD_SIZE"]))
-        local = Shard(int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)))
-    except ValueError as error:
-        raise StartupError(f"RANK, WORLD_SIZE or their LOCAL_ forms: {error}") from None
-    if tensor_parallel not in (1, shard.ranks):
-        raise StartupError(f"--tensor-parallel is {tensor_parallel}, but WORLD_SIZE {shard.ranks}")
-    return RankInfo(
-        shard=shard,
-        local=local,
-        rendezvous=env.get(RENDEZVOUS, "env://"),
-        leader_host=env.get("MASTER_ADDR", ""),
-    )
 
 
 class Children:

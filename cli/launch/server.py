@@ -15,6 +15,7 @@ from cli.launch import ranks
 from cli.launch.follower import run_follower
 from cli.launch.gpus import count_gpus
 from cli.launch.helpers import HelperRole, Helpers
+from cli.launch.launchers import launched_rank
 from cli.launch.settings import LaunchSettings
 from cli.launch.signals import (
     StopSignals,
@@ -43,7 +44,7 @@ def run_server(settings: LaunchSettings, *, source: Source, supervised: bool) ->
     faulthandler.enable()  # so that a crash in C still prints the Python stacks
     if helper:
         return _run_helper(settings, source, helper)
-    launched = ranks.launched_rank(settings.engine.tensor_parallel)
+    launched = launched_rank(settings.engine.tensor_parallel)
     if launched and launched.shard.rank:
         engine, server, decode = settings.engine, settings.server, settings.decode
         return asyncio.run(run_follower(launched, engine=engine, server=server, decode=decode))

@@ -39,7 +39,8 @@ class RankInfo:
     shard: Shard = Shard()
     local: Shard = Shard()  # its rank among the processes on its machine
     rendezvous: str = ""  # a URL for torch.distributed
-    leader_host: str = "127.0.0.1"
+    leader_host: str = ""  # rank 0's. Empty if the ranks reach it on loopback.
+    may_see_only_its_gpu: bool = False  # as a launcher can arrange
 
 
 SINGLE_RANK = RankInfo()

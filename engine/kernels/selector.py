@@ -9,6 +9,7 @@ import torch
 
 from common.errors import StartupError
 from common.settings import EngineSettings
+from engine.distributed.sharding import SINGLE_RANK, RankInfo
 from engine.kernels.cpu.native import Library, Unsupported
 from engine.kernels.cpu.runner import CpuKernels
 from engine.kernels.interface import Kernels
@@ -17,7 +18,7 @@ from engine.kernels.reference import ReferenceKernels
 log = logging.getLogger(__name__)
 
 
-def select_device(name: str, local_rank: int = 0) -> torch.device:
+def select_device(name: str, rank_info: RankInfo = SINGLE_RANK) -> torch.device:
     """The TP ranks of one machine take consecutive GPUs, starting at the named one."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
@@ -25,7 +26,9 @@ def select_device(name: str, local_rank: int = 0) -> torch.device:
         return torch.device("cpu")
     if not (cuda := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
         raise StartupError(f"--device {name!r} is not auto, cpu, cuda or cuda:N")
-    index, count = int(cuda[1] or 0) + local_rank, torch.cuda.device_count()
+    index, count = int(cuda[1] or 0), torch.cuda.device_count()
+    if count > 1 or not rank_info.may_see_only_its_gpu:
+        index += rank_info.local.rank
     if index >= count:
         found = f"torch {torch.__version__} finds {count} CUDA GPUs"
         raise StartupError(f"--device {name}: {found}, and this needs {index + 1}")

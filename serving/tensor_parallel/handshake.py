@@ -41,7 +41,7 @@ def accept_followers(tp_group: TPGroup, rank_info: RankInfo) -> list[FollowerHan
     if (ranks := rank_info.shard.ranks) == 1:
         return []
     host, family = "127.0.0.1", socket.AF_INET
-    if rank_info.local.ranks < ranks:
+    if rank_info.leader_host:
         host, family = "", socket.getaddrinfo(rank_info.leader_host, None)[0][0]
     tokens = [secrets.token_hex(16) for _ in range(2 * (ranks - 1))]
     sockets: dict[int, socket.socket] = {}  # by the index of their token
@@ -63,7 +63,7 @@ def join_leader(
 ) -> tuple[StepChannel, socket.socket]:
     """Returns the channel for steps, and the socket for calls."""
     invitation, sockets = tp_group.all_gather_json(None)[0], []
-    host = rank_info.leader_host if rank_info.local.ranks < rank_info.shard.ranks else "127.0.0.1"
+    host = rank_info.leader_host or "127.0.0.1"
     for token in invitation["tokens"][2 * (rank_info.shard.rank - 1) :][:2]:
         try:
             sockets.append(socket.create_connection((host, invitation["port"]), JOIN_TIMEOUT_S))

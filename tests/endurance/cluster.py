@@ -22,7 +22,7 @@ import trustme
 from tests.e2e.servers import HTTP, KVRELAY, wait_for
 from tests.endurance.network import SWITCH, add_host
 
-PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kubectl")
+PROGRAMS = ("etcd", "kube-apiserver", "kube-controller-manager", "kubectl", "helm")
 ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount"
 PORT = 6443
 
@@ -80,6 +80,10 @@ class Cluster:
     def kubectl(self, *arguments):
         flags = [f"--kubeconfig={self.folder}/config", f"--cache-dir={self.folder}/cache"]
         command = ["kubectl", *flags, "--namespace=kvrelay", *map(str, arguments)]
+        return subprocess.check_output(command, text=True, env=clean_environment())
+
+    def helm(self, *arguments):
+        command = ["helm", f"--kubeconfig={self.folder}/config", *map(str, arguments)]
         return subprocess.check_output(command, text=True, env=clean_environment())
 
     def api(self, path, body=None, method=None):

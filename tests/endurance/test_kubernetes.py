@@ -69,6 +69,23 @@ def test_an_overlay_applies_and_its_pods_are_admitted(cluster, overlay, tmp_path
     wait_for(lambda: len(cluster.api(f"/api/v1/namespaces/{overlay}/pods")["items"]) == 2 * roles)
 
 
+def test_the_chart_installs_and_upgrades_under_restricted_pod_security(cluster):
+    def pods():
+        return cluster.api("/api/v1/namespaces/charted/pods")["items"]
+
+    cluster.kubectl("create", "namespace", "charted")
+    cluster.kubectl(
+        "label", "namespace", "charted", "pod-security.kubernetes.io/enforce=restricted"
+    )
+    release = ["chat", DEPLOY / "helm/kvrelay", "--namespace=charted"]
+    cluster.helm("install", *release)
+    wait_for(lambda: len(pods()) == 4)
+    cluster.helm("upgrade", *release, "--set=settings.KVRELAY_KV_BLOCKS=512")
+    wait_for(lambda: len(pods()) == 6)  # Each role starts its rollout with one more pod.
+    cluster.helm("uninstall", "chat", "--namespace=charted")
+    assert not cluster.kubectl("get", "deployments,services", "-o", "name", "-n", "charted")
+
+
 def test_the_components_build(cluster, tmp_path):
     built = cluster.kubectl(
         "kustomize", kustomization("gpu", tmp_path, ["pod-monitor", "autoscaling", "elastic"])
