@@ -23,7 +23,7 @@ define ISOLATED
 endef
 
 .PHONY: install demo test test-slow test-triton test-tensor-parallel test-models test-languages \
-	test-tools test-formats test-kubernetes chaos soak lint stubs baseline bench gpu-check
+	test-tools test-formats test-kubernetes test-ray chaos soak lint stubs baseline bench gpu-check
 
 install: .venv/installed
 
@@ -82,6 +82,10 @@ test-tools: install .venv/tools/installed .venv/agents/installed
 
 test-formats: install .venv/writers/installed
 	$(BIN)/pytest -m formats
+
+test-ray: install
+	$(BIN)/pip install -q 'ray>=2.50'
+	$(call ISOLATED,tests/endurance/test_ray.py)
 
 chaos: install
 	$(call ISOLATED,tests/endurance/test_chaos.py)

@@ -12,6 +12,7 @@ COMMANDS = {
         ("serve", "cli.vllm.command", "The same, with vLLM's command line."),
         ("prefill", "cli.roles", "Run a prefill server, which clients connect to."),
         ("decode", "cli.roles", "Run a decode node."),
+        ("scale", "cli.scale", "Change the size of a fleet on Ray."),
     ],
     "Ask it": [
         ("generate", "cli.generate.commands", "Answer a prompt, or a file of requests."),

@@ -26,6 +26,14 @@ if TYPE_CHECKING:
 
 NODES = click.IntRange(1, 64)
 
+ray_flags = flags_under(
+    "Ray",
+    ray_address={
+        "default": "auto",
+        "help": "The head's host:port. auto is this machine's cluster.",
+    },
+    ray_name={"default": "kvrelay", "help": "The fleet's name in that cluster."},
+)
 supervised = click.option("--supervised", is_flag=True, hidden=True)
 
 
@@ -67,12 +75,20 @@ def decode(supervised: bool, **values: Any) -> None:
     "Layout",
     prefill_nodes={"type": NODES, "default": 1, "help": "Prefill servers to start."},
     decode_nodes={"type": NODES, "default": 1, "help": "Decode nodes to start."},
+    launcher={
+        "type": click.Choice(["local", "ray"]),
+        "default": "local",
+        "help": "Where the servers run: on this machine, or on a Ray cluster.",
+    },
 )
+@ray_flags
 @supervised
 def up(prefill_nodes: int, decode_nodes: int, supervised: bool, **values: Any) -> None:
     """Run both roles on this machine, as child processes that share its cores and memory.
 
     Each server gets GPUs of its own, if there are enough and --device names none.
+
+    With --launcher ray they run on a Ray cluster instead.
 
     The ports given go to the first server of their role. The other servers take free ones.
     """
@@ -82,10 +98,15 @@ def up(prefill_nodes: int, decode_nodes: int, supervised: bool, **values: Any) -
 
     if supervised:
         exit_with_parent()
-    cluster = LocalCluster(
-        engine, server, parse(PrefillSettings, values), parse(DecodeSettings, values)
-    )
-    _exit_with(lambda: cluster.run(prefill_nodes, decode_nodes))
+    settings = engine, server, parse(PrefillSettings, values), parse(DecodeSettings, values)
+    if values["launcher"] == "ray":
+        from cli.launch.ray_cluster.cluster import RayCluster
+
+        place = {"address": values["ray_address"], "name": values["ray_name"]}
+        _exit_with(lambda: RayCluster(*settings, **place).run(prefill_nodes, decode_nodes))
+    if values["ray_address"] != "auto":
+        raise click.UsageError(f"{source_of('ray_address')} needs --launcher ray.")
+    _exit_with(lambda: LocalCluster(*settings).run(prefill_nodes, decode_nodes))
 
 
 def _run_server(settings: LaunchSettings, source: "Source", supervised: bool) -> None:

@@ -2,12 +2,13 @@
 
 import contextlib
 import re
+import secrets
 import signal
 import subprocess
 import threading
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import IO
 
 from kvrelay._entry import NO_SERVER, kvrelay_command, server_folder
@@ -16,6 +17,7 @@ __all__ = ["Deployment", "StartError", "serve"]
 
 STOP_TIMEOUT_S = 15.0
 LOG_LINES = 20
+RAY_FLAGS = ("ray_address", "ray_name")
 
 
 class StartError(Exception):
@@ -29,6 +31,25 @@ class Deployment:
     prefill: list[str]  # gRPC: give these to a client
     decode: list[str]
     http: list[str]  # the prefill servers' HTTP ports
+    _ray_flags: list[str] = field(default_factory=list, repr=False, compare=False)
+
+    def scale(
+        self,
+        *,
+        prefill_nodes: int | None = None,
+        decode_nodes: int | None = None,
+        timeout: float = 600.0,
+    ) -> None:
+        """Under `launcher="ray"`, starts or drains servers. The lists of addresses follow.
+
+        Returns when that is done, or raises `StartError`.
+        """
+        if not self._ray_flags:
+            raise StartError('only a fleet with launcher="ray" can be scaled')
+        sizes = {"prefill_nodes": prefill_nodes, "decode_nodes": decode_nodes, "wait": timeout}
+        command = kvrelay_command("scale", *self._ray_flags, *_arguments(sizes))
+        if (done := subprocess.run(command, capture_output=True, text=True)).returncode:
+            raise StartError(done.stderr.strip())
 
 
 @contextlib.contextmanager
@@ -46,7 +67,11 @@ def serve(
     the block ends, or when this process is killed.
     """
     flags = {"model": model, "port": 0, "http_port": 0} | flags
+    if flags.get("launcher") == "ray":
+        flags["ray_name"] = flags.get("ray_name") or f"kvrelay-{secrets.token_hex(4)}"
     with _run_command(["up", *_arguments(flags)], start_timeout=start_timeout, log=log) as running:
+        if flags.get("launcher") == "ray":
+            running._ray_flags.extend(_arguments({it: flags.get(it) for it in RAY_FLAGS}))
         yield running
 
 
@@ -95,9 +120,11 @@ class _Output:
     def _read(self, lines: IO[str], log: IO[str] | None) -> None:
         for line in lines:
             self._last_lines.append(line)
-            if ready := re.match(r"(prefill|decode) ready: grpc=(\S+) http=(\S+)", line):
-                getattr(self._found, ready[1]).append(ready[2])
-                self._found.http.extend([ready[3]] if ready[1] == "prefill" else [])
+            if found := re.match(r"(prefill|decode) (ready|gone): grpc=(\S+) http=(\S+)", line):
+                change = list.append if found[2] == "ready" else list.remove
+                change(getattr(self._found, found[1]), found[3])
+                if found[1] == "prefill":
+                    change(self._found.http, found[4])
             elif line.startswith("all ready"):
                 self._ready = True
                 self._settled.set()
@@ -107,7 +134,7 @@ class _Output:
         self._settled.set()
 
 
-def _arguments(flags: dict[str, object]) -> Iterator[str]:
+def _arguments(flags: Mapping[str, object]) -> Iterator[str]:
     for name, value in flags.items():
         for part in value if isinstance(value, (list, tuple)) else [value]:
             if part is not None and part is not False:

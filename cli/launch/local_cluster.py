@@ -120,15 +120,10 @@ class LocalCluster:
         await self._watch()
 
     def _node_settings(self) -> ServerSettings:
-        """Decode nodes serve TLS only if the prefill servers connect with it (--tls-ca)."""
-        unset = [
-            *PREFILL_ONLY,
-            *([] if self._server.tls_ca else ["tls_cert", "tls_key", "tls_client_ca"]),
-        ]
-        changes: dict[str, Any] = dict.fromkeys(unset)
+        settings = node_settings(self._server)
         if self._authenticates:  # Stay on loopback, or the data ports would bypass authentication.
-            changes["host"] = ServerSettings.host
-        return replace(self._server, port=0, http_port=0, **changes)
+            return replace(settings, host=ServerSettings.host)
+        return settings
 
     async def _start(
         self, role: str, server: ServerSettings, settings: object, *, shares: list[GpuShare]
@@ -168,7 +163,7 @@ class LocalCluster:
         # Under --fallback a prefill server is ready alone, so the decode nodes are asked too.
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(total=5)) as session:
             for child in self._children:
-                while not await _is_ready(session, child):
+                while not await is_ready(session, child.http):
                     for other in self._children:
                         if other.exited.done():
                             raise StartupError(f"the {other.role} server did not start")
@@ -196,9 +191,16 @@ class LocalCluster:
                 await asyncio.wait([child.exited for child in children], timeout=wait_s)
 
 
-async def _is_ready(session: aiohttp.ClientSession, child: Child) -> bool:
+def node_settings(server: ServerSettings) -> ServerSettings:
+    """Decode nodes serve TLS only if the prefill servers connect with it (--tls-ca)."""
+    unset = [*PREFILL_ONLY, *([] if server.tls_ca else ["tls_cert", "tls_key", "tls_client_ca"])]
+    changes: dict[str, Any] = dict.fromkeys(unset)
+    return replace(server, port=0, http_port=0, **changes)
+
+
+async def is_ready(session: aiohttp.ClientSession, http: Address | None) -> bool:
     try:
-        async with session.get(f"http://{child.http}/ready") as response:
+        async with session.get(f"http://{http}/ready") as response:
             return response.status == 200
     except (aiohttp.ClientError, TimeoutError):
         return False

@@ -234,7 +234,7 @@ def test_a_hostile_grammar_is_refused_while_other_requests_are_served(client, gr
 
 
 def test_a_grammar_that_turns_slow_in_mid_answer_fails_alone(client):
-    slow = client.submit(prompt="a", sampling={"regex": "x{5}" + "a?" * 10_000})
+    slow = client.submit(prompt="a", sampling={"regex": "x{5}" + "a?" * 40_000})
     healthy = client.complete(token_ids=IDS, sampling=GREEDY | {"max_tokens": 100})
     with fails("INVALID_ARGUMENT", "SAMPLING_FAILED", "the grammar"):
         slow.result()

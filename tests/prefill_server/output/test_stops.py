@@ -21,7 +21,7 @@ def run(pieces, stops, skipped=0, **options):
         sent += matcher.add("", hidden=piece) if piece == HIDDEN else matcher.add(piece)
         if matcher.matched:
             return sent, True
-    return sent + matcher.flush(), matcher.matched
+    return sent + matcher.flush(), bool(matcher.matched)
 
 
 def cut(text, stops, keep_match=False):
