@@ -10,7 +10,6 @@ from click.core import ParameterSource
 
 from cli.flags import decode_source, flags_under, parse, settings_flags, source_of
 from cli.help import Subcommand
-from cli.launch.launchers import ignore_mpi_and_slurm
 from cli.launch.settings import LaunchSettings
 from common.observability import logs
 from common.settings import (
@@ -124,6 +123,8 @@ def _shared_settings(role: str, values: dict[str, Any]) -> tuple[EngineSettings,
         raise click.UsageError(f"{source_of('api_workers')} cannot go with --engine-process off.")
     source = click.get_current_context().get_parameter_source("tensor_parallel")
     if role == "up" or (engine.tensor_parallel == 1 and source is not ParameterSource.DEFAULT):
+        from cli.launch.launchers import ignore_mpi_and_slurm
+
         ignore_mpi_and_slurm()
     logs.configure(role, server.log_level, server.log_format)
     return engine, server

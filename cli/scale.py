@@ -8,7 +8,6 @@ import click
 from cli.flags import flag, flags_under
 from cli.help import Subcommand
 from cli.roles import NODES, ray_flags
-from common.errors import StartupError
 
 
 @click.command(cls=Subcommand)
@@ -28,6 +27,7 @@ from common.errors import StartupError
 def scale(**values: Any) -> None:
     """Change the size of a fleet that `kvrelay up --launcher ray` runs."""
     from cli.launch.ray_cluster.connection import connect
+    from common.errors import StartupError
 
     counts = {role: n for role in ("prefill", "decode") if (n := values[f"{role}_nodes"])}
     if not counts:

@@ -127,7 +127,11 @@ each_endpoint = pytest.mark.parametrize("endpoint", ENDPOINTS, ids=lambda it: it
 def server(start_shared, tiny):
     flags = ["--kv-blocks=2048", f"--logits-processor=no_repeats={PROCESSOR}:ban_recent"]
     decode = start_shared("decode", tiny, *flags)
-    prefill = start_shared("prefill", tiny, *flags, f"--decode={decode.address}")
+    flags += [
+        f"--decode={decode.address}",
+        "--response-store-size=4MB",
+    ]  # The store has its own limit.
+    prefill = start_shared("prefill", tiny, *flags)
     all_ready(prefill, decode)
     for endpoint in ENDPOINTS:
         assert not endpoint.send(prefill, endpoint.body)
