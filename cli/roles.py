@@ -101,6 +101,9 @@ def up(prefill_nodes: int, decode_nodes: int, supervised: bool, **values: Any) -
     if values["launcher"] == "ray":
         from cli.launch.ray_cluster.cluster import RayCluster
 
+        source = click.get_current_context().get_parameter_source("host")
+        if server.on_loopback and source is not ParameterSource.DEFAULT:
+            raise click.UsageError(f"{source_of('host')}: servers on Ray cannot stay on loopback.")
         place = {"address": values["ray_address"], "name": values["ray_name"]}
         _exit_with(lambda: RayCluster(*settings, **place).run(prefill_nodes, decode_nodes))
     if values["ray_address"] != "auto":

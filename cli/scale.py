@@ -39,7 +39,10 @@ def scale(**values: Any) -> None:
     deadline = time.monotonic() + values["wait"]
     try:
         size = ray.get_actor(values["ray_name"])
-        while not ray.get(size.want.remote(counts)):
+        wanted = ray.get(size.want.remote(counts))
+        while (progress := ray.get(size.progress.remote())) != (wanted, True):
+            if progress[0] != wanted:
+                raise click.ClickException("another command has changed the size since")
             if time.monotonic() > deadline:
                 raise click.ClickException(
                     "the fleet has not reached that size yet, and keeps trying"

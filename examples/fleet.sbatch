@@ -7,6 +7,7 @@
 #     RANKS=8 sbatch --gpus-per-node=8 examples/fleet.sbatch --model MODEL
 # The arguments go to both roles. Set KVRELAY_API_KEY and KVRELAY_NODE_SECRET first.
 set -euo pipefail
+unset MASTER_ADDR  # Each server's ranks meet on its own machine.
 
 mapfile -t hosts < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 # Each srun is one server, and its tasks are that server's tensor-parallel ranks.

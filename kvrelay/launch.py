@@ -122,9 +122,10 @@ class _Output:
             self._last_lines.append(line)
             if found := re.match(r"(prefill|decode) (ready|gone): grpc=(\S+) http=(\S+)", line):
                 change = list.append if found[2] == "ready" else list.remove
-                change(getattr(self._found, found[1]), found[3])
-                if found[1] == "prefill":
-                    change(self._found.http, found[4])
+                with contextlib.suppress(ValueError):  # Another line may have cut into its first.
+                    change(getattr(self._found, found[1]), found[3])
+                    if found[1] == "prefill":
+                        change(self._found.http, found[4])
             elif line.startswith("all ready"):
                 self._ready = True
                 self._settled.set()

@@ -17,16 +17,21 @@ Environment = Mapping[str, str]
 
 
 def launched_rank(tensor_parallel: int, env: Environment = os.environ) -> RankInfo | None:
-    """None if no launcher, and no rank 0, started this process as one of several."""
+    """None if no launcher, and no rank 0, started this process as one of several.
+
+    A task of MPI or Slurm whose `tensor_parallel` is not the number of tasks starts its own ranks.
+    """
     try:
-        found = _by_torchrun(env, tensor_parallel) or _by_mpi(env) or _by_slurm(env)
+        found = (
+            _by_torchrun(env, tensor_parallel)
+            or _by_mpi(env, tensor_parallel)
+            or _by_slurm(env, tensor_parallel)
+        )
     except KeyError as error:
         raise StartupError(f"the launcher did not set {error.args[0]}") from None
     except ValueError as error:
         raise StartupError(f"the launcher's rank or size: {error}") from None
-    if not found or (found.shard.ranks == 1 and tensor_parallel > 1):
-        return None  # It starts its own ranks.
-    if tensor_parallel not in (1, ranks := found.shard.ranks):
+    if found and tensor_parallel not in (1, ranks := found.shard.ranks):
         raise StartupError(f"--tensor-parallel is {tensor_parallel}, but WORLD_SIZE {ranks}")
     return found
 
@@ -52,7 +57,7 @@ def _by_torchrun(env: Environment, tensor_parallel: int) -> RankInfo | None:
     )
 
 
-def _by_mpi(env: Environment) -> RankInfo | None:
+def _by_mpi(env: Environment, tensor_parallel: int) -> RankInfo | None:
     """Each program of a line such as `mpirun -n 1 A : -n 2 B` is a server."""
     if env.get(MPI_SIZE, "1") == "1":
         return None
@@ -60,6 +65,8 @@ def _by_mpi(env: Environment) -> RankInfo | None:
     sizes = [int(it) for it in env.get("OMPI_APP_CTX_NUM_PROCS", env[MPI_SIZE]).split()]
     while rank >= sizes[program]:
         rank, program = rank - sizes[program], program + 1
+    if tensor_parallel not in (1, sizes[program]):
+        return None
     shard = Shard(rank, sizes[program])
     local = Shard(int(env["OMPI_COMM_WORLD_LOCAL_RANK"]), int(env["OMPI_COMM_WORLD_LOCAL_SIZE"]))
     if shard.ranks > 1 and (host := env.get("MASTER_ADDR")):
@@ -72,9 +79,11 @@ def _by_mpi(env: Environment) -> RankInfo | None:
     return RankInfo(shard=shard, local=local, rendezvous=rendezvous, may_see_only_its_gpu=True)
 
 
-def _by_slurm(env: Environment) -> RankInfo | None:
+def _by_slurm(env: Environment, tensor_parallel: int) -> RankInfo | None:
     """The tasks of one `srun` are a server. A batch script, or a shell of `srun --pty`, is none."""
     if env.get(SLURM_SIZE, "1") == "1" or MPI_SIZE in env or "SLURM_PTY_PORT" in env:
+        return None
+    if tensor_parallel not in (1, int(env[SLURM_SIZE])):
         return None
     runs = re.findall(r"(\d+)(?:\(x(\d+)\))?", env["SLURM_STEP_TASKS_PER_NODE"])  # as in 8(x3),4
     tasks_by_node = [int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1))]

@@ -27,7 +27,8 @@ class Serve(Subcommand):
             return super().parse_args(ctx, ctx.help_option_names[:1])
         result = self.translate(ctx, args)
         rest = super().parse_args(ctx, result.arguments)
-        if ctx.get_parameter_source("host") is click.core.ParameterSource.DEFAULT:
+        has_host = ctx.get_parameter_source("host") is not click.core.ParameterSource.DEFAULT
+        if not has_host and ctx.params["launcher"] == "local":
             result.notes.append("only this machine can connect: --host 0.0.0.0 is vLLM's default")
         for note in result.notes:
             click.echo(note, err=True)

@@ -31,7 +31,7 @@ def translate(arguments: Sequence[str], own: Mapping[str, Arity]) -> Translation
     arities |= {name: "many" if name == "api-key" else "one" for name in ENVIRONMENT}
     result, given, from_file = Translation(), list[Given](), list[Given]()
     for name, values in _split(arguments, arities):
-        if name == "config" and values and values[0].endswith((".yaml", ".yml")):
+        if name == "config" and values and values[0].lower().endswith((".yaml", ".yml")):
             try:
                 from_file += _read_yaml(Path(values[0]), arities)
             except (OSError, ValueError, yaml.YAMLError) as error:

@@ -15,7 +15,7 @@ Json = dict[str, Any]
 TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 ONLY_FROM = {"tool_result": "user", "tool_use": "assistant", "thinking": "assistant"}
 # Claude Code's billing header differs in every request, and would defeat the prefix cache.
-SKIPPED_SYSTEM = re.compile(r"x-anthropic-billing-header|\Z")
+BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header.*\n?")
 ERROR_MARK = "The tool failed:"  # Chat templates have no place for `is_error`.
 
 
@@ -39,7 +39,9 @@ def _conversation(body: schemas.CountTokensBody) -> openai.Conversation:
     choice, (*turns, last) = body.tool_choice, body.messages
     if last.role != "assistant" or any(it.text or it.type != "text" for it in last.content):
         turns.append(last)
-    system = [it for it in body.system if it.source or not SKIPPED_SYSTEM.match(it.text)]
+    for part in body.system:
+        part.text = BILLING_HEADER.sub("", part.text)
+    system = [part for part in body.system if part.text or part.source]
     messages = [{"role": "system", "content": list(map(_part, system))}] * bool(system)
     messages += (it for message in turns for it in _chat_messages(message))
     thinking = {"enable_thinking": body.thinking.type != "disabled"} if body.thinking else {}

@@ -79,7 +79,11 @@ def test_a_user_s_values_reach_the_pods_of_that_release_only():
         "settings.KVRELAY_KV_BLOCKS=2000000",
     ]
     values += ["cacheVolume.persistentVolumeClaim.claimName=models", "decode.args={--threads=2}"]
-    found = objects(text := render(*values, "secretName=keys", release="chat").stdout)
+    found = objects(
+        text := render(
+            *values, "secretName=keys", "decode.resources.limits.memory=64Gi", release="chat"
+        ).stdout
+    )
     pod = found["Deployment", "chat-decode"]["spec"]["template"]["spec"]
     (container,) = pod["containers"]
     assert found["ConfigMap", "chat"]["data"]["KVRELAY_KV_BLOCKS"] == "2000000"
@@ -87,6 +91,7 @@ def test_a_user_s_values_reach_the_pods_of_that_release_only():
         "--threads=2",
         "4",
     )
+    assert container["resources"]["limits"]["memory"] == "64Gi"
     assert container["envFrom"][1] == {"secretRef": {"name": "keys"}}
     assert pod["volumes"][0] == {"name": "cache", "persistentVolumeClaim": {"claimName": "models"}}
     assert "/chat-decode" in text and not re.search(r'io/name: "?kvrelay|kvrelay-', text)

@@ -296,6 +296,9 @@ def test_a_message_names_its_stop_sequence_and_continues_the_assistant_s_text(cl
     count = partial(cluster.claude.messages.count_tokens, model=MODEL)
     header, empty = "x-anthropic-billing-header: cch=1", {"role": "assistant", "content": ""}
     assert count(messages=[*ASK, empty], system=header) == count(messages=ASK)
+    assert count(messages=ASK, system=f"{header}\nBe brief.") == count(
+        messages=ASK, system="Be brief."
+    )
     begun = [*ASK, {"role": "assistant", "content": "It is"}]
     assert count(messages=begun).input_tokens == count(messages=ASK).input_tokens + len("It is")
 

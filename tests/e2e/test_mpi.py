@@ -22,9 +22,9 @@ pytestmark = [
 
 
 @contextlib.contextmanager
-def mpirun(*arguments):
+def mpirun(*arguments, stdout=None):
     command = [*MPIRUN.split(), "-x", "GLOO_SOCKET_IFNAME=lo", *map(str, arguments)]
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL) as job:
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout) as job:
         try:
             yield job
         finally:
@@ -74,11 +74,7 @@ def test_one_line_starts_a_split_fleet(tiny, capfd):
     assert capfd.readouterr().out.count("decode listening") == 1
 
 
-def test_a_tensor_parallel_size_of_1_makes_each_task_a_server(tiny, capfd):
-    printed = []
-    with mpirun("-n", 2, *server("decode", tiny, 0), "--tensor-parallel=1"):
-        wait_for(
-            lambda: (
-                printed.append(capfd.readouterr().out) or "".join(printed).count("listening") == 2
-            )
-        )
+def test_a_tensor_parallel_size_of_1_makes_each_task_a_server(tiny, tmp_path):
+    line = ["-n", 2, *server("decode", tiny, 0), "--tensor-parallel=1"]
+    with (path := tmp_path / "printed").open("w") as printed, mpirun(*line, stdout=printed):
+        wait_for(lambda: path.read_text().count("listening") == 2)

@@ -84,7 +84,8 @@ class Cluster:
 
     def helm(self, *arguments):
         command = ["helm", f"--kubeconfig={self.folder}/config", *map(str, arguments)]
-        return subprocess.check_output(command, text=True, env=clean_environment())
+        environment = clean_environment() | {"HOME": str(self.folder)}
+        return subprocess.check_output(command, text=True, env=environment)
 
     def api(self, path, body=None, method=None):
         kind = "strategic-merge-patch+json" if method == "PATCH" else "json"

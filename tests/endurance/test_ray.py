@@ -120,6 +120,11 @@ def test_no_request_fails_as_the_fleet_grows_loses_a_rank_and_a_machine_and_shri
             wait_for(lambda: not ranks_on(second, "decode"))
         done.set()
         assert [client.result() for client in clients] == [None] * 3
+        with kvrelay.Client(addresses := fleet.prefill.copy()) as client:
+            ranks_on(head, "prefill")[0].kill()
+            wait_for(lambda: not fleet.prefill)
+            wait_for(lambda: fleet.prefill == addresses, timeout_s=120)
+            assert client.complete(prompt="a", sampling=SAMPLING).route.disaggregated
         remaining = ranks_on(head, "prefill") + ranks_on(head, "decode")
     print(len(routes), "requests,", sum(route.failovers for route in routes), "failovers")
     assert {route.transport for route in routes} == {"ucx"} and len(remaining) == 4

@@ -38,11 +38,13 @@ class RankActor:
 
     def start(self, arguments: list[str], variables: dict[str, str]) -> None:
         arguments = [it.replace(NODES_FILE, str(self._nodes_file)) for it in arguments]
+        # The server's settings are its flags, and none from the shell that started Ray.
+        inherited = {name: it for name, it in os.environ.items() if not name.startswith("KVRELAY_")}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "kvrelay", *arguments, "--supervised"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | variables,
+            env=inherited | variables,
             text=True,
         )
         threading.Thread(target=_read_ports, args=(self._process, self._ports), daemon=True).start()
@@ -68,11 +70,14 @@ class SizeActor:
     def __init__(self, wanted: dict[str, int]) -> None:
         self._wanted, self._is_reached = wanted, False
 
-    def want(self, counts: dict[str, int]) -> bool:
-        """Returns whether the fleet has exactly these servers, all ready."""
+    def want(self, counts: dict[str, int]) -> dict[str, int]:
         if (wanted := self._wanted | counts) != self._wanted:
             self._wanted, self._is_reached = wanted, False
-        return self._is_reached
+        return wanted
+
+    def progress(self) -> tuple[dict[str, int], bool]:
+        """The wanted counts, and whether the fleet has exactly those servers, all ready."""
+        return self._wanted, self._is_reached
 
     def report(self, settled: dict[str, int] | None) -> dict[str, int]:
         self._is_reached = settled == self._wanted

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import signal
 from dataclasses import replace
 
 from cli.launch.local_cluster import node_settings
@@ -32,8 +33,8 @@ class RayCluster:
         address: str,
         name: str,
     ) -> None:
-        if engine.device.startswith("cuda:"):
-            raise StartupError("Ray picks the GPUs, so give --device cuda without a number")
+        if engine.device not in ("auto", "cpu", "cuda"):
+            raise StartupError("--device must be auto, cpu or cuda here, since Ray picks the GPUs")
         self._ray, self._name = connect(address), name
         has_gpus = engine.device == "auto" and self._ray.cluster_resources().get("GPU")
         device = "cuda" if has_gpus or engine.device == "cuda" else "cpu"
@@ -62,6 +63,7 @@ class RayCluster:
 
     async def _run(self, wanted: dict[str, int]) -> int:
         stop, serving = StopSignals(), asyncio.create_task(self._serve(wanted))
+        signal.signal(signal.SIGQUIT, signal.SIG_IGN)  # It asks a server for a report, not to stop.
         await first_of(serving, stop.drain)
         serving.cancel()
         if stop.drain.done():
@@ -97,11 +99,9 @@ class RayCluster:
 
     def _resize(self, role: str, count: int, *, has_started: bool) -> None:
         servers = self._servers[role]
-        for server in [it for it in servers if it.running.done()]:
-            if not has_started:
+        for server in servers:
+            if server.running.done():
                 server.running.result()
-            servers.remove(server)  # A running fleet outlives a bad start, and tries again.
-            server.remove()
         while len(servers) < count:
             settings = self._settings[role]
             if servers:  # The ports that were given go to the first server.
@@ -115,10 +115,11 @@ class RayCluster:
                     bundle=self._bundle,
                     variables=self._variables,
                     nodes=self._decode_nodes,
+                    must_start=not has_started,
                 )
             )
         while len(servers) > count:
-            servers.remove(server := min(reversed(servers), key=lambda it: it.ready))
+            servers.remove(server := min(reversed(servers[1:]), key=lambda it: it.ready))
             self._draining.add(server)
             self._tasks.spawn(self._drain(server))
 

@@ -19,7 +19,7 @@ from common.errors import StartupError
 log = logging.getLogger(__name__)
 
 POLL_S = 0.25
-RESTART_PAUSE_S = 1.0
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 1.0, 15.0  # before a restart
 PLACEMENT_WARNING_S = 10
 
 
@@ -32,7 +32,9 @@ class RayServer:
         bundle: dict[str, float],
         variables: dict[str, str],
         nodes: Callable[[], list[str]],
+        must_start: bool,
     ) -> None:
+        """With `must_start`, `running` raises if its first start fails. Otherwise it never ends."""
         self.role, self.ready = settings.name, False
         self.addresses: list[Address] = []  # for gRPC and HTTP, while it runs
         self._ray, self._settings, self._variables, self._nodes = ray, settings, variables, nodes
@@ -44,8 +46,8 @@ class RayServer:
             actor(RankActor).options(scheduling_strategy=strategy(self._group, rank)).remote()
             for rank in range(len(self._bundles))
         ]
-        self._was_ready = False
-        self.running = asyncio.create_task(self._run())  # It ends only if the first start fails.
+        self._must_start = must_start
+        self.running = asyncio.create_task(self._run())
 
     async def drain(self) -> None:
         self.running.cancel()
@@ -63,21 +65,24 @@ class RayServer:
         self._ray.util.remove_placement_group(self._group)
 
     async def _run(self) -> None:
+        last: list[Address] = []
+        pause_s = FIRST_PAUSE_S
         while True:
-            # If a machine is lost, Ray starts its actors again where it has room.
-            with contextlib.suppress(self._ray.exceptions.RayActorError):
-                await self._watch(await self._start())
-                if not self._was_ready:
-                    raise StartupError(f"the {self.role} server did not start")
-            if self.addresses:
-                log.error(
-                    "the %s server %s is gone, and will restart", self.role, self.addresses[0]
-                )
+            try:
+                await self._watch(await self._start(last))
+                cause = "a rank has exited"
+            except self._ray.exceptions.RayError as error:  # Ray moves a lost machine's actors.
+                cause = str(error)
+            if self._must_start:
+                raise StartupError(f"the {self.role} server did not start: {cause}")
+            log.error("a %s server is down, and will be started again: %s", self.role, cause)
+            last = self.addresses if self.ready else []
+            pause_s = FIRST_PAUSE_S if self.ready else min(2 * pause_s, LONGEST_PAUSE_S)
             self._note_gone()
-            await asyncio.sleep(RESTART_PAUSE_S)
+            await asyncio.sleep(pause_s)
 
-    async def _start(self) -> str:
-        """Returns rank 0's host."""
+    async def _start(self, last: list[Address]) -> str:
+        """Returns rank 0's host. A prefill server keeps its `last` ports, for its clients' sake."""
         placing = asyncio.gather(*(rank.reset.remote() for rank in self._ranks))
         if not (await asyncio.wait([placing], timeout=PLACEMENT_WARNING_S))[0]:
             log.warning("a %s server waits for Ray to find %s", self.role, self._bundles)
@@ -85,6 +90,8 @@ class RayServer:
         for rank, (actor, host) in enumerate(zip(self._ranks, hosts, strict=True)):
             settings, server = self._settings, self._settings.server
             server = replace(server, host=host) if server.on_loopback else server
+            if last and self.role == "prefill":
+                server = replace(server, port=last[0].port, http_port=last[1].port)
             as_torchrun = {
                 "RANK": rank,
                 "WORLD_SIZE": len(hosts),
@@ -108,7 +115,7 @@ class RayServer:
                     return
                 self.addresses = [Address(host, port) for port in polls[0]]
                 if self.addresses and not self.ready and await is_ready(session, self.addresses[1]):
-                    self.ready = self._was_ready = True
+                    self.ready, self._must_start = True, False
                     self._announce("ready")
                 await asyncio.sleep(POLL_S)
 

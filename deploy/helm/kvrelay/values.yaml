@@ -23,7 +23,7 @@ prefill:
   replicas: 2
   maxReplicas: 8  # under autoscaling, where `replicas` is the minimum
   args: []
-  resources: {}  # By default the profile's.
+  resources: {}  # merged over the profile's
   nodeSelector: {}
   tolerations: []
 decode:

@@ -36,8 +36,7 @@ def test_a_program_of_an_mpi_line_that_spans_machines_needs_rank_0_s_host():
         Shard(2, 3),
         "tcp://a:29501",
     )
-    with pytest.raises(StartupError, match="--tensor-parallel is 2"):
-        launched_rank(2, MPI | {"MASTER_ADDR": "a"})
+    assert launched_rank(2, MPI | SLURM) is None  # Each task starts two ranks of its own.
 
 
 def test_only_the_tasks_of_an_srun_are_ranks():

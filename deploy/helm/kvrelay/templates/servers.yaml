@@ -118,11 +118,8 @@ spec:
             - secretRef: {name: {{ $name }}-secrets, optional: true}
             {{- end }}
           resources:
-            {{- with $own.resources }}
-            {{- toYaml . | nindent 12 }}
-            {{- else }}
-            {{- include "kvrelay.resources" $ | nindent 12 }}
-            {{- end }}
+            {{- $usual := include "kvrelay.resources" $ | fromYaml }}
+            {{- mergeOverwrite $usual $own.resources | toYaml | nindent 12 }}
           startupProbe:
             httpGet: {path: /live, port: http}
             periodSeconds: 5
