@@ -16,7 +16,7 @@ def own_environment(monkeypatch):
 
 
 def parse(line, command="serve"):
-    program = click.Context(main)
+    program = click.Context(main, **main.context_settings)
     return main.commands[command].make_context(command, shlex.split(line), program).params
 
 
