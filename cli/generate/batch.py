@@ -4,7 +4,7 @@ import contextlib
 import os
 import stat
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import IO
@@ -39,7 +39,10 @@ def answer_file(
 ) -> int:
     """Answers every line of the input file, and returns the exit status."""
     try:
-        with click.open_file(input_name, "rb") as source:
+        with (
+            naming_file_errors(input_name, output_name),
+            click.open_file(input_name, "rb") as source,
+        ):
             refuse_to_overwrite(source, output_name)
             served = client.model_info()  # With no server, fail before truncating the output.
             adapters = {name: name for name in served.adapters} | {served.model: ""}
@@ -55,12 +58,6 @@ def answer_file(
                 batch.run(numbered_lines(source), concurrency)
     except Error as error:
         raise explain(error, address) from None
-    except BrokenPipeError:
-        raise  # click exits quietly, as `| head` expects.
-    except OSError as error:
-        raise click.ClickException(f"{error.filename or output_name}: {error.strerror}") from None
-    except UnicodeError as error:
-        raise click.ClickException(f"cannot read {input_name}: {error}") from None
     return int(bool(progress.failed))
 
 
@@ -156,6 +153,18 @@ class Batch:
     def _stop(self) -> None:
         self._stopped = True
         self._sender.stop()
+
+
+@contextlib.contextmanager
+def naming_file_errors(input_name: str, output_name: str) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # click exits quietly, as `| head` expects.
+    except OSError as error:
+        raise click.ClickException(f"{error.filename or output_name}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise click.ClickException(f"cannot read {input_name}: {error}") from None
 
 
 def refuse_to_overwrite(source: IO[bytes], output_name: str) -> None:

@@ -66,7 +66,7 @@ def run_batch(server_flags: tuple[str, ...], **values: Any) -> None:
     """
     import asyncio
 
-    from cli.generate.batch import refuse_to_overwrite
+    from cli.generate.batch import naming_file_errors, refuse_to_overwrite
     from cli.run_batch.files import keep_answered, read_requests
 
     if server_flags and not any(it.partition("=")[0] == "--model" for it in server_flags):
@@ -74,21 +74,17 @@ def run_batch(server_flags: tuple[str, ...], **values: Any) -> None:
         raise click.UsageError(f"Unexpected {server_flags[0]}. Did you mean to give {hint}?")
     if not (values["input_file"] and (output := values["output_file"])):
         raise click.UsageError("Give both files: -i IN -o OUT.")
-    try:
-        with _seekable(values["input_file"]) as source:
-            refuse_to_overwrite(source, output)
-            ids = {line.id for line in read_requests(source)}
-            answered = set() if output == "-" else keep_answered(Path(output), ids)
-            if answered:
-                click.echo(f"{output} has {len(answered)} of {len(ids)} answers already", err=True)
-            with _server(server_flags if ids - answered else (), values) as url:
-                failed = asyncio.run(_run(url, source, answered, len(ids - answered), values))
-    except BrokenPipeError:
-        raise  # click exits quietly, as `| head` expects.
-    except OSError as error:
-        raise click.ClickException(f"{error.filename or output}: {error.strerror}") from None
-    except UnicodeError as error:
-        raise click.ClickException(f"cannot read {values['input_file']}: {error}") from None
+    with (
+        naming_file_errors(values["input_file"], output),
+        _seekable(values["input_file"]) as source,
+    ):
+        refuse_to_overwrite(source, output)
+        ids = {line.id for line in read_requests(source)}
+        answered = set() if output == "-" else keep_answered(Path(output), ids)
+        if answered:
+            click.echo(f"{output} has {len(answered)} of {len(ids)} answers already", err=True)
+        with _server(server_flags if ids - answered else (), values) as url:
+            failed = asyncio.run(_run(url, source, answered, len(ids - answered), values))
     sys.exit(bool(failed))
 
 

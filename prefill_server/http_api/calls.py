@@ -19,7 +19,8 @@ B = TypeVar("B", bound=schemas.Body)
 
 
 class Offload(Protocol):
-    async def __call__(self, work: Callable[[], T], /) -> T: ...
+    async def __call__(self, work: Callable[[], T], /, more_bytes: int = 0) -> T:
+        """`more_bytes` is what the work reads besides the body."""
 
 
 class HttpCalls:
@@ -28,8 +29,12 @@ class HttpCalls:
 
     async def read(self, request: web.Request, body_type: type[B]) -> tuple[B, Offload]:
         """Returns the body, and what runs further work on it: a thread, if the body is large."""
+
+        async def offload(work: Callable[[], T], /, more_bytes: int = 0) -> T:
+            return await self.inference.inputs.offload_if_large(size + more_bytes, work)
+
         async with self._bodies.read(request) as data:
-            offload = partial(self.inference.inputs.offload_if_large, len(data))
+            size = len(data)
             body = await offload(partial(body_type.parse, data))
         self.adapter(body.model)
         body.model = body.model or self.inference.model_info().model

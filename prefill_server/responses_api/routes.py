@@ -32,9 +32,10 @@ class ResponsesRoutes:
         earlier = b"[]"
         if body.previous_response_id:
             earlier = (await self._find(body.previous_response_id, "previous_response_id")).messages
-            offload = partial(self._inference.inputs.offload_if_large, MESSAGE_LIMIT_BYTES)
         events = await offload(partial(ResponseEvents, body, answer := Answer()))
-        message, messages = await offload(partial(_translate, body, earlier, request_id))
+        message, messages = await offload(
+            partial(_translate, body, earlier, request_id), len(earlier)
+        )
         message.adapter, earlier, inputs = adapter, b"", self._inference.inputs
         if body.truncation == "auto":
             cost = preprocessing_cost(message)

@@ -1,6 +1,7 @@
 """`SharedState`, as an API worker reaches it in the main worker."""
 
 import contextlib
+import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager
 
@@ -8,7 +9,7 @@ from common.errors import RequestFailure
 from common.ipc.channel import Channel
 from load_balancer.node import Node
 from prefill_server.input.prompt import SessionHistory
-from prefill_server.request_ids import EndRequest
+from prefill_server.request_ids import EndRequest, RequestIdTable
 from prefill_server.responses_api.store import StoredResponse
 from prefill_server.sessions import Turn
 from prefill_server.shared_state import SharedState
@@ -40,8 +41,8 @@ class MainConnection:
 
 class RemoteRequestIds:
     def __init__(self, main: MainConnection) -> None:
-        self._main, self._holders = main, dict[str, EndRequest]()
-        main.channel.serve({"end_request": self._end_own})
+        self._main, self._own = main, RequestIdTable(sys.maxsize)  # The main worker has the limit.
+        main.channel.serve({"end_request": self._own.end})
 
     @property
     def room(self) -> int:
@@ -51,18 +52,14 @@ class RemoteRequestIds:
     async def hold(
         self, request_id: str, end: EndRequest, retry_hint_s: float
     ) -> AsyncIterator[None]:
-        async with self._main.channel.hold("hold_id", request_id, retry_hint_s):
-            self._holders[request_id] = end
-            try:
-                yield
-            finally:
-                del self._holders[request_id]
+        async with (
+            self._main.channel.hold("hold_id", request_id, retry_hint_s),
+            self._own.hold(request_id, end, retry_hint_s),
+        ):
+            yield
 
     async def end(self, request_id: str, failure: RequestFailure) -> bool:
         return bool(await self._main.channel.call("end_request", request_id, failure))
-
-    async def _end_own(self, request_id: str, failure: RequestFailure) -> bool:
-        return request_id in self._holders and await self._holders[request_id](request_id, failure)
 
 
 class RemoteSessions:
