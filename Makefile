@@ -122,7 +122,7 @@ baseline: install
 #     OPENVINO='8=http://127.0.0.1:8001' VLLM=path/to/vllm FLAGS='--scale 0.5'
 bench: install
 	for name in decisions kernels accuracy memory transfer relay step-rate step-cpu overload \
-		pauses features http-overhead adapters reuse speculation; do \
+		pauses features http-overhead adapters reuse speculation weights; do \
 		$(BIN)/python -m benchmarks $$name || exit; \
 	done
 	$(BIN)/python -m benchmarks serving $(addprefix --llama-server=,$(LLAMA_SERVER)) \

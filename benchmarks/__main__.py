@@ -17,6 +17,7 @@ from benchmarks.reuse.replay import replay
 from benchmarks.serving.measure import serving
 from benchmarks.speculation.measure import speculation
 from benchmarks.transfer import transfer
+from benchmarks.weights import weights
 
 if __name__ == "__main__":
     commands = [
@@ -38,5 +39,6 @@ if __name__ == "__main__":
         step_cpu,
         step_rate,
         transfer,
+        weights,
     ]
     click.Group(commands=commands, help="Run these on an idle machine.")()

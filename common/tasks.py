@@ -20,10 +20,18 @@ class Tasks(set[asyncio.Future[Any]]):
     async def shielded(self, work: Awaitable[T]) -> T:
         """Waits for the work, which goes on if the caller is cancelled."""
         task = self.spawn(work)
-        task.add_done_callback(
-            lambda _: task.cancelled() or task.exception()
-        )  # so it is not logged
+        # Retrieve the exception, so that asyncio does not log it.
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
         return await asyncio.shield(task)
+
+
+async def uninterrupted(work: Awaitable[T]) -> T:
+    """If the caller is cancelled, it still waits for the work to end, and so keeps its locks."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        await asyncio.wait([task])
 
 
 def in_thread(work: Callable[[], T]) -> asyncio.Future[T]:

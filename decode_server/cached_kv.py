@@ -6,7 +6,6 @@ from array import array
 from collections.abc import AsyncIterator, Collection, Sequence
 
 from common.errors import RequestFailure, invalid_field
-from common.protocol import mismatch
 from common.settings import MAX_RANKS
 from common.tasks import Tasks
 from decode_server.state import NodeState
@@ -28,6 +27,10 @@ class CachedKV:
     def __init__(self, node: NodeState) -> None:
         self._node, self._engine, self._prefix = node, node.engine, node.engine.prefix
         self._copying = Tasks()  # must end before their blocks are freed, even if no one waits
+
+    @property
+    def is_copying(self) -> bool:
+        return bool(self._copying)
 
     async def look_up(self, request: pb.LookUpCacheRequest) -> pb.LookUpCacheResponse:
         if any(len(key) != HASH_BYTES for key in request.hashes):
@@ -122,8 +125,7 @@ class CachedKV:
 
     def _check(self, request: pb.ReturnCacheRequest) -> None:
         node = self._node
-        if difference := mismatch(request.fingerprint.parts, node.fingerprint):
-            raise RequestFailure(errors.ERROR_REASON_FINGERPRINT_MISMATCH, difference)
+        node.check_weights(request.fingerprint)
         if request.transport not in node.receivers:
             raise invalid_field(f"transport must be one of {', '.join(node.receivers)}")
         if not 0 < request.ranks <= MAX_RANKS:

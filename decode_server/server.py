@@ -13,21 +13,24 @@ from prometheus_client import CollectorRegistry, generate_latest
 from common.errors import RequestFailure, invalid_field
 from common.latency.wire import load_message
 from common.observability.metrics import MetricsSnapshot
-from common.protocol import HEARTBEAT_INTERVAL_S, with_protocol
+from common.protocol import HEARTBEAT_INTERVAL_S, mismatch
 from common.rpc import failures_as_status, send_status
 from common.settings import DecodeSettings
 from decode_server.cached_kv import CachedKV
 from decode_server.leases import LeaseTable, Revoked
-from decode_server.receivers import Receivers
 from decode_server.stage_stream import HungUp, InboxItem, StageHandler
 from decode_server.state import NodeState
 from decode_server.token_feed import TokenFeedWriter
 from decode_server.wait_queue import WaitQueue
+from decode_server.weight_changes import WeightChanges
 from engine.distributed.sharding import head_routes
 from engine.models.lora import MAX_BYTES, AdapterFiles
 from kvrelay.v1 import decode_pb2 as pb
+from kvrelay.v1 import errors_pb2 as errors
 from kvrelay.v1.decode_pb2_grpc import add_DecodeServiceServicer_to_server
 from serving.core import ServerCore
+from serving.weights.served import WeightsChange
+from serving.weights.switcher import WeightSwitcher
 
 
 class DecodeServer:
@@ -40,6 +43,7 @@ class DecodeServer:
         *,
         leases: LeaseTable,
         wait_queue: WaitQueue,
+        why_weights_are_fixed: str = "",
     ) -> None:
         ranks, layout = core.ranks, core.model.kv_layout
         self._settings, self._boot_id = settings, uuid.uuid4().hex
@@ -50,8 +54,7 @@ class DecodeServer:
             engine=core.engine,
             leases=leases,
             wait_queue=wait_queue,
-            receivers={name: Receivers(name, ranks) for name in ranks.info.endpoints},
-            fingerprint=with_protocol(core.model.fingerprint),
+            weights=core.weights,
             block_bytes=layout.layers * layout.head_bytes * heads,
             ranks=ranks,
             tiers=core.tiers,
@@ -59,6 +62,12 @@ class DecodeServer:
             telemetry=core.telemetry,
         )
         self._cached_kv = CachedKV(self._node)
+        self._why_weights_are_fixed = why_weights_are_fixed
+        self.weight_changes = WeightChanges(
+            self._node,
+            WeightSwitcher(core),
+            is_busy=lambda: bool(leases.leases) or self._cached_kv.is_copying,
+        )
         self._ticker = asyncio.create_task(self._tick())
 
     async def Relay(self, requests: AsyncIterator[pb.RelayRequest], context: Any) -> None:
@@ -112,7 +121,7 @@ class DecodeServer:
         offers = [offer for receivers in node.receivers.values() for offer in receivers.offers]
         return pb.GetStatusResponse(
             boot_id=self._boot_id,
-            fingerprint=pb.Fingerprint(parts=node.fingerprint),
+            fingerprint=pb.Fingerprint(parts=node.weights.fingerprint),
             requests=len(node.leases.leases) - len(node.wait_queue),
             free_blocks=config.num_blocks - node.engine.stats.blocks_used,
             total_blocks=config.num_blocks,
@@ -128,6 +137,8 @@ class DecodeServer:
             skips_expired_blocks=True,
             restricts_tokens=True,
             returns_cache=True,
+            asleep=node.weights.state.asleep,
+            weights_changed_at_unix_ms=node.weights.state.changed_at_ms,
             load=load_message(node.engine.load),
         )
 
@@ -163,6 +174,26 @@ class DecodeServer:
         async with failures_as_status(context):
             await self._node.adapters.unload_version(request.name, request.digest)
         return pb.DropAdapterResponse()
+
+    async def ChangeWeights(
+        self, requests: AsyncIterator[pb.ChangeWeightsRequest], context: Any
+    ) -> None:
+        steps = aiter(requests)
+
+        async def next_step(kind: str) -> pb.ChangeWeightsRequest:
+            if not ((request := await anext(steps, None)) and request.HasField(kind)):
+                raise invalid_field(f"the stream's next message must be {kind}")
+            return request
+
+        async with failures_as_status(context):
+            change = self._checked_change((await next_step("stage")).stage)
+            async with self.weight_changes.join(change, caller := object()) as shared:
+                response = pb.ChangeWeightsResponse(digest=(await shared.staged()).info.digest)
+                await context.write(response)
+                for kind, step in (("drain", shared.drain), ("commit", shared.commit)):
+                    await next_step(kind)
+                    await step(caller)
+                    await context.write(response)
 
     @property
     def live(self) -> bool:
@@ -204,6 +235,19 @@ class DecodeServer:
             await asyncio.sleep(0.05)
         for lease in leases.values():
             lease.notify(Revoked("it is shutting down"))
+
+    def _checked_change(self, stage: pb.StageWeights) -> WeightsChange:
+        own = self._node.weights.fingerprint
+        if difference := mismatch({**stage.fingerprint.parts, "weights": own["weights"]}, own):
+            raise RequestFailure(errors.ERROR_REASON_FINGERPRINT_MISMATCH, difference)
+        if self._why_weights_are_fixed:
+            raise RequestFailure(errors.ERROR_REASON_DISABLED, self._why_weights_are_fixed)
+        return WeightsChange(
+            sleep=stage.sleep,
+            path=stage.path,
+            digest=stage.digest,
+            called_at_ms=stage.called_at_unix_ms,
+        )
 
     async def _read_allocate(self, inbox: asyncio.Queue[InboxItem]) -> pb.Allocate:
         """Waits in beats, so that a pause of this process does not use up the timeout."""

@@ -4,7 +4,6 @@ import itertools
 import math
 
 from common.errors import RequestFailure, invalid_field
-from common.protocol import mismatch
 from common.settings import MAX_RANKS
 from decode_server.state import NodeState
 from engine.config import ModelInfo
@@ -15,8 +14,7 @@ from kvrelay.v1 import errors_pb2 as errors
 def check_allocate(node: NodeState, request: pb.Allocate) -> None:
     if node.draining:
         raise RequestFailure(errors.ERROR_REASON_DRAINING, "it is draining")
-    if difference := mismatch(request.fingerprint.parts, node.fingerprint):
-        raise RequestFailure(errors.ERROR_REASON_FINGERPRINT_MISMATCH, difference)
+    node.check_weights(request.fingerprint)
     if request.transport not in node.receivers:
         raise invalid_field(f"allocate.transport must be one of {', '.join(node.receivers)}")
     indices = {choice.index for choice in request.choices}

@@ -12,7 +12,7 @@ from common.latency.costs import StepCosts, Work
 from common.latency.load import EngineLoad
 from common.observability.metrics import MetricsSnapshot
 from engine import control
-from engine.config import SchedulerConfig
+from engine.config import SchedulerConfig, WeightsInfo
 from engine.control import AdapterInfo, ControlCommand, Reply
 from engine.event_stream import EventStream
 from engine.kv_cache.prefix import PrefixKeys
@@ -36,7 +36,7 @@ class Watchdog(Protocol):
 
 
 class CallRejected(Exception):
-    """The engine refused a grammar or an adapter. The message says why."""
+    """The engine refused a grammar, an adapter or weights. The message says why."""
 
 
 class EngineClient:
@@ -164,6 +164,22 @@ class EngineClient:
     async def remove_adapter(self, digest: str) -> bool:
         """False if a job still uses it."""
         return bool(await self._call(control.RemoveAdapter(next(self._ids), digest)))
+
+    @contextlib.asynccontextmanager
+    async def staged_weights(self, path: str) -> AsyncIterator[WeightsInfo]:
+        """Holds a checkpoint ready for `switch_weights`, one at a time. Raises `CallRejected`."""
+        try:
+            yield await self._call(control.StageWeights(next(self._ids), path))
+        finally:
+            self._submit(control.DiscardWeights(next(self._ids)))
+
+    async def switch_weights(self) -> bool:
+        """False if the engine is not idle. Raises `CallRejected`."""
+        return bool(await self._call(control.SwitchWeights(next(self._ids))))
+
+    async def sleep(self) -> bool:
+        """False if the engine is not idle."""
+        return bool(await self._call(control.Sleep(next(self._ids))))
 
     async def flush_cache(self) -> int:
         """Empties the prefix cache, and returns how many blocks it had."""

@@ -65,6 +65,14 @@ class SchedulerConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class WeightsInfo:
+    folder: Path
+    digest: str  # of the language model's weights, as the fingerprint has it
+    version: str  # which answers report. It also covers a vision tower, if one is loaded.
+    vision_identity: bytes = b""  # as `Vision.identity`
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelInfo:
     name: str
     folder: Path
@@ -74,7 +82,8 @@ class ModelInfo:
     context_length: int
     generation_config: dict[str, Any]
     eos_token_ids: frozenset[int]
-    fingerprint: dict[str, str]
+    fingerprint: dict[str, str]  # with the first weights
+    first_weights: WeightsInfo  # those of --model, which an update replaces
     logits_processors: tuple[str, ...]  # their names
     scheduler: SchedulerConfig
     kv_layout: KVLayout  # of this rank

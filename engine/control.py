@@ -76,6 +76,38 @@ class ListCache:
 
 
 @dataclass(frozen=True, slots=True)
+class StageWeights:
+    """Every rank reads a checkpoint while the steps go on. Returns its `WeightsInfo`."""
+
+    call_id: int
+    path: str
+
+
+@dataclass(frozen=True, slots=True)
+class DiscardWeights:
+    """Frees the staged weights."""
+
+    call_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class SwitchWeights:
+    """Empties the prefix cache, puts the staged weights in place, and ends a sleep.
+
+    Returns False, and does nothing, while there is a job, or a block that is not saved yet.
+    """
+
+    call_id: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sleep:
+    """Frees the memory of the weights and the KV pool. Returns False as `SwitchWeights` does."""
+
+    call_id: int
+
+
+@dataclass(frozen=True, slots=True)
 class AdapterInfo:
     digest: str
     virtual_tokens: NDArray[np.float32]  # prompt tuning's embeddings, which go before the prompt
@@ -87,6 +119,7 @@ class Done:
 
 
 Prepare = CompileGrammar | ParseAdapter  # These can take seconds, and run beside the step loop.
-BetweenSteps = InstallAdapter | RemoveAdapter | SetPaused | FlushCache | ListCache
+WeightsCall = StageWeights | DiscardWeights | SwitchWeights | Sleep
+BetweenSteps = InstallAdapter | RemoveAdapter | SetPaused | FlushCache | ListCache | WeightsCall
 ControlCommand = Prepare | BetweenSteps | Discard
 Reply = Done | Rejected | Failed

@@ -8,12 +8,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 
-from common.errors import RankLost
+from common.errors import RankLost, StartupError
 from engine import control
-from engine.config import SchedulerConfig
+from engine.config import SchedulerConfig, WeightsInfo
 from engine.control import ControlCommand, Done, Reply
-from engine.executor import Executor
+from engine.executor import ASLEEP, Executor
 from engine.kv_cache.block_pool import CacheChange
 from engine.kv_cache.draft_index import DraftIndex
 from engine.messages import JobCommand, Rejected
@@ -27,6 +28,7 @@ from engine.speculation.proposer import Proposer
 from engine.speculation.speculator import Speculator
 from engine.step_timing.learner import CostLearner, Sample
 from engine.watchdog import StepWatchdog
+from engine.weight_update.live_weights import CannotSwitch
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +78,7 @@ class Engine:
         self._proposer_s = 0.0  # of the current step, which the model's own costs leave out
         self._commands: queue.SimpleQueue[QueuedCommand] = queue.SimpleQueue()
         self._calls: deque[control.BetweenSteps] = deque()
-        self._paused = False
+        self._paused = self._asleep = False
         # The step that a GPU is still running, and the wait for its tokens.
         self._running: tuple[list[Chunk], Callable[[], list[int]]] | None = None
         self._step_began_at, self._stats_before_step = clock(), EngineStats()
@@ -139,9 +141,10 @@ class Engine:
             self._step_began_at = self._clock()
             while self._calls:
                 call = self._calls.popleft()
-                self._replies.append((call.call_id, self._answer(call)))
+                if reply := self._answer(call):
+                    self._replies.append((call.call_id, reply))
         chunks: list[Chunk] = []
-        if not (self._paused or self._calls):
+        if not (self._paused or self._asleep or self._calls):
             chunks = self._plan_overlapped(previous[0]) if previous else self._plan()
         # The running step may still write to blocks that were freed after its launch. Later steps
         # are ordered behind it, but puts and loads are not. So blocks that were just given out for
@@ -181,7 +184,8 @@ class Engine:
             for late in wait(updates, MASK_WAIT_S).not_done:
                 late.add_done_callback(lambda _: self._commands.put(MasksReady()))
 
-    def _answer(self, call: control.BetweenSteps) -> Reply:
+    def _answer(self, call: control.BetweenSteps) -> Reply | None:
+        """None if the reply comes later."""
         match call:
             case control.SetPaused():
                 self._paused = call.paused
@@ -194,12 +198,43 @@ class Engine:
             case control.InstallAdapter():
                 if not (parsed := self._resources.adapter(call.resource_id)):
                     return Rejected("the adapter has not been parsed")
+                if self._asleep:
+                    return Rejected(ASLEEP)
                 self._watchdog.excuse()  # It may capture CUDA graphs.
                 return Done(self._executor.install_adapter(*parsed))
             case control.RemoveAdapter():
                 if idle := not self._scheduler.uses(call.digest):
                     self._executor.remove_adapter(call.digest)
                 return Done(idle)
+            case control.StageWeights():
+                staging = self._executor.stage_weights(call.path)
+                staging.add_done_callback(partial(self._report_staging, call.call_id))
+                return None
+            case control.DiscardWeights():
+                self._executor.change_weights("discard")
+                return Done()
+            case control.SwitchWeights() | control.Sleep():
+                return self._change_weights(sleep=isinstance(call, control.Sleep))
+
+    def _report_staging(self, call_id: int, staging: Future[WeightsInfo]) -> None:
+        """Whatever went wrong, the served weights are untouched."""
+        if error := staging.exception():
+            reply: Reply = Rejected(str(error) if isinstance(error, StartupError) else repr(error))
+        else:
+            reply = Done(staging.result())
+        self._emit(EngineOutput(replies=[(call_id, reply)]))
+
+    def _change_weights(self, *, sleep: bool) -> Reply:
+        if not self._scheduler.is_idle:
+            return Done(False)
+        self._watchdog.excuse()
+        self._scheduler.kv_cache.flush()
+        try:
+            self._executor.change_weights("sleep" if sleep else "switch")
+        except CannotSwitch as error:
+            return Rejected(str(error))
+        self._asleep = sleep
+        return Done(True)
 
     def _complete(self, chunks: list[Chunk], sampled: list[int]) -> None:
         if self._speculator:

@@ -1,19 +1,25 @@
 """Runs the engine's steps on every TP rank: rank 0 broadcasts each one, and the others follow."""
 
+import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from concurrent.futures import Future
+from typing import Any, Literal, NoReturn
 
 import torch
 
 from engine.batch import Batch
+from engine.config import WeightsInfo
 from engine.distributed.step_channel import StepChannel
 from engine.models.lora import Adapter, AdapterFiles, parse_adapter
 from engine.plan import Chunk, LaunchSampling, PushChunk
 from engine.startup import LoadedModel
+from engine.weight_update.live_weights import CannotSwitch
+
+ASLEEP = "the server is asleep: call Wake"
 
 
 class Executor:
-    """Rank 0's end. Adapters take the steps' channel, so all ranks switch at the same step."""
+    """Rank 0's end. Adapters and weights take the steps' channel, so ranks change in one step."""
 
     def __init__(self, model: LoadedModel, followers: Sequence[StepChannel] = ()) -> None:
         self._model, self._worker, self._followers = model, model.worker, followers
@@ -23,7 +29,10 @@ class Executor:
 
     def parse_adapter(self, files: AdapterFiles) -> Adapter:
         """May be called on any thread. Raises `ValueError`."""
-        adapter = parse_adapter(files, self._model.lora_targets, self._model.info.hidden_size)
+        weights = self._model.weights
+        if weights.is_asleep:
+            raise ValueError(ASLEEP)
+        adapter = parse_adapter(files, weights.lora_targets, self._model.info.hidden_size)
         if len(adapter.virtual_tokens) and not self._model.takes_virtual_tokens:
             raise ValueError("this model cannot be prompt-tuned: its layers read token ids")
         return adapter
@@ -48,6 +57,15 @@ class Executor:
         self._worker.set_adapter(digest, {})
         self._send({"adapter": digest})
 
+    def stage_weights(self, path: str) -> Future[WeightsInfo]:
+        self._send({"weights": "stage", "arguments": [path]})
+        return self._model.weights.stage(path)
+
+    def change_weights(self, method: Literal["discard", "switch", "sleep"]) -> None:
+        """Calls that method of `LiveWeights` on every rank."""
+        self._send({"weights": method, "arguments": []})
+        getattr(self._model.weights, method)()
+
     def _broadcast(self, batch: Batch, push_chunks: list[PushChunk]) -> None:
         header, parts = batch.pack()
         self._send(header | {"push_chunks": self._worker.pushes.announce(push_chunks)}, parts)
@@ -65,6 +83,10 @@ def follow_steps(
     worker, executor = model.worker, Executor(model)
     while True:
         header, parts = channel.receive()
+        if "weights" in header:
+            with contextlib.suppress(CannotSwitch):  # Rank 0 meets it too, and reports it.
+                getattr(model.weights, header["weights"])(*header["arguments"])
+            continue
         if "adapter" in header:
             deltas = executor.parse_adapter(AdapterFiles(*parts)).deltas if parts else {}
             worker.set_adapter(header["adapter"], deltas)

@@ -26,7 +26,6 @@ from engine.models import hub
 from engine.models.checkpoint import Checkpoint, digest
 from engine.models.families.table import WITH_IMAGES
 from engine.models.matrices import check_weights_fit, loaded_bytes
-from engine.models.projections import LoRATargets
 from engine.models.registry import BuiltModel, build_model
 from engine.models.weights_digest import TensorDigests
 from engine.sampling.logits_processors import load_processors
@@ -34,6 +33,8 @@ from engine.speculation.proposer import Proposer
 from engine.speculation.setup import SpeculationSetup
 from engine.step_timing.calibration import calibrate, profile_run
 from engine.step_timing.learner import Sample
+from engine.weight_update.live_weights import LiveWeights
+from engine.weight_update.staging import Stager, describe_weights
 from engine.worker import Worker
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class LoadedModel:
     info: ModelInfo
     worker: Worker
     tp_group: TPGroup
-    lora_targets: LoRATargets
+    weights: LiveWeights
     takes_virtual_tokens: bool
     vision: "Vision | None"
     calibration: list[Sample]
@@ -180,6 +181,7 @@ def load_model(
         generation_config=checkpoint.generation_config(),
         eos_token_ids=checkpoint.eos_token_ids(model.vocab_size),
         fingerprint=fingerprint,
+        first_weights=describe_weights(checkpoint, vision, vision.tower_digest if vision else ""),
         logits_processors=tuple(processors),
         scheduler=SchedulerConfig(
             num_blocks=blocks,
@@ -215,11 +217,23 @@ def load_model(
             context_length,
             info.pool_tokens,
         )
+    stager = Stager(
+        settings,
+        checkpoint,
+        model=model,
+        draft=speculation.draft,
+        vision=vision,
+        kernels=kernels,
+        dtype=dtype,
+        tp_group=tp_group,
+        local_ranks=rank_info.local.ranks,
+    )
+    workers = [worker, *filter(None, [speculation.draft_worker])]
     return LoadedModel(
         info=info,
         worker=worker,
         tp_group=tp_group,
-        lora_targets=model.lora_targets,
+        weights=LiveWeights(model, stager, vision=vision, workers=workers, tp_group=tp_group),
         takes_virtual_tokens=model.takes_virtual_tokens,
         vision=vision,
         calibration=calibration,

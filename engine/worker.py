@@ -83,6 +83,9 @@ class Worker:
         self.storage.bind_thread()
         self._runner.warm_up()
 
+    def drop_graphs(self) -> None:
+        self._runner.drop_graphs()
+
     @torch.inference_mode()
     def _launch_sampling(self, chunks: list[Chunk], logits: torch.Tensor) -> SampledTokens:
         requests = [request for chunk in chunks for request in chunk.sample_requests]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from common.addresses import Address
 
 CONNECT_TIMEOUT_S = 4.0
 STALL_TIMEOUT_S = 10.0  # a link fails after this long with puts in flight and none confirmed
+UNMAP_TIMEOUT_S = 10.0  # for the peers to close the links that this end cannot fence
 WRITTEN_POLL_S = 0.001  # the poll interval while a GPU is still writing the bytes to send
 
 Range = tuple[int, int, int]  # source offset, target offset and size, in bytes
@@ -100,3 +101,14 @@ class Receiver(Protocol):
 
     async def fence(self, epoch: int) -> None:
         """Returns once the link with that epoch can no longer write to the pool."""
+
+
+@runtime_checkable
+class MapsPool(Protocol):
+    """A sender or a receiver that registers the pool, which may pin its memory."""
+
+    async def unmap_pool(self) -> None:
+        """Closes every link, and opens none until `map_pool`. Raises `TransferError`."""
+
+    def map_pool(self) -> None:
+        """The pool may have moved, so a receiver's `region` changes. Raises `TransferError`."""

@@ -1,13 +1,23 @@
 """Sets up the transports that `--transport` asks for and this machine has, best first."""
 
+import asyncio
 import logging
+from collections.abc import Mapping
 
 from common.addresses import Address
 from common.errors import StartupError
 from common.security.access import Dialer
 from common.settings import ServerSettings
 from kv_transfer.grpc_transport import GrpcReceiver, GrpcSender, MayWrite
-from kv_transfer.interface import Pool, Receiver, Sender, TransferError, TransportUnavailable
+from kv_transfer.interface import (
+    MapsPool,
+    Pool,
+    Receiver,
+    Region,
+    Sender,
+    TransferError,
+    TransportUnavailable,
+)
 from kv_transfer.lanes import has_lane
 from kv_transfer.ucx.library import Ucx
 from kv_transfer.ucx.receiver import UcxReceiver
@@ -81,3 +91,22 @@ def open_receivers(
 
 def _needs_ucx(settings: ServerSettings) -> bool:
     return settings.transport == "ucx" or bool(settings.require_lane)
+
+
+class PoolMappings:
+    """One rank's transports that register its pool. They let go of it while the server sleeps."""
+
+    def __init__(self, senders: Mapping[str, Sender], receivers: Mapping[str, Receiver]) -> None:
+        self._receivers = receivers
+        ends = [*senders.values(), *receivers.values()]
+        self._ends = [end for end in ends if isinstance(end, MapsPool)]
+
+    async def unmap_pool(self) -> None:
+        for end in self._ends:
+            await end.unmap_pool()
+
+    async def map_pool(self) -> dict[str, Region]:
+        """Returns each receiver's new region."""
+        for end in self._ends:
+            await asyncio.to_thread(end.map_pool)
+        return {name: receiver.region for name, receiver in self._receivers.items()}

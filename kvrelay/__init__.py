@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from kvrelay.admin import Admin, AsyncAdmin
     from kvrelay.aio import AsyncClient
     from kvrelay.client import Client
     from kvrelay.completion import Completion
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from kvrelay.launch import StartError, serve
 
 __all__ = [
+    "Admin",
+    "AsyncAdmin",
     "AsyncClient",
     "BusyError",
     "Client",
@@ -37,7 +40,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # Imported on first use, so that the messages alone need nothing but protobuf.
     if name in __all__:
-        for part in ("errors", "completion", "launch", "client", "aio"):
+        for part in ("errors", "completion", "launch", "client", "aio", "admin"):
             if name in (module := importlib.import_module(f"kvrelay.{part}")).__all__:
                 return getattr(module, name)
     raise AttributeError(f"module 'kvrelay' has no attribute {name!r}")

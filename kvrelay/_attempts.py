@@ -52,6 +52,7 @@ class Servers:
         api_key: str | None,
         credentials: Any,
         grpc_module: Any,
+        stub_class: Any = InferenceServiceStub,
     ) -> None:
         addresses = [address] if isinstance(address, str) else list(address)
         if not addresses:
@@ -65,7 +66,7 @@ class Servers:
             else grpc_module.insecure_channel(target, options)
             for target in addresses
         ]
-        self.stubs: list[Any] = [InferenceServiceStub(channel) for channel in self.channels]
+        self.stubs: list[Any] = [stub_class(channel) for channel in self.channels]
         if api_key:
             self.stubs = [with_key(stub, lambda: api_key) for stub in self.stubs]
         self._resume_within, self._round_robin = resume_within, itertools.count()
@@ -147,6 +148,7 @@ class Resumable:
         self.finished = message.HasField("route")
         if message.HasField("seed"):
             request.request_id, request.sampling.seed = message.request_id, message.seed
+            request.weights_version = message.weights_version
         if count := len(message.prompt_logprobs):
             params = request.sampling.prompt_logprobs
             params.offset = max(1, params.offset) + count

@@ -29,6 +29,7 @@ class Completion:
     usage: pb.Usage
     route: pb.Route
     stages: list[pb.Stage]
+    weights_version: str = ""
 
     @property
     def text(self) -> str:
@@ -71,4 +72,5 @@ class Completion:
             usage=last.usage,
             route=last.route,
             stages=list(last.stages),
+            weights_version=last.weights_version,
         )

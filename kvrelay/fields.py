@@ -65,6 +65,7 @@ class RequestFields(TypedDict, total=False):
     omit_text: bool
     running_usage: bool
     truncate_prompt_tokens: int
+    weights_version: str
 
 
 def generate_request(*layers: Fields) -> pb.GenerateRequest:

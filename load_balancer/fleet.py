@@ -14,7 +14,7 @@ from common.security.access import Dialer
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1.decode_pb2_grpc import DecodeServiceStub
 from load_balancer.discovery import Source, follow
-from load_balancer.node import Load, Node
+from load_balancer.node import Load, Node, NodeWeights
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +62,7 @@ class Monitor:
         await self._channel.close()
 
     def _connect(self) -> None:
-        self._channel, self._stub = self._dialer.open(self.node.address, DecodeServiceStub)
+        self._channel, self.stub = self._dialer.open(self.node.address, DecodeServiceStub)
 
     async def _watch(self) -> None:
         while True:
@@ -98,8 +98,9 @@ class Monitor:
     async def _check(self) -> str:
         """Fetches the node's status. Returns why the node is unusable, or ""."""
         try:
-            status = await self._stub.GetStatus(pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_S)
+            status = await self.stub.GetStatus(pb.GetStatusRequest(), timeout=STATUS_TIMEOUT_S)
         except grpc.aio.AioRpcError as error:
+            self.node.weights = None
             if not self._was_paused():
                 # Replace the channel: that ends the node's streams, and resolves its name again.
                 broken, self.node.stalled = self._channel, False
@@ -113,11 +114,16 @@ class Monitor:
                 log.info("decode node %s: has restarted", self.node.address)
             self._boot_id, self.node.why_suspect = status.boot_id, ""
         self.node.draining, self.node.stalled = status.draining or not self.listed, status.stalled
+        self.node.weights = NodeWeights(
+            digest=status.fingerprint.parts.get("weights", ""),
+            asleep=status.asleep,
+            changed_at_ms=status.weights_changed_at_unix_ms,
+        )
         if not self.listed:
             return "it is no longer listed"
         if status.draining or status.stalled:
             return "it is draining" if status.draining else "its engine makes no progress"
-        if why := await self._links.prepare(self.node, self._stub, status):
+        if why := await self._links.prepare(self.node, self.stub, status):
             return why
         others = max(0, status.requests - self.node.own_requests)
         self.node.load = Load(
@@ -152,6 +158,10 @@ class Fleet:
     async def refresh(self, node: Node) -> None:
         if monitor := self._monitors.get(node.address):
             await asyncio.wait([monitor.recheck()], timeout=STATUS_TIMEOUT_S)
+
+    def stub_of(self, node: Node) -> Any:
+        """For a node that may be unusable, and so has no connection yet."""
+        return self._monitors[node.address].stub
 
     async def close(self) -> None:
         for task in (self._following, *self._retiring.values()):

@@ -14,11 +14,19 @@ class Load:
     total_blocks: int = 1
 
 
+@dataclass(frozen=True, kw_only=True)
+class NodeWeights:
+    digest: str
+    asleep: bool
+    changed_at_ms: int
+
+
 @dataclass(eq=False)
 class Node:
     address: Address
     why_unusable: str = "it has not answered yet"  # empty while requests may go to it
     load: Load = Load()  # as last reported
+    weights: NodeWeights | None = None  # None while it does not answer
     reported_load: EngineLoad | None = None  # None from an older release
     unreported: Work = field(default_factory=Work)  # sent to the node, and not yet answered
     own_requests: int = 0  # this server's requests on the node; counted here, so never stale

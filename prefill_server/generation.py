@@ -9,7 +9,9 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
+from common.errors import RequestFailure
 from kvrelay.v1 import inference_pb2 as pb
+from kvrelay.v1.errors_pb2 import ERROR_REASON_OTHER_WEIGHTS
 from prefill_server import lifecycle
 from prefill_server.input.request_builder import RequestBuilder
 from prefill_server.output.responses import ResponseWriter, Sink
@@ -18,6 +20,7 @@ from prefill_server.request_table import RequestTable
 from prefill_server.routing.router import Router
 from prefill_server.sessions import Sessions
 from prefill_server.shared_state import Adapters
+from prefill_server.weights.gate import RequestGate, WeightsHold
 from serving.adapters import LoadedAdapter
 
 log = logging.getLogger(__name__)
@@ -28,6 +31,7 @@ MAX_UPSTREAM_S = 3600
 @dataclass(frozen=True, kw_only=True)
 class GenerateHandler:
     request_table: RequestTable
+    gate: RequestGate
     sessions: Sessions
     request_builder: RequestBuilder
     router: Router
@@ -45,8 +49,9 @@ class GenerateHandler:
             [Request, Router, SendUpdate], Awaitable[None]
         ] = lifecycle.run_request,
         adapter: LoadedAdapter | None = None,
+        weights: WeightsHold | None = None,
     ) -> None:
-        """`adapter` is the version of the message's adapter that the caller holds, if any."""
+        """A caller that holds the message's `adapter` or the `weights` passes them."""
         request_id, upstream_s = message.request_id or uuid.uuid4().hex, None
         timeout_s = message.timeout_ms / 1000 or math.inf
         if time_remaining_s is not None:
@@ -61,6 +66,11 @@ class GenerateHandler:
             else contextlib.nullcontext() as turn,
             contextlib.AsyncExitStack() as held,
         ):
+            weights = weights or await held.enter_async_context(self.gate.hold())
+            version = await weights.acquire(entry.timeline)
+            if (wanted := message.weights_version) not in ("", version):
+                why = f"this server has the weights {version}, not {wanted:.100}"
+                raise RequestFailure(ERROR_REASON_OTHER_WEIGHTS, why)
             adapter = adapter or await held.enter_async_context(
                 self.adapters.using(message.adapter)
             )
@@ -74,7 +84,7 @@ class GenerateHandler:
             )
             request.deadline, entry.request = entry.timeline.arrived_at + timeout_s, request
             request.upstream_s, request.traceparent = upstream_s, entry.span.traceparent
-            inputs = self.request_builder.inputs
+            request.weights_version, inputs = version, self.request_builder.inputs
             new_writer = partial(
                 ResponseWriter, request, message, sink=sink, vocab_size=inputs.vocab_size
             )

@@ -51,6 +51,7 @@ class Request:
     retention: Sequence[Retention] = ()
     pin_id: int | None = None  # the pin that keeps its session's blocks
     traceparent: str = ""
+    weights_version: str = ""
     upstream_s: float | None = None  # time spent before this server, by `arrival_unix_ms`
     ttft_s: float | None = None
     last_token_s: float | None = None  # when its latest token came, counted from its arrival

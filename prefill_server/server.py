@@ -13,7 +13,6 @@ from common.errors import StartupError
 from common.latency.costs import StepCosts
 from common.latency.targets import Targets, step_limit_s
 from common.observability.metrics import MetricsSnapshot
-from common.protocol import with_protocol
 from common.security.access import Dialer
 from common.settings import PrefillSettings
 from common.stores import parse_size
@@ -48,6 +47,8 @@ from prefill_server.sessions import SessionTable
 from prefill_server.shared_state import SharedState
 from prefill_server.slow_readers import watch_slow_readers
 from prefill_server.vllm_metrics import VllmMetrics
+from prefill_server.weights.api_workers import LocalWorkerWeights
+from prefill_server.weights.gate import RequestGate
 from serving.core import ServerCore
 from serving.tokenizer import Tokenizer
 
@@ -102,7 +103,7 @@ class PrefillServer:
             ranks=core.ranks,
             vocab_size=core.model.vocab_size,
             block_bytes=core.model.kv_layout.block_bytes,
-            fingerprint=with_protocol(core.model.fingerprint),
+            fingerprint=core.weights.fingerprint,
             checksums=settings.transfer_checksum,
             target_itl_s=targets.itl_s if targets else settings.target_itl,
             telemetry=core.telemetry,
@@ -113,10 +114,11 @@ class PrefillServer:
             fingerprint=self._context.fingerprint,
             required_lane=peers.required_lane,
             follows_load=settings.is_elastic,
+            is_asleep=lambda: core.weights.state.asleep,
         )
-        self._fleet = Fleet(peers.source, connections, peers.dialer)
-        self.adapter_sync = AdapterSync(self._fleet, connections)
-        self.nodes, sessions = self._fleet.nodes, SessionTable(core.engine, settings.max_sessions)
+        self.fleet = Fleet(peers.source, connections, peers.dialer)
+        self.adapter_sync = AdapterSync(self.fleet, connections)
+        self.nodes, sessions = self.fleet.nodes, SessionTable(core.engine, settings.max_sessions)
         self.shared = shared = shared or SharedState(
             server_name=f"{socket.gethostname()}/{secrets.token_hex(4)}",
             request_ids=RequestIdTable(settings.max_requests),
@@ -127,22 +129,23 @@ class PrefillServer:
         )
         self.request_table = self._new_request_table(core)
         watch_slow_readers(self.request_table, settings.slow_reader_timeout)
-        self._probes = Probes(self._context, connections)
+        self._gate = RequestGate(core.weights)
+        self.weights = LocalWorkerWeights(self._gate, fleet=self.fleet, vision=frontend.vision)
+        self._probes = Probes(self._context, connections, self._gate)
         generation = GenerateHandler(
             request_table=self.request_table,
+            gate=self._gate,
             sessions=shared.sessions,
             request_builder=self._new_request_builder(settings, core, frontend),
             router=Router(
                 settings,
                 self._context,
-                fleet=self._fleet,
+                fleet=self.fleet,
                 connections=connections,
                 probes=self._probes,
                 is_adapter_pending=shared.is_adapter_pending,
                 finder=KVFinder(self._context, connections, core.tiers),
-                elastic=ElasticRouting(core.engine, self._fleet.nodes, targets)
-                if targets
-                else None,
+                elastic=ElasticRouting(core.engine, self.fleet.nodes, targets) if targets else None,
             ),
             adapters=shared.adapters,
             log_prompts=settings.log_prompts,
@@ -154,7 +157,7 @@ class PrefillServer:
             generation=generation,
             sessions=sessions,
             takes_images=bool(frontend.vision),
-            nodes=self._fleet.nodes,
+            nodes=self.fleet.nodes,
             target_ttft_s=targets.ttft_s if targets else None,
             target_itl_s=self._context.target_itl_s,
             why_not_ready=lambda: self.why_not_ready,
@@ -179,8 +182,10 @@ class PrefillServer:
             return "draining" if self.live else "the engine has failed"
         if self._context.engine.stalled_s >= UNREADY_AFTER_S:
             return "the engine makes no progress"
-        nodes = self._fleet.nodes
-        if self._needs_node and all(node.why_unusable for node in nodes):
+        if self._gate.weights.state.asleep:
+            return "asleep"
+        nodes = self.fleet.nodes  # They differ from this server for a moment during an update.
+        if self._needs_node and self._gate.is_open and all(node.why_unusable for node in nodes):
             reasons = "; ".join(f"{node.address}: {node.why_unusable}" for node in nodes)
             return f"no usable decode node. {reasons or 'None has been discovered'}"
         return ""
@@ -192,7 +197,7 @@ class PrefillServer:
         )
         if not self._splits:
             return snapshot
-        usable = [it.load for it in self._fleet.nodes if not (it.why_unusable or it.why_suspect)]
+        usable = [it.load for it in self.fleet.nodes if not (it.why_unusable or it.why_suspect)]
         free, total = sum(it.free_blocks for it in usable), sum(it.total_blocks for it in usable)
         use = 1 - free / total if total else 0.0
         return replace(snapshot, usable_nodes=len(usable), nodes_cache_use=use)
@@ -208,7 +213,7 @@ class PrefillServer:
         self, other_workers_deliveries: Callable[[], int] = lambda: 0
     ) -> tuple[bool, str]:
         return await self._probes.check(
-            self._fleet.nodes,
+            self.fleet.nodes,
             local_too=not self._needs_node,
             deliveries=lambda: self.deliveries + other_workers_deliveries(),
         )
@@ -222,7 +227,7 @@ class PrefillServer:
     async def drain(self, grace_s: float) -> None:
         await self.request_table.drain(grace_s)
         await self._context.wait_for_cleanup(timeout_s=1.0)
-        await self._fleet.close()
+        await self.fleet.close()
 
     def _new_request_table(self, core: ServerCore) -> RequestTable:
         ids, telemetry = self.shared.request_ids, core.telemetry
@@ -264,7 +269,7 @@ class PrefillServer:
             limits=RequestLimits(
                 limit=limit,
                 scheduler=model.scheduler,
-                nodes=self._fleet.nodes,
+                nodes=self.fleet.nodes,
                 fallback=settings.falls_back,
                 is_adapter_pending=self.shared.is_adapter_pending,
             ),

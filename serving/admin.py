@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
@@ -20,11 +21,14 @@ from serving import profile
 from serving.adapter_admin import AdapterAdmin, FleetAdapters
 from serving.adapters import read_adapter
 from serving.core import ServerCore
+from serving.weights.served import WeightsChange
+from serving.weights.switcher import WeightsAdmin
 
 log = logging.getLogger(__name__)
 
 KEYS_PER_MESSAGE = 16_384
 DEFAULT_PROFILE_MS, MAX_PROFILE_MS = 5000, 60_000
+DEFAULT_DRAIN_TIMEOUT_MS, MAX_PATH_CHARACTERS = 60_000, 4096
 
 
 class AdminService:
@@ -33,6 +37,7 @@ class AdminService:
         core: ServerCore,
         *,
         fleet: FleetAdapters | None,
+        weights: WeightsAdmin,
         drain: Callable[[], None],
         helpers: Sequence[Channel] = (),
     ) -> None:
@@ -40,7 +45,7 @@ class AdminService:
         self._helpers = helpers
         self._engine, self._tiers, self._drain = core.engine, core.tiers, drain
         self._adapters = AdapterAdmin(core.adapters, fleet)
-        self._profiling = asyncio.Lock()
+        self._served, self._weights, self._profiling = core.weights, weights, asyncio.Lock()
 
     def register(self, server: grpc.aio.Server) -> list[str]:
         add_AdminServiceServicer_to_server(self, server)
@@ -88,6 +93,38 @@ class AdminService:
     ) -> pb.UnloadAdapterResponse:
         async with failures_as_status(context):
             return await asyncio.shield(self._adapters.unload(request.name))
+
+    async def UpdateWeights(
+        self, request: pb.UpdateWeightsRequest, context: Any
+    ) -> pb.UpdateWeightsResponse:
+        async with failures_as_status(context):
+            if not (0 < len(request.path) <= MAX_PATH_CHARACTERS and request.path.isprintable()):
+                raise invalid_field(f"path must be 1 to {MAX_PATH_CHARACTERS} printable characters")
+            log.info("loading %s, at the request of %s", request.path, caller_of(context))
+            nodes = await self._change_weights(request.drain_timeout_ms, path=request.path)
+        return pb.UpdateWeightsResponse(weights_version=self._served.version, nodes=nodes)
+
+    async def Sleep(self, request: pb.SleepRequest, context: Any) -> pb.SleepResponse:
+        log.info("going to sleep, at the request of %s", caller_of(context))
+        async with failures_as_status(context):
+            nodes = await self._change_weights(request.drain_timeout_ms, sleep=True)
+        return pb.SleepResponse(nodes=nodes)
+
+    async def Wake(self, request: pb.WakeRequest, context: Any) -> pb.WakeResponse:
+        log.info("waking, at the request of %s", caller_of(context))
+        async with failures_as_status(context):
+            nodes = await self._change_weights(drain_timeout_ms=0)
+        return pb.WakeResponse(weights_version=self._served.version, nodes=nodes)
+
+    async def _change_weights(
+        self, drain_timeout_ms: int, *, path: str = "", sleep: bool = False
+    ) -> list[pb.NodeOutcome]:
+        # The clock may have been set back since the last change.
+        now_ms = max(time.time_ns() // 1_000_000, self._served.state.changed_at_ms + 1)
+        return await self._weights.change(
+            WeightsChange(sleep=sleep, path=path, called_at_ms=now_ms),
+            drain_timeout_s=(drain_timeout_ms or DEFAULT_DRAIN_TIMEOUT_MS) / 1000,
+        )
 
     async def Profile(self, request: pb.ProfileRequest, context: Any) -> pb.ProfileResponse:
         async with failures_as_status(context):

@@ -127,6 +127,15 @@ class Ranks(Protocol):
     async def checksum(self, blocks: list[int], parts: list[tuple[int, range]]) -> int:
         """Sums the blocks' checksums over `parts`, each a rank and some of its heads."""
 
+    async def unmap_pool(self) -> None:
+        """Closes every rank's UCX connections, so that its pool's memory can be freed.
+
+        Raises `TransferError`, after which `map_pool` undoes it.
+        """
+
+    async def map_pool(self) -> RanksInfo:
+        """Registers the pools again. Returns `info`, which has their new regions."""
+
     async def call_tiers(self, method: str, **arguments: Any) -> list[Any]:
         """Calls `RankTiers`. Returns each rank's result, or none at all if a rank has failed."""
 

@@ -24,6 +24,7 @@ def answer(completion: Completion, with_stages: bool) -> Record:
         | {"transferred_bytes": completion.route.transferred_bytes},
         "request_id": completion.request_id,
         "seed": completion.seed,
+        "weights_version": completion.weights_version,
     }
     if completion.prompt_logprobs:
         record["prompt_logprobs"] = _plain(completion.prompt_logprobs)

@@ -18,11 +18,14 @@ from engine.distributed.sharding import RankInfo
 from kv_transfer.interface import TransferError
 from load_balancer.discovery import Source
 from prefill_server.server import PrefillServer
+from prefill_server.weights.api_workers import RemoteWorkerWeights, WorkerWeights
+from prefill_server.weights.coordinator import WeightsCoordinator
 from prefill_server.workers.main_worker import MainWorker
 from prefill_server.workers.wire import Invitation, open_worker_channel
 from serving.admin import AdminService
 from serving.core import ServerCore
 from serving.engine_process.wire import open_engine_channel
+from serving.weights.switcher import WeightsAdmin
 
 EXIT_TIMEOUT_S = 3.0
 
@@ -49,15 +52,21 @@ class Assembly:
         adapters = await in_thread(partial(read_adapters, settings.engine.lora))
         backend = await self._load(rank_info)
         wiring, prefill = Wiring(settings=settings, backend=backend, host=host), None
+        weights: WeightsAdmin
         if settings.decode:
-            self.core, self.role = wiring.build_decode(settings.decode)
+            self.core, decode = wiring.build_decode(settings.decode)
+            self.role, weights = decode, decode.weight_changes
         else:
             self.core, prefill = wiring.build_prefill(source)
-            self.role = prefill
+            workers: list[WorkerWeights] = [
+                prefill.weights,
+                *map(RemoteWorkerWeights, self._workers),
+            ]
+            self.role, weights = prefill, WeightsCoordinator(self.core, prefill.fleet, workers)
         core, sync = self.core, prefill.adapter_sync if prefill else None
         is_local = bool(settings.prefill and settings.prefill.local_only)
         await install_adapters(adapters, core.adapters, None if is_local else sync)
-        admin = AdminService(core, fleet=sync, drain=drain, helpers=self._channels)
+        admin = AdminService(core, fleet=sync, weights=weights, drain=drain, helpers=self._channels)
         self.services = [
             *([backend.transfer_service] if backend.transfer_service else []),
             *([admin] if host.offers_admin else []),

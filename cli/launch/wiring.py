@@ -29,6 +29,7 @@ from serving.core import ServerCore
 from serving.ranks import RankCallbacks, Ranks
 from serving.tiers.rank import block_keys
 from serving.tiers.tiers import TierEvents, Tiers
+from serving.weights.served import ServedWeights
 
 StartupAdapters = list[tuple[str, AdapterFiles]]  # of --lora, until they are installed
 
@@ -80,7 +81,13 @@ class Wiring:
         core = self._core(engine, leases=leases, wait_queue=wait_queue)
         if settings.data_port and "ucx" not in core.ranks.info.endpoints:
             self.host.grpc.add(settings.data_port, "--data-port")
-        return core, DecodeServer(settings, core, leases=leases, wait_queue=wait_queue)
+        return core, DecodeServer(
+            settings,
+            core,
+            leases=leases,
+            wait_queue=wait_queue,
+            why_weights_are_fixed=self.host.why_weights_are_fixed,
+        )
 
     def _engine(self) -> EngineClient:
         return EngineClient(
@@ -102,11 +109,13 @@ class Wiring:
     ) -> ServerCore:
         model, telemetry, events = self.backend.model, self.host.telemetry, TierEvents()
 
+        weights = ServedWeights(model)
+
         async def may_write(epoch: int, blocks: list[int]) -> bool:
             return leases is not None and leases.may_write(epoch, blocks)
 
         def on_evicted(tier: str, keys: Sequence[str]) -> None:
-            if evicted := list(block_keys(keys)):
+            if evicted := list(weights.from_tier_keys(block_keys(keys))):
                 events.publish((tier, CacheEvent("removed", evicted)))
 
         ranks = self.backend.open_ranks(
@@ -120,6 +129,7 @@ class Wiring:
         tiers = Tiers(
             engine=engine,
             ranks=ranks,
+            weights=weights,
             block_bytes=model.kv_layout.block_bytes,
             events=events,
             telemetry=telemetry,
@@ -128,6 +138,7 @@ class Wiring:
         max_loras = self.settings.engine.max_loras
         return ServerCore(
             model=model,
+            weights=weights,
             engine=engine,
             ranks=ranks,
             tiers=tiers,

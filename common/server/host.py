@@ -90,6 +90,16 @@ class Host:
         safe = self._settings.on_loopback or bool(self._guard.admin_keys)
         return self._settings.admin == "on" or (self._settings.admin == "auto" and safe)
 
+    @property
+    def why_weights_are_fixed(self) -> str:
+        """Why a decode node lets no prefill server change its weights. Empty if it does."""
+        if self._settings.admin == "off":
+            return "it runs with --admin off"
+        knows_callers = self._guard.keys or self._settings.tls_client_ca
+        if knows_callers or (self.offers_admin and not self._guard.admin_keys):
+            return ""
+        return f"it lets only a known caller change its weights: set {VARIABLES['node-secret']}"
+
     async def listen(self) -> list[Address]:
         host = self._settings.host
         self._warn_if_open()

@@ -1,6 +1,7 @@
 """The tensor-parallel (TP) process group, and its all-reduce and all-gather."""
 
 import contextlib
+import copy
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -8,9 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from common.errors import RankLost
+from common.errors import RankLost, StartupError
 from engine.distributed.sharding import Shard
 from engine.kernels.interface import Ops, Rows
+
+
+class _PeerFailed(StartupError):
+    """Another rank has left a `failing_together` block with this error."""
 
 
 class TPGroup:
@@ -20,6 +25,7 @@ class TPGroup:
         self, shard: Shard | None = None, rendezvous: str = "", cuda: bool = False
     ) -> None:
         self.shard = shard = shard or Shard()
+        self._group: Any = None  # torch's default one
         if shard.ranks > 1:
             backend = "cpu:gloo,cuda:nccl" if cuda else "gloo"
             with _raising_rank_lost():
@@ -27,14 +33,36 @@ class TPGroup:
                     backend, rendezvous, rank=shard.rank, world_size=shard.ranks
                 )
 
+    def weights(self) -> None:
+        """A layer may hold its group, which is no part of a checkpoint."""
+
+    def for_other_thread(self) -> "TPGroup":
+        """The same ranks, for collectives in host memory beside the steps'. Every rank calls it."""
+        other = copy.copy(self)
+        if self.shard.ranks > 1:
+            with _raising_rank_lost():
+                other._group = distributed.new_group(backend="gloo")
+        return other
+
     def all_gather_json(self, value: Any) -> list[Any]:
-        """Every rank's value, in rank order. Uses JSON, because `all_gather_object` unpickles."""
-        if self.shard.ranks == 1:
-            return [value]
-        text = json.dumps(value).encode()
-        padded = bytearray(text.ljust(int(self._gather(torch.tensor([len(text)])).max())))
-        texts = self._gather(torch.frombuffer(padded, dtype=torch.uint8))
-        return [json.loads(each.numpy().tobytes()) for each in texts]
+        """Every rank's value, in rank order."""
+        return self._exchange(value, error="")
+
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """If the block raises on one rank, the others raise `StartupError`, and none hangs.
+
+        The block's only collective must be `all_gather_json`.
+        """
+        try:
+            yield
+        except (_PeerFailed, RankLost):
+            raise
+        except Exception as error:
+            with contextlib.suppress(_PeerFailed):
+                self._exchange(None, error=str(error) or repr(error))
+            raise
+        self._exchange(None, error="")
 
     @contextlib.contextmanager
     def all_reduce(self, ops: Ops, total: Rows) -> Iterator[None]:
@@ -72,11 +100,24 @@ class TPGroup:
         for other in others:
             x.add_(other)
 
+    def _exchange(self, value: Any, *, error: str) -> list[Any]:
+        """Uses JSON, because `all_gather_object` unpickles."""
+        if self.shard.ranks == 1:
+            return [value]
+        text = json.dumps([value, error]).encode()
+        padded = bytearray(text.ljust(int(self._gather(torch.tensor([len(text)])).max())))
+        texts = self._gather(torch.frombuffer(padded, dtype=torch.uint8))
+        pairs = [json.loads(each.numpy().tobytes()) for each in texts]
+        for rank, (_, cause) in enumerate(pairs):
+            if cause:
+                raise _PeerFailed(f"rank {rank}: {cause}")
+        return [value for value, _ in pairs]
+
     def _gather(self, x: Tensor) -> Tensor:
         gathered = x.new_empty(self.shard.ranks, *x.shape)
         if len(x):
             with _raising_rank_lost():
-                distributed.all_gather(list(gathered), x)
+                distributed.all_gather(list(gathered), x, group=self._group)
         return gathered
 
 

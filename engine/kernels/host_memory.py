@@ -8,6 +8,7 @@ import torch
 
 HUGE_PAGE_BYTES = 2 << 20
 ARENA_BYTES = 256 << 20
+ALIGNMENT_BYTES = 64  # of the tensors in an arena
 
 
 def allocate(size_bytes: int) -> torch.Tensor:
@@ -26,6 +27,14 @@ def release_freed() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def release_pages(start: int, end: int) -> None:
+    """Frees the whole pages between two addresses, which stay valid but lose their contents."""
+    start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+    if start < end:
+        address, size_bytes = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+        ctypes.CDLL(None).madvise(address, size_bytes, mmap.MADV_DONTNEED)
+
+
 class Arena:
     """Packs tensors that are smaller than a huge page next to each other."""
 
@@ -35,5 +44,6 @@ class Arena:
     def empty(self, size_bytes: int) -> torch.Tensor:
         if size_bytes > len(self._rest):
             self._rest = allocate(max(size_bytes, ARENA_BYTES))
-        place, self._rest = self._rest[:size_bytes], self._rest[size_bytes + -size_bytes % 64 :]
+        padded_bytes = size_bytes + -size_bytes % ALIGNMENT_BYTES
+        place, self._rest = self._rest[:size_bytes], self._rest[padded_bytes:]
         return place

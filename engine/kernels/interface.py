@@ -205,11 +205,17 @@ class Runner(Protocol):
         It may run between any two steps, and all TP ranks run it together.
         """
 
+    def drop_graphs(self) -> None:
+        """Forgets what holds device addresses, which are about to change, until `warm_up`."""
+
 
 class Kernels(Protocol):
     """A back end: converts weights to its own layout and device, and makes a model's runner."""
 
     name: str
+
+    def on_host(self) -> "Kernels":
+        """Makes weights in the same layout, but in host memory of their own."""
 
     def matrix(self, weight: AnyWeight, bias: torch.Tensor | None = None) -> Matrix: ...
 

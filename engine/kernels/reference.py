@@ -1,9 +1,10 @@
 """The reference back end, in plain torch. It runs anywhere, and the others are tested by it."""
 
+import copy
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -277,12 +278,20 @@ class ReferenceRunner:
     def warm_up(self) -> None:
         pass
 
+    def drop_graphs(self) -> None:
+        pass
+
 
 class ReferenceKernels:
     name = "reference"
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
+
+    def on_host(self) -> Self:
+        kernels = copy.copy(self)
+        kernels._device = torch.device("cpu")
+        return kernels
 
     def matrix(self, weight: AnyWeight, bias: Tensor | None = None) -> Matrix:
         def place(tensor: Tensor) -> Tensor:

@@ -81,12 +81,12 @@ class KVStorage:
         if draft:
             self.size_bytes = draft_offset + blocks * draft.block_bytes
         if memory is not None:
-            self._bytes = memory
+            self.allocation = memory
         elif device.type == "cpu":
-            self._bytes = host_memory.allocate(self.size_bytes)
+            self.allocation = host_memory.allocate(self.size_bytes)
         else:
-            self._bytes = torch.zeros(self.size_bytes, dtype=torch.uint8, device=device)
-        tail = self._bytes[draft_offset:]
+            self.allocation = torch.zeros(self.size_bytes, dtype=torch.uint8, device=device)
+        tail = self.allocation[draft_offset:]
         self.draft = KVStorage(draft, blocks, device, memory=tail) if draft else None
         self.layout: KVLayout = KVLayout(
             layers=shape.layers,
@@ -96,7 +96,7 @@ class KVStorage:
             draft=self.draft.layout if self.draft else None,
             draft_offset=draft_offset,
         )
-        self._own_bytes = self._bytes[:own_bytes]
+        self._own_bytes = self.allocation[:own_bytes]
         # Host copies get their own stream, so that they do not queue behind the engine's kernels.
         self._copies = torch.cuda.Stream(device) if self.on_gpu else None
         by_block = self._own_bytes.view(shape.layers, blocks, -1)
@@ -193,21 +193,21 @@ class KVStorage:
 
     @property
     def address(self) -> int:
-        return self._bytes.data_ptr()
+        return self.allocation.data_ptr()
 
     def bind_thread(self) -> None:
         if self.on_gpu:
-            torch.cuda.set_device(self._bytes.device)
+            torch.cuda.set_device(self.allocation.device)
 
     def read(self, offset: int, size: int) -> bytes:
-        place = self._bytes[offset : offset + size]
+        place = self.allocation[offset : offset + size]
         if self._copies:
             with torch.cuda.stream(self._copies):
                 place = place.cpu()
         return place.numpy().tobytes()
 
     def write(self, offset: int, data: memoryview) -> None:
-        place, source = self._bytes[offset : offset + len(data)], np.frombuffer(data, np.uint8)
+        place, source = self.allocation[offset : offset + len(data)], np.frombuffer(data, np.uint8)
         if self._copies:
             with torch.cuda.stream(self._copies):
                 place.copy_(torch.tensor(source))

@@ -45,6 +45,11 @@ class Llama:
             ranks <= config.kv_heads or ranks % config.kv_heads == config.heads % ranks == 0
         )
 
+    def weights(self) -> dict[str, object]:
+        """Every part that holds tensors of the checkpoint."""
+        vocabulary = {"embedding": self._embedding, "lm_head": self._lm_head}
+        return vocabulary | {"layers": self._layers, "final_norm": self._final_norm}
+
     def keep_states(self, max_rows: int, device: torch.device) -> None:
         """Makes each step leave every row's final hidden state in `kept_states`, for an MTP layer.
 

@@ -72,6 +72,10 @@ class PredictionLayer:
         self.target_states = target.kept_states
         self.inputs, self.outputs = (torch.zeros_like(target.kept_states) for _ in range(2))
 
+    def weights(self) -> list[object]:
+        norms = [self._token_norm, self._state_scale, self._final_norm]
+        return [self._embedding, self._lm_head, self._projection, self._layer, *norms]
+
     def forward(self, ops: Ops) -> tuple[Rows, Rows]:
         layer, x = self._layer, ops.embed(self._embedding)
         joined = ops.call(self._join, self._token_norm(ops, x), width=2 * self.inputs.shape[1])

@@ -52,6 +52,7 @@ class PickedRows:
 
 
 Outputs = Span | PickedRows
+BaseWeight = Callable[[str], Tensor | None]  # one of the base model's tensors, whole, by its name
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class LoRATargets:
     """A model, as its adapters see it. Both members take the names of the model with its head."""
 
     projections: Mapping[str, list[LoRATarget]]  # A projection may be split over several matrices.
-    base_weight: Callable[[str], Tensor | None]
+    base_weight: BaseWeight
 
     def find(self, module: str) -> list[LoRATarget]:
         """An adapter of the base model alone names its modules without their first part."""

@@ -1,6 +1,7 @@
 """Builds the model that a checkpoint holds: a tuned family, or else the transformers back end."""
 
 import logging
+import re
 from array import array
 from dataclasses import dataclass, replace
 from typing import Any
@@ -31,6 +32,9 @@ from engine.plan import Chunk, ChunkReadout
 log = logging.getLogger(__name__)
 
 TRIAL_TOLERANCE = {torch.float32: 1e-3, torch.float16: 0.03, torch.bfloat16: 0.15}
+SET_BY_TRAINERS = re.compile(
+    r"transformers_version|_name_or_path|dtype|use_cache|architectures|.*(_token_id|drop|dropout)"
+)
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,21 @@ def build_model(
         has_lm_head=model.has_lm_head,
         quantization=model.quantization,
     )
+
+
+def describe_shape(checkpoint: Checkpoint, max_model_len: int | None) -> dict[str, Any]:
+    """The settings in which a checkpoint must equal another, to be loaded in its place."""
+    hf_config = read_config(checkpoint)
+    try:
+        context = context_length(hf_config, max_model_len)
+        if why_not_tuned(hf_config):
+            settings = hf_config.to_dict().items()
+            shape = {name: it for name, it in settings if not SET_BY_TRAINERS.fullmatch(name)}
+        else:
+            shape = reduce_config(hf_config, context).architecture()
+    except ValueError as error:
+        raise checkpoint.error(" ".join(str(error).split())) from None
+    return {"model_type": hf_config.model_type, "context length": context} | shape
 
 
 def _build_transformers_model(

@@ -56,6 +56,9 @@ class TransformersModel:
         if not model.is_backend_compatible() or model.config.is_encoder_decoder:
             raise ValueError(f"{type(model).__name__} has no attention that ours can replace")
         self._model: Any = model.eval().requires_grad_(False).to(device)
+        if device.type == "cpu":  # They may map the checkpoint, which a trainer may overwrite.
+            for tensor in (*model.parameters(), *model.buffers()):
+                tensor.data = tensor.data.clone()
         self._config = self._model.config.get_text_config()
         windows = layer_windows(self._config, self._config.num_hidden_layers)
         self.vocab_size, self.hidden_size = self._model.get_output_embeddings().weight.shape
@@ -76,6 +79,9 @@ class TransformersModel:
         if not (masks_windows or self._pass.windowed):  # The model ignores its `sliding_window`.
             windows = (0,) * self.layers
         self.windows, self._specs = windows, [AttentionSpec(window) for window in windows]
+
+    def weights(self) -> dict[str, Tensor]:
+        return dict(self._model.state_dict())
 
     def forward(self, ops: TensorOps) -> tuple[Tensor, Tensor]:
         self._pass = _ForwardPass(ops)

@@ -34,16 +34,37 @@ class Vision:
         self.chat_template: str | None = self._processor.chat_template
         self._tower: Any = idefics.Idefics3VisionTransformer._from_config(config.vision_config)
         self._connector: Any = idefics.Idefics3Connector(config)
-        for prefix, module in (("vision_model", self._tower), ("connector", self._connector)):
-            for name, weight in module.state_dict().items():
-                weight.copy_(checkpoint.tensor(f"model.{prefix}.{name}", *weight.shape))
+        for module in (self._tower, self._connector):
             module.eval().to(device, self._dtype)
-        settings = self._processor.image_processor.to_json_string()
-        identity = f"{checkpoint.weights_digest()} {self._dtype} {DECODER_VERSION} {settings}"
-        self.identity = identity.encode()  # covers the tower, which the fingerprint does not
+        tensors, self.tower_digest = self.read_weights(folder)
+        for name, weight in self.weights().items():
+            weight.copy_(tensors.pop(name))
+        # It covers the tower, which the fingerprint does not. New weights replace it.
+        self.identity = self.identity_with(self.tower_digest)
         edge = self._processor.image_processor.size.get("longest_edge") or 0
         self._longest_edge = max(edge, MIN_SHRUNK_EDGE)
         self._decoders = threading.Semaphore(max(1, usable_cores() // 2))
+
+    def weights(self) -> dict[str, torch.Tensor]:
+        """By their names in a checkpoint."""
+        return {
+            f"model.{prefix}.{name}": weight
+            for prefix, module in (("vision_model", self._tower), ("connector", self._connector))
+            for name, weight in module.state_dict().items()
+        }
+
+    def read_weights(self, folder: Path) -> tuple[dict[str, torch.Tensor], str]:
+        """A checkpoint's counterparts of `weights`, in host memory, and their digest."""
+        checkpoint = Checkpoint(folder)
+        tensors = {
+            name: checkpoint.tensor(name, *weight.shape).to(weight.dtype, copy=True)
+            for name, weight in self.weights().items()
+        }
+        return tensors, checkpoint.weights_digest()
+
+    def identity_with(self, tower_digest: str) -> bytes:
+        settings = self._processor.image_processor.to_json_string()
+        return f"{tower_digest} {self._dtype} {DECODER_VERSION} {settings}".encode()
 
     def tokens(self, data: bytes) -> list[int]:
         """The image's placeholder tokens, with `image_token` wherever an embedding goes."""

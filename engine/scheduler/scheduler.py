@@ -237,6 +237,11 @@ class Scheduler:
             token_budget=self.token_budget,
         )
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no block is in use, except by the sessions' pins."""
+        return not (self.waiting or self.admitted or self.kv_cache.holds or self._unsaved)
+
     def uses(self, adapter: str) -> bool:
         jobs = (*self.waiting.values(), *self.admitted.values())
         return any(job.input.cache_extras.adapter == adapter for job in jobs)

@@ -8,7 +8,7 @@ import torch
 from common.errors import StartupError
 from common.settings import DEFAULT_SPECULATIVE_TOKENS, EngineSettings
 from engine.config import SpeculationConfig
-from engine.kernels.interface import MAX_PADDING_ROWS, Kernels
+from engine.kernels.interface import MAX_PADDING_ROWS, Kernels, Model
 from engine.kv_cache.draft_index import DraftIndex
 from engine.kv_cache.storage import KVShape
 from engine.models.checkpoint import Checkpoint
@@ -47,6 +47,7 @@ class SpeculationSetup:
         has_draft = settings.proposer == "draft" and is_leader
         self._checkpoint = open_draft(settings, target) if has_draft else None
         self._drafter: Drafter | None = None
+        self.draft_worker: Worker | None = None  # once it has started
         self._vocab_size, self.max_sampled = 0, sequences
         if settings.proposer:
             wanted = min(sequences * (1 + self._max_tokens), MAX_VERIFIED_ROWS, token_budget)
@@ -59,6 +60,10 @@ class SpeculationSetup:
     @property
     def draft_shape(self) -> KVShape | None:
         return self._drafter.shape if self._drafter else None
+
+    @property
+    def draft(self) -> Model | None:
+        return self._drafter.model if self._drafter else None
 
     @property
     def config(self) -> SpeculationConfig | None:
@@ -96,7 +101,8 @@ class SpeculationSetup:
         """Warms up the draft, and times it."""
         if not self._drafter:
             return lambda index: NgramProposer()
-        model, worker = self._drafter.model, self._worker(target)
+        model = self._drafter.model
+        worker = self.draft_worker = self._worker(target)
         worker.warm_up()
         profile_run(worker, sequences=1, length=1)
         calibration = calibrate(

@@ -43,35 +43,43 @@ class Context:
         self.handle, self.memory = c_void_p(), c_void_p()
         # Packed messages are copied by the CPU, so they need the pool in host memory.
         self.can_pack = bool(ucx.native) and not pool.on_gpu and not is_rdma(required_lane)
+        self._required_lane = required_lane
         pool.bind_thread()
         try:
             settings = _settings(ucx, address_kind, required_lane)
             self.handle = ucx.start(settings, messages=self.can_pack)
-            key = self._register()
-            domains = ucx.memory_domains(self.handle)
-            # A packed key starts with a bitmap of the memory domains that registered the memory.
-            registered = int.from_bytes(key[:8], sys.byteorder)
-            # On an RDMA lane that is not among these, UCX emulates puts by copies through the host.
-            self.registered_lanes = [
-                lane for lane, index in domains.items() if registered >> index & 1
-            ]
-            if required_lane and is_rdma(required_lane):
-                self._require(required_lane, among=list(domains))
+            self.map_pool()
         except TransferError as error:
             self.close()
             raise TransportUnavailable(str(error)) from None
+
+    def map_pool(self) -> None:
+        self.pool.bind_thread()
+        key = self._register()
+        domains = self.ucx.memory_domains(self.handle)
+        # A packed key starts with a bitmap of the memory domains that registered the memory.
+        registered = int.from_bytes(key[:8], sys.byteorder)
+        # On an RDMA lane that is not among these, UCX emulates puts by copies through the host.
+        self.registered_lanes = [lane for lane, index in domains.items() if registered >> index & 1]
+        if self._required_lane and is_rdma(self._required_lane):
+            self._require(self._required_lane, among=list(domains))
         emulated = has_lane(domains, "rdma") and not has_lane(self.registered_lanes, "rdma")
-        self.region = Region(pool.address, key, emulated=emulated)
+        self.region = Region(self.pool.address, key, emulated=emulated)
         if emulated:
             log.warning("UCX emulates RDMA puts by copies through the host: %s", NEEDS_GPUDIRECT)
 
-    def close(self) -> None:
-        """Every worker must have been destroyed."""
+    def unmap_pool(self) -> None:
+        """Every endpoint must have been closed."""
         if self.memory:
             self.ucx.call.ucp_mem_unmap(self.handle, self.memory)
+        self.memory = c_void_p()
+
+    def close(self) -> None:
+        """Every worker must have been destroyed."""
+        self.unmap_pool()
         if self.handle:
             self.ucx.call.ucp_cleanup(self.handle)
-        self.handle, self.memory = c_void_p(), c_void_p()
+        self.handle = c_void_p()
 
     def _register(self) -> bytes:
         """Returns the pool's packed remote key."""

@@ -12,12 +12,20 @@ import threading
 import time
 from array import array
 from collections import deque
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from kv_transfer.interface import STALL_TIMEOUT_S, WRITTEN_POLL_S, PutBatch, Region, TransferError
+from kv_transfer.interface import (
+    STALL_TIMEOUT_S,
+    UNMAP_TIMEOUT_S,
+    WRITTEN_POLL_S,
+    PutBatch,
+    Region,
+    TransferError,
+)
 from kv_transfer.lanes import has_lane
 from kv_transfer.ucx.packing import OFFER, Packer, Unpacker
 from kv_transfer.ucx.worker import Endpoint, UcxWorker
@@ -26,6 +34,7 @@ log = logging.getLogger(__name__)
 
 FLUSH_BYTES = 8 << 20  # A flush costs a round trip, but is also the only sign of progress.
 MAX_FLUSHES = 4
+UNMAPPED = "the KV pool is asleep"
 # On these lanes a put writes directly into the other pool, so closing that end does not stop it.
 UNFENCED_LANES = frozenset({"cma", "cuda_ipc", "knem", "posix", "rocm_ipc", "sysv", "xpmem"})
 
@@ -180,3 +189,14 @@ class UcxLink:
             flush.read_back = None
             worker.reap(flush.requests, "deliver KV")
         return not flush.requests and (not self._packer or self._packer.acked >= flush.packed_end)
+
+
+async def close_all(links: Sequence[UcxLink]) -> None:
+    """Before the pool is unmapped. Raises `TransferError` if some peer can still write to it."""
+    for link in links:
+        link.close(UNMAPPED)
+    try:
+        async with asyncio.timeout(UNMAP_TIMEOUT_S):
+            await asyncio.gather(*(link.wait_closed() for link in links))
+    except TimeoutError:
+        raise TransferError("a prefill server keeps a data connection open") from None

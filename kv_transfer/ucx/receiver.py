@@ -9,7 +9,7 @@ from kv_transfer.interface import Pool, TransferError
 from kv_transfer.ucx import abi
 from kv_transfer.ucx.context import AddressKind, Context
 from kv_transfer.ucx.library import Ucx
-from kv_transfer.ucx.link import UcxLink
+from kv_transfer.ucx.link import UNMAPPED, UcxLink, close_all
 from kv_transfer.ucx.packing import offered_region
 from kv_transfer.ucx.worker import Endpoint, UcxWorker, resolve, socket_address
 
@@ -31,6 +31,7 @@ class UcxReceiver:
             self._context.close()
             raise
         self._links: dict[int, UcxLink] = {}
+        self._accepting, self._is_mapped = threading.Lock(), True
         self._handler = abi.ConnectionHandler(abi.ConnectionCallback(self._accept))
         listener = c_void_p()
         params = abi.listener_params(address=socket_address(resolved), handler=self._handler)
@@ -55,6 +56,17 @@ class UcxReceiver:
             link.close("it was fenced")
             await link.wait_closed()
 
+    async def unmap_pool(self) -> None:
+        with self._accepting:
+            self._is_mapped = False
+        await close_all(list(self._links.values()))
+        self._context.unmap_pool()
+
+    def map_pool(self) -> None:
+        if not self._context.memory:
+            self._context.map_pool()
+        self.region, self._is_mapped = offered_region(self._context), True
+
     def _listen(self) -> None:
         self._context.pool.bind_thread()
         while True:
@@ -64,13 +76,16 @@ class UcxReceiver:
         attributes = abi.connection_attributes(client_id=0)
         self._context.ucx.call.ucp_conn_request_query(connection, byref(attributes))
         link, worker, endpoint = UcxLink(attributes.client_id), None, None
-        try:
-            worker = UcxWorker(self._context)
-            link.attach(worker, endpoint := Endpoint(worker, connection=connection))
-        except TransferError as error:
-            log.warning("a data connection was turned away: %s", error)
-            return link.tear_down(worker, endpoint)
-        self._links[link.epoch] = link
+        with self._accepting:
+            try:
+                worker = UcxWorker(self._context)
+                link.attach(worker, endpoint := Endpoint(worker, connection=connection))
+                if not self._is_mapped:
+                    raise TransferError(UNMAPPED)
+            except TransferError as error:
+                log.warning("a data connection was turned away: %s", error)
+                return link.tear_down(worker, endpoint)
+            self._links[link.epoch] = link
         arguments = (link, worker, endpoint)
         threading.Thread(target=self._serve, args=arguments, name="ucx", daemon=True).start()
 

@@ -18,7 +18,7 @@ from kv_transfer.lanes import has_lane, is_rdma
 from kv_transfer.ucx import abi
 from kv_transfer.ucx.context import AddressKind, Context
 from kv_transfer.ucx.library import Ucx
-from kv_transfer.ucx.link import UcxLink, can_be_fenced
+from kv_transfer.ucx.link import UNMAPPED, UcxLink, can_be_fenced, close_all
 from kv_transfer.ucx.packing import offered_region
 from kv_transfer.ucx.selector import rdma_cards
 from kv_transfer.ucx.worker import Endpoint, UcxWorker, resolve, socket_address
@@ -34,12 +34,15 @@ class UcxSender:
         self._ucx, self._pool, self._required_lane = ucx, pool, required_lane
         self._contexts: dict[AddressKind, Context] = {}
         self._failures: dict[AddressKind, tuple[str, float]] = {}  # the cause, and when to retry
-        self._lock = threading.Lock()
+        self._lock, self._links, self._is_mapped = threading.Lock(), set[UcxLink](), True
         if is_rdma(required_lane):
             self._new_context(AddressKind()).close()
 
     async def connect(self, address: Address) -> UcxLink:
+        if not self._is_mapped:
+            raise TransferError(UNMAPPED)
         link, connected = UcxLink(epoch=secrets.randbits(64)), Future[None]()
+        self._links.add(link)
         connected.set_running_or_notify_cancel()
         arguments = (link, address, connected)
         threading.Thread(target=self._serve, args=arguments, name="ucx", daemon=True).start()
@@ -49,6 +52,16 @@ class UcxSender:
             link.close("it was no longer wanted")
             raise
         return link
+
+    async def unmap_pool(self) -> None:
+        self._is_mapped = False
+        await close_all(list(self._links))
+        while self._contexts:
+            self._contexts.popitem()[1].close()
+
+    def map_pool(self) -> None:
+        """The next connection makes a context."""
+        self._is_mapped = True
 
     def context(self, address_kind: AddressKind) -> Context:
         with self._lock:
@@ -95,6 +108,7 @@ class UcxSender:
             failure = error if isinstance(error, TransferError) else TransferError(str(error))
             link.close(str(error))
         link.tear_down(worker, endpoint)
+        self._links.discard(link)
         if not connected.done():
             connected.set_exception(failure)
 

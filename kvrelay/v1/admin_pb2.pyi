@@ -143,6 +143,46 @@ class UnloadAdapterResponse(_message.Message):
     nodes: _containers.RepeatedCompositeFieldContainer[NodeOutcome]
     def __init__(self, nodes: _Optional[_Iterable[_Union[NodeOutcome, _Mapping]]] = ...) -> None: ...
 
+class UpdateWeightsRequest(_message.Message):
+    __slots__ = ("path", "drain_timeout_ms")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    drain_timeout_ms: int
+    def __init__(self, path: _Optional[str] = ..., drain_timeout_ms: _Optional[int] = ...) -> None: ...
+
+class UpdateWeightsResponse(_message.Message):
+    __slots__ = ("weights_version", "nodes")
+    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    weights_version: str
+    nodes: _containers.RepeatedCompositeFieldContainer[NodeOutcome]
+    def __init__(self, weights_version: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[NodeOutcome, _Mapping]]] = ...) -> None: ...
+
+class SleepRequest(_message.Message):
+    __slots__ = ("drain_timeout_ms",)
+    DRAIN_TIMEOUT_MS_FIELD_NUMBER: _ClassVar[int]
+    drain_timeout_ms: int
+    def __init__(self, drain_timeout_ms: _Optional[int] = ...) -> None: ...
+
+class SleepResponse(_message.Message):
+    __slots__ = ("nodes",)
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    nodes: _containers.RepeatedCompositeFieldContainer[NodeOutcome]
+    def __init__(self, nodes: _Optional[_Iterable[_Union[NodeOutcome, _Mapping]]] = ...) -> None: ...
+
+class WakeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WakeResponse(_message.Message):
+    __slots__ = ("weights_version", "nodes")
+    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    NODES_FIELD_NUMBER: _ClassVar[int]
+    weights_version: str
+    nodes: _containers.RepeatedCompositeFieldContainer[NodeOutcome]
+    def __init__(self, weights_version: _Optional[str] = ..., nodes: _Optional[_Iterable[_Union[NodeOutcome, _Mapping]]] = ...) -> None: ...
+
 class NodeOutcome(_message.Message):
     __slots__ = ("address", "error")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]

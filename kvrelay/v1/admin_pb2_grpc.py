@@ -82,6 +82,21 @@ class AdminServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
                 _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/kvrelay.v1.AdminService/UpdateWeights',
+                request_serializer=kvrelay_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_admin__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/kvrelay.v1.AdminService/Sleep',
+                request_serializer=kvrelay_dot_v1_dot_admin__pb2.SleepRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_admin__pb2.SleepResponse.FromString,
+                _registered_method=True)
+        self.Wake = channel.unary_unary(
+                '/kvrelay.v1.AdminService/Wake',
+                request_serializer=kvrelay_dot_v1_dot_admin__pb2.WakeRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_admin__pb2.WakeResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServiceServicer(object):
@@ -160,6 +175,32 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateWeights(self, request, context):
+        """Loads another checkpoint of the same model in place, quantising it as the server does. A prefill
+        server also updates its decode nodes, including any that is away and returns. The checkpoint is
+        read while requests run. Then new requests wait, running ones finish, and all servers switch.
+        So no answer mixes two versions. If the call fails, nothing has changed. It also ends a sleep.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Sleep(self, request, context):
+        """Lets running requests finish, and frees the memory of the weights and the KV pool, on a prefill
+        server's decode nodes too. Until `Wake` or `UpdateWeights`, requests fail with
+        `ERROR_REASON_ASLEEP`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Wake(self, request, context):
+        """Ends a sleep, by reading the same weights from their checkpoint again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -207,6 +248,21 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.UnloadAdapter,
                     request_deserializer=kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=kvrelay_dot_v1_dot_admin__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_admin__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=kvrelay_dot_v1_dot_admin__pb2.SleepRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_admin__pb2.SleepResponse.SerializeToString,
+            ),
+            'Wake': grpc.unary_unary_rpc_method_handler(
+                    servicer.Wake,
+                    request_deserializer=kvrelay_dot_v1_dot_admin__pb2.WakeRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_admin__pb2.WakeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -455,6 +511,87 @@ class AdminService(object):
             '/kvrelay.v1.AdminService/UnloadAdapter',
             kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
             kvrelay_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.AdminService/UpdateWeights',
+            kvrelay_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+            kvrelay_dot_v1_dot_admin__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.AdminService/Sleep',
+            kvrelay_dot_v1_dot_admin__pb2.SleepRequest.SerializeToString,
+            kvrelay_dot_v1_dot_admin__pb2.SleepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Wake(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.AdminService/Wake',
+            kvrelay_dot_v1_dot_admin__pb2.WakeRequest.SerializeToString,
+            kvrelay_dot_v1_dot_admin__pb2.WakeResponse.FromString,
             options,
             channel_credentials,
             insecure,

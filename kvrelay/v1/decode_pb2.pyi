@@ -331,7 +331,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetStatusResponse(_message.Message):
-    __slots__ = ("boot_id", "fingerprint", "requests", "free_blocks", "total_blocks", "max_request_tokens", "transports", "draining", "stalled", "max_choices", "logits_processors", "paused", "adapters", "rank_transports", "load", "skips_expired_blocks", "returns_cache", "restricts_tokens")
+    __slots__ = ("boot_id", "fingerprint", "requests", "free_blocks", "total_blocks", "max_request_tokens", "transports", "draining", "stalled", "max_choices", "logits_processors", "paused", "adapters", "rank_transports", "load", "skips_expired_blocks", "returns_cache", "restricts_tokens", "asleep", "weights_changed_at_unix_ms")
     BOOT_ID_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
@@ -350,6 +350,8 @@ class GetStatusResponse(_message.Message):
     SKIPS_EXPIRED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     RETURNS_CACHE_FIELD_NUMBER: _ClassVar[int]
     RESTRICTS_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ASLEEP_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_CHANGED_AT_UNIX_MS_FIELD_NUMBER: _ClassVar[int]
     boot_id: str
     fingerprint: Fingerprint
     requests: int
@@ -368,7 +370,9 @@ class GetStatusResponse(_message.Message):
     skips_expired_blocks: bool
     returns_cache: bool
     restricts_tokens: bool
-    def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., draining: bool = ..., stalled: bool = ..., max_choices: _Optional[int] = ..., logits_processors: _Optional[_Iterable[str]] = ..., paused: bool = ..., adapters: _Optional[_Iterable[str]] = ..., rank_transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ..., skips_expired_blocks: bool = ..., returns_cache: bool = ..., restricts_tokens: bool = ...) -> None: ...
+    asleep: bool
+    weights_changed_at_unix_ms: int
+    def __init__(self, boot_id: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requests: _Optional[int] = ..., free_blocks: _Optional[int] = ..., total_blocks: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., draining: bool = ..., stalled: bool = ..., max_choices: _Optional[int] = ..., logits_processors: _Optional[_Iterable[str]] = ..., paused: bool = ..., adapters: _Optional[_Iterable[str]] = ..., rank_transports: _Optional[_Iterable[_Union[TransportOffer, _Mapping]]] = ..., load: _Optional[_Union[EngineLoad, _Mapping]] = ..., skips_expired_blocks: bool = ..., returns_cache: bool = ..., restricts_tokens: bool = ..., asleep: bool = ..., weights_changed_at_unix_ms: _Optional[int] = ...) -> None: ...
 
 class EngineLoad(_message.Message):
     __slots__ = ("costs", "prompt_tokens", "prompt_pairs", "streams", "context_tokens", "free_tokens", "free_sequences", "token_budget")
@@ -477,3 +481,41 @@ class ReturnCacheResponse(_message.Message):
     filled: _containers.RepeatedScalarFieldContainer[bool]
     checksum: int
     def __init__(self, filled: _Optional[_Iterable[bool]] = ..., checksum: _Optional[int] = ...) -> None: ...
+
+class ChangeWeightsRequest(_message.Message):
+    __slots__ = ("stage", "drain", "commit")
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    stage: StageWeights
+    drain: DrainForWeights
+    commit: CommitWeights
+    def __init__(self, stage: _Optional[_Union[StageWeights, _Mapping]] = ..., drain: _Optional[_Union[DrainForWeights, _Mapping]] = ..., commit: _Optional[_Union[CommitWeights, _Mapping]] = ...) -> None: ...
+
+class StageWeights(_message.Message):
+    __slots__ = ("fingerprint", "sleep", "path", "digest", "called_at_unix_ms")
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    SLEEP_FIELD_NUMBER: _ClassVar[int]
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CALLED_AT_UNIX_MS_FIELD_NUMBER: _ClassVar[int]
+    fingerprint: Fingerprint
+    sleep: bool
+    path: str
+    digest: str
+    called_at_unix_ms: int
+    def __init__(self, fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., sleep: bool = ..., path: _Optional[str] = ..., digest: _Optional[str] = ..., called_at_unix_ms: _Optional[int] = ...) -> None: ...
+
+class DrainForWeights(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class CommitWeights(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ChangeWeightsResponse(_message.Message):
+    __slots__ = ("digest",)
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    def __init__(self, digest: _Optional[str] = ...) -> None: ...

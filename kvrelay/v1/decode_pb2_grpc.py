@@ -70,6 +70,11 @@ class DecodeServiceStub(object):
                 request_serializer=kvrelay_dot_v1_dot_decode__pb2.ReturnCacheRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_decode__pb2.ReturnCacheResponse.FromString,
                 _registered_method=True)
+        self.ChangeWeights = channel.stream_stream(
+                '/kvrelay.v1.DecodeService/ChangeWeights',
+                request_serializer=kvrelay_dot_v1_dot_decode__pb2.ChangeWeightsRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_decode__pb2.ChangeWeightsResponse.FromString,
+                _registered_method=True)
 
 
 class DecodeServiceServicer(object):
@@ -133,6 +138,15 @@ class DecodeServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ChangeWeights(self, request_iterator, context):
+        """Updates the node's weights, or puts it to sleep, or wakes it. The caller sends `stage`, `drain`
+        and `commit`, and each gets one response. If the stream ends before `commit`, nothing changes.
+        Callers that ask for the same change at the same time share it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DecodeServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -170,6 +184,11 @@ def add_DecodeServiceServicer_to_server(servicer, server):
                     servicer.ReturnCache,
                     request_deserializer=kvrelay_dot_v1_dot_decode__pb2.ReturnCacheRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_decode__pb2.ReturnCacheResponse.SerializeToString,
+            ),
+            'ChangeWeights': grpc.stream_stream_rpc_method_handler(
+                    servicer.ChangeWeights,
+                    request_deserializer=kvrelay_dot_v1_dot_decode__pb2.ChangeWeightsRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_decode__pb2.ChangeWeightsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -362,6 +381,33 @@ class DecodeService(object):
             '/kvrelay.v1.DecodeService/ReturnCache',
             kvrelay_dot_v1_dot_decode__pb2.ReturnCacheRequest.SerializeToString,
             kvrelay_dot_v1_dot_decode__pb2.ReturnCacheResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChangeWeights(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kvrelay.v1.DecodeService/ChangeWeights',
+            kvrelay_dot_v1_dot_decode__pb2.ChangeWeightsRequest.SerializeToString,
+            kvrelay_dot_v1_dot_decode__pb2.ChangeWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

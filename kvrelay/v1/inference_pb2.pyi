@@ -84,7 +84,7 @@ POOLING_MEAN: Pooling
 POOLING_LAST: Pooling
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("request_id", "prompt", "token_ids", "chat", "sampling", "local_only", "adapter", "cache_salt", "timeout_ms", "routing_key", "resume", "whole", "omit_text", "running_usage", "arrival_unix_ms", "priority", "cache_retention", "session_id", "truncate_prompt_tokens")
+    __slots__ = ("request_id", "prompt", "token_ids", "chat", "sampling", "local_only", "adapter", "cache_salt", "timeout_ms", "routing_key", "resume", "whole", "omit_text", "running_usage", "arrival_unix_ms", "priority", "cache_retention", "session_id", "truncate_prompt_tokens", "weights_version")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +104,7 @@ class GenerateRequest(_message.Message):
     CACHE_RETENTION_FIELD_NUMBER: _ClassVar[int]
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt: str
     token_ids: TokenIds
@@ -123,7 +124,8 @@ class GenerateRequest(_message.Message):
     cache_retention: _containers.RepeatedCompositeFieldContainer[CacheRetention]
     session_id: str
     truncate_prompt_tokens: int
-    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., local_only: bool = ..., adapter: _Optional[str] = ..., cache_salt: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., routing_key: _Optional[str] = ..., resume: _Optional[_Iterable[_Union[ReceivedChoice, _Mapping]]] = ..., whole: bool = ..., omit_text: bool = ..., running_usage: bool = ..., arrival_unix_ms: _Optional[float] = ..., priority: _Optional[int] = ..., cache_retention: _Optional[_Iterable[_Union[CacheRetention, _Mapping]]] = ..., session_id: _Optional[str] = ..., truncate_prompt_tokens: _Optional[int] = ...) -> None: ...
+    weights_version: str
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., local_only: bool = ..., adapter: _Optional[str] = ..., cache_salt: _Optional[str] = ..., timeout_ms: _Optional[int] = ..., routing_key: _Optional[str] = ..., resume: _Optional[_Iterable[_Union[ReceivedChoice, _Mapping]]] = ..., whole: bool = ..., omit_text: bool = ..., running_usage: bool = ..., arrival_unix_ms: _Optional[float] = ..., priority: _Optional[int] = ..., cache_retention: _Optional[_Iterable[_Union[CacheRetention, _Mapping]]] = ..., session_id: _Optional[str] = ..., truncate_prompt_tokens: _Optional[int] = ..., weights_version: _Optional[str] = ...) -> None: ...
 
 class CacheRetention(_message.Message):
     __slots__ = ("start", "end", "priority", "duration_ms")
@@ -311,7 +313,7 @@ class ProcessorCall(_message.Message):
     def __init__(self, name: _Optional[str] = ..., argument: _Optional[str] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("index", "token_ids", "text", "logprobs", "finish_reason", "usage", "route", "stages", "request_id", "seed", "prompt_logprobs", "beam_score", "reasoning", "tool_calls", "stop_string", "ttft_ms")
+    __slots__ = ("index", "token_ids", "text", "logprobs", "finish_reason", "usage", "route", "stages", "request_id", "seed", "prompt_logprobs", "beam_score", "reasoning", "tool_calls", "stop_string", "ttft_ms", "weights_version")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -328,6 +330,7 @@ class GenerateResponse(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _ClassVar[int]
     STOP_STRING_FIELD_NUMBER: _ClassVar[int]
     TTFT_MS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
     index: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     text: str
@@ -344,7 +347,8 @@ class GenerateResponse(_message.Message):
     tool_calls: _containers.RepeatedCompositeFieldContainer[ToolCall]
     stop_string: str
     ttft_ms: float
-    def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., request_id: _Optional[str] = ..., seed: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., beam_score: _Optional[float] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., stop_string: _Optional[str] = ..., ttft_ms: _Optional[float] = ...) -> None: ...
+    weights_version: str
+    def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., text: _Optional[str] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., route: _Optional[_Union[Route, _Mapping]] = ..., stages: _Optional[_Iterable[_Union[Stage, _Mapping]]] = ..., request_id: _Optional[str] = ..., seed: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., beam_score: _Optional[float] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., stop_string: _Optional[str] = ..., ttft_ms: _Optional[float] = ..., weights_version: _Optional[str] = ...) -> None: ...
 
 class TokenLogprobs(_message.Message):
     __slots__ = ("token_id", "logprob", "top", "named", "logits")
@@ -479,12 +483,14 @@ class EmbedInput(_message.Message):
     def __init__(self, prompt: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ...) -> None: ...
 
 class EmbedResponse(_message.Message):
-    __slots__ = ("embeddings", "usage")
+    __slots__ = ("embeddings", "usage", "weights_version")
     EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
     USAGE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
     embeddings: _containers.RepeatedCompositeFieldContainer[Embedding]
     usage: Usage
-    def __init__(self, embeddings: _Optional[_Iterable[_Union[Embedding, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ...) -> None: ...
+    weights_version: str
+    def __init__(self, embeddings: _Optional[_Iterable[_Union[Embedding, _Mapping]]] = ..., usage: _Optional[_Union[Usage, _Mapping]] = ..., weights_version: _Optional[str] = ...) -> None: ...
 
 class Embedding(_message.Message):
     __slots__ = ("values",)

@@ -10,7 +10,7 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetModelInfoResponse(_message.Message):
-    __slots__ = ("model", "dtype", "vocab_size", "hidden_size", "eos_token_ids", "has_chat_template", "context_length", "max_request_tokens", "max_choices", "max_logprobs", "block_size", "sampling_defaults", "adapters", "logits_processors", "tensor_parallel", "takes_images")
+    __slots__ = ("model", "dtype", "vocab_size", "hidden_size", "eos_token_ids", "has_chat_template", "context_length", "max_request_tokens", "max_choices", "max_logprobs", "block_size", "sampling_defaults", "adapters", "logits_processors", "tensor_parallel", "takes_images", "weights_version")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,7 @@ class GetModelInfoResponse(_message.Message):
     LOGITS_PROCESSORS_FIELD_NUMBER: _ClassVar[int]
     TENSOR_PARALLEL_FIELD_NUMBER: _ClassVar[int]
     TAKES_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_VERSION_FIELD_NUMBER: _ClassVar[int]
     model: str
     dtype: str
     vocab_size: int
@@ -43,7 +44,8 @@ class GetModelInfoResponse(_message.Message):
     logits_processors: _containers.RepeatedScalarFieldContainer[str]
     tensor_parallel: int
     takes_images: bool
-    def __init__(self, model: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., has_chat_template: bool = ..., context_length: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., max_choices: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., block_size: _Optional[int] = ..., sampling_defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ..., logits_processors: _Optional[_Iterable[str]] = ..., tensor_parallel: _Optional[int] = ..., takes_images: bool = ...) -> None: ...
+    weights_version: str
+    def __init__(self, model: _Optional[str] = ..., dtype: _Optional[str] = ..., vocab_size: _Optional[int] = ..., hidden_size: _Optional[int] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., has_chat_template: bool = ..., context_length: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., max_choices: _Optional[int] = ..., max_logprobs: _Optional[int] = ..., block_size: _Optional[int] = ..., sampling_defaults: _Optional[_Union[SamplingDefaults, _Mapping]] = ..., adapters: _Optional[_Iterable[str]] = ..., logits_processors: _Optional[_Iterable[str]] = ..., tensor_parallel: _Optional[int] = ..., takes_images: bool = ..., weights_version: _Optional[str] = ...) -> None: ...
 
 class SamplingDefaults(_message.Message):
     __slots__ = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")

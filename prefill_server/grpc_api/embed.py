@@ -43,8 +43,10 @@ async def embed(
     inputs, request_id = generation.request_builder.inputs, message.request_id or uuid.uuid4().hex
     async with (
         generation.request_table.hold(request_id, math.inf, traceparent) as entry,
+        generation.gate.hold() as weights,
         contextlib.AsyncExitStack() as held,
     ):
+        response.weights_version = await weights.acquire(entry.timeline)
         adapter = await held.enter_async_context(generation.adapters.using(message.adapter))
         prompts = await inputs.offload_if_large(
             preprocessing_cost(*message.inputs),

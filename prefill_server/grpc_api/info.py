@@ -49,6 +49,7 @@ class InfoReporter:
             adapters=self.generation.adapters.names,
             tensor_parallel=self.core.ranks.info.count,
             takes_images=self.takes_images,
+            weights_version=self.core.weights.version,
         )
 
     async def server_info(self) -> info.GetServerInfoResponse:

@@ -86,7 +86,8 @@ class Answer:
         )
 
     def extensions(self, body: SingleAnswerBody) -> Json:
-        fields: Json = {"token_ids": self.token_ids} if body.return_token_ids else {}
+        fields: Json = {"system_fingerprint": self.last.weights_version}
+        fields |= {"token_ids": self.token_ids} if body.return_token_ids else {}
         return fields | ({"timings": [timings_of(self.last)]} if body.return_timings else {})
 
     def _add(self, response: pb.GenerateResponse, events: BlockEvents) -> list[Callable[[], bytes]]:

@@ -41,6 +41,7 @@ class CompletionHandler:
     created: int = field(default_factory=lambda: int(time.time()))
     usages: dict[int, pb.Usage] = field(default_factory=dict)
     timings: dict[int, Json] = field(default_factory=dict)
+    weights_version: str = ""  # from the first message on
 
     async def respond(self, extras: Callable[[Completion], Json]) -> list[bytes]:
         """The response's JSON, in pieces. Each prompt's choices are serialized as it finishes."""
@@ -126,6 +127,7 @@ class CompletionHandler:
         texts_writer: Callable[[int], WriteTexts | None] = lambda prompt_index: None,
     ) -> None:
         async def write(prompt_index: int, message: pb.GenerateResponse) -> None:
+            self.weights_version = self.weights_version or message.weights_version
             if message.HasField("route"):
                 self.usages[prompt_index] = usage = pb.Usage()
                 usage.CopyFrom(message.usage)  # A reference would keep the whole message alive.
@@ -144,11 +146,12 @@ class CompletionHandler:
                     write_texts=texts_writer(prompt_index),
                 ),
                 adapter=adapters[self.batch.adapters[prompt_index]],
+                weights=weights,
             )
 
         at_once = min(self.generation.request_table.ids.room // 2, self.batch.max_concurrency)
-        async with contextlib.AsyncExitStack() as held:
-            # Held once for all prompts, so that a replacement cannot come between two of them.
+        # Held once for all prompts, so that no update or replacement comes between two of them.
+        async with self.generation.gate.hold() as weights, contextlib.AsyncExitStack() as held:
             adapters = {
                 name: await held.enter_async_context(self.generation.adapters.using(name))
                 for name in set(self.batch.adapters)
@@ -173,6 +176,7 @@ class CompletionHandler:
             "object": kind,
             "created": self.created,
             "model": self.body.model,
+            "system_fingerprint": self.weights_version,
             "choices": choices,
         }
 

@@ -150,7 +150,8 @@ class OpenAiRoutes:
             4 * size * count, lambda: list(separated(map(serialize, range(count))))
         )
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), result.usage.prompt_tokens)
-        envelope = to_json({"object": "list", "model": body.model, "usage": usage, "data": []})
+        fields = {"model": body.model, "system_fingerprint": result.weights_version, "usage": usage}
+        envelope = to_json({"object": "list", **fields, "data": []})
         return await send_json(request, envelope.removesuffix(b"]}"), *data, b"]}")
 
     async def tokenize(self, request: web.Request) -> web.StreamResponse:

@@ -102,6 +102,7 @@ class ResponseWriter:
         """Shields the first write: it carries the headers, without which no status can follow."""
         self._started = True
         response.request_id, response.seed = self._request.id, self._request.sampling.seed
+        response.weights_version = self._request.weights_version
         first = asyncio.ensure_future(self._write(response))
         first.add_done_callback(lambda done: done.cancelled() or done.exception())
         try:
@@ -158,7 +159,7 @@ class ResponseWriter:
             response.beam_score = choice.beam_score
         self._open.remove(choice)
         if not self._open:
-            response.request_id = request.id
+            response.request_id, response.weights_version = request.id, request.weights_version
             write_usage(request, response.usage)
             fields: dict[str, Any] = vars(route) | {
                 "reason": f"ROUTE_REASON_{route.reason.upper()}",

@@ -1,7 +1,7 @@
 """The data links and the token feed of each decode node, opened before a request needs them."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,10 +33,11 @@ class Connections:
         fingerprint: Mapping[str, str],
         required_lane: str | None,
         follows_load: bool = False,
+        is_asleep: Callable[[], bool] = lambda: False,
     ) -> None:
         """`follows_load` keeps each node's load as fresh as its last token, not its last poll."""
         self._fingerprint, self._required_lane = fingerprint, required_lane
-        self._ranks, self._follows_load = ranks, follows_load
+        self._ranks, self._follows_load, self._is_asleep = ranks, follows_load, is_asleep
         self._connections: dict[Node, Connection] = {}
 
     def of(self, node: Node) -> Connection:
@@ -52,6 +53,11 @@ class Connections:
             old.feed.close()
 
     async def prepare(self, node: Node, stub: Any, status: pb.GetStatusResponse) -> str:
+        if status.asleep or self._is_asleep():  # An open link would keep a pool's memory in use.
+            self.forget(node)
+            return "it is asleep" if status.asleep else "this server is asleep"
+        if difference := mismatch(self._fingerprint, status.fingerprint.parts):
+            return difference
         old = self._connections.get(node)
         if old and not ((old.boot_id, old.stub) == (status.boot_id, stub) and old.feed.open):
             old.link_set.close("the node has restarted, or was cut off")
@@ -59,8 +65,6 @@ class Connections:
             old = None
         if old and old.link_set.open:
             return ""
-        if difference := mismatch(self._fingerprint, status.fingerprint.parts):
-            return difference
         on_load = node.note_load if self._follows_load else None
         # An old feed is kept, since streams need no data link.
         feed = old.feed if old else TokenFeedReader(stub, on_load)

@@ -17,6 +17,7 @@ from prefill_server.routing.faults import Interrupted, NodeFault, NodeFull
 from prefill_server.routing.placement import Placement, Preemption
 from prefill_server.routing.stages import run_stages
 from prefill_server.timeline import Timeline
+from prefill_server.weights.gate import RequestGate
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +27,10 @@ SAMPLING = SamplingParams(max_tokens=2)  # one token here, and one on the node
 
 
 class Probes:
-    def __init__(self, context: RoutingContext, connections: Connections) -> None:
-        self.running = 0
+    def __init__(
+        self, context: RoutingContext, connections: Connections, gate: RequestGate
+    ) -> None:
+        self.running, self._gate = 0, gate
         self._context, self._connections = context, connections
         self._clearing: dict[Node, asyncio.Task[None]] = {}
         self._check: asyncio.Task[tuple[bool, str]] | None = None
@@ -49,6 +52,8 @@ class Probes:
     async def _check_any(
         self, nodes: Sequence[Node], local_too: bool, deliveries: Callable[[], int]
     ) -> tuple[bool, str]:
+        if not self._gate.is_open:
+            return True, "its weights are being changed, so no token was asked for"
         usable = [node for node in nodes if not node.why_unusable]
         best = min(
             usable, key=lambda it: (it.paused, bool(it.why_suspect), it.requests), default=None
@@ -82,7 +87,8 @@ class Probes:
         placement = Placement(self._context, request := _request())
         self.running += 1
         try:
-            async with asyncio.timeout(PROBE_TIMEOUT_S):
+            async with asyncio.timeout(PROBE_TIMEOUT_S), self._gate.hold() as weights:
+                await weights.acquire(request.timeline)
                 await placement.reserve()
                 if node and node.why_unusable:
                     return node.why_unusable

@@ -9,11 +9,13 @@ from common.errors import RequestFailure, StartupError
 from common.ipc.channel import Channel
 from common.ipc.codec import Codec
 from common.server.grpc_forwarding import ForwardingTarget
+from engine.config import WeightsInfo
 from kvrelay.v1.errors_pb2 import ERROR_REASON_INTERNAL
 from prefill_server.input.prompt import SessionHistory
 from prefill_server.responses_api.store import StoredResponse
 from prefill_server.sessions import Turn
 from serving.adapters import LoadedAdapter
+from serving.weights.served import WeightsState
 
 REPORT_INTERVAL_S = 0.1
 
@@ -59,6 +61,8 @@ CODEC = Codec(
         SessionHistory,
         StoredResponse,
         LoadedAdapter,
+        WeightsInfo,
+        WeightsState,
         StartupError,
     ],
     {

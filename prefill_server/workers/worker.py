@@ -34,6 +34,7 @@ class ApiWorker:
         self.answer_http, self.recent_requests = own.answer_http, own.recent_requests
         self.metrics_snapshot, self.drain = own.metrics_snapshot, own.drain
         main.channel.serve({"drain": own.drain, "report": self._report, "metrics": self._metrics})
+        main.channel.serve(own.weights.handlers())
 
     @property
     def live(self) -> bool:

@@ -91,6 +91,14 @@ class RemoteRanks:
     async def checksum(self, blocks: list[int], parts: list[tuple[int, range]]) -> int:
         return int(await self._call_or(0, "checksum", blocks, parts))
 
+    async def unmap_pool(self) -> None:
+        await self._channel.call("unmap_pool")
+
+    async def map_pool(self) -> RanksInfo:
+        info: RanksInfo = await self._channel.call("map_pool")
+        self.info = info
+        return info
+
     async def call_tiers(self, method: str, **arguments: Any) -> list[Any]:
         return list(await self._call_or([], "call_tiers", method, **arguments))
 

@@ -130,7 +130,8 @@ class RanksService:
         self._link_sets: dict[int, LinkSet] = {}  # until the client has closed them
         self._open: set[int] = set()  # as far as the client knows
         self._pushes: dict[int, KVPush] = {}
-        direct = ("is_receiving", "fence", "return_blocks", "checksum", "call_tiers", "dismiss")
+        direct = ["is_receiving", "fence", "return_blocks", "checksum", "call_tiers", "dismiss"]
+        direct += ["unmap_pool", "map_pool"]
         handlers: Handlers = {
             "connect": self._connect,
             "close_links": self._close_links,

@@ -16,6 +16,7 @@ from engine.kv_cache.push import PushTable
 from engine.kv_cache.returns import ReturnLink, put_back, routes_back
 from engine.kv_cache.storage import KVStorage
 from kv_transfer.interface import Receiver, Sender, TransferError, TransportUnavailable
+from kv_transfer.transports import PoolMappings
 from serving.tensor_parallel.handshake import open_calls
 
 
@@ -38,6 +39,7 @@ class TPFollower:
         self._loop = asyncio.get_running_loop()
         self._connecting: dict[int, asyncio.Task[LinkSet]] = {}  # by id, until it has closed
         self._chunks_pushed, self._stepped = Counter[int](), asyncio.Event()
+        mappings = PoolMappings(senders, receivers)
         handlers: Handlers = {
             "connect": self._connect,
             "close_links": self._close_links,
@@ -45,6 +47,8 @@ class TPFollower:
             "return_blocks": self._return_blocks,
             "fence": self._fence,
             "checksum": self._checksum,
+            "unmap_pool": mappings.unmap_pool,
+            "map_pool": mappings.map_pool,
             "dismiss": self._dismiss,
         }
         self.channel = open_calls(calls)

@@ -13,12 +13,12 @@ from engine.distributed.sharding import RankInfo
 from engine.distributed.step_channel import StepChannel
 from engine.distributed.tp_group import TPGroup
 from engine.kv_cache.returns import ReturnLink
-from kv_transfer.interface import TransferError, TransportUnavailable
+from kv_transfer.interface import Region, TransferError, TransportUnavailable
 
 JOIN_TIMEOUT_S = 60
 # A rank's machine can vanish without closing its sockets. Keepalive notices within five seconds.
 TCP_OPTIONS = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3, "TCP_NODELAY": 1}
-CODEC = Codec([ReturnLink, TransferError, TransportUnavailable])
+CODEC = Codec([Region, ReturnLink, TransferError, TransportUnavailable])
 
 
 @dataclass(frozen=True, kw_only=True)

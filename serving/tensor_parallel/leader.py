@@ -14,6 +14,7 @@ from engine.kv_cache.push import KVPush, PushTable
 from engine.kv_cache.returns import ReturnLink, put_back, routes_back
 from engine.kv_cache.storage import KVStorage
 from kv_transfer.interface import Receiver, Region, Sender, TransferError
+from kv_transfer.transports import PoolMappings
 from serving.ranks import Endpoint, RankCallbacks, RanksInfo
 from serving.tensor_parallel.handshake import FollowerHandle, open_calls
 from serving.tiers.rank import RankTiers
@@ -41,7 +42,10 @@ class TPLeader:
         self._storage, self._pushes, self._kv_heads = storage, pushes, kv_heads
         self._senders, self._receivers = senders or {}, receivers or {}
         self._tiers, self._callbacks = tiers or RankTiers(), callbacks or RankCallbacks()
-        self._count = 1 + len(followers)
+        self._count, self._mappings = (
+            1 + len(followers),
+            PoolMappings(self._senders, self._receivers),
+        )
         self.info = RanksInfo(
             count=self._count,
             sends_by=list(self._senders),
@@ -154,6 +158,19 @@ class TPLeader:
             *map(self._receivers[transport].fence, epochs),
             self._gather("fence", transport=transport, epochs=list(epochs)),
         )
+
+    async def unmap_pool(self) -> None:
+        await self._mappings.unmap_pool()
+        await self._call_all("unmap_pool")
+
+    async def map_pool(self) -> RanksInfo:
+        by_rank = [await self._mappings.map_pool(), *await self._call_all("map_pool")]
+        endpoints = {
+            name: [replace(it, region=new[name]) for it, new in zip(old, by_rank, strict=True)]
+            for name, old in self.info.endpoints.items()
+        }
+        self.info = replace(self.info, endpoints=endpoints)
+        return self.info
 
     async def call_tiers(self, method: str, **arguments: Any) -> list[Any]:
         own = getattr(self._tiers, method)(**arguments)

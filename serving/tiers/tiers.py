@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from common.errors import RequestFailure
@@ -14,6 +14,7 @@ from engine.messages import Saved
 from engine.output import CacheEvent, EngineOutput
 from kvrelay.v1.errors_pb2 import ERROR_REASON_INTERNAL
 from serving.ranks import Ranks
+from serving.weights.served import ServedWeights
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +36,13 @@ class TierSource:
     name: str
     index: int
     ranks: Ranks
+    weights: ServedWeights
 
     async def load(self, blocks: Mapping[bytes, int]) -> list[bytes]:
         """Fills the blocks, by their keys, and returns the keys that it could. Never cancel it."""
+        keys = self.weights.to_tier_keys(blocks)
         by_rank = await self.ranks.call_tiers(
-            "load", tier=self.index, keys=_hex(blocks), blocks=[*blocks.values()]
+            "load", tier=self.index, keys=keys, blocks=[*blocks.values()]
         )
         return list(itertools.compress(blocks, map(all, zip(*by_rank, strict=True))))
 
@@ -52,13 +55,18 @@ class Tiers:
         *,
         engine: EngineClient,
         ranks: Ranks,
+        weights: ServedWeights,
         block_bytes: int,
         events: TierEvents,
         telemetry: Telemetry,
         on_room: Callable[[], None] = lambda: None,
     ) -> None:
         """`block_bytes` are one rank's. `on_room` is called when saved blocks are given back."""
-        self.sources = [TierSource(it, index, ranks) for index, it in enumerate(ranks.info.tiers)]
+        self.sources = [
+            TierSource(name=name, index=index, ranks=ranks, weights=weights)
+            for index, name in enumerate(ranks.info.tiers)
+        ]
+        self._named = weights.to_tier_keys
         self.events, self._engine, self._ranks = events, engine, ranks
         self._telemetry, self._on_room = telemetry, on_room
         self._piece_blocks = min(SAVE_BLOCKS, max(1, SAVE_BYTES // block_bytes))
@@ -74,7 +82,7 @@ class Tiers:
             return {}
         try:
             async with asyncio.timeout(MAX_LOOKUP_S):
-                by_rank = await self._ranks.call_tiers("lookup", keys=_hex(keys))
+                by_rank = await self._ranks.call_tiers("lookup", keys=self._named(keys))
         except TimeoutError:
             log.debug("the cache tiers did not look up %d keys in time", len(keys))
             return {}
@@ -106,6 +114,11 @@ class Tiers:
                 self.events.publish((source.name, CacheEvent("cleared", [])))
         if cause := next(filter(None, itertools.chain(*causes)), ""):
             raise RequestFailure(ERROR_REASON_INTERNAL, cause)
+
+    def note_new_weights(self) -> None:
+        """The entries stay until they are evicted, but no key reaches them now."""
+        for source in self.sources:
+            self.events.publish((source.name, CacheEvent("cleared", [])))
 
     async def finish_saving(self) -> None:
         """Waits for the blocks that the engine has offered so far."""
@@ -142,10 +155,12 @@ class Tiers:
         for it in (retained for output in outputs for retained in output.retained):
             if self._clock() - offered_at < 2 * MAX_SAVE_WAIT_S:
                 retention = {"priority": it.priority, "duration_s": it.duration_s}
-                await self._ranks.call_tiers("retain", keys=_hex(it.keys), **retention)
+                await self._ranks.call_tiers("retain", keys=self._named(it.keys), **retention)
 
     async def _save_piece(self, blocks: Mapping[bytes, int]) -> None:
-        by_rank = await self._ranks.call_tiers("save", keys=_hex(blocks), blocks=[*blocks.values()])
+        by_rank = await self._ranks.call_tiers(
+            "save", keys=self._named(blocks), blocks=[*blocks.values()]
+        )
         for source, *saved in zip(self.sources, *by_rank, strict=True):
             if keys := list(itertools.compress(blocks, map(any, zip(*saved, strict=True)))):
                 self._telemetry.saved_blocks.labels(source.name).inc(len(keys))
@@ -156,7 +171,3 @@ class Tiers:
         if not self._has_fallen_behind:
             self._has_fallen_behind = True
             log.info("saving KV has fallen behind, so some is skipped: see kv_unsaved_blocks_total")
-
-
-def _hex(keys: Iterable[bytes]) -> list[str]:
-    return [key.hex() for key in keys]

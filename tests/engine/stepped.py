@@ -1,6 +1,9 @@
 """Engines with real models, which a test steps by hand."""
 
+import queue
+
 from common.settings import EngineSettings
+from engine import control
 from engine.engine import Engine
 from engine.executor import Executor
 from engine.messages import JobInput, Reserve, Run, Token
@@ -13,13 +16,14 @@ class SteppedEngine(Engine):
         defaults = {"device": "cpu", "threads": 1, "kv_blocks": 256, "max_model_len": 512}
         defaults |= {"max_num_batched_tokens": 64, "fixed_speculation": True}
         self.model, self.events = load_model(EngineSettings(model, **defaults | settings)), []
+        self._answers = queue.SimpleQueue()
         for storage in filter(None, [self.model.worker.storage, self.model.worker.storage.draft]):
             storage.tensor.fill_(255 if storage.shape.quantized else float("nan"))
         super().__init__(
             self.model.info.scheduler,
             Executor(self.model),
             compile_grammar=compile_grammar,
-            emit=lambda output: self.events.extend(output.events),
+            emit=self._note,
             watchdog=StepWatchdog(),
             calibration=self.model.calibration,
             new_proposer=self.model.new_proposer,
@@ -33,6 +37,26 @@ class SteppedEngine(Engine):
         while self._iterate():
             pass
         return self.events
+
+    def call(self, command):
+        self.send(command)
+        return self._answers.get(timeout=120)
+
+    def update(self, path):
+        """Returns the new weights' `WeightsInfo`, or why they were refused."""
+        staged = self.call(control.StageWeights(0, str(path)))
+        if not isinstance(staged, control.Done):
+            return staged.cause
+        assert self.call(control.SwitchWeights(0)) == control.Done(True)
+        return staged.result
+
+    def sleep(self):
+        assert self.call(control.Sleep(0)) == control.Done(True)
+
+    def _note(self, output):
+        self.events.extend(output.events)
+        for _, reply in output.replies:
+            self._answers.put(reply)
 
     def generate(self, prompts, sampling, choices=1):
         """The `Token`s of each (prompt, choice)."""

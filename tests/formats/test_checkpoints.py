@@ -8,8 +8,10 @@ from safetensors.torch import load_file, save_file
 
 from common.errors import StartupError
 from engine.models.checkpoint import read_json
+from tests.engine.stepped import SteppedEngine
 from tests.engine.steps import random_prompts, run_shuffled, worst_error
 from tests.engine.test_startup import edit, load
+from tests.engine.test_weight_update import EXACT
 from tests.formats.writers import NAMES
 from tests.models import true_logits
 
@@ -32,6 +34,17 @@ def assert_matches_transformers(folder):
 def test_each_format_gives_the_logits_of_its_dequantised_weights(dense, name):
     detected = assert_matches_transformers(dense / name)
     assert name.split()[0].lower() in detected
+
+
+@pytest.mark.parametrize("kernels", ["auto", "reference"])
+@pytest.mark.parametrize("name", NAMES)
+def test_each_format_is_loaded_in_place_after_a_sleep(dense, name, kernels):
+    engine = SteppedEngine(str(folder := dense / name / "quantized"), kernels=kernels)
+    expected = engine.generate(PROMPTS, EXACT)
+    engine.sleep()
+    assert "its quantization is none, not" in engine.update(dense / name / "dequantized")
+    assert engine.update(folder) == engine.model.info.first_weights
+    assert engine.generate(PROMPTS, EXACT) == expected
 
 
 @pytest.mark.parametrize("name", ["AWQ", "fp8 by block"])

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.gpu import serving
 from benchmarks.gpu.checkpoint import save_random_model
-from kvrelay import Client
+from kvrelay import Admin, Client
 from tests.e2e.servers import launcher, wait_for
 from tests.e2e.test_features import CASES, PROCESSOR
 from tests.models import FAMILIES, save_family, save_model
@@ -52,6 +52,29 @@ def assert_close(pairs, *, tolerance, min_equal):
             errors += [abs(one.logprob - other.logprob) for one, other in shared]
     assert len(errors) > len(pairs) and torch.tensor(errors).quantile(0.9) < tolerance
     assert sum(equal) >= min_equal * len(equal)
+
+
+@gpu
+def test_weights_are_updated_under_cuda_graphs_and_a_sleep_frees_the_card(tmp_path, tiny):
+    new, request = save_model(tmp_path / "new", seed=1), {"prompt": "Once"}
+    request["sampling"] = {"temperature": 0, "max_tokens": 20, "ignore_eos": True}
+    with launcher(tmp_path) as start:
+        flags = ("--device=cuda", "--kv-blocks=65536", *SMALL[1:])  # a pool of 2 GB
+        on_device = {"environment": {"KVRELAY_ENGINE_PROCESS": "on"}}
+        node = start("decode", tiny, *flags, **on_device)
+        prefill = start("prefill", tiny, *flags, f"--decode={node.address}", **on_device)
+        wait_for(prefill.ready, timeout_s=300)
+        with Client(prefill.address) as client, Admin(prefill.address) as admin:
+            first = client.complete(**request)
+            admin.update_weights(new)
+            assert client.complete(**request).token_ids != first.token_ids
+            free_bytes = torch.cuda.mem_get_info()[0]
+            admin.sleep()
+            # Other tests share the card, so only most of the two pools must show.
+            assert torch.cuda.mem_get_info()[0] - free_bytes > 2e9
+            admin.update_weights(tiny)
+            again = client.complete(**request)
+    assert again.token_ids == first.token_ids and again.route.disaggregated
 
 
 @gpu

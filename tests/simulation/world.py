@@ -19,7 +19,7 @@ from decode_server.leases import LeaseTable
 from decode_server.server import DecodeServer
 from decode_server.wait_queue import WaitQueue
 from engine.client import EngineClient
-from engine.config import ModelInfo, SchedulerConfig, SpeculationConfig
+from engine.config import ModelInfo, SchedulerConfig, SpeculationConfig, WeightsInfo
 from engine.watchdog import StepWatchdog
 from kvrelay import error_reason
 from kvrelay.v1 import errors_pb2
@@ -30,6 +30,7 @@ from serving.adapters import AdapterRegistry
 from serving.core import ServerCore
 from serving.tensor_parallel.leader import TPLeader
 from serving.tiers.tiers import TierEvents, Tiers
+from serving.weights.served import ServedWeights
 from tests.simulation import transport
 from tests.simulation.clock import FakeClockLoop, Process
 from tests.simulation.machine import BLOCK, VOCABULARY, Machine, draw, true_kv
@@ -111,6 +112,7 @@ class Host(Process):
             generation_config={},
             eos_token_ids=frozenset([EOS]),
             fingerprint={},
+            first_weights=WeightsInfo(folder=None, digest="", version=""),
             logits_processors=(),
             scheduler=config,
             kv_layout=self.machine.pool.layout,
@@ -124,12 +126,14 @@ class Host(Process):
         tiers = Tiers(
             engine=self.engine,
             ranks=ranks,
+            weights=(weights := ServedWeights(model)),
             block_bytes=1,
             events=TierEvents(),
             telemetry=TELEMETRY,
         )
         core = ServerCore(
             model=model,
+            weights=weights,
             engine=self.engine,
             ranks=ranks,
             tiers=tiers,

@@ -30,6 +30,18 @@ class Matrix:
     def address(self) -> int:
         return ctypes.addressof(self.quantized) if self.quantized else self.panels.data_ptr()
 
+    def weights(self) -> dict[str, object]:
+        """What a checkpoint decides. That includes the kernel's format: see `needs_wide_sums`."""
+        if not self.quantized:
+            return {"panels": self.panels, "bias": self.bias}
+        offset = native.Quantized.format.offset
+        return {
+            "parts": self.parts,
+            "bias": self.bias,
+            "format": torch.frombuffer(self.quantized, dtype=torch.int32, count=1, offset=offset),
+            "sizes": (self.quantized.group_size, self.quantized.scale_dtype, self.prepared_bytes),
+        }
+
 
 class Stack:
     """The experts' matrices, and the tables of their addresses that the C kernels read."""
@@ -42,6 +54,9 @@ class Stack:
         self.bias = torch.tensor(biases) if biases else None
         self.outputs = matrices[0].outputs
         self.prepared_bytes = max(matrix.prepared_bytes for matrix in matrices)
+
+    def weights(self) -> list[Matrix]:
+        return self.matrices
 
 
 @dataclass(frozen=True)

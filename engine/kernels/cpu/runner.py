@@ -30,6 +30,9 @@ class CpuKernels:
         self.name, self.library, self.threads = library.name, library, threads
         self._packer = Packer(library.lanes, dtype, Arena().empty)
 
+    def on_host(self) -> "CpuKernels":
+        return CpuKernels(self.library, self._packer.dtype, self.threads)
+
     def matrix(self, weight: AnyWeight, bias: Tensor | None = None) -> Matrix:
         return self._packer.pack(weight, bias)
 
@@ -105,6 +108,9 @@ class TapeRunner:
         self._lora_tape = Tape(self._model, self._storage, self._buffers, self._adapters)
 
     def warm_up(self) -> None:
+        pass
+
+    def drop_graphs(self) -> None:
         pass
 
 

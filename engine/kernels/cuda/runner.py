@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import Any, cast
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -74,10 +75,12 @@ class CudaGraphs:
     """A `Capture`. Its graphs share one memory pool, because only one runs at a time."""
 
     def __init__(self) -> None:
-        self._memory = torch.cuda.graph_pool_handle()
+        self._graphs = WeakSet[torch.cuda.CUDAGraph]()
 
     def __call__(self, launch: Callable[[], None]) -> Callable[[], None]:
-        graph = torch.cuda.CUDAGraph()
+        if not self._graphs:  # torch frees a pool with its last graph, and cannot use it again.
+            self._memory = torch.cuda.graph_pool_handle()
+        self._graphs.add(graph := torch.cuda.CUDAGraph())
         # thread_local: the transports' threads go on using CUDA meanwhile.
         with torch.cuda.graph(graph, self._memory, capture_error_mode="thread_local"):
             launch()
@@ -169,6 +172,9 @@ class GpuRunner:
                     empty = Batch([], block_size=1)
                     self._staging.fill(empty, decoding=0, tiles=[], padded_rows=shape.rows)
                     self._run_padded(shape, adapted=adapted, capture=self._capture)
+
+    def drop_graphs(self) -> None:
+        self._graphs.clear()
 
     def sample(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
         return cuda_sampler.sample(logits, requests, self._staging.arrays["sampled_tokens"])

@@ -1,5 +1,7 @@
 """What the loading of every part of a model shares."""
 
+from functools import partial
+
 import torch
 from safetensors import SafetensorError
 
@@ -10,7 +12,7 @@ from engine.models.checkpoint import LM_HEAD, Checkpoint
 from engine.models.config import ModelConfig
 from engine.models.layers import Norm
 from engine.models.matrices import MatrixReader
-from engine.models.projections import Projections, Span, spellings
+from engine.models.projections import BaseWeight, Projections, Span, spellings
 
 
 class WeightLoader:
@@ -50,13 +52,20 @@ class WeightLoader:
             self.checkpoint.digests.merge(self.tp_group.all_gather_json)
         self.matrices.finish()
 
-    def base_weight(self, name: str) -> torch.Tensor | None:
-        """Reads a whole tensor from the checkpoint again, if it has one of that name."""
-        if name == f"{LM_HEAD}.weight":
-            is_tied = self.head_name not in self.matrices and self.config.tied_head
-            name = f"{self.embedding_name if is_tied else self.head_name}.weight"
-        name = next((it for it in spellings(name) if it in self.checkpoint), name)
-        try:
-            return self.matrices.read_again(name)
-        except (SafetensorError, OSError, StartupError) as error:
-            raise ValueError(f"the base model's {name} can no longer be read ({error})") from None
+    @property
+    def base_weight(self) -> BaseWeight:
+        """Reads from the checkpoint again. It keeps none of the loaded matrices alive."""
+        is_tied = self.head_name not in self.matrices and self.config.tied_head
+        head = self.embedding_name if is_tied else self.head_name
+        return partial(_read_again, checkpoint=self.checkpoint, matrices=self.matrices, head=head)
+
+
+def _read_again(
+    name: str, *, checkpoint: Checkpoint, matrices: MatrixReader, head: str
+) -> torch.Tensor | None:
+    name = f"{head}.weight" if name == f"{LM_HEAD}.weight" else name
+    name = next((it for it in spellings(name) if it in checkpoint), name)
+    try:
+        return matrices.read_again(name)
+    except (SafetensorError, OSError, StartupError) as error:
+        raise ValueError(f"the base model's {name} can no longer be read ({error})") from None

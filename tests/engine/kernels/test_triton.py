@@ -25,7 +25,7 @@ from engine.models.llama import Llama
 from engine.plan import Chunk
 from tests.drafts import save_with_mtp
 from tests.engine.steps import GREEDY
-from tests.models import save_adapted
+from tests.models import save_adapted, save_model
 
 triton = pytest.importorskip("triton")
 
@@ -75,6 +75,15 @@ def test_interpreted_kernels_speculate_and_give_the_cpus_tokens(tiny, tmp_path, 
     if proposer == "mtp":
         models = save_with_mtp(tmp_path, "qwen3_5_text", num_hidden_layers=2)[0], ""
     check("interpret_speculation", *models, interpret=True)
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("quantization", ["", "fp8"])
+def test_an_interpreted_update_keeps_the_graphs_and_a_wake_captures_them_again(
+    tiny, tmp_path, quantization
+):
+    new = save_model(tmp_path, seed=1)
+    check("interpret_weight_update", tiny, new, quantization, interpret=True)
 
 
 @pytest.mark.triton

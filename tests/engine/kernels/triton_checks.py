@@ -40,6 +40,8 @@ from engine.quantization.weight import Format
 from engine.sampling.params import LogprobsParams, SamplingParams
 from engine.speculation import setup
 from engine.step_timing.calibration import dummy_step
+from engine.weight_update import memory
+from engine.weight_update.tensors import tensors_of
 from tests.engine.stepped import SteppedEngine
 from tests.engine.steps import (
     GREEDY,
@@ -276,6 +278,27 @@ def interpret_speculation(folder, draft):
     assert engine.generate([[5, 6, 7]], sampling, choices=2) == expected
     proposed, accepted = engine.take_counts()
     assert proposed > 6 and accepted >= (proposed if draft else 1)
+
+
+def interpret_weight_update(folder, new, quantization):
+    """Sleeps as on a GPU, where the weights and the pool get new addresses."""
+    split_k.TARGET_PROGRAMS, cuda_runner.MIXED_ROWS = 4, (8,)
+    settings = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "max_model_len": 32}
+    settings["quantization"] = quantization or None
+    sampling, captured = SamplingParams(2, logprobs_params=LogprobsParams(logits=True)), []
+    startup.select_kernels = lambda _, device, dtype, threads: GpuKernels(
+        device, dtype, graphs=lambda: lambda launch: captured.append(launch) or launch
+    )
+    startup.calibrate = lambda *_, **__: []
+    memory.keeps_addresses = lambda storage: not storage.resizable()
+    expected = SteppedEngine(new, **settings).generate([[5, 6, 7]], sampling)
+    engine, graphs = SteppedEngine(folder, **settings), len(captured) // 2
+    engine.update(new)
+    assert engine.generate([[5, 6, 7]], sampling) == expected and len(captured) == 2 * graphs
+    engine.sleep()
+    assert not any(it.untyped_storage().nbytes() for it in tensors_of(engine.model.weights._model))
+    engine.update(new)
+    assert engine.generate([[5, 6, 7]], sampling) == expected and len(captured) == 3 * graphs
 
 
 def dry_run_benchmark():

@@ -21,7 +21,7 @@ NEOX = {"kind": "gpt_neox", "base": SMALL, "intermediate_size": 40}
 
 
 def parse(model, files):
-    return parse_adapter(files, model.lora_targets, model.info.hidden_size)
+    return parse_adapter(files, model.weights.lora_targets, model.info.hidden_size)
 
 
 def lora_files(folder, base, tables, **options):

@@ -1,0 +1,1 @@
+"""Weight updates and sleep, over a prefill server, its API workers and its decode nodes."""

@@ -1,0 +1,1 @@
+"""Weight updates and sleep, as both roles do them."""
