@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
@@ -56,7 +57,14 @@ def _round(old: Path, new: Path, flags: dict[str, object]) -> dict[str, float]:
         first = answer()
         figures["start, s"] = time.perf_counter() - began_at
         timed("update, s", lambda: admin.update_weights(new))
-        admin.update_weights(old)
+        with ThreadPoolExecutor(1) as thread:
+            updating, pauses_s = thread.submit(admin.update_weights, old), []
+            while not updating.done():
+                asked_at = time.perf_counter()
+                client.complete(prompt="Hello", sampling=SAMPLING | {"max_tokens": 2})
+                pauses_s.append(time.perf_counter() - asked_at)
+            updating.result()
+        figures["slowest answer during an update, s"] = max(pauses_s)
         for token in range(FILLING_PROMPTS):
             client.complete(token_ids={"ids": [token] * PROMPT_TOKENS}, sampling=SAMPLING)
         figures["awake, MB"] = _resident_mb()

@@ -16,6 +16,8 @@ from kvrelay.v1.admin_pb2 import NodeOutcome
 from serving.weights.served import WeightsChange, WeightsState
 from serving.weights.switcher import WeightSwitcher, change_refused, drain_deadline
 
+SUPERSEDED = "a later call is making another change to its weights"
+
 
 class Progress(Enum):
     """Of one caller."""
@@ -39,13 +41,14 @@ class SharedChange:
         self._callers: dict[object, Progress] = {}
         self._callers_changed = asyncio.Event()
         self._staged, self._idle = asyncio.Future[WeightsState](), asyncio.Future[None]()
+        self._applied = asyncio.Future[None]()
         self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     @property
     def is_ending(self) -> bool:
         has_committed = Progress.COMMITTED in self._callers.values()
-        return has_committed or self.task.done() or not self._callers
+        return has_committed or self.task.done() or bool(self.task.cancelling())
 
     def note(self, caller: object, progress: Progress) -> None:
         self._callers[caller] = progress
@@ -69,7 +72,7 @@ class SharedChange:
 
     async def commit(self, caller: object) -> None:
         self.note(caller, Progress.COMMITTED)
-        await asyncio.shield(self.task)
+        await self._wait_for(self._applied)
 
     async def _run(self) -> None:
         node, progress = self._node, self._callers.values()
@@ -86,6 +89,7 @@ class SharedChange:
             finally:
                 node.refresh_receivers()
                 node.is_changing_weights = False
+        self._applied.set_result(None)
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -94,6 +98,8 @@ class SharedChange:
 
     async def _wait_for(self, step: asyncio.Future[Any]) -> None:
         await asyncio.wait([step, self.task], return_when=asyncio.FIRST_COMPLETED)
+        if self.task.cancelled():
+            raise change_refused(SUPERSEDED)
         if not step.done():
             self.task.result()
 
@@ -109,14 +115,19 @@ class WeightChanges:
 
     @contextlib.asynccontextmanager
     async def join(self, change: WeightsChange, caller: object) -> AsyncIterator[SharedChange]:
-        while (shared := self._current) and shared.is_ending and not shared.task.done():
+        """Of two different changes, the one that was called for later goes on."""
+        while (shared := self._current) and not shared.task.done():
+            if not shared.is_ending:
+                if (shared.change.sleep, shared.change.path) == (change.sleep, change.path):
+                    break
+                if change.called_at_ms <= shared.change.called_at_ms:
+                    raise change_refused(SUPERSEDED)
+                shared.task.cancel()
             await asyncio.wait([shared.task])
-        if not shared or shared.is_ending:
+        else:
             shared = self._current = SharedChange(
                 change, node=self._node, switcher=self._switcher, is_busy=self._is_busy
             )
-        elif (shared.change.sleep, shared.change.path) != (change.sleep, change.path):
-            raise change_refused("another caller is making another change to its weights")
         shared.note(caller, Progress.JOINED)
         try:
             yield shared

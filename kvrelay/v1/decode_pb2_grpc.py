@@ -141,7 +141,7 @@ class DecodeServiceServicer(object):
     def ChangeWeights(self, request_iterator, context):
         """Updates the node's weights, or puts it to sleep, or wakes it. The caller sends `stage`, `drain`
         and `commit`, and each gets one response. If the stream ends before `commit`, nothing changes.
-        Callers that ask for the same change at the same time share it.
+        Callers that ask for the same change at the same time share it. Otherwise the later one wins.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

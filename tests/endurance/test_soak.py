@@ -20,6 +20,7 @@ from kvrelay.v1 import errors_pb2
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.e2e.servers import all_ready, ask, assert_pools_empty, launcher, rest_of, wait_for
+from tests.models import save_model
 
 COUNT = 20_000
 IN_FLIGHT = 2_000
@@ -30,8 +31,10 @@ pytestmark = [pytest.mark.endurance, pytest.mark.timeout(1800)]
 @pytest.fixture
 def pair(tiny, tmp_path):
     with launcher(tmp_path) as start:
-        decode = start("decode", tiny, "--kv-blocks=4096")
-        flags = ("--kv-blocks=4096", f"--decode={decode.address}", "--max-wait=1800")
+        shared = ("--kv-blocks=4096", "--quantization=int8", "--speculative=ngram")
+        shared += ("--kv-host-cache=10MB", f"--kv-store=file:{tmp_path}", "--kv-store-size=50MB")
+        decode = start("decode", tiny, *shared, "--engine-process=on")
+        flags = (*shared, f"--decode={decode.address}", "--max-wait=1800", "--split=elastic")
         prefill = start("prefill", tiny, *flags)
         all_ready(prefill, decode)
         yield prefill, decode
@@ -105,14 +108,18 @@ async def test_cancels_and_aborts_leave_the_servers_healthy_and_the_pools_empty(
     assert (await ask(prefill, [1], 20)).tokens == expected.tokens
 
 
-async def test_memory_threads_and_descriptors_stay_flat(pair):
+async def test_memory_threads_and_descriptors_stay_flat(pair, tiny, tmp_path):
     rng, samples = random.Random(0), []
+    models = itertools.cycle([save_model(tmp_path / "weights", seed=1), tiny])
 
     async def keep_asking(stub, remaining):
         for _ in remaining:
             assert (await rest_of(stub.Generate(request(rng, "", 4))))[-1].finish_reason
 
     for _ in range(10):
+        pair[0].admin("Sleep")
+        for _ in range(5):
+            pair[0].admin("UpdateWeights", path=next(models))
         async with contextlib.AsyncExitStack() as stack:
             channel = await stack.enter_async_context(open_channel(Address.parse(pair[0].address)))
             remaining = iter(range(COUNT // 10))
@@ -121,10 +128,11 @@ async def test_memory_threads_and_descriptors_stay_flat(pair):
             )
         assert_pools_empty(*pair)
         processes = [psutil.Process(server.process.pid) for server in pair]
+        processes += processes[1].children()
         samples.append(
             [(p.memory_info().rss >> 20, p.num_threads(), p.num_fds()) for p in processes]
         )
-        print("(MB, threads, descriptors) of prefill and decode:", samples[-1])
+        print("(MB, threads, descriptors) of prefill, decode and its engine:", samples[-1])
     # The first two thousand requests fill the pools.
     for early, late in zip(samples[1], samples[-1], strict=True):
         assert all(

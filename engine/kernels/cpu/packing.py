@@ -12,7 +12,7 @@ from engine.kernels.interface import AnyWeight
 from engine.quantization.rounding import CHUNK_ELEMENTS, INT8_NORM, half_norms
 from engine.quantization.weight import Format, Weight
 
-CHUNK_BYTES = 1 << 20  # A quantised matrix is packed in pieces, so that no copy of it is made.
+CHUNK_BYTES = 1 << 20  # A matrix is packed in pieces that fit the CPU's cache, with no whole copy.
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -71,9 +71,7 @@ class Packer:
         if bias is not None:
             bias = self._keep(bias.to(self.dtype).float()[rows])
         if isinstance(weight, Tensor):
-            order = (0, 3, 2, 1) if self.dtype == torch.bfloat16 else (0, 3, 1, 2)
-            panels = self._keep(weight.to(self.dtype)[rows].permute(order))
-            inputs = weight.shape[1]
+            panels, inputs = self._panels(weight, rows), weight.shape[1]
             return Matrix(panels=panels, bias=bias, inputs=inputs, outputs=outputs, gated=gated)
 
         def by_group(part: Tensor) -> Tensor:
@@ -113,6 +111,16 @@ class Packer:
         padded = torch.arange(outputs + -outputs % (native.ITEM_PANELS * columns))
         first = padded.clamp(max=outputs - 1).view(-1, 1, columns)
         return (first + outputs * torch.arange(parts)[:, None]).view(-1, 2, self.lanes)
+
+    def _panels(self, weight: Tensor, rows: Tensor) -> Tensor:
+        """[panel, input, vector, lane]. In bfloat16, a lane's two vectors lie side by side."""
+        rows, inputs = rows.mT if self.dtype == torch.bfloat16 else rows, weight.shape[1]
+        out = self.empty(rows.numel() * inputs * self.dtype.itemsize).view(self.dtype)
+        out = out.view(len(rows), inputs, -1)
+        step = max(1, CHUNK_BYTES // out[0].nbytes)
+        for target, some in zip(out.split(step), rows.split(step), strict=True):
+            target.copy_(weight.index_select(0, some.flatten()).view(len(some), -1, inputs).mT)
+        return out.view(len(rows), inputs, *rows.shape[1:])
 
     def _codes(self, weight: Weight, rows: Tensor) -> Tensor:
         out = self.empty(rows.numel() * weight.data.shape[1]).view(len(rows), -1)
