@@ -19,7 +19,7 @@ from engine.sampling.params import SamplingParams
 from engine.scheduler.scheduler import Scheduler
 from load_balancer.elastic.decision import Demand
 from load_balancer.elastic.placer import Placer
-from load_balancer.node import Load, Node
+from load_balancer.node import Node, Occupancy
 from load_balancer.policy import Balancer, Hints
 
 Step = Callable[[], object]
@@ -67,7 +67,9 @@ def pool_step(times: int) -> Step:
 def balancer_step(times: int) -> Step:
     """One pick among 8 nodes that each hold 10 to 20 requests."""
     source, keys = random.Random(0), (n.to_bytes(8) for n in itertools.count())
-    nodes = [Node(Address("node", n), "", Load(source.randint(10, 20))) for n in range(8 * times)]
+    nodes = [
+        Node(Address("node", n), "", Occupancy(source.randint(10, 20))) for n in range(8 * times)
+    ]
     balancer = Balancer(nodes, weighted=True)
 
     def step() -> None:
@@ -96,7 +98,7 @@ def placement_step(count: int) -> Step:
     def step() -> None:
         placer.place_prompt(demand, here=here, accept=accept, holder=None)
         if picked := balancer.pick(accept, Hints()):
-            placer.place_stream(demand, here=here, accept=accept, due=picked[0])
+            placer.place_stream(demand, here=here, accept=accept, preferred=picked[0])
 
     return step
 

@@ -12,7 +12,7 @@ from cli.bench.flags import FILE
 from cli.bench.trace import read_trace
 from cli.bench.workload import Limits, at_unit_rate
 from cli.plan.hardware import Hardware, read_hardware
-from cli.plan.simulator.fleet import PRECISION, Fleet, Simulator
+from cli.plan.simulator.fleet import PRECISION, FleetSpec, Simulator
 from common.latency.costs import Work
 from common.settings import EngineSettings
 
@@ -26,9 +26,9 @@ class Search:
     def __init__(self, simulator: Simulator, guess: float) -> None:
         self.goodput, self.name = 0.0, "none"
         self._simulator, self._guess = simulator, guess
-        self.fleet: Fleet | None = None
+        self.fleet: FleetSpec | None = None
 
-    def improves(self, name: str, fleet: Fleet) -> bool:
+    def improves(self, name: str, fleet: FleetSpec) -> bool:
         to_beat = PRECISION * self.goodput
         if to_beat and not self._simulator.run(fleet, to_beat).sustained:
             return False
@@ -42,7 +42,9 @@ class Search:
             self.goodput, self.name, self.fleet = found, name, fleet
         return found > 0
 
-    def climb(self, start: int, within: range, fleet: Callable[[int], tuple[str, Fleet]]) -> None:
+    def climb(
+        self, start: int, within: range, fleet: Callable[[int], tuple[str, FleetSpec]]
+    ) -> None:
         """Goes from `start` in each direction, for as long as that improves the goodput."""
         self.improves(*fleet(start))
         for step in (-1, 1):
@@ -62,13 +64,13 @@ def _best_local(search: Search, hardware: Hardware, nodes: int, limits: Limits) 
     costs, budget = hardware.costs, hardware.scheduler.token_budget
     longest = costs.tokens_within(limits.itl_s - costs.base_s, step=Work(), depth=0, limit=budget)
 
-    def fixed(power: int) -> tuple[str, Fleet]:
+    def fixed(power: int) -> tuple[str, FleetSpec]:
         sized = _with(hardware, max_stall_tokens=(chunk := round(CHUNK_STEP**power)))
-        return f"chunks of {chunk}", Fleet(hardware=sized, servers=nodes, has_itl_target=False)
+        return f"chunks of {chunk}", FleetSpec(hardware=sized, servers=nodes, has_itl_target=False)
 
     top = round(math.log(max(1, longest), CHUNK_STEP))
     search.climb(max(0, top - 3), range(top + 1), fixed)
-    search.improves("chunks from the cost model", Fleet(hardware=hardware, servers=nodes))
+    search.improves("chunks from the cost model", FleetSpec(hardware=hardware, servers=nodes))
     if search.fleet:
         by_load = replace(search.fleet, front="least-requests")
         search.improves(f"{search.name}, balanced by least requests", by_load)
@@ -77,9 +79,9 @@ def _best_local(search: Search, hardware: Hardware, nodes: int, limits: Limits) 
 def _best_split(search: Search, hardware: Hardware, nodes: int, *, elastic: bool) -> None:
     """Tries ratios of the roles and, for a fixed split, smaller prefill steps."""
 
-    def ratio(prefill: int) -> tuple[str, Fleet]:
+    def ratio(prefill: int) -> tuple[str, FleetSpec]:
         decode = nodes - prefill
-        fleet = Fleet(hardware=hardware, servers=prefill, decode_nodes=decode, elastic=elastic)
+        fleet = FleetSpec(hardware=hardware, servers=prefill, decode_nodes=decode, elastic=elastic)
         return f"{prefill} + {decode}", fleet
 
     search.climb(max(1, nodes // 4 if elastic else nodes // 2 + 1), range(1, nodes), ratio)

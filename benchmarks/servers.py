@@ -58,7 +58,7 @@ def _running(command: list[str], target: str, http_port: int) -> Iterator[Server
             while True:
                 with (
                     contextlib.suppress(OSError),
-                    opener.open(f"http://127.0.0.1:{http_port}/health"),
+                    opener.open(f"http://127.0.0.1:{http_port}/health", timeout=5),
                 ):
                     break
                 if process.poll() is not None or time.monotonic() > deadline:

@@ -58,8 +58,8 @@ class Workloads:
         while not (ttfts_s and loaded.done()):
             ttfts_s.append((await self.one(prompt_tokens=1024, output_tokens=2)).ttft_s)
         return {
-            "quiet gap ms": 1e3 * quiet_s,
-            "loaded gap ms": 1e3 * loaded.result(),
+            "quiet ITL ms": 1e3 * quiet_s,
+            "loaded ITL ms": 1e3 * loaded.result(),
             "long prompt s": median(ttfts_s),
         }
 

@@ -69,10 +69,10 @@ def source_of(name: str) -> str:
 
 def decode_source(targets: str) -> "Source":
     """Turns the value of `--decode` into a source of decode nodes."""
-    from load_balancer.targets import parse_targets
+    from load_balancer.sources import parse_source
 
     try:
-        return parse_targets(targets)
+        return parse_source(targets)
     except ValueError as error:
         raise click.UsageError(f"{source_of('decode')}: {error}.") from None
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -97,18 +98,26 @@ def up(prefill_nodes: int, decode_nodes: int, supervised: bool, **values: Any) -
 
     if supervised:
         exit_with_parent()
-    settings = engine, server, parse(PrefillSettings, values), parse(DecodeSettings, values)
+    prefill, decode = parse(PrefillSettings, values), parse(DecodeSettings, values)
     if values["launcher"] == "ray":
         from cli.launch.ray_cluster.cluster import RayCluster
 
         source = click.get_current_context().get_parameter_source("host")
         if server.on_loopback and source is not ParameterSource.DEFAULT:
             raise click.UsageError(f"{source_of('host')}: servers on Ray cannot stay on loopback.")
-        place = {"address": values["ray_address"], "name": values["ray_name"]}
-        _exit_with(lambda: RayCluster(*settings, **place).run(prefill_nodes, decode_nodes))
+        on_ray = partial(RayCluster, address=values["ray_address"], name=values["ray_name"])
+        _exit_with(
+            lambda: on_ray(engine, server, prefill=prefill, decode=decode).run(
+                prefill_nodes, decode_nodes
+            )
+        )
     if values["ray_address"] != "auto":
         raise click.UsageError(f"{source_of('ray_address')} needs --launcher ray.")
-    _exit_with(lambda: LocalCluster(*settings).run(prefill_nodes, decode_nodes))
+    _exit_with(
+        lambda: LocalCluster(engine, server, prefill=prefill, decode=decode).run(
+            prefill_nodes, decode_nodes
+        )
+    )
 
 
 def _run_server(settings: LaunchSettings, source: "Source", supervised: bool) -> None:
@@ -129,7 +138,7 @@ def _shared_settings(role: str, values: dict[str, Any]) -> tuple[EngineSettings,
         from cli.launch.launchers import ignore_mpi_and_slurm
 
         ignore_mpi_and_slurm()
-    logs.configure(role, server.log_level, server.log_format)
+    logs.configure(role, level=server.log_level, form=server.log_format)
     return engine, server
 
 

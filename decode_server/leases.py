@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from common.observability.crash_report import MAX_REQUESTS
+from common.observability.crash_report import MAX_REPORTED_REQUESTS
 from common.protocol import HEARTBEAT_INTERVAL_S
 from common.tasks import Tasks
 from decode_server.receivers import Receivers
@@ -40,7 +40,7 @@ class LeaseTable:
     def __init__(self, release_blocks: Callable[[int], None], timeout_s: float) -> None:
         self.leases: dict[int, Lease] = {}  # by job
         self._filling: dict[int, Lease] = {}  # by block
-        self._ended: deque[dict[str, str]] = deque(maxlen=MAX_REQUESTS)
+        self._ended: deque[dict[str, str]] = deque(maxlen=MAX_REPORTED_REQUESTS)
         self._release_blocks, self._timeout_s = release_blocks, timeout_s
         self._fencing = Tasks()
 
@@ -66,7 +66,7 @@ class LeaseTable:
 
     def recent(self) -> list[dict[str, str]]:
         """The latest leases, for a crash report. May be called on any thread."""
-        held = list(self.leases.values())[-MAX_REQUESTS:]
+        held = list(self.leases.values())[-MAX_REPORTED_REQUESTS:]
         return [*self._ended, *(lease.facts for lease in held)]
 
     def end(self, lease: Lease) -> None:

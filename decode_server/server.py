@@ -22,7 +22,7 @@ from decode_server.stage_stream import HungUp, InboxItem, StageHandler
 from decode_server.state import NodeState
 from decode_server.token_feed import TokenFeedWriter
 from decode_server.wait_queue import WaitQueue
-from decode_server.weight_changes import WeightChanges
+from decode_server.weight_changes import NodeWeightsAdmin
 from engine.distributed.sharding import head_routes
 from engine.models.lora import MAX_BYTES, AdapterFiles
 from kvrelay.v1 import decode_pb2 as pb
@@ -63,7 +63,7 @@ class DecodeServer:
         )
         self._cached_kv = CachedKV(self._node)
         self._why_weights_are_fixed = why_weights_are_fixed
-        self.weight_changes = WeightChanges(
+        self.weights_admin = NodeWeightsAdmin(
             self._node,
             WeightSwitcher(core),
             is_busy=lambda: bool(leases.leases) or self._cached_kv.is_copying,
@@ -187,7 +187,7 @@ class DecodeServer:
 
         async with failures_as_status(context):
             change = self._checked_change((await next_step("stage")).stage)
-            async with self.weight_changes.join(change, caller := object()) as shared:
+            async with self.weights_admin.join(change, caller := object()) as shared:
                 response = pb.ChangeWeightsResponse(digest=(await shared.staged()).info.digest)
                 await context.write(response)
                 for kind, step in (("drain", shared.drain), ("commit", shared.commit)):

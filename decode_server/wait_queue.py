@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 MAX_WAITERS = 256
 # A prefill server of an older release cannot wait here. It polls with its oldest request instead.
-POLLER_COUNTS_AFTER_S = (
-    0.5  # of refusals. Room that is kept for a poller idles until its next poll.
-)
+# Blocks that are kept for a poller idle until it polls, so it must be refused this long first.
+POLLER_COUNTS_AFTER_S = 0.5
 POLLER_COUNTS_FOR_S = 1.0  # after each refusal, since nothing says when it has given up
 FORGET_POLLER_AFTER_S = 10.0
 

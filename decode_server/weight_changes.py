@@ -16,7 +16,7 @@ from kvrelay.v1.admin_pb2 import NodeOutcome
 from serving.weights.served import WeightsChange, WeightsState
 from serving.weights.switcher import WeightSwitcher, change_refused, drain_deadline
 
-SUPERSEDED = "a later call is making another change to its weights"
+SUPERSEDED = "a later call has asked for another change"
 
 
 class Progress(Enum):
@@ -41,24 +41,29 @@ class SharedChange:
         self._callers: dict[object, Progress] = {}
         self._callers_changed = asyncio.Event()
         self._staged, self._idle = asyncio.Future[WeightsState](), asyncio.Future[None]()
-        self._applied = asyncio.Future[None]()
+        self._applied, self._why_cancelled = asyncio.Future[None](), ""
         self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
     @property
     def is_ending(self) -> bool:
-        has_committed = Progress.COMMITTED in self._callers.values()
-        return has_committed or self.task.done() or bool(self.task.cancelling())
+        """Then nobody can join or supersede it: a caller may already have switched itself."""
+        return self._idle.done() or self.task.done() or bool(self.task.cancelling())
 
     def note(self, caller: object, progress: Progress) -> None:
         self._callers[caller] = progress
         self._callers_changed.set()
 
     def leave(self, caller: object) -> None:
+        """If a caller fails before the node has drained, the change fails for the others too."""
         if self._callers[caller] is not Progress.COMMITTED:
             del self._callers[caller]
-            self._callers_changed.set()
-        if not self._callers:
+            if not (self._callers and self._idle.done()):
+                self.cancel("another prefill server has given up the same change")
+
+    def cancel(self, cause: str) -> None:
+        if not self.task.cancelling():
+            self._why_cancelled = cause
             self.task.cancel()
 
     async def staged(self) -> WeightsState:
@@ -77,6 +82,9 @@ class SharedChange:
     async def _run(self) -> None:
         node, progress = self._node, self._callers.values()
         async with self._switcher.staged(self.change) as target:
+            is_late = self.change.called_at_ms < node.weights.state.changed_at_ms
+            if is_late and node.weights.differs_from(target):
+                raise change_refused(SUPERSEDED)
             self._staged.set_result(target)
             try:
                 if node.weights.differs_from(target):
@@ -85,11 +93,18 @@ class SharedChange:
                     await self._switcher.wait_until_idle(self._is_busy)
                 self._idle.set_result(None)
                 await self._until(lambda: Progress.COMMITTED in progress)
-                await uninterrupted(self._switcher.apply(target))
+                await uninterrupted(self._apply(target))
             finally:
-                node.refresh_receivers()
                 node.is_changing_weights = False
         self._applied.set_result(None)
+
+    async def _apply(self, target: WeightsState) -> None:
+        info = self._node.ranks.info
+        try:
+            await self._switcher.apply(target)
+        finally:
+            if self._node.ranks.info is not info:
+                self._node.refresh_receivers()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
         while not condition():
@@ -99,12 +114,12 @@ class SharedChange:
     async def _wait_for(self, step: asyncio.Future[Any]) -> None:
         await asyncio.wait([step, self.task], return_when=asyncio.FIRST_COMPLETED)
         if self.task.cancelled():
-            raise change_refused(SUPERSEDED)
+            raise change_refused(self._why_cancelled)
         if not step.done():
             self.task.result()
 
 
-class WeightChanges:
+class NodeWeightsAdmin:
     """A `WeightsAdmin`, for calls made on the node itself."""
 
     def __init__(
@@ -118,11 +133,11 @@ class WeightChanges:
         """Of two different changes, the one that was called for later goes on."""
         while (shared := self._current) and not shared.task.done():
             if not shared.is_ending:
-                if (shared.change.sleep, shared.change.path) == (change.sleep, change.path):
+                if _is_same(shared.change, change):
                     break
                 if change.called_at_ms <= shared.change.called_at_ms:
                     raise change_refused(SUPERSEDED)
-                shared.task.cancel()
+                shared.cancel(SUPERSEDED)
             await asyncio.wait([shared.task])
         else:
             shared = self._current = SharedChange(
@@ -141,3 +156,9 @@ class WeightChanges:
                 await shared.drain(caller)
             await shared.commit(caller)
         return []
+
+
+def _is_same(one: WeightsChange, other: WeightsChange) -> bool:
+    if one.digest or other.digest:
+        return one.digest == other.digest
+    return (one.sleep, one.path) == (other.sleep, other.path)

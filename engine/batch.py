@@ -77,13 +77,15 @@ class Batch:
         """Sets the rows whose logits or hidden states are needed, and the input embeddings."""
         self.sampled_rows = array("i")
         self.input_embeddings: list[InputEmbeddings] = []
-        self.needs_states = False
+        self.needs_hidden_states = False
         for chunk, first_row in zip(chunks, self.row_starts, strict=False):
             if chunk.sample_requests and not (chunk.readout or chunk.draft_tokens):
                 self.sampled_rows.append(first_row + len(chunk.tokens) - 1)
             else:
                 self.sampled_rows.extend(first_row + row for row in chunk.sampled_rows)
-                self.needs_states |= bool(chunk.readout and not chunk.readout.logprobs_params)
+                self.needs_hidden_states |= bool(
+                    chunk.readout and not chunk.readout.logprobs_params
+                )
             if spans := chunk.input_embeddings:
                 self.input_embeddings += (
                     InputEmbeddings(first_row + it.start, it.rows) for it in spans
@@ -110,7 +112,7 @@ class Batch:
         arrays = [getattr(self, name) for name in (*ARRAYS, "adapters")]
         arrays += [it.rows for it in self.input_embeddings]
         header = {
-            "needs_states": self.needs_states,
+            "needs_hidden_states": self.needs_hidden_states,
             "copies": self.copies,
             "input_embeddings": spans,
         }
@@ -121,7 +123,7 @@ class Batch:
         batch, remaining = cls([], block_size=1), iter(parts)
         for name in (*ARRAYS, "adapters"):
             setattr(batch, name, array("i", next(remaining)))
-        batch.needs_states, batch.copies = header["needs_states"], header["copies"]
+        batch.needs_hidden_states, batch.copies = header["needs_hidden_states"], header["copies"]
         for (start, rows), data in zip(header["input_embeddings"], remaining, strict=True):
             batch.input_embeddings.append(
                 InputEmbeddings(start, np.frombuffer(data, np.float32).reshape(rows, -1).copy())

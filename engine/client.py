@@ -61,6 +61,7 @@ class EngineClient:
         self.paused, self._may_pause, self.wants_draft_kv = False, True, False
         self.died: asyncio.Future[str] = self._loop.create_future()
         self._step_timeout_s, self._report_crash = step_timeout_s, report_crash
+        self._is_closed = False
         self._ids, self._other_jobs = ids or itertools.count(), 0
         self._listeners: dict[int, Listener] = {}  # by job id
         self._replies: dict[int, asyncio.Future[Reply]] = {}  # by call id
@@ -76,7 +77,7 @@ class EngineClient:
         self._cached_keys: set[bytes] = set()
         self.is_cached = self._cached_keys.__contains__  # as of the engine's last output
         self.prefix = PrefixKeys(config.groups, config.block_size)
-        # Outputs with blocks to save, and when each came. The blocks that they hold bound it.
+        # Outputs with blocks to save, and when each came. The pool's size bounds this queue.
         self.saves = asyncio.Queue[tuple[float, EngineOutput] | asyncio.Event]()
         self._watchdog, self._submit = watchdog, start_engine(self._post)
         self._check_watchdog()
@@ -95,7 +96,7 @@ class EngineClient:
 
     @property
     def open_jobs(self) -> int:
-        """Those of every client of the engine."""
+        """The open jobs of all the engine's clients."""
         return len(self._listeners) + self._other_jobs
 
     @property
@@ -219,13 +220,14 @@ class EngineClient:
 
     def close(self) -> None:
         """From now on, the engine's death is no crash."""
-        self._report_crash = lambda cause: None
+        self._is_closed = True
 
     def fail(self, cause: str) -> None:
         """Declares the engine dead, which fails every open job and call."""
         if self.died.done():
             return
-        self._report_crash(f"the engine has died: {cause}")
+        if not self._is_closed:
+            self._report_crash(f"the engine has died: {cause}")
         self.died.set_result(cause)
         self._deliver(
             EngineOutput(

@@ -54,7 +54,7 @@ class SchedulerConfig:
         )
 
     def room_in(self, blocks: int) -> int:
-        """The tokens of one more sequence that so many free blocks hold. Negative if they are."""
+        """The longest new sequence that fits in `blocks` free blocks. Negative if `blocks` is."""
         if (self.groups.slides or self.groups.state_blocks) and blocks > 0:
             return self.max_tokens_per_choice(pool_blocks=blocks)
         return self.tokens_in(blocks)

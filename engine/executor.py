@@ -1,7 +1,7 @@
 """Runs the engine's steps on every TP rank: rank 0 broadcasts each one, and the others follow."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, NoReturn
 
@@ -27,12 +27,16 @@ class Executor:
     def launch(self, chunks: list[Chunk]) -> LaunchSampling:
         return self._worker.launch(chunks, self._broadcast if self._followers else None)
 
-    def parse_adapter(self, files: AdapterFiles) -> Adapter:
+    def parse_adapter(
+        self, files: AdapterFiles, base_copies: Collection[str] | None = None
+    ) -> Adapter:
         """May be called on any thread. Raises `ValueError`."""
         weights = self._model.weights
         if weights.is_asleep:
             raise ValueError(ASLEEP)
-        adapter = parse_adapter(files, weights.lora_targets, self._model.info.hidden_size)
+        adapter = parse_adapter(
+            files, weights.lora_targets, self._model.info.hidden_size, base_copies=base_copies
+        )
         if len(adapter.virtual_tokens) and not self._model.takes_virtual_tokens:
             raise ValueError("this model cannot be prompt-tuned: its layers read token ids")
         return adapter
@@ -43,7 +47,8 @@ class Executor:
             self._worker.set_adapter(adapter.digest, adapter.deltas)
         except torch.OutOfMemoryError:
             return False
-        self._send({"adapter": adapter.digest}, [files.config, files.weights])
+        header = {"adapter": adapter.digest, "base_copies": list(adapter.base_copies)}
+        self._send(header, [files.config, files.weights])
         try:
             self._worker.warm_up()
         except torch.OutOfMemoryError:
@@ -88,7 +93,8 @@ def follow_steps(
                 getattr(model.weights, header["weights"])(*header["arguments"])
             continue
         if "adapter" in header:
-            deltas = executor.parse_adapter(AdapterFiles(*parts)).deltas if parts else {}
+            adapter = parts and executor.parse_adapter(AdapterFiles(*parts), header["base_copies"])
+            deltas = adapter.deltas if adapter else {}
             worker.set_adapter(header["adapter"], deltas)
             if parts:
                 worker.warm_up()

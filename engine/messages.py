@@ -114,7 +114,7 @@ class Hold:
 
     job_id: int
     keys: Sequence[bytes]
-    loadable: Collection[bytes] = ()  # Those of these that are not cached get empty blocks.
+    loadable: Collection[bytes] = ()  # Each of these keys that is not cached gets an empty block.
 
 
 @dataclass(frozen=True, slots=True)

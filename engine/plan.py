@@ -109,7 +109,7 @@ class Chunk:
     input_embeddings: Sequence[InputEmbeddings] = ()  # counted from the chunk's start
     state: ChunkState | None = None  # if the model has recurrent layers
     draft_tokens: int = 0
-    is_void: bool = False  # a decode that was launched ahead, and whose token will be dropped
+    is_void: bool = False  # a decode that overlap scheduling launched, whose token is dropped
 
     def accepted(self, sampled: list[int]) -> int:
         """How many draft tokens, from the first on, equal the samples before them."""

@@ -97,17 +97,19 @@ def load_model(
 
     def new_worker(blocks: int) -> Worker:
         storage = KVStorage(shape, blocks, device, draft=speculation.draft_shape)
-        runner = kernels.runner(model.model, storage, token_budget, speculation.max_sampled)
+        runner = kernels.runner(
+            model.model, storage, max_rows=token_budget, max_sampled=speculation.max_sampled
+        )
         return Worker(runner, storage, processors)
 
     try:
         model = build_model(
             checkpoint,
             kernels,
-            device,
-            dtype,
-            settings.max_model_len,
-            tp_group,
+            device=device,
+            dtype=dtype,
+            max_model_len=settings.max_model_len,
+            tp_group=tp_group,
             quantization=settings.quantization,
             kv_cache_dtype=settings.kv_cache_dtype,
             expert_parallel=settings.expert_parallel,

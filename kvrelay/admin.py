@@ -24,7 +24,8 @@ Response = TypeVar("Response", bound=Message)
 class Admin:
     """Makes each call on all of its servers at once, and returns when all have answered.
 
-    If any fails, it raises that server's `Error`. Give it every prefill server of a fleet, so that
+    If any fails, it raises that server's `Error`, and the call can be repeated. Give it
+    every prefill server of a fleet, so that
     they change together. A result joins the servers' own: it lists the nodes of all of them.
     """
 
@@ -177,7 +178,10 @@ def _methods(servers: Servers, request: Message) -> list[Any]:
 def _join(outcomes: Sequence[Any], *, into: Response) -> Response:
     for outcome in outcomes:
         if isinstance(outcome, BaseException):
-            raise typed(outcome) if isinstance(outcome, grpc.RpcError) else outcome
+            error = typed(outcome) if isinstance(outcome, grpc.RpcError) else outcome
+            if done := sum(isinstance(it, Message) for it in outcomes):
+                error.add_note(f"The call succeeded on {done} of the {len(outcomes)} servers.")
+            raise error
         into.MergeFrom(outcome)
     return into
 

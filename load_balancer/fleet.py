@@ -14,7 +14,7 @@ from common.security.access import Dialer
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1.decode_pb2_grpc import DecodeServiceStub
 from load_balancer.discovery import Source, follow
-from load_balancer.node import Load, Node, NodeWeights
+from load_balancer.node import Node, NodeWeights, Occupancy
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ RETIRE_AFTER_S = 6.0  # lets the last streams of a delisted node finish
 PAUSE_LAG_S = 0.5  # for gRPC to notice the connections that closed while this server was paused
 
 
-class Links(Protocol):
+class NodeConnections(Protocol):
     async def prepare(self, node: Node, stub: Any, status: pb.GetStatusResponse) -> str:
         """Sets up KV transfer to a responding node. Returns why it cannot be used, or ""."""
 
@@ -35,7 +35,9 @@ class Links(Protocol):
 class Monitor:
     """Polls one node's status, and keeps its `Node` up to date."""
 
-    def __init__(self, node: Node, *, links: Links, dialer: Dialer, pauses: PauseDetector) -> None:
+    def __init__(
+        self, node: Node, *, links: NodeConnections, dialer: Dialer, pauses: PauseDetector
+    ) -> None:
         self.node, self.listed, self._pauses = node, True, pauses
         self._links, self._dialer, self._clock = links, dialer, asyncio.get_running_loop().time
         self._connect()
@@ -126,7 +128,7 @@ class Monitor:
         if why := await self._links.prepare(self.node, self.stub, status):
             return why
         others = max(0, status.requests - self.node.own_requests)
-        self.node.load = Load(
+        self.node.load = Occupancy(
             other_requests=others, free_blocks=status.free_blocks, total_blocks=status.total_blocks
         )
         self.node.note_load(parse_load(status.load))
@@ -141,7 +143,7 @@ class Monitor:
 
 
 class Fleet:
-    def __init__(self, source: Source, links: Links, dialer: Dialer) -> None:
+    def __init__(self, source: Source, links: NodeConnections, dialer: Dialer) -> None:
         self.nodes: list[Node] = []  # mutated in place, since the balancer holds this list
         self._links, self._dialer, self._pauses = links, dialer, PauseDetector()
         self._monitors: dict[Address, Monitor] = {}

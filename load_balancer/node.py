@@ -8,7 +8,7 @@ from common.latency.load import EngineLoad
 
 
 @dataclass(frozen=True)
-class Load:
+class Occupancy:
     other_requests: int = 0  # requests from other prefill servers
     free_blocks: int = 0
     total_blocks: int = 1
@@ -25,7 +25,7 @@ class NodeWeights:
 class Node:
     address: Address
     why_unusable: str = "it has not answered yet"  # empty while requests may go to it
-    load: Load = Load()  # as last reported
+    load: Occupancy = Occupancy()  # as last reported
     weights: NodeWeights | None = None  # None while it does not answer
     reported_load: EngineLoad | None = None  # None from an older release
     unreported: Work = field(default_factory=Work)  # sent to the node, and not yet answered

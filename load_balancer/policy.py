@@ -13,8 +13,8 @@ from load_balancer.rendezvous import Rendezvous
 AFFINITY = 5.0
 MAX_HINTS = 100_000
 MIN_GAIN_BLOCKS = 8  # for affinity to a node that has less than half of a prompt
-# Up to this many nodes, all are asked what they hold. In a larger fleet, a new conversation goes to
-# a home of its longest anchor, a prefix of 2^k blocks. Its later turns ask their anchors' homes.
+# Up to this many nodes, all are asked for their cached prefix. In a larger fleet, each prefix of
+# 2^k blocks (an anchor) is rendezvous-hashed to HOMES nodes, and only those are asked.
 MAX_ASKED = 16
 ANCHORS, HOMES = 6, 2
 KEY_HOMES = 4  # A routing key goes to the first of these that can take the request.
@@ -80,12 +80,12 @@ class Balancer:
         return self._weighted and len(self._nodes) > 1
 
     def pick(self, accept: Callable[[Node], bool], hints: Hints) -> tuple[Node, Why] | None:
-        if (due := self._rotation.next(accept)) is None:
+        if (next_in_turn := self._rotation.next(accept)) is None:
             return None
-        for node, why in self._affinities(accept, hints, due) if self._weighted else ():
-            if AFFINITY * idleness(node) >= idleness(due):
+        for node, why in self._affinities(accept, hints, next_in_turn) if self._weighted else ():
+            if AFFINITY * idleness(node) >= idleness(next_in_turn):
                 return node, why
-        return due, "balanced"
+        return next_in_turn, "balanced"
 
     def likely_holders(self, hints: Hints) -> list[Node]:
         """The nodes that are worth asking how much of the prompt they hold."""
@@ -114,7 +114,7 @@ class Balancer:
             self._last_node.popitem(last=False)
 
     def _affinities(
-        self, accept: Callable[[Node], bool], hints: Hints, due: Node
+        self, accept: Callable[[Node], bool], hints: Hints, next_in_turn: Node
     ) -> Iterator[tuple[Node, Why]]:
         if hints.routing_key:
             homes = self._rendezvous.homes(hints.routing_key.encode(), KEY_HOMES)
@@ -123,7 +123,7 @@ class Balancer:
         if holder := self.holder(accept, hints):
             node, blocks = holder
             is_most = 2 * blocks >= len(hints.block_keys)
-            if is_most or blocks - hints.held.get(due, 0) >= MIN_GAIN_BLOCKS:
+            if is_most or blocks - hints.held.get(next_in_turn, 0) >= MIN_GAIN_BLOCKS:
                 yield node, "prefix"
         if len(self._nodes) > MAX_ASKED and hints.block_keys:
             homes = self._rendezvous.homes(_anchors(hints.block_keys)[-1], HOMES)

@@ -47,7 +47,8 @@ class AdapterSync:
         self._catching_up: asyncio.Task[None] | None = None
 
     async def load(self, name: str, digest: str, files: AdapterFiles) -> list[admin.NodeOutcome]:
-        async with self._start_and_lock():
+        self._start_catching_up()
+        async with self._lock:
             self._adapters[name, digest] = _Source(files)
             for node in self._fleet.nodes:
                 self._missed_drops.pop((node, name, digest), None)
@@ -59,10 +60,11 @@ class AdapterSync:
     ) -> None:
         """For --lora. The operator chose which nodes have it, so it is sent only if none does."""
         self._adapters[name, digest] = _Source(files, is_in_use)
-        self._start_and_lock()
+        self._start_catching_up()
 
     async def unload(self, name: str, digests: list[str]) -> list[admin.NodeOutcome]:
-        async with self._start_and_lock():
+        self._start_catching_up()
+        async with self._lock:
             nodes = self._fleet.nodes
             for digest in digests:
                 self._adapters.pop((name, digest), None)
@@ -90,9 +92,8 @@ class AdapterSync:
     def _usable_with(self, digest: str) -> list[Node]:
         return [it for it in self._fleet.nodes if digest in it.adapters and not it.why_unusable]
 
-    def _start_and_lock(self) -> asyncio.Lock:
+    def _start_catching_up(self) -> None:
         self._catching_up = self._catching_up or asyncio.create_task(self._catch_up())
-        return self._lock
 
     async def _catch_up(self) -> None:
         while True:

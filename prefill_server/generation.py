@@ -60,7 +60,9 @@ class GenerateHandler:
             upstream_s = min(max(0, time.time() - message.arrival_unix_ms / 1000), MAX_UPSTREAM_S)
         session_id = message.session_id
         async with (
-            self.request_table.hold(request_id, timeout_s, traceparent) as entry,
+            self.request_table.hold(
+                request_id, timeout_s=timeout_s, traceparent=traceparent
+            ) as entry,
             self.sessions.turn(session_id, request_id)
             if session_id
             else contextlib.nullcontext() as turn,
@@ -110,7 +112,10 @@ class GenerateHandler:
 
     def _log_texts(self, request: Request) -> None:
         decode = self.request_builder.inputs.tokenizer.decode
-        answers = [decode(choice.output, True) for choice in request.output.choices]
+        answers = [decode(choice.output, keep_special=True) for choice in request.output.choices]
         log.info(
-            "request %s: prompt %r, answers %r", request.id, decode(request.prompt, True), answers
+            "request %s: prompt %r, answers %r",
+            request.id,
+            decode(request.prompt, keep_special=True),
+            answers,
         )

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from common.errors import RequestFailure
-from common.observability.crash_report import MAX_REQUESTS
+from common.observability.crash_report import MAX_REPORTED_REQUESTS
 from common.observability.telemetry import Telemetry
 from common.observability.tracing import Span
 from common.rpc import CALLER_GONE
@@ -69,7 +69,7 @@ class RequestTable:
         self.draining, self._telemetry, self._on_end = False, telemetry, on_end
         self.ids = ids
         self._entries: dict[str, Entry] = {}
-        self._ended: deque[dict[str, str]] = deque(maxlen=MAX_REQUESTS)
+        self._ended: deque[dict[str, str]] = deque(maxlen=MAX_REPORTED_REQUESTS)
         self._typical_s = 10.0  # a moving average of how long finished requests took
         self._empty = asyncio.Event()
 
@@ -150,7 +150,7 @@ class RequestTable:
 
     def recent(self) -> list[dict[str, str]]:
         """The latest requests, for a crash report. May be called on any thread."""
-        held = list(self._entries.values())[-MAX_REQUESTS:]
+        held = list(self._entries.values())[-MAX_REPORTED_REQUESTS:]
         return [*self._ended, *(entry.facts() for entry in held)]
 
     async def drain(self, grace_s: float) -> None:

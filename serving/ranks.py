@@ -15,7 +15,7 @@ from kv_transfer.interface import Region
 
 
 @dataclass(frozen=True, kw_only=True)
-class Endpoint:
+class ReceiverEndpoint:
     """Where one rank of a decode node receives KV over one transport."""
 
     host: str  # empty for the host at which the node was reached
@@ -27,7 +27,9 @@ class Endpoint:
 class RanksInfo:
     count: int
     sends_by: Sequence[str]  # transports
-    endpoints: Mapping[str, Sequence[Endpoint]]  # by each transport that every rank receives by
+    endpoints: Mapping[
+        str, Sequence[ReceiverEndpoint]
+    ]  # by each transport that every rank receives by
     tiers: Sequence[str]  # their names, nearest first
 
 

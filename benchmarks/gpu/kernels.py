@@ -97,7 +97,7 @@ def report_attention(config: Any, device: torch.device, *, context: int, bandwid
         ours_s, storage = attention_s(config, device, chunks(sequences, 1, start=length - 1))
         print(
             f"decode attention, {sequences} x {length}: {1e6 * ours_s:.0f} µs, "
-            f"{storage.size_bytes / ours_s / bandwidth:.0%} of bandwidth (goal 70%); "
+            f"{storage.size_bytes / ours_s / bandwidth:.0%} of bandwidth; "
             f"SDPA {1e6 * sdpa_s(config, storage, sequences=sequences, queries=1):.0f} µs"
         )
     (long,), short = (
@@ -114,7 +114,7 @@ def report_attention(config: Any, device: torch.device, *, context: int, bandwid
     )
     ours_s, storage = attention_s(config, device, chunks(1, context, start=0))
     ratio = ours_s / sdpa_s(config, storage, sequences=1, queries=context)
-    print(f"prefill attention, {context} tokens: {ratio:.2f} x SDPA's time (goal 1.1)")
+    print(f"prefill attention, {context} tokens: {ratio:.2f} x SDPA's time")
 
 
 def decode_step(worker: Worker, step: list[Chunk]) -> float:
@@ -181,7 +181,7 @@ def main(
     peer_s = seconds(lambda: peer(ids[:, :1], past_key_values=cache).logits.argmax().item(), 10)
     print(
         f"a batch-1 step: {1e3 * ours_s:.2f} ms, {ours_s / floor_s:.2f} x the time to read the "
-        f"weights (goal 1.3); transformers {1e3 * peer_s:.2f} ms"
+        f"weights; transformers {1e3 * peer_s:.2f} ms"
     )
     steps_s = {}
     for count in sorted({max(1, streams // 16), max(1, streams // 2), streams}):

@@ -73,7 +73,7 @@ def main(folder: Path, *, streams: int, bare_step_s: float, gpus: int) -> None:
         client = Client(server, vocab_size)
         client.report("bfloat16", 1)
         itl_s = client.report("bfloat16", streams)
-        print(f"  {itl_s / bare_step_s:.2f} x the bare step (goal 1.15)")
+        print(f"  {itl_s / bare_step_s:.2f} x the bare step")
         for name, sampling in FEATURES.items():
             print(
                 f"  {client.report(name, streams, sampling=sampling) / itl_s:.2f} x the plain ITL"

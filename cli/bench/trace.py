@@ -34,7 +34,9 @@ def read_trace(
                     parse = partial(_azure_row, _azure_header(line))
                     continue
                 parse = parse or _mooncake_row
-                jobs.append(_scaled(parse(line), prompt_scale, output_scale))
+                jobs.append(
+                    _scaled(parse(line), prompt_scale=prompt_scale, output_scale=output_scale)
+                )
             except (ValueError, csv.Error) as error:
                 raise ValueError(f"{path}, line {number}: {error}") from None
             if len(jobs) == limit:

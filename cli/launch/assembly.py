@@ -55,7 +55,7 @@ class Assembly:
         weights: WeightsAdmin
         if settings.decode:
             self.core, decode = wiring.build_decode(settings.decode)
-            self.role, weights = decode, decode.weight_changes
+            self.role, weights = decode, decode.weights_admin
         else:
             self.core, prefill = wiring.build_prefill(source)
             workers: list[WorkerWeights] = [

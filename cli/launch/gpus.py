@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 def count_gpus(device: str) -> int:
-    """Those that a server with this --device could use. It imports torch only beside a driver."""
+    """The GPUs that this --device could use. It imports torch only if there is a driver."""
     if device == "cpu":
         return 0
     try:

@@ -17,7 +17,7 @@ HELPER = "KVRELAY_HELPER"  # set for a helper process: what it is, and its socke
 
 @dataclass(frozen=True)
 class HelperRole:
-    """An engine's sockets go to each API worker. A worker's go to the engine and the main one."""
+    """An engine has a socket to each API worker. A worker has two: engine, then main worker."""
 
     worker_index: int  # 0 for the engine, since the main worker is no helper
     sockets: list[socket.socket]

@@ -70,7 +70,7 @@ def _by_mpi(env: Environment, tensor_parallel: int) -> RankInfo | None:
     shard = Shard(rank, sizes[program])
     local = Shard(int(env["OMPI_COMM_WORLD_LOCAL_RANK"]), int(env["OMPI_COMM_WORLD_LOCAL_SIZE"]))
     if shard.ranks > 1 and (host := env.get("MASTER_ADDR")):
-        return _meeting_at(Address(host, _port(env, offset=0) + program), shard, local)
+        return _tcp_rendezvous(Address(host, _port(env, offset=0) + program), shard, local)
     if not 0 <= local.rank - rank <= local.ranks - shard.ranks:
         raise StartupError("the ranks span machines, so name rank 0's: mpirun -x MASTER_ADDR=HOST")
     # mpirun's own folder is private, and goes when the job ends.
@@ -92,10 +92,10 @@ def _by_slurm(env: Environment, tensor_parallel: int) -> RankInfo | None:
     host = env.get("MASTER_ADDR") or _first_host(env["SLURM_STEP_NODELIST"])
     step = int(env["SLURM_STEP_ID"])  # Steps and jobs may share a machine.
     port = _port(env, offset=int(env["SLURM_JOB_ID"]) * 16) + step % 16
-    return _meeting_at(Address(host, port), shard, local)
+    return _tcp_rendezvous(Address(host, port), shard, local)
 
 
-def _meeting_at(address: Address, shard: Shard, local: Shard) -> RankInfo:
+def _tcp_rendezvous(address: Address, shard: Shard, local: Shard) -> RankInfo:
     return RankInfo(
         shard=shard,
         local=local,

@@ -7,6 +7,7 @@ import os
 import re
 import secrets
 import signal
+import sys
 from asyncio.subprocess import PIPE, Process
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,7 +28,7 @@ from common.settings import (
     PrefillSettings,
     ServerSettings,
 )
-from common.tasks import in_thread
+from common.tasks import Tasks, in_thread
 from engine.models import hub
 from kvrelay._entry import kvrelay_command
 
@@ -60,6 +61,7 @@ class LocalCluster:
     ) -> None:
         self._engine, self._server, self._prefill, self._decode = engine, server, prefill, decode
         self._children: list[Child] = []
+        self._copying = Tasks()
         # Children get their settings as flags. Of the KVRELAY_ variables they inherit only secrets.
         self._environment = {
             name: value
@@ -156,6 +158,7 @@ class LocalCluster:
                     replace(address, host=LOOPBACK_FOR_WILDCARD.get(address.host, address.host))
                     for address in map(Address.parse, found.groups())
                 )
+                self._copying.spawn(_copy_to_stderr(child.process.stdout))
                 return
         raise StartupError(f"the {child.role} server did not start")
 
@@ -189,6 +192,13 @@ class LocalCluster:
                 for child in children:
                     child.signal(sent)
                 await asyncio.wait([child.exited for child in children], timeout=wait_s)
+
+
+async def _copy_to_stderr(output: asyncio.StreamReader) -> None:
+    """A user's logits processor or connector may print, and would block on a full pipe."""
+    while data := await output.read(1 << 16):
+        sys.stderr.buffer.write(data)
+        sys.stderr.buffer.flush()
 
 
 def node_settings(server: ServerSettings) -> ServerSettings:

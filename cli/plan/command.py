@@ -69,7 +69,11 @@ class Machine(NamedTuple):
 @settings_flags(
     EngineSettings,
     without=(
-        *("threads", "served_model_name", "lora", "tensor_parallel", "expert_parallel"),
+        "threads",
+        "served_model_name",
+        "lora",
+        "tensor_parallel",
+        "expert_parallel",
         *TOPICS["Speculative decoding"].split(),
     ),
 )

@@ -9,14 +9,16 @@ from typing import Literal, get_args
 
 from cli.bench.workload import BenchRequest, Limits
 from cli.plan.hardware import Hardware
-from cli.plan.simulator.fleet import PRECISION, Fleet, Simulator
+from cli.plan.simulator.fleet import PRECISION, FleetSpec, Simulator
 from common.latency.costs import StepCosts
 
 log = logging.getLogger(__name__)
 
 Kind = Literal["local", "split", "elastic"]  # simplest first
 KINDS: tuple[Kind, ...] = get_args(Kind)
-WORTH_IT = 1.05  # Within the prediction's error, the simpler layout is the better one to run.
+MIN_GOODPUT_GAIN = (
+    1.05  # Within the prediction's error, the simpler layout is the better one to run.
+)
 MAX_SIMULATED_NODES = 8  # A larger fleet is scaled up from one of this size.
 
 
@@ -65,9 +67,9 @@ class Planner:
         prompts = [replace(job, output_tokens=1) for job in jobs_for(1)]
         prefill_only = Simulator(prompts, limits, block_size=block_size)
         instant = replace(node, costs=StepCosts(), transfer_token_s=0)
-        decode_only = Fleet(hardware=instant, servers=1, decode_nodes=1, node_hardware=node)
+        decode_only = FleetSpec(hardware=instant, servers=1, decode_nodes=1, node_hardware=node)
         self.capacities = Capacities(
-            prefill=_goodput(prefill_only, Fleet(hardware=node, servers=1)),
+            prefill=_goodput(prefill_only, FleetSpec(hardware=node, servers=1)),
             decode=_goodput(self._simulator(1), decode_only),
             local=self._best("local", 1).goodput_per_s,
             local_size=local_size,
@@ -78,7 +80,7 @@ class Planner:
         layouts = [self._fill("local", max(1, nodes // self._local_size))]
         layouts += [self._fill(kind, nodes) for kind in KINDS[1:] if nodes > 1]
         top = max(it.goodput_per_s for it in layouts)
-        return sorted(layouts, key=lambda it: -min(WORTH_IT * it.goodput_per_s, top))
+        return sorted(layouts, key=lambda it: -min(MIN_GOODPUT_GAIN * it.goodput_per_s, top))
 
     def for_rate(self, rate: float) -> list[Layout]:
         """The smallest layout of each kind that sustains `rate`. The smallest comes first."""
@@ -115,7 +117,7 @@ class Planner:
         """`count` is of local servers, or else of nodes."""
         log.info("simulating: %s, %d in all", kind, count)
         if kind == "local":
-            fleet = Fleet(hardware=self._local, servers=count)
+            fleet = FleetSpec(hardware=self._local, servers=count)
             return Layout(kind, _goodput(self._simulator(count), fleet), local_servers=count)
         simulator, each = self._simulator(max(1, count // self._local_size)), self.capacities
         balanced = max(
@@ -126,7 +128,7 @@ class Planner:
         trials = [balanced // 2, 1, *trials[:2]] if kind == "elastic" else trials
         best: Layout | None = None
         for prefill in (it for it in dict.fromkeys(trials) if 0 < it < count):
-            fleet = Fleet(
+            fleet = FleetSpec(
                 hardware=self._node,
                 servers=prefill,
                 decode_nodes=count - prefill,
@@ -141,7 +143,7 @@ class Planner:
         return best
 
 
-def _goodput(simulator: Simulator, fleet: Fleet) -> float:
+def _goodput(simulator: Simulator, fleet: FleetSpec) -> float:
     """A finite run can absorb a burst, but no rate above the fleet's throughput can last."""
     throughput = simulator.throughput(fleet)
     return simulator.goodput(fleet, guess=throughput, at_most=throughput)

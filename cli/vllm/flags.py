@@ -215,7 +215,9 @@ RULES = {
         "1 is the default", only="1", instead="use --tensor-parallel-size"
     ),
     "distributed-executor-backend": _no_effect(
-        "ranks are local processes", only="mp uni", instead="run `kvrelay decode` on each machine"
+        "ranks are local processes",
+        only="mp uni",
+        instead="use `kvrelay up --launcher ray`, or start the ranks with torchrun, mpirun or srun",
     ),
     "load-format": _no_effect(
         "it is detected", only="auto safetensors", instead="use a checkpoint in safetensors"

@@ -18,11 +18,11 @@ class EngineLoad(NamedTuple):
         if not any(work):
             return self
         return EngineLoad(
-            self.costs,
-            self.work.plus(work),
-            self.free_tokens - max(work.prompt_tokens, work.context_tokens),
-            self.free_sequences - work.streams,
-            self.token_budget,
+            costs=self.costs,
+            work=self.work.plus(work),
+            free_tokens=self.free_tokens - max(work.prompt_tokens, work.context_tokens),
+            free_sequences=self.free_sequences - work.streams,
+            token_budget=self.token_budget,
         )
 
     @property

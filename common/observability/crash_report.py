@@ -8,7 +8,7 @@ import traceback
 
 log = logging.getLogger(__name__)
 
-MAX_REQUESTS = 32  # a report lists up to this many ended requests, and as many live ones
+MAX_REPORTED_REQUESTS = 32  # a report lists up to this many ended requests, and as many live ones
 
 
 def log_report(cause: str, requests: list[dict[str, str]]) -> None:

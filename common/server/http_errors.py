@@ -69,8 +69,8 @@ class HttpError(Exception):
         }
 
     def anthropic_body(self) -> dict[str, Any]:
-        usual = "api_error" if self.status >= 500 else "invalid_request_error"
-        kind = ANTHROPIC_TYPES.get(self.status, usual)
+        default = "api_error" if self.status >= 500 else "invalid_request_error"
+        kind = ANTHROPIC_TYPES.get(self.status, default)
         return {"type": "error", "error": {"type": kind, "message": str(self), "code": self.code}}
 
     def response(self, path: str = "") -> web.Response:

@@ -13,7 +13,7 @@ LENGTH = struct.Struct("<Q")
 
 
 class StepChannel:
-    """Blocks. A message is a JSON header and some parts of raw bytes."""
+    """Its calls are blocking. A message is a JSON header and some parts of raw bytes."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection, self._reader = connection, connection.makefile("rb")

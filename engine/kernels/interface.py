@@ -185,7 +185,9 @@ class TensorOps(Ops, Protocol):
 
 
 class Runner(Protocol):
-    states: torch.Tensor  # the last step's final hidden states, if its batch set `needs_states`
+    states: (
+        torch.Tensor
+    )  # the last step's final hidden states, if its batch set `needs_hidden_states`
     # Where `sample` leaves its tokens for the next step's placeholders. None if it resolves no
     # placeholders, which turns overlap scheduling off.
     sampled_tokens: torch.Tensor | None

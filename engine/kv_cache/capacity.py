@@ -17,12 +17,12 @@ def shared_blocks(prompt_tokens: int, block_size: int) -> int:
 def max_sequence_tokens(
     *, pool_blocks: int, block_size: int, token_budget: int, windows: tuple[int, ...]
 ) -> int:
-    def most_held(window: int) -> int:
+    def max_held(window: int) -> int:
         """A prompt starts with the window before its cache hit, besides the blocks it works in."""
         return -(-window // block_size) + working_blocks(window, token_budget, block_size)
 
     def needed(blocks: int) -> int:
-        return sum(min(blocks, most_held(window)) if window else blocks for window in windows)
+        return sum(min(blocks, max_held(window)) if window else blocks for window in windows)
 
     lengths = range(1, MAX_TOKENS // block_size)
     return bisect_right(lengths, pool_blocks, key=needed) * block_size

@@ -35,7 +35,7 @@ class DraftIndex:
                 self.mark(sequence, start, min(length, start + self._block_size))
 
     def empty_blocks(self, sequence: Sequence, end: int) -> list[int]:
-        """Those without any draft KV, among the blocks of its first `end` tokens."""
+        """The blocks without any draft KV, among the blocks of its first `end` tokens."""
         blocks = sequence.blocks[:: self._groups][
             sequence.draft_blocks : -(-end // self._block_size)
         ]

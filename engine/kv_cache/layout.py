@@ -40,7 +40,7 @@ class KVLayout:
     def draft_ranges(
         self, runs: BlockRuns, target_pool_blocks: int, target_offset: int
     ) -> RangeArray:
-        """Those that move all layers of `runs` to a draft pool that begins at `target_offset`."""
+        """The byte ranges that move all layers of `runs` to a draft pool at `target_offset`."""
         assert self.draft
         heads = range(self.draft.kv_heads)
         route = HeadRoute(

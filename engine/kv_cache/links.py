@@ -77,9 +77,9 @@ async def open_links(
 ) -> LinkSet:
     """Opens all of one rank's links, or none. `targets` are the data ports of the node's ranks."""
     links: dict[HeadRoute, Link] = {}
-    sizes = (shard.ranks, len(targets), kv_heads)
+    sizes = {"sources": shard.ranks, "targets": len(targets), "kv_heads": kv_heads}
     try:
-        for route in (it for it in link_routes(*sizes) if it.source == shard.rank):
+        for route in (it for it in link_routes(**sizes) if it.source == shard.rank):
             try:
                 links[route] = await sender.connect(address := targets[route.target])
             except TransportUnavailable:
@@ -91,5 +91,5 @@ async def open_links(
     except BaseException:
         LinkSet(links).close("another link could not be made")
         raise
-    forward = {route: links.pop(route) for route in head_routes(*sizes) if route in links}
+    forward = {route: links.pop(route) for route in head_routes(**sizes) if route in links}
     return LinkSet(forward, return_only=[*links.values()])

@@ -175,7 +175,9 @@ class KVCacheManager:
         """Makes room for one more token of a decode, from free blocks only, until `roll_back`."""
         blocks, groups = sequence.blocks, self.num_groups
         is_full = (chunk.start + len(chunk.tokens)) // self.block_size * groups == len(blocks)
-        taken = self.pool.take((), groups, spare, after=blocks[-groups]) if is_full else []
+        taken = (
+            self.pool.take((), new=groups, spare=spare, after=blocks[-groups]) if is_full else []
+        )
         if taken is None:
             return False
         if self.states and not self.states.extend_draft(sequence, chunk, spare=spare):
@@ -361,7 +363,7 @@ class KVCacheManager:
 
         Sessions go least recently used first.
         """
-        while (blocks := self.pool.take(shared, new, spare, after=after)) is None:
+        while (blocks := self.pool.take(shared, new=new, spare=spare, after=after)) is None:
             held_back = self.reclaimable + sum(map(len, self._pinned.values()))
             if not held_back or self.pool.free + held_back < new + spare:
                 break  # Giving up all of them would not be enough.

@@ -23,7 +23,7 @@ class PrefixKeys:
         self._pages = [bytes([len(groups)]) + it.to_bytes(4) for it in range(groups.state_blocks)]
 
     def state_keys(self, key: bytes) -> list[bytes]:
-        """Those of the snapshot at the end of the block with this hash."""
+        """The keys of the snapshot at the end of the block with this hash."""
         return [key + page for page in self._pages]
 
     def count_full(self, chain: Sequence[bytes], has: Has) -> int:

@@ -20,8 +20,8 @@ from engine.scheduler.sequence import Sequence
 # A chat template may end a prompt with a few tokens, such as "<think>", that the next turn omits.
 TEMPLATE_TAIL_TOKENS = 8
 MIN_INTERVAL_BLOCKS = 64  # between the snapshots along a long prompt
-# Its own state, and snapshots: at an interval, a branch, the template's tail, the end, a hand-over.
-# Each draft token takes a write too, so a sequence has at most five in a step.
+# A prompt chunk writes its own state, and up to five snapshots: at an interval, a branch, the
+# template's tail, the end and a hand-over. A draft token takes a write too, so at most five verify.
 MAX_WRITES_PER_CHUNK = 6
 
 
@@ -53,7 +53,9 @@ class StatePlan:
 
     resumes_at: dict[Sequence, int]  # in blocks
     snapshots: dict[Sequence, list[int]]  # from the prefix cache
-    followers: list[Sequence]  # that resume from a state which the job's lead has yet to compute
+    awaiting_lead: list[
+        Sequence
+    ]  # that resume from a state which the job's lead has yet to compute
     new: int
 
 
@@ -87,22 +89,22 @@ class StateManager:
             for sequence, count in resumes_at.items()
             if count and not receiving
         }
-        followers = [sequence for sequence, blocks in snapshots.items() if not blocks]
-        new = (len(resumes_at) + bool(followers)) * self._size
-        return StatePlan(resumes_at, snapshots, followers, new)
+        awaiting_lead = [sequence for sequence, blocks in snapshots.items() if not blocks]
+        new = (len(resumes_at) + bool(awaiting_lead)) * self._size
+        return StatePlan(resumes_at, snapshots, awaiting_lead, new)
 
     def admit(self, plan: StatePlan, fresh: Iterator[int]) -> None:
         """The caller has referenced the plan's snapshots, and `fresh` has its new blocks."""
         for sequence in plan.resumes_at:
             sequence.state = array("i", itertools.islice(fresh, self._size))
             self._records[sequence] = _Record(array("i", plan.snapshots.get(sequence, ())) or None)
-        if plan.followers:
+        if plan.awaiting_lead:
             lead, blocks = next(iter(plan.resumes_at)), array("i", fresh)
-            position = plan.resumes_at[plan.followers[0]] * self._block_size
+            position = plan.resumes_at[plan.awaiting_lead[0]] * self._block_size
             self._records[lead].handover = StateWrite(position, blocks)
-            for follower in plan.followers:
+            for waiting in plan.awaiting_lead:
                 self._pool.share(blocks)
-                self._records[follower].source = blocks
+                self._records[waiting].source = blocks
 
     def want_snapshots(self, sequence: Sequence, *, branch: int) -> None:
         """`branch` is how many of its blocks an earlier prompt had too, such as a system prompt."""
@@ -153,7 +155,7 @@ class StateManager:
         count = 1 if (end + 1) % self._block_size else 2
         if len(writes) + count >= MAX_WRITES_PER_CHUNK:
             return False
-        if not (taken := self._pool.take((), count * self._size, spare)):
+        if not (taken := self._pool.take((), new=count * self._size, spare=spare)):
             return False
         record.before_drafts.append(StateWrite(end, array("i", taken[: self._size])))
         writes.append(record.before_drafts[-1])
@@ -217,7 +219,7 @@ class StateManager:
             record.writing.append(record.handover)
             record.handover = None
         for position in sorted((it for it in wanted if it in positions), reverse=True):
-            if taken := self._pool.take((), self._size, spare):
+            if taken := self._pool.take((), new=self._size, spare=spare):
                 record.writing.append(StateWrite(position, array("i", taken)))
         record.writing.sort()
         return record.writing
@@ -225,7 +227,7 @@ class StateManager:
     def _roll(self, sequence: Sequence, position: int, spare: int) -> list[StateWrite]:
         if rolling := self._rolling.get(sequence):
             rolling.position = position
-        elif taken := self._pool.take((), self._size, spare):
+        elif taken := self._pool.take((), new=self._size, spare=spare):
             rolling = self._rolling[sequence] = _Rolling(array("i", taken), position)
         return [StateWrite(position, rolling.blocks)] if rolling else []
 

@@ -38,12 +38,12 @@ class KVShape:
 
     @property
     def vectors(self) -> int:
-        """Those that are stored for one token of one head."""
+        """The vectors stored for one token of one head."""
         return 1 if self.latent else 2
 
     @property
     def head_bytes(self) -> int:
-        """Those of one head, in one layer of one block."""
+        """The bytes of one head, in one layer of one block."""
         vector_bytes = self.head_dim * self.dtype.itemsize
         if self.quantized:
             vector_bytes = self.head_dim + SCALE_DTYPE.itemsize

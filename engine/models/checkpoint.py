@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from common.errors import StartupError
+from common.machine import free_memory_bytes
 from engine.models.weights_digest import TensorDigests
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
@@ -21,6 +22,7 @@ BASE_PREFIX = "model."
 LM_HEAD = "lm_head"
 MODELOPT_CONFIG = "hf_quant_config.json"
 MAX_JSON_DEPTH = 64
+SPARE_BYTES, COPIES_WHILE_PACKING = 128 << 20, 3
 VISION_PREFIXES = ("model.vision_model.", "model.connector.")  # of the tensors that vision.py reads
 UNSERVED_TOWER = re.compile(r"(model\.)?(vision_tower|multi_modal_projector|visual)\.")
 LAYER_NUMBER = re.compile(r"model\.layers\.(\d+)\.")
@@ -41,8 +43,16 @@ class TensorHeader:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, digests: TensorDigests | None = None) -> None:
-        self.folder, self.digests = folder, digests or TensorDigests()
+    def __init__(
+        self, folder: Path, digests: TensorDigests | None = None, *, is_serving: bool = False
+    ) -> None:
+        """A process that `is_serving` must survive the read, so it maps no file and spares memory.
+
+        Reading a mapped file that a trainer has cut short raises SIGBUS.
+        """
+        self.folder, self.digests, self.is_serving = folder, digests or TensorDigests(), is_serving
+        self._backend = "pread" if is_serving else "mmap"
+        self._stamps: dict[Path, object] = {}
         self.config = read_json(self.folder, "config.json")
         self.quantization_config = self._quantization_config()
         self.headers: dict[str, TensorHeader] = {}
@@ -56,7 +66,8 @@ class Checkpoint:
             names = sorted(set(shards.values()))
         for name in names:
             try:
-                with safe_open(folder / name, "pt") as file:
+                self._stamps[folder / name] = _stamp(folder / name)
+                with safe_open(folder / name, "pt", backend=self._backend) as file:
                     self._files |= dict.fromkeys(keys := file.keys(), folder / name)
                     for key in keys:
                         stored = file.get_slice(key)
@@ -107,9 +118,13 @@ class Checkpoint:
         return tensor
 
     def read(self, name: str) -> torch.Tensor:
-        """Maps the file anew for each tensor, so that dropping the tensor frees its pages."""
-        stored = self._existing_name(name)
-        with safe_open(self._files[stored], "pt") as file:
+        """Opens the file anew for each tensor, so that dropping the tensor frees its pages."""
+        header = self.headers[stored := self._existing_name(name)]
+        # Other servers on this machine may be reading the same checkpoint.
+        needed_bytes = SPARE_BYTES + COPIES_WHILE_PACKING * header.size * header.item_bytes
+        if self.is_serving and free_memory_bytes() < needed_bytes:
+            raise self.error("there is no memory for it beside the weights that are served")
+        with safe_open(self._files[stored], "pt", backend=self._backend) as file:
             tensor: torch.Tensor = file.get_tensor(stored)
         return tensor
 
@@ -117,6 +132,11 @@ class Checkpoint:
         """Hashes every tensor for `weights_digest`, when transformers has loaded them itself."""
         for name in self._files:
             self.read_hashed(name)
+
+    def check_unchanged(self) -> None:
+        for path, stamp in self._stamps.items():
+            if not path.exists() or _stamp(path) != stamp:
+                raise self.error(f"{path.name} was written to while it was being read")
 
     def unread(self) -> list[str]:
         """The tensors that `weights_digest` does not cover yet."""
@@ -156,7 +176,7 @@ class Checkpoint:
         return read_json(self.folder, name) if (self.folder / name).exists() else {}
 
     def eos_token_ids(self, vocab_size: int) -> frozenset[int]:
-        """Those that the configs name, and that the model can produce."""
+        """The EOS ids that the configs name, and that the model can produce."""
         name, ids = "generation_config.json", self.generation_config().get("eos_token_id")
         if ids is None:
             text = self.config.get("text_config")
@@ -218,6 +238,11 @@ def json_object(data: bytes) -> dict[str, Any]:
 
 def digest(content: object, characters: int = 16) -> str:
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:characters]
+
+
+def _stamp(path: Path) -> object:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _cannot_load(folder: Path, cause: str) -> StartupError:

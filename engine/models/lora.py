@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -55,12 +55,24 @@ class Adapter:
     digest: str  # of the scaled weights, so that config keys without effect do not change it
     deltas: Mapping[Matrix, LoRAWeights]
     virtual_tokens: NDArray[np.float32]  # embeddings that go before the prompt
+    base_copies: Collection[str] = ()  # its tensors that only repeat the base model's
 
 
-def parse_adapter(files: AdapterFiles, lora_targets: LoRATargets, hidden_size: int) -> Adapter:
-    """Raises `ValueError` for an adapter that is damaged, unsupported or another model's."""
+def parse_adapter(
+    files: AdapterFiles,
+    lora_targets: LoRATargets,
+    hidden_size: int,
+    *,
+    base_copies: Collection[str] | None = None,
+) -> Adapter:
+    """Raises `ValueError` for an adapter that is damaged, unsupported or another model's.
+
+    A follower rank is given rank 0's `base_copies`: the weights may have changed since.
+    """
     config, tensors = _read(files)
-    unchanged = _unchanged_base_weights(tensors, lora_targets)
+    unchanged = set(
+        _unchanged_base_weights(tensors, lora_targets) if base_copies is None else base_copies
+    )
     tensors = {name: it.float() for name, it in sorted(tensors.items()) if name not in unchanged}
     deltas, virtual = {}, torch.empty(0, hidden_size)
     match kind := config.get("peft_type"):
@@ -79,7 +91,7 @@ def parse_adapter(files: AdapterFiles, lora_targets: LoRATargets, hidden_size: i
     if not tensors or not all(tensor.isfinite().all() for tensor in tensors.values()):
         raise ValueError("it has no weights, or some that are not finite once scaled")
     hashes = {name: hashlib.sha256(it.numpy().data).hexdigest() for name, it in tensors.items()}
-    return Adapter(digest(hashes, characters=64), deltas, virtual.numpy())
+    return Adapter(digest(hashes, characters=64), deltas, virtual.numpy(), base_copies=unchanged)
 
 
 def _read(files: AdapterFiles) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -51,7 +51,7 @@ class PickedRows:
         return len(self.held)
 
 
-Outputs = Span | PickedRows
+OutputRows = Span | PickedRows
 BaseWeight = Callable[[str], Tensor | None]  # one of the base model's tensors, whole, by its name
 
 
@@ -61,7 +61,7 @@ class LoRATarget:
 
     matrix: Matrix
     inputs: Span
-    outputs: Outputs
+    outputs: OutputRows
     first_row: int
     matrix_rows: int
 
@@ -100,7 +100,9 @@ class Projections:
         self.lora_targets: dict[str, list[LoRATarget]] = {}
         self._checkpoint, self._matrices, self._kernels = checkpoint, matrices, kernels
 
-    def stack(self, inputs: Span, experts: Sequence[Mapping[str, Outputs]], gated: bool) -> Stack:
+    def stack(
+        self, inputs: Span, experts: Sequence[Mapping[str, OutputRows]], gated: bool
+    ) -> Stack:
         """The same projection of every expert. They are read one at a time."""
 
         def weights() -> Iterator[AnyWeight]:
@@ -114,7 +116,7 @@ class Projections:
         return self._kernels.stack(weights(), len(experts), gated=gated)
 
     def matrix(
-        self, inputs: Span, outputs: Mapping[str, Outputs], biased: bool, gated: bool = False
+        self, inputs: Span, outputs: Mapping[str, OutputRows], biased: bool, gated: bool = False
     ) -> Matrix:
         weight, bias, read = self._fused(inputs, outputs), None, self._checkpoint.tensor
         if biased:
@@ -133,13 +135,13 @@ class Projections:
             row += len(span)
         return matrix
 
-    def shard(self, name: str, whole: AnyWeight, *, inputs: Span, outputs: Outputs) -> AnyWeight:
+    def shard(self, name: str, whole: AnyWeight, *, inputs: Span, outputs: OutputRows) -> AnyWeight:
         rows = whole.rows(outputs.held) if isinstance(whole, Weight) else whole[outputs.held]
         # Whole rows are rounded, so that every TP size has the same weights.
         rows = self._matrices.rounded(name, rows)
         return rows.slice_inputs(inputs.held) if isinstance(rows, Weight) else rows[:, inputs.held]
 
-    def _fused(self, inputs: Span, outputs: Mapping[str, Outputs]) -> AnyWeight:
+    def _fused(self, inputs: Span, outputs: Mapping[str, OutputRows]) -> AnyWeight:
         """Fuses projections of the same input, by stacking their rows."""
         parts = {name: self._read(name, inputs, span) for name, span in outputs.items()}
         formats = {_format_name(part): name for name, part in parts.items()}
@@ -151,7 +153,7 @@ class Projections:
         except ValueError as error:
             raise self._checkpoint.error(f"cannot fuse {', '.join(parts)}: {error}") from None
 
-    def _read(self, name: str, inputs: Span, outputs: Outputs) -> AnyWeight:
+    def _read(self, name: str, inputs: Span, outputs: OutputRows) -> AnyWeight:
         whole = self._matrices.read(name, rows=outputs.size, inputs=inputs.size)
         return self.shard(name, whole, inputs=inputs, outputs=outputs)
 

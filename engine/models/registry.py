@@ -54,6 +54,7 @@ class BuiltModel:
 def build_model(
     checkpoint: Checkpoint,
     kernels: Kernels,
+    *,
     device: torch.device,
     dtype: torch.dtype,
     max_model_len: int | None,
@@ -97,7 +98,15 @@ def build_model(
         raise StartupError(
             f"--expert-parallel needs an expert for each rank: the model has {experts}"
         )
-    model = Llama(config, checkpoint, kernels, context, tp_group, quantization, expert_parallel)
+    model = Llama(
+        config,
+        checkpoint,
+        kernels,
+        context_length=context,
+        tp_group=tp_group,
+        quantization=quantization,
+        expert_parallel=expert_parallel,
+    )
     return BuiltModel(
         model=model,
         lora_targets=model.lora_targets,
@@ -134,7 +143,13 @@ def _build_transformers_model(
 
     model = TransformersModel(checkpoint, device, dtype, context)
     block_size = len(model.trial_tokens)
-    shape = KVShape(model.layers, model.kv_heads, model.head_dim, block_size, dtype)
+    shape = KVShape(
+        layers=model.layers,
+        kv_heads=model.kv_heads,
+        head_dim=model.head_dim,
+        block_size=block_size,
+        dtype=dtype,
+    )
     storage = KVStorage(shape, blocks=2, device=device)
     _check_by_trial(ReferenceRunner(model, storage), model.trial_tokens, model.trial_logits)
     checkpoint.read_all()

@@ -43,7 +43,11 @@ class TransformersModel:
     ) -> None:
         self.context_length = context_length
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            str(checkpoint.folder), dtype=dtype, use_safetensors=True, output_loading_info=True
+            str(checkpoint.folder),
+            dtype=dtype,
+            use_safetensors=True,
+            output_loading_info=True,
+            disable_mmap=checkpoint.is_serving or None,
         )
         model, report = loaded
         missing, prefix = set(report["missing_keys"]), f"{model.base_model_prefix}."
@@ -56,7 +60,8 @@ class TransformersModel:
         if not model.is_backend_compatible() or model.config.is_encoder_decoder:
             raise ValueError(f"{type(model).__name__} has no attention that ours can replace")
         self._model: Any = model.eval().requires_grad_(False).to(device)
-        if device.type == "cpu":  # They may map the checkpoint, which a trainer may overwrite.
+        if device.type == "cpu" and not checkpoint.is_serving:
+            # They may map the checkpoint, which a trainer may overwrite.
             for tensor in (*model.parameters(), *model.buffers()):
                 tensor.data = tensor.data.clone()
         self._config = self._model.config.get_text_config()

@@ -36,7 +36,7 @@ class Vision:
         self._connector: Any = idefics.Idefics3Connector(config)
         for module in (self._tower, self._connector):
             module.eval().to(device, self._dtype)
-        tensors, self.tower_digest = self.read_weights(folder)
+        tensors, self.tower_digest = self.read_weights(checkpoint)
         for name, weight in self.weights().items():
             weight.copy_(tensors.pop(name))
         # It covers the tower, which the fingerprint does not. New weights replace it.
@@ -53,9 +53,8 @@ class Vision:
             for name, weight in module.state_dict().items()
         }
 
-    def read_weights(self, folder: Path) -> tuple[dict[str, torch.Tensor], str]:
-        """A checkpoint's counterparts of `weights`, in host memory, and their digest."""
-        checkpoint = Checkpoint(folder)
+    def read_weights(self, checkpoint: Checkpoint) -> tuple[dict[str, torch.Tensor], str]:
+        """An unread checkpoint's counterparts of `weights`, in host memory, and their digest."""
         tensors = {
             name: checkpoint.tensor(name, *weight.shape).to(weight.dtype, copy=True)
             for name, weight in self.weights().items()

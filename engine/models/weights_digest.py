@@ -19,7 +19,7 @@ ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 
 
 class TensorDigests:
-    """One rank hashes a tensor. The others that read it compare their first bytes with its."""
+    """One rank hashes a tensor. The others that read it compare a CRC of its first bytes."""
 
     def __init__(
         self, shard: Shard = SINGLE_RANK.shard, *, expert_parallel: bool = False, threads: int = 1

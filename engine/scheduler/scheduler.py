@@ -89,13 +89,14 @@ class Scheduler:
             case Reserve():
                 self._enqueue(command)
             case messages.Receive():
-                (job := Job(job_id, command.input, is_remote=True)).create_sequences(
-                    self.block_size
-                )
+                job = Job(job_id, command.input, is_remote=True)
+                job.create_sequences(self.block_size)
                 if not self._admit(job, receiving=True):
                     self._events.append((job_id, messages.NoRoom()))
             case messages.Adopt():
-                self._rank(job := Job(job_id, command.input, is_remote=True), command.priority)
+                self._prepare_prompt(
+                    job := Job(job_id, command.input, is_remote=True), command.priority
+                )
                 if not self._admit(job, receiving=False):
                     self._events.append((job_id, messages.NoRoom()))
             case messages.Load() | Run() | messages.Park() if job_id not in self.admitted:
@@ -208,7 +209,7 @@ class Scheduler:
         return events
 
     def hold_for_saving(self, keys: Iterable[bytes]) -> dict[bytes, int]:
-        """Those of the blocks that are still cached, and that no next token needs the room of."""
+        """Holds cached blocks until the tiers have saved them, unless decodes need the room."""
         cached, spare = find_cached(self.pool, keys), self._spare_blocks()
         held = {
             key: block
@@ -312,7 +313,7 @@ class Scheduler:
     def _enqueue(self, command: Reserve) -> None:
         job = Job(command.job_id, command.input, readout=command.readout, pin_id=command.pin_id)
         job.loadable = command.loadable
-        self._rank(job, command.priority)
+        self._prepare_prompt(job, command.priority)
         if command.front_of_queue:
             job.virtual_finish = FRONT_OF_QUEUE
         self.waiting[job.id] = job
@@ -324,8 +325,8 @@ class Scheduler:
             self._waiting_work = self._waiting_work.minus(job.queued_work)
         return job
 
-    def _rank(self, job: Job, priority: int) -> None:
-        """Ranks a new prompt by when it would finish if it ran now, counted in prompt tokens.
+    def _prepare_prompt(self, job: Job, priority: int) -> None:
+        """Creates a job's sequences, and orders it by when it would finish, in prompt tokens.
 
         So a shorter prompt overtakes a longer one, but cannot starve it: once the engine has
         computed as many tokens as their difference, newcomers queue behind the longer one.
@@ -424,7 +425,7 @@ class Scheduler:
         Returns the decodes that have one. If blocks are about to be saved and freed, others wait.
         """
         decodes = []
-        # Not for a job that sits this step out: its copy-on-write's source could be freed first.
+        # Skip jobs with late grammar masks: a copy-on-write's source could be freed first.
         for sequence in self._without_late_masks(list(self._decoding)):
             while sequence in self._decoding and (chunk := sequence.decode_chunk()):
                 if self.kv_cache.make_writable(sequence, chunk):

@@ -40,8 +40,11 @@ class Sequence:
         return self.job.run_command.sampling.max_tokens - self.generated
 
     def decode_chunk(self, placeholder: int = 0) -> Chunk | None:
-        """Of its last token, or of the one that the running step samples, which a negative
-        `placeholder` stands for. None if that one is its last."""
+        """The chunk for its next decode.
+
+        With overlap scheduling, a negative `placeholder` stands for the token being sampled, and
+        the result is None if that token reaches `max_tokens`.
+        """
         job, tokens, run = self.job, self.tokens, self.job.run
         assert run
         start = len(tokens) - (not placeholder)
@@ -162,7 +165,7 @@ class Job:
 
     @property
     def expects_streams(self) -> bool:
-        """Whether a stream may wait on a step that has its prompt: its own, or a node's next."""
+        """Whether its prefill can add to an ITL: it resumes an output, or runs on a node."""
         return self.is_remote or (
             bool(self.input.target_itl_s) and any(self.input.outputs.values())
         )

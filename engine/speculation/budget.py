@@ -10,7 +10,7 @@ MIN_CHANCE = 0.05  # No row is free, though a fit to noisy step times may say so
 
 
 class DraftBudget:
-    """A token is worth the time that the engine now takes for one.
+    """Values an accepted draft token at the engine's current time per output token.
 
     So a draft token pays if its chance times that is more than verifying it adds to the step.
     A lone stream's step is bound by reading the weights, and has room for unlikely tokens. In a

@@ -104,8 +104,8 @@ def _build_draft_model(
         built = build_model(
             checkpoint,
             kernels,
-            device,
-            dtype,
+            device=device,
+            dtype=dtype,
             max_model_len=None,
             tp_group=TPGroup(),
             quantization=quantization,

@@ -131,5 +131,8 @@ class SpeculationSetup:
         assert self._drafter and target.storage.draft
         model, storage = self._drafter.model, target.storage.draft
         return Worker(
-            self._kernels.runner(model, storage, self._token_budget, self._sequences), storage
+            self._kernels.runner(
+                model, storage, max_rows=self._token_budget, max_sampled=self._sequences
+            ),
+            storage,
         )

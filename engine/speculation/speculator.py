@@ -55,7 +55,8 @@ class Speculator:
 
     def may_overlap(self) -> bool:
         """Whether the next step may be planned before the running one's tokens are known."""
-        if self._scheduler.runs_prompts:  # It would get no drafts, but a draft pool follows it.
+        # A prefill step gets no drafts, but cannot overlap if the draft must prefill it too.
+        if self._scheduler.runs_prompts:
             return not (self._has_drafts or self._config.draft_digest)
         if self._proposer.needs_every_step:
             return self._is_busy and not self._has_drafts and self._take_overlap()
@@ -80,7 +81,7 @@ class Speculator:
             return
         speedup = max(1.0, self._mean_tokens / self._mean_time)
         budget = self._budget(step_work(chunks), speedup=speedup)
-        self._is_busy, drafts = not self._pays(budget, chance=1, position=0), []
+        self._is_busy, drafts = not self._is_faster_to_load(budget, chance=1, position=0), []
         for sequence, chunk in zip(sequences, chunks, strict=True):
             if sequence.matcher:
                 self._add_forced(self._open(sequence, chunk), budget)
@@ -147,7 +148,7 @@ class Speculator:
             history = self._histories[draft.sequence] = _History(Acceptance(self._acceptance))
         return history
 
-    def _pays(self, budget: DraftBudget, *, chance: float, position: int) -> bool:
+    def _is_faster_to_load(self, budget: DraftBudget, *, chance: float, position: int) -> bool:
         gain_s = budget.gain_s(chance, position)
         return gain_s > 0 if self._config.is_adaptive else math.isfinite(gain_s)
 
@@ -162,7 +163,7 @@ class Speculator:
         chosen, total_gain_s = {}, 0.0
         may_probe = self._steps_since_probe >= PROBE_STEPS
         for draft in drafts:
-            if not self._pays(budget, chance=draft.chance, position=draft.chunk.start):
+            if not self._is_faster_to_load(budget, chance=draft.chance, position=draft.chunk.start):
                 continue
             cost = self._last_cost = self._proposer.cost(draft)
             if not (any(cost) and self._config.is_adaptive):
@@ -205,7 +206,7 @@ class Speculator:
                 draft.guesses.append(guess)
                 guessed.append(draft)
         for draft in sorted(guessed, key=lambda draft: -draft.chance):
-            pays = self._pays(budget, chance=draft.chance, position=draft.chunk.start)
+            pays = self._is_faster_to_load(budget, chance=draft.chance, position=draft.chunk.start)
             if pays and self._add(draft, draft.guesses[-1].token, budget):
                 growing += [draft] if len(draft.guesses) < draft.max_tokens else []
         return growing

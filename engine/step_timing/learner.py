@@ -16,7 +16,7 @@ HALF_LIFE_S, MIN_WEIGHT = 20.0, 0.05  # of a sample, in the engine's busy time
 REFIT_AFTER_S = 0.5
 JITTER_STEPS, MIN_JITTER_STEPS = 256, 20
 DEFAULT_JITTER = 0.15
-# Slow steps come in spells, so one that overran by more than the jitter stands in for it this long.
+# Slow steps come in bursts, so an overrun above the jitter replaces it for this many steps.
 OVERRUN_STEPS = 4
 MAX_RATIO = 2.0  # A step that is further than this from its prediction was disturbed.
 # If most of this many steps are off by this ratio, the machine's speed has changed for every shape.
@@ -35,7 +35,7 @@ class CostLearner:
         # Predicted and actual seconds: of all steps, and of those with both prompts and streams
         self._recent: deque[tuple[float, float]] = deque(maxlen=JITTER_STEPS)
         self._recent_mixed: deque[tuple[float, float]] = deque(maxlen=JITTER_STEPS)
-        self._usual_jitter, self._overruns = DEFAULT_JITTER, deque([0.0], maxlen=OVERRUN_STEPS)
+        self._baseline_jitter, self._overruns = DEFAULT_JITTER, deque([0.0], maxlen=OVERRUN_STEPS)
         self._ratios: list[float] = []  # actual over predicted, since `_checked_at_s`
         self._busy_s = self._fitted_at_s = self._checked_at_s = 0.0
         for work, seconds in samples:
@@ -63,7 +63,7 @@ class CostLearner:
         if has_shifted or not is_known or self._busy_s - self._fitted_at_s > REFIT_AFTER_S:
             self._fit()
         self._overruns.append(overrun)
-        if (jitter := max(self._usual_jitter, *self._overruns)) != self.costs.jitter:
+        if (jitter := max(self._baseline_jitter, *self._overruns)) != self.costs.jitter:
             self.costs = replace(self.costs, jitter=jitter)
 
     def _follow_shift(self) -> bool:
@@ -89,12 +89,12 @@ class CostLearner:
         importance = np.sqrt(np.maximum(0.5 ** (ages_s / HALF_LIFE_S), MIN_WEIGHT))
         # Dividing by the time makes the errors relative, so short steps count as much as long ones.
         weights = _nonnegative_fit(features * (importance / seconds)[:, None], importance)
-        self._usual_jitter = self._jitter()
-        self.costs = StepCosts.from_weights(weights.tolist(), self._usual_jitter)
+        self._baseline_jitter = self._jitter()
+        self.costs = StepCosts.from_weights(weights.tolist(), self._baseline_jitter)
         self._fitted_at_s = self._busy_s
 
     def _jitter(self) -> float:
-        """Of the steps that a target sizes, if there are enough. Short steps vary far more."""
+        """The overrun of the slowest tenth of steps. Prefers mixed steps: short ones vary more."""
         steps = self._recent_mixed if len(self._recent_mixed) >= MIN_JITTER_STEPS else self._recent
         if len(steps) < MIN_JITTER_STEPS:
             return DEFAULT_JITTER

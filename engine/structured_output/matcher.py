@@ -48,9 +48,9 @@ class LLGuidanceMatcher:
         return np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
 
     def forced(self, allowed: NDArray[np.bool_]) -> Iterator[tuple[int, NDArray[np.bool_]]]:
-        """From its own mask on, each token that is the only one allowed, and the mask after it."""
+        """Yields each token that the grammar forces next, with the mask after it."""
         ahead, tokens = None, list[int]()
-        with contextlib.suppress(SamplingError):  # The output meets it when it gets there.
+        with contextlib.suppress(SamplingError):  # The real output raises it later.
             while np.count_nonzero(allowed) == 1 and not (ahead or self)._matcher.is_stopped():
                 ahead = ahead or LLGuidanceMatcher(self._matcher.deep_copy(), self._vocab_size)
                 tokens.append(int(allowed.argmax()))

@@ -21,6 +21,8 @@ from engine.worker import Worker
 if TYPE_CHECKING:
     from engine.models.vision import Vision
 
+NO_ROOM = "the GPU has no room to wake: free the memory that others have taken"
+
 
 class CannotSwitch(Exception):
     """The weights are as they were, on every rank."""
@@ -52,18 +54,17 @@ class LiveWeights:
 
     def stage(self, path: str) -> Future[WeightsInfo]:
         """Reads a checkpoint in the background. The future raises `StartupError` for a bad one."""
-        self._staged = staged = []
+        self._staged = staged = list[StagedWeights]()
         result, earlier = Future[WeightsInfo](), self._staging
 
         def read() -> None:
             if earlier:  # Its caller has gone, but its collectives must end before these begin.
                 earlier.join()
             try:
-                staged.append(self._stager.stage(path))
-                result.set_result(staged[0].info)
+                result.set_result(_keep(self._stager.stage(path), into=staged))
             except Exception as error:
                 result.set_exception(error.with_traceback(None))
-            _collect()
+            _free([])
 
         # The thread ends, and its OpenMP threads with it, so none spins beside the later steps.
         self._staging = threading.Thread(target=read, name="weights", daemon=True)
@@ -71,8 +72,9 @@ class LiveWeights:
         return result
 
     def discard(self) -> None:
-        self._staged = []
-        _collect()
+        """On a thread, since freeing a large model takes long enough to stall the streams."""
+        staged, self._staged = self._staged, []
+        threading.Thread(target=_free, args=(staged,), name="weights", daemon=True).start()
 
     @torch.inference_mode()
     def switch(self) -> None:
@@ -90,8 +92,7 @@ class LiveWeights:
         if self._vision:
             self._vision.identity = staged.info.vision_identity
         if was_asleep:
-            for worker in self._workers:
-                worker.warm_up()
+            self._capture_graphs()
 
     @torch.inference_mode()
     def sleep(self) -> None:
@@ -103,17 +104,33 @@ class LiveWeights:
         self._released = ReleasedMemory([*tensors_of(self._model), storage.allocation])
         self._tp_group.all_gather_json(None)  # Rank 0 then knows that all have freed theirs.
 
+    def _capture_graphs(self) -> None:
+        try:
+            for worker in self._workers:
+                worker.warm_up()
+        except torch.OutOfMemoryError:
+            if self._tp_group.shard.ranks > 1:  # The others are waiting in a collective.
+                raise
+            self.sleep()
+            raise CannotSwitch(NO_ROOM) from None
+
     def _restore_memory(self) -> None:
         if not self._released:
             return
         if not all(self._tp_group.all_gather_json(self._released.restore())):
             self._released.free_device_memory()
-            raise CannotSwitch("the GPU has no room to wake: free the memory that others took")
+            raise CannotSwitch(NO_ROOM)
         self._released, storage = None, self._workers[0].storage
         if storage.on_gpu:  # Attention reads past a sequence's end, where no NaN may lie.
             storage.allocation.zero_()
 
 
-def _collect() -> None:
+def _keep(weights: StagedWeights, *, into: list[StagedWeights]) -> WeightsInfo:
+    into.append(weights)
+    return weights.info
+
+
+def _free(staged: list[StagedWeights]) -> None:
+    staged.clear()
     gc.collect()  # transformers' modules have reference cycles.
     release_freed()

@@ -16,6 +16,7 @@ class ReleasedMemory:
     """
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
+        reserved_bytes = torch.cuda.memory_reserved()
         by_storage = defaultdict[torch.UntypedStorage, list[Tensor]](list)
         for tensor in tensors:
             by_storage[tensor.untyped_storage()].append(tensor)
@@ -24,9 +25,13 @@ class ReleasedMemory:
             for start, end in _spans(by_storage[storage]):
                 release_pages(start, end)
         self.free_device_memory()
+        # This includes the memory of dropped graphs and of activations, which steps need again.
+        self._freed_bytes = reserved_bytes - torch.cuda.memory_reserved()
 
     def restore(self) -> bool:
         """False if the GPU has no room, and then nothing is held."""
+        if self._freed_bytes > 0 and torch.cuda.mem_get_info()[0] < self._freed_bytes:
+            return False
         try:
             for storage, size_bytes in self._sizes.items():
                 storage.resize_(size_bytes)

@@ -1,7 +1,8 @@
 """Reads a new checkpoint into host memory, in the kernels' layout, beside the running model."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -66,64 +67,70 @@ class Stager:
         self._kernels, self._dtype, self._local_ranks = kernels, dtype, local_ranks
         self._shape = describe_shape(checkpoint, settings.max_model_len)
         self._tokenizer = checkpoint.tokenizer_digest()
-        self._tp_group, self._threads = tp_group.for_other_thread(), torch.get_num_threads()
+        self._staging_group, self._threads = tp_group.for_other_thread(), torch.get_num_threads()
 
     def stage(self, path: str) -> StagedWeights:
         """Raises `StartupError` on every rank if any cannot load the checkpoint."""
-        with self._tp_group.failing_together():
-            return self._read(path)
+        group, expert_parallel = self._staging_group, self._settings.expert_parallel
+        digests = TensorDigests(group.shard, expert_parallel=expert_parallel, threads=self._threads)
+        with group.failing_together():
+            folder = hub.locate(path, flag="the weights")
+            checkpoint = Checkpoint(folder, digests, is_serving=True)
+            try:
+                self._check_same_model(checkpoint)
+                return self._read(checkpoint)
+            finally:
+                checkpoint.check_unchanged()
 
-    def _read(self, path: str) -> StagedWeights:
-        settings, shard = self._settings, self._tp_group.shard
-        digests = TensorDigests(
-            shard, expert_parallel=settings.expert_parallel, threads=self._threads
-        )
-        checkpoint = Checkpoint(hub.locate(path, flag="the weights"), digests)
-        self._check_same_model(checkpoint)
-        size_bytes = loaded_bytes(checkpoint, self._dtype, settings.quantization)
-        check_weights_fit(size_bytes * self._local_ranks // shard.ranks)
+    def _read(self, checkpoint: Checkpoint) -> StagedWeights:
         kernels = self._kernels.on_host()
-        built = build_model(
-            checkpoint,
-            kernels,
-            device=HOST,
-            dtype=self._dtype,
-            max_model_len=settings.max_model_len,
-            tp_group=self._tp_group,
-            quantization=settings.quantization,
-            kv_cache_dtype=settings.kv_cache_dtype,
-            expert_parallel=settings.expert_parallel,
-        )
-        formats = [it.quantization or "none" for it in (built, self._model)]
-        if formats[0] != formats[1]:
-            raise checkpoint.error("its quantization is {}, not {}".format(*formats))
-        if self._model.has_lm_head != built.has_lm_head:
-            raise checkpoint.error(f"it has {'an' if built.has_lm_head else 'no'} LM head")
-        live: dict[str, object] = {"text": self._model.model}
+        built, served = self._build(checkpoint, kernels), self._model
+        live: dict[str, object] = {"text": served.model}
         staged: dict[str, object] = {"text": built.model}
-        # Trainers often drop the MTP layer. The old one then stays, which costs only speed.
-        if isinstance(self._draft, PredictionLayer) and find_layer(checkpoint):
-            assert isinstance(built.model, Llama)
+        base_weight, tower_digest = built.lora_targets.base_weight, ""
+        # These parts' tensors stay out of the weights' digest.
+        apart = partial(Checkpoint, checkpoint.folder, is_serving=True)
+        if not isinstance(built.model, Llama):
+            staged["text"] = _in_dtypes_of(served.model, built.model)
+            base_weight = served.lora_targets.base_weight  # It reads the live tensors.
+        elif isinstance(self._draft, PredictionLayer) and find_layer(checkpoint):
+            # Trainers often drop the MTP layer. The old one then stays, which costs only speed.
             built.model.keep_states(1, HOST)
-            layer = PredictionLayer(
-                built.model, Checkpoint(checkpoint.folder), kernels, settings.quantization
-            )
+            layer = PredictionLayer(built.model, apart(), kernels, self._settings.quantization)
             live["mtp"], staged["mtp"] = self._draft, layer
-        tower_digest = ""
         if self._vision:
             live["vision"] = self._vision
-            staged["vision"], tower_digest = self._vision.read_weights(checkpoint.folder)
+            staged["vision"], tower_digest = self._vision.read_weights(apart())
         try:
             copies = plan_copies(live, staged)
         except ValueError as error:
             raise checkpoint.error(str(error)) from None
-        # transformers' model reads its own tensors, and a tuned one its checkpoint.
-        reader = built if isinstance(built.model, Llama) else self._model
-        return StagedWeights(
-            info=describe_weights(checkpoint, self._vision, tower_digest),
-            copies=copies,
-            base_weight=reader.lora_targets.base_weight,
+        info = describe_weights(checkpoint, self._vision, tower_digest)
+        return StagedWeights(info=info, copies=copies, base_weight=base_weight)
+
+    def _build(self, checkpoint: Checkpoint, kernels: Kernels) -> BuiltModel:
+        settings, served, group = self._settings, self._model, self._staging_group
+        # While it loads, transformers makes its dtype torch's default, for the steps' thread too.
+        dtype = self._dtype if isinstance(served.model, Llama) else torch.get_default_dtype()
+        size_bytes = loaded_bytes(checkpoint, dtype, settings.quantization)
+        check_weights_fit(size_bytes * self._local_ranks // group.shard.ranks)
+        built = build_model(
+            checkpoint,
+            kernels,
+            device=HOST,
+            dtype=dtype,
+            max_model_len=settings.max_model_len,
+            tp_group=group,
+            quantization=settings.quantization,
+            kv_cache_dtype=settings.kv_cache_dtype,
+            expert_parallel=settings.expert_parallel,
         )
+        if built.quantization != served.quantization:
+            found, wanted = built.quantization or "none", served.quantization or "none"
+            raise checkpoint.error(f"its quantization is {found}, not {wanted}")
+        if built.has_lm_head != served.has_lm_head:
+            raise checkpoint.error(f"it has {'an' if built.has_lm_head else 'no'} LM head")
+        return built
 
     def _check_same_model(self, checkpoint: Checkpoint) -> None:
         served, found = self._shape, describe_shape(checkpoint, self._settings.max_model_len)
@@ -134,3 +141,9 @@ class Stager:
         has_tokenizer = any((checkpoint.folder / name).exists() for name in TOKENIZER_FILES)
         if has_tokenizer and checkpoint.tokenizer_digest() != self._tokenizer:
             raise checkpoint.error("its tokenizer differs from the served one")
+
+
+def _in_dtypes_of(served: Any, built: Any) -> dict[str, torch.Tensor]:
+    """The tensors of a model that transformers runs, each in the dtype in which it is served."""
+    dtypes = {name: it.dtype for name, it in served.weights().items()}
+    return {name: it.to(dtypes.get(name, it.dtype)) for name, it in built.weights().items()}

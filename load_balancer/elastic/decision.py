@@ -18,8 +18,8 @@ DECODE_SLACK = 0.3  # the pressure up to which the balancer's pick gets the stre
 # What queued prompts, and prompts still to come, count for beside an engine's streams. Both are
 # under 1 because prompts can wait or go elsewhere.
 QUEUE_WEIGHT, DEMAND_WEIGHT = 0.5, 0.7
-SAFE = 0.7  # a pressure that leaves room for the prediction's error
-FULL = 1e6  # added to the pressure of an engine that lacks the blocks or the sequences
+SAFE_PRESSURE = 0.7  # a pressure that leaves room for the prediction's error
+FULL_PENALTY = 1e6  # added to the pressure of an engine that lacks the blocks or the sequences
 CACHED_RATIO = 8  # A node holds nearly all of a prompt if it has this many times less to compute.
 HAND_OFF_STEPS = 2.5  # two of the node's steps, and the end of the transfer
 
@@ -71,10 +71,10 @@ def node_for_prompt(
     itl_s, own_prompt = targets.itl_s, demand.prompt(demand.cached_here)
     left_s = max(targets.ttft_s - demand.waited_s, PROMPT_SLACK * targets.ttft_s)
     with_it = here.plus(own_prompt)
-    own = with_it.prefill_s(itl_s) / left_s + FULL * (not with_it.fits)
-    is_busy = own > SAFE or here.prefill_s(itl_s) > PROMPT_SLACK * targets.ttft_s
-    best, least = None, max(own, SAFE)
-    emptiest, least_queued_s = None, with_it.queued_s + FULL * (not with_it.fits)
+    own = with_it.prefill_s(itl_s) / left_s + FULL_PENALTY * (not with_it.fits)
+    is_busy = own > SAFE_PRESSURE or here.prefill_s(itl_s) > PROMPT_SLACK * targets.ttft_s
+    best, least = None, max(own, SAFE_PRESSURE)
+    emptiest, least_queued_s = None, with_it.queued_s + FULL_PENALTY * (not with_it.fits)
     for candidate in candidates:
         prompt = demand.prompt(candidate.cached_tokens)
         is_cached = CACHED_RATIO * prompt.prompt_tokens <= own_prompt.prompt_tokens
@@ -84,7 +84,7 @@ def node_for_prompt(
         if not load.fits:
             continue
         pressure = load.prefill_s(itl_s) / left_s
-        if is_cached and max(pressure, load.decode_share(itl_s)) <= SAFE:
+        if is_cached and max(pressure, load.decode_share(itl_s)) <= SAFE_PRESSURE:
             return PromptChoice(candidate, "node_cached")
         if is_busy and pressure < least:
             best, least = candidate, pressure
@@ -109,7 +109,7 @@ def node_for_stream(
     """
     node, pressure = best_decoder(demand, candidates, targets)
     # While a node's step is mostly the reading of weights, sharing its streams gains nothing.
-    slack = min(SAFE, max(DECODE_SLACK, here.base_share(targets.itl_s)))
+    slack = min(SAFE_PRESSURE, max(DECODE_SLACK, here.base_share(targets.itl_s)))
     if pressure <= slack:
         return node
     own = _stream_pressure(here.plus(demand.streams), targets, DEMAND_WEIGHT * prompt_demand)
@@ -123,9 +123,9 @@ def should_leave(
 ) -> bool:
     """Whether this server's prompts need a kept stream's time or blocks, and a node has room."""
     lacks_room = here.work.prompt_tokens > 0 and not here.fits
-    if not (lacks_room or here.prefill_s(targets.itl_s) > SAFE * targets.ttft_s):
+    if not (lacks_room or here.prefill_s(targets.itl_s) > SAFE_PRESSURE * targets.ttft_s):
         return False
-    return best_decoder(demand, candidates, targets)[1] <= SAFE
+    return best_decoder(demand, candidates, targets)[1] <= SAFE_PRESSURE
 
 
 def first_token_hold_s(*, waited_s: float, node: EngineLoad | None, targets: Targets) -> float:
@@ -149,12 +149,12 @@ def best_decoder(
     demand: Demand, candidates: Iterable[Candidate], targets: Targets
 ) -> tuple[Node | None, float]:
     """The first candidate while it has slack, and otherwise the one under the least pressure."""
-    best, least = None, 2 * FULL
+    best, least = None, 2 * FULL_PENALTY
     for index, (node, load, _) in enumerate(candidates):
         pressure = DECODE_SLACK
         if load:
             load = load.plus(demand.streams)
-            pressure = _stream_pressure(load, targets) + FULL * (not load.fits)
+            pressure = _stream_pressure(load, targets) + FULL_PENALTY * (not load.fits)
         if index == 0 and pressure <= DECODE_SLACK:
             return node, pressure
         if pressure < least:

@@ -12,7 +12,7 @@ from load_balancer.node import Node
 
 CANDIDATES = 8  # A decision looks at this many nodes, so its cost does not grow with the fleet.
 DEMAND_HORIZON_ITLS = 100  # about the life of a stream
-# The fleet is overloaded while this share of about the last so many prompts are late anywhere.
+# The fleet is overloaded while this share of recent prompts would miss their TTFT on any server.
 OVERLOAD_SHARE, OVERLOAD_PROMPTS = 0.5, 8
 MAX_REFUSALS = 2  # After this many full nodes, a stream stays on the prefill server.
 MOVE_CHECK_TOKENS = 16  # A kept stream asks whether to move once in this many tokens.
@@ -21,7 +21,7 @@ Accept = Callable[[Node], bool]
 
 
 class Placer:
-    """One prefill server's. `here` is always that server's load."""
+    """Elastic placement for one prefill server. `here` is always that server's load."""
 
     def __init__(
         self,
@@ -55,16 +55,18 @@ class Placer:
         return choice
 
     def place_stream(
-        self, demand: Demand, *, here: EngineLoad | None, accept: Accept, due: Node
+        self, demand: Demand, *, here: EngineLoad | None, accept: Accept, preferred: Node
     ) -> Node | None:
-        """`due` is the balancer's pick. Without `here`, the stream may not stay on this server."""
+        """`preferred` is the balancer's pick. Without `here`, the stream may not stay here."""
         if not here:
-            return decision.best_decoder(demand, self._sample(accept, first=due), self.targets)[0]
+            return decision.best_decoder(
+                demand, self._sample(accept, first=preferred), self.targets
+            )[0]
         return decision.node_for_stream(
             demand,
             here=here,
             prompt_demand=self._prompt_demand(),
-            candidates=self._sample(accept, first=due),
+            candidates=self._sample(accept, first=preferred),
             targets=self.targets,
         )
 

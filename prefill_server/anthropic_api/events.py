@@ -64,8 +64,8 @@ class MessageEvents:
 
     def _ending(self) -> Json:
         last = self._answer.last
-        usual = "stop_sequence" if last.stop_string else "end_turn"
-        reason = STOP_REASONS.get(last.finish_reason, usual)
+        default = "stop_sequence" if last.stop_string else "end_turn"
+        reason = STOP_REASONS.get(last.finish_reason, default)
         sequence = last.stop_string if reason == "stop_sequence" else None
         return {"stop_reason": reason, "stop_sequence": sequence}
 

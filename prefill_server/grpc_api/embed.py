@@ -42,7 +42,9 @@ async def embed(
     response = pb.EmbedResponse(embeddings=[pb.Embedding()] * len(message.inputs))
     inputs, request_id = generation.request_builder.inputs, message.request_id or uuid.uuid4().hex
     async with (
-        generation.request_table.hold(request_id, math.inf, traceparent) as entry,
+        generation.request_table.hold(
+            request_id, timeout_s=math.inf, traceparent=traceparent
+        ) as entry,
         generation.gate.hold() as weights,
         contextlib.AsyncExitStack() as held,
     ):

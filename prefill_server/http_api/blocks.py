@@ -75,9 +75,8 @@ class Answer:
             if stream:
                 await stream.write(b"".join(encode() for encode in new))
 
-        message.whole = (
-            False  # A token at a time gives the blocks' order, and the reasoning's size.
-        )
+        # Token by token, to get the blocks' order and the count of reasoning tokens.
+        message.whole = False
         await generation.run(
             message,
             time_remaining_s=None,

@@ -85,8 +85,10 @@ class TextEvents:
         return self._stream.write(b"".join(events))
 
     def _new_frame(self, index: int, field: str) -> list[bytes]:
-        gap = secrets.token_hex(16)
-        frame = self._frames[index, field] = self._event(index, **{field: gap}).split(to_json(gap))
+        placeholder = secrets.token_hex(16)
+        frame = self._frames[index, field] = self._event(index, **{field: placeholder}).split(
+            to_json(placeholder)
+        )
         return frame
 
     def _event(self, index: int, **fields: Any) -> bytes:

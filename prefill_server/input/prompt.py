@@ -208,7 +208,9 @@ class PromptProcessor:
     def _has_more_tokens(self, text: str, than: int) -> bool:
         at_least = 0
         for start in range(0, len(text), SLICE_CHARACTERS):
-            tokens = self.tokenizer.encode(text[start : start + SLICE_CHARACTERS], False)
+            tokens = self.tokenizer.encode(
+                text[start : start + SLICE_CHARACTERS], add_special_tokens=False
+            )
             if (at_least := at_least + len(tokens) - MAX_EXTRA_TOKENS_PER_SLICE) > than:
                 return True
         return False

@@ -53,6 +53,25 @@ class RequestBuilder:
     def max_choices(self) -> int:
         return min(MAX_CHOICES, self.limits.scheduler.max_num_seqs)
 
+    def prompt(
+        self,
+        message: pb.GenerateRequest,
+        *,
+        history: SessionHistory | None = None,
+        adapter: LoadedAdapter | None,
+    ) -> Prompt:
+        """The prompt that the request runs with. Slow: call it off the event loop."""
+        inputs = self.inputs
+        header = answer_header(message, inputs.chat_template.tool_format)
+        header_ids = inputs.tokenizer.encode(header, add_special_tokens=False) if header else []
+        truncation = inputs.truncation(
+            message.truncate_prompt_tokens,
+            room=inputs.room_for(message.sampling) + len(header_ids),
+            adapter=adapter,
+        )
+        prompt = inputs.prompt(message, history, adapter, truncation=truncation)
+        return replace(prompt, token_ids=prompt.token_ids + header_ids) if header_ids else prompt
+
     async def build(
         self,
         message: pb.GenerateRequest,
@@ -74,16 +93,7 @@ class RequestBuilder:
             check_request(message, self.max_choices)
             self._check_names(message.sampling)
             tokenizer, tool_format = self.inputs.tokenizer, self.inputs.chat_template.tool_format
-            header = answer_header(message, tool_format)
-            header_ids = tokenizer.encode(header, False) if header else []
-            truncation = self.inputs.truncation(
-                message.truncate_prompt_tokens,
-                room=self.inputs.room_for(message.sampling) + len(header_ids),
-                adapter=adapter,
-            )
-            prompt = self.inputs.prompt(message, history, adapter, truncation=truncation)
-            if header_ids:
-                prompt = replace(prompt, token_ids=prompt.token_ids + header_ids)
+            prompt = self.prompt(message, history=history, adapter=adapter)
             parser_config, chat_grammar = parser_config_and_grammar(
                 message, prompt.token_ids, tokenizer, tool_format
             )
@@ -209,7 +219,10 @@ class RequestBuilder:
 
     def _bad_words(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
         spellings = (space + word.lstrip() for word in words for space in ("", " "))
-        encoded = {tuple(self.inputs.tokenizer.encode(text, False)) for text in spellings}
+        encoded = {
+            tuple(self.inputs.tokenizer.encode(text, add_special_tokens=False))
+            for text in spellings
+        }
         return tuple(sorted(it for it in encoded if it and max(it) < self.inputs.vocab_size))
 
     def _text_factory(
@@ -273,7 +286,7 @@ class RequestBuilder:
         size = sampling.logprobs_params.size_bytes(self.inputs.vocab_size)
         if num_sequences > (limit := max(1, MAX_LOGPROB_BYTES_PER_STEP // size)):
             raise invalid_field(
-                f"sampling.n and beam_width must be at most {limit} with these scores"
+                f"sampling.n and beam_width must be at most {limit} with these logprobs"
             )
         if whole or sampling.beam_width:
             self._check_held(
@@ -284,6 +297,6 @@ class RequestBuilder:
         size = positions * logprobs_params.size_bytes(self.inputs.vocab_size)
         if size > MAX_HELD_LOGPROB_BYTES:
             raise invalid_field(
-                f"the scores that would be held for sending take {size:,} bytes, and the limit is "
+                f"the logprobs held for sending would take {size:,} bytes, and the limit is "
                 f"{MAX_HELD_LOGPROB_BYTES:,}: ask for less at each position, or reduce {remedy}"
             )

@@ -63,10 +63,10 @@ class OpenAiRoutes:
 
         prompt_fields: Json = {}
         if body.return_token_ids and not body.stream:
-            room = self._inputs.room_for(message.sampling)
-            truncation = self._inputs.truncation(body.truncate_prompt_tokens, room=room)
-            tokenize = partial(self._inputs.prompt, message, truncation=truncation)
-            prompt = await self._inputs.offload_if_large(preprocessing_cost(message), tokenize)
+            generation = self._inference.generation
+            async with generation.adapters.using(adapters[0]) as adapter:
+                tokenize = partial(generation.request_builder.prompt, message, adapter=adapter)
+                prompt = await self._inputs.offload_if_large(preprocessing_cost(message), tokenize)
             prompt_fields["prompt_token_ids"] = prompt.token_ids
 
         def extras(answer: Completion) -> Json:

@@ -92,7 +92,7 @@ class ResponseWriter:
         text = "".join(pieces)
         reasoning, text = parser.split_text(text) if parser else ("", text)
         build = (
-            _usual_text_message
+            _cached_text_message
             if len(pieces) == 1 and len(reasoning + text) < 32
             else _text_message
         )
@@ -182,7 +182,7 @@ def _text_message(index: int, reasoning: str, text: str, *token_ids: int) -> pb.
 
 
 # A few thousand tokens make up most text. Streams share their messages, which no sink may change.
-_usual_text_message = functools.lru_cache(maxsize=8192)(_text_message)
+_cached_text_message = functools.lru_cache(maxsize=8192)(_text_message)
 
 
 def write_usage(request: Request, usage: pb.Usage) -> None:

@@ -36,13 +36,14 @@ class ResponsesRoutes:
         message, messages = await offload(
             partial(_translate, body, earlier, request_id), len(earlier)
         )
-        message.adapter, earlier, inputs = adapter, b"", self._inference.inputs
+        message.adapter, earlier, generation = adapter, b"", self._inference.generation
         if body.truncation == "auto":
-            cost = preprocessing_cost(message)
-            await inputs.offload_if_large(cost, partial(drop_oldest_turns, message, inputs))
+            async with generation.adapters.using(adapter) as loaded:
+                builder = generation.request_builder
+                truncate = partial(drop_oldest_turns, message, builder, adapter=loaded)
+                await builder.inputs.offload_if_large(preprocessing_cost(message), truncate)
 
         async def generate(stream: SseStream | None) -> bytes:
-            generation = self._inference.generation
             await answer.generate(
                 message, generation=generation, request=request, stream=stream, events=events
             )

@@ -6,21 +6,24 @@ from itertools import takewhile
 from common.errors import RequestFailure
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.errors_pb2 import ERROR_REASON_TOO_LONG
-from prefill_server.input.prompt import PromptProcessor
+from prefill_server.input.request_builder import RequestBuilder
+from serving.adapters import LoadedAdapter
 
 
-def drop_oldest_turns(request: pb.GenerateRequest, inputs: PromptProcessor) -> None:
+def drop_oldest_turns(
+    request: pb.GenerateRequest, builder: RequestBuilder, adapter: LoadedAdapter | None
+) -> None:
     """Keeps the tools, the leading system messages, and all from the last user message on."""
     roles = [message.role for message in request.chat.messages]
     first = len(list(takewhile(lambda role: role in ("system", "developer"), roles)))
     starts = [first, *(at for at, role in enumerate(roles) if at > first and role == "user")]
-    max_tokens = inputs.limit.tokens - inputs.room_for(request.sampling)
+    max_tokens = builder.inputs.limit.tokens - builder.inputs.room_for(request.sampling)
 
     def fits(start: int) -> bool:
-        (trial := pb.GenerateRequest()).chat.CopyFrom(request.chat)
+        trial = pb.GenerateRequest(chat=request.chat, sampling=request.sampling)
         del trial.chat.messages[first:start]
         try:
-            return len(inputs.prompt(trial).token_ids) <= max_tokens
+            return len(builder.prompt(trial, adapter=adapter).engine_token_ids()) <= max_tokens
         except RequestFailure as failure:
             if failure.reason != ERROR_REASON_TOO_LONG:
                 raise

@@ -100,7 +100,7 @@ class KVFinder:
         for source, keys in (*near, *best_node("blocks"), *far, *best_node("blocks_with_tiers")):
             sources = dict.fromkeys(keys, source) | offer.sources
             more = self._count(chain, sources) if len(sources) > len(offer.sources) else count
-            if more == count or self._pays(source, chain, range(count, more)):
+            if more == count or self._is_faster_to_load(source, chain, range(count, more)):
                 offer.sources, count = sources, more
         stored = self._count(chain, {key for _, keys in in_tiers for key in keys}, local=False)
         size = self._context.block_size
@@ -119,7 +119,7 @@ class KVFinder:
             chain, lambda it: it in keys or (local and is_cached(it))
         )
 
-    def _pays(self, source: KVSource, chain: Sequence[bytes], gained: range) -> bool:
+    def _is_faster_to_load(self, source: KVSource, chain: Sequence[bytes], gained: range) -> bool:
         context, size = self._context, self._context.block_size
         needed = set(self._prefix.needed(chain, gained.stop))
         blocks = len(needed.difference(self._prefix.needed(chain, gained.start)))

@@ -20,10 +20,12 @@ class LoadRates:
         """A load that fails counts too, for the time that it cost."""
         began_at = self._clock()
         self.pending_bytes += size_bytes
-        yield
-        self.pending_bytes -= size_bytes
+        try:
+            yield
+        finally:
+            self.pending_bytes -= size_bytes
         if size_bytes >= MIN_SAMPLE_BYTES:
-            old = self.seconds(source, size_bytes)
+            old = self.seconds(source, size_bytes)  # From 0, so one slow load bars no source.
             mean_s = old + NEW_SAMPLE_WEIGHT * (self._clock() - began_at - old)
             self._samples[source] = (mean_s / size_bytes, self._clock())
 

@@ -24,7 +24,7 @@ class Candidates:
     def is_usable(self, request: Request, node: Node) -> bool:
         return not node.why_unusable and self.is_eligible(request, node)
 
-    def is_sound(self, request: Request, node: Node) -> bool:
+    def is_healthy(self, request: Request, node: Node) -> bool:
         """Whether the node is usable, and nothing suggests that it would keep a request waiting."""
         doubtful = node.why_suspect or node.paused or node.overdue
         return not doubtful and self.is_usable(request, node)

@@ -1,4 +1,4 @@
-"""Puts a request's questions to elastic placement, and knows which requests a node cannot run."""
+"""Adapts requests to the elastic placer, and says whose prefill must run on this server."""
 
 import asyncio
 from collections.abc import Sequence
@@ -52,11 +52,13 @@ class ElasticRouting:
         """Counts a prefill that this server will compute."""
         self._placer.note_prompt(self.prefill_here(request), self._engine.load)
 
-    def node_for_stream(self, request: Request, accept: Accept, *, due: Node) -> Node | None:
+    def node_for_stream(self, request: Request, accept: Accept, *, preferred: Node) -> Node | None:
         """None keeps the stream on this server."""
         must_split = request.awaits_decode_call or request.leaves_this_server
         here = None if must_split else self._engine.load
-        return self._placer.place_stream(self._demand(request), here=here, accept=accept, due=due)
+        return self._placer.place_stream(
+            self._demand(request), here=here, accept=accept, preferred=preferred
+        )
 
     def first_token_hold_s(self, request: Request, node: Node) -> float:
         if request.output.length > 1 or request.awaits_decode_call:

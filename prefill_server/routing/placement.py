@@ -201,7 +201,7 @@ class Placement:
         self._note_start()
         if self.prefills_on_node:
             assert self._stream
-            # The request is not blamed if the node dies now: a prefill is long enough for chance.
+            # Not counted as a fatal start: a node may well die by chance during a long prefill.
             self._stream.generate(request)
             return await self.receive_tokens()
         run = messages.Run(
@@ -348,8 +348,9 @@ class Placement:
                 self.preempt()
 
     def _post_fault(self, fault: NodeFault, *, since: float) -> None:
-        """Silence is counted in beats, so it is the one fault that a pause here cannot cause."""
+        """Posts `Interrupted` instead, if this process's own pause may have caused the fault."""
         paused = self._context.pauses.explains(since=since, max_lag_s=PAUSE_LAG_S)
+        # A pause cannot cause NODE_SILENT, which is counted in heartbeats.
         excused = paused and fault.reason != errors.ERROR_REASON_NODE_SILENT
         self._post(Interrupted(str(fault)) if excused else fault)
 

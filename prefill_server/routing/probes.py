@@ -22,7 +22,7 @@ from prefill_server.weights.gate import RequestGate
 log = logging.getLogger(__name__)
 
 PROBE_TIMEOUT_S = 10.0
-FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.25, 2.0
+MIN_BACKOFF_S, MAX_BACKOFF_S = 0.25, 2.0
 SAMPLING = SamplingParams(max_tokens=2)  # one token here, and one on the node
 
 
@@ -72,14 +72,14 @@ class Probes:
         return False, f"no token came through {where}: {why_not}"
 
     async def _probe_until_cleared(self, node: Node) -> None:
-        pause_s = FIRST_PAUSE_S
+        pause_s = MIN_BACKOFF_S
         while node.why_suspect:  # A restart clears it too.
             await asyncio.sleep(pause_s)
             if not node.why_unusable:
                 if not await self._probe(node):
                     log.info("decode node %s: passed a probe", node.address)
                     node.why_suspect = ""
-                pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
+                pause_s = min(2 * pause_s, MAX_BACKOFF_S)
         del self._clearing[node]
 
     async def _probe(self, node: Node | None) -> str:

@@ -99,13 +99,13 @@ class Router:
                 placement = await self._place(request)
             if request.leaves_this_server and placement.node:
                 request.route.moves += 1
-            elif request.leaves_this_server:  # No node took it, so it waits longer to ask again.
+            elif request.leaves_this_server:  # No node took it: back off until its output doubles.
                 request.move_checked_at = 2 * request.output.length
             return placement
         except TimeoutError:
             raise RequestFailure(
                 errors.ERROR_REASON_WAITED_TOO_LONG,
-                f"no turn or KV room came within {self._settings.max_wait:g} s (--max-wait)",
+                f"it waited {self._settings.max_wait:g} s to run or for KV blocks (--max-wait)",
             ) from None
         finally:
             request.leaves_this_server = False
@@ -122,7 +122,7 @@ class Router:
         is_kept = not placement.node and request.route.reason in ("decode_busy", "fallback")
         if not (self._elastic and is_kept):
             return False
-        return self._elastic.should_leave(request, partial(self._candidates.is_sound, request))
+        return self._elastic.should_leave(request, partial(self._candidates.is_healthy, request))
 
     def should_move(self, request: Request, placement: Placement) -> bool:
         """True if its node drains, or if `--split auto` kept it here and it is not alone now."""
@@ -206,7 +206,7 @@ class Router:
         """Under `--split elastic`, asks at most one node to compute the prompt as well."""
         if not (self._elastic and prompt_may_leave(request)):
             return None
-        accept, hints = partial(self._candidates.is_sound, request), self._hints(request)
+        accept, hints = partial(self._candidates.is_healthy, request), self._hints(request)
         holder = self._balancer.holder(accept, hints)
         if not (found := self._elastic.node_for_prompt(request, accept, holder=holder)):
             return None
@@ -262,7 +262,7 @@ class Router:
                 await self._fleet.recheck(include_slow=not self._settings.falls_back)
             if not acceptable():
                 break
-            # A node's blocks idle from its turn on, so that request goes first here.
+            # If a node already holds blocks for this request, it skips the local queue.
             placement = await self._reserve(request, first=bool(tickets and tickets.turn_on))
             if self._stays_local(request, placement):
                 return placement
@@ -270,10 +270,14 @@ class Router:
             if not (accept and (picked := self._balancer.pick(accept, hints))):
                 placement.close()  # The nodes became unusable while it waited for its blocks.
                 continue
-            (due, request.route.reason), began_at = picked, clock()
+            (preferred, request.route.reason), began_at = picked, clock()
             elastic = self._elastic
-            node = elastic.node_for_stream(request, accept, due=due) if elastic else due
-            if node is not due:
+            node = (
+                elastic.node_for_stream(request, accept, preferred=preferred)
+                if elastic
+                else preferred
+            )
+            if node is not preferred:
                 request.route.reason = "balanced" if node else "decode_busy"
             if not node:
                 return placement

@@ -37,7 +37,7 @@ class Leased:
 
 
 @dataclass(frozen=True)
-class Turn:
+class TurnGranted:
     """The node has reserved blocks for a request that it had queued."""
 
 
@@ -52,7 +52,9 @@ class Stalled:
 
 
 Ending = NodeFull | NodeFault | Rejected
-Reply = Leased | Queued | Turn | CacheLoaded | Stalled | Token | BeamStep | Preempted | Ending
+Reply = (
+    Leased | Queued | TurnGranted | CacheLoaded | Stalled | Token | BeamStep | Preempted | Ending
+)
 
 
 class StageStream:
@@ -244,7 +246,7 @@ class StageStream:
                 self._post(Queued())
             case "turn":
                 self.has_turn = True
-                self._post(Turn())
+                self._post(TurnGranted())
             case "loaded":
                 self._lease_at_risk = False
                 self._post(CacheLoaded())

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from common.tasks import Tasks
 from load_balancer.node import Node
-from prefill_server.routing.stage_stream import Reply, StageStream, Turn
+from prefill_server.routing.stage_stream import Reply, StageStream, TurnGranted
 
 
 class Tickets:
@@ -44,5 +44,5 @@ class Tickets:
         self.keep_only(lambda node: False)
 
     def _on_reply(self, reply: Reply) -> None:
-        if isinstance(reply, Turn):
+        if isinstance(reply, TurnGranted):
             self._on_turn()

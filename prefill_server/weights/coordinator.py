@@ -6,66 +6,68 @@ finish, and all switch. Until the switch, any failure leaves everything as it wa
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
 from common.tasks import uninterrupted
 from kvrelay.v1.admin_pb2 import NodeOutcome
-from load_balancer.fleet import REFRESH_INTERVAL_S, Fleet
+from load_balancer.fleet import Fleet
 from load_balancer.node import Node
 from prefill_server.weights.api_workers import WorkerWeights
-from prefill_server.weights.node_change import NodeChange
+from prefill_server.weights.catch_up import CatchUp
+from prefill_server.weights.change_stream import ChangeStream, open_stream
 from serving.core import ServerCore
 from serving.weights.served import WeightsChange, WeightsState
 from serving.weights.switcher import WeightSwitcher, change_refused, drain_deadline
 
-log = logging.getLogger(__name__)
-
-CATCH_UP_DRAIN_S = 60.0
-BACKOFF_AFTER_REFUSAL_S = 30.0
-
 
 class WeightsCoordinator:
-    """A `WeightsAdmin`. It also brings up to date the nodes that missed a change."""
+    """A `WeightsAdmin`. It makes one change at a time."""
 
     def __init__(self, core: ServerCore, fleet: Fleet, workers: Sequence[WorkerWeights]) -> None:
         self._weights, self._switcher = core.weights, WeightSwitcher(core)
         self._fleet, self._workers = fleet, workers
-        self._path = ""  # of the last update, as its caller gave it
-        self._replaced: set[str] = set()  # the digests of the weights that this server has had
-        self._retry_at: dict[Node, float] = {}
-        self._lock, self._clock = asyncio.Lock(), asyncio.get_running_loop().time
-        self._catching_up: asyncio.Task[None] | None = None
+        self._catch_up, self._lock = CatchUp(core.weights, fleet), asyncio.Lock()
 
     async def change(self, change: WeightsChange, *, drain_timeout_s: float) -> list[NodeOutcome]:
         async with self._lock, contextlib.AsyncExitStack() as held:
-            before = self._weights.state
+            held.enter_context(self._catch_up.suspended())
+            change, digest = self._for_nodes(change), self._weights.state.info.digest
             skipped = {it: why for it in self._fleet.nodes if (why := self._why_skip(it, change))}
-            nodes = [it for it in self._fleet.nodes if it not in skipped]
-            if not (change.sleep or change.path):  # A node that is behind wakes with our weights.
-                change = replace(change, path=self._path, digest=before.info.digest)
-            in_step = {it for it in nodes if it.weights and it.weights.digest == before.info.digest}
-            calls = [held.enter_context(self._calling(node, change)) for node in nodes]
+            streams = [
+                held.enter_context(open_stream(self._fleet, node, change, weights=self._weights))
+                for node in self._fleet.nodes
+                if node not in skipped
+            ]
+            in_use = [it for it in streams if it.node.weights and it.node.weights.digest == digest]
             target = await held.enter_async_context(self._switcher.staged(change))
-            digest = None if change.sleep else target.info.digest
-            await asyncio.gather(*(call.staged(digest) for call in calls))
-            if refused := [it for it in calls if it.has_refused and it.node in in_step]:
-                causes = "; ".join(f"{it.node.address}: {it.error}" for it in refused)
-                raise change_refused(f"nothing has changed, as a decode node refused. {causes}")
+            wanted = None if change.sleep else target.info.digest
+            await asyncio.gather(*(stream.staged(wanted) for stream in streams))
+            _check_nodes_follow(in_use)
             async with drain_deadline(drain_timeout_s):
                 if self._weights.differs_from(target):
                     await self._drain_here(held)
-                await asyncio.gather(*(call.drain() for call in calls))
-            await uninterrupted(self._commit(target, calls, path=change.path))
-            errors = {call.node: call.error for call in calls} | skipped
+                await asyncio.gather(*(stream.drain() for stream in streams))
+            _check_nodes_follow(in_use)
+            await uninterrupted(self._commit(target, streams, path=change.path))
+            errors = {stream.node: stream.error for stream in streams} | skipped
             return [NodeOutcome(address=str(it.address), error=why) for it, why in errors.items()]
+
+    def _for_nodes(self, change: WeightsChange) -> WeightsChange:
+        """It counts as later than the nodes' last changes, even if this machine's clock is slow."""
+        seen_ms = (it.weights.changed_at_ms + 1 for it in self._fleet.nodes if it.weights)
+        change = replace(change, called_at_ms=max([change.called_at_ms, *seen_ms]))
+        if change.sleep or change.path:
+            return change
+        # A node that is behind wakes with this server's weights.
+        return replace(change, path=self._catch_up.path, digest=self._weights.state.info.digest)
 
     def _why_skip(self, node: Node, change: WeightsChange) -> str:
         if node.draining:
             return "it is draining"
-        ours = {self._weights.state.info.digest, *self._replaced}
-        if node.weights and node.weights.digest not in ours and not change.path:
+        is_update = change.path and not change.digest
+        ours = {self._weights.state.info.digest, *self._catch_up.replaced}
+        if node.weights and node.weights.digest not in ours and not is_update:
             return "it has other weights"
         return ""
 
@@ -75,55 +77,20 @@ class WeightsCoordinator:
         await asyncio.gather(*(worker.wait_for_requests() for worker in self._workers))
         await self._switcher.wait_until_idle()
 
-    async def _commit(self, target: WeightsState, calls: list[NodeChange], *, path: str) -> None:
+    async def _commit(
+        self, target: WeightsState, streams: list[ChangeStream], *, path: str
+    ) -> None:
         replaced = self._weights.state.info.digest
         await self._switcher.apply(target)
-        self._path = path or self._path
-        self._replaced.add(replaced)
-        self._retry_at.clear()
-        self._catching_up = self._catching_up or asyncio.create_task(self._catch_up())
-        await asyncio.gather(*(call.commit() for call in calls))
-        changed = [str(call.node.address) for call in calls if not call.error]
+        self._catch_up.note_change(replaced=replaced, path=path)
+        await asyncio.gather(*(stream.commit() for stream in streams))
+        changed = [str(stream.node.address) for stream in streams if not stream.error]
         await asyncio.gather(*(worker.adopt(target, changed) for worker in self._workers))
 
-    def _calling(self, node: Node, change: WeightsChange) -> contextlib.closing[NodeChange]:
-        stub, fingerprint = self._fleet.stub_of(node), self._weights.fingerprint
-        return contextlib.closing(NodeChange(node, stub, change=change, fingerprint=fingerprint))
 
-    async def _catch_up(self) -> None:
-        while True:
-            await asyncio.sleep(REFRESH_INTERVAL_S)
-            async with self._lock:
-                self._retry_at = {it: at for it, at in self._retry_at.items() if at > self._clock()}
-                behind = filter(self._is_behind, self._fleet.nodes)
-                await asyncio.gather(*map(self._bring_up_to_date, behind))
-
-    def _is_behind(self, node: Node) -> bool:
-        """A node that has other weights on purpose, or by a later call, is left alone."""
-        own, theirs = self._weights.state, node.weights
-        if own.asleep or not theirs or node.draining or node in self._retry_at:
-            return False
-        is_same = theirs.digest == own.info.digest
-        has_missed = theirs.asleep if is_same else theirs.digest in self._replaced
-        return has_missed and theirs.changed_at_ms < own.changed_at_ms
-
-    async def _bring_up_to_date(self, node: Node) -> None:
-        own = self._weights.state
-        change = WeightsChange(
-            path=self._path, digest=own.info.digest, called_at_ms=own.changed_at_ms
-        )
-        if node not in self._fleet.nodes:
-            return
-        log.info("%s has missed a change of weights, and gets %s", node.address, own.info.digest)
-        with self._calling(node, change) as call:
-            await call.staged(own.info.digest)
-            try:
-                async with asyncio.timeout(CATCH_UP_DRAIN_S):
-                    await call.drain()
-                await call.commit()
-            except TimeoutError:
-                call.error = f"its requests did not end within {CATCH_UP_DRAIN_S:g} s"
-        await self._fleet.refresh(node)
-        if call.error and node.weights:
-            log.warning("%s did not get the weights: %s", node.address, call.error)
-            self._retry_at[node] = self._clock() + BACKOFF_AFTER_REFUSAL_S
+def _check_nodes_follow(in_use: list[ChangeStream]) -> None:
+    """A node that is lost catches up later, but some node has to serve meanwhile."""
+    failed = [it for it in in_use if it.error]
+    if any(it.has_refused for it in failed) or (failed and len(failed) == len(in_use)):
+        causes = "; ".join(f"{it.node.address}: {it.error}" for it in failed)
+        raise change_refused(f"nothing has changed, because of a decode node. {causes}")

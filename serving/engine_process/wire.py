@@ -23,7 +23,7 @@ from engine.messages import Event, Token
 from engine.output import EngineOutput
 from engine.sampling.params import Logprobs, LogprobsParams, SamplingParams
 from kv_transfer.interface import Region, TransferError, TransportUnavailable
-from serving.ranks import Endpoint, RanksInfo
+from serving.ranks import RanksInfo, ReceiverEndpoint
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +88,16 @@ CODEC = Codec(
     [
         *_dataclasses_in(messages, control, output, config, sharding),
         *(SamplingParams, LogprobsParams, Logprobs, CacheGroups, KVLayout, ReturnLink),
-        *(EngineLoad, StepCosts, Work, Address, Region, Endpoint, RanksInfo, ForwardingTarget),
+        *(
+            EngineLoad,
+            StepCosts,
+            Work,
+            Address,
+            Region,
+            ReceiverEndpoint,
+            RanksInfo,
+            ForwardingTarget,
+        ),
         *(VisionInfo, EngineInfo, LinksInfo, PushResult),
         *(StartupError, RankLost, TransferError, TransportUnavailable, ValueError),
     ],

@@ -1,4 +1,4 @@
-"""Rank 0's side of KV transfer: what it does for its own heads, it has the followers do too."""
+"""Rank 0's side of KV transfer: it moves its own heads, and has the followers move theirs."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from engine.kv_cache.returns import ReturnLink, put_back, routes_back
 from engine.kv_cache.storage import KVStorage
 from kv_transfer.interface import Receiver, Region, Sender, TransferError
 from kv_transfer.transports import PoolMappings
-from serving.ranks import Endpoint, RankCallbacks, RanksInfo
+from serving.ranks import RankCallbacks, RanksInfo, ReceiverEndpoint
 from serving.tensor_parallel.handshake import FollowerHandle, open_calls
 from serving.tiers.rank import RankTiers
 
@@ -42,16 +42,14 @@ class TPLeader:
         self._storage, self._pushes, self._kv_heads = storage, pushes, kv_heads
         self._senders, self._receivers = senders or {}, receivers or {}
         self._tiers, self._callbacks = tiers or RankTiers(), callbacks or RankCallbacks()
-        self._count, self._mappings = (
-            1 + len(followers),
-            PoolMappings(self._senders, self._receivers),
-        )
+        self._count = 1 + len(followers)
+        self._mappings = PoolMappings(self._senders, self._receivers)
         self.info = RanksInfo(
             count=self._count,
             sends_by=list(self._senders),
             endpoints={
                 name: [
-                    Endpoint(host=advertise_host, port=own.port, region=own.region),
+                    ReceiverEndpoint(host=advertise_host, port=own.port, region=own.region),
                     *(_endpoint(it, name) for it in followers),
                 ]
                 for name, own in self._receivers.items()
@@ -72,10 +70,10 @@ class TPLeader:
 
     async def connect(self, transport: str, targets: list[Address]) -> LinkSet:
         sender = self._senders[transport]
-        sizes = (self._count, len(targets), self._kv_heads)
+        sizes = {"sources": self._count, "targets": len(targets), "kv_heads": self._kv_heads}
         shard = Shard(0, self._count)
         own = await open_links(sender, shard=shard, kv_heads=self._kv_heads, targets=targets)
-        link_set = replace(own, head_routes=head_routes(*sizes), followers=self)
+        link_set = replace(own, head_routes=head_routes(**sizes), followers=self)
         try:
             by_follower = await self._call_all(
                 "connect",
@@ -87,11 +85,11 @@ class TPLeader:
             link_set.close("another rank could not connect")
             raise
         by_rank = [iter(links) for links in (own.describe(), *by_follower)]
-        links = {route: next(by_rank[route.source]) for route in link_routes(*sizes)}
+        links = {route: next(by_rank[route.source]) for route in link_routes(**sizes)}
         # In the order of the ranks, as a released node expects.
         forward = sorted(link_set.head_routes, key=lambda route: route.source)
         epochs, lanes, _ = zip(*(links[route] for route in forward), strict=True)
-        routes = return_routes(*sizes)
+        routes = return_routes(**sizes)
         returns = {route: end for route in routes if (end := links[route][2])}
         returns = returns if len(returns) == len(routes) else {}
         return replace(link_set, epochs=epochs, lanes=lanes, returns=returns)
@@ -210,9 +208,9 @@ class TPLeader:
         self._callbacks.on_loss(f"rank {rank} is gone")
 
 
-def _endpoint(follower: FollowerHandle, transport: str) -> Endpoint:
+def _endpoint(follower: FollowerHandle, transport: str) -> ReceiverEndpoint:
     found = follower.endpoints[transport]
-    return Endpoint(
+    return ReceiverEndpoint(
         host=found["host"] or follower.host,
         port=found["port"],
         region=Region(found["address"], bytes.fromhex(found["key"]), found["emulated"]),

@@ -18,11 +18,11 @@ T = TypeVar("T")
 Action = Literal["look up", "load", "save"]
 
 THREADS: dict[Action, int] = {"look up": 2, "load": 4, "save": 1}
-# A call fails after so many beats without progress, which a save has to do without. Time is counted
-# in beats, so that a pause of this process is not blamed on the store.
+# A call fails after SILENT_BEATS polls without progress. A save reports none, so for it that is a
+# timeout. Counting polls, not seconds, keeps a pause of this process from being blamed on a store.
 BEAT_S = 0.1
 SILENT_BEATS: dict[Action, int] = {"look up": 5, "load": 20, "save": 20}
-MIN_LOOKUP_KEYS = 1024  # that count as a look-up's progress
+KEYS_PER_PROGRESS = 1024  # A look-up shows progress each time so many keys are answered.
 LOOKUP_KEYS = 128  # in one call of the connector
 RETRY_AFTER_S = 3.0
 CLEAR_TIMEOUT_S = 60.0
@@ -73,7 +73,9 @@ class Tier:
             self._on_error()
             log.warning(
                 "KV store %s: %d of %d entries were damaged or gone, so they are computed again",
-                *(self._label, lost, len(keys)),
+                self._label,
+                lost,
+                len(keys),
             )
         return [key in batch.copied for key in keys]
 
@@ -116,7 +118,7 @@ class Tier:
                 raise ValueError(f"it gave {len(found)} answers for {len(keys)} keys")
             return found
 
-        return await self._run("look up", look_up, lambda: len(found) // MIN_LOOKUP_KEYS)
+        return await self._run("look up", look_up, lambda: len(found) // KEYS_PER_PROGRESS)
 
     async def _call(
         self, action: Action, work: Callable[[], T], progress: Callable[[], int] = lambda: 0
@@ -173,7 +175,9 @@ class Tier:
         if not self._failing:
             log.warning(
                 "KV store %s: cannot %s, so requests go on without it: %s",
-                *(self._label, action, _cause(error)),
+                self._label,
+                action,
+                _cause(error),
             )
         self._failing.add(action)
         if action not in self._resting:

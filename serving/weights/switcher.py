@@ -38,7 +38,8 @@ class WeightSwitcher:
     async def staged(self, change: WeightsChange) -> AsyncIterator[WeightsState]:
         """Does the slow part while requests run. Yields the state that `apply` can then bring."""
         now = self._weights.state
-        target = replace(now, asleep=change.sleep, changed_at_ms=change.called_at_ms)
+        changed_at_ms = max(now.changed_at_ms, change.called_at_ms)
+        target = replace(now, asleep=change.sleep, changed_at_ms=changed_at_ms)
         wanted = change.digest or ("" if change.path else now.info.digest)
         has_them = wanted == now.info.digest
         if change.sleep or (has_them and not now.asleep):
@@ -50,8 +51,9 @@ class WeightSwitcher:
                 info = await held.enter_async_context(self._engine.staged_weights(path))
             except CallRejected as error:
                 raise invalid_field(f"path: {error}") from None
-            if wanted not in ("", info.digest):
-                cause = f"{path} holds the weights {info.digest}, not {wanted}"
+            found, wanted = (info.version, now.info.version) if has_them else (info.digest, wanted)
+            if wanted not in ("", found):
+                cause = f"{path} holds the weights {found}, not {wanted}"
                 raise change_refused(f"{cause}: call UpdateWeights with the path that you want")
             yield replace(target, info=info)
 

@@ -127,7 +127,7 @@ def test_a_mistake_is_named_with_its_file(run, text, message):
 
 @pytest.mark.parametrize("name", ["prefill", "doctor"])
 def test_bad_targets_name_where_they_were_set(tmp_path, monkeypatch, name):
-    monkeypatch.setattr("common.observability.logs.configure", lambda *_: None)
+    monkeypatch.setattr("common.observability.logs.configure", lambda *_, **__: None)
     (path := tmp_path / "my.toml").write_text("decode = 'nowhere'")
     assert f"decode in {path}: " in CliRunner().invoke(main, [name, f"--config={path}"]).output
     assert "--decode: 'x'" in CliRunner().invoke(main, [name, "--decode=x"]).output

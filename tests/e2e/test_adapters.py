@@ -98,6 +98,21 @@ async def test_an_adapter_is_a_model_of_the_openai_routes(cluster):
     assert vectors[0]["data"][0]["embedding"] != vectors[1]["data"][0]["embedding"] == grpc_vector
 
 
+def test_a_cut_chat_leaves_room_for_virtual_tokens_and_reports_the_prompt_that_ran(cluster):
+    turns = [{"role": role, "content": "a" * 2000} for role in ("user", "assistant")]
+    body = {"model": "soft", "messages": turns * 2 + turns[:1], "max_tokens": 2}
+    body |= {"truncate_prompt_tokens": -1, "return_token_ids": True}
+    answer = cluster.prefill.post("/v1/chat/completions", body)[1]
+    assert len(answer["prompt_token_ids"]) == answer["usage"]["prompt_tokens"] == 4096 - 2 - 19
+    body = {"model": "soft", "input": [*turns, {"role": "user", "content": "a" * 30}]}
+    body |= {"max_output_tokens": 16, "truncation": "auto"}
+    assert (
+        cluster.prefill.post("/v1/responses", body | {"model": ""})[1]["usage"]["input_tokens"]
+        > 4000
+    )
+    assert cluster.prefill.post("/v1/responses", body)[1]["usage"]["input_tokens"] < 100
+
+
 def test_lora_path_names_an_adapter_for_all_prompts_or_for_each(cluster):
     def tokens(prompts=1, **fields):
         body = {"prompt": [PROMPT] * prompts, "temperature": 0, "return_token_ids": True}

@@ -1,3 +1,4 @@
+import io
 import os
 import signal
 import socket
@@ -5,6 +6,7 @@ import subprocess
 
 import pytest
 
+import kvrelay
 from tests.e2e.servers import KVRELAY, free_port
 from tests.e2e.users_folder import running_up, write_users_folder
 
@@ -18,6 +20,18 @@ def test_up_serves_from_a_users_folder_and_a_signal_stops_every_child(tiny, tmp_
         assert len(children) == 1 + nodes
         os.killpg(up.pid, number)
         assert up.wait(30) == (-number if number == signal.SIGKILL else 0)
+
+
+def test_up_passes_on_what_a_users_code_prints(tiny, tmp_path):
+    (tmp_path / "loud.py").write_text("def shout(*_): print('#' * 200_000, flush=True)")
+    flags = {"logits_processor": [f"shout={tmp_path}/loud.py:shout"], "kv_blocks": 64}
+    sampling = {"max_tokens": 4, "ignore_eos": True, "processors": [{"name": "shout"}]}
+    with (
+        kvrelay.serve(tiny, log=(log := io.StringIO()), **flags) as servers,
+        kvrelay.Client(servers.prefill) as client,
+    ):
+        client.complete(prompt="a", sampling=sampling, timeout=20)
+    assert log.getvalue().count("#") == 800_000
 
 
 def test_up_stops_when_one_child_cannot_start(tiny):

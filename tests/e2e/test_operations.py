@@ -138,7 +138,7 @@ def test_every_method_and_route_is_closed_without_its_credential(cluster, role):
         assert (
             health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status == 1
         )
-    assert closed == {"prefill": 22, "decode": 18}[role]
+    assert closed == {"prefill": 25, "decode": 22}[role]
     assert set(ROUTES) == {"/live", "/ready", "/health", "/health/deep", "/metrics"}
     assert [server.get(path)[0] for path in ROUTES] == [200] * len(ROUTES)
     for path in ("/", "/v1/models", "/tokenize"):

@@ -13,11 +13,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import grpc
 import pytest
 
 import kvrelay
 from engine.sampling.params import SamplingParams
 from examples import rollouts
+from kvrelay.v1 import decode_pb2
+from kvrelay.v1.decode_pb2_grpc import DecodeServiceStub
 from tests.e2e.servers import (
     HTTP,
     all_ready,
@@ -190,6 +193,35 @@ async def test_a_caller_that_gives_up_leaves_everything_as_it_was(pair, models):
         await until(lambda: "being changed" in prefill.get("/health/deep")[1])
         updating.cancel()
         assert (await ask(prefill, [1], 2)).weights_version == models[0].version
+    assert_serves(prefill, models[0])
+
+
+async def test_a_prefill_server_that_cannot_drain_fails_the_update_of_all(pair, models, start):
+    prefill, node = pair
+    all_ready(other := start("prefill", models[0].path, f"--decode={node.address}", fault="slow"))
+    async with (
+        stream(prefill, [1], 100) as running,
+        stream(other, [1], 4000, local_only=True) as endless,
+        kvrelay.AsyncAdmin(prefill.address) as patient,
+        kvrelay.AsyncAdmin(other.address) as hasty,
+    ):
+        await running.read(), await endless.read()
+        path = models[1].path
+        calls = patient.update_weights(path), hasty.update_weights(path, drain_timeout=2)
+        errors = await asyncio.gather(*calls, return_exceptions=True)
+    assert "has given up the same change" in str(errors[0]) and "still running" in str(errors[1])
+    for server in (prefill, other):
+        assert_serves(server, models[0])
+
+
+def test_a_node_lets_no_earlier_call_undo_a_later_one(pair, models):
+    prefill, node = pair
+    with grpc.insecure_channel(node.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        stub = DecodeServiceStub(channel)
+        stage = {"path": models[1].path, "called_at_unix_ms": 1}
+        stage["fingerprint"] = stub.GetStatus(decode_pb2.GetStatusRequest()).fingerprint
+        with fails("FAILED_PRECONDITION", "WEIGHTS_UNCHANGED", "a later call"):
+            next(stub.ChangeWeights(iter([decode_pb2.ChangeWeightsRequest(stage=stage)])))
     assert_serves(prefill, models[0])
 
 

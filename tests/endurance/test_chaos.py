@@ -1,6 +1,6 @@
 """`make chaos`: 2 prefill and 3 decode servers, each in a network namespace, through 100 faults.
 
-Each server has other features on, none of which may change a token. The weights change between faults.
+Each server has other features on, which may change no token. The weights change between faults.
 """
 
 import itertools

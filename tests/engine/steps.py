@@ -37,8 +37,8 @@ def make_worker(
     model = build_model(
         checkpoint,
         kernels,
-        device,
-        dtype,
+        device=device,
+        dtype=dtype,
         max_model_len=tokens,
         tp_group=TPGroup(),
         quantization=quantization,

@@ -1,8 +1,11 @@
 """An engine whose weights were updated gives the bits of one that started with them."""
 
+import itertools
 import json
+import os
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import psutil
 import pytest
@@ -11,8 +14,10 @@ from safetensors.torch import load_file, save, save_file
 
 from engine import control
 from engine.messages import JobInput, Rejected, Release, Reserve
+from engine.models.checkpoint import Checkpoint
 from engine.sampling.params import LogprobsParams, SamplingParams
 from engine.weight_update.memory import ReleasedMemory
+from engine.worker import Worker
 from tests.drafts import save_noisy_copy, save_with_mtp
 from tests.engine.stepped import SteppedEngine
 from tests.engine.steps import random_prompts
@@ -119,6 +124,35 @@ def test_a_bad_checkpoint_is_refused_with_its_cause_and_changes_nothing(tiny, tm
     assert engine.update(good).version != engine.model.info.first_weights.version
 
 
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_file_that_is_cut_short_while_it_is_read_is_refused(tmp_path, monkeypatch, kind):
+    old, new = (save_model(tmp_path / str(seed), seed, kind=kind) for seed in (0, 1))
+    engine, read = SteppedEngine(old), Checkpoint.read
+
+    def read_and_cut(checkpoint, name):
+        tensor = read(checkpoint, name)
+        os.truncate(Path(new, "model.safetensors"), 0)
+        return tensor
+
+    monkeypatch.setattr(Checkpoint, "read", read_and_cut)
+    assert "was written to while it was being read" in engine.update(new)
+
+
+def test_staging_stops_when_the_machine_runs_out_of_memory(tiny, monkeypatch):
+    engine, free_bytes = SteppedEngine(tiny), itertools.count(400 << 20, -(40 << 20))
+    monkeypatch.setattr("engine.models.checkpoint.free_memory_bytes", free_bytes.__next__)
+    assert "no memory for it beside" in engine.update(tiny)
+
+
+def test_staging_leaves_the_default_dtype_of_the_steps_alone(tmp_path, monkeypatch):
+    old, new = (save_model(tmp_path / str(seed), seed, kind="gpt2") for seed in (0, 1))
+    engine, fresh = (SteppedEngine(it, dtype="bfloat16") for it in (old, new))
+    monkeypatch.setattr(torch, "set_default_dtype", (defaults := []).append)
+    engine.update(new)
+    assert set(defaults) == {torch.float32}
+    assert engine.generate(PROMPTS, EXACT) == fresh.generate(PROMPTS, EXACT)
+
+
 def test_a_head_of_its_own_cannot_replace_a_tied_one(tmp_path):
     engine = SteppedEngine(tied := save_model(tmp_path / "tied", tie_word_embeddings=True))
     untied = Path(shutil.copytree(tied, tmp_path / "untied"))
@@ -140,10 +174,15 @@ def test_a_wake_without_room_stays_asleep_and_can_be_tried_again(tiny, monkeypat
     engine = SteppedEngine(tiny)
     before = engine.generate(PROMPTS, EXACT)
     engine.sleep()
-    with monkeypatch.context() as patch:
-        patch.setattr(ReleasedMemory, "restore", lambda self: False)
-        engine.call(control.StageWeights(0, tiny))
-        assert "no room to wake" in engine.call(control.SwitchWeights(0)).cause
+    for owner, name, full in (
+        (ReleasedMemory, "restore", Mock(return_value=False)),
+        (Worker, "warm_up", Mock(side_effect=torch.OutOfMemoryError)),
+    ):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, full)
+            engine.call(control.StageWeights(0, tiny))
+            assert "no room to wake" in engine.call(control.SwitchWeights(0)).cause
+        assert engine.model.weights.is_asleep
     engine.update(tiny)
     assert engine.generate(PROMPTS, EXACT) == before
 

@@ -11,7 +11,7 @@ from common.addresses import Address
 from load_balancer import discovery
 from load_balancer.discovery import Dns, File, Static, follow
 from load_balancer.kubernetes import EndpointSlices
-from load_balancer.targets import parse_targets
+from load_balancer.sources import parse_source
 from tests.cli.saving import SAVED
 
 
@@ -31,12 +31,12 @@ async def logged(caplog, words):
 
 
 def test_targets_are_told_apart(tmp_path, monkeypatch):
-    assert parse_targets("dns:1,[::1]:2") == Static([Address("dns", 1), Address("::1", 2)])
-    assert parse_targets("dns:nodes:7") == Dns(Address("nodes", 7))
-    assert parse_targets(f"file:{tmp_path}") == File(tmp_path)
+    assert parse_source("dns:1,[::1]:2") == Static([Address("dns", 1), Address("::1", 2)])
+    assert parse_source("dns:nodes:7") == Dns(Address("nodes", 7))
+    assert parse_source(f"file:{tmp_path}") == File(tmp_path)
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     with pytest.raises(ValueError, match="only in a pod"):
-        parse_targets("k8s:space/nodes")
+        parse_source("k8s:space/nodes")
 
 
 async def test_a_file_is_followed_and_its_last_good_list_stands(tmp_path, caplog):

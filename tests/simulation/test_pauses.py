@@ -24,7 +24,7 @@ def test_a_paused_prefill_server_blames_no_node_and_loses_no_request(pause_s):
 
 
 def calls_to_nodes(world):
-    monitors = world.server(0).server._fleet._monitors.values()
+    monitors = world.server(0).server.fleet._monitors.values()
     return [call for monitor in monitors for call in monitor._channel.calls]
 
 
@@ -35,7 +35,7 @@ def test_a_node_that_died_during_the_pause_is_still_found_out():
                 world.node(0).run(world.node(0).kill)
                 await asyncio.sleep(6)
             await asyncio.sleep(1.5)
-            assert "cannot be reached" in world.server(0).server._fleet.nodes[0].why_unusable
+            assert "cannot be reached" in world.server(0).server.fleet.nodes[0].why_unusable
         world._start(world.nodes[0])
 
     run_scenario(script, pools=[32, 32], servers=1)

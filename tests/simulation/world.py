@@ -169,7 +169,7 @@ class Host(Process):
         left += [self.engine.open_jobs, len(self.machine.pushes), any(self.engine.load.work)]
         if isinstance(self.server, DecodeServer):
             return [*left, len(self.server._node.leases.leases), len(self.server._node.wait_queue)]
-        nodes = self.server._fleet.nodes
+        nodes = self.server.fleet.nodes
         left += [it.own_requests or it.overdue or it.why_suspect or it.why_unusable for it in nodes]
         left += [any(it.unreported) for it in nodes]
         return [*left, *self.server.request_table.counts(), len(self.server._context.wait_queue)]

@@ -65,7 +65,7 @@ class RankActor:
 
 
 class SizeActor:
-    """Has the fleet's name. `kvrelay scale` sets the wanted counts, and `up` the ready ones."""
+    """Named as its fleet is. `kvrelay scale` sets the wanted counts, and `up` the ready ones."""
 
     def __init__(self, wanted: dict[str, int]) -> None:
         self._wanted, self._is_reached = wanted, False

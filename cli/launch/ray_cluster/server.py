@@ -19,7 +19,7 @@ from common.errors import StartupError
 log = logging.getLogger(__name__)
 
 POLL_S = 0.25
-FIRST_PAUSE_S, LONGEST_PAUSE_S = 1.0, 15.0  # before a restart
+MIN_BACKOFF_S, MAX_BACKOFF_S = 1.0, 15.0  # before a restart
 PLACEMENT_WARNING_S = 10
 
 
@@ -66,7 +66,7 @@ class RayServer:
 
     async def _run(self) -> None:
         last: list[Address] = []
-        pause_s = FIRST_PAUSE_S
+        pause_s = MIN_BACKOFF_S
         while True:
             try:
                 await self._watch(await self._start(last))
@@ -77,7 +77,7 @@ class RayServer:
                 raise StartupError(f"the {self.role} server did not start: {cause}")
             log.error("a %s server is down, and will be started again: %s", self.role, cause)
             last = self.addresses if self.ready else []
-            pause_s = FIRST_PAUSE_S if self.ready else min(2 * pause_s, LONGEST_PAUSE_S)
+            pause_s = MIN_BACKOFF_S if self.ready else min(2 * pause_s, MAX_BACKOFF_S)
             self._note_gone()
             await asyncio.sleep(pause_s)
 

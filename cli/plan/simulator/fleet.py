@@ -24,7 +24,7 @@ SLOWEST = 1e-3  # of the first guess. Below that, the goodput counts as 0.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Fleet:
+class FleetSpec:
     hardware: Hardware  # of the prefill or local servers
     servers: int
     decode_nodes: int = 0
@@ -50,7 +50,7 @@ class Simulator:
         self._prompts = list(map(Prompts(range(999)).of, jobs))
         self._keys = [BlockHashes(CacheKeyExtras(), block_size).of(it) for it in self._prompts]
 
-    def throughput(self, fleet: Fleet) -> float:
+    def throughput(self, fleet: FleetSpec) -> float:
         """Requests a second while there are always more waiting. No higher rate can last.
 
         A run ends with its longest answers on idle engines. Half of the requests end the same way,
@@ -65,7 +65,7 @@ class Simulator:
         return min(max(whole_run, len(by_size) // 2 / (all_s - half_s)), MAX_TAIL_GAIN * whole_run)
 
     def goodput(
-        self, fleet: Fleet, *, guess: float, at_least: float = 0.0, at_most: float = math.inf
+        self, fleet: FleetSpec, *, guess: float, at_least: float = 0.0, at_most: float = math.inf
     ) -> float:
         """The highest rate at which enough requests stay within the limits. 0 if none does.
 
@@ -82,7 +82,7 @@ class Simulator:
                 rate, factor = min(low * factor, at_most) if low else high / factor, factor**2
         return low
 
-    def run(self, fleet: Fleet, rate: float, *, to_the_end: bool = False) -> Outcome:
+    def run(self, fleet: FleetSpec, rate: float, *, to_the_end: bool = False) -> Outcome:
         """Stops as soon as too many requests are late, unless `to_the_end`."""
         clock, limits = Clock(), self._limits
         servers = self._servers(fleet, clock)
@@ -115,7 +115,7 @@ class Simulator:
         clock.run()
         return Outcome(len(late) <= max_late, clock.now, reasons)
 
-    def _servers(self, fleet: Fleet, clock: Clock) -> list[SimulatedServer]:
+    def _servers(self, fleet: FleetSpec, clock: Clock) -> list[SimulatedServer]:
         seeds, limits = itertools.count(), self._limits
         nodes = [
             SimulatedEngine(fleet.node_hardware or fleet.hardware, clock, seed=next(seeds))

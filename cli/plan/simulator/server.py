@@ -16,7 +16,7 @@ from engine.sampling.params import SamplingParams
 from load_balancer.elastic.decision import Demand, first_token_hold_s, is_as_cached
 from load_balancer.elastic.placer import MAX_REFUSALS, MOVE_CHECK_TOKENS, Placer
 from load_balancer.fleet import REFRESH_INTERVAL_S
-from load_balancer.node import Load, Node
+from load_balancer.node import Node, Occupancy
 from load_balancer.policy import Balancer, Hints
 
 FULL_RETRY_S = 0.02  # stands in for the wait queues of full nodes
@@ -77,7 +77,7 @@ class SimulatedServer:
         is_due = self.clock.now - self._polled_at[node] >= REFRESH_INTERVAL_S
         if is_due := is_due or not scheduler.admitted:  # An idle engine would never report.
             self._polled_at[node] = self.clock.now
-            node.load = Load(
+            node.load = Occupancy(
                 other_requests=max(0, len(scheduler.admitted) - node.own_requests),
                 free_blocks=scheduler.pool.free,
                 total_blocks=scheduler.pool.capacity,
@@ -145,7 +145,7 @@ class _Placement:
         node = picked[0] if picked else None
         if node and server.placer:
             here = None if self._moves else self._here.load
-            node = server.placer.place_stream(demand, here=here, accept=_any_node, due=node)
+            node = server.placer.place_stream(demand, here=here, accept=_any_node, preferred=node)
             request.reason = "decode_busy"
         if node:
             request.reason = "split"

@@ -16,7 +16,7 @@ from engine.kernels.interface import SILU, Activation, AttentionSpec, Experts, M
 from engine.kv_cache.storage import KVStorage
 
 PackedAdapters = dict[int, dict[Matrix, tuple[Matrix, Matrix]]]  # by slot: each delta's down and up
-Counts = dict[bool, int]  # by `sampled_only`: the number of all rows, and of sampled rows
+RowCounts = dict[bool, int]  # by `sampled_only`: the number of all rows, and of sampled rows
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Buffers:
     """Activation buffers. All layers share the same few, so that they stay in the CPU's cache."""
 
     def __init__(self, max_rows: int, max_sampled: int) -> None:
-        self.capacity: Counts = {False: max_rows, True: max_sampled}
+        self.capacity: RowCounts = {False: max_rows, True: max_sampled}
         self.lora_slots = {key: np.zeros(rows, np.int32) for key, rows in self.capacity.items()}
         self._rows: dict[Hashable, Rows] = {}
 
@@ -73,7 +73,7 @@ class Tape:
         self.ops = (Op * len(self._recorded))(*self._recorded)
 
     def pauses(
-        self, batch: Batch, counts: Counts, on_kv_written: OnKVWritten | None
+        self, batch: Batch, counts: RowCounts, on_kv_written: OnKVWritten | None
     ) -> Iterator[tuple[int, Callable[[], object]]]:
         """The callbacks that this step needs, each with the number of operations before it."""
         for end, reason, argument in self._pauses:
@@ -197,7 +197,7 @@ class Tape:
     def call(self, function: Callable[[Tensor], Any], x: Rows, width: int = 0) -> Rows:
         out = self._buffers.rows("call", width, x.sampled_only) if width else x
 
-        def callback(counts: Counts) -> None:
+        def callback(counts: RowCounts) -> None:
             result = function(x.buffer[: (rows := counts[x.sampled_only])])
             if width:
                 out.buffer[:rows] = result

@@ -141,7 +141,7 @@ class GpuRunner:
         shape = next((shape for shape in shapes if shape.covers(counts)), None)
         adapted = bool(batch.adapters)
         is_long_push = on_kv_written and rows > MAX_PUSHING_GRAPH_ROWS
-        is_eager = batch.needs_states or batch.input_embeddings or is_long_push
+        is_eager = batch.needs_hidden_states or batch.input_embeddings or is_long_push
         if is_eager or not (shape and self._capture):
             self._staging.fill(batch, decoding, tiles, padded_rows=rows)
             self.states, logits = self._model.forward(

@@ -60,7 +60,7 @@ class Family:
     )
 
     def traits(self) -> dict[str, Any]:
-        """Those that the fingerprint hashes. The others take effect through a `ModelConfig`."""
+        """The traits that the fingerprint hashes. The others act through a `ModelConfig`."""
         names = ("biases", "qkv_bias", "head_norms", "windows")
         experts = self.experts and dataclasses.asdict(self.experts)
         return {name: getattr(self, name) for name in names} | {"experts": experts}

@@ -4,7 +4,7 @@ import torch
 
 from engine.kernels.interface import AttentionSpec, RotaryTable
 from engine.models.layers import Attention, HeadNorm, LatentAttention, Norm, NormAcrossRanks
-from engine.models.projections import Outputs, PickedRows, Span
+from engine.models.projections import OutputRows, PickedRows, Span
 from engine.models.weights.loader import WeightLoader
 from engine.quantization.weight import Weight
 
@@ -17,7 +17,7 @@ def load_attention(
     config, matrix = loader.config, loader.projections.matrix
     queries = Span.of(config.heads, loader.heads, unit=config.head_dim)
     keys = Span.of(config.kv_heads, loader.kv_heads, unit=config.head_dim)
-    qkv: dict[str, Outputs] = {
+    qkv: dict[str, OutputRows] = {
         f"{prefix}.{it}_proj": queries if it == "q" else keys for it in "qkv"
     }
     if config.fused_projections:

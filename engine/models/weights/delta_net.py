@@ -6,7 +6,7 @@ Ranks that hold the same KV head run the same recurrence, and divide its gate an
 import torch
 
 from engine.models.layers import DeltaNet, HeadNorm
-from engine.models.projections import Outputs, PickedRows, Span
+from engine.models.projections import OutputRows, PickedRows, Span
 from engine.models.weights.loader import WeightLoader
 
 
@@ -27,9 +27,9 @@ def load_delta_net(loader: WeightLoader, prefix: str) -> DeltaNet:
 
     widths = [net.key_heads * net.key_dim] * 2 + [outputs.size]
     channels = by_share(*torch.arange(sum(widths)).split(widths))
-    qkv: dict[str, Outputs] = {f"{prefix}.in_proj_qkv": PickedRows(sum(widths), channels)}
-    z: dict[str, Outputs] = {f"{prefix}.in_proj_z": outputs}
-    gates: dict[str, Outputs] = {
+    qkv: dict[str, OutputRows] = {f"{prefix}.in_proj_qkv": PickedRows(sum(widths), channels)}
+    z: dict[str, OutputRows] = {f"{prefix}.in_proj_z": outputs}
+    gates: dict[str, OutputRows] = {
         f"{prefix}.in_proj_{it}": Span(net.value_heads, heads) for it in "ba"
     }
     if net.interleaved:

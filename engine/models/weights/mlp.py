@@ -3,14 +3,14 @@
 from engine.kernels.interface import Experts, Matrix, RouterSpec, Stack
 from engine.models.families.family import StackedExperts
 from engine.models.layers import MLP, MoE
-from engine.models.projections import Outputs, PickedRows, Span
+from engine.models.projections import OutputRows, PickedRows, Span
 from engine.models.weights.loader import WeightLoader
 
 
 def load_mlp(loader: WeightLoader, prefix: str, size: int) -> MLP:
     config, matrix = loader.config, loader.projections.matrix
     inner = Span.of(size, loader.shard.part(size))
-    gate_up: dict[str, Outputs] = {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}
+    gate_up: dict[str, OutputRows] = {f"{prefix}.gate_proj": inner, f"{prefix}.up_proj": inner}
     if config.fused_projections:
         gate_up = {f"{prefix}.gate_up_proj": PickedRows.joined(inner, inner)}
     return MLP(

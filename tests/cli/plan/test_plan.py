@@ -9,7 +9,7 @@ from cli.bench.workload import Limits, Workload
 from cli.main import main
 from cli.plan.hardware import Hardware, read_hardware
 from cli.plan.layouts import Planner
-from cli.plan.simulator.fleet import Fleet, Simulator
+from cli.plan.simulator.fleet import FleetSpec, Simulator
 from common.latency.costs import StepCosts, Work
 from common.settings import EngineSettings
 from engine.config import SchedulerConfig
@@ -66,7 +66,7 @@ def test_a_rate_gets_the_smallest_layout_of_each_kind():
 def test_every_simulated_request_finishes_in_small_pools(elastic):
     tight = replace(NODE, scheduler=replace(NODE.scheduler, num_blocks=40))
     jobs = Workload(80, prompt_tokens=range(20, 300), output_tokens=range(1, 200)).jobs(1)
-    fleet = Fleet(hardware=tight, servers=2, decode_nodes=2, elastic=elastic)
+    fleet = FleetSpec(hardware=tight, servers=2, decode_nodes=2, elastic=elastic)
     outcome = Simulator(jobs, Limits(0.3, 0.02), block_size=16).run(fleet, 30, to_the_end=True)
     assert outcome.reasons.total() == 80
     assert bool(outcome.reasons["prefill_busy"]) == bool(outcome.reasons["decode_busy"]) == elastic

@@ -189,7 +189,7 @@ def test_an_adapter_is_named_by_what_it_does_and_refused_if_that_is_not_plain(
     def parse(weights=files.weights, into=model, **changes):
         config = json.dumps(json.loads(files.config) | changes).encode()
         return parse_adapter(
-            AdapterFiles(config, weights), into.lora_targets, into.info.hidden_size
+            AdapterFiles(config, weights), into.weights.lora_targets, into.info.hidden_size
         ).digest
 
     assert (

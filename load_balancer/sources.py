@@ -7,7 +7,7 @@ from load_balancer.discovery import Dns, File, Source, Static
 from load_balancer.kubernetes import EndpointSlices
 
 
-def parse_targets(targets: str) -> Source:
+def parse_source(targets: str) -> Source:
     """Takes `dns:`, `file:`, `k8s:` or a list of `host:port`. Raises `ValueError` otherwise."""
     kind, _, rest = targets.strip().partition(":")
     if not rest.partition(",")[0].isdecimal():  # In "dns:50052", dns is a host name.

@@ -1,6 +1,7 @@
 """The prefill server's end of one `ChangeWeights` stream."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, cast
 
@@ -9,11 +10,12 @@ import grpc
 from kvrelay.errors import error_reason
 from kvrelay.v1 import decode_pb2 as pb
 from kvrelay.v1.errors_pb2 import ERROR_REASON_FINGERPRINT_MISMATCH
+from load_balancer.fleet import Fleet
 from load_balancer.node import Node
-from serving.weights.served import WeightsChange
+from serving.weights.served import ServedWeights, WeightsChange
 
 
-class NodeChange:
+class ChangeStream:
     """The node starts staging at once. After a step has failed, the later ones do nothing."""
 
     def __init__(
@@ -74,3 +76,10 @@ class NodeChange:
                 raise
             self.error = "it stopped answering"
         return None
+
+
+def open_stream(
+    fleet: Fleet, node: Node, change: WeightsChange, *, weights: ServedWeights
+) -> contextlib.closing[ChangeStream]:
+    stream = ChangeStream(node, fleet.stub_of(node), change=change, fingerprint=weights.fingerprint)
+    return contextlib.closing(stream)
