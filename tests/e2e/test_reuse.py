@@ -102,6 +102,7 @@ async def test_a_node_whose_engine_hangs_costs_only_the_reuse(fronts, nodes):
     (prompt,) = random_prompts(23, [100])
     first = await ask(fronts[0], prompt, 2)
     holder = next(node for node in nodes if node.address == first.route.decode_node)
+    assert_pools_empty(holder)  # or the wait below could see the first request
     holder.switch("hang")
     hanging = asyncio.create_task(ask(fronts[0], prompt, 9))
     await asyncio.to_thread(wait_for, lambda: holder.metric("requests_running"))
