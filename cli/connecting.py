@@ -65,6 +65,6 @@ def explain(error: Any, address: Address) -> click.ClickException:
     if error.code().name == "UNAVAILABLE" and not error_reason(error):
         return click.ClickException(
             f"no server answers at {address}: start one with `kvrelay up` and let it load, or "
-            f"set --host and --port ({error.details()})"
+            f"set --host, --port and, if it has TLS, --tls-ca ({error.details()})"
         )
     return click.ClickException(escape_controls(f"{error.code().name}: {error.details()}"))

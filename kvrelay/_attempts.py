@@ -5,11 +5,13 @@ import math
 import random
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import grpc
+
 from kvrelay._stubs import with_key
-from kvrelay.errors import Error, ServerError, retry_delay, typed
+from kvrelay.errors import Error, ServerError, error_reason, retry_delay, typed
 from kvrelay.v1 import errors_pb2
 from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.inference_pb2_grpc import InferenceServiceStub
@@ -70,6 +72,7 @@ class Servers:
         if api_key:
             self.stubs = [with_key(stub, lambda: api_key) for stub in self.stubs]
         self._resume_within, self._round_robin = resume_within, itertools.count()
+        self.is_closed = False
         self._session_stubs: dict[str, Any] = {}  # the stub of each session opened here
 
     def attempts(self, timeout: float | None, session_id: str = "") -> "Attempts":
@@ -77,7 +80,10 @@ class Servers:
         stubs = self.stubs[first:] + self.stubs[:first]
         pinned = self._session_stubs.get(session_id)
         return Attempts(
-            [pinned] if pinned else stubs, resume_within=self._resume_within, timeout=timeout
+            [pinned] if pinned else stubs,
+            resume_within=self._resume_within,
+            timeout=timeout,
+            is_closed=lambda: self.is_closed,
         )
 
     def note_session(self, session_id: str, stub: Any) -> None:
@@ -90,7 +96,15 @@ class Servers:
 class Attempts:
     """The retry state of one call."""
 
-    def __init__(self, stubs: list[Any], resume_within: float, timeout: float | None) -> None:
+    def __init__(
+        self,
+        stubs: list[Any],
+        *,
+        resume_within: float,
+        timeout: float | None,
+        is_closed: Callable[[], bool],
+    ) -> None:
+        self._is_closed = is_closed
         self.resumes = bool(resume_within)
         self._stubs, self._resume_within = stubs, resume_within
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
@@ -109,7 +123,8 @@ class Attempts:
 
     def pause_after(self, cause: Any) -> float:
         """The seconds to wait before the next attempt. Raises the typed error to give up."""
-        error, now = typed(cause), time.monotonic()
+        error = ServerError(cause) if self._was_dropped(cause) else typed(cause)
+        now = time.monotonic()
         self._give_up_at = min(self._give_up_at, now + self._resume_within)
         self._failures += 1
         self._crashes += error.reason in CRASH_REASONS
@@ -120,6 +135,11 @@ class Attempts:
         if hopeless or not self._is_retryable(error):
             raise error from None
         return max(0, min(pause_s, self._deadline - now))
+
+    def _was_dropped(self, cause: Any) -> bool:
+        """A server that is stopping cancels the calls that it has not begun, with no reason."""
+        by_caller = self._is_closed() or (isinstance(cause, grpc.Future) and cause.cancelled())
+        return cause.code() == grpc.StatusCode.CANCELLED and not (by_caller or error_reason(cause))
 
     def _is_retryable(self, error: Error) -> bool:
         if error.reason == errors_pb2.ERROR_REASON_REQUEST_ID_IN_USE:

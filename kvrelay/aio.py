@@ -185,6 +185,7 @@ class AsyncClient:
         return False
 
     async def close(self) -> None:
+        self._servers.is_closed = True
         for channel in self._servers.channels:
             await channel.close()
 

@@ -199,6 +199,7 @@ class Client:
 
     def close(self) -> None:
         """Cancels whatever still runs."""
+        self._servers.is_closed = True
         for future in list(self._submitted):
             future.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)

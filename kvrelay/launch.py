@@ -120,6 +120,9 @@ class _Output:
     def _read(self, lines: IO[str], log: IO[str] | None) -> None:
         for line in lines:
             self._last_lines.append(line)
+            if log:
+                with contextlib.suppress(OSError, ValueError):  # Keep draining the pipe anyway.
+                    log.write(line)
             if found := re.match(r"(prefill|decode) (ready|gone): grpc=(\S+) http=(\S+)", line):
                 change = list.append if found[2] == "ready" else list.remove
                 with contextlib.suppress(ValueError):  # Another line may have cut into its first.
@@ -129,9 +132,6 @@ class _Output:
             elif line.startswith("all ready"):
                 self._ready = True
                 self._settled.set()
-            if log:
-                with contextlib.suppress(OSError, ValueError):  # Keep draining the pipe anyway.
-                    log.write(line)
         self._settled.set()
 
 

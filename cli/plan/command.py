@@ -131,9 +131,9 @@ def plan(rate: float | None, nodes: int | None, hardware: Path | None, **values:
         click.echo(json.dumps({"version": FORMAT_VERSION, "threads": threads, **figures}, indent=2))
         return
     click.echo(
-        f"Requests a second for one node{'' if hardware else f' of {threads} threads'}: "
+        f"Requests a second for one node{'' if hardware else f' with --threads {threads}'}: "
         f"{each.prefill:.3g} as prefill, {each.decode:.3g} as decode.\n"
-        f"A local server takes the place of {each.local_size}.\n"
+        f"A local server is given the hardware of {each.local_size} such nodes.\n"
     )
     for layout in layouts:
         click.echo(f"  {layout!s:<34} simulated goodput {layout.goodput_per_s:.3g} requests/s")

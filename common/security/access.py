@@ -18,6 +18,8 @@ from common.settings import ServerSettings
 from kvrelay._stubs import with_key
 from kvrelay.v1 import errors_pb2 as errors
 
+NO_ADMIN_KEY = " (the server has none: start it with KVRELAY_ADMIN_KEY)"
+
 
 class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
     """Checks callers' keys. Only health is exempt, so a new service is protected by default."""
@@ -68,7 +70,9 @@ class Guard(grpc.aio.ServerInterceptor):  # type: ignore[misc]
             return ""
         admin_only = service == "kvrelay.v1.PhaseService" and self.admin_keys
         if service == "kvrelay.v1.AdminService" or admin_only:
-            return "" if self.admin_keys.accepts(authorization) else "the administration key"
+            if self.admin_keys.accepts(authorization):
+                return ""
+            return "the administration key" + ("" if self.admin_keys else NO_ADMIN_KEY)
         if service.startswith("grpc.reflection.") and self.admin_keys.accepts(authorization):
             return ""
         return self._key_name if self.keys and not self.keys.accepts(authorization) else ""

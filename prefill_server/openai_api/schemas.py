@@ -239,6 +239,7 @@ class GenerationBody(Body):
     prompt_logprobs: Count | None = None
     priority: Int = 0
     cache_salt: str = ""
+    weights_version: str = ""
     request_id: str = ""
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False

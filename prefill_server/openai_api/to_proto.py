@@ -137,6 +137,7 @@ def generate_request(body: schemas.GenerationBody, request_id: str) -> pb.Genera
         priority=body.priority,
         truncate_prompt_tokens=body.truncate_prompt_tokens,
         cache_salt=body.cache_salt,
+        weights_version=body.weights_version,
         routing_key=body.prompt_cache_key[:MAX_ID_CHARACTERS],
     )
 

@@ -39,6 +39,9 @@ class LocalWorkerWeights:
         self._gate.weights.set(state)
         if self._vision:
             self._vision.identity = state.info.vision_identity
+        for node in self._fleet.nodes:  # One that missed the change may look usable until its poll.
+            if node.weights and node.weights.digest != state.info.digest:
+                node.why_unusable = node.why_unusable or "it has other weights"
         nodes = (it for it in self._fleet.nodes if str(it.address) in changed_nodes)
         await asyncio.gather(*map(self._fleet.refresh, nodes))
 

@@ -50,7 +50,9 @@ class WeightSwitcher:
             try:
                 info = await held.enter_async_context(self._engine.staged_weights(path))
             except CallRejected as error:
-                raise invalid_field(f"path: {error}") from None
+                raise (
+                    change_refused(str(error)) if has_them else invalid_field(f"path: {error}")
+                ) from None
             found, wanted = (info.version, now.info.version) if has_them else (info.digest, wanted)
             if wanted not in ("", found):
                 cause = f"{path} holds the weights {found}, not {wanted}"

@@ -248,6 +248,8 @@ def test_every_http_answer_says_its_version(pair, models):
     for route, body in bodies.items():
         assert prefill.post(f"/v1/{route}", body)[1]["system_fingerprint"] == models[1].version
         if route != "embeddings":
+            pinned = [body | {"weights_version": it.version} for it in models[:2]]
+            assert [prefill.post(f"/v1/{route}", it)[0] for it in pinned] == [503, 200]
             data = json.dumps(body | {"stream": True}).encode()
             with HTTP.open(f"http://{prefill.http}/v1/{route}", data) as response:
                 found = re.findall(r'"system_fingerprint": ?"(\w*)"', response.read().decode())

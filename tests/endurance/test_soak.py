@@ -29,13 +29,14 @@ pytestmark = [pytest.mark.endurance, pytest.mark.timeout(1800)]
 
 
 @pytest.fixture
-def pair(tiny, tmp_path):
+def pair(tiny, tmp_path, request):
+    options = {"environment": getattr(request, "param", None)}
     with launcher(tmp_path) as start:
         shared = ("--kv-blocks=4096", "--quantization=int8", "--speculative=ngram")
         shared += ("--kv-host-cache=10MB", f"--kv-store=file:{tmp_path}", "--kv-store-size=50MB")
-        decode = start("decode", tiny, *shared, "--engine-process=on")
+        decode = start("decode", tiny, *shared, "--engine-process=on", **options)
         flags = (*shared, f"--decode={decode.address}", "--max-wait=1800", "--split=elastic")
-        prefill = start("prefill", tiny, *flags)
+        prefill = start("prefill", tiny, *flags, **options)
         all_ready(prefill, decode)
         yield prefill, decode
         assert_pools_empty(prefill, decode)
@@ -108,7 +109,12 @@ async def test_cancels_and_aborts_leave_the_servers_healthy_and_the_pools_empty(
     assert (await ask(prefill, [1], 20)).tokens == expected.tokens
 
 
-async def test_memory_threads_and_descriptors_stay_flat(pair, tiny, tmp_path):
+# Each update starts threads, for which glibc opens more malloc arenas, up to a limit. Their slack
+# would hide a leak, so the run with updates allows only one.
+@pytest.mark.parametrize(
+    ("pair", "updates"), [(None, 0), ({"MALLOC_ARENA_MAX": "1"}, 5)], indirect=["pair"]
+)
+async def test_memory_threads_and_descriptors_stay_flat(pair, updates, tiny, tmp_path):
     rng, samples = random.Random(0), []
     models = itertools.cycle([save_model(tmp_path / "weights", seed=1), tiny])
 
@@ -117,8 +123,9 @@ async def test_memory_threads_and_descriptors_stay_flat(pair, tiny, tmp_path):
             assert (await rest_of(stub.Generate(request(rng, "", 4))))[-1].finish_reason
 
     for _ in range(10):
-        pair[0].admin("Sleep")
-        for _ in range(5):
+        if updates:
+            pair[0].admin("Sleep")
+        for _ in range(updates):
             pair[0].admin("UpdateWeights", path=next(models))
         async with contextlib.AsyncExitStack() as stack:
             channel = await stack.enter_async_context(open_channel(Address.parse(pair[0].address)))
