@@ -1,6 +1,7 @@
 """The other servers that `serving` measures, from the paths or addresses that it is given."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -50,8 +51,12 @@ def vllm_peers(places: Sequence[str], model: str) -> dict[str, Contender]:
         if "://" in place:
             peers[f"vLLM {place}"] = _running_at(place, bits)
             continue
+        # By default it keeps a core from the model, which halves its throughput on two cores.
+        cores = ",".join(map(str, sorted(os.sched_getaffinity(0))))
+        environment = ("VLLM_CPU_NUM_OF_RESERVED_CPU=0", f"VLLM_CPU_OMP_THREADS_BIND={cores}")
+        command = ("env", *environment, place, "serve", model)
         for flags, rows in VLLM_SETTINGS.items():
-            start = partial(servers.peer, place, "serve", model, *flags.split())
+            start = partial(servers.peer, *command, *flags.split())
             peers[f"vLLM {flags}"] = Contender(start, rows, bits)
     return peers
 
