@@ -40,7 +40,7 @@ def plan_copies(live: object, staged: object) -> Copies:
             raise ValueError(f"it has {new_name} as {found}, but {name} is served as {served}")
         if not (isinstance(target, Tensor) and isinstance(source, Tensor) and source.numel()):
             continue
-        place = target.untyped_storage(), int(target.storage_offset())
+        place = target.untyped_storage(), int(target.storage_offset()) * target.itemsize
         _, first = copies.setdefault(place, (target, source))
         if first is not source and not torch.equal(first, source):
             raise ValueError(f"the served {name} is tied to another tensor, but its own is not")

@@ -17,6 +17,7 @@ from engine.messages import JobInput, Rejected, Release, Reserve
 from engine.models.checkpoint import Checkpoint
 from engine.sampling.params import LogprobsParams, SamplingParams
 from engine.weight_update.memory import ReleasedMemory
+from engine.weight_update.tensors import apply_copies, plan_copies
 from engine.worker import Worker
 from tests.drafts import save_noisy_copy, save_with_mtp
 from tests.engine.stepped import SteppedEngine
@@ -158,6 +159,14 @@ def test_a_head_of_its_own_cannot_replace_a_tied_one(tmp_path):
     untied = Path(shutil.copytree(tied, tmp_path / "untied"))
     rewrite(untied, lambda it: it | {"lm_head.weight": it["model.embed_tokens.weight"] + 1})
     assert "lm_head.panels is tied to another tensor" in engine.update(untied)
+
+
+def test_an_arenas_tensors_of_different_widths_are_not_taken_for_tied_ones():
+    arena = torch.zeros(32, dtype=torch.uint8)
+    live = [arena[4:8], arena[16:].view(torch.float32)]  # Both begin at their fifth element.
+    staged = [torch.full((4,), 7, dtype=torch.uint8), torch.full((4,), 7.0)]
+    apply_copies(plan_copies(live, staged))
+    assert [it.tolist() for it in live] == [[7] * 4] * 2
 
 
 def test_nothing_changes_while_a_job_holds_blocks(tiny):
