@@ -14,6 +14,7 @@ from kvrelay.v1 import inference_pb2 as pb
 from kvrelay.v1.errors_pb2 import ERROR_REASON_OTHER_WEIGHTS
 from prefill_server import lifecycle
 from prefill_server.input.request_builder import RequestBuilder
+from prefill_server.input.validation import check_weights_version
 from prefill_server.output.responses import ResponseWriter, Sink
 from prefill_server.request import Request, SendUpdate
 from prefill_server.request_table import RequestTable
@@ -71,7 +72,8 @@ class GenerateHandler:
             weights = weights or await held.enter_async_context(self.gate.hold())
             version = await weights.acquire(entry.timeline)
             if (wanted := message.weights_version) not in ("", version):
-                why = f"this server has the weights {version}, not {wanted:.100}"
+                check_weights_version(wanted)
+                why = f"this server has the weights {version}, not {wanted}"
                 raise RequestFailure(ERROR_REASON_OTHER_WEIGHTS, why)
             adapter = adapter or await held.enter_async_context(
                 self.adapters.using(message.adapter)

@@ -1,6 +1,7 @@
 """The limits on a request's fields that hold for every model."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import Final
 
@@ -82,6 +83,12 @@ def check_batch_tokens(so_far: int) -> None:
 def check_request(message: pb.GenerateRequest, max_choices: int) -> None:
     enforce(_request_rules(message, max_choices))
     enforce(sampling_rules(message.sampling, max_choices), prefix="sampling.")
+
+
+def check_weights_version(version: str) -> None:
+    """No server can have a malformed version, so the caller must not be told to retry."""
+    invalid = not re.fullmatch("([0-9a-f]{16})?", version)
+    enforce([("weights_version", invalid, "16 hex digits, as an answer gives it")])
 
 
 def _request_rules(message: pb.GenerateRequest, max_choices: int) -> Iterator[Rule]:

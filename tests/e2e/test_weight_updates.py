@@ -250,6 +250,7 @@ def test_every_http_answer_says_its_version(pair, models):
         if route != "embeddings":
             pinned = [body | {"weights_version": it.version} for it in models[:2]]
             assert [prefill.post(f"/v1/{route}", it)[0] for it in pinned] == [503, 200]
+            assert prefill.post(f"/v1/{route}", body | {"weights_version": "latest"})[0] == 400
             data = json.dumps(body | {"stream": True}).encode()
             with HTTP.open(f"http://{prefill.http}/v1/{route}", data) as response:
                 found = re.findall(r'"system_fingerprint": ?"(\w*)"', response.read().decode())
